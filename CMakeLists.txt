@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS include/tensorferry/status.h version_line REGEX "define FERRY_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(tensorferry VERSION ${version} LANGUAGES C)
+
+option(FERRY_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(FERRY_TESTS "Build the tests" OFF)
+option(FERRY_WERROR "Treat warnings as errors" OFF)
+set(FERRY_SANITIZE "" CACHE STRING "A list of sanitizers, such as address;undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wvla
+                    -Wstrict-prototypes -Wmissing-prototypes $<$<BOOL:${FERRY_WERROR}>:-Werror>)
+foreach(sanitizer ${FERRY_SANITIZE})
+  add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${sanitizer})
+endforeach()
+
+# The planner's loop runs once a tensor, across several files.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_lto)
+if(has_lto AND NOT FERRY_SANITIZE AND NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson>=2.11)
+include(cmake/Cuda.cmake)
+
+add_subdirectory(src)
+add_subdirectory(bench)
+add_subdirectory(cli)
+add_subdirectory(examples)
+if(FERRY_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,69 @@
+/**
+ * Copies between any two of pageable memory, pinned memory, GPUs and files.
+ *
+ * The two views of a pair must have the same dtype and shape; their strides may differ. No byte may
+ * be written twice, or both read and written, by one call, except that copying a view onto itself
+ * does nothing. The whole list is checked before anything is written. A failure after that (an I/O
+ * error, a device fault) may leave the destinations partly written.
+ */
+#ifndef TENSORFERRY_COPY_H
+#define TENSORFERRY_COPY_H
+
+#include <tensorferry/ticket.h>
+#include <tensorferry/view.h>
+
+FERRY_BEGIN_DECLS
+
+typedef struct ferry_pair {
+    ferry_view dst;
+    ferry_view src;
+    const char *name; /**< For error messages; may be NULL. */
+} ferry_pair;
+
+/** Runs on the thread that made the call. Returning false cancels the transfer. */
+typedef bool (*ferry_progress_fn)(void *context, uint64_t bytes_done, uint64_t bytes_total);
+
+typedef struct ferry_copy_options {
+    size_t struct_size;
+    /**
+     * The transfer starts after the work now on this stream, and on the default stream of every
+     * other GPU that it touches. A stream that is being captured into a graph is refused.
+     */
+    ferry_stream stream;
+    /** Blocking calls only: called about 20 times a second, and once on success. */
+    ferry_progress_fn progress;
+    void *progress_context;
+} ferry_copy_options;
+
+/** Copies every pair as one transfer, in no fixed order, and returns when all have arrived. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many(const ferry_pair *pairs, size_t count,
+                                                       const ferry_copy_options *options,
+                                                       ferry_error *err);
+
+/** ferry_copy_many() for one pair. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy(const ferry_view *dst, const ferry_view *src,
+                                                  const ferry_copy_options *options,
+                                                  ferry_error *err);
+
+/** ferry_copy() for plain bytes: memcpy() that takes host and GPU pointers alike. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_bytes(void *dst, const void *src, size_t bytes,
+                                                        const ferry_copy_options *options,
+                                                        ferry_error *err);
+
+/**
+ * Starts ferry_copy_many() and gives a ticket, which the caller must release.
+ *
+ * Order:    later work, on the stream or in another transfer, does NOT wait for this one until you
+ *           call ferry_ticket_wait() or ferry_ticket_order_stream().
+ * Lifetime: the pairs are read during the call. The sources must stay valid and unchanged until
+ *           FERRY_SOURCE_FREE, and the destinations valid until FERRY_DONE.
+ * Blocking: waits for no copy and no stream. The first use sets things up; see ferry_warm_up().
+ * Errors:   on failure nothing is in flight. Later failures come from the ticket.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_async(const ferry_pair *pairs, size_t count,
+                                                        const ferry_copy_options *options,
+                                                        ferry_ticket **ticket, ferry_error *err);
+
+FERRY_END_DECLS
+
+#endif

@@ -1,0 +1,64 @@
+/** Element types, and views: descriptions of tensors that own nothing. */
+#ifndef TENSORFERRY_VIEW_H
+#define TENSORFERRY_VIEW_H
+
+#include <tensorferry/file.h>
+
+FERRY_BEGIN_DECLS
+
+#define FERRY_MAX_RANK 32
+
+typedef enum ferry_dtype {
+    FERRY_U8 = 0,
+    FERRY_I8 = 1,
+    FERRY_U16 = 2,
+    FERRY_I16 = 3,
+    FERRY_U32 = 4,
+    FERRY_I32 = 5,
+    FERRY_U64 = 6,
+    FERRY_I64 = 7,
+    FERRY_BOOL = 8,
+    FERRY_F16 = 9,
+    FERRY_BF16 = 10,
+    FERRY_F32 = 11,
+    FERRY_F64 = 12,
+    FERRY_C64 = 13, /**< A pair of F32. */
+    FERRY_F8_E4M3FN = 14,
+    FERRY_F8_E5M2 = 15,
+    FERRY_F8_E8M0 = 16,
+    FERRY_F8_E4M3FNUZ = 17,
+    FERRY_F8_E5M2FNUZ = 18,
+    FERRY_F6_E2M3 = 19,
+    FERRY_F6_E3M2 = 20,
+    FERRY_F4_E2M1 = 21
+} ferry_dtype;
+
+/**
+ * The first element is `offset` bytes past `data`, or `offset` bytes into `file`. The library works
+ * out whether `data` is pageable, pinned or on a GPU. An empty view needs neither.
+ *
+ * Elements smaller than a byte are packed: such a view has no strides and fills whole bytes.
+ */
+typedef struct ferry_view {
+    void *data;
+    ferry_file *file;
+    uint64_t offset;
+    const int64_t *shape;   /**< `rank` sizes, counted in elements. */
+    const int64_t *strides; /**< `rank` steps, counted in bytes; NULL for dense row-major. */
+    int rank;               /**< 0, for a scalar, to FERRY_MAX_RANK. */
+    ferry_dtype dtype;
+} ferry_view;
+
+/** A static name such as "bfloat16", or NULL if `dtype` is not one. */
+FERRY_API const char *ferry_dtype_name(ferry_dtype dtype);
+
+/** The size of one element in bits, or 0 if `dtype` is not one. */
+FERRY_API int ferry_dtype_bits(ferry_dtype dtype);
+
+/** Checks the view's dtype and shape, and gives the size of its elements when stored densely. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes,
+                                                        ferry_error *err);
+
+FERRY_END_DECLS
+
+#endif

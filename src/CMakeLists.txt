@@ -1,0 +1,39 @@
+# The tests link these objects directly, to reach what the shared library hides.
+add_library(ferry_objects OBJECT
+  base/alloc.c base/error.c base/file.c base/isa.c base/machine.c base/pages.c base/roster.c
+  base/sized.c base/sort.c base/team.c
+  tensor/dtype.c tensor/view.c tensor/walk.c
+  kernels/stream_copy.c
+  backend/device.c backend/cpu/backend.c
+  memory/block.c memory/pin.c memory/pool.c memory/sheet.c memory/staging.c
+  memory/tensor.c
+  transfer/batch.c transfer/copy.c transfer/counters.c transfer/cut.c transfer/engine.c
+  transfer/gpu_stage.c transfer/host_stage.c transfer/job.c transfer/lanes.c transfer/locator.c
+  transfer/overlap.c transfer/plan.c transfer/scheduler.c transfer/shortcut.c transfer/streams.c
+  transfer/ticket.c
+  checkpoint/checkpoint.c checkpoint/folder.c checkpoint/foreign.c checkpoint/header.c
+  checkpoint/index.c checkpoint/load.c checkpoint/source.c)
+target_include_directories(ferry_objects PUBLIC . ../include)
+target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
+# The planner's inner loop calls exported functions, which nobody replaces.
+target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(ferry_objects PRIVATE kernels/stream_copy_avx2.c kernels/stream_copy_avx512.c)
+endif()
+
+if(FERRY_WITH_CUDA)
+  target_sources(ferry_objects PRIVATE
+    backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/kernels.c
+    backend/cuda/memory.c backend/cuda/stream.c)
+  target_include_directories(ferry_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA)
+  ferry_embed_kernels(ferry_objects backend/cuda/move.cu backend/move.h)
+endif()
+
+add_library(tensorferry SHARED)
+target_link_libraries(tensorferry PRIVATE ferry_objects)
+target_include_directories(tensorferry INTERFACE ../include)
+# nodelete: the engine's threads must not outlive their code.
+target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -1,0 +1,96 @@
+/* The table that a back end fills in. It is private, so it can change freely. */
+#ifndef FERRY_BACKEND_BACKEND_H
+#define FERRY_BACKEND_BACKEND_H
+
+#include <stdatomic.h>
+
+#include <tensorferry/device.h>
+
+#include "backend/move.h"
+#include "base/error.h"
+
+enum {
+    FERRY_MAX_GPUS = 64, /* so that a set of them fits a uint64_t */
+    FERRY_DEVICE_ALIGNMENT = 256,
+    /* GPU memory is mapped in aligned granules of this size, which hold nothing else. */
+    FERRY_GRANULE = 2 << 20,
+};
+
+typedef void *ferry_event;
+
+/* What is known about the memory around an address. Pageable memory has no bounds. */
+typedef struct ferry_region {
+    ferry_place place;
+    int gpu;
+    uint64_t begin; /* of the allocation */
+    uint64_t end;
+    uint64_t mapped_begin; /* of the mapping, which small allocations share */
+    uint64_t mapped_end;
+} ferry_region;
+
+typedef struct ferry_backend ferry_backend;
+
+struct ferry_device {
+    const ferry_backend *backend;
+    int index;
+    ferry_device_info info;
+    atomic_bool is_open;
+    bool can_move; /* whether `move` works; set by `open` */
+    _Atomic uint64_t peers_tried;
+    _Atomic uint64_t peers;
+};
+
+/*
+ * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin` and `stream_sync`
+ * may wait for the device. When `stream_sync` or `event_query` fails, the work that it asked about
+ * no longer touches memory.
+ */
+struct ferry_backend {
+    ferry_status (*describe)(int index, ferry_device_info *info, ferry_error *err);
+    ferry_status (*alloc)(ferry_device *device, size_t bytes, void **memory, ferry_error *err);
+    void (*free)(ferry_device *device, void *memory, size_t bytes);
+
+    /* The rest is for GPUs only. */
+    ferry_status (*count)(int *count, ferry_error *err);
+    ferry_status (*open)(ferry_device *device, ferry_error *err);
+    /* Must not initialise the driver: until someone has, all memory is pageable. */
+    ferry_status (*locate)(uint64_t address, ferry_region *region, ferry_error *err);
+    /* Lets `device` address the memory of `peer`, if it can. */
+    bool (*connect)(ferry_device *device, ferry_device *peer);
+
+    /* Pinned memory serves every GPU of the back end. */
+    ferry_status (*pin)(ferry_device *device, void *memory, size_t bytes, ferry_error *err);
+    ferry_status (*unpin)(ferry_device *device, void *memory, ferry_error *err);
+
+    ferry_status (*stream_create)(ferry_device *device, ferry_stream *stream, ferry_error *err);
+    void (*stream_destroy)(ferry_device *device, ferry_stream stream);
+    /* Gives -1 for a handle such as NULL, which means a stream of whichever GPU is in use. */
+    ferry_status (*stream_owner)(ferry_stream stream, int *gpu, ferry_error *err);
+    /* Refuses a stream that is being captured. */
+    ferry_status (*stream_check)(ferry_device *device, ferry_stream stream, ferry_error *err);
+    /* For a checked stream. False on a failure too, which the next call on it will report. */
+    bool (*stream_is_idle)(ferry_device *device, ferry_stream stream);
+    ferry_status (*stream_sync)(ferry_device *device, ferry_stream stream, ferry_error *err);
+    /* The event may be of another GPU, and may be destroyed straight afterwards. */
+    ferry_status (*stream_wait)(ferry_device *device, ferry_stream stream, ferry_event event,
+                                ferry_error *err);
+
+    /* Makes an event that happens after the work now on the stream. */
+    ferry_status (*event_record)(ferry_device *device, ferry_stream stream, ferry_event *event,
+                                 ferry_error *err);
+    ferry_status (*event_query)(ferry_device *device, ferry_event event, bool *has_happened,
+                                ferry_error *err);
+    void (*event_destroy)(ferry_device *device, ferry_event event);
+
+    /* Each side lies within one allocation. With a pageable side, the call blocks. */
+    ferry_status (*copy)(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
+                         size_t bytes, ferry_error *err);
+    /* Many copies as one kernel. The table is pinned, and is read when the kernel runs. */
+    ferry_status (*move)(ferry_device *device, ferry_stream stream, const ferry_move *table,
+                         size_t count, ferry_error *err);
+};
+
+extern const ferry_backend ferry_cpu_backend;
+extern const ferry_backend ferry_cuda_backend;
+
+#endif

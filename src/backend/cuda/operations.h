@@ -1,0 +1,36 @@
+/* The CUDA back end's entries, as described in backend.h. */
+#ifndef FERRY_BACKEND_CUDA_OPERATIONS_H
+#define FERRY_BACKEND_CUDA_OPERATIONS_H
+
+#include "backend/cuda/context.h"
+
+/* memory.c */
+ferry_status ferry_cuda_locate(uint64_t address, ferry_region *region, ferry_error *err);
+ferry_status ferry_cuda_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err);
+void ferry_cuda_free(ferry_device *device, void *memory, size_t bytes);
+ferry_status ferry_cuda_pin(ferry_device *device, void *memory, size_t bytes, ferry_error *err);
+ferry_status ferry_cuda_unpin(ferry_device *device, void *memory, ferry_error *err);
+
+/* stream.c */
+ferry_status ferry_cuda_stream_create(ferry_device *device, ferry_stream *stream, ferry_error *err);
+void ferry_cuda_stream_destroy(ferry_device *device, ferry_stream stream);
+ferry_status ferry_cuda_stream_owner(ferry_stream stream, int *gpu, ferry_error *err);
+ferry_status ferry_cuda_stream_check(ferry_device *device, ferry_stream stream, ferry_error *err);
+bool ferry_cuda_stream_is_idle(ferry_device *device, ferry_stream stream);
+ferry_status ferry_cuda_stream_sync(ferry_device *device, ferry_stream stream, ferry_error *err);
+ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,
+                                    ferry_error *err);
+ferry_status ferry_cuda_event_record(ferry_device *device, ferry_stream stream, ferry_event *event,
+                                     ferry_error *err);
+ferry_status ferry_cuda_event_query(ferry_device *device, ferry_event event, bool *has_happened,
+                                    ferry_error *err);
+void ferry_cuda_event_destroy(ferry_device *device, ferry_event event);
+ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
+                             size_t bytes, ferry_error *err);
+
+/* kernels.c */
+bool ferry_cuda_load_kernels(ferry_device *device);
+ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const ferry_move *table,
+                             size_t count, ferry_error *err);
+
+#endif

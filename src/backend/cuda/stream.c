@@ -1,0 +1,101 @@
+/* Streams, events, and copies on them. */
+#include "backend/cuda/operations.h"
+
+ferry_status ferry_cuda_stream_create(ferry_device *device, ferry_stream *stream, ferry_error *err)
+{
+    /* At the highest priority, our short kernels get in between the blocks of a long one. */
+    int lowest = 0;
+    int highest = 0;
+    CUstream created = NULL;
+    FERRY_TRY(FERRY_CUDA(device, err, CtxGetStreamPriorityRange, &lowest, &highest));
+    FERRY_TRY(FERRY_CUDA(device, err, StreamCreateWithPriority, &created, CU_STREAM_NON_BLOCKING,
+                         highest));
+    *stream = created;
+    return FERRY_OK;
+}
+
+void ferry_cuda_stream_destroy(ferry_device *device, ferry_stream stream)
+{
+    FERRY_CUDA_CALL(device, StreamDestroy, stream);
+}
+
+ferry_status ferry_cuda_stream_owner(ferry_stream stream, int *gpu, ferry_error *err)
+{
+    *gpu = -1;
+    if (stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
+        return FERRY_OK;
+
+    CUcontext context = NULL;
+    CUdevice handle = 0;
+    CUresult result = ferry_cu.StreamGetCtx(stream, &context);
+    if (result == CUDA_SUCCESS)
+        result = ferry_cu.CtxPushCurrent(context);
+    if (result == CUDA_SUCCESS) {
+        result = ferry_cu.CtxGetDevice(&handle);
+        ferry_cu.CtxPopCurrent(&context);
+    }
+    if (result != CUDA_SUCCESS)
+        return ferry_cuda_fail(err, "the stream", "StreamGetCtx", result);
+    *gpu = handle; /* a device's handle is its ordinal */
+    return FERRY_OK;
+}
+
+ferry_status ferry_cuda_stream_check(ferry_device *device, ferry_stream stream, ferry_error *err)
+{
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    const CUresult result = FERRY_CUDA_CALL(device, StreamIsCapturing, stream, &capture);
+    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "%s: the stream is part of a CUDA graph capture, which cannot hold a "
+                          "transfer",
+                          device->info.name);
+    return ferry_cuda_check(device, "StreamIsCapturing", result, err);
+}
+
+bool ferry_cuda_stream_is_idle(ferry_device *device, ferry_stream stream)
+{
+    return FERRY_CUDA_CALL(device, StreamQuery, stream) == CUDA_SUCCESS;
+}
+
+ferry_status ferry_cuda_stream_sync(ferry_device *device, ferry_stream stream, ferry_error *err)
+{
+    return FERRY_CUDA(device, err, StreamSynchronize, stream);
+}
+
+ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,
+                                    ferry_error *err)
+{
+    return FERRY_CUDA(device, err, StreamWaitEvent, stream, event, 0);
+}
+
+ferry_status ferry_cuda_event_record(ferry_device *device, ferry_stream stream, ferry_event *event,
+                                     ferry_error *err)
+{
+    CUevent created = NULL;
+    FERRY_TRY(FERRY_CUDA(device, err, EventCreate, &created, CU_EVENT_DISABLE_TIMING));
+    const ferry_status status = FERRY_CUDA(device, err, EventRecord, created, stream);
+    if (status == FERRY_OK)
+        *event = created;
+    else
+        ferry_cuda_event_destroy(device, created);
+    return status;
+}
+
+ferry_status ferry_cuda_event_query(ferry_device *device, ferry_event event, bool *has_happened,
+                                    ferry_error *err)
+{
+    const CUresult result = FERRY_CUDA_CALL(device, EventQuery, event);
+    *has_happened = result == CUDA_SUCCESS;
+    return result == CUDA_ERROR_NOT_READY ? FERRY_OK : ferry_cuda_check(device, "EventQuery", result, err);
+}
+
+void ferry_cuda_event_destroy(ferry_device *device, ferry_event event)
+{
+    FERRY_CUDA_CALL(device, EventDestroy, event);
+}
+
+ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
+                             size_t bytes, ferry_error *err)
+{
+    return FERRY_CUDA(device, err, MemcpyAsync, dst, src, bytes, stream);
+}

@@ -1,0 +1,226 @@
+#include "backend/device.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "base/numbers.h"
+
+#ifdef FERRY_WITH_CUDA
+static const ferry_backend *gpu_backend = &ferry_cuda_backend;
+#else
+static const ferry_backend *gpu_backend;
+#endif
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for listing and opening GPUs */
+static ferry_device cpu = {.backend = &ferry_cpu_backend, .is_open = true};
+static ferry_device gpus[FERRY_MAX_GPUS];
+static atomic_int gpu_count; /* 0 until they are listed */
+static atomic_bool driver_is_in_use;
+static bool gpus_are_lost;
+
+static void after_fork_in_child(void)
+{
+    pthread_mutex_init(&lock, NULL);
+    gpus_are_lost = driver_is_in_use;
+}
+
+static void set_up(void)
+{
+    (void)cpu.backend->describe(0, &cpu.info, NULL);
+    pthread_atfork(NULL, NULL, after_fork_in_child);
+}
+
+void ferry_use_gpu_backend(const ferry_backend *backend)
+{
+    gpu_backend = backend;
+}
+
+ferry_device *ferry_cpu(void)
+{
+    pthread_once(&once, set_up);
+    return &cpu;
+}
+
+ferry_device *ferry_gpu(int index)
+{
+    return &gpus[index];
+}
+
+bool ferry_device_is_lost(const ferry_device *device)
+{
+    return gpus_are_lost && device->info.is_gpu;
+}
+
+static ferry_status refuse_after_fork(ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_UNAVAILABLE,
+                      "CUDA cannot be used in a process that was forked after CUDA started");
+}
+
+static ferry_status list_gpus_locked(ferry_error *err)
+{
+    int count = 0;
+    FERRY_TRY(gpu_backend->count(&count, err));
+    driver_is_in_use = true;
+    count = count < FERRY_MAX_GPUS ? count : FERRY_MAX_GPUS;
+    for (int i = 0; i < count; i++) {
+        FERRY_TRY(gpu_backend->describe(i, &gpus[i].info, err));
+        snprintf(gpus[i].info.name, sizeof(gpus[i].info.name), "cuda:%d", i);
+        gpus[i].info.is_gpu = true;
+        gpus[i].backend = gpu_backend;
+        gpus[i].index = i;
+    }
+    gpu_count = count;
+    return FERRY_OK;
+}
+
+static ferry_status list_gpus(ferry_error *err)
+{
+    if (gpus_are_lost)
+        return refuse_after_fork(err);
+    if (gpu_count > 0)
+        return FERRY_OK;
+    if (gpu_backend == NULL)
+        return ferry_fail(err, FERRY_E_UNAVAILABLE,
+                          "this build of TensorFerry is CPU-only: it was built without nvcc");
+    pthread_once(&once, set_up);
+    pthread_mutex_lock(&lock);
+    const ferry_status status = gpu_count > 0 ? FERRY_OK : list_gpus_locked(err);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static ferry_status find_gpu(long index, ferry_device **device, ferry_error *err)
+{
+    FERRY_TRY(list_gpus(err));
+    if (index >= gpu_count)
+        return ferry_fail(err, FERRY_E_UNAVAILABLE, "there is no cuda:%ld: the last GPU is cuda:%d",
+                          index, gpu_count - 1);
+    *device = &gpus[index];
+    return FERRY_OK;
+}
+
+ferry_status ferry_gpu_count(int *count, ferry_error *err)
+{
+    FERRY_REQUIRE(count, err);
+    FERRY_TRY(list_gpus(err));
+    *count = gpu_count;
+    return FERRY_OK;
+}
+
+/* -1 if the name is not a GPU's. */
+static long parse_gpu_name(const char *name)
+{
+    static const char prefix[] = "cuda:";
+    if (strcmp(name, "cuda") == 0)
+        return 0;
+    if (strncmp(name, prefix, strlen(prefix)) != 0 || !isdigit((unsigned char)name[strlen(prefix)]))
+        return -1;
+    char *end = NULL;
+    const long index = strtol(name + strlen(prefix), &end, 10);
+    return *end == '\0' ? index : -1;
+}
+
+ferry_status ferry_device_get(const char *name, ferry_device **device, ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    if (name == NULL)
+        name = list_gpus(NULL) == FERRY_OK ? "cuda" : "cpu";
+    if (strcmp(name, "cpu") == 0) {
+        *device = ferry_cpu();
+        return FERRY_OK;
+    }
+    const long index = parse_gpu_name(name);
+    if (index < 0)
+        return ferry_fail(err, FERRY_E_INVALID, "\"%s\" is not a device: use cpu, cuda or cuda:N",
+                          name);
+    return find_gpu(index, device, err);
+}
+
+const ferry_device_info *ferry_device_describe(const ferry_device *device)
+{
+    return device != NULL ? &device->info : NULL;
+}
+
+ferry_status ferry_device_open(ferry_device *device, ferry_error *err)
+{
+    if (ferry_device_is_lost(device))
+        return refuse_after_fork(err);
+    if (device->is_open)
+        return FERRY_OK;
+    pthread_mutex_lock(&lock);
+    const ferry_status status = device->is_open ? FERRY_OK : device->backend->open(device, err);
+    device->is_open = status == FERRY_OK;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static bool can_reach(ferry_device *device, ferry_device *peer)
+{
+    const uint64_t bit = UINT64_C(1) << peer->index;
+    if ((device->peers_tried & bit) == 0) {
+        if (device->backend->connect(device, peer))
+            device->peers |= bit;
+        device->peers_tried |= bit;
+    }
+    return (device->peers & bit) != 0;
+}
+
+bool ferry_are_peers(ferry_device *a, ferry_device *b)
+{
+    return ferry_device_open(a, NULL) == FERRY_OK && ferry_device_open(b, NULL) == FERRY_OK &&
+           can_reach(a, b) && can_reach(b, a);
+}
+
+/* With no driver to ask, the kernel can still say whether touching the address would crash. */
+static ferry_status check_readable(uint64_t address, ferry_error *err)
+{
+    char byte = 0;
+    const struct iovec to = {&byte, 1};
+    const struct iovec from = {ferry_pointer(address), 1};
+    if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno == EFAULT)
+        return refuse_after_fork(err);
+    return FERRY_OK;
+}
+
+ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err)
+{
+    *region = (ferry_region){.place = FERRY_PLACE_PAGEABLE};
+    if (gpus_are_lost)
+        return check_readable(address, err);
+    if (gpu_backend == NULL)
+        return FERRY_OK;
+    FERRY_TRY(gpu_backend->locate(address, region, err));
+    ferry_device *device = NULL;
+    return region->place == FERRY_PLACE_DEVICE ? find_gpu(region->gpu, &device, err) : FERRY_OK;
+}
+
+ferry_status ferry_locate(const void *pointer, ferry_place *place, ferry_device **device,
+                          ferry_error *err)
+{
+    ferry_region region;
+    FERRY_TRY(ferry_find_region((uintptr_t)pointer, &region, err));
+    if (place != NULL)
+        *place = region.place;
+    if (device != NULL)
+        *device = region.place == FERRY_PLACE_DEVICE ? &gpus[region.gpu] : ferry_cpu();
+    return FERRY_OK;
+}
+
+ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, ferry_error *err)
+{
+    int gpu = -1;
+    if (stream != NULL) {
+        FERRY_TRY(list_gpus(err));
+        FERRY_TRY(gpu_backend->stream_owner(stream, &gpu, err));
+    }
+    *device = NULL;
+    return gpu >= 0 ? find_gpu(gpu, device, err) : FERRY_OK;
+}

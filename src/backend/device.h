@@ -1,0 +1,29 @@
+/* The process's devices. */
+#ifndef FERRY_BACKEND_DEVICE_H
+#define FERRY_BACKEND_DEVICE_H
+
+#include "backend/backend.h"
+
+ferry_device *ferry_cpu(void);
+
+/* The handle of a GPU that ferry_device_get() or ferry_find_region() has reported. */
+ferry_device *ferry_gpu(int index);
+
+/* Must succeed before the device's back end is called. */
+ferry_status ferry_device_open(ferry_device *device, ferry_error *err);
+
+/* True for a GPU in a forked child, where the driver must not be called even to clean up. */
+bool ferry_device_is_lost(const ferry_device *device);
+
+/* Whether the two GPUs can copy to each other directly. The first call sets that up. */
+bool ferry_are_peers(ferry_device *a, ferry_device *b);
+
+ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err);
+
+/* The GPU of one of the caller's streams, or NULL if the handle stands for one on every GPU. */
+ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, ferry_error *err);
+
+/* For tests: takes the place of CUDA, or with NULL leaves no GPUs. Call it before anything else. */
+void ferry_use_gpu_backend(const ferry_backend *backend);
+
+#endif

@@ -1,0 +1,19 @@
+/* The monotonic clock. */
+#ifndef FERRY_BASE_CLOCK_H
+#define FERRY_BASE_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+#define FERRY_MICROSECOND UINT64_C(1000)
+#define FERRY_MILLISECOND (1000 * FERRY_MICROSECOND)
+#define FERRY_SECOND (1000 * FERRY_MILLISECOND)
+
+static inline uint64_t ferry_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * FERRY_SECOND + (uint64_t)now.tv_nsec;
+}
+
+#endif

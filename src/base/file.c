@@ -1,0 +1,224 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/pages.h"
+#include "base/sized.h"
+
+/* Values of direct_fd that are not descriptors. */
+enum {
+    DIRECT_UNTRIED = -1,
+    DIRECT_REFUSED = -2,
+};
+
+static bool is_resident(const void *page)
+{
+    unsigned char resident = 1;
+    mincore((void *)page, 1, &resident);
+    return (resident & 1) != 0;
+}
+
+/*
+ * To those who may not write to a file, the kernel claims that all of it is cached. It then says
+ * the same of a page past the end, which is how we know not to ask.
+ */
+static void map_window(ferry_file *file)
+{
+    const size_t past_end = ferry_align_up(file->size, FERRY_HUGE_PAGE) + FERRY_HUGE_PAGE;
+    const size_t bytes = past_end + ferry_page_size();
+    char *window = mmap(NULL, bytes, PROT_NONE, MAP_SHARED, file->fd, 0);
+    if (window == MAP_FAILED)
+        return;
+    if (is_resident(window + past_end)) {
+        munmap(window, bytes);
+        return;
+    }
+    file->window = window;
+    file->window_bytes = bytes;
+}
+
+static ferry_status open_regular(const char *path, bool writable, int *out, struct stat *facts,
+                                 ferry_error *err)
+{
+    /* Without O_NONBLOCK, opening a pipe would hang. */
+    const int access = writable ? O_RDWR | O_CREAT : O_RDONLY;
+    const int fd = open(path, access | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    if (fd < 0)
+        return ferry_fail_errno(err, errno, "cannot open %s", path);
+
+    ferry_status status = FERRY_OK;
+    if (fstat(fd, facts) != 0 || fcntl(fd, F_SETFL, 0) != 0)
+        status = ferry_fail_errno(err, errno, "cannot open %s", path);
+    else if (!S_ISREG(facts->st_mode))
+        status = ferry_fail(err, FERRY_E_IO, "%s is %s", path,
+                            S_ISDIR(facts->st_mode) ? "a folder" : "not a regular file");
+    if (status == FERRY_OK)
+        *out = fd;
+    else
+        close(fd);
+    return status;
+}
+
+ferry_status ferry_file_open(const char *path, const ferry_file_options *options, ferry_file **file,
+                             ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    FERRY_REQUIRE(file, err);
+    ferry_file_options chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_file_options, &chosen, options, err));
+    if ((unsigned)chosen.read_mode > FERRY_READ_DIRECT)
+        return ferry_fail(err, FERRY_E_INVALID, "%s: %d is not a read mode", path,
+                          (int)chosen.read_mode);
+
+    const size_t path_bytes = strlen(path) + 1;
+    ferry_file *opened = ferry_calloc(1, sizeof(*opened) + path_bytes, err);
+    if (opened == NULL)
+        return FERRY_E_NOMEM;
+    struct stat facts = {0};
+    const ferry_status status = open_regular(path, chosen.writable, &opened->fd, &facts, err);
+    if (status != FERRY_OK) {
+        ferry_free(opened);
+        return status;
+    }
+
+    atomic_init(&opened->references, 1);
+    atomic_init(&opened->direct_fd, DIRECT_UNTRIED);
+    atomic_init(&opened->size, (uint64_t)facts.st_size);
+    opened->writable = chosen.writable;
+    opened->read_mode = chosen.read_mode;
+    opened->filesystem = facts.st_dev;
+    opened->inode = facts.st_ino;
+    memcpy(opened->path, path, path_bytes);
+    map_window(opened);
+    *file = opened;
+    return FERRY_OK;
+}
+
+ferry_file *ferry_file_retain(ferry_file *file)
+{
+    if (file != NULL)
+        atomic_fetch_add_explicit(&file->references, 1, memory_order_relaxed);
+    return file;
+}
+
+void ferry_file_close(ferry_file *file)
+{
+    if (file == NULL || atomic_fetch_sub(&file->references, 1) != 1)
+        return;
+    if (file->window != NULL)
+        munmap(file->window, file->window_bytes);
+    if (file->direct_fd >= 0)
+        close(file->direct_fd);
+    close(file->fd);
+    ferry_free(file);
+}
+
+const char *ferry_file_path(const ferry_file *file)
+{
+    return file != NULL ? file->path : NULL;
+}
+
+ferry_status ferry_file_check_size(ferry_file *file, uint64_t end, ferry_error *err)
+{
+    struct stat facts;
+    if (end > file->size && fstat(file->fd, &facts) == 0)
+        file->size = (uint64_t)facts.st_size;
+    const uint64_t size = file->size;
+    if (end > size)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it ends at byte %" PRIu64 " of %s, which has only %" PRIu64, end,
+                          file->path, size);
+    return FERRY_OK;
+}
+
+static bool is_byte_cached(const ferry_file *file, uint64_t offset)
+{
+    if (offset < file->window_bytes)
+        return is_resident((char *)file->window + ferry_align_down(offset, ferry_page_size()));
+    /* Second best, since it starts a little read-ahead and some file systems refuse it. */
+    char byte = 0;
+    const struct iovec one = {&byte, 1};
+    return preadv2(file->fd, &one, 1, (off_t)offset, RWF_NOWAIT) >= 0 || errno != EAGAIN;
+}
+
+bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t bytes)
+{
+    enum { SAMPLES = 4 };
+    int misses = 0;
+    for (uint64_t i = 0; i < SAMPLES && misses < SAMPLES / 2; i++)
+        misses += !is_byte_cached(file, offset + bytes / SAMPLES * i + bytes / SAMPLES / 2);
+    return misses < SAMPLES / 2;
+}
+
+/* Through /proc rather than by name, because the name may mean another file by now. */
+static int reopen_direct(const ferry_file *file)
+{
+    char link[40];
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", file->fd);
+    const int fd = open(link, O_RDONLY | O_DIRECT | O_CLOEXEC);
+    return fd >= 0 ? fd : DIRECT_REFUSED;
+}
+
+bool ferry_file_can_read_direct(ferry_file *file)
+{
+    int untried = DIRECT_UNTRIED;
+    if (file->direct_fd == DIRECT_UNTRIED) {
+        const int fd = reopen_direct(file);
+        if (!atomic_compare_exchange_strong(&file->direct_fd, &untried, fd) && fd >= 0)
+            close(fd);
+    }
+    return file->direct_fd >= 0;
+}
+
+ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memory, size_t bytes,
+                             ferry_error *err)
+{
+    for (size_t done = 0; done < bytes;) {
+        const ssize_t got = pread(file->fd, (char *)memory + done, bytes - done, (off_t)(offset + done));
+        if (got > 0)
+            done += (size_t)got;
+        else if (got == 0)
+            return ferry_fail(err, FERRY_E_IO,
+                              "%s was cut short while in use: it has no byte %" PRIu64, file->path,
+                              offset + done);
+        else if (errno != EINTR)
+            return ferry_fail_errno(err, errno, "cannot read %s at byte %" PRIu64, file->path,
+                                    offset + done);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_file_read_direct(ferry_file *file, uint64_t offset, void *memory, size_t bytes,
+                                    ferry_error *err)
+{
+    const size_t lead = offset % FERRY_DIRECT_ALIGNMENT;
+    const ssize_t got = pread(file->direct_fd, (char *)memory - lead,
+                              ferry_align_up(lead + bytes, FERRY_DIRECT_ALIGNMENT),
+                              (off_t)(offset - lead));
+    /* Whatever went wrong, an ordinary read either gets the rest or names the cause. */
+    const size_t done = got > (ssize_t)lead ? ferry_min((size_t)got - lead, bytes) : 0;
+    return ferry_file_read(file, offset + done, (char *)memory + done, bytes - done, err);
+}
+
+ferry_status ferry_file_write(const ferry_file *file, uint64_t offset, const void *memory,
+                              size_t bytes, ferry_error *err)
+{
+    for (size_t done = 0; done < bytes;) {
+        const ssize_t put =
+            pwrite(file->fd, (const char *)memory + done, bytes - done, (off_t)(offset + done));
+        if (put > 0)
+            done += (size_t)put;
+        else if (put == 0 || errno != EINTR)
+            return ferry_fail_errno(err, put == 0 ? ENOSPC : errno,
+                                    "cannot write %s at byte %" PRIu64, file->path, offset + done);
+    }
+    return FERRY_OK;
+}

@@ -1,0 +1,58 @@
+/* Reading and writing files at an offset, from any number of threads. */
+#ifndef FERRY_BASE_FILE_H
+#define FERRY_BASE_FILE_H
+
+#include <stdatomic.h>
+#include <sys/types.h>
+
+#include <tensorferry/file.h>
+
+#include "base/error.h"
+
+/* Of the offset, size and memory of a direct read. */
+enum { FERRY_DIRECT_ALIGNMENT = 4096 };
+
+struct ferry_file {
+    atomic_size_t references;
+    int fd;
+    atomic_int direct_fd; /* opened on first need; see file.c for its other values */
+    bool writable;
+    ferry_read_mode read_mode;
+    dev_t filesystem;
+    ino_t inode;
+    _Atomic uint64_t size; /* as last seen */
+    void *window;          /* never touched: it is mapped only to ask what is cached */
+    size_t window_bytes;
+    char path[];
+};
+
+ferry_file *ferry_file_retain(ferry_file *file);
+
+static inline bool ferry_file_is_same(const ferry_file *a, const ferry_file *b)
+{
+    return a->filesystem == b->filesystem && a->inode == b->inode;
+}
+
+/* Fails unless the file has `end` bytes. */
+ferry_status ferry_file_check_size(ferry_file *file, uint64_t end, ferry_error *err);
+
+/* Whether most of the range is in the page cache, going by a few samples. True if unknown. */
+bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t bytes);
+
+/* Whether the file system has accepted direct reads so far. */
+bool ferry_file_can_read_direct(ferry_file *file);
+
+ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memory, size_t bytes,
+                             ferry_error *err);
+
+/*
+ * Reads around the page cache if it can. `memory` and `offset` must be equally far from alignment,
+ * and the memory is written out to the aligned bounds on both sides.
+ */
+ferry_status ferry_file_read_direct(ferry_file *file, uint64_t offset, void *memory, size_t bytes,
+                                    ferry_error *err);
+
+ferry_status ferry_file_write(const ferry_file *file, uint64_t offset, const void *memory,
+                              size_t bytes, ferry_error *err);
+
+#endif

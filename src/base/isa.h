@@ -1,0 +1,17 @@
+/* Which vector instructions the host loops use. */
+#ifndef FERRY_BASE_ISA_H
+#define FERRY_BASE_ISA_H
+
+typedef enum ferry_isa {
+    FERRY_ISA_PORTABLE,
+    FERRY_ISA_AVX2,
+    FERRY_ISA_AVX512,
+    FERRY_ISA_COUNT,
+} ferry_isa;
+
+/* The best that both the CPU and the operating system support. */
+ferry_isa ferry_isa_best(void);
+
+const char *ferry_isa_name(ferry_isa isa);
+
+#endif

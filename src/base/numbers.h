@@ -1,0 +1,51 @@
+/* Small arithmetic helpers. */
+#ifndef FERRY_BASE_NUMBERS_H
+#define FERRY_BASE_NUMBERS_H
+
+#include <stdint.h>
+
+#define FERRY_KIB UINT64_C(1024)
+#define FERRY_MIB (1024 * FERRY_KIB)
+#define FERRY_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+enum { FERRY_CACHE_LINE = 64 };
+
+static inline uint64_t ferry_min(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline uint64_t ferry_max(uint64_t a, uint64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline uint64_t ferry_clamp(uint64_t value, uint64_t low, uint64_t high)
+{
+    return ferry_min(ferry_max(value, low), high);
+}
+
+/* `alignment` is a power of two. */
+static inline uint64_t ferry_align_down(uint64_t value, uint64_t alignment)
+{
+    return value & ~(alignment - 1);
+}
+
+static inline uint64_t ferry_align_up(uint64_t value, uint64_t alignment)
+{
+    return ferry_align_down(value + alignment - 1, alignment);
+}
+
+/* Rounded down; `value` is not 0. */
+static inline unsigned ferry_log2(uint64_t value)
+{
+    return 63U - (unsigned)__builtin_clzll(value);
+}
+
+/* Plans keep addresses as numbers, because a file offset takes the same field. */
+static inline void *ferry_pointer(uint64_t address)
+{
+    return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+#endif

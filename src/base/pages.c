@@ -1,0 +1,81 @@
+#include "base/pages.h"
+
+#include <linux/mempolicy.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/team.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+size_t ferry_page_size(void)
+{
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+static size_t granule_for(size_t bytes)
+{
+    return bytes >= FERRY_HUGE_PAGE ? FERRY_HUGE_PAGE : ferry_page_size();
+}
+
+size_t ferry_pages_round(size_t bytes)
+{
+    return bytes > PTRDIFF_MAX ? bytes : ferry_align_up(bytes, granule_for(bytes));
+}
+
+ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error *err)
+{
+    bytes = ferry_pages_round(bytes);
+    const size_t slack = granule_for(bytes) - ferry_page_size();
+    char *mapped = MAP_FAILED;
+    if (bytes <= PTRDIFF_MAX && !ferry_alloc_refused())
+        mapped =
+            mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED)
+        return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot map %zu bytes", bytes);
+
+    const size_t lead = ferry_align_up((uintptr_t)mapped, granule_for(bytes)) - (uintptr_t)mapped;
+    if (lead > 0)
+        munmap(mapped, lead);
+    if (lead < slack)
+        munmap(mapped + lead + bytes, slack - lead);
+
+    /* Both are only advice, so a refusal costs nothing but speed. */
+    if (bytes >= FERRY_HUGE_PAGE)
+        madvise(mapped + lead, bytes, MADV_HUGEPAGE);
+    if (node >= 0 && node < 64) {
+        const uint64_t nodes = UINT64_C(1) << node;
+        syscall(SYS_mbind, mapped + lead, bytes, MPOL_PREFERRED, &nodes, 65UL, 0U);
+    }
+    *memory = mapped + lead;
+    return FERRY_OK;
+}
+
+typedef struct range {
+    char *memory;
+    size_t bytes;
+    size_t step;
+} range;
+
+static void populate_step(void *context, size_t index)
+{
+    const range *r = context;
+    const size_t begin = index * r->step;
+    madvise(r->memory + begin, ferry_min(r->step, r->bytes - begin), MADV_POPULATE_WRITE);
+}
+
+void ferry_pages_populate(void *memory, size_t bytes)
+{
+    enum { MOST_STEPS = 1024 };
+    range r = {memory, bytes, ferry_align_up(bytes / MOST_STEPS + 1, FERRY_HUGE_PAGE)};
+    ferry_team_for_each((bytes + r.step - 1) / r.step, populate_step, &r);
+}
+
+void ferry_pages_unmap(void *memory, size_t bytes)
+{
+    munmap(memory, ferry_pages_round(bytes));
+}

@@ -1,0 +1,170 @@
+/* Starting, placing and stopping the teams' threads. */
+#include "base/team_state.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/machine.h"
+
+enum {
+    MOST_DEFAULT_COPIERS = 16, /* more than fill any link */
+    DISK_THREADS = 8,
+};
+
+static ferry_team *const copiers = &ferry_teams[FERRY_COPIERS];
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t roster_lock; /* for starting and stopping threads, and the two below */
+static unsigned chosen_copiers;
+static cpu_set_t near_cpus;
+
+/* Also runs in a forked child, which inherits none of the threads and must forget their work. */
+static void clear_teams(void)
+{
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    memset(ferry_teams, 0, sizeof(ferry_teams));
+    for (ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++) {
+        pthread_mutex_init(&t->lock, NULL);
+        pthread_cond_init(&t->worker_wake, &monotonic);
+        pthread_cond_init(&t->guest_wake, &monotonic);
+    }
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&roster_lock, NULL);
+}
+
+static void set_up(void)
+{
+    clear_teams();
+    pthread_atfork(NULL, NULL, clear_teams);
+}
+
+static void *work(void *t)
+{
+    pthread_setname_np(pthread_self(), t == copiers ? "ferry-copy" : "ferry-disk");
+    ferry_team_work(t);
+    return NULL;
+}
+
+/* With the roster locked, as for the next three. */
+static ferry_status count_copiers(unsigned *count, ferry_error *err)
+{
+    const char *text = getenv("TENSORFERRY_THREADS"); // NOLINT(concurrency-mt-unsafe)
+    if (chosen_copiers != 0) {
+        *count = chosen_copiers;
+    } else if (text == NULL || text[0] == '\0') {
+        *count = (unsigned)ferry_min(ferry_usable_cpu_count(), MOST_DEFAULT_COPIERS);
+    } else {
+        char *end = NULL;
+        const unsigned long number = strtoul(text, &end, 10);
+        if (*end != '\0' || number < 1 || number > FERRY_MAX_THREADS)
+            return ferry_fail(err, FERRY_E_INVALID,
+                              "TENSORFERRY_THREADS is \"%s\"; it must be a number from 1 to %d",
+                              text, FERRY_MAX_THREADS);
+        *count = (unsigned)number;
+    }
+    return FERRY_OK;
+}
+
+/* Always set, since a new thread would inherit the affinity of whichever caller came first. */
+static void settle(const ferry_team *t)
+{
+    cpu_set_t allowed;
+    cpu_set_t near;
+    ferry_allowed_cpus(&allowed);
+    CPU_AND(&near, &allowed, &near_cpus);
+    const cpu_set_t *cpus = (unsigned)CPU_COUNT(&near) > copiers->workers ? &near : &allowed;
+    for (unsigned i = 0; i < t->workers; i++)
+        pthread_setaffinity_np(t->threads[i], sizeof(*cpus), cpus);
+}
+
+static ferry_status start(ferry_team *t, ferry_error *err)
+{
+    unsigned wanted = DISK_THREADS;
+    if (t == copiers) {
+        FERRY_TRY(count_copiers(&wanted, err));
+        wanted = wanted > 1 ? wanted - 1 : 1; /* one CPU is the guest's */
+    }
+
+    /* The program's signals are not for our threads, which inherit this mask. Faults still are. */
+    sigset_t blocked;
+    sigset_t previous;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
+    pthread_mutex_lock(&t->lock);
+    unsigned started = 0;
+    while (started < wanted && !ferry_alloc_refused() &&
+           pthread_create(&t->threads[started], NULL, work, t) == 0)
+        started++;
+    t->workers = started;
+    pthread_mutex_unlock(&t->lock);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+
+    if (started == 0)
+        return ferry_fail(err, FERRY_E_NOMEM, "cannot start a thread: out of memory or threads");
+    settle(t);
+    return FERRY_OK;
+}
+
+static void stop(ferry_team *t)
+{
+    pthread_mutex_lock(&t->lock);
+    atomic_store(&t->stopping, true);
+    pthread_cond_broadcast(&t->worker_wake);
+    pthread_mutex_unlock(&t->lock);
+    for (unsigned i = 0; i < t->workers; i++)
+        pthread_join(t->threads[i], NULL);
+    pthread_mutex_lock(&t->lock);
+    t->workers = 0;
+    atomic_store(&t->stopping, false);
+    pthread_mutex_unlock(&t->lock);
+}
+
+static void lock_roster(void)
+{
+    pthread_once(&once, set_up);
+    pthread_mutex_lock(&roster_lock);
+}
+
+ferry_status ferry_team_start(ferry_team_id id, ferry_error *err)
+{
+    lock_roster();
+    const ferry_status status = ferry_teams[id].workers > 0 ? FERRY_OK : start(&ferry_teams[id], err);
+    pthread_mutex_unlock(&roster_lock);
+    return status;
+}
+
+void ferry_teams_reset(unsigned copier_count)
+{
+    lock_roster();
+    for (ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++)
+        stop(t);
+    chosen_copiers = copier_count;
+    CPU_ZERO(&near_cpus);
+    pthread_mutex_unlock(&roster_lock);
+}
+
+ferry_status ferry_copier_count(unsigned *count, ferry_error *err)
+{
+    lock_roster();
+    const ferry_status status = count_copiers(count, err);
+    pthread_mutex_unlock(&roster_lock);
+    return status;
+}
+
+void ferry_teams_prefer_node(int node)
+{
+    cpu_set_t cpus;
+    if (!ferry_node_cpus(node, &cpus))
+        return;
+    lock_roster();
+    CPU_OR(&near_cpus, &near_cpus, &cpus);
+    for (const ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++)
+        settle(t);
+    pthread_mutex_unlock(&roster_lock);
+}

@@ -1,0 +1,38 @@
+/* What team.c, which runs the work, shares with roster.c, which starts and stops the threads. */
+#ifndef FERRY_BASE_TEAM_STATE_H
+#define FERRY_BASE_TEAM_STATE_H
+
+#include <pthread.h>
+#include <stdalign.h>
+
+#include "base/numbers.h"
+#include "base/team.h"
+
+enum { FERRY_RING_SIZE = 4096 };
+
+typedef struct ferry_team {
+    /* One entry a piece. Turns only count up, so a piece is claimed with one compare-and-swap. */
+    alignas(FERRY_CACHE_LINE) _Atomic uint64_t claimed;
+    alignas(FERRY_CACHE_LINE) _Atomic uint64_t posted;
+    _Atomic(bool (*)(void)) watch;
+    atomic_uint rousings;
+    atomic_bool stopping;
+    alignas(FERRY_CACHE_LINE) atomic_bool being_watched;
+    alignas(FERRY_CACHE_LINE) _Atomic(ferry_task *) ring[FERRY_RING_SIZE];
+
+    pthread_mutex_t lock; /* for posting, and all below */
+    pthread_cond_t worker_wake;
+    pthread_cond_t guest_wake;
+    atomic_uint sleeping_guests;
+    unsigned sleeping_workers;
+    atomic_uint workers;
+    bool has_sentry; /* a sleeper will wake by itself to call the watch function */
+    pthread_t threads[FERRY_MAX_THREADS];
+} ferry_team;
+
+extern ferry_team ferry_teams[FERRY_TEAM_COUNT];
+
+/* A worker's whole life. */
+void ferry_team_work(ferry_team *t);
+
+#endif

@@ -1,0 +1,192 @@
+/* Finding the one model in a folder. */
+#include "checkpoint/checkpoint.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+
+typedef struct listing {
+    const char *path;
+    char *prefix; /* the path, ending in a slash */
+    struct dirent **files;
+    int count;
+} listing;
+
+/* "<stem>-<number>-of-<total>.safetensors" */
+typedef struct shard_name {
+    size_t stem_length;
+    unsigned long number;
+    unsigned long total;
+} shard_name;
+
+static bool is_weights(const char *name)
+{
+    return ferry_has_suffix(name, ".safetensors");
+}
+
+/* A variant's is "model.safetensors.index.fp16.json". */
+static bool is_index(const char *name)
+{
+    return strstr(name, ".safetensors.index.") != NULL && ferry_has_suffix(name, ".json");
+}
+
+static bool is_pickle(const char *name)
+{
+    return ferry_has_suffix(name, ".bin") || ferry_has_suffix(name, ".pt") ||
+           ferry_has_suffix(name, ".pth") || ferry_has_suffix(name, ".ckpt");
+}
+
+static bool is_gguf(const char *name)
+{
+    return ferry_has_suffix(name, ".gguf");
+}
+
+/* The next name of a kind from `*at` on, or NULL. */
+static const char *next_name(const listing *folder, int *at, bool (*is_of_kind)(const char *))
+{
+    while (*at < folder->count) {
+        const char *name = folder->files[(*at)++]->d_name;
+        if (is_of_kind(name))
+            return name;
+    }
+    return NULL;
+}
+
+static const char *digits_before(const char *start, const char *end)
+{
+    while (end > start && isdigit((unsigned char)end[-1]))
+        end--;
+    return end;
+}
+
+static bool parse_shard_name(const char *name, shard_name *parsed)
+{
+    const char *end = strrchr(name, '.');
+    const char *total = digits_before(name, end);
+    if (total == end || total - name < 4 || strncmp(total - 4, "-of-", 4) != 0)
+        return false;
+    const char *number = digits_before(name, total - 4);
+    *parsed = (shard_name){(size_t)(number - name), strtoul(number, NULL, 10),
+                           strtoul(total, NULL, 10)};
+    return number != total - 4;
+}
+
+static ferry_status refuse_ambiguous(const listing *folder, const char *one, const char *other,
+                                     ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "%s is ambiguous: it holds both %s and %s; give the path of the one to open",
+                      folder->path, one, other);
+}
+
+static bool has_shard(const ferry_checkpoint *checkpoint, const char *name)
+{
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
+        const char *listed = checkpoint->shards[i].name;
+        if (strcmp(strncmp(listed, "./", 2) == 0 ? listed + 2 : listed, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Files that the index does not list are ignored, unless one is named as a variant of its model. */
+static ferry_status add_indexed(ferry_checkpoint *checkpoint, const listing *folder,
+                                const char *index, ferry_error *err)
+{
+    char *path = ferry_format(err, "%s%s", folder->prefix, index);
+    if (path == NULL)
+        return FERRY_E_NOMEM;
+    const ferry_status status = ferry_checkpoint_add_index(checkpoint, path, err);
+    ferry_free(path);
+    FERRY_TRY(status);
+
+    int at = 0;
+    for (const char *name = NULL; (name = next_name(folder, &at, is_weights)) != NULL;) {
+        shard_name leftover;
+        if (strncmp(name, index, strcspn(index, ".") + 1) == 0 && !has_shard(checkpoint, name) &&
+            !parse_shard_name(name, &leftover))
+            return refuse_ambiguous(folder, index, name, err);
+    }
+    return FERRY_OK;
+}
+
+/* With no index, the weights must be one file, or one whole set of numbered shards. */
+static ferry_status check_one_model(const listing *folder, const char *first, ferry_error *err)
+{
+    shard_name set;
+    const bool is_sharded = parse_shard_name(first, &set);
+    unsigned long present = 0;
+    int at = 0;
+    for (const char *name = NULL; (name = next_name(folder, &at, is_weights)) != NULL;) {
+        shard_name shard;
+        const bool is_of_set = is_sharded && parse_shard_name(name, &shard) &&
+                               shard.total == set.total && shard.stem_length == set.stem_length &&
+                               strncmp(name, first, set.stem_length) == 0;
+        if (!is_of_set && name != first)
+            return refuse_ambiguous(folder, first, name, err);
+        present += is_of_set && shard.number == present + 1;
+    }
+    if (is_sharded && present < set.total)
+        return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has %s but lacks shard %lu of %lu",
+                          folder->path, first, present + 1, set.total);
+    return FERRY_OK;
+}
+
+static ferry_status refuse_empty(const listing *folder, ferry_error *err)
+{
+    const char *gguf = next_name(folder, &(int){0}, is_gguf);
+    const char *other = gguf != NULL ? gguf : next_name(folder, &(int){0}, is_pickle);
+    if (other != NULL)
+        return ferry_fail(err, FERRY_E_NOT_FOUND,
+                          "%s holds no safetensors file; %s looks like %s, which cannot be read",
+                          folder->path, other, gguf != NULL ? "a GGUF file" : "a PyTorch pickle");
+    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s holds no safetensors file", folder->path);
+}
+
+static ferry_status add_model(ferry_checkpoint *checkpoint, const listing *folder, ferry_error *err)
+{
+    int at = 0;
+    const char *index = next_name(folder, &at, is_index);
+    const char *second_index = next_name(folder, &at, is_index);
+    if (index != NULL)
+        return second_index != NULL ? refuse_ambiguous(folder, index, second_index, err)
+                                    : add_indexed(checkpoint, folder, index, err);
+
+    at = 0;
+    const char *name = next_name(folder, &at, is_weights);
+    if (name == NULL)
+        return refuse_empty(folder, err);
+    FERRY_TRY(check_one_model(folder, name, err));
+    for (; name != NULL; name = next_name(folder, &at, is_weights))
+        FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, folder->prefix, name, NULL, err));
+    return FERRY_OK;
+}
+
+/* Leaves out the "._name" files that macOS puts beside the real ones. */
+static int is_visible(const struct dirent *file)
+{
+    return file->d_name[0] != '.';
+}
+
+ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const char *path,
+                                         ferry_error *err)
+{
+    listing folder = {.path = path};
+    folder.count = scandir(path, &folder.files, is_visible, versionsort);
+    if (folder.count < 0)
+        return ferry_fail_errno(err, errno, "cannot list %s", path);
+
+    folder.prefix = ferry_format(err, "%s%s", path, ferry_has_suffix(path, "/") ? "" : "/");
+    const ferry_status status =
+        folder.prefix != NULL ? add_model(checkpoint, &folder, err) : FERRY_E_NOMEM;
+    ferry_free(folder.prefix);
+    for (int i = 0; i < folder.count; i++)
+        free(folder.files[i]);
+    free(folder.files);
+    return status;
+}

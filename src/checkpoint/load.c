@@ -1,0 +1,95 @@
+/* Loading: a batch, or a list of pairs, whose sources are a checkpoint's entries. */
+#include "checkpoint/checkpoint.h"
+
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/sized.h"
+
+static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
+                         const ferry_entry **entry, ferry_error *err)
+{
+    if (name == NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "a name to load from %s is NULL", checkpoint->name);
+    *entry = ferry_checkpoint_find(checkpoint, name);
+    if (*entry == NULL)
+        return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name, name);
+    return FERRY_OK;
+}
+
+static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_device *device,
+                                 const char *const *names, size_t count, ferry_batch *batch,
+                                 ferry_tensor **tensors, ferry_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
+        if (names != NULL)
+            FERRY_TRY(find(checkpoint, names[i], &entry, err));
+        FERRY_TRY(ferry_batch_add(batch, device, &entry->view, entry->name, &tensors[i], err));
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_device *device,
+                                   const char *const *names, size_t count,
+                                   const ferry_load_options *options, ferry_tensor **tensors,
+                                   ferry_error *err)
+{
+    FERRY_REQUIRE(checkpoint, err);
+    FERRY_REQUIRE(device, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    ferry_load_options chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, &chosen, options, err));
+    if (names == NULL && count != checkpoint->entry_count)
+        return ferry_fail(err, FERRY_E_INVALID, "%s has %zu tensors, but the count given is %zu",
+                          checkpoint->name, checkpoint->entry_count, count);
+
+    ferry_tensor **loaded = ferry_calloc(count, sizeof(ferry_tensor *), err);
+    if (loaded == NULL)
+        return FERRY_E_NOMEM;
+    ferry_batch *batch = NULL;
+    ferry_status status = ferry_batch_create(chosen.batch, &batch, err);
+    if (status == FERRY_OK)
+        status = add_to_batch(checkpoint, device, names, count, batch, loaded, err);
+    if (status == FERRY_OK)
+        status = ferry_batch_apply(batch, chosen.copy, err);
+    ferry_batch_destroy(batch);
+
+    for (size_t i = 0; i < count; i++) {
+        if (status == FERRY_OK)
+            tensors[i] = loaded[i];
+        else
+            ferry_tensor_release(loaded[i]);
+    }
+    ferry_free(loaded);
+    return status;
+}
+
+static ferry_status pair_up(const ferry_checkpoint *checkpoint, const ferry_target *targets,
+                            size_t count, ferry_pair *pairs, ferry_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const ferry_entry *entry = NULL;
+        FERRY_TRY(find(checkpoint, targets[i].name, &entry, err));
+        pairs[i] = (ferry_pair){targets[i].view, entry->view, entry->name};
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint,
+                                        const ferry_target *targets, size_t count,
+                                        const ferry_copy_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(checkpoint, err);
+    if (count > 0)
+        FERRY_REQUIRE(targets, err);
+    ferry_pair *pairs = ferry_malloc(count, sizeof(*pairs), err);
+    if (pairs == NULL)
+        return FERRY_E_NOMEM;
+    ferry_status status = pair_up(checkpoint, targets, count, pairs, err);
+    if (status == FERRY_OK)
+        status = ferry_copy_many(pairs, count, options, err);
+    ferry_free(pairs);
+    return status;
+}

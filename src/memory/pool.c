@@ -1,0 +1,256 @@
+#include "memory/pool.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/pages.h"
+#include "base/sized.h"
+#include "memory/pin.h"
+
+/* Each is a mapping of its own, so that any one can go back to the system. */
+typedef struct buffer {
+    char *memory;
+    size_t bytes;
+    ferry_device *device;
+    uint64_t freed_at; /* a count of frees; 0 while it is in use */
+} buffer;
+
+/* Mapping and pinning are slow, so they happen outside the lock. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static buffer *buffers; /* by address */
+static size_t buffer_count;
+static size_t buffer_capacity;
+static uint64_t frees;
+static uint64_t chosen_cap;
+static ferry_pinned_stats totals;
+
+static void take_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void unlock_pool(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+/* A forked child keeps the pool, so that it can read and free what it inherited. */
+static void set_up(void)
+{
+    pthread_atfork(take_lock, unlock_pool, unlock_pool);
+}
+
+static void lock_pool(void)
+{
+    pthread_once(&once, set_up);
+    take_lock();
+}
+
+static uint64_t cap(void)
+{
+    return chosen_cap != 0 ? chosen_cap : ferry_cpu()->info.memory_bytes / 2;
+}
+
+/* The index of the first buffer at or after `memory`. */
+static size_t position_of(const void *memory)
+{
+    size_t low = 0;
+    for (size_t high = buffer_count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if ((uintptr_t)buffers[middle].memory < (uintptr_t)memory)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void discard(const buffer *b)
+{
+    ferry_pages_discard(b->device->info.is_gpu ? b->device : NULL, b->memory, b->bytes);
+}
+
+/* Drops the buffer that has been cached longest. There must be one. Unlocks meanwhile. */
+static void evict_one(void)
+{
+    size_t oldest = 0;
+    for (size_t i = 1; i < buffer_count; i++) {
+        if (buffers[i].freed_at - 1 < buffers[oldest].freed_at - 1) /* 0 wraps to the largest */
+            oldest = i;
+    }
+    const buffer evicted = buffers[oldest];
+    memmove(buffers + oldest, buffers + oldest + 1, (--buffer_count - oldest) * sizeof(*buffers));
+    totals.cached_bytes -= evicted.bytes;
+    unlock_pool();
+    discard(&evicted);
+    take_lock();
+}
+
+static bool has_room_for(uint64_t bytes)
+{
+    return bytes <= cap() && totals.used_bytes + totals.cached_bytes <= cap() - bytes;
+}
+
+static void evict_to_fit(uint64_t bytes)
+{
+    while (totals.cached_bytes > 0 && !has_room_for(bytes))
+        evict_one();
+}
+
+/* The best fit that wastes at most a quarter, and less than a huge page. */
+static void *reuse(const ferry_device *device, size_t wanted)
+{
+    buffer *best = NULL;
+    for (size_t i = 0; i < buffer_count; i++) {
+        buffer *b = &buffers[i];
+        if (b->freed_at == 0 || b->device != device || b->bytes < wanted)
+            continue;
+        const bool is_snug = b->bytes == ferry_pages_round(wanted) ||
+                             b->bytes - wanted < ferry_min(wanted / 4, FERRY_HUGE_PAGE);
+        if (is_snug && (best == NULL || b->bytes < best->bytes))
+            best = b;
+    }
+    if (best == NULL)
+        return NULL;
+    best->freed_at = 0;
+    totals.cached_bytes -= best->bytes;
+    totals.used_bytes += best->bytes;
+    totals.reuses++;
+    return best->memory;
+}
+
+/* Counts the bytes as used before they exist, so that threads cannot pass the cap together. */
+static ferry_status reserve(size_t bytes, ferry_error *err)
+{
+    if (bytes <= cap() && totals.used_bytes <= cap() - bytes)
+        evict_to_fit(bytes);
+    if (!has_room_for(bytes))
+        return ferry_fail(err, FERRY_E_NOMEM,
+                          "the pinned pool cannot give %zu bytes: %" PRIu64
+                          " are in use, and its cap is %" PRIu64,
+                          bytes, totals.used_bytes, cap());
+    totals.used_bytes += bytes;
+    return FERRY_OK;
+}
+
+static ferry_status create(buffer *b, ferry_error *err)
+{
+    void *memory = NULL;
+    FERRY_TRY(ferry_pages_map(b->bytes, b->device->info.numa_node, &memory, err));
+    const ferry_status status =
+        b->device->info.is_gpu ? ferry_pages_pin(b->device, memory, b->bytes, err) : FERRY_OK;
+    if (status == FERRY_OK)
+        b->memory = memory;
+    else
+        ferry_pages_unmap(memory, b->bytes);
+    return status;
+}
+
+/* Unlocks meanwhile. */
+static ferry_status grow(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+{
+    buffer fresh = {.bytes = bytes, .device = device};
+    FERRY_TRY(reserve(bytes, err));
+    unlock_pool();
+    ferry_status status = create(&fresh, err);
+    take_lock();
+    if (status == FERRY_OK)
+        status = FERRY_RESERVE(buffers, buffer_capacity, buffer_count + 1, err);
+    if (status != FERRY_OK) {
+        totals.used_bytes -= bytes;
+        if (fresh.memory != NULL)
+            discard(&fresh);
+        return status;
+    }
+
+    const size_t at = position_of(fresh.memory);
+    memmove(buffers + at + 1, buffers + at, (buffer_count++ - at) * sizeof(*buffers));
+    buffers[at] = fresh;
+    totals.peak_bytes = ferry_max(totals.peak_bytes, totals.used_bytes + totals.cached_bytes);
+    *memory = fresh.memory;
+    return FERRY_OK;
+}
+
+ferry_status ferry_pinned_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(memory, err);
+    FERRY_TRY(ferry_device_open(device, err));
+    if (bytes == 0) {
+        *memory = NULL;
+        return FERRY_OK;
+    }
+    lock_pool();
+    void *found = reuse(device, bytes);
+    const ferry_status status =
+        found != NULL ? FERRY_OK : grow(device, ferry_pages_round(bytes), &found, err);
+    totals.allocations += status == FERRY_OK;
+    unlock_pool();
+    if (status == FERRY_OK)
+        *memory = found;
+    return status;
+}
+
+/* The buffer that starts at `memory`, or NULL. */
+static buffer *find(const void *memory)
+{
+    const size_t at = position_of(memory);
+    return at < buffer_count && buffers[at].memory == memory ? &buffers[at] : NULL;
+}
+
+bool ferry_pool_owns(const void *memory)
+{
+    lock_pool();
+    const bool is_ours = find(memory) != NULL;
+    unlock_pool();
+    return is_ours;
+}
+
+ferry_status ferry_pinned_free(void *memory, ferry_error *err)
+{
+    if (memory == NULL)
+        return FERRY_OK;
+    lock_pool();
+    buffer *b = find(memory);
+    const bool is_ours = b != NULL;
+    const bool is_in_use = is_ours && b->freed_at == 0;
+    if (is_in_use) {
+        b->freed_at = ++frees;
+        totals.used_bytes -= b->bytes;
+        totals.cached_bytes += b->bytes;
+        evict_to_fit(0); /* in case the cap was lowered */
+    }
+    unlock_pool();
+    if (!is_in_use)
+        return ferry_fail(err, FERRY_E_INVALID, "cannot free %p: %s", memory,
+                          is_ours ? "it was freed before" : "it is not from the pinned pool");
+    return FERRY_OK;
+}
+
+void ferry_pinned_trim(uint64_t keep_bytes)
+{
+    lock_pool();
+    while (totals.cached_bytes > keep_bytes)
+        evict_one();
+    unlock_pool();
+}
+
+void ferry_pool_set_cap(uint64_t bytes)
+{
+    lock_pool();
+    chosen_cap = bytes;
+    evict_to_fit(0);
+    unlock_pool();
+}
+
+ferry_status ferry_pinned_get_stats(ferry_pinned_stats *stats, ferry_error *err)
+{
+    FERRY_REQUIRE(stats, err);
+    lock_pool();
+    ferry_pinned_stats now = totals;
+    now.cap_bytes = cap();
+    unlock_pool();
+    return FERRY_WRITE_RESULT(ferry_pinned_stats, stats, &now, err);
+}

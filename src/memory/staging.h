@@ -1,0 +1,41 @@
+/* One direction's staging memory: equal slots, each holding a chunk and its table of moves. */
+#ifndef FERRY_MEMORY_STAGING_H
+#define FERRY_MEMORY_STAGING_H
+
+#include "backend/device.h"
+
+enum {
+    FERRY_MAX_SLOTS = 16,
+    FERRY_SLOT_MOVES = 4096,
+    FERRY_MAX_SLOT_BYTES = 8 << 20,
+    FERRY_MIN_SHARE_BYTES = 1 << 20,
+};
+
+typedef struct ferry_slot {
+    char *data; /* page-aligned */
+    ferry_move *moves;
+} ferry_slot;
+
+typedef struct ferry_staging {
+    char *memory; /* NULL until mapped */
+    size_t bytes;
+    size_t slot_bytes;
+    size_t slot_count;
+    ferry_device *pinned_by;
+} ferry_staging;
+
+/* The data that one slot holds, a power of two, when a direction may have `share_bytes`. */
+size_t ferry_slot_bytes(uint64_t share_bytes);
+
+/* Takes address space only. */
+ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int node,
+                               ferry_error *err);
+
+/* Slots may be in use by the host meanwhile. */
+ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err);
+
+ferry_slot ferry_staging_slot(const ferry_staging *staging, size_t index);
+
+void ferry_staging_free(ferry_staging *staging);
+
+#endif

@@ -1,0 +1,39 @@
+/* The inside of a tensor handle. */
+#ifndef FERRY_MEMORY_TENSOR_H
+#define FERRY_MEMORY_TENSOR_H
+
+#include <tensorferry/tensor.h>
+
+#include "memory/block.h"
+#include "memory/sheet.h"
+
+struct ferry_tensor {
+    atomic_uint references;
+    bool is_bound;
+    ferry_sheet *sheet; /* which holds this handle, its shape and its name */
+    ferry_device *device;
+    ferry_block *block; /* NULL for a placeholder, and for an empty tensor */
+    const char *name;
+    ferry_view view;
+};
+
+/* Copies the dtype and shape of `like`, which has been checked. */
+ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device,
+                                      const ferry_view *like, const char *name,
+                                      ferry_tensor **tensor, ferry_error *err);
+
+/* The caller owes `block` a reference for the tensor. */
+static inline void ferry_placeholder_bind(ferry_tensor *tensor, ferry_block *block, uint64_t offset)
+{
+    tensor->block = block;
+    tensor->view.data = block != NULL ? block->data + offset : NULL;
+    tensor->is_bound = true;
+}
+
+static inline void ferry_placeholder_unbind(ferry_tensor *tensor)
+{
+    ferry_placeholder_bind(tensor, NULL, 0);
+    tensor->is_bound = false;
+}
+
+#endif

@@ -1,0 +1,132 @@
+#include "tensor/view.h"
+
+#include <stdio.h>
+
+typedef struct description {
+    char text[32 + FERRY_MAX_RANK * sizeof("-9223372036854775808, ")];
+} description;
+
+/* "float32 [2, 3]" */
+static const char *describe(const ferry_view *view, description *out)
+{
+    char *at = out->text;
+    const char *end = out->text + sizeof(out->text);
+    at += snprintf(at, (size_t)(end - at), "%s [", ferry_dtype_name(view->dtype));
+    for (int axis = 0; axis < view->rank; axis++)
+        at += snprintf(at, (size_t)(end - at), "%s%" PRId64, axis > 0 ? ", " : "", view->shape[axis]);
+    snprintf(at, (size_t)(end - at), "]");
+    return out->text;
+}
+
+__attribute__((cold, noinline)) static void refuse_shape(const ferry_view *view, const char *why,
+                                                         ferry_error *err)
+{
+    description shape;
+    ferry_error_set(err, FERRY_E_INVALID, "%s %s", describe(view, &shape), why);
+}
+
+ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_error *err)
+{
+    FERRY_REQUIRE(view, err);
+    FERRY_REQUIRE(bytes, err);
+    int64_t bits = ferry_dtype_bits(view->dtype);
+    if (bits == 0)
+        return ferry_fail(err, FERRY_E_INVALID, "%d is not a dtype", (int)view->dtype);
+    if (view->rank < 0 || view->rank > FERRY_MAX_RANK)
+        return ferry_fail(err, FERRY_E_INVALID, "the rank is %d; it must be from 0 to %d",
+                          view->rank, FERRY_MAX_RANK);
+    if (view->rank > 0 && view->shape == NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "the rank is %d but the shape is NULL", view->rank);
+
+    const char *fault = bits < 8 && view->strides != NULL ? "is packed, and cannot have strides" : NULL;
+    bool is_empty = false;
+    for (int axis = 0; axis < view->rank && fault == NULL; axis++) {
+        const int64_t size = view->shape[axis];
+        /* Sizes of 0 are left out, so that overflow does not depend on the order of the axes. */
+        if (size < 0)
+            fault = "has a negative size";
+        else if (size == 0)
+            is_empty = true;
+        else if (__builtin_mul_overflow(bits, size, &bits))
+            fault = "is too large: its size overflows";
+    }
+    if (fault == NULL && !is_empty && bits % 8 != 0)
+        fault = "does not fill a whole number of bytes";
+    if (fault != NULL) {
+        refuse_shape(view, fault, err);
+        return FERRY_E_INVALID;
+    }
+    *bytes = is_empty ? 0 : (uint64_t)bits / 8;
+    return FERRY_OK;
+}
+
+/* How far the elements reach below and above the first one. False on overflow. */
+static bool measure_reach(const ferry_view *view, int64_t *below, int64_t *above)
+{
+    *above = ferry_dtype_bits(view->dtype) / 8;
+    for (int axis = 0; axis < view->rank; axis++) {
+        int64_t reach = 0;
+        if (__builtin_mul_overflow(view->strides[axis], view->shape[axis] - 1, &reach))
+            return false;
+        if (reach < 0 ? __builtin_sub_overflow(*below, reach, below)
+                      : __builtin_add_overflow(*above, reach, above))
+            return false;
+    }
+    return true;
+}
+
+ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_extent *extent,
+                               ferry_error *err)
+{
+    if (view->data == NULL && view->file == NULL)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "its data is NULL (is it a placeholder whose batch was not applied?)");
+    if (view->data != NULL && view->file != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "it has both data and a file");
+
+    int64_t below = 0;
+    int64_t above = (int64_t)bytes;
+    if ((view->strides != NULL && !measure_reach(view, &below, &above)) ||
+        __builtin_add_overflow((uintptr_t)view->data, view->offset, &extent->first) ||
+        __builtin_sub_overflow(extent->first, below, &extent->begin) ||
+        __builtin_add_overflow(extent->first, above, &extent->end) ||
+        (view->file != NULL && extent->end > INT64_MAX))
+        return ferry_fail(err, FERRY_E_INVALID, "its offset and strides reach outside %s",
+                          view->file != NULL ? "the file" : "the address space");
+    return FERRY_OK;
+}
+
+static bool have_same_form(const ferry_view *a, const ferry_view *b)
+{
+    if (a->dtype != b->dtype || a->rank != b->rank || (a->rank > 0 && a->shape == NULL))
+        return false;
+    for (int axis = 0; axis < a->rank; axis++) {
+        if (a->shape[axis] != b->shape[axis])
+            return false;
+    }
+    return true;
+}
+
+static ferry_status measure(const ferry_view *view, const char *role, uint64_t *bytes,
+                            ferry_error *err)
+{
+    const ferry_status status = ferry_view_bytes(view, bytes, err);
+    if (status != FERRY_OK)
+        ferry_error_prefix(err, "%s", role);
+    return status;
+}
+
+ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src, uint64_t *bytes,
+                               ferry_error *err)
+{
+    FERRY_TRY(measure(src, "source", bytes, err));
+    const bool same_form = have_same_form(dst, src);
+    if (!same_form || dst->strides != NULL)
+        FERRY_TRY(measure(dst, "destination", bytes, err));
+    if (same_form)
+        return FERRY_OK;
+    description to;
+    description from;
+    return ferry_fail(err, FERRY_E_INVALID, "the destination is %s but the source is %s",
+                      describe(dst, &to), describe(src, &from));
+}

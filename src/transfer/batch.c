@@ -1,0 +1,211 @@
+/* Batches: lay tensors out in blocks, and fill them with one transfer. */
+#include <tensorferry/batch.h>
+
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/pages.h"
+#include "base/sized.h"
+#include "memory/tensor.h"
+#include "transfer/copy.h"
+
+#define NO_SLAB SIZE_MAX
+
+/* A placeholder, where it is to go, and the part of its source view that it does not share. */
+typedef struct member {
+    struct member *next;
+    ferry_tensor *tensor; /* on the batch's sheets, so still readable once it is released */
+    size_t slab;
+    uint64_t slab_offset;
+    void *data;
+    ferry_file *file;
+    uint64_t offset;
+    int64_t *strides;
+} member;
+
+/* A block that is to be. */
+typedef struct slab {
+    ferry_device *device;
+    uint64_t bytes;
+    ferry_block *block;
+    size_t bound_tensors;
+} slab;
+
+/* What has been added since the last apply. */
+typedef struct queue {
+    ferry_sheets sheets;
+    member *first;
+    member *last;
+    size_t count;
+    bool has_files;
+    size_t slab_count;
+    size_t open_slabs[FERRY_MAX_GPUS + 1]; /* for each device, 1 + the slab being filled, or 0 */
+} queue;
+
+struct ferry_batch {
+    ferry_batch_options options;
+    queue queued;
+    slab *slabs;
+    size_t slab_capacity;
+};
+
+ferry_status ferry_batch_create(const ferry_batch_options *options, ferry_batch **batch,
+                                ferry_error *err)
+{
+    FERRY_REQUIRE(batch, err);
+    ferry_batch_options chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_batch_options, &chosen, options, err));
+    if (chosen.alignment == 0)
+        chosen.alignment = FERRY_DEVICE_ALIGNMENT;
+    if (chosen.alignment > FERRY_HUGE_PAGE || (chosen.alignment & (chosen.alignment - 1)) != 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the alignment is %zu; it must be a power of two, up to 2 MiB",
+                          chosen.alignment);
+    if (chosen.slab_bytes == 0 || chosen.slab_bytes > INT64_MAX)
+        chosen.slab_bytes = INT64_MAX;
+
+    ferry_batch *created = ferry_calloc(1, sizeof(*created), err);
+    if (created == NULL)
+        return FERRY_E_NOMEM;
+    created->options = chosen;
+    *batch = created;
+    return FERRY_OK;
+}
+
+/* Finds the tensor a slab and an offset in it. There must be room for one slab more. */
+static void place(ferry_batch *batch, member *m, ferry_device *device, uint64_t bytes)
+{
+    const uint64_t limit = batch->options.slab_bytes;
+    size_t *open = &batch->queued.open_slabs[device->info.is_gpu ? device->index : FERRY_MAX_GPUS];
+    if (*open != 0) {
+        m->slab = *open - 1;
+        m->slab_offset = ferry_align_up(batch->slabs[m->slab].bytes, batch->options.alignment);
+    }
+    if (*open == 0 || m->slab_offset + bytes > limit) {
+        m->slab = batch->queued.slab_count++;
+        m->slab_offset = 0;
+        batch->slabs[m->slab] = (slab){.device = device};
+        if (bytes < limit)
+            *open = m->slab + 1;
+    }
+    batch->slabs[m->slab].bytes = m->slab_offset + bytes;
+}
+
+static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_view *src,
+                        const char *name, ferry_tensor **tensor, ferry_error *err)
+{
+    queue *q = &batch->queued;
+    uint64_t bytes = 0;
+    FERRY_TRY(ferry_view_bytes(src, &bytes, err));
+    FERRY_TRY(FERRY_RESERVE(batch->slabs, batch->slab_capacity, q->slab_count + 1, err));
+    const size_t stride_bytes = src->strides != NULL ? (size_t)src->rank * sizeof(int64_t) : 0;
+    member *m = ferry_sheets_carve(&q->sheets, sizeof(*m) + stride_bytes, err);
+    if (m == NULL)
+        return FERRY_E_NOMEM;
+    FERRY_TRY(ferry_placeholder_create(&q->sheets, device, src, name, &m->tensor, err));
+
+    m->next = NULL;
+    m->slab = NO_SLAB;
+    m->slab_offset = 0;
+    m->data = src->data;
+    m->file = ferry_file_retain(src->file);
+    m->offset = src->offset;
+    m->strides = src->strides != NULL ? memcpy(m + 1, src->strides, stride_bytes) : NULL;
+    if (bytes > 0)
+        place(batch, m, device, bytes);
+
+    *(q->first != NULL ? &q->last->next : &q->first) = m;
+    q->last = m;
+    q->count++;
+    q->has_files |= src->file != NULL;
+    *tensor = m->tensor;
+    return FERRY_OK;
+}
+
+__attribute__((flatten)) ferry_status ferry_batch_add(ferry_batch *batch, ferry_device *device, const ferry_view *src,
+                             const char *name, ferry_tensor **tensor, ferry_error *err)
+{
+    FERRY_REQUIRE(batch, err);
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(src, err);
+    FERRY_REQUIRE(tensor, err);
+    const ferry_status status = add(batch, device, src, name, tensor, err);
+    if (status != FERRY_OK && name != NULL)
+        ferry_error_prefix(err, "tensor \"%s\"", name);
+    else if (status != FERRY_OK)
+        ferry_error_prefix(err, "tensor %zu", batch->queued.count);
+    return status;
+}
+
+static ferry_status allocate_blocks(ferry_batch *batch, ferry_error *err)
+{
+    for (size_t i = 0; i < batch->queued.slab_count; i++) {
+        slab *s = &batch->slabs[i];
+        FERRY_TRY(ferry_block_create(s->device, batch->options.pin_for, s->bytes,
+                                     batch->options.alignment, &s->block, err));
+    }
+    return FERRY_OK;
+}
+
+/* Binding happens in the same pass as planning, and is undone if the apply fails. */
+static ferry_status bind_and_plan(ferry_batch *batch, ferry_planner *planner, ferry_error *err)
+{
+    for (const member *m = batch->queued.first; m != NULL; m = m->next) {
+        ferry_tensor *tensor = m->tensor;
+        ferry_block *block = NULL;
+        if (m->slab != NO_SLAB) {
+            block = batch->slabs[m->slab].block;
+            batch->slabs[m->slab].bound_tensors += tensor->references > 0;
+        }
+        ferry_placeholder_bind(tensor, block, m->slab_offset);
+        const ferry_view src = {m->data,    m->file,           m->offset,         tensor->view.shape,
+                                m->strides, tensor->view.rank, tensor->view.dtype};
+        FERRY_TRY(ferry_planner_add(planner, &tensor->view, &src, tensor->name, err));
+    }
+    return FERRY_OK;
+}
+
+static void empty(queue *q)
+{
+    for (const member *m = q->first; q->has_files && m != NULL; m = m->next)
+        ferry_file_close(m->file);
+    ferry_sheets_close(&q->sheets);
+    *q = (queue){0};
+}
+
+ferry_status ferry_batch_apply(ferry_batch *batch, const ferry_copy_options *options,
+                               ferry_error *err)
+{
+    FERRY_REQUIRE(batch, err);
+    ferry_planner planner;
+    FERRY_TRY(ferry_copy_begin(&planner, batch->queued.count, err));
+    ferry_status status = allocate_blocks(batch, err);
+    if (status == FERRY_OK)
+        status = bind_and_plan(batch, &planner, err);
+    if (status == FERRY_OK)
+        status = ferry_copy_finish(&planner, options, err);
+    ferry_plan_free(&planner.plan);
+
+    for (size_t i = 0; i < batch->queued.slab_count; i++) {
+        slab *s = &batch->slabs[i];
+        if (status == FERRY_OK)
+            ferry_block_retain(s->block, s->bound_tensors);
+        ferry_block_release(s->block);
+        s->block = NULL;
+        s->bound_tensors = 0;
+    }
+    if (status == FERRY_OK)
+        empty(&batch->queued);
+    for (const member *m = batch->queued.first; m != NULL; m = m->next)
+        ferry_placeholder_unbind(m->tensor);
+    return status;
+}
+
+void ferry_batch_destroy(ferry_batch *batch)
+{
+    if (batch == NULL)
+        return;
+    empty(&batch->queued);
+    ferry_free(batch->slabs);
+    ferry_free(batch);
+}

@@ -1,0 +1,163 @@
+/* The copy calls: plan, then take a shortcut or submit a job. */
+#include "transfer/copy.h"
+
+#include "base/clock.h"
+#include "base/sized.h"
+#include "base/team.h"
+#include "transfer/engine.h"
+#include "transfer/shortcut.h"
+
+#define PROGRESS_INTERVAL_NS (50 * FERRY_MILLISECOND)
+
+static const ferry_topology this_machine = {ferry_find_region, ferry_gpu, ferry_are_peers};
+
+typedef struct request {
+    ferry_copy_options options;
+    ferry_plan *plan;
+    ferry_streams streams;
+} request;
+
+ferry_status ferry_copy_begin(ferry_planner *planner, size_t pair_count, ferry_error *err)
+{
+    if (pair_count > INT32_MAX)
+        return ferry_fail(err, FERRY_E_INVALID, "%zu tensors are too many for one transfer", pair_count);
+    ferry_planner_begin(planner, pair_count, &this_machine);
+    return FERRY_OK;
+}
+
+static ferry_status add_pairs(ferry_planner *planner, const ferry_pair *pairs, ferry_error *err)
+{
+    for (size_t i = 0; i < planner->pair_count; i++)
+        FERRY_TRY(ferry_planner_add(planner, &pairs[i].dst, &pairs[i].src, pairs[i].name, err));
+    return FERRY_OK;
+}
+
+static ferry_status prepare(request *r, ferry_planner *planner, const ferry_copy_options *options,
+                            ferry_error *err)
+{
+    r->plan = &planner->plan;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &r->options, options, err));
+    FERRY_TRY(ferry_planner_end(planner, err));
+    return ferry_streams_find(&r->streams, r->options.stream, r->plan->gpus, err);
+}
+
+static ferry_status start_in_engine(ferry_job *job, const ferry_streams *streams, ferry_error *err)
+{
+    const ferry_needs needs = ferry_plan_needs(&job->plan);
+    FERRY_TRY(ferry_engine_enter(&needs, err));
+    ferry_status status = ferry_plan_cut(&job->plan, ferry_engine_slot_bytes(), err);
+    for (size_t i = 0; i < streams->count && status == FERRY_OK; i++) {
+        ferry_device *gpu = streams->items[i].gpu;
+        if (!gpu->backend->stream_is_idle(gpu, streams->items[i].stream))
+            status = ferry_job_add_gate(job, gpu, streams->items[i].stream, err);
+    }
+    if (status == FERRY_OK)
+        ferry_engine_submit(job);
+    ferry_engine_leave();
+    return status;
+}
+
+static ferry_status start(request *r, ferry_ticket **ticket, ferry_error *err)
+{
+    ferry_job *job = NULL;
+    FERRY_TRY(ferry_job_create(r->plan, r->streams.count + 1, &job, err));
+    ferry_status status = FERRY_OK;
+    if (job->plan.run_count == 0)
+        ferry_job_reach(job, FERRY_DONE);
+    else if (ferry_shortcut_applies(&job->plan, &r->streams, false))
+        status = ferry_shortcut_start(job, &r->streams, err);
+    else
+        status = start_in_engine(job, &r->streams, err);
+
+    if (status == FERRY_OK)
+        *ticket = job;
+    else
+        ferry_ticket_release(job);
+    return status;
+}
+
+static ferry_status follow(ferry_ticket *ticket, const ferry_copy_options *options, ferry_error *err)
+{
+    if (options->progress == NULL)
+        return ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err);
+
+    const uint64_t total = ticket->plan.bytes;
+    while (ferry_ticket_wait(ticket, FERRY_DONE, PROGRESS_INTERVAL_NS, NULL) == FERRY_E_TIMEOUT) {
+        if (!options->progress(options->progress_context, ferry_ticket_progress(ticket), total)) {
+            ferry_ticket_cancel(ticket);
+            break;
+        }
+    }
+    FERRY_TRY(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err));
+    options->progress(options->progress_context, total, total);
+    return FERRY_OK;
+}
+
+ferry_status ferry_copy_finish(ferry_planner *planner, const ferry_copy_options *options,
+                               ferry_error *err)
+{
+    request r;
+    FERRY_TRY(prepare(&r, planner, options, err));
+    if (r.options.progress == NULL && r.plan->run_count > 0 &&
+        ferry_shortcut_applies(r.plan, &r.streams, true))
+        return ferry_shortcut_run(r.plan, &r.streams, err);
+
+    ferry_ticket *ticket = NULL;
+    FERRY_TRY(start(&r, &ticket, err));
+    const ferry_status status = follow(ticket, &r.options, err);
+    ferry_ticket_release(ticket);
+    return status;
+}
+
+ferry_status ferry_copy_many(const ferry_pair *pairs, size_t count,
+                             const ferry_copy_options *options, ferry_error *err)
+{
+    if (count > 0)
+        FERRY_REQUIRE(pairs, err);
+    ferry_planner planner;
+    FERRY_TRY(ferry_copy_begin(&planner, count, err));
+    ferry_status status = add_pairs(&planner, pairs, err);
+    if (status == FERRY_OK)
+        status = ferry_copy_finish(&planner, options, err);
+    ferry_plan_free(&planner.plan);
+    return status;
+}
+
+ferry_status ferry_copy_async(const ferry_pair *pairs, size_t count,
+                              const ferry_copy_options *options, ferry_ticket **ticket,
+                              ferry_error *err)
+{
+    if (count > 0)
+        FERRY_REQUIRE(pairs, err);
+    FERRY_REQUIRE(ticket, err);
+    ferry_planner planner;
+    request r;
+    FERRY_TRY(ferry_copy_begin(&planner, count, err));
+    ferry_status status = add_pairs(&planner, pairs, err);
+    if (status == FERRY_OK)
+        status = prepare(&r, &planner, options, err);
+    if (status == FERRY_OK)
+        status = start(&r, ticket, err);
+    if (status == FERRY_OK && (*ticket)->plan.run_count > 0)
+        ferry_team_rouse();
+    ferry_plan_free(&planner.plan);
+    return status;
+}
+
+ferry_status ferry_copy(const ferry_view *dst, const ferry_view *src,
+                        const ferry_copy_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(dst, err);
+    FERRY_REQUIRE(src, err);
+    return ferry_copy_many(&(ferry_pair){.dst = *dst, .src = *src}, 1, options, err);
+}
+
+ferry_status ferry_copy_bytes(void *dst, const void *src, size_t bytes,
+                              const ferry_copy_options *options, ferry_error *err)
+{
+    if (bytes > INT64_MAX)
+        return ferry_fail(err, FERRY_E_INVALID, "%zu bytes is too large a copy", bytes);
+    const int64_t size = (int64_t)bytes;
+    return ferry_copy(&(ferry_view){.data = dst, .shape = &size, .rank = 1},
+                      &(ferry_view){.data = (void *)src, .shape = &size, .rank = 1}, options, err);
+}

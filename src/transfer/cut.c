@@ -1,0 +1,145 @@
+/* From runs to chunks. */
+#include "transfer/plan.h"
+
+#include "base/alloc.h"
+#include "base/sort.h"
+
+enum {
+    /* The link moves this much in the time that it takes to start one DMA. */
+    DMA_OVERHEAD_BYTES = 128 << 10,
+    PACKING_ALIGNMENT = 128,
+    /* Reading through a gap this small is cheaper than a chunk more. */
+    LARGEST_GAP_READ = 64 << 10,
+    UNSTAGED_CHUNK_BYTES = 8 << 20,
+    DEVICE_CHUNK_BYTES = 256 << 20,
+};
+
+/*
+ * The link idles while the first chunk is packed, and a little between any two. Those losses add up
+ * to the least when a chunk is the geometric mean of the total and one DMA's overhead.
+ */
+static uint64_t staged_chunk_bytes(uint64_t total, uint64_t slot_bytes)
+{
+    const unsigned log2 = (ferry_log2(total) + ferry_log2(DMA_OVERHEAD_BYTES)) / 2;
+    return ferry_min(ferry_max(UINT64_C(1) << log2, DMA_OVERHEAD_BYTES), slot_bytes);
+}
+
+static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_leg *leg, uint64_t slot_bytes)
+{
+    switch (leg->route) {
+    case FERRY_ROUTE_HOST: /* a file may turn out to need staging */
+        return leg->src.file != NULL ? slot_bytes : UNSTAGED_CHUNK_BYTES;
+    case FERRY_ROUTE_DMA:
+        return leg->dst.gpu != NULL && leg->src.gpu != NULL ? DEVICE_CHUNK_BYTES
+                                                            : UNSTAGED_CHUNK_BYTES;
+    case FERRY_ROUTE_SHUFFLE:
+        return UNSTAGED_CHUNK_BYTES;
+    default:
+        return staged_chunk_bytes(plan->bytes, slot_bytes);
+    }
+}
+
+static uint64_t leg_of(const ferry_plan *plan, const ferry_run *run)
+{
+    (void)plan;
+    return run->leg;
+}
+
+static uint64_t file_offset_of(const ferry_plan *plan, const ferry_run *run)
+{
+    return plan->legs[run->leg].src.file != NULL ? run->src : 0;
+}
+
+static ferry_status sort_runs(ferry_plan *plan,
+                              uint64_t (*key_of)(const ferry_plan *, const ferry_run *),
+                              ferry_error *err)
+{
+    ferry_keyed *order = ferry_malloc(plan->run_count, sizeof(*order), err);
+    ferry_run *sorted = order != NULL ? ferry_malloc(plan->run_count, sizeof(*sorted), err) : NULL;
+    ferry_status status = FERRY_E_NOMEM;
+    if (sorted != NULL) {
+        for (size_t i = 0; i < plan->run_count; i++)
+            order[i] = (ferry_keyed){key_of(plan, &plan->runs[i]), i};
+        status = ferry_sort(order, plan->run_count, err);
+    }
+    if (status == FERRY_OK) {
+        for (size_t i = 0; i < plan->run_count; i++) {
+            sorted[i] = plan->runs[order[i].index];
+            sorted[i].joins = sorted[i].joins && i > 0 && order[i - 1].index + 1 == order[i].index;
+        }
+        ferry_run *const unsorted = plan->runs;
+        plan->runs = sorted;
+        sorted = unsorted;
+    }
+    ferry_free(sorted);
+    ferry_free(order);
+    return status;
+}
+
+/* Brings each leg's runs together, and those that read a file into the file's order. */
+static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
+{
+    if (plan->leg_count == 1 && plan->legs->src.file == NULL)
+        return FERRY_OK;
+    bool is_grouped = true;
+    for (size_t i = 1; i < plan->run_count && is_grouped; i++) {
+        const ferry_run *a = &plan->runs[i - 1];
+        const ferry_run *b = &plan->runs[i];
+        is_grouped = a->leg == b->leg ? file_offset_of(plan, a) <= file_offset_of(plan, b)
+                                      : a->leg < b->leg;
+    }
+    if (is_grouped)
+        return FERRY_OK;
+    FERRY_TRY(sort_runs(plan, file_offset_of, err));
+    return sort_runs(plan, leg_of, err);
+}
+
+/* Staging mirrors a file, so that one read fills it. Other sources are packed side by side. */
+static uint64_t position_for(const ferry_run *run, const ferry_leg *leg, const ferry_chunk *open)
+{
+    if (leg->src.file != NULL)
+        return run->src;
+    if (open == NULL)
+        return 0;
+    return run->joins ? open->end : ferry_align_up(open->end, PACKING_ALIGNMENT);
+}
+
+static bool can_take(const ferry_chunk *chunk, uint64_t position, uint64_t limit)
+{
+    return chunk != NULL && chunk->run_count < FERRY_CHUNK_MAX_RUNS && position >= chunk->end &&
+           position - chunk->end <= LARGEST_GAP_READ && position < chunk->origin + limit;
+}
+
+ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *err)
+{
+    FERRY_TRY(group_runs(plan, err));
+    size_t capacity = 0;
+    ferry_chunk *open = NULL;
+    uint64_t limit = 0;
+    for (size_t i = 0; i < plan->run_count; i++) {
+        ferry_run *run = &plan->runs[i];
+        const ferry_leg *leg = &plan->legs[run->leg];
+        if (i == 0 || run[-1].leg != run->leg) {
+            open = NULL;
+            limit = chunk_bytes(plan, leg, slot_bytes);
+        }
+        run->position = position_for(run, leg, open);
+
+        const uint64_t run_end = run->position + run->bytes;
+        for (uint64_t at = run->position; at < run_end; at = open->end) {
+            if (!can_take(open, at, limit)) {
+                FERRY_TRY(FERRY_RESERVE(plan->chunks, capacity, plan->chunk_count + 1, err));
+                open = &plan->chunks[plan->chunk_count++];
+                *open = (ferry_chunk){
+                    .runs = run,
+                    .origin = ferry_align_down(at, FERRY_DIRECT_ALIGNMENT),
+                    .begin = at,
+                };
+            }
+            open->run_count++;
+            open->end = ferry_min(run_end, open->origin + limit);
+            open->bytes += open->end - at;
+        }
+    }
+    return FERRY_OK;
+}

@@ -1,0 +1,131 @@
+/*
+ * The planner turns a list of pairs into runs of contiguous bytes, checks them, gives each a route
+ * and cuts them into chunks. It moves nothing, and learns about the machine only through a
+ * ferry_topology, so it is tested without a device.
+ */
+#ifndef FERRY_TRANSFER_PLAN_H
+#define FERRY_TRANSFER_PLAN_H
+
+#include <tensorferry/copy.h>
+
+#include "base/file.h"
+#include "base/numbers.h"
+#include "transfer/locator.h"
+
+typedef enum ferry_route {
+    FERRY_ROUTE_HOST,     /* among host memory and files, by the CPU */
+    FERRY_ROUTE_UPLOAD,   /* packed into staging, then to a GPU */
+    FERRY_ROUTE_DOWNLOAD, /* from a GPU into staging, then unpacked */
+    FERRY_ROUTE_RELAY,    /* from one GPU into staging, then to another */
+    FERRY_ROUTE_DMA,      /* by a GPU's copy engine, with no staging */
+    FERRY_ROUTE_SHUFFLE,  /* many small runs within one GPU, by a kernel */
+    FERRY_ROUTE_COUNT,
+} ferry_route;
+
+/* An address space: the host's memory if both are NULL. */
+typedef struct ferry_space {
+    ferry_device *gpu;
+    ferry_file *file;
+} ferry_space;
+
+/* All the runs that go between the same two spaces by the same route. It retains its files. */
+typedef struct ferry_leg {
+    ferry_space dst;
+    ferry_space src;
+    ferry_route route;
+} ferry_leg;
+
+typedef struct ferry_run {
+    uint64_t dst; /* an address, or a file offset */
+    uint64_t src;
+    uint64_t bytes;
+    union {
+        const char *name;  /* of its pair, while the plan is being built */
+        uint64_t position; /* once cut: in its leg's stream of bytes, which a slot is a window on */
+    };
+    uint32_t pair;
+    uint16_t leg;
+    /* On every side that the GPU sees, it continues the run before, in the same allocation. */
+    bool joins;
+} ferry_run;
+
+/* What the engine moves as a unit: the parts of some runs between two positions. */
+typedef struct ferry_chunk {
+    const ferry_run *runs;
+    size_t run_count;
+    uint64_t origin; /* the position at the start of the slot: `begin`, aligned for direct reads */
+    uint64_t begin;
+    uint64_t end;
+    uint64_t bytes; /* without the gaps between runs */
+} ferry_chunk;
+
+typedef struct ferry_plan {
+    ferry_leg *legs;
+    size_t leg_count;
+    ferry_run *runs;
+    size_t run_count;
+    ferry_chunk *chunks;
+    size_t chunk_count;
+    uint64_t bytes;
+    uint64_t gpus;         /* a bit for each that it touches */
+    /* Some host range may start in pinned memory and run out of it, which the driver refuses. */
+    bool may_straddle;
+} ferry_plan;
+
+enum { FERRY_CHUNK_MAX_RUNS = 2048 };
+
+/* One end of the pair added last. Neighbours in a list tend to live in the same place. */
+typedef struct ferry_side {
+    ferry_space space;
+    ferry_extent extent;
+    ferry_location location;
+    uint64_t last_run_allocation;
+} ferry_side;
+
+typedef struct ferry_planner {
+    ferry_plan plan;
+    size_t pair_count;
+    size_t pairs_added;
+    size_t leg_capacity;
+    size_t run_capacity;
+    uint64_t strided_runs;
+    bool writes_ascend;
+    ferry_side dst;
+    ferry_side src;
+    ferry_locator locator; /* last, and large: it is not cleared with the rest */
+} ferry_planner;
+
+/* Exactly `pair_count` pairs must follow, unless one fails. The caller frees `planner->plan`. */
+void ferry_planner_begin(ferry_planner *planner, size_t pair_count, const ferry_topology *topology);
+
+/* Checks a pair and makes its runs. `name` may be NULL, and must last until the planner ends. */
+ferry_status ferry_planner_add(ferry_planner *planner, const ferry_view *dst, const ferry_view *src,
+                               const char *name, ferry_error *err);
+
+/* Checks the pairs against each other. */
+ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err);
+
+/* Makes the chunks, for staging slots of `slot_bytes`. */
+ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *err);
+
+void ferry_plan_free(ferry_plan *plan);
+
+static inline bool ferry_space_is_same(const ferry_space *a, const ferry_space *b)
+{
+    if (a->file != NULL && b->file != NULL)
+        return ferry_file_is_same(a->file, b->file);
+    return a->file == b->file && a->gpu == b->gpu;
+}
+
+/* The part of `run` between two positions, which it must reach into. */
+static inline ferry_run ferry_run_slice(const ferry_run *run, uint64_t begin, uint64_t end)
+{
+    ferry_run slice = *run;
+    slice.position = ferry_max(run->position, begin);
+    slice.bytes = ferry_min(run->position + run->bytes, end) - slice.position;
+    slice.dst += slice.position - run->position;
+    slice.src += slice.position - run->position;
+    return slice;
+}
+
+#endif
