@@ -1,0 +1,5 @@
+foreach(example load_checkpoint upload_batch)
+  add_executable(${example} ${example}.c)
+  target_link_libraries(${example} PRIVATE tensorferry)
+  set_target_properties(${example} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endforeach()
