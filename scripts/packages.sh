@@ -1,0 +1,42 @@
+#!/bin/sh
+# packages.sh GROUP...: installs what is missing for `build`, `test` or `lint`, and names it.
+set -eu
+missing=
+
+# need PACKAGE COMMAND...: the package is missing if the command fails.
+need() {
+    package=$1
+    shift
+    "$@" >/dev/null 2>&1 || missing="$missing $package"
+}
+
+for group; do
+    case $group in
+    build)
+        need build-essential sh -c 'command -v cc && command -v c++'
+        need cmake command -v cmake
+        need ninja-build command -v ninja
+        need pkg-config command -v pkg-config
+        need libjansson-dev pkg-config --exists jansson
+        ;;
+    test)
+        need libcmocka-dev pkg-config --exists cmocka
+        ;;
+    lint)
+        need clang-format command -v clang-format
+        need clang-tidy command -v clang-tidy
+        ;;
+    esac
+done
+[ -n "$missing" ] || exit 0
+
+if ! command -v apt-get >/dev/null; then
+    echo "Please install what your system has for these Debian packages:$missing" >&2
+    exit 1
+fi
+echo "Installing with apt-get:$missing"
+sudo=
+[ "$(id -u)" = 0 ] || sudo=sudo
+$sudo apt-get update -qq
+# shellcheck disable=SC2086 # one word for each package
+$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing >/dev/null

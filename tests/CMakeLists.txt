@@ -1,0 +1,40 @@
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+
+set(unit_suites base plan view)
+set(device_suites batch copy faults fork load order pinned refusal strided threads)
+set(format_suites folder header)
+
+add_executable(ferry_tests main.c support/buffer.c support/files.c support/harness.c
+               support/rig_cpu.c support/strict_backend.c support/strict_memory.c
+               support/strict_queue.c support/rig_strict.c)
+foreach(suite ${unit_suites} ${device_suites} ${format_suites})
+  target_sources(ferry_tests PRIVATE suites/${suite}.c)
+endforeach()
+target_include_directories(ferry_tests PRIVATE .)
+target_link_libraries(ferry_tests PRIVATE ferry_objects PkgConfig::cmocka)
+
+function(add_suites rig)
+  foreach(suite ${ARGN})
+    add_test(NAME ${rig}.${suite} COMMAND ferry_tests ${rig} ${suite})
+    set_tests_properties(${rig}.${suite} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+  endforeach()
+endfunction()
+
+add_suites(cpu ${unit_suites} ${format_suites} ${device_suites})
+add_suites(strict ${device_suites})
+add_suites(cuda ${device_suites})
+if(FERRY_WITH_CUDA)
+  target_sources(ferry_tests PRIVATE support/rig_cuda.c suites/cuda.c)
+  target_link_libraries(ferry_tests PRIVATE CUDA::cudart_static)
+  target_compile_definitions(ferry_tests PRIVATE TESTS_WITH_CUDA)
+  add_suites(cuda cuda)
+endif()
+
+add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command.sh $<TARGET_FILE:tensorferry_cli>
+                              ${PROJECT_BINARY_DIR}/examples)
+if(NOT FERRY_SANITIZE)
+  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${PROJECT_BINARY_DIR})
+  add_test(NAME beside_pytorch COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/beside_pytorch.sh
+                                       $<TARGET_FILE:tensorferry>)
+  set_tests_properties(beside_pytorch PROPERTIES SKIP_RETURN_CODE 77)
+endif()

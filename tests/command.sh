@@ -1,0 +1,75 @@
+#!/usr/bin/env bash
+# command.sh TENSORFERRY EXAMPLES: runs the command and the examples as a user would.
+set -u
+ferry=$(realpath "$1")
+examples=$(realpath "$2")
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+cd "$folder" || exit 1
+passed=0
+failed=0
+
+# expect STATUS STREAM TEXT COMMAND...: the command exits so, with TEXT on `out` or `err`.
+expect() {
+    local status=$1 stream=$2 text=$3
+    shift 3
+    "$@" >out 2>err
+    local got=$?
+    if [ "$got" = "$status" ] && grep -qF -- "$text" "$stream" && { [ "$status" = 0 ] || [ ! -s out ]; }; then
+        passed=$((passed + 1))
+    else
+        failed=$((failed + 1))
+        echo "FAILED: $* (exit $got; wanted $status and '$text' on $stream)"
+        cat out err
+    fi
+}
+
+header='{"w":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},"e\u001b[2J":{"dtype":"U8","shape":[5000000],"data_offsets":[24,5000024]},"__metadata__":{"format":"pt"}}'
+mkdir model
+{
+    printf "\\x$(printf %02x ${#header})\\0\\0\\0\\0\\0\\0\\0%s" "$header"
+    head -c 5000024 /dev/urandom
+} >model/model.safetensors
+head -c -4 model/model.safetensors >short.safetensors
+
+expect 0 out 'threads' "$ferry" info
+expect 0 out '"name": "cpu"' "$ferry" info --json
+expect 0 out 'tensorferry load PATH' "$ferry" --help
+expect 0 out 'tensorferry 0.' "$ferry" --version
+
+expect 0 out '2 tensors, 5.00 MB' "$ferry" inspect model
+expect 0 out '24 B  [2, 3]' "$ferry" inspect model
+expect 0 out 'e\x1b[2J' "$ferry" inspect model
+expect 0 out 'metadata format = pt' "$ferry" inspect model
+expect 0 out '"name": "e\u001B[2J"' "$ferry" inspect model --json
+
+expect 0 out 'loaded 2 tensors, 5.00 MB, onto cpu' "$ferry" load model --device cpu
+expect 0 out 'verified' "$ferry" load --verify model/model.safetensors
+expect 0 out '"verified": true' "$ferry" load model --verify --read direct --json
+if command -v script >/dev/null; then
+    expect 0 out '100%' script -qec "'$ferry' load model" /dev/null
+fi
+
+expect 1 err 'short.safetensors: it is cut short: 4 bytes are missing' "$ferry" load short.safetensors
+expect 1 err 'cannot open absent' "$ferry" inspect absent
+expect 1 err 'tensorferry: ' "$ferry" load model --device cuda:63
+expect 1 err 'cannot write the report' sh -c "'$ferry' info >/dev/full"
+expect 1 err 'cannot write a checkpoint in absent' "$ferry" bench cached --dir absent --json
+
+expect 2 err 'no command' "$ferry"
+expect 2 err 'there is no command "fly"' "$ferry" fly
+expect 2 err 'load needs a PATH' "$ferry" load
+expect 2 err 'unexpected argument "more"' "$ferry" inspect model more
+expect 2 err 'inspect does not take --verify' "$ferry" inspect model --verify
+expect 2 err 'usage:' "$ferry" load model --wrong
+expect 2 err 'is not a device' "$ferry" load model --device tpu
+expect 2 err '--read takes' "$ferry" load model --read fast
+expect 2 err 'there is no benchmark "slow"' "$ferry" bench slow
+
+expect 0 out '"work": "10,000 x 4 KiB back down"' "$ferry" bench startup many --json
+
+expect 0 out 'w is at' "$examples/load_checkpoint" model
+expect 0 out 'bias: 7 8 9' "$examples/upload_batch"
+
+echo "$passed passed, $failed failed"
+[ "$failed" = 0 ]

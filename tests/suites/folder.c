@@ -1,0 +1,161 @@
+/* Shard indexes and model folders. */
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "support/files.h"
+
+#define INDEX "model.safetensors.index.json"
+#define FIRST "model-00001-of-00002.safetensors"
+#define SECOND "model-00002-of-00002.safetensors"
+#define WEIGHT_MAP "'weight_map':{'b':'" SECOND "','a':'" FIRST "'}"
+
+/* One byte-long tensor for each letter of `names`. */
+static void write_shard(const char *path, const char *names)
+{
+    char json[512] = "";
+    char *at = json + snprintf(json, sizeof(json), "{'__metadata__':{'from':'%s'}", names);
+    for (size_t i = 0; names[i] != '\0'; i++)
+        at += snprintf(at, 80, ",'%c':{'dtype':'U8','shape':[],'data_offsets':[%zu,%zu]}", names[i], i, i + 1);
+    *at = '}';
+    write_safetensors(path, json, NULL, strlen(names));
+}
+
+static void expect_names(const char *path, const char *names)
+{
+    ferry_checkpoint *checkpoint = NULL;
+    OK(ferry_checkpoint_open(path, NULL, &checkpoint, &error));
+    assert_int_equal(ferry_checkpoint_count(checkpoint), strlen(names));
+    for (size_t i = 0; names[i] != '\0'; i++)
+        assert_int_equal(ferry_checkpoint_entry(checkpoint, i)->name[0], names[i]);
+    ferry_checkpoint_close(checkpoint);
+}
+
+static void write_model(void)
+{
+    write_shard(FIRST, "a");
+    write_shard(SECOND, "b");
+    write_json(INDEX, "{'metadata':{'total_size':2}," WEIGHT_MAP "}");
+}
+
+TEST(an_index_as_people_save_it)
+{
+    write_model();
+    expect_names(INDEX, "ab");
+    expect_names("./", "ab");
+    write_json(INDEX, "\xef\xbb\xbf{\r\n'extra':[1],\r\n" WEIGHT_MAP "}\r\n");
+    expect_names(".", "ab");
+}
+
+TEST(the_index_decides_between_copies_and_unlisted_tensors_are_kept)
+{
+    write_model();
+    write_shard(FIRST, "abc");
+    ferry_checkpoint *checkpoint = NULL;
+    OK(ferry_checkpoint_open(INDEX, NULL, &checkpoint, &error));
+    assert_string_equal(ferry_file_path(ferry_checkpoint_find(checkpoint, "b")->view.file), SECOND);
+    const char *value = NULL;
+    assert_true(ferry_checkpoint_metadata(checkpoint, 0, NULL, &value));
+    assert_string_equal(value, "abc");
+    ferry_checkpoint_close(checkpoint);
+    expect_names(INDEX, "acb");
+
+    write_shard(SECOND, "bc");
+    REFUSES(INDEX, FERRY_E_FORMAT, "tensor \"c\" is in both " FIRST " and " SECOND);
+}
+
+TEST(a_hugging_face_cache_of_links)
+{
+    mkdir("blobs", 0777);
+    mkdir("snap shot \xc3\xa9", 0777);
+    write_shard("blobs/1", "a");
+    write_shard("blobs/2", "b");
+    write_json("blobs/3", "{" WEIGHT_MAP "}");
+    assert_int_equal(symlink("../blobs/1", "snap shot \xc3\xa9/" FIRST) |
+                         symlink("../blobs/2", "snap shot \xc3\xa9/" SECOND) |
+                         symlink("../blobs/3", "snap shot \xc3\xa9/" INDEX), 0);
+    expect_names("snap shot \xc3\xa9", "ab");
+    expect_names("snap shot \xc3\xa9/" INDEX, "ab");
+}
+
+TEST(shard_names_may_not_leave_the_folder)
+{
+    mkdir("model", 0777);
+    mkdir("model/sub", 0777);
+    write_shard("outside", "a");
+    write_shard("model/sub/..inside", "a");
+    const char *names[] = {"../outside", "sub/../../outside", "sub//..", "/outside", "..", ""};
+    for (size_t i = 0; i < FERRY_COUNT_OF(names); i++) {
+        char json[128];
+        snprintf(json, sizeof(json), "{'weight_map':{'a':'%s'}}", names[i]);
+        write_json("model/" INDEX, json);
+        REFUSES("model", FERRY_E_FORMAT, "is not a file inside the folder");
+    }
+    write_json("model/" INDEX, "{'weight_map':{'a':'./sub/..inside'}}");
+    expect_names("model", "a");
+}
+
+TEST(broken_indexes)
+{
+    write_model();
+    write_shard(SECOND, "z");
+    REFUSES(INDEX, FERRY_E_FORMAT, "puts tensor \"b\" in " SECOND ", which lacks it");
+    write_json(SECOND, "version https://git-lfs.github.com/spec/v1\n");
+    REFUSES(".", FERRY_E_FORMAT, SECOND " is not a safetensors file: it is a Git LFS pointer");
+    unlink(SECOND);
+    REFUSES(INDEX, FERRY_E_NOT_FOUND, "cannot open " SECOND);
+
+    const char *cases[][2] = {
+        {"{'architectures':[]}", "has no \"weight_map\" object"},
+        {"{'weight_map':{'a':1}}", "the shard of tensor \"a\" is not a string"},
+        {"{'weight_map':{'a':'x','a':'y'}}", "duplicate object key"},
+        {"{'weight_map':", "the index has bad JSON"},
+        {"<!doctype html>", "is not a shard index: it is an HTML page"},
+        {"\xff\xfe{", "UTF-16"},
+    };
+    for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
+        write_json(INDEX, cases[i][0]);
+        REFUSES(INDEX, FERRY_E_FORMAT, cases[i][1]);
+    }
+}
+
+TEST(a_folder_without_an_index)
+{
+    REFUSES("absent", FERRY_E_NOT_FOUND, "cannot open absent");
+    REFUSES(".", FERRY_E_NOT_FOUND, "holds no safetensors file");
+    write_json("pytorch_model.bin", "");
+    REFUSES(".", FERRY_E_NOT_FOUND, "pytorch_model.bin looks like a PyTorch pickle");
+
+    write_json("._weights.safetensors", "junk");
+    write_shard("weights.safetensors", "w");
+    expect_names(".", "w");
+    write_shard(SECOND, "b");
+    REFUSES(".", FERRY_E_INVALID, "is ambiguous");
+    unlink("weights.safetensors");
+    REFUSES(".", FERRY_E_NOT_FOUND, "lacks shard 1 of 2");
+    write_shard(FIRST, "a");
+    expect_names(".", "ab");
+}
+
+TEST(two_variants_of_a_model_are_ambiguous)
+{
+    write_model();
+    write_shard("consolidated.safetensors", "c");
+    write_shard("model-00001-of-00009.safetensors", "s");
+    expect_names(".", "ab");
+    write_shard("model.fp16.safetensors", "h");
+    REFUSES(".", FERRY_E_INVALID, "both " INDEX " and model.fp16.safetensors");
+    unlink("model.fp16.safetensors");
+    write_json("model.safetensors.index.fp16.json", "{}");
+    REFUSES(".", FERRY_E_INVALID, "is ambiguous");
+}
+
+TEST(an_index_may_list_the_lone_file)
+{
+    write_shard("model.safetensors", "a");
+    write_json(INDEX, "{'weight_map':{'a':'model.safetensors'}}");
+    expect_names(".", "a");
+}
+
+SUITE(folder, CASE(an_index_as_people_save_it), CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
+      CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder), CASE(broken_indexes),
+      CASE(a_folder_without_an_index), CASE(two_variants_of_a_model_are_ambiguous), CASE(an_index_may_list_the_lone_file))

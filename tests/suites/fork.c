@@ -1,0 +1,122 @@
+/* A child forked after the library, and the GPU, were used. */
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/buffer.h"
+#include "support/files.h"
+
+enum { BYTES = 3000000 };
+
+static const int64_t shape = BYTES;
+
+/* In a child, which cannot use cmocka. */
+#define REQUIRE(condition) require((condition), #condition)
+
+static void require(bool holds, const char *condition)
+{
+    if (!holds) {
+        fprintf(stderr, "in the child, not true: %s (%s)\n", condition, error.message);
+        _exit(1);
+    }
+}
+
+static bool is_child(void)
+{
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        return true;
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    return false;
+}
+
+static ferry_tensor *copy_to(ferry_device *to, const ferry_view *src, ferry_device *pin_for)
+{
+    ferry_batch *batch = NULL;
+    ferry_tensor *tensor = NULL;
+    OK(ferry_batch_create(&(ferry_batch_options){sizeof(ferry_batch_options), 0, 0, pin_for}, &batch, &error));
+    OK(ferry_batch_add(batch, to, src, NULL, &tensor, &error));
+    OK(ferry_batch_apply(batch, NULL, &error));
+    ferry_batch_destroy(batch);
+    return tensor;
+}
+
+TEST(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded)
+{
+    skip_unless(!UNDER_TSAN); /* which cannot start threads in such a child */
+    unsigned char *data = write_vectors("m.safetensors", (size_t[]){BYTES}, 1);
+    ferry_checkpoint *checkpoint = NULL;
+    OK(ferry_checkpoint_open("m.safetensors", NULL, &checkpoint, &error));
+    ferry_tensor *there = copy_to(device, &ferry_checkpoint_entry(checkpoint, 0)->view, NULL);
+    ferry_checkpoint_close(checkpoint);
+    ferry_tensor *downloads[] = {copy_to(cpu, ferry_tensor_view(there), NULL),
+                                 copy_to(cpu, ferry_tensor_view(there), device)};
+
+    if (is_child()) {
+        const ferry_checkpoint_options staged = {sizeof(staged), FERRY_READ_DIRECT, 0};
+        ferry_tensor *loaded = NULL;
+        REQUIRE(ferry_checkpoint_open("m.safetensors", &staged, &checkpoint, &error) == FERRY_OK);
+        REQUIRE(ferry_checkpoint_load(checkpoint, cpu, NULL, 1, NULL, &loaded, &error) == FERRY_OK);
+        void *result = ferry_tensor_view(loaded)->data;
+        REQUIRE(memcmp(result, data, BYTES) == 0);
+        for (int i = 0; i < 2; i++) {
+            memset(result, 0, BYTES);
+            REQUIRE(ferry_copy(ferry_tensor_view(loaded), ferry_tensor_view(downloads[i]), NULL, &error) == FERRY_OK);
+            REQUIRE(memcmp(result, data, BYTES) == 0);
+        }
+        _exit(0);
+    }
+
+    /* The parent's pinned pages must still be the ones that the GPU writes. */
+    memset(ferry_tensor_view(downloads[1])->data, 0, BYTES);
+    OK(ferry_copy(ferry_tensor_view(downloads[1]), ferry_tensor_view(there), NULL, &error));
+    assert_memory_equal(ferry_tensor_view(downloads[1])->data, data, BYTES);
+    ferry_tensor_release(downloads[0]);
+    ferry_tensor_release(downloads[1]);
+    ferry_tensor_release(there);
+    free(data);
+}
+
+TEST(gpu_handles_give_errors_and_are_dropped_without_the_driver)
+{
+    skip_unless(rig->is_gpu && !UNDER_TSAN);
+    buffer host = buffer_create(FERRY_PLACE_PAGEABLE, BYTES);
+    buffer pinned = buffer_create(FERRY_PLACE_PINNED, BYTES);
+    const ferry_view src = buffer_view(&host, 0, &shape);
+    ferry_tensor *there = copy_to(device, &src, NULL);
+    const ferry_pair pair = {.dst = *ferry_tensor_view(there), .src = src};
+    ferry_ticket *ticket = NULL;
+    rig->stall(NULL);
+    OK(ferry_copy_async(&pair, 1, NULL, &ticket, &error));
+
+    if (is_child()) {
+        REQUIRE(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(ferry_ticket_order_stream(ticket, NULL, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(ferry_copy_many(&pair, 1, NULL, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(strstr(error.message, "forked") != NULL);
+        REQUIRE(ferry_warm_up(device, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(ferry_pinned_alloc(device, 1, &(void *){NULL}, &error) == FERRY_E_UNAVAILABLE);
+        ferry_device *fallback = NULL;
+        REQUIRE(ferry_device_get(NULL, &fallback, &error) == FERRY_OK && fallback == cpu);
+
+        ferry_ticket_release(ticket);
+        ferry_tensor_release(there);
+        REQUIRE(ferry_pinned_free(pinned.memory, &error) == FERRY_OK);
+        ferry_pinned_trim(0);
+        REQUIRE(ferry_configure(NULL, &error) == FERRY_OK);
+        _exit(0);
+    }
+    rig->resume();
+    OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));
+    ferry_ticket_release(ticket);
+    expect_bytes(pair.dst.data, host.model, BYTES);
+    ferry_tensor_release(there);
+    buffer_destroy(&host);
+    buffer_destroy(&pinned);
+}
+
+SUITE(fork, CASE(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded),
+      CASE(gpu_handles_give_errors_and_are_dropped_without_the_driver))

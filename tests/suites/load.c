@@ -1,0 +1,185 @@
+/* Loading checkpoints onto the device. */
+#include <unistd.h>
+
+#include "support/buffer.h"
+#include "support/files.h"
+
+#define PATH "m.safetensors"
+
+static ferry_checkpoint *open_path(const char *path, ferry_read_mode mode)
+{
+    const ferry_checkpoint_options options = {.struct_size = sizeof(options), .read_mode = mode};
+    ferry_checkpoint *checkpoint = NULL;
+    OK(ferry_checkpoint_open(path, &options, &checkpoint, &error));
+    return checkpoint;
+}
+
+/* Loads everything and closes the checkpoint. The tensors must then hold `data`, in order. */
+static void expect_contents(ferry_checkpoint *checkpoint, const unsigned char *data)
+{
+    const size_t count = ferry_checkpoint_count(checkpoint);
+    ferry_tensor **tensors = calloc(count, sizeof(ferry_tensor *));
+    OK(ferry_checkpoint_load(checkpoint, device, NULL, count, NULL, tensors, &error));
+    for (size_t i = 0; i < count; i++) {
+        const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
+        const ferry_view *view = ferry_tensor_view(tensors[i]);
+        assert_string_equal(ferry_tensor_name(tensors[i]), entry->name);
+        assert_true(view->dtype == entry->view.dtype && view->rank == entry->view.rank);
+        assert_memory_equal(view->shape, entry->view.shape, (size_t)view->rank * sizeof(int64_t));
+    }
+    ferry_checkpoint_close(checkpoint);
+
+    for (size_t i = 0; i < count; i++) {
+        const ferry_view *view = ferry_tensor_view(tensors[i]);
+        uint64_t bytes = 0;
+        OK(ferry_view_bytes(view, &bytes, &error));
+        assert_int_equal((uintptr_t)view->data % 256, 0);
+        expect_bytes(view->data, data, bytes);
+        data += bytes;
+        ferry_tensor_release(tensors[i]);
+    }
+    free(tensors);
+}
+
+TEST(odd_header_unaligned_empty_scalar_and_packed_tensors)
+{
+    static const char header[] = "{'a':{'dtype':'U8','shape':[3],'data_offsets':[0,3]},"
+                                 "'b':{'dtype':'F32','shape':[4],'data_offsets':[3,19]},"
+                                 "'empty':{'dtype':'I64','shape':[0],'data_offsets':[19,19]},"
+                                 "'flat':{'dtype':'BF16','shape':[2,0],'data_offsets':[19,19]},"
+                                 "'scalar':{'dtype':'F64','shape':[],'data_offsets':[19,27]},"
+                                 "'f4':{'dtype':'F4','shape':[2,4],'data_offsets':[27,31]},"
+                                 "'scale':{'dtype':'F8_E8M0','shape':[2],'data_offsets':[31,33]} }";
+    assert_int_equal(strlen(header) % 2, 1);
+    unsigned char *data = random_bytes(33);
+    write_safetensors(PATH, header, data, 33);
+    expect_contents(open_path(PATH, FERRY_READ_AUTO), data);
+    expect_contents(open_path(PATH, FERRY_READ_DIRECT), data);
+
+    size_t bytes = 0;
+    unsigned char *whole = read_file(PATH, &bytes);
+    ferry_checkpoint *checkpoint = NULL;
+    FAILS(ferry_checkpoint_open_memory(whole, bytes - 1, &checkpoint, &error), FERRY_E_FORMAT,
+          "the checkpoint in memory: it is cut short");
+    OK(ferry_checkpoint_open_memory(whole, bytes, &checkpoint, &error));
+    expect_contents(checkpoint, data);
+    free(whole);
+    free(data);
+}
+
+TEST(sixty_four_mebibytes_through_four_of_staging)
+{
+    size_t sizes[64];
+    for (size_t i = 0; i < FERRY_COUNT_OF(sizes); i++)
+        sizes[i] = MIB;
+    unsigned char *data = write_vectors(PATH, sizes, FERRY_COUNT_OF(sizes));
+    use_small_staging();
+    expect_contents(open_path(PATH, FERRY_READ_AUTO), data);
+    assert_in_range(engine_stats().staging_bytes, 1, 4 * MIB);
+    free(data);
+}
+
+static uint64_t direct_bytes_of_a_load(ferry_read_mode mode, const unsigned char *data)
+{
+    const uint64_t before = engine_stats().direct_read_bytes;
+    expect_contents(open_path(PATH, mode), data);
+    return engine_stats().direct_read_bytes - before;
+}
+
+TEST(cold_files_are_read_directly_and_cached_ones_are_not)
+{
+    size_t sizes[500];
+    size_t total = 0;
+    for (size_t i = 0; i < FERRY_COUNT_OF(sizes); i++)
+        total += sizes[i] = random_below(i % 50 == 0 ? 9 * MIB : 20 * KIB);
+    unsigned char *data = write_vectors(PATH, sizes, FERRY_COUNT_OF(sizes));
+    assert_int_equal(direct_bytes_of_a_load(FERRY_READ_AUTO, data), 0);
+
+    const bool is_cold = make_cold(PATH);
+    if (is_cold) {
+        /* Reading the header brings a little more into the cache. */
+        assert_in_range(direct_bytes_of_a_load(FERRY_READ_AUTO, data), total / 2, total);
+        assert_int_equal(direct_bytes_of_a_load(FERRY_READ_BUFFERED, data), 0);
+        use_small_staging();
+        assert_int_equal(direct_bytes_of_a_load(FERRY_READ_DIRECT, data), total);
+    }
+    free(data);
+    skip_unless(is_cold);
+}
+
+TEST(chosen_names_in_any_order)
+{
+    const size_t sizes[] = {1000, 300000, 7, 2000000, 5};
+    unsigned char *data = write_vectors(PATH, sizes, FERRY_COUNT_OF(sizes));
+    const char *names[] = {"t4", "t0", "t2", "t0", "t3"};
+    const size_t offsets[] = {2301007, 0, 301000, 0, 301007};
+    ferry_tensor *tensors[FERRY_COUNT_OF(names)] = {NULL};
+    for (ferry_read_mode mode = FERRY_READ_AUTO; mode <= FERRY_READ_DIRECT; mode++) {
+        ferry_checkpoint *checkpoint = open_path(PATH, mode);
+        OK(ferry_checkpoint_load(checkpoint, device, names, FERRY_COUNT_OF(names), NULL, tensors, &error));
+        for (size_t i = 0; i < FERRY_COUNT_OF(names); i++) {
+            expect_bytes(ferry_tensor_view(tensors[i])->data, data + offsets[i], sizes[names[i][1] - '0']);
+            ferry_tensor_release(tensors[i]);
+            tensors[i] = NULL;
+        }
+        FAILS(ferry_checkpoint_load(checkpoint, device, (const char *[]){"t0", "t9"}, 2, NULL, tensors, &error),
+              FERRY_E_NOT_FOUND, PATH " has no tensor \"t9\"");
+        FAILS(ferry_checkpoint_load(checkpoint, device, NULL, 4, NULL, tensors, &error),
+              FERRY_E_INVALID, "has 5 tensors");
+        assert_null(tensors[0]);
+        ferry_checkpoint_close(checkpoint);
+    }
+    free(data);
+}
+
+TEST(into_the_callers_memory)
+{
+    static const int64_t shapes[] = {100, 1500000, 1500001};
+    unsigned char *data = write_vectors(PATH, (size_t[]){100, 1500000}, 2);
+    ferry_checkpoint *checkpoint = open_path(PATH, FERRY_READ_AUTO);
+    for (int place = 0; place < PLACES; place++) {
+        buffer b = buffer_create((ferry_place)place, 2000000);
+        ferry_target targets[] = {{"t0", buffer_view(&b, 1600001, &shapes[0])},
+                                  {"t1", buffer_view(&b, 3, &shapes[2])}};
+        FAILS(ferry_checkpoint_load_into(checkpoint, targets, 2, NULL, &error), FERRY_E_INVALID,
+              "tensor \"t1\": the destination is uint8 [1500001]");
+        buffer_check(&b);
+        targets[1].view.shape = &shapes[1];
+        OK(ferry_checkpoint_load_into(checkpoint, targets, 2, NULL, &error));
+        memcpy(b.model + 1600001, data, 100);
+        memcpy(b.model + 3, data + 100, 1500000);
+        buffer_destroy(&b);
+    }
+    ferry_checkpoint_close(checkpoint);
+    free(data);
+}
+
+TEST(a_file_cut_short_after_it_was_opened)
+{
+    use_small_staging();
+    for (ferry_read_mode mode = FERRY_READ_AUTO; mode <= FERRY_READ_DIRECT; mode++) {
+        free(write_vectors(PATH, (size_t[]){5 * MIB}, 1));
+        ferry_checkpoint *checkpoint = open_path(PATH, mode);
+        assert_int_equal(truncate(PATH, 3000001), 0);
+        ferry_tensor *tensor = NULL;
+        FAILS(ferry_checkpoint_load(checkpoint, device, NULL, 1, NULL, &tensor, &error), FERRY_E_IO,
+              PATH " was cut short while in use");
+        assert_null(tensor);
+        ferry_checkpoint_close(checkpoint);
+    }
+}
+
+TEST(shards_load_as_one)
+{
+    unsigned char *data = random_bytes(700000);
+    write_safetensors("a.safetensors", "{'y':{'dtype':'F16','shape':[150000],'data_offsets':[0,300000]}}", data, 300000);
+    write_safetensors("b.safetensors", "{'x':{'dtype':'I32','shape':[100000],'data_offsets':[0,400000]}}", data + 300000, 400000);
+    write_json("model.safetensors.index.json", "{'weight_map':{'x':'b.safetensors','y':'a.safetensors'}}");
+    expect_contents(open_path(".", FERRY_READ_AUTO), data);
+    free(data);
+}
+
+SUITE(load, CASE(odd_header_unaligned_empty_scalar_and_packed_tensors),
+      CASE(sixty_four_mebibytes_through_four_of_staging), CASE(cold_files_are_read_directly_and_cached_ones_are_not),
+      CASE(chosen_names_in_any_order), CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
+      CASE(shards_load_as_one))

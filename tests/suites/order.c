@@ -1,0 +1,297 @@
+/* Tickets, and ordering with the caller's streams. */
+#include <pthread.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "support/buffer.h"
+#include "support/strict.h"
+
+static const int64_t large = 3000000;
+static const int64_t sizes[] = {1000, 3000000};
+
+/* Each scenario runs at each size, and on the strict device under several schedules. */
+static void for_each_schedule(void (*scenario)(ferry_place place, const int64_t *bytes))
+{
+    use_small_staging();
+    OK(ferry_warm_up(device, &error));
+    for (uint64_t seed = 1; seed <= (rig == &strict_rig && !UNDER_TSAN ? 6U : 1U); seed++) {
+        if (rig == &strict_rig)
+            strict_seed(seed);
+        for (size_t i = 0; i < PLACES * FERRY_COUNT_OF(sizes); i++)
+            scenario((ferry_place)(i % PLACES), &sizes[i / PLACES]);
+    }
+}
+
+static ferry_ticket *start(ferry_pair pair, ferry_stream stream)
+{
+    const ferry_copy_options options = on_stream(stream);
+    ferry_ticket *ticket = NULL;
+    OK(ferry_copy_async(&pair, 1, &options, &ticket, &error));
+    return ticket;
+}
+
+static void finish(ferry_ticket *ticket)
+{
+    OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));
+    ferry_ticket_release(ticket);
+}
+
+static void stall_then_fill(ferry_stream stream, buffer *b)
+{
+    rig->stall(stream);
+    rig->queue_fill(stream, b->memory, 0x5a, b->bytes);
+    memset(b->model, 0x5a, b->bytes);
+}
+
+static void read_after_a_kernel(ferry_place place, const int64_t *bytes)
+{
+    ferry_stream own = rig->stream_create();
+    for (int is_default = 0; is_default < 2; is_default++) {
+        buffer src = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+        buffer dst = buffer_create(place, (size_t)*bytes);
+        stall_then_fill(is_default ? NULL : own, &src);
+        ferry_ticket *ticket = start(buffer_pair(&dst, 0, &src, 0, bytes), is_default ? NULL : own);
+        FAILS(ferry_ticket_wait(ticket, FERRY_SOURCE_FREE, 2 * FERRY_MILLISECOND, &error),
+              FERRY_E_TIMEOUT, "still under way");
+        assert_int_equal(ferry_ticket_progress(ticket), 0);
+        rig->resume();
+        finish(ticket);
+        buffer_destroy(&dst);
+        buffer_destroy(&src);
+    }
+    rig->stream_destroy(own);
+}
+
+TEST(a_download_sees_what_the_stream_wrote_before_it)
+{
+    skip_unless(rig->is_gpu);
+    for_each_schedule(read_after_a_kernel);
+}
+
+static void *resume_soon(void *unused)
+{
+    usleep(3000);
+    rig->resume();
+    return unused;
+}
+
+/* The stream both reads the old destination and, where it can, writes the source. */
+static void write_after_a_kernel(ferry_place place, const int64_t *bytes)
+{
+    ferry_stream stream = rig->stream_create();
+    buffer src = buffer_create(place, (size_t)*bytes);
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+    buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+    buffer fresh = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+    rig->stall(stream);
+    rig->queue_copy(stream, snapshot.memory, dst.memory, dst.bytes);
+    memcpy(snapshot.model, dst.model, dst.bytes);
+    if (place == FERRY_PLACE_PINNED || place == FERRY_PLACE_DEVICE) {
+        rig->queue_copy(stream, src.memory, fresh.memory, src.bytes);
+        memcpy(src.model, fresh.model, src.bytes);
+    }
+
+    pthread_t resumer;
+    pthread_create(&resumer, NULL, resume_soon, NULL);
+    const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, bytes);
+    const ferry_copy_options options = on_stream(stream);
+    OK(ferry_copy_many(&pair, 1, &options, &error));
+    pthread_join(resumer, NULL);
+    rig->stream_destroy(stream);
+    buffer_destroy(&dst);
+    buffer_destroy(&snapshot);
+    buffer_destroy(&src);
+    buffer_destroy(&fresh);
+}
+
+TEST(a_blocking_upload_waits_for_the_stream)
+{
+    skip_unless(rig->is_gpu);
+    for_each_schedule(write_after_a_kernel);
+}
+
+static void use_on_another_stream(ferry_place place, const int64_t *bytes)
+{
+    ferry_stream consumer = rig->stream_create();
+    buffer src = buffer_create(place, (size_t)*bytes);
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+    buffer used = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+    ferry_ticket *ticket = start(buffer_pair(&dst, 0, &src, 0, bytes), FERRY_STREAM_NONE);
+    OK(ferry_ticket_order_stream(ticket, consumer, &error));
+    rig->queue_copy(consumer, used.memory, dst.memory, dst.bytes);
+    memcpy(used.model, dst.model, dst.bytes);
+    rig->stream_sync(consumer);
+    buffer_check(&used);
+    finish(ticket);
+    rig->stream_destroy(consumer);
+    buffer_destroy(&used);
+    buffer_destroy(&dst);
+    buffer_destroy(&src);
+}
+
+TEST(a_stream_ordered_after_a_ticket_sees_its_data)
+{
+    skip_unless(rig->is_gpu);
+    for_each_schedule(use_on_another_stream);
+}
+
+static void change_a_freed_source(ferry_place place, const int64_t *bytes)
+{
+    if (place == FERRY_PLACE_FILE)
+        return;
+    for (int is_upload = 0; is_upload < 2; is_upload++) {
+        buffer src = buffer_create(is_upload ? place : FERRY_PLACE_DEVICE, (size_t)*bytes);
+        buffer dst = buffer_create(is_upload ? FERRY_PLACE_DEVICE : place, (size_t)*bytes);
+        ferry_ticket *ticket = start(buffer_pair(&dst, 0, &src, 0, bytes), NULL);
+        memset(src.model, 0, src.bytes);
+        OK(ferry_ticket_wait(ticket, FERRY_SOURCE_FREE, FERRY_FOREVER, &error));
+        rig->copy(src.memory, src.model, src.bytes);
+        finish(ticket);
+        buffer_destroy(&dst);
+        buffer_destroy(&src);
+    }
+}
+
+TEST(a_source_may_change_once_it_is_free)
+{
+    for_each_schedule(change_a_freed_source);
+}
+
+TEST(pinned_memory_is_queued_at_once_even_on_a_stalled_stream)
+{
+    skip_unless(rig->is_gpu);
+    ferry_stream stream = rig->stream_create();
+    buffer src = buffer_create(FERRY_PLACE_PINNED, (size_t)large);
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
+    rig->stall(stream);
+    ferry_ticket *ticket = start(buffer_pair(&dst, 0, &src, 0, &large), stream);
+    OK(ferry_ticket_wait(ticket, FERRY_QUEUED, 0, &error));
+    ferry_ticket_cancel(ticket); /* too late, so it must still end well */
+    FAILS(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_MILLISECOND, &error), FERRY_E_TIMEOUT, "");
+    rig->resume();
+    finish(ticket);
+    rig->stream_destroy(stream);
+    buffer_destroy(&dst);
+    buffer_destroy(&src);
+}
+
+TEST(transfers_that_wait_for_a_stream_hold_up_no_others)
+{
+    skip_unless(rig->is_gpu);
+    use_small_staging();
+    OK(ferry_warm_up(device, &error));
+    ferry_stream stream = rig->stream_create();
+    buffer hosts[4];
+    buffer devices[4];
+    ferry_pair pairs[4];
+    for (int i = 0; i < 4; i++) {
+        hosts[i] = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large);
+        devices[i] = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
+        pairs[i] = i % 2 ? buffer_pair(&hosts[i], 0, &devices[i], 0, &large)
+                         : buffer_pair(&devices[i], 0, &hosts[i], 0, &large);
+    }
+    rig->stall(stream);
+    ferry_ticket *waiting[] = {start(pairs[0], stream), start(pairs[1], stream)};
+    finish(start(pairs[2], FERRY_STREAM_NONE));
+    finish(start(pairs[3], NULL));
+    FAILS(ferry_configure(NULL, &error), FERRY_E_BUSY, "in flight");
+    rig->resume();
+    finish(waiting[0]);
+    finish(waiting[1]);
+    rig->stream_destroy(stream);
+    for (int i = 0; i < 4; i++) {
+        buffer_destroy(&hosts[i]);
+        buffer_destroy(&devices[i]);
+    }
+}
+
+static void *expect_cancelled(void *ticket)
+{
+    ferry_error failure;
+    const ferry_status status = ferry_ticket_wait(ticket, FERRY_QUEUED, FERRY_FOREVER, &failure);
+    return status == FERRY_E_CANCELLED && strstr(failure.message, "cancelled") ? ticket : NULL;
+}
+
+TEST(a_cancelled_transfer_fails_for_every_waiter)
+{
+    skip_unless(rig->is_gpu);
+    OK(ferry_warm_up(device, &error));
+    ferry_stream stream = rig->stream_create();
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large);
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
+    rig->stall(stream);
+    ferry_ticket *ticket = start(
+        (ferry_pair){.dst = buffer_view(&dst, 0, &large), .src = buffer_view(&src, 0, &large)}, stream);
+    pthread_t waiters[3];
+    for (size_t i = 0; i < FERRY_COUNT_OF(waiters); i++)
+        pthread_create(&waiters[i], NULL, expect_cancelled, ticket);
+    usleep(2000);
+    ferry_ticket_cancel(ticket);
+    for (size_t i = 0; i < FERRY_COUNT_OF(waiters); i++) {
+        void *result = NULL;
+        pthread_join(waiters[i], &result);
+        assert_non_null(result);
+    }
+    FAILS(ferry_ticket_order_stream(ticket, stream, &error), FERRY_E_CANCELLED, "cancelled");
+    ferry_ticket_release(ticket);
+    rig->resume();
+    rig->stream_destroy(stream);
+    buffer_destroy(&dst);
+    buffer_destroy(&src);
+}
+
+TEST(a_transfer_finishes_with_nobody_waiting)
+{
+    use_small_staging();
+    for (int place = 0; place < PLACES; place++) {
+        buffer src = buffer_create((ferry_place)place, (size_t)large);
+        buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
+        ferry_ticket_release(start(buffer_pair(&dst, 0, &src, 0, &large), NULL));
+        while (ferry_configure(NULL, NULL) == FERRY_E_BUSY)
+            usleep(1000);
+        buffer_destroy(&dst);
+        buffer_destroy(&src);
+    }
+}
+
+typedef struct watcher {
+    bool goes_on;
+    int calls;
+    uint64_t done;
+    uint64_t total;
+} watcher;
+
+static bool watch(void *context, uint64_t done, uint64_t total)
+{
+    watcher *w = context;
+    *w = (watcher){w->goes_on, w->calls + 1, done, total};
+    return w->goes_on;
+}
+
+TEST(progress_is_reported_and_can_cancel)
+{
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large);
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
+    const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &large);
+    watcher w = {.goes_on = true};
+    const ferry_copy_options options = {sizeof(options), NULL, watch, &w};
+    OK(ferry_copy_many(&pair, 1, &options, &error));
+    assert_true(w.calls >= 1 && w.done == (uint64_t)large && w.total == (uint64_t)large);
+
+    if (rig->is_gpu) {
+        w = (watcher){.goes_on = false};
+        rig->stall(NULL);
+        FAILS(ferry_copy_many(&pair, 1, &options, &error), FERRY_E_CANCELLED, "cancelled");
+        assert_true(w.calls == 1 && w.done == 0);
+        rig->resume();
+        rig->stream_sync(NULL);
+    }
+    buffer_destroy(&dst);
+    buffer_destroy(&src);
+}
+
+SUITE(order, CASE(a_download_sees_what_the_stream_wrote_before_it), CASE(a_blocking_upload_waits_for_the_stream),
+      CASE(a_stream_ordered_after_a_ticket_sees_its_data), CASE(a_source_may_change_once_it_is_free),
+      CASE(pinned_memory_is_queued_at_once_even_on_a_stalled_stream),
+      CASE(transfers_that_wait_for_a_stream_hold_up_no_others), CASE(a_cancelled_transfer_fails_for_every_waiter),
+      CASE(a_transfer_finishes_with_nobody_waiting), CASE(progress_is_reported_and_can_cancel))

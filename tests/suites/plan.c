@@ -1,0 +1,184 @@
+/* The planner, on an imagined machine whose addresses are never touched. */
+#include "transfer/plan.h"
+
+#include "support/harness.h"
+
+/* Each kind of memory has a terabyte of its own. GPU allocations are 1 GiB, side by side. */
+#define AREA (UINT64_C(1) << 40)
+#define ALLOCATION (UINT64_C(1) << 30)
+#define PAGEABLE (1 * AREA)
+#define PINNED (2 * AREA)
+#define GPU(index) ((3 + (index)) * AREA)
+
+static ferry_device gpus[3] = {{.index = 0}, {.index = 1}, {.index = 2}};
+static size_t questions;
+
+static ferry_status find_region(uint64_t address, ferry_region *region, ferry_error *err)
+{
+    (void)err;
+    questions++;
+    const uint64_t begin = ferry_align_down(address, ALLOCATION);
+    *region = (ferry_region){.place = FERRY_PLACE_PAGEABLE};
+    if (address >= PINNED)
+        *region = (ferry_region){address >= GPU(0) ? FERRY_PLACE_DEVICE : FERRY_PLACE_PINNED,
+                                 (int)(address / AREA) - 3, begin, begin + ALLOCATION, begin,
+                                 begin + ALLOCATION};
+    return FERRY_OK;
+}
+
+static ferry_device *find_gpu(int index)
+{
+    return &gpus[index];
+}
+
+static bool are_peers(ferry_device *a, ferry_device *b)
+{
+    return a->index < 2 && b->index < 2;
+}
+
+static const ferry_topology topology = {find_region, find_gpu, are_peers};
+
+/* `count` copies of `bytes`, each `step` further on than the last. */
+static ferry_plan make_plan(uint64_t dst, uint64_t src, int64_t bytes, size_t count, uint64_t step)
+{
+    ferry_planner planner;
+    ferry_planner_begin(&planner, count, &topology);
+    for (size_t i = 0; i < count; i++) {
+        const ferry_view to = {.data = ferry_pointer(dst + i * step), .shape = &bytes, .rank = 1};
+        const ferry_view from = {.data = ferry_pointer(src + i * step), .shape = &bytes, .rank = 1};
+        OK(ferry_planner_add(&planner, &to, &from, NULL, &error));
+    }
+    OK(ferry_planner_end(&planner, &error));
+    return planner.plan;
+}
+
+TEST(each_pair_of_places_has_its_route)
+{
+    const struct {
+        uint64_t dst;
+        uint64_t src;
+        ferry_route alone;
+        ferry_route among_many;
+    } cases[] = {
+        {PINNED, PAGEABLE, FERRY_ROUTE_HOST, FERRY_ROUTE_HOST},
+        {GPU(0), PAGEABLE, FERRY_ROUTE_UPLOAD, FERRY_ROUTE_UPLOAD},
+        {PAGEABLE, GPU(0), FERRY_ROUTE_DOWNLOAD, FERRY_ROUTE_DOWNLOAD},
+        {GPU(0), PINNED, FERRY_ROUTE_DMA, FERRY_ROUTE_UPLOAD},
+        {PINNED, GPU(0), FERRY_ROUTE_DMA, FERRY_ROUTE_DOWNLOAD},
+        {GPU(0) + ALLOCATION, GPU(0), FERRY_ROUTE_DMA, FERRY_ROUTE_SHUFFLE},
+        {GPU(1), GPU(0), FERRY_ROUTE_DMA, FERRY_ROUTE_DMA},
+        {GPU(2), GPU(0), FERRY_ROUTE_RELAY, FERRY_ROUTE_RELAY},
+        /* It runs out of its pinned range. */
+        {GPU(0), PINNED + ALLOCATION - 1, FERRY_ROUTE_UPLOAD, FERRY_ROUTE_UPLOAD},
+    };
+    for (size_t i = 0; i < 2 * FERRY_COUNT_OF(cases); i++) {
+        ferry_plan plan = make_plan(cases[i / 2].dst, cases[i / 2].src, 4096, i % 2 ? 100 : 1, 8192);
+        assert_int_equal(plan.leg_count, 1);
+        assert_int_equal(plan.legs->route, i % 2 ? cases[i / 2].among_many : cases[i / 2].alone);
+        ferry_plan_free(&plan);
+    }
+}
+
+TEST(neighbours_share_one_question_to_the_driver)
+{
+    questions = 0;
+    ferry_plan plan = make_plan(GPU(0), PAGEABLE, 4096, 10000, 4096);
+    assert_in_range(questions, 2, 30);
+    ferry_plan_free(&plan);
+}
+
+TEST(runs_join_within_an_allocation_but_not_across_two)
+{
+    ferry_plan plan = make_plan(GPU(0) + ALLOCATION - 40960, PAGEABLE, 4096, 20, 4096);
+    for (size_t i = 0; i < plan.run_count; i++)
+        assert_int_equal(plan.runs[i].joins, i != 0 && i != 10);
+    ferry_plan_free(&plan);
+}
+
+TEST(axes_merge_whenever_both_sides_agree)
+{
+    const int64_t shape[] = {2, 3, 1, 5};
+    const int64_t channels_last[] = {60, 4, 999, 12};
+    const int64_t reversed[] = {-60, -20, 0, -4};
+    const int64_t padded[] = {200, 20, 0, 4};
+    const struct {
+        const int64_t *dst;
+        const int64_t *src;
+        size_t runs;
+    } cases[] = {{channels_last, channels_last, 1}, {reversed, reversed, 1}, {padded, NULL, 2},
+                 {NULL, channels_last, 30}};
+    for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
+        const ferry_view dst = {ferry_pointer(GPU(0)), NULL, 512, shape, cases[i].dst, 4, FERRY_F32};
+        const ferry_view src = {ferry_pointer(PAGEABLE), NULL, 512, shape, cases[i].src, 4, FERRY_F32};
+        ferry_planner planner;
+        ferry_planner_begin(&planner, 1, &topology);
+        OK(ferry_planner_add(&planner, &dst, &src, NULL, &error));
+        assert_int_equal(planner.plan.run_count, cases[i].runs);
+        assert_int_equal(planner.plan.bytes, 120);
+        ferry_plan_free(&planner.plan);
+    }
+}
+
+TEST(chunks_fit_their_slots_and_cover_every_byte_in_order)
+{
+    for (int trial = 0; trial < 200; trial++) {
+        const uint64_t slot = 128 * KIB << random_below(7);
+        const uint64_t bytes = 1 + random_below(UINT64_C(1) << random_below(24));
+        const size_t count = 1 + random_below(ferry_min(6000, 256 * MIB / bytes));
+        const uint64_t step = bytes + random_below(2) * 7;
+        ferry_plan plan = make_plan(GPU(0), PAGEABLE, (int64_t)bytes, count, step);
+        OK(ferry_plan_cut(&plan, slot, &error));
+
+        uint64_t covered = 0;
+        for (const ferry_chunk *c = plan.chunks; c < plan.chunks + plan.chunk_count; c++) {
+            assert_true(c->origin <= c->begin && c->end - c->origin <= slot);
+            assert_in_range(c->run_count, 1, FERRY_CHUNK_MAX_RUNS);
+            uint64_t filled = c->begin;
+            for (size_t i = 0; i < c->run_count; i++) {
+                const ferry_run slice = ferry_run_slice(&c->runs[i], c->begin, c->end);
+                assert_true(slice.position >= filled && slice.bytes > 0);
+                assert_int_equal(slice.dst, GPU(0) + covered / bytes * step + covered % bytes);
+                filled = slice.position + slice.bytes;
+                covered += slice.bytes;
+            }
+        }
+        assert_int_equal(covered, bytes * count);
+        ferry_plan_free(&plan);
+    }
+}
+
+TEST(overlaps_are_found_exactly)
+{
+    enum { SPACE = 4000 };
+    int refused = 0;
+    for (int trial = 0; trial < 2000; trial++) {
+        unsigned char writes[SPACE + 4] = {0};
+        bool reads[SPACE + 4] = {false};
+        const size_t count = 1 + random_below(50);
+        ferry_planner planner;
+        ferry_planner_begin(&planner, count, &topology);
+        for (size_t i = 0; i < count; i++) {
+            const int64_t bytes = 1 + (int64_t)random_below(3);
+            const size_t to = random_below(SPACE);
+            const size_t from = (to + 1 + random_below(SPACE - 1)) % SPACE;
+            for (size_t k = 0; k < (size_t)bytes; k++) {
+                writes[to + k]++;
+                reads[from + k] = true;
+            }
+            const ferry_view dst = {.data = ferry_pointer(GPU(0) + to), .shape = &bytes, .rank = 1};
+            const ferry_view src = {.data = ferry_pointer(GPU(0) + from), .shape = &bytes, .rank = 1};
+            OK(ferry_planner_add(&planner, &dst, &src, NULL, &error));
+        }
+        bool overlaps = false;
+        for (size_t k = 0; k < sizeof(writes); k++)
+            overlaps |= writes[k] + reads[k] > 1;
+        FAILS(ferry_planner_end(&planner, &error), overlaps ? FERRY_E_INVALID : FERRY_OK, "overlaps");
+        refused += overlaps;
+        ferry_plan_free(&planner.plan);
+    }
+    assert_in_range(refused, 200, 1800);
+}
+
+SUITE(plan, CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
+      CASE(runs_join_within_an_allocation_but_not_across_two), CASE(axes_merge_whenever_both_sides_agree),
+      CASE(chunks_fit_their_slots_and_cover_every_byte_in_order), CASE(overlaps_are_found_exactly))

@@ -1,0 +1,86 @@
+/*
+ * The strict device: three pretend GPUs that take the real one's route through the engine.
+ *
+ *  - The host faults if it touches their memory.
+ *  - Their streams run late and in any order that is legal, by a seeded schedule.
+ *  - They note whatever the real driver would refuse, or get wrong in silence.
+ *  - Any one call can be made to fail.
+ *
+ * GPUs 0 and 1 are peers. GPU 2 has no peers and no kernels.
+ */
+#ifndef TESTS_STRICT_H
+#define TESTS_STRICT_H
+
+#include "backend/backend.h"
+
+enum { STRICT_GPUS = 3 };
+
+extern const ferry_backend strict_backend;
+
+void strict_seed(uint64_t seed);
+
+/* Each call that can fail first asks `refuse`, which may be NULL. */
+void strict_set_hook(bool (*refuse)(void));
+
+size_t strict_live_allocations(void);
+
+/* ---- Between the device's own files. All below need the lock. ---- */
+
+void strict_lock(void);
+void strict_unlock(void);
+
+/* Notes the first violation since the last audit, unless `condition` holds. Returns it. */
+bool strict_require(bool condition, const char *violation);
+const char *strict_take_violation(void);
+
+/* strict_memory.c */
+void *strict_alloc(int gpu, size_t bytes);
+void strict_free(void *memory);
+bool strict_pin(uint64_t address, size_t bytes);
+bool strict_unpin(uint64_t address);
+void strict_locate(uint64_t address, ferry_region *region);
+size_t strict_live_pins(void);
+/* The real bytes of a range, or NULL unless it lies in one allocation or pinned range. */
+void *strict_resolve(uint64_t address, size_t bytes, bool allow_pageable);
+
+/* strict_queue.c */
+typedef struct strict_event strict_event;
+
+typedef struct strict_op {
+    enum { STRICT_COPY, STRICT_MOVE, STRICT_FILL, STRICT_RECORD, STRICT_WAIT, STRICT_STALL } kind;
+    uint64_t dst;
+    uint64_t src; /* a fill's value; a move's table */
+    size_t count; /* of bytes, or of moves */
+    strict_event *event;
+    struct strict_op *next;
+} strict_op;
+
+struct strict_event {
+    int references;
+    bool has_happened;
+};
+
+typedef struct strict_stream {
+    int gpu;
+    strict_op *first;
+    strict_op *last;
+    struct strict_stream *next;
+} strict_stream;
+
+extern bool strict_is_stalled;
+
+strict_stream *strict_stream_create(int gpu);
+void strict_stream_destroy(strict_stream *stream);
+/* NULL is the GPU's default stream. */
+strict_stream *strict_stream_of(int gpu, ferry_stream handle);
+void strict_push(strict_stream *stream, strict_op op);
+/* Lets time pass: a few operations run, or none. */
+void strict_tick(void);
+/* Unlocks while the stream is stalled. */
+void strict_drain(strict_stream *stream);
+strict_event *strict_event_create(void);
+void strict_event_release(strict_event *event);
+/* Streams other than the default ones, events, and queued operations. */
+size_t strict_live_handles(void);
+
+#endif

@@ -1,0 +1,294 @@
+/* The strict device as the library sees it. */
+#include "support/strict.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic pid_t owner;
+static _Atomic(bool (*)(void)) hook;
+static const char *first_violation;
+
+void strict_lock(void)
+{
+    if (owner == 0)
+        owner = getpid();
+    if (owner != getpid()) {
+        fputs("the strict device was called in a forked child\n", stderr);
+        _exit(3);
+    }
+    pthread_mutex_lock(&lock);
+}
+
+void strict_unlock(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+bool strict_require(bool condition, const char *violation)
+{
+    if (!condition && first_violation == NULL)
+        first_violation = violation;
+    return condition;
+}
+
+const char *strict_take_violation(void)
+{
+    const char *violation = first_violation;
+    first_violation = NULL;
+    return violation;
+}
+
+void strict_set_hook(bool (*refuse)(void))
+{
+    hook = refuse;
+}
+
+/* Begins a call, and says whether it is to succeed. */
+static bool enter(void)
+{
+    strict_lock();
+    strict_tick();
+    bool (*const refuse)(void) = hook;
+    return refuse == NULL || !refuse();
+}
+
+static ferry_status leave(bool succeeded, ferry_error *err)
+{
+    strict_unlock();
+    return succeeded ? FERRY_OK : ferry_fail(err, FERRY_E_DEVICE, "the strict device failed a call");
+}
+
+static ferry_status count_gpus(int *count, ferry_error *err)
+{
+    *count = STRICT_GPUS;
+    return leave(enter(), err);
+}
+
+static ferry_status describe(int index, ferry_device_info *info, ferry_error *err)
+{
+    *info = (ferry_device_info){.memory_bytes = UINT64_C(16) << 30, .numa_node = -1};
+    snprintf(info->model, sizeof(info->model), "strict device %d", index);
+    return leave(enter(), err);
+}
+
+static ferry_status open_gpu(ferry_device *gpu, ferry_error *err)
+{
+    gpu->can_move = gpu->index < 2;
+    return leave(enter(), err);
+}
+
+static bool connect_peer(ferry_device *gpu, ferry_device *peer)
+{
+    return gpu->index < 2 && peer->index < 2;
+}
+
+static ferry_status locate(uint64_t address, ferry_region *region, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_locate(address, region);
+    return leave(ok, err);
+}
+
+static ferry_status alloc(ferry_device *gpu, size_t bytes, void **memory, ferry_error *err)
+{
+    void *allocated = enter() ? strict_alloc(gpu->index, bytes) : NULL;
+    strict_unlock();
+    if (allocated == NULL)
+        return ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory: %zu bytes are needed",
+                          gpu->info.name, bytes);
+    *memory = allocated;
+    return FERRY_OK;
+}
+
+static void release(ferry_device *gpu, void *memory, size_t bytes)
+{
+    (void)gpu;
+    (void)bytes;
+    strict_lock();
+    strict_free(memory);
+    strict_unlock();
+}
+
+static ferry_status pin(ferry_device *gpu, void *memory, size_t bytes, ferry_error *err)
+{
+    (void)gpu;
+    const bool ok = enter();
+    const bool is_new = ok && strict_pin((uintptr_t)memory, bytes);
+    FERRY_TRY(leave(ok, err));
+    return is_new ? FERRY_OK : ferry_fail(err, FERRY_E_INVALID, "some of it is pinned already");
+}
+
+static ferry_status unpin(ferry_device *gpu, void *memory, ferry_error *err)
+{
+    (void)gpu;
+    strict_lock();
+    const bool was_pinned = strict_unpin((uintptr_t)memory);
+    strict_unlock();
+    return was_pinned ? FERRY_OK
+                      : ferry_fail(err, FERRY_E_INVALID, "it is not the start of a registered range");
+}
+
+static ferry_status stream_create(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
+{
+    const bool ok = enter();
+    if (ok)
+        *stream = strict_stream_create(gpu->index);
+    return leave(ok, err);
+}
+
+static void stream_destroy(ferry_device *gpu, ferry_stream stream)
+{
+    strict_lock();
+    strict_stream_destroy(strict_stream_of(gpu->index, stream));
+    strict_unlock();
+}
+
+static ferry_status stream_owner(ferry_stream stream, int *gpu, ferry_error *err)
+{
+    *gpu = stream != NULL ? ((const strict_stream *)stream)->gpu : -1;
+    return leave(enter(), err);
+}
+
+static ferry_status stream_check(ferry_device *gpu, ferry_stream stream, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_require(gpu->is_open, "a GPU was used before it was opened");
+    strict_stream_of(gpu->index, stream);
+    return leave(ok, err);
+}
+
+static bool stream_is_idle(ferry_device *gpu, ferry_stream stream)
+{
+    const bool is_idle = enter() && strict_stream_of(gpu->index, stream)->first == NULL;
+    strict_unlock();
+    return is_idle;
+}
+
+static ferry_status stream_sync(ferry_device *gpu, ferry_stream stream, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_drain(strict_stream_of(gpu->index, stream));
+    return leave(ok, err);
+}
+
+static ferry_status push(ferry_device *gpu, ferry_stream stream, strict_op op, ferry_error *err)
+{
+    const bool ok = enter();
+    if (ok)
+        strict_push(strict_stream_of(gpu->index, stream), op);
+    return leave(ok, err);
+}
+
+static ferry_status stream_wait(ferry_device *gpu, ferry_stream stream, ferry_event event,
+                                ferry_error *err)
+{
+    return push(gpu, stream, (strict_op){.kind = STRICT_WAIT, .event = event}, err);
+}
+
+static ferry_status event_record(ferry_device *gpu, ferry_stream stream, ferry_event *event,
+                                 ferry_error *err)
+{
+    const bool ok = enter();
+    if (ok) {
+        *event = strict_event_create();
+        strict_push(strict_stream_of(gpu->index, stream),
+                    (strict_op){.kind = STRICT_RECORD, .event = *event});
+    }
+    return leave(ok, err);
+}
+
+static ferry_status event_query(ferry_device *gpu, ferry_event event, bool *has_happened,
+                                ferry_error *err)
+{
+    (void)gpu;
+    strict_lock();
+    strict_tick();
+    *has_happened = ((const strict_event *)event)->has_happened;
+    /* Only the last query can fail, so that a test's count of calls does not depend on timing. */
+    bool (*const refuse)(void) = hook;
+    return leave(!*has_happened || refuse == NULL || !refuse(), err);
+}
+
+static void event_destroy(ferry_device *gpu, ferry_event event)
+{
+    (void)gpu;
+    strict_lock();
+    strict_event_release(event);
+    strict_unlock();
+}
+
+static void require_reach(const ferry_device *gpu, uint64_t address, bool peers_too)
+{
+    ferry_region region;
+    strict_locate(address, &region);
+    strict_require(region.place != FERRY_PLACE_DEVICE || region.gpu == gpu->index ||
+                       (peers_too && (gpu->peers >> region.gpu & 1) != 0),
+                   "a GPU touched the memory of one that is not its peer");
+}
+
+/* Like the real driver at its worst, it takes a pageable source at once, whatever is queued. */
+static void copy_pageable(strict_stream *stream, uint64_t dst, uint64_t src, size_t bytes)
+{
+    if (strict_resolve(src, bytes, false) != NULL)
+        strict_drain(stream);
+    void *to = strict_resolve(dst, bytes, true);
+    const void *from = strict_resolve(src, bytes, true);
+    if (to != NULL && from != NULL)
+        memcpy(to, from, bytes);
+    else
+        strict_require(false, "a copy ran past an allocation or a pinned range");
+}
+
+static ferry_status copy(ferry_device *gpu, ferry_stream handle, uint64_t dst, uint64_t src,
+                         size_t bytes, ferry_error *err)
+{
+    if (!enter())
+        return leave(false, err);
+    strict_stream *stream = strict_stream_of(gpu->index, handle);
+    require_reach(gpu, dst, true);
+    require_reach(gpu, src, true);
+    if (strict_resolve(dst, bytes, false) != NULL && strict_resolve(src, bytes, false) != NULL)
+        strict_push(stream, (strict_op){.kind = STRICT_COPY, .dst = dst, .src = src, .count = bytes});
+    else
+        copy_pageable(stream, dst, src, bytes);
+    return leave(true, err);
+}
+
+static ferry_status move(ferry_device *gpu, ferry_stream stream, const ferry_move *table,
+                         size_t count, ferry_error *err)
+{
+    strict_lock();
+    strict_require(gpu->can_move, "a kernel was launched on a GPU that has none");
+    require_reach(gpu, table->dst, false);
+    require_reach(gpu, table->src, false);
+    strict_unlock();
+    return push(gpu, stream, (strict_op){.kind = STRICT_MOVE, .src = (uintptr_t)table, .count = count},
+                err);
+}
+
+const ferry_backend strict_backend = {
+    .describe = describe,
+    .alloc = alloc,
+    .free = release,
+    .count = count_gpus,
+    .open = open_gpu,
+    .locate = locate,
+    .connect = connect_peer,
+    .pin = pin,
+    .unpin = unpin,
+    .stream_create = stream_create,
+    .stream_destroy = stream_destroy,
+    .stream_owner = stream_owner,
+    .stream_check = stream_check,
+    .stream_is_idle = stream_is_idle,
+    .stream_sync = stream_sync,
+    .stream_wait = stream_wait,
+    .event_record = event_record,
+    .event_query = event_query,
+    .event_destroy = event_destroy,
+    .copy = copy,
+    .move = move,
+};

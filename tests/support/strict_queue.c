@@ -1,0 +1,162 @@
+/* The strict device's streams. Nothing runs until someone calls the device, and often not then. */
+#include "support/strict.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/numbers.h"
+
+bool strict_is_stalled;
+
+static strict_stream default_streams[STRICT_GPUS] = {
+    {.gpu = 0, .next = &default_streams[1]},
+    {.gpu = 1, .next = &default_streams[2]},
+    {.gpu = 2},
+};
+static strict_stream *streams = default_streams;
+static size_t live_handles;
+static uint64_t schedule = 1;
+
+void strict_seed(uint64_t seed)
+{
+    strict_lock();
+    schedule = seed;
+    strict_unlock();
+}
+
+static bool one_in(unsigned odds)
+{
+    schedule = schedule * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
+    return (schedule >> 33) % odds == 0;
+}
+
+strict_stream *strict_stream_create(int gpu)
+{
+    strict_stream *stream = malloc(sizeof(*stream));
+    *stream = (strict_stream){.gpu = gpu, .next = streams};
+    streams = stream;
+    live_handles++;
+    return stream;
+}
+
+void strict_stream_destroy(strict_stream *stream)
+{
+    strict_drain(stream);
+    strict_stream **link = &streams;
+    while (*link != stream)
+        link = &(*link)->next;
+    *link = stream->next;
+    free(stream);
+    live_handles--;
+}
+
+strict_stream *strict_stream_of(int gpu, ferry_stream handle)
+{
+    strict_stream *stream = handle != NULL ? handle : &default_streams[gpu];
+    strict_require(stream->gpu == gpu, "a stream was used on another GPU");
+    return stream;
+}
+
+strict_event *strict_event_create(void)
+{
+    strict_event *event = malloc(sizeof(*event));
+    *event = (strict_event){.references = 1};
+    live_handles++;
+    return event;
+}
+
+void strict_event_release(strict_event *event)
+{
+    if (event != NULL && --event->references == 0) {
+        free(event);
+        live_handles--;
+    }
+}
+
+void strict_push(strict_stream *stream, strict_op op)
+{
+    strict_op *queued = malloc(sizeof(*queued));
+    *queued = op;
+    if (op.event != NULL)
+        op.event->references++;
+    *(stream->first != NULL ? &stream->last->next : &stream->first) = queued;
+    stream->last = queued;
+    live_handles++;
+}
+
+static void run_copy(uint64_t dst, uint64_t src, size_t bytes)
+{
+    void *to = strict_resolve(dst, bytes, false);
+    const void *from = strict_resolve(src, bytes, false);
+    if (to != NULL && from != NULL)
+        memcpy(to, from, bytes);
+    else
+        strict_require(false, "a queued copy ran outside one live allocation or pinned range");
+}
+
+static void run_moves(const strict_op *op)
+{
+    const ferry_move *table = strict_resolve(op->src, op->count * sizeof(*table), false);
+    strict_require(table != NULL, "a table of moves is not pinned");
+    for (size_t i = op->count; table != NULL && i-- > 0;) {
+        strict_require(table[i].bytes <= FERRY_MOVE_MAX_BYTES, "a move is too large");
+        run_copy(table[i].dst, table[i].src, table[i].bytes);
+    }
+}
+
+static void step(strict_stream *stream)
+{
+    strict_op *op = stream->first;
+    if (op == NULL || (op->kind == STRICT_STALL && strict_is_stalled) ||
+        (op->kind == STRICT_WAIT && !op->event->has_happened))
+        return;
+    if (op->kind == STRICT_COPY)
+        run_copy(op->dst, op->src, op->count);
+    else if (op->kind == STRICT_MOVE)
+        run_moves(op);
+    else if (op->kind == STRICT_FILL)
+        memset(strict_resolve(op->dst, op->count, false), (int)op->src, op->count);
+    else if (op->kind == STRICT_RECORD)
+        op->event->has_happened = true;
+    stream->first = op->next;
+    strict_event_release(op->event);
+    free(op);
+    live_handles--;
+}
+
+void strict_tick(void)
+{
+    for (strict_stream *stream = streams; stream != NULL; stream = stream->next) {
+        if (!one_in(8))
+            continue;
+        do
+            step(stream);
+        while (stream->first != NULL && !one_in(4));
+    }
+}
+
+static void let_others_in(void)
+{
+    strict_unlock();
+    usleep(50);
+    strict_lock();
+}
+
+/* Its own work runs first, so whatever it fails to wait for is as late as can be. */
+void strict_drain(strict_stream *stream)
+{
+    while (stream->first != NULL) {
+        const size_t before = live_handles;
+        step(stream);
+        if (live_handles == before)
+            strict_tick();
+        if (live_handles == before && strict_is_stalled)
+            let_others_in();
+    }
+}
+
+size_t strict_live_handles(void)
+{
+    return live_handles;
+}
