@@ -22,7 +22,9 @@ static const struct {
     {"idle", "the memory and CPU that the engine holds afterwards", bench_idle, false},
 };
 
-enum { BENCHMARKS = sizeof(benchmarks) / sizeof(benchmarks[0]) };
+enum {
+    BENCHMARKS = sizeof(benchmarks) / sizeof(benchmarks[0])
+};
 
 bool bench_exists(const char *name)
 {

@@ -14,7 +14,8 @@
 #include "bench/llama.h"
 
 /* Llama 2 7B, cut to 9 layers: 4.17 GB. */
-static const bench_llama llama = {.hidden = 4096, .intermediate = 11008, .layers = 9, .vocabulary = 32000};
+static const bench_llama llama = {
+    .hidden = 4096, .intermediate = 11008, .layers = 9, .vocabulary = 32000};
 
 typedef struct model {
     bench *b;

@@ -29,7 +29,12 @@ typedef struct trial {
 static arena open_arena(bench *b, size_t bytes, bool is_pinned)
 {
     void *(*const alloc_host)(size_t) = is_pinned ? b->peer->alloc_pinned : bench_malloc;
-    arena a = {b, is_pinned, bytes, alloc_host(bytes), alloc_host(bytes), b->peer->alloc(bytes),
+    arena a = {b,
+               is_pinned,
+               bytes,
+               alloc_host(bytes),
+               alloc_host(bytes),
+               b->peer->alloc(bytes),
                b->peer->alloc(bytes)};
     bench_randomise(a.host_source, bytes, 1);
     memset(a.host_target, 1, bytes);
@@ -60,7 +65,8 @@ static void run_ours(void *context)
 {
     const trial *t = context;
     bench *b = t->a->b;
-    bench_check(b, ferry_copy_bytes(t->copy.dst, t->copy.src, t->copy.bytes, &b->options, &b->error));
+    bench_check(b,
+                ferry_copy_bytes(t->copy.dst, t->copy.src, t->copy.bytes, &b->options, &b->error));
 }
 
 static void run_peer(void *context)
@@ -140,9 +146,10 @@ void bench_pinned(bench *b)
     arena a = open_arena(b, GIB, true);
     for (int is_upload = 1; is_upload >= 0; is_upload--) {
         for (size_t bytes = 4 * KIB; bytes <= GIB; bytes *= 8) {
-            const bench_row row = bytes < 16 * MIB
-                                      ? (bench_row){.bytes = bytes, .metric = BENCH_OVERHEAD, .target = 1}
-                                      : (bench_row){.bytes = bytes, .target = 0.98};
+            const bench_row row =
+                bytes < 16 * MIB
+                    ? (bench_row){.bytes = bytes, .metric = BENCH_OVERHEAD, .target = 1}
+                    : (bench_row){.bytes = bytes, .target = 0.98};
             compare((trial){.a = &a, .is_upload = is_upload}, schedule_for(bytes, false), row);
         }
     }

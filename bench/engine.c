@@ -15,7 +15,9 @@ void bench_startup(bench *b)
     bench_report_amount(b, "start-up beyond the context", (bench_now() - began) * 1e3, "ms", 30);
 }
 
-enum { LINE_BYTES = 128 };
+enum {
+    LINE_BYTES = 128
+};
 
 static char *read_line(char line[LINE_BYTES], const char *folder, const char *name)
 {

@@ -61,7 +61,9 @@ static bool write_header(FILE *out, const json_t *header)
 
 static bool write_data(FILE *out, size_t bytes)
 {
-    enum { STEP = 4 << 20 };
+    enum {
+        STEP = 4 << 20
+    };
     char *buffer = malloc(STEP);
     bool wrote = buffer != NULL;
     for (size_t at = 0; at < bytes && wrote; at += STEP) {

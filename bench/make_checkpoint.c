@@ -7,7 +7,8 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: %s OUT.safetensors\n", argv[0]);
         return 2;
     }
-    const bench_llama model = {.hidden = 1024, .intermediate = 2816, .layers = 16, .vocabulary = 32000};
+    const bench_llama model = {
+        .hidden = 1024, .intermediate = 2816, .layers = 16, .vocabulary = 32000};
     FILE *out = fopen(argv[1], "wb");
     const bool wrote = out != NULL && bench_write_llama(out, &model);
     if (out != NULL && fclose(out) == 0 && wrote)

@@ -87,13 +87,15 @@ static void check(crowd *c, const bench_entrant *ours, uint64_t seed)
     c->b->peer->sync();
     ours->run(c);
     for (size_t i = 0; i < COUNT; i++)
-        bench_expect(c->b, ours->run == run_batch ? ferry_tensor_view(c->tensors[i])->data : c->dsts[i],
+        bench_expect(c->b,
+                     ours->run == run_batch ? ferry_tensor_view(c->tensors[i])->data : c->dsts[i],
                      c->originals[i], BYTES);
     if (ours->after != NULL)
         ours->after(c);
 }
 
-static void compare(crowd *c, const char *work, void **dsts, void **srcs, double target)
+static void compare(crowd *c, const char *work, bench_entrant ours, void **dsts, void **srcs,
+                    double target)
 {
     static uint64_t seed;
     bench *b = c->b;
@@ -103,8 +105,7 @@ static void compare(crowd *c, const char *work, void **dsts, void **srcs, double
         c->pairs[i] = (ferry_pair){.dst = view_of(dsts[i]), .src = view_of(srcs[i])};
 
     bench_entrant entrants[] = {
-        dsts == c->in_block ? (bench_entrant){.run = run_batch, .context = c, .after = release_tensors}
-                            : (bench_entrant){.run = run_list, .context = c},
+        ours,
         {.run = run_loop, .context = c},
         {.run = b->peer->copy_batch != NULL ? run_peer_batch : NULL, .context = c},
         bench_link_open(b, (size_t)COUNT * BYTES, srcs == c->originals),
@@ -140,9 +141,12 @@ void bench_many(bench *b)
         bench_randomise(c->originals[i], BYTES, i);
     }
 
-    compare(c, "10,000 x 4 KiB into one block", c->in_block, c->originals, 10);
-    compare(c, "10,000 x 4 KiB into separate allocations", c->separate, c->originals, 8);
-    compare(c, "10,000 x 4 KiB back down", c->returned, c->separate, 8);
+    const bench_entrant list = {.run = run_list, .context = c};
+    const bench_entrant batch = {.run = run_batch, .context = c, .after = release_tensors};
+    compare(c, "10,000 x 4 KiB into one block", list, c->in_block, c->originals, 10);
+    compare(c, "10,000 x 4 KiB into a new block (a batch)", batch, c->in_block, c->originals, 10);
+    compare(c, "10,000 x 4 KiB into separate allocations", list, c->separate, c->originals, 8);
+    compare(c, "10,000 x 4 KiB back down", list, c->returned, c->separate, 8);
 
     for (size_t i = 0; i < COUNT; i++) {
         free(c->originals[i]);

@@ -60,8 +60,8 @@ static void copy_batch(void **dsts, void **srcs, size_t *sizes, size_t count)
     struct cudaMemcpyAttributes attributes = {.srcAccessOrder = cudaMemcpySrcAccessOrderAny};
     size_t first = 0;
 #if CUDART_VERSION >= 13000
-    CHECK(cudaMemcpyBatchAsync(dsts, (const void *const *)srcs, sizes, count, &attributes, &first, 1,
-                               stream));
+    CHECK(cudaMemcpyBatchAsync(dsts, (const void *const *)srcs, sizes, count, &attributes, &first,
+                               1, stream));
 #else
     size_t failed = 0;
     CHECK(cudaMemcpyBatchAsync(dsts, srcs, sizes, count, &attributes, &first, 1, &failed, stream));

@@ -48,8 +48,8 @@ typedef struct bench_entrant {
 } bench_entrant;
 
 typedef struct bench_schedule {
-    int rounds;    /* the entrants take turns, so that drift hits them alike */
-    int burst;     /* runs in each turn; if more than one, a warm-up run comes first */
+    int rounds;     /* the entrants take turns, so that drift hits them alike */
+    int burst;      /* runs in each turn; if more than one, a warm-up run comes first */
     bool is_rested; /* sleep before each run until the engine's threads have gone to sleep too */
 } bench_schedule;
 
@@ -84,9 +84,9 @@ void bench_link_close(const bench_entrant *link);
 /* ---- report.c ---- */
 
 typedef enum bench_metric {
-    BENCH_OF_LINK,   /* our rate over L */
-    BENCH_SPEEDUP,   /* our rate over the baseline's */
-    BENCH_OVERHEAD,  /* our time over 1.1 x the baseline's plus 2 us */
+    BENCH_OF_LINK,  /* our rate over L */
+    BENCH_SPEEDUP,  /* our rate over the baseline's */
+    BENCH_OVERHEAD, /* our time over 1.1 x the baseline's plus 2 us */
 } bench_metric;
 
 typedef struct bench_row {

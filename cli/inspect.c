@@ -36,7 +36,9 @@ static void print_entry(const ferry_entry *entry, int name_width)
 
 static int print_text(const ferry_checkpoint *checkpoint)
 {
-    enum { WIDEST_NAME = 72 };
+    enum {
+        WIDEST_NAME = 72
+    };
     const summary s = summarise(checkpoint);
     const size_t count = ferry_checkpoint_count(checkpoint);
     for (size_t i = 0; i < count; i++)
@@ -65,10 +67,10 @@ static json_t *entry_json(const ferry_entry *entry)
     json_t *shape = json_array();
     for (int axis = 0; axis < entry->view.rank; axis++)
         json_array_append_new(shape, json_integer(entry->view.shape[axis]));
-    return json_pack("{ss ss so sI so? sI}", "name", entry->name, "dtype",
-                     ferry_dtype_name(entry->view.dtype), "shape", shape, "bytes",
-                     (json_int_t)entry->bytes, "file", json_string(ferry_file_path(entry->view.file)),
-                     "offset", (json_int_t)entry->view.offset);
+    return json_pack(
+        "{ss ss so sI so? sI}", "name", entry->name, "dtype", ferry_dtype_name(entry->view.dtype),
+        "shape", shape, "bytes", (json_int_t)entry->bytes, "file",
+        json_string(ferry_file_path(entry->view.file)), "offset", (json_int_t)entry->view.offset);
 }
 
 static int print_json(const ferry_checkpoint *checkpoint)
@@ -77,7 +79,8 @@ static int print_json(const ferry_checkpoint *checkpoint)
     json_t *metadata = json_object();
     int failures = 0;
     for (size_t i = 0; i < ferry_checkpoint_count(checkpoint); i++)
-        failures |= json_array_append_new(tensors, entry_json(ferry_checkpoint_entry(checkpoint, i)));
+        failures |=
+            json_array_append_new(tensors, entry_json(ferry_checkpoint_entry(checkpoint, i)));
     const char *key = NULL;
     const char *value = NULL;
     for (size_t i = 0; ferry_checkpoint_metadata(checkpoint, i, &key, &value); i++)

@@ -42,8 +42,8 @@ static int transfer(load *l)
     };
     const ferry_load_options options = {.struct_size = sizeof(options), .copy = &copy};
     ferry_error error;
-    const ferry_status status =
-        ferry_checkpoint_load(l->checkpoint, l->device, NULL, l->count, &options, l->tensors, &error);
+    const ferry_status status = ferry_checkpoint_load(l->checkpoint, l->device, NULL, l->count,
+                                                      &options, l->tensors, &error);
     l->seconds += cli_now() - progress.began;
     cli_progress_erase(&progress);
     return status == FERRY_OK ? CLI_OK : cli_fail(&error);
@@ -59,8 +59,8 @@ static int report(const load *l, const ferry_stats *stats)
     if (l->arguments->json)
         return cli_print_json(json_pack(
             "{ss sI sI sf sf sf sI sb}", "device", device, "tensors", (json_int_t)l->count, "bytes",
-            (json_int_t)bytes, "seconds", l->seconds, "bytes_per_second", (double)bytes / l->seconds,
-            "startup_seconds", l->startup_seconds, "direct_read_bytes",
+            (json_int_t)bytes, "seconds", l->seconds, "bytes_per_second",
+            (double)bytes / l->seconds, "startup_seconds", l->startup_seconds, "direct_read_bytes",
             (json_int_t)stats->direct_read_bytes, "verified", l->arguments->verify));
 
     printf("loaded %zu tensor%s, %s, onto %s in %.1f ms: %.2f GB/s", l->count,

@@ -9,11 +9,10 @@
 
 #include "bench/bench.h"
 
-static const char usage[] =
-    "usage: tensorferry info\n"
-    "       tensorferry inspect PATH\n"
-    "       tensorferry load PATH [--device D] [--verify] [--read MODE]\n"
-    "       tensorferry bench [NAME...] [--device D] [--dir FOLDER]\n";
+static const char usage[] = "usage: tensorferry info\n"
+                            "       tensorferry inspect PATH\n"
+                            "       tensorferry load PATH [--device D] [--verify] [--read MODE]\n"
+                            "       tensorferry bench [NAME...] [--device D] [--dir FOLDER]\n";
 
 static const char help[] =
     "\n"

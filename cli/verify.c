@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { STEP = 16 << 20 };
+enum {
+    STEP = 16 << 20
+};
 
 typedef struct verifier {
     char *loaded;
@@ -31,7 +33,8 @@ static bool read_stored(verifier *v, const ferry_entry *entry, uint64_t at, size
         v->file = entry->view.file;
         v->stream = fopen(ferry_file_path(v->file), "rb");
     }
-    return v->stream != NULL && fseeko(v->stream, (off_t)(entry->view.offset + at), SEEK_SET) == 0 &&
+    return v->stream != NULL &&
+           fseeko(v->stream, (off_t)(entry->view.offset + at), SEEK_SET) == 0 &&
            fread(v->stored, bytes, 1, v->stream) == 1;
 }
 

@@ -3,14 +3,14 @@ add_library(ferry_objects OBJECT
   base/alloc.c base/error.c base/file.c base/isa.c base/machine.c base/pages.c base/roster.c
   base/sized.c base/sort.c base/team.c
   tensor/dtype.c tensor/view.c tensor/walk.c
-  kernels/stream_copy.c
+  kernels/copy.c
   backend/device.c backend/cpu/backend.c
   memory/block.c memory/pin.c memory/pool.c memory/sheet.c memory/staging.c
   memory/tensor.c
   transfer/batch.c transfer/copy.c transfer/counters.c transfer/cut.c transfer/engine.c
   transfer/gpu_stage.c transfer/host_stage.c transfer/job.c transfer/lanes.c transfer/locator.c
   transfer/overlap.c transfer/plan.c transfer/scheduler.c transfer/shortcut.c transfer/streams.c
-  transfer/ticket.c
+  transfer/ticket.c transfer/tuner.c
   checkpoint/checkpoint.c checkpoint/folder.c checkpoint/foreign.c checkpoint/header.c
   checkpoint/index.c checkpoint/load.c checkpoint/source.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
@@ -19,7 +19,7 @@ target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads $
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ferry_objects PRIVATE kernels/stream_copy_avx2.c kernels/stream_copy_avx512.c)
+  target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c)
 endif()
 
 if(FERRY_WITH_CUDA)

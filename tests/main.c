@@ -2,8 +2,10 @@
 #include "support/harness.h"
 
 #define SUITES(X)                                                                                  \
-    X(base) X(view) X(plan) X(header) X(folder) X(copy) X(strided) X(refusal) X(order) X(pinned)   \
-    X(batch) X(load) X(threads) X(faults) X(fork)
+    X(base)                                                                                        \
+    X(view)                                                                                        \
+    X(plan) X(header) X(folder) X(copy) X(strided) X(refusal) X(order) X(pinned) X(batch) X(load)  \
+        X(threads) X(faults) X(fork)
 
 #define DECLARE(name) int run_##name(void);
 #define ROW(name) {#name, run_##name},
@@ -18,10 +20,11 @@ static const struct {
 #ifdef TESTS_WITH_CUDA
     ROW(cuda)
 #endif
-    SUITES(ROW)
-};
+        SUITES(ROW)};
 
-enum { SKIPPED = 77 };
+enum {
+    SKIPPED = 77
+};
 
 static bool is_chosen(const char *name, int argc, char **argv)
 {

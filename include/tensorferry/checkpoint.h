@@ -37,9 +37,9 @@ typedef struct ferry_target {
  * Opens a safetensors file, a shard index or a model folder, and checks every header in full.
  * Errors: FERRY_E_NOT_FOUND, FERRY_E_IO or FERRY_E_FORMAT, naming the file and the fault.
  */
-FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_open(
-    const char *path, const ferry_checkpoint_options *options, ferry_checkpoint **checkpoint,
-    ferry_error *err);
+FERRY_API FERRY_NODISCARD ferry_status
+ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
+                      ferry_checkpoint **checkpoint, ferry_error *err);
 
 /** Opens a safetensors file held in host memory, which must stay unchanged until it is closed. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,

@@ -22,12 +22,12 @@ typedef struct ferry_config {
 /** Byte counts are since the process began, and cover what arrived. */
 typedef struct ferry_stats {
     size_t struct_size;
-    uint64_t threads;            /**< The setting in force. */
-    uint64_t staging_bytes;      /**< Staging memory held now. */
-    uint64_t staged_bytes;       /**< Moved to or from a GPU through staging memory. */
-    uint64_t unstaged_bytes;     /**< Moved by a GPU straight from source to destination. */
-    uint64_t host_bytes;         /**< Moved among host memory and files. */
-    uint64_t direct_read_bytes;  /**< Of all those, read from files around the page cache. */
+    uint64_t threads;           /**< The setting in force. */
+    uint64_t staging_bytes;     /**< Staging memory held now. */
+    uint64_t staged_bytes;      /**< Moved to or from a GPU through staging memory. */
+    uint64_t unstaged_bytes;    /**< Moved by a GPU straight from source to destination. */
+    uint64_t host_bytes;        /**< Moved among host memory and files. */
+    uint64_t direct_read_bytes; /**< Of all those, read from files around the page cache. */
 } ferry_stats;
 
 /**

@@ -19,8 +19,9 @@ ferry_status ferry_grow(void *array, size_t *capacity, size_t needed, size_t siz
 
 /* Makes room for `needed` items in `array`, which is left as it was on failure. */
 #define FERRY_RESERVE(array, capacity, needed, err)                                                \
-    ((needed) <= (capacity) ? FERRY_OK                                                             \
-                            : ferry_grow(&(array), &(capacity), (needed), sizeof(*(array)), (err)))
+    ((needed) <= (capacity)                                                                        \
+         ? FERRY_OK                                                                                \
+         : ferry_grow(&(array), &(capacity), (needed), sizeof(*(array)), (err)))
 
 /* For tests: `refuse` is asked before each allocation, mapping and thread start. */
 void ferry_alloc_set_hook(bool (*refuse)(void));

@@ -5,7 +5,9 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MESSAGE_BYTES = sizeof(((ferry_error *)NULL)->message) };
+enum {
+    MESSAGE_BYTES = sizeof(((ferry_error *)NULL)->message)
+};
 
 static bool is_continuation(char byte)
 {

@@ -8,7 +8,8 @@
 
 #define FERRY_PRINTF(at) __attribute__((cold, noinline, format(printf, (at), (at) + 1)))
 
-FERRY_PRINTF(3) void ferry_error_set(ferry_error *err, ferry_status status, const char *format, ...);
+FERRY_PRINTF(3)
+void ferry_error_set(ferry_error *err, ferry_status status, const char *format, ...);
 
 /* Fills `err`, and is `status`. A macro, so that the compiler and analysers see the value. */
 #define ferry_fail(err, status, ...) (ferry_error_set((err), (status), __VA_ARGS__), (status))

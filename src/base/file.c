@@ -151,7 +151,9 @@ static bool is_byte_cached(const ferry_file *file, uint64_t offset)
 
 bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t bytes)
 {
-    enum { SAMPLES = 4 };
+    enum {
+        SAMPLES = 4
+    };
     int misses = 0;
     for (uint64_t i = 0; i < SAMPLES && misses < SAMPLES / 2; i++)
         misses += !is_byte_cached(file, offset + bytes / SAMPLES * i + bytes / SAMPLES / 2);
@@ -182,7 +184,8 @@ ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memo
                              ferry_error *err)
 {
     for (size_t done = 0; done < bytes;) {
-        const ssize_t got = pread(file->fd, (char *)memory + done, bytes - done, (off_t)(offset + done));
+        const ssize_t got =
+            pread(file->fd, (char *)memory + done, bytes - done, (off_t)(offset + done));
         if (got > 0)
             done += (size_t)got;
         else if (got == 0)
@@ -200,9 +203,9 @@ ferry_status ferry_file_read_direct(ferry_file *file, uint64_t offset, void *mem
                                     ferry_error *err)
 {
     const size_t lead = offset % FERRY_DIRECT_ALIGNMENT;
-    const ssize_t got = pread(file->direct_fd, (char *)memory - lead,
-                              ferry_align_up(lead + bytes, FERRY_DIRECT_ALIGNMENT),
-                              (off_t)(offset - lead));
+    const ssize_t got =
+        pread(file->direct_fd, (char *)memory - lead,
+              ferry_align_up(lead + bytes, FERRY_DIRECT_ALIGNMENT), (off_t)(offset - lead));
     /* Whatever went wrong, an ordinary read either gets the rest or names the cause. */
     const size_t done = got > (ssize_t)lead ? ferry_min((size_t)got - lead, bytes) : 0;
     return ferry_file_read(file, offset + done, (char *)memory + done, bytes - done, err);

@@ -10,7 +10,9 @@
 #include "base/error.h"
 
 /* Of the offset, size and memory of a direct read. */
-enum { FERRY_DIRECT_ALIGNMENT = 4096 };
+enum {
+    FERRY_DIRECT_ALIGNMENT = 4096
+};
 
 struct ferry_file {
     atomic_size_t references;

@@ -2,6 +2,8 @@
 #ifndef FERRY_BASE_ISA_H
 #define FERRY_BASE_ISA_H
 
+#include <stdbool.h>
+
 typedef enum ferry_isa {
     FERRY_ISA_PORTABLE,
     FERRY_ISA_AVX2,
@@ -11,6 +13,9 @@ typedef enum ferry_isa {
 
 /* The best that both the CPU and the operating system support. */
 ferry_isa ferry_isa_best(void);
+
+/* Whether a core can hand a cache line on to the shared cache: Xeons since Sapphire Rapids. */
+bool ferry_can_demote(void);
 
 const char *ferry_isa_name(ferry_isa isa);
 

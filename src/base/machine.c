@@ -11,7 +11,9 @@
 
 #include "base/numbers.h"
 
-enum { TEXT_BYTES = 4096 };
+enum {
+    TEXT_BYTES = 4096
+};
 
 #define NO_LIMIT UINT64_MAX
 

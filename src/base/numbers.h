@@ -8,7 +8,9 @@
 #define FERRY_MIB (1024 * FERRY_KIB)
 #define FERRY_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-enum { FERRY_CACHE_LINE = 64 };
+enum {
+    FERRY_CACHE_LINE = 64
+};
 
 static inline uint64_t ferry_min(uint64_t a, uint64_t b)
 {
@@ -46,6 +48,12 @@ static inline unsigned ferry_log2(uint64_t value)
 static inline void *ferry_pointer(uint64_t address)
 {
     return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
+}
+
+/* For a loop that walks forward through cold memory: the hardware stops at each page's end. */
+static inline void ferry_prefetch_ahead(const void *at)
+{
+    __builtin_prefetch(ferry_pointer((uintptr_t)at + 2048));
 }
 
 #endif

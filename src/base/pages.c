@@ -70,7 +70,9 @@ static void populate_step(void *context, size_t index)
 
 void ferry_pages_populate(void *memory, size_t bytes)
 {
-    enum { MOST_STEPS = 1024 };
+    enum {
+        MOST_STEPS = 1024
+    };
     range r = {memory, bytes, ferry_align_up(bytes / MOST_STEPS + 1, FERRY_HUGE_PAGE)};
     ferry_team_for_each((bytes + r.step - 1) / r.step, populate_step, &r);
 }

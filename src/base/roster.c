@@ -23,16 +23,9 @@ static cpu_set_t near_cpus;
 /* Also runs in a forked child, which inherits none of the threads and must forget their work. */
 static void clear_teams(void)
 {
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     memset(ferry_teams, 0, sizeof(ferry_teams));
-    for (ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++) {
-        pthread_mutex_init(&t->lock, NULL);
-        pthread_cond_init(&t->worker_wake, &monotonic);
-        pthread_cond_init(&t->guest_wake, &monotonic);
-    }
-    pthread_condattr_destroy(&monotonic);
+    for (ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++)
+        pthread_mutex_init(&t->posting_lock, NULL);
     pthread_mutex_init(&roster_lock, NULL);
 }
 
@@ -96,13 +89,11 @@ static ferry_status start(ferry_team *t, ferry_error *err)
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    pthread_mutex_lock(&t->lock);
     unsigned started = 0;
     while (started < wanted && !ferry_alloc_refused() &&
            pthread_create(&t->threads[started], NULL, work, t) == 0)
         started++;
     t->workers = started;
-    pthread_mutex_unlock(&t->lock);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
     if (started == 0)
@@ -113,16 +104,12 @@ static ferry_status start(ferry_team *t, ferry_error *err)
 
 static void stop(ferry_team *t)
 {
-    pthread_mutex_lock(&t->lock);
     atomic_store(&t->stopping, true);
-    pthread_cond_broadcast(&t->worker_wake);
-    pthread_mutex_unlock(&t->lock);
+    ferry_bell_ring(&t->worker_bell, FERRY_EVERYONE);
     for (unsigned i = 0; i < t->workers; i++)
         pthread_join(t->threads[i], NULL);
-    pthread_mutex_lock(&t->lock);
     t->workers = 0;
     atomic_store(&t->stopping, false);
-    pthread_mutex_unlock(&t->lock);
 }
 
 static void lock_roster(void)
@@ -134,7 +121,8 @@ static void lock_roster(void)
 ferry_status ferry_team_start(ferry_team_id id, ferry_error *err)
 {
     lock_roster();
-    const ferry_status status = ferry_teams[id].workers > 0 ? FERRY_OK : start(&ferry_teams[id], err);
+    const ferry_status status =
+        ferry_teams[id].workers > 0 ? FERRY_OK : start(&ferry_teams[id], err);
     pthread_mutex_unlock(&roster_lock);
     return status;
 }
@@ -155,6 +143,11 @@ ferry_status ferry_copier_count(unsigned *count, ferry_error *err)
     const ferry_status status = count_copiers(count, err);
     pthread_mutex_unlock(&roster_lock);
     return status;
+}
+
+unsigned ferry_running_copiers(void)
+{
+    return copiers->workers + 1;
 }
 
 void ferry_teams_prefer_node(int node)

@@ -39,7 +39,8 @@ static void run_next_piece(ferry_team *t)
     uint64_t turn = atomic_load(&t->claimed);
     while (turn < atomic_load(&t->posted)) {
         /* The entry may be stale, but only if the turn was taken, and then the swap fails. */
-        ferry_task *task = atomic_load_explicit(&t->ring[turn % FERRY_RING_SIZE], memory_order_relaxed);
+        ferry_task *task =
+            atomic_load_explicit(&t->ring[turn % FERRY_RING_SIZE], memory_order_relaxed);
         if (atomic_compare_exchange_weak(&t->claimed, &turn, turn + 1)) {
             run_piece(task, turn - task->first_turn);
             return;
@@ -52,38 +53,22 @@ static bool is_reached(const ferry_team *t, const goal *g)
     return g->flags != NULL ? (atomic_load(g->flags) & g->mask) != 0 : atomic_load(&t->stopping);
 }
 
-/* Sleeps until woken. While there is a watch, one sleeper only naps, for longer as idleness lasts. */
+/* Sleeps until woken. While there is a watch, one sleeper only naps, for longer as idleness lasts.
+ */
 static void doze(ferry_team *t, const goal *g, uint64_t idle_ns, unsigned rousings)
 {
-    const bool is_guest = g->flags != NULL;
-    pthread_cond_t *wake = is_guest ? &t->guest_wake : &t->worker_wake;
-    pthread_mutex_lock(&t->lock);
-    if (is_guest)
-        t->sleeping_guests++; /* before the flags are read, so that a notifier sees one of them */
-    else
-        t->sleeping_workers++;
-
+    ferry_bell *bell = g->flags != NULL ? &t->guest_bell : &t->worker_bell;
+    const unsigned rings = ferry_bell_listen(bell);
     if (!is_reached(t, g) && !has_work(t) && atomic_load(&t->rousings) == rousings) {
-        const bool is_sentry = !t->has_sentry && atomic_load(&t->watch) != NULL;
-        uint64_t until = g->deadline_ns;
-        if (is_sentry) {
-            t->has_sentry = true;
-            until = ferry_min(until, ferry_now_ns() + ferry_min(idle_ns / 16, LONGEST_NAP_NS));
-        }
-        const struct timespec when = {(time_t)(until / FERRY_SECOND), (long)(until % FERRY_SECOND)};
-        if (until == UINT64_MAX)
-            pthread_cond_wait(wake, &t->lock);
-        else
-            pthread_cond_timedwait(wake, &t->lock, &when);
+        const bool is_sentry =
+            atomic_load(&t->watch) != NULL && !atomic_exchange(&t->has_sentry, true);
+        const uint64_t nap_end = ferry_now_ns() + ferry_min(idle_ns / 16, LONGEST_NAP_NS);
+        ferry_bell_sleep(bell, rings,
+                         is_sentry ? ferry_min(nap_end, g->deadline_ns) : g->deadline_ns);
         if (is_sentry)
-            t->has_sentry = false;
+            atomic_store(&t->has_sentry, false);
     }
-
-    if (is_guest)
-        t->sleeping_guests--;
-    else
-        t->sleeping_workers--;
-    pthread_mutex_unlock(&t->lock);
+    ferry_bell_leave(bell);
 }
 
 static void relax(unsigned spins)
@@ -154,17 +139,14 @@ void ferry_team_work(ferry_team *t)
     serve(t, &(goal){.deadline_ns = UINT64_MAX});
 }
 
-/* With the lock held. */
 static void wake_until_awake(ferry_team *t, uint64_t wanted)
 {
-    const unsigned awake = t->workers - t->sleeping_workers;
-    if (wanted >= t->workers) {
-        pthread_cond_broadcast(&t->worker_wake);
-        pthread_cond_broadcast(&t->guest_wake);
-        return;
-    }
-    for (uint64_t i = awake; i < wanted; i++)
-        pthread_cond_signal(&t->worker_wake);
+    const unsigned workers = t->workers;
+    const unsigned awake = workers - (unsigned)ferry_min(t->worker_bell.listeners, workers);
+    if (wanted > awake)
+        ferry_bell_ring(&t->worker_bell, (unsigned)wanted - awake);
+    if (wanted > workers)
+        ferry_bell_ring(&t->guest_bell, FERRY_EVERYONE);
 }
 
 void ferry_team_post(ferry_team_id id, ferry_task *task)
@@ -173,7 +155,7 @@ void ferry_team_post(ferry_team_id id, ferry_task *task)
     const size_t pieces = task->pieces;
     atomic_init(&task->unfinished, pieces);
 
-    pthread_mutex_lock(&t->lock);
+    pthread_mutex_lock(&t->posting_lock);
     const uint64_t first = atomic_load(&t->posted);
     const uint64_t backlog = first - atomic_load(&t->claimed);
     const size_t queued = ferry_min(pieces, FERRY_RING_SIZE - backlog);
@@ -181,12 +163,12 @@ void ferry_team_post(ferry_team_id id, ferry_task *task)
     for (size_t i = 0; i < queued; i++)
         atomic_store_explicit(&t->ring[(first + i) % FERRY_RING_SIZE], task, memory_order_relaxed);
     atomic_store(&t->posted, first + queued);
+    pthread_mutex_unlock(&t->posting_lock);
+
     if (t == copiers)
         wake_until_awake(t, (backlog + queued) / PIECES_WORTH_A_WAKE);
     else /* its awake threads are blocked, so they do not count */
-        wake_until_awake(t, t->workers - t->sleeping_workers + queued);
-    pthread_mutex_unlock(&t->lock);
-
+        ferry_bell_ring(&t->worker_bell, (unsigned)queued);
     for (size_t piece = queued; piece < pieces; piece++)
         run_piece(task, piece);
 }
@@ -198,10 +180,8 @@ void ferry_team_watch(bool (*watch)(void))
 
 void ferry_team_rouse(void)
 {
-    pthread_mutex_lock(&copiers->lock);
     atomic_fetch_add(&copiers->rousings, 1);
     wake_until_awake(copiers, 1);
-    pthread_mutex_unlock(&copiers->lock);
 }
 
 bool ferry_team_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns)
@@ -216,11 +196,7 @@ bool ferry_team_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_
 
 void ferry_team_notify(void)
 {
-    if (atomic_load(&copiers->sleeping_guests) == 0)
-        return;
-    pthread_mutex_lock(&copiers->lock);
-    pthread_cond_broadcast(&copiers->guest_wake);
-    pthread_mutex_unlock(&copiers->lock);
+    ferry_bell_ring(&copiers->guest_bell, FERRY_EVERYONE);
 }
 
 typedef struct loop {

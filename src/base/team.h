@@ -12,10 +12,12 @@
 
 #include "base/error.h"
 
-enum { FERRY_MAX_THREADS = 256 };
+enum {
+    FERRY_MAX_THREADS = 256
+};
 
 typedef enum ferry_team_id {
-    FERRY_COPIERS, /* CPU-bound: sized to the CPUs, and spins briefly before it sleeps */
+    FERRY_COPIERS,   /* CPU-bound: sized to the CPUs, and spins briefly before it sleeps */
     FERRY_DISK_TEAM, /* blocks on storage: sized to keep a disk busy, and never spins */
     FERRY_TEAM_COUNT,
 } ferry_team_id;
@@ -38,6 +40,9 @@ void ferry_teams_reset(unsigned copiers);
 
 /* The number of copiers, counting one guest. */
 ferry_status ferry_copier_count(unsigned *count, ferry_error *err);
+
+/* The same for the team that is running, without a lock. */
+unsigned ferry_running_copiers(void);
 
 /* Keeps the threads on the nodes named so far, if we may use enough of their CPUs. */
 void ferry_teams_prefer_node(int node);

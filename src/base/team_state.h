@@ -5,10 +5,13 @@
 #include <pthread.h>
 #include <stdalign.h>
 
+#include "base/bell.h"
 #include "base/numbers.h"
 #include "base/team.h"
 
-enum { FERRY_RING_SIZE = 4096 };
+enum {
+    FERRY_RING_SIZE = 4096
+};
 
 typedef struct ferry_team {
     /* One entry a piece. Turns only count up, so a piece is claimed with one compare-and-swap. */
@@ -20,13 +23,11 @@ typedef struct ferry_team {
     alignas(FERRY_CACHE_LINE) atomic_bool being_watched;
     alignas(FERRY_CACHE_LINE) _Atomic(ferry_task *) ring[FERRY_RING_SIZE];
 
-    pthread_mutex_t lock; /* for posting, and all below */
-    pthread_cond_t worker_wake;
-    pthread_cond_t guest_wake;
-    atomic_uint sleeping_guests;
-    unsigned sleeping_workers;
+    pthread_mutex_t posting_lock;
+    ferry_bell worker_bell;
+    ferry_bell guest_bell;
+    atomic_bool has_sentry; /* a sleeper will wake by itself to call the watch function */
     atomic_uint workers;
-    bool has_sentry; /* a sleeper will wake by itself to call the watch function */
     pthread_t threads[FERRY_MAX_THREADS];
 } ferry_team;
 

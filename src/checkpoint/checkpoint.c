@@ -27,7 +27,8 @@ static ferry_status add_entry(ferry_checkpoint *checkpoint, const ferry_entry *e
         return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" is in both %s and %s", entry->name,
                           twin->view.file->path, entry->view.file->path);
     // NOLINTNEXTLINE(bugprone-sizeof-expression): it is an array of pointers
-    FERRY_TRY(FERRY_RESERVE(checkpoint->entries, checkpoint->entry_capacity, checkpoint->entry_count + 1, err));
+    FERRY_TRY(FERRY_RESERVE(checkpoint->entries, checkpoint->entry_capacity,
+                            checkpoint->entry_count + 1, err));
     if (json_object_set_new(checkpoint->places, entry->name,
                             json_integer((json_int_t)checkpoint->entry_count)) != 0)
         return refuse_for_memory(checkpoint, err);
@@ -128,8 +129,8 @@ static ferry_status list_metadata(ferry_checkpoint *checkpoint, ferry_error *err
     return FERRY_OK;
 }
 
-static ferry_status end(ferry_status status, ferry_checkpoint *opened, ferry_checkpoint **checkpoint,
-                        ferry_error *err)
+static ferry_status end(ferry_status status, ferry_checkpoint *opened,
+                        ferry_checkpoint **checkpoint, ferry_error *err)
 {
     if (status == FERRY_OK)
         status = list_metadata(opened, err);

@@ -71,8 +71,8 @@ static bool parse_shard_name(const char *name, shard_name *parsed)
     if (total == end || total - name < 4 || strncmp(total - 4, "-of-", 4) != 0)
         return false;
     const char *number = digits_before(name, total - 4);
-    *parsed = (shard_name){(size_t)(number - name), strtoul(number, NULL, 10),
-                           strtoul(total, NULL, 10)};
+    *parsed =
+        (shard_name){(size_t)(number - name), strtoul(number, NULL, 10), strtoul(total, NULL, 10)};
     return number != total - 4;
 }
 

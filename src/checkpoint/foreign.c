@@ -49,6 +49,7 @@ ferry_status ferry_refuse_foreign(const ferry_source *source, const char *expect
     FERRY_TRY(ferry_source_read(source, 0, head, ferry_min(source->bytes, sizeof(head) - 1), err));
     const char *kind = source->bytes == 0 ? "empty" : recognise(head);
     if (kind != NULL)
-        return ferry_fail(err, FERRY_E_FORMAT, "%s is not %s: it is %s", source->name, expected, kind);
+        return ferry_fail(err, FERRY_E_FORMAT, "%s is not %s: it is %s", source->name, expected,
+                          kind);
     return FERRY_OK;
 }

@@ -11,7 +11,9 @@
 
 #define METADATA_KEY "__metadata__"
 
-enum { LENGTH_BYTES = sizeof(uint64_t) };
+enum {
+    LENGTH_BYTES = sizeof(uint64_t)
+};
 
 /* Where the next shape and the next name go in the header's storage. */
 typedef struct cursor {
@@ -149,7 +151,8 @@ static int compare_places(const void *left, const void *right)
     return strcmp(a->name, b->name);
 }
 
-static ferry_status check_coverage(const ferry_header *header, uint64_t data_bytes, ferry_error *err)
+static ferry_status check_coverage(const ferry_header *header, uint64_t data_bytes,
+                                   ferry_error *err)
 {
     uint64_t end = 0;
     for (size_t i = 0; i < header->count; i++) {

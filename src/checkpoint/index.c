@@ -13,7 +13,8 @@ static ferry_status parse(const ferry_source *source, json_t **root, ferry_error
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     char start[sizeof(byte_order_mark)] = "";
     FERRY_TRY(ferry_refuse_foreign(source, "a shard index", err));
-    FERRY_TRY(ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start) - 1), err));
+    FERRY_TRY(
+        ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start) - 1), err));
     const size_t skipped = strcmp(start, byte_order_mark) == 0 ? strlen(start) : 0;
     return ferry_source_parse(source, skipped, source->bytes - skipped, "the index", root, err);
 }
@@ -50,9 +51,10 @@ static ferry_status list_shards(const char *path, json_t *weight_map, const char
             return ferry_fail(err, FERRY_E_FORMAT, "%s: the shard of tensor \"%s\" is not a string",
                               path, tensor);
         if (!stays_in_folder(name))
-            return ferry_fail(err, FERRY_E_FORMAT,
-                              "%s: the shard \"%s\" of tensor \"%s\" is not a file inside the folder",
-                              path, name, tensor);
+            return ferry_fail(
+                err, FERRY_E_FORMAT,
+                "%s: the shard \"%s\" of tensor \"%s\" is not a file inside the folder", path, name,
+                tensor);
         names[count++] = name;
     }
     qsort(names, count, sizeof(*names), compare_names);

@@ -13,7 +13,8 @@ static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
         return ferry_fail(err, FERRY_E_INVALID, "a name to load from %s is NULL", checkpoint->name);
     *entry = ferry_checkpoint_find(checkpoint, name);
     if (*entry == NULL)
-        return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name, name);
+        return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name,
+                          name);
     return FERRY_OK;
 }
 

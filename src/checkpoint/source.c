@@ -50,8 +50,9 @@ static size_t feed(void *buffer, size_t capacity, void *context)
     r->offset += bytes;
     count_values(r, buffer, bytes);
     if (r->values > FERRY_MAX_JSON_VALUES) {
-        r->status = ferry_fail(r->err, FERRY_E_FORMAT, "%s: %s has over %d values, which is the limit",
-                               r->source->name, r->what, FERRY_MAX_JSON_VALUES);
+        r->status =
+            ferry_fail(r->err, FERRY_E_FORMAT, "%s: %s has over %d values, which is the limit",
+                       r->source->name, r->what, FERRY_MAX_JSON_VALUES);
         return SIZE_MAX;
     }
     return bytes;
@@ -76,13 +77,15 @@ ferry_status ferry_source_parse(const ferry_source *source, uint64_t offset, uin
         return ferry_fail(err, FERRY_E_FORMAT, "%s: %s is %" PRIu64 " bytes long; the limit is %d",
                           source->name, what, bytes, FERRY_MAX_JSON_BYTES);
 
-    reader r = {.source = source, .what = what, .offset = offset, .end = offset + bytes, .err = err};
+    reader r = {
+        .source = source, .what = what, .offset = offset, .end = offset + bytes, .err = err};
     json_error_t fault;
     json_t *root = json_load_callback(feed, &r, JSON_REJECT_DUPLICATES, &fault);
     if (r.status == FERRY_OK && root == NULL)
         r.status = explain(&r, &fault, offset);
     if (r.status == FERRY_OK && !json_is_object(root))
-        r.status = ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object", source->name, what);
+        r.status =
+            ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object", source->name, what);
     if (r.status == FERRY_OK)
         *object = root;
     else

@@ -14,7 +14,8 @@ ferry_status ferry_block_create(ferry_device *device, ferry_device *pin_for, uin
         return FERRY_E_NOMEM;
 
     b->device = device->info.is_gpu || pin_for == NULL ? device : NULL;
-    b->allocated_bytes = bytes + ferry_max(alignment, FERRY_DEVICE_ALIGNMENT) - FERRY_DEVICE_ALIGNMENT;
+    b->allocated_bytes =
+        bytes + ferry_max(alignment, FERRY_DEVICE_ALIGNMENT) - FERRY_DEVICE_ALIGNMENT;
     const ferry_status status =
         b->device != NULL ? device->backend->alloc(device, b->allocated_bytes, &b->allocation, err)
                           : ferry_pinned_alloc(pin_for, b->allocated_bytes, &b->allocation, err);

@@ -52,7 +52,8 @@ ferry_status ferry_pinned_unregister(ferry_device *device, void *memory, ferry_e
     if (memory == NULL || !device->info.is_gpu || ferry_device_is_lost(device))
         return FERRY_OK;
     if (ferry_pool_owns(memory))
-        return ferry_fail(err, FERRY_E_INVALID, "cannot unpin %p: it belongs to the pinned pool", memory);
+        return ferry_fail(err, FERRY_E_INVALID, "cannot unpin %p: it belongs to the pinned pool",
+                          memory);
     FERRY_TRY(ferry_device_open(device, err));
     const ferry_status status = device->backend->unpin(device, memory, err);
     if (status != FERRY_OK)

@@ -5,7 +5,9 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 
-enum { LARGEST_SHEET = 32 << 10 };
+enum {
+    LARGEST_SHEET = 32 << 10
+};
 
 /* The carver's share of the count. It exceeds any number of holders, so they are added up late. */
 #define CARVER_SHARE (SIZE_MAX / 2)

@@ -2,11 +2,14 @@
 
 #include <sys/mman.h>
 
+#include "base/file.h"
 #include "base/pages.h"
 #include "memory/pin.h"
 
 /* Enough to have one filling, one crossing the link, one waiting, and one kept for others. */
-enum { FEWEST_SLOTS = 4 };
+enum {
+    FEWEST_SLOTS = 4
+};
 
 #define TABLE_BYTES (FERRY_SLOT_MOVES * sizeof(ferry_move))
 
@@ -48,8 +51,20 @@ ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_
 ferry_slot ferry_staging_slot(const ferry_staging *staging, size_t index)
 {
     char *tables = staging->memory + staging->slot_count * staging->slot_bytes;
-    return (ferry_slot){staging->memory + index * staging->slot_bytes,
-                        (ferry_move *)(void *)(tables + index * TABLE_BYTES)};
+    return (ferry_slot){
+        .memory = staging->memory + index * staging->slot_bytes,
+        .bytes = staging->slot_bytes,
+        .moves = (ferry_move *)(void *)(tables + index * TABLE_BYTES),
+    };
+}
+
+void ferry_slot_advance(ferry_slot *slot, size_t bytes)
+{
+    bytes = ferry_align_up(bytes, FERRY_DIRECT_ALIGNMENT);
+    if (bytes > slot->bytes - slot->used)
+        slot->used = 0;
+    slot->data = slot->memory + slot->used;
+    slot->used += bytes;
 }
 
 void ferry_staging_free(ferry_staging *staging)

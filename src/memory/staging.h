@@ -12,7 +12,10 @@ enum {
 };
 
 typedef struct ferry_slot {
-    char *data; /* page-aligned */
+    char *memory; /* NULL for no slot */
+    size_t bytes;
+    size_t used;
+    char *data; /* the part that the current chunk has: page-aligned */
     ferry_move *moves;
 } ferry_slot;
 
@@ -35,6 +38,12 @@ ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int
 ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err);
 
 ferry_slot ferry_staging_slot(const ferry_staging *staging, size_t index);
+
+/*
+ * Points `data` at room for a chunk. Small chunks take turns through the whole slot, because a GPU
+ * is slow to overwrite lines that are still in the cache of the core that read them last.
+ */
+void ferry_slot_advance(ferry_slot *slot, size_t bytes);
 
 void ferry_staging_free(ferry_staging *staging);
 

@@ -7,8 +7,8 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
                                       ferry_tensor **tensor, ferry_error *err)
 {
     const size_t name_bytes = name != NULL ? strlen(name) + 1 : 0;
-    ferry_tensor *t =
-        ferry_sheets_carve(sheets, sizeof(*t) + (size_t)like->rank * sizeof(int64_t) + name_bytes, err);
+    ferry_tensor *t = ferry_sheets_carve(
+        sheets, sizeof(*t) + (size_t)like->rank * sizeof(int64_t) + name_bytes, err);
     if (t == NULL)
         return FERRY_E_NOMEM;
 

@@ -13,7 +13,8 @@ static const char *describe(const ferry_view *view, description *out)
     const char *end = out->text + sizeof(out->text);
     at += snprintf(at, (size_t)(end - at), "%s [", ferry_dtype_name(view->dtype));
     for (int axis = 0; axis < view->rank; axis++)
-        at += snprintf(at, (size_t)(end - at), "%s%" PRId64, axis > 0 ? ", " : "", view->shape[axis]);
+        at +=
+            snprintf(at, (size_t)(end - at), "%s%" PRId64, axis > 0 ? ", " : "", view->shape[axis]);
     snprintf(at, (size_t)(end - at), "]");
     return out->text;
 }
@@ -38,7 +39,8 @@ ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_err
     if (view->rank > 0 && view->shape == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "the rank is %d but the shape is NULL", view->rank);
 
-    const char *fault = bits < 8 && view->strides != NULL ? "is packed, and cannot have strides" : NULL;
+    const char *fault =
+        bits < 8 && view->strides != NULL ? "is packed, and cannot have strides" : NULL;
     bool is_empty = false;
     for (int axis = 0; axis < view->rank && fault == NULL; axis++) {
         const int64_t size = view->shape[axis];

@@ -72,6 +72,14 @@ ferry_status ferry_batch_create(const ferry_batch_options *options, ferry_batch 
     return FERRY_OK;
 }
 
+/* On a sheet, each member is followed by its tensor: three cache lines in all. */
+static void prefetch_members_after(const member *m)
+{
+    ferry_prefetch_ahead(m);
+    ferry_prefetch_ahead(m->tensor);
+    ferry_prefetch_ahead(m->tensor + 1);
+}
+
 /* Finds the tensor a slab and an offset in it. There must be room for one slab more. */
 static void place(ferry_batch *batch, member *m, ferry_device *device, uint64_t bytes)
 {
@@ -104,6 +112,7 @@ static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_vi
         return FERRY_E_NOMEM;
     FERRY_TRY(ferry_placeholder_create(&q->sheets, device, src, name, &m->tensor, err));
 
+    prefetch_members_after(m);
     m->next = NULL;
     m->slab = NO_SLAB;
     m->slab_offset = 0;
@@ -122,8 +131,9 @@ static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_vi
     return FERRY_OK;
 }
 
-__attribute__((flatten)) ferry_status ferry_batch_add(ferry_batch *batch, ferry_device *device, const ferry_view *src,
-                             const char *name, ferry_tensor **tensor, ferry_error *err)
+__attribute__((flatten)) ferry_status ferry_batch_add(ferry_batch *batch, ferry_device *device,
+                                                      const ferry_view *src, const char *name,
+                                                      ferry_tensor **tensor, ferry_error *err)
 {
     FERRY_REQUIRE(batch, err);
     FERRY_REQUIRE(device, err);
@@ -151,6 +161,7 @@ static ferry_status allocate_blocks(ferry_batch *batch, ferry_error *err)
 static ferry_status bind_and_plan(ferry_batch *batch, ferry_planner *planner, ferry_error *err)
 {
     for (const member *m = batch->queued.first; m != NULL; m = m->next) {
+        prefetch_members_after(m);
         ferry_tensor *tensor = m->tensor;
         ferry_block *block = NULL;
         if (m->slab != NO_SLAB) {
@@ -158,8 +169,9 @@ static ferry_status bind_and_plan(ferry_batch *batch, ferry_planner *planner, fe
             batch->slabs[m->slab].bound_tensors += tensor->references > 0;
         }
         ferry_placeholder_bind(tensor, block, m->slab_offset);
-        const ferry_view src = {m->data,    m->file,           m->offset,         tensor->view.shape,
-                                m->strides, tensor->view.rank, tensor->view.dtype};
+        const ferry_view src = {
+            m->data,    m->file,           m->offset,         tensor->view.shape,
+            m->strides, tensor->view.rank, tensor->view.dtype};
         FERRY_TRY(ferry_planner_add(planner, &tensor->view, &src, tensor->name, err));
     }
     return FERRY_OK;

@@ -20,15 +20,19 @@ typedef struct request {
 ferry_status ferry_copy_begin(ferry_planner *planner, size_t pair_count, ferry_error *err)
 {
     if (pair_count > INT32_MAX)
-        return ferry_fail(err, FERRY_E_INVALID, "%zu tensors are too many for one transfer", pair_count);
+        return ferry_fail(err, FERRY_E_INVALID, "%zu tensors are too many for one transfer",
+                          pair_count);
     ferry_planner_begin(planner, pair_count, &this_machine);
     return FERRY_OK;
 }
 
 static ferry_status add_pairs(ferry_planner *planner, const ferry_pair *pairs, ferry_error *err)
 {
-    for (size_t i = 0; i < planner->pair_count; i++)
+    for (size_t i = 0; i < planner->pair_count; i++) {
+        ferry_prefetch_ahead(&pairs[i].dst);
+        ferry_prefetch_ahead(&pairs[i].src);
         FERRY_TRY(ferry_planner_add(planner, &pairs[i].dst, &pairs[i].src, pairs[i].name, err));
+    }
     return FERRY_OK;
 }
 
@@ -76,7 +80,8 @@ static ferry_status start(request *r, ferry_ticket **ticket, ferry_error *err)
     return status;
 }
 
-static ferry_status follow(ferry_ticket *ticket, const ferry_copy_options *options, ferry_error *err)
+static ferry_status follow(ferry_ticket *ticket, const ferry_copy_options *options,
+                           ferry_error *err)
 {
     if (options->progress == NULL)
         return ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err);

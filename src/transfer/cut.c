@@ -5,8 +5,9 @@
 #include "base/sort.h"
 
 enum {
-    /* The link moves this much in the time that it takes to start one DMA. */
-    DMA_OVERHEAD_BYTES = 128 << 10,
+    /* The link moves this much in the time that one more chunk costs. */
+    CHUNK_OVERHEAD_BYTES = 256 << 10,
+    SMALLEST_CHUNK_BYTES = 128 << 10,
     PACKING_ALIGNMENT = 128,
     /* Reading through a gap this small is cheaper than a chunk more. */
     LARGEST_GAP_READ = 64 << 10,
@@ -16,12 +17,12 @@ enum {
 
 /*
  * The link idles while the first chunk is packed, and a little between any two. Those losses add up
- * to the least when a chunk is the geometric mean of the total and one DMA's overhead.
+ * to the least when a chunk is the geometric mean of the total and one chunk's overhead.
  */
 static uint64_t staged_chunk_bytes(uint64_t total, uint64_t slot_bytes)
 {
-    const unsigned log2 = (ferry_log2(total) + ferry_log2(DMA_OVERHEAD_BYTES)) / 2;
-    return ferry_min(ferry_max(UINT64_C(1) << log2, DMA_OVERHEAD_BYTES), slot_bytes);
+    const unsigned log2 = (ferry_log2(total) + ferry_log2(CHUNK_OVERHEAD_BYTES)) / 2;
+    return ferry_min(ferry_max(UINT64_C(1) << log2, SMALLEST_CHUNK_BYTES), slot_bytes);
 }
 
 static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_leg *leg, uint64_t slot_bytes)
@@ -85,8 +86,8 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
     for (size_t i = 1; i < plan->run_count && is_grouped; i++) {
         const ferry_run *a = &plan->runs[i - 1];
         const ferry_run *b = &plan->runs[i];
-        is_grouped = a->leg == b->leg ? file_offset_of(plan, a) <= file_offset_of(plan, b)
-                                      : a->leg < b->leg;
+        is_grouped =
+            a->leg == b->leg ? file_offset_of(plan, a) <= file_offset_of(plan, b) : a->leg < b->leg;
     }
     if (is_grouped)
         return FERRY_OK;
@@ -119,16 +120,15 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
     for (size_t i = 0; i < plan->run_count; i++) {
         ferry_run *run = &plan->runs[i];
         const ferry_leg *leg = &plan->legs[run->leg];
-        if (i == 0 || run[-1].leg != run->leg) {
+        if (i > 0 && run[-1].leg != run->leg)
             open = NULL;
-            limit = chunk_bytes(plan, leg, slot_bytes);
-        }
         run->position = position_for(run, leg, open);
 
         const uint64_t run_end = run->position + run->bytes;
         for (uint64_t at = run->position; at < run_end; at = open->end) {
             if (!can_take(open, at, limit)) {
                 FERRY_TRY(FERRY_RESERVE(plan->chunks, capacity, plan->chunk_count + 1, err));
+                limit = chunk_bytes(plan, leg, slot_bytes);
                 open = &plan->chunks[plan->chunk_count++];
                 *open = (ferry_chunk){
                     .runs = run,

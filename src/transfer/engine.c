@@ -12,7 +12,9 @@
 
 #define DEFAULT_STAGING_BYTES (128 * FERRY_MIB)
 
-enum { DIRECTIONS = 2 };
+enum {
+    DIRECTIONS = 2
+};
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static unsigned generation;
@@ -22,7 +24,8 @@ static uint64_t share_bytes = DEFAULT_STAGING_BYTES / DIRECTIONS;
 static ferry_staging stagings[DIRECTIONS];
 static atomic_size_t entrants;
 
-/* A forked child starts afresh. It does not inherit the staging memory, so there is none to free. */
+/* A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
+ */
 static void clear_engine(void)
 {
     pthread_mutex_init(&lock, NULL);

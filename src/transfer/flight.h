@@ -38,7 +38,8 @@ static inline ferry_run ferry_flight_slice(const ferry_flight *flight, const fer
                                            uint64_t begin, uint64_t end)
 {
     ferry_run slice = ferry_run_slice(run, begin, end);
-    const uint64_t in_slot = (uintptr_t)flight->slot.data + (slice.position - flight->chunk->origin);
+    const uint64_t in_slot =
+        (uintptr_t)flight->slot.data + (slice.position - flight->chunk->origin);
     if (flight->stage.reads_slot)
         slice.src = in_slot;
     if (flight->stage.writes_slot)
@@ -48,6 +49,9 @@ static inline ferry_run ferry_flight_slice(const ferry_flight *flight, const fer
 
 /* Whether the chunk reads a file that had better not be read through the page cache. */
 bool ferry_chunk_is_cold(const ferry_chunk *chunk, const ferry_leg *leg);
+
+/* How to pack an upload that starts with this chunk, before anything has been measured. */
+ferry_store ferry_guess_store(const ferry_chunk *chunk);
 
 /* Hands the stage to a team. Its last thread calls `on_copier` or `on_disk_thread`. */
 void ferry_host_stage_start(ferry_flight *flight, void (*on_copier)(ferry_task *),

@@ -6,12 +6,14 @@
 #include "transfer/lanes.h"
 
 enum {
-    /* The kernel is a little slower than a DMA and needs multiprocessors, so it must earn its use. */
+    /* The kernel is a little slower than a DMA and needs multiprocessors, so it must earn its use.
+     */
     FEW_DMAS = 4,
     SMALL_DMA_BYTES = 512 << 10,
 };
 
-static_assert(FERRY_CHUNK_MAX_RUNS + FERRY_MAX_SLOT_BYTES / FERRY_MOVE_MAX_BYTES <= FERRY_SLOT_MOVES,
+static_assert(FERRY_CHUNK_MAX_RUNS + FERRY_MAX_SLOT_BYTES / FERRY_MOVE_MAX_BYTES <=
+                  FERRY_SLOT_MOVES,
               "a chunk's moves must fit its slot's table");
 
 static bool continues(const ferry_run *run)
@@ -75,8 +77,8 @@ ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
     const bool uses_kernel = suits_kernel(flight);
     const bool is_odd = (flight->chunk - flight->job->plan.chunks) % 2 != 0;
     const ferry_lane kernel_lane = is_odd ? FERRY_LANE_KERNEL_2 : FERRY_LANE_KERNEL;
-    flight->stream =
-        ferry_lane_stream(gpu, uses_kernel ? kernel_lane : ferry_dma_lane(to != NULL, from != NULL));
+    flight->stream = ferry_lane_stream(gpu, uses_kernel ? kernel_lane
+                                                        : ferry_dma_lane(to != NULL, from != NULL));
 
     ferry_status status = uses_kernel ? queue_kernel(flight, err) : queue_dmas(flight, err);
     if (status == FERRY_OK)

@@ -1,10 +1,8 @@
 /* The stages that threads run: packing, unpacking, and copies among host memory and files. */
 #include "transfer/flight.h"
 
-#include <string.h>
-
 #include "base/pages.h"
-#include "kernels/stream_copy.h"
+#include "kernels/copy.h"
 
 enum {
     /* Staged pieces are small, so that the whole team works on the oldest chunk. */
@@ -15,6 +13,7 @@ enum {
     DISK_PIECE = 2 << 20,
     /* A larger result would not stay in the cache, so it had better not pass through it. */
     LARGEST_CACHED_RESULT = 4 << 20,
+    LARGE_TEAM = 12,
 };
 
 bool ferry_chunk_is_cold(const ferry_chunk *chunk, const ferry_leg *leg)
@@ -38,13 +37,42 @@ static const ferry_run *first_run_after(const ferry_chunk *chunk, uint64_t posit
     return chunk->runs + low;
 }
 
+/*
+ * A GPU fetches lines that are still in a core's own cache at under half the link's rate. Only with
+ * full slots is so much in flight that they have left it by then without being told to.
+ */
+static bool ages_in_flight(const ferry_chunk *chunk)
+{
+    return chunk->end - chunk->origin == FERRY_MAX_SLOT_BYTES;
+}
+
+ferry_store ferry_guess_store(const ferry_chunk *chunk)
+{
+    /* Streaming asks least of a core, but a large team fills the memory bus with it. */
+    return ferry_can_demote() && ages_in_flight(chunk) && ferry_running_copiers() >= LARGE_TEAM
+               ? FERRY_STORE_CACHED
+               : FERRY_STORE_STREAMED;
+}
+
+static ferry_store store_for(const ferry_flight *flight)
+{
+    if (flight->stage.writes_slot)
+        return flight->job->store;
+    return flight->job->plan.bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED
+                                                           : FERRY_STORE_CACHED;
+}
+
 static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint64_t end,
                                 ferry_error *err)
 {
     ferry_file *file = flight->leg->src.file;
     char *memory = flight->slot.data + (begin - flight->chunk->origin);
-    return flight->reads_direct ? ferry_file_read_direct(file, begin, memory, end - begin, err)
-                                : ferry_file_read(file, begin, memory, end - begin, err);
+    if (flight->reads_direct)
+        return ferry_file_read_direct(file, begin, memory, end - begin, err);
+    FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
+    if (flight->leg->dst.gpu != NULL && !ages_in_flight(flight->chunk) && ferry_can_demote())
+        ferry_demote(memory, end - begin);
+    return FERRY_OK;
 }
 
 static ferry_status copy_runs(const ferry_flight *flight, uint64_t begin, uint64_t end,
@@ -52,9 +80,8 @@ static ferry_status copy_runs(const ferry_flight *flight, uint64_t begin, uint64
 {
     const ferry_file *from = flight->stage.reads_slot ? NULL : flight->leg->src.file;
     const ferry_file *to = flight->stage.writes_slot ? NULL : flight->leg->dst.file;
-    const bool streams =
-        flight->stage.writes_slot ? 1 : flight->job->plan.bytes > LARGEST_CACHED_RESULT;
-    const ferry_isa isa = streams ? ferry_isa_best() : FERRY_ISA_PORTABLE;
+    const ferry_isa isa = ferry_isa_best();
+    const ferry_store store = store_for(flight);
 
     const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
     for (const ferry_run *run = first_run_after(flight->chunk, begin);
@@ -65,9 +92,10 @@ static ferry_status copy_runs(const ferry_flight *flight, uint64_t begin, uint64
         else if (to != NULL)
             FERRY_TRY(ferry_file_write(to, slice.dst, ferry_pointer(slice.src), slice.bytes, err));
         else
-            ferry_stream_copy(isa, ferry_pointer(slice.dst), ferry_pointer(slice.src), slice.bytes);
+            ferry_host_copy(isa, store, ferry_pointer(slice.dst), ferry_pointer(slice.src),
+                            slice.bytes);
     }
-    ferry_stream_fence();
+    ferry_copy_fence();
     return FERRY_OK;
 }
 

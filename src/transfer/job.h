@@ -2,6 +2,7 @@
 #ifndef FERRY_TRANSFER_JOB_H
 #define FERRY_TRANSFER_JOB_H
 
+#include "kernels/copy.h"
 #include "transfer/plan.h"
 
 /* A point on one of the caller's streams that the job waits for. */
@@ -26,8 +27,9 @@ struct ferry_ticket {
     ferry_job *next;
     bool is_listed; /* it waits for its gates, or has chunks to launch */
     bool next_is_cold;
+    ferry_store store; /* for packing; set before the first launch */
     size_t launched;
-    size_t in_flight;
+    uint64_t bytes_in_flight;
     size_t chunks_read;
     size_t chunks_queued;
     size_t gate_count;

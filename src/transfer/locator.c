@@ -21,10 +21,10 @@ ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *exte
     const uint64_t bit = UINT64_C(1) << at % 64;
     ferry_region *region = &locator->entries[at].region;
 
-    const bool is_known =
-        rough && (locator->is_filled[at / 64] & bit) != 0 && locator->entries[at].granule == granule &&
-        (region->place != FERRY_PLACE_DEVICE ||
-         holds(region->mapped_begin, region->mapped_end, extent));
+    const bool is_known = rough && (locator->is_filled[at / 64] & bit) != 0 &&
+                          locator->entries[at].granule == granule &&
+                          (region->place != FERRY_PLACE_DEVICE ||
+                           holds(region->mapped_begin, region->mapped_end, extent));
     if (!is_known) {
         FERRY_TRY(locator->topology->find_region(extent->begin, region, err));
         locator->entries[at].granule = granule;

@@ -23,12 +23,9 @@ typedef struct ferry_location {
     uint64_t end;
 } ferry_location;
 
-static inline bool ferry_location_covers(const ferry_location *location, const ferry_extent *extent)
-{
-    return location->begin <= extent->begin && extent->end <= location->end;
-}
-
-enum { FERRY_LOCATOR_ENTRIES = 256 };
+enum {
+    FERRY_LOCATOR_ENTRIES = 256
+};
 
 typedef struct ferry_locator {
     const ferry_topology *topology;

@@ -38,6 +38,11 @@ static ferry_status find_in_file(ferry_side *side, ferry_file *file, bool is_wri
     return FERRY_OK;
 }
 
+static bool is_rough(const ferry_planner *p, uint64_t bytes)
+{
+    return p->pair_count > FEW && bytes < SMALL_BYTES;
+}
+
 static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool rough, ferry_error *err)
 {
     FERRY_TRY(ferry_locator_find(&p->locator, &side->extent, rough, &side->location, err));
@@ -49,16 +54,14 @@ static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool roug
     return FERRY_OK;
 }
 
-static inline ferry_status find_side(ferry_planner *p, ferry_side *side, const ferry_view *view,
-                                     uint64_t bytes, ferry_error *err)
+static ferry_status find_side(ferry_planner *p, ferry_side *side, const ferry_view *view,
+                              uint64_t bytes, ferry_error *err)
 {
     const bool is_dst = side == &p->dst;
-    const bool rough = p->pair_count > FEW && bytes < SMALL_BYTES;
     ferry_status status = ferry_view_extent(view, bytes, &side->extent, err);
-    if (status == FERRY_OK && view->file != NULL)
-        status = find_in_file(side, view->file, is_dst, err);
-    else if (status == FERRY_OK && !(rough && ferry_location_covers(&side->location, &side->extent)))
-        status = find_in_memory(p, side, rough, err);
+    if (status == FERRY_OK)
+        status = view->file != NULL ? find_in_file(side, view->file, is_dst, err)
+                                    : find_in_memory(p, side, is_rough(p, bytes), err);
     if (status != FERRY_OK)
         ferry_error_prefix(err, "%s", is_dst ? "destination" : "source");
     return status;
@@ -110,19 +113,27 @@ static bool continues(const ferry_side *side, uint64_t last_end, uint64_t addres
            side->location.allocation == side->last_run_allocation;
 }
 
-static void link_to_last(ferry_planner *p, ferry_run *run, ferry_route route)
+/* There must be room for it. */
+static inline void add_run(ferry_planner *p, uint64_t dst, uint64_t src, uint64_t bytes,
+                           uint16_t leg, const char *name)
 {
-    run->joins = false;
-    if (run > p->plan.runs) {
-        const ferry_run *last = run - 1;
-        p->writes_ascend &= last->dst + last->bytes <= run->dst;
-        run->joins =
-            last->leg == run->leg &&
-            (route == FERRY_ROUTE_DOWNLOAD || continues(&p->dst, last->dst + last->bytes, run->dst)) &&
-            (route == FERRY_ROUTE_UPLOAD || continues(&p->src, last->src + last->bytes, run->src));
+    ferry_plan *plan = &p->plan;
+    bool joins = false;
+    if (plan->run_count > 0) {
+        const ferry_run *last = &plan->runs[plan->run_count - 1];
+        const ferry_route route = plan->legs[leg].route;
+        p->writes_ascend &= last->dst + last->bytes <= dst;
+        joins =
+            last->leg == leg &&
+            (route == FERRY_ROUTE_DOWNLOAD || continues(&p->dst, last->dst + last->bytes, dst)) &&
+            (route == FERRY_ROUTE_UPLOAD || continues(&p->src, last->src + last->bytes, src));
     }
     p->dst.last_run_allocation = p->dst.location.allocation;
     p->src.last_run_allocation = p->src.location.allocation;
+    plan->bytes += bytes;
+    ferry_run *run = &plan->runs[plan->run_count++];
+    ferry_prefetch_ahead(run);
+    *run = (ferry_run){dst, src, bytes, {name}, (uint32_t)p->pairs_added, leg, joins};
 }
 
 static ferry_status add_runs(ferry_planner *p, ferry_walk *walk, const char *name, ferry_error *err)
@@ -136,29 +147,44 @@ static ferry_status add_runs(ferry_planner *p, ferry_walk *walk, const char *nam
                           walk->run_count, walk->run_bytes, MAX_STRIDED_RUNS);
     FERRY_TRY(FERRY_RESERVE(plan->runs, p->run_capacity, p->pair_count + p->strided_runs, err));
 
-    const ferry_route route = choose_route(p, walk);
     uint16_t leg = 0;
-    FERRY_TRY(find_leg(p, route, &leg, err));
-    for (uint64_t i = 0; i < walk->run_count; i++) {
-        if (i > 0)
-            ferry_walk_next(walk);
-        ferry_run *run = &plan->runs[plan->run_count];
-        run->dst = p->dst.extent.first + (uint64_t)walk->dst_offset;
-        run->src = p->src.extent.first + (uint64_t)walk->src_offset;
-        if (run->dst == run->src && ferry_space_is_same(&p->dst.space, &p->src.space))
-            continue;
-        run->bytes = walk->run_bytes;
-        run->name = name;
-        run->pair = (uint32_t)p->pairs_added;
-        run->leg = leg;
-        link_to_last(p, run, route);
-        plan->run_count++;
-        plan->bytes += run->bytes;
+    FERRY_TRY(find_leg(p, choose_route(p, walk), &leg, err));
+    for (uint64_t i = 0; i < walk->run_count; i++, ferry_walk_next(walk)) {
+        const uint64_t dst = p->dst.extent.first + (uint64_t)walk->dst_offset;
+        const uint64_t src = p->src.extent.first + (uint64_t)walk->src_offset;
+        if (dst != src || !ferry_space_is_same(&p->dst.space, &p->src.space))
+            add_run(p, dst, src, walk->run_bytes, leg, name);
     }
     /* A pair has at most 2^60 bytes, so the sum cannot wrap before this sees it. */
     if (plan->bytes > INT64_MAX)
         return ferry_fail(err, FERRY_E_INVALID, "the transfer's total size overflows");
     return FERRY_OK;
+}
+
+__attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, const ferry_view *dst,
+                                                           const ferry_view *src, uint64_t bytes,
+                                                           const char *name, ferry_error *err)
+{
+    FERRY_TRY(find_side(p, &p->src, src, bytes, err));
+    FERRY_TRY(find_side(p, &p->dst, dst, bytes, err));
+    const size_t runs_before = p->plan.run_count;
+    ferry_walk walk;
+    ferry_walk_begin(&walk, dst, src, bytes);
+    FERRY_TRY(add_runs(p, &walk, name, err));
+    p->last_was_rough = is_rough(p, bytes) && p->plan.run_count > runs_before;
+    return FERRY_OK;
+}
+
+/* The address of a dense view that lies where the side's last one did, or else 0. */
+static uint64_t address_beside(const ferry_side *side, const ferry_view *view, uint64_t bytes)
+{
+    const uint64_t address = (uintptr_t)view->data + view->offset;
+    const bool is_plain = view->strides == NULL && view->file == NULL && view->data != NULL &&
+                          address >= view->offset;
+    return is_plain && address >= side->location.begin && address < side->location.end &&
+                   bytes <= side->location.end - address
+               ? address
+               : 0;
 }
 
 static ferry_status add_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
@@ -168,11 +194,14 @@ static ferry_status add_pair(ferry_planner *p, const ferry_view *dst, const ferr
     FERRY_TRY(ferry_views_match(dst, src, &bytes, err));
     if (bytes == 0)
         return FERRY_OK;
-    FERRY_TRY(find_side(p, &p->src, src, bytes, err));
-    FERRY_TRY(find_side(p, &p->dst, dst, bytes, err));
-    ferry_walk walk;
-    ferry_walk_begin(&walk, dst, src, bytes);
-    return add_runs(p, &walk, name, err);
+
+    /* Most of a long list is small dense tensors next to each other, which all take one leg. */
+    const uint64_t to = address_beside(&p->dst, dst, bytes);
+    const uint64_t from = address_beside(&p->src, src, bytes);
+    if (!p->last_was_rough || bytes >= SMALL_BYTES || to == 0 || from == 0 || to == from)
+        return add_anywhere(p, dst, src, bytes, name, err);
+    add_run(p, to, from, bytes, p->plan.runs[p->plan.run_count - 1].leg, name);
+    return FERRY_OK;
 }
 
 typedef struct label {
@@ -189,8 +218,10 @@ __attribute__((cold)) static label label_of(const char *name, size_t index)
     return made;
 }
 
-__attribute__((flatten)) ferry_status ferry_planner_add(ferry_planner *planner, const ferry_view *dst, const ferry_view *src,
-                               const char *name, ferry_error *err)
+__attribute__((flatten)) ferry_status ferry_planner_add(ferry_planner *planner,
+                                                        const ferry_view *dst,
+                                                        const ferry_view *src, const char *name,
+                                                        ferry_error *err)
 {
     const ferry_status status = add_pair(planner, dst, src, name, err);
     if (status != FERRY_OK && (planner->pair_count > 1 || name != NULL))
@@ -214,8 +245,8 @@ ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err)
     if (found.writer->pair == found.other->pair)
         return ferry_fail(err, FERRY_E_INVALID, "%s: the destination overlaps %s", writer.text,
                           found.other_reads ? "the source" : "itself");
-    return ferry_fail(err, FERRY_E_INVALID, "%s: the destination overlaps the %s of %s", writer.text,
-                      found.other_reads ? "source" : "destination",
+    return ferry_fail(err, FERRY_E_INVALID, "%s: the destination overlaps the %s of %s",
+                      writer.text, found.other_reads ? "source" : "destination",
                       label_of(found.other->name, found.other->pair).text);
 }
 

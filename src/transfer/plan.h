@@ -67,12 +67,14 @@ typedef struct ferry_plan {
     ferry_chunk *chunks;
     size_t chunk_count;
     uint64_t bytes;
-    uint64_t gpus;         /* a bit for each that it touches */
+    uint64_t gpus; /* a bit for each that it touches */
     /* Some host range may start in pinned memory and run out of it, which the driver refuses. */
     bool may_straddle;
 } ferry_plan;
 
-enum { FERRY_CHUNK_MAX_RUNS = 2048 };
+enum {
+    FERRY_CHUNK_MAX_RUNS = 2048
+};
 
 /* One end of the pair added last. Neighbours in a list tend to live in the same place. */
 typedef struct ferry_side {
@@ -90,6 +92,7 @@ typedef struct ferry_planner {
     size_t run_capacity;
     uint64_t strided_runs;
     bool writes_ascend;
+    bool last_was_rough; /* and made a run, whose leg the next pair may share */
     ferry_side dst;
     ferry_side src;
     ferry_locator locator; /* last, and large: it is not cleared with the rest */

@@ -6,9 +6,12 @@
 #include "base/clock.h"
 #include "transfer/counters.h"
 #include "transfer/flight.h"
+#include "transfer/tuner.h"
 
 enum {
     UNSTAGED_FLIGHTS = 9,
+    /* For one job. More would only crowd the shared cache, and hold up the next job longer. */
+    MOST_STAGED_BYTES = 32 << 20,
     /* However many jobs wait at gates, polling them takes at most a fifth of the time. */
     GATE_REST_FACTOR = 4,
 };
@@ -19,7 +22,7 @@ typedef struct job_queue {
 } job_queue;
 
 typedef struct ferry_fleet {
-    ferry_flight *idle; /* last in, first out: the slot used last is the likeliest in the cache */
+    ferry_flight *idle; /* last in, first out, so that a job keeps to the slots that are cached */
     job_queue waiting;  /* jobs whose next chunk needs this fleet */
     ferry_flight flights[FERRY_MAX_SLOTS];
 } ferry_fleet;
@@ -35,6 +38,9 @@ static struct {
     uint64_t next_gate_poll_ns;
     ferry_flight *on_gpu; /* oldest first */
     ferry_fleet fleets[FERRY_FLEET_COUNT];
+    ferry_tuner tuner;
+    const ferry_job *timed; /* an upload that has had the engine to itself so far */
+    uint64_t timed_from_ns;
 } state;
 
 static void push_job(job_queue *queue, ferry_job *job)
@@ -77,10 +83,14 @@ ferry_fleet_id ferry_fleet_for(const ferry_leg *leg, bool is_cold)
 
 static void finish_if_over(ferry_job *job)
 {
-    if (job->is_listed || job->in_flight > 0)
+    if (job->is_listed || job->bytes_in_flight > 0)
         return;
     if (!job->has_failed)
         job->bytes_done = job->plan.bytes;
+    if (!job->has_failed && job == state.timed)
+        ferry_tuner_record(&state.tuner, job->plan.bytes, job->store,
+                           ferry_now_ns() - state.timed_from_ns);
+    state.timed = NULL;
     state.job_count--; /* first, so that whoever sees it done may reconfigure */
     ferry_job_reach(job, FERRY_DONE);
     ferry_ticket_release(job);
@@ -119,7 +129,8 @@ static bool admit_jobs(void)
     if (state.submitted == NULL)
         return false;
     ferry_job *oldest = NULL;
-    for (ferry_job *job = atomic_exchange(&state.submitted, NULL), *older; job != NULL; job = older) {
+    for (ferry_job *job = atomic_exchange(&state.submitted, NULL), *older; job != NULL;
+         job = older) {
         older = job->next;
         job->next = oldest;
         oldest = job;
@@ -176,7 +187,7 @@ static void land(ferry_flight *flight)
         ferry_count_bytes(flight->leg->route, flight->reads_direct, flight->chunk->bytes);
     }
     park(flight);
-    job->in_flight--;
+    job->bytes_in_flight -= flight->chunk->bytes;
     finish_if_over(job);
 }
 
@@ -232,8 +243,20 @@ static void end_stage(ferry_flight *flight)
         land(flight);
 }
 
+static void begin_job(ferry_job *job)
+{
+    const ferry_plan *plan = &job->plan;
+    job->store = ferry_tuner_choose(&state.tuner, plan->bytes, ferry_guess_store(plan->chunks));
+    const bool is_plain_upload = plan->leg_count == 1 && plan->legs->route == FERRY_ROUTE_UPLOAD &&
+                                 plan->legs->src.file == NULL;
+    state.timed = is_plain_upload && state.job_count == 1 ? job : NULL;
+    state.timed_from_ns = ferry_now_ns();
+}
+
 static void launch(ferry_fleet *fleet, ferry_job *job)
 {
+    if (job->launched == 0)
+        begin_job(job);
     ferry_flight *flight = fleet->idle;
     fleet->idle = flight->next;
     flight->job = job;
@@ -241,17 +264,31 @@ static void launch(ferry_fleet *fleet, ferry_job *job)
     flight->leg = leg_of(job, flight->chunk);
     flight->is_cold = job->next_is_cold;
     flight->reads_direct = false;
-    job->in_flight++;
+    job->bytes_in_flight += flight->chunk->bytes;
 
     const ferry_leg *leg = flight->leg;
-    const bool is_staged = flight->slot.data != NULL && leg->route != FERRY_ROUTE_SHUFFLE;
+    const bool is_staged = flight->slot.memory != NULL && leg->route != FERRY_ROUTE_SHUFFLE;
+    if (leg->route == FERRY_ROUTE_DOWNLOAD)
+        ferry_slot_advance(&flight->slot, flight->chunk->end - flight->chunk->origin);
+    else
+        flight->slot.data = flight->slot.memory;
     start_stage(flight, (ferry_stage){
                             .is_on_gpu = leg->src.gpu != NULL || leg->route == FERRY_ROUTE_DMA,
                             .writes_slot = is_staged,
                         });
 }
 
-/* One chunk for each job in turn. The last flight is kept for a job that has none in the air. */
+/* The last flight is kept for a job that has none in the air. */
+static bool has_its_share(const ferry_fleet *fleet, const ferry_job *job)
+{
+    const bool is_staged = fleet->idle->slot.memory != NULL;
+    const uint64_t next_bytes = job->plan.chunks[job->launched].bytes;
+    return job->bytes_in_flight > 0 &&
+           (fleet->idle->next == NULL ||
+            (is_staged && job->bytes_in_flight + next_bytes > MOST_STAGED_BYTES));
+}
+
+/* One chunk for each job in turn. */
 static bool launch_from(ferry_fleet *fleet)
 {
     bool advanced = false;
@@ -259,7 +296,7 @@ static bool launch_from(ferry_fleet *fleet)
     while (fleet->waiting.first != NULL && fleet->idle != NULL) {
         ferry_job *job = pop_job(&fleet->waiting);
         const bool may_launch = has_more(job);
-        if (may_launch && fleet->idle->next == NULL && job->in_flight > 0) {
+        if (may_launch && has_its_share(fleet, job)) {
             push_job(&passed_over, job);
             continue;
         }
@@ -426,5 +463,6 @@ void ferry_scheduler_unequip(void)
     pthread_mutex_lock(&state.lock);
     state.fleets[FERRY_FLEET_UP].idle = NULL;
     state.fleets[FERRY_FLEET_DOWN].idle = NULL;
+    memset(&state.tuner, 0, sizeof(state.tuner));
     pthread_mutex_unlock(&state.lock);
 }

@@ -30,7 +30,7 @@ void ferry_scheduler_init(void);
 /* Gives a staged fleet one flight for each slot. It must have none. */
 void ferry_scheduler_equip(ferry_fleet_id id, const ferry_staging *staging);
 
-/* Takes the staged fleets' flights away. No job may be unfinished. */
+/* Takes the staged fleets' flights away, and forgets their timings. No job may be unfinished. */
 void ferry_scheduler_unequip(void);
 
 /*

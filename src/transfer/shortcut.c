@@ -55,7 +55,8 @@ bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams
         return false;
     if (all_legs_take(plan, FERRY_ROUTE_DMA))
         return true;
-    /* On a busy stream the driver may read a pageable source too early, or hold up other threads. */
+    /* On a busy stream the driver may read a pageable source too early, or hold up other threads.
+     */
     return may_block && plan->run_count == 1 && !plan->may_straddle &&
            (all_legs_take(plan, FERRY_ROUTE_UPLOAD) || all_legs_take(plan, FERRY_ROUTE_DOWNLOAD)) &&
            suits_driver(plan->bytes) && are_idle(streams);
@@ -71,7 +72,8 @@ static ferry_stream stream_for(const ferry_plan *plan, const ferry_streams *stre
 {
     if (streams->count > 0)
         return streams->items[0].stream;
-    return ferry_lane_stream(gpu_of(plan), ferry_dma_lane(plan->legs->dst.gpu, plan->legs->src.gpu));
+    return ferry_lane_stream(gpu_of(plan),
+                             ferry_dma_lane(plan->legs->dst.gpu, plan->legs->src.gpu));
 }
 
 static ferry_status queue_runs(const ferry_plan *plan, ferry_stream stream, ferry_error *err)

@@ -51,7 +51,8 @@ ferry_status ferry_ticket_order_stream(ferry_ticket *ticket, ferry_stream stream
     if (!is_done(ticket))
         FERRY_TRY(ferry_scheduler_order(ticket, &streams, err));
     /* A part that has failed already is no longer there for the stream to wait on. */
-    return ticket->has_failed ? ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err) : FERRY_OK;
+    return ticket->has_failed ? ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err)
+                              : FERRY_OK;
 }
 
 void ferry_ticket_cancel(ferry_ticket *ticket)

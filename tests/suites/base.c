@@ -5,7 +5,7 @@
 #include "base/machine.h"
 #include "base/sort.h"
 #include "base/team.h"
-#include "kernels/stream_copy.h"
+#include "kernels/copy.h"
 #include "support/files.h"
 
 TEST(sorting_is_right_and_stable)
@@ -17,7 +17,8 @@ TEST(sorting_is_right_and_stable)
         ferry_keyed *items = calloc(count + 1, sizeof(*items));
         uint64_t checksum = 0;
         for (size_t i = 0; i < count; i++) {
-            items[i] = (ferry_keyed){random_below(UINT64_MAX) & masks[trial / FERRY_COUNT_OF(counts)], i};
+            items[i] =
+                (ferry_keyed){random_below(UINT64_MAX) & masks[trial / FERRY_COUNT_OF(counts)], i};
             checksum += items[i].key * (i + 1);
         }
         OK(ferry_sort(items, count, &error));
@@ -33,7 +34,9 @@ TEST(sorting_is_right_and_stable)
 
 TEST(every_instruction_set_copies_at_every_alignment)
 {
-    enum { BYTES = 8192 };
+    enum {
+        BYTES = 8192
+    };
     unsigned char *src = random_bytes(BYTES);
     for (int isa = 0; isa <= (int)ferry_isa_best(); isa++) {
         for (int trial = 0; trial < 2000; trial++) {
@@ -43,8 +46,9 @@ TEST(every_instruction_set_copies_at_every_alignment)
             const size_t from = random_below(128);
             const size_t bytes = random_below(BYTES - 128);
             memcpy(expected + to, src + from, bytes);
-            ferry_stream_copy((ferry_isa)isa, dst + to, src + from, bytes);
-            ferry_stream_fence();
+            ferry_host_copy((ferry_isa)isa, (ferry_store)(trial % FERRY_STORE_COUNT), dst + to,
+                            src + from, bytes);
+            ferry_copy_fence();
             assert_true(memcmp(dst, expected, BYTES) == 0);
         }
     }
@@ -54,7 +58,8 @@ TEST(every_instruction_set_copies_at_every_alignment)
 TEST(messages_are_safe_to_print)
 {
     ferry_error_set(&error, FERRY_E_IO, "a%sb", "\033[2J\n\xc2\x9b\xc3\xa9");
-    assert_string_equal(error.message, "a\\x1b[2J\\x0a\\x9b\xc3\xa9" "b");
+    assert_string_equal(error.message, "a\\x1b[2J\\x0a\\x9b\xc3\xa9"
+                                       "b");
 }
 
 TEST(a_long_message_keeps_its_subject_and_its_cause)
@@ -125,7 +130,9 @@ static void count_visit(void *visits, size_t piece)
 
 TEST(the_team_runs_each_piece_once_even_past_its_ring)
 {
-    enum { PIECES = 10000 };
+    enum {
+        PIECES = 10000
+    };
     use_small_staging();
     unsigned char *visits = calloc(PIECES, 1);
     for (int round = 1; round <= 3; round++) {
@@ -142,7 +149,8 @@ TEST(options_may_be_zero_older_or_newer)
     FAILS(ferry_configure(&(ferry_config){.threads = 3}, &error), FERRY_E_INVALID,
           "set it to sizeof(ferry_config)");
 
-    const ferry_config older = {.struct_size = 2 * sizeof(size_t), .threads = 3, .staging_bytes = 1};
+    const ferry_config older = {
+        .struct_size = 2 * sizeof(size_t), .threads = 3, .staging_bytes = 1};
     OK(ferry_configure(&older, &error));
     assert_int_equal(engine_stats().threads, 3);
 
@@ -174,8 +182,9 @@ TEST(settings_are_checked)
     unsetenv("TENSORFERRY_THREADS");
 }
 
-SUITE(base, CASE(sorting_is_right_and_stable), CASE(every_instruction_set_copies_at_every_alignment),
-      CASE(messages_are_safe_to_print), CASE(a_long_message_keeps_its_subject_and_its_cause),
+SUITE(base, CASE(sorting_is_right_and_stable),
+      CASE(every_instruction_set_copies_at_every_alignment), CASE(messages_are_safe_to_print),
+      CASE(a_long_message_keeps_its_subject_and_its_cause),
       CASE(cgroup_limits_of_any_ancestor_count), CASE(a_gpu_is_traced_to_its_node_and_cpus),
       CASE(the_team_runs_each_piece_once_even_past_its_ring),
       CASE(options_may_be_zero_older_or_newer), CASE(settings_are_checked))

@@ -52,7 +52,8 @@ TEST(placeholders_have_a_form_but_no_memory_until_the_apply)
     shape[0] = strides[0] = name[0] = 0;
 
     const ferry_view *view = ferry_tensor_view(tensor);
-    assert_true(view->dtype == FERRY_F32 && view->rank == 2 && view->shape[0] == 3 && view->shape[1] == 2);
+    assert_true(view->dtype == FERRY_F32 && view->rank == 2 && view->shape[0] == 3 &&
+                view->shape[1] == 2);
     assert_string_equal(ferry_tensor_name(tensor), "transposed");
     assert_ptr_equal(ferry_tensor_device(tensor), device);
     assert_true(view->data == NULL && !ferry_tensor_is_bound(tensor));
@@ -65,7 +66,9 @@ TEST(placeholders_have_a_form_but_no_memory_until_the_apply)
 
 TEST(each_device_gets_one_aligned_block_that_goes_with_its_last_tensor)
 {
-    enum { COUNT = 3000 };
+    enum {
+        COUNT = 3000
+    };
     const size_t alignments[] = {0, 1, 4096};
     buffer src = buffer_create(FERRY_PLACE_PAGEABLE, COUNT + 2000);
     for (size_t a = 0; a < FERRY_COUNT_OF(alignments); a++) {
@@ -73,7 +76,8 @@ TEST(each_device_gets_one_aligned_block_that_goes_with_its_last_tensor)
         ferry_batch *batch = create((ferry_batch_options){.alignment = alignments[a]});
         static ferry_tensor *tensors[COUNT];
         for (size_t i = 0; i < COUNT; i++)
-            tensors[i] = add(batch, i % 3 == 1 ? cpu : device, &src, i, 1 + (int64_t)random_below(2000));
+            tensors[i] =
+                add(batch, i % 3 == 1 ? cpu : device, &src, i, 1 + (int64_t)random_below(2000));
         OK(ferry_batch_apply(batch, NULL, &error));
         ferry_batch_destroy(batch);
 
@@ -82,7 +86,8 @@ TEST(each_device_gets_one_aligned_block_that_goes_with_its_last_tensor)
             uintptr_t *expected = &next[ferry_tensor_device(tensors[i]) == cpu];
             const uintptr_t address = (uintptr_t)data_of(tensors[i]);
             assert_true(address % alignment == 0 && (*expected == 0 || *expected == address));
-            *expected = ferry_align_up(address + (uint64_t)ferry_tensor_view(tensors[i])->shape[0], alignment);
+            *expected = ferry_align_up(address + (uint64_t)ferry_tensor_view(tensors[i])->shape[0],
+                                       alignment);
             expect_blocks(1);
             expect_and_release(tensors[i], src.model + i);
         }
@@ -125,7 +130,8 @@ TEST(downloads_go_to_pageable_or_pinned_blocks)
         ferry_batch_destroy(batch);
         ferry_place place = FERRY_PLACE_FILE;
         OK(ferry_locate(data_of(tensors[1]), &place, NULL, &error));
-        assert_int_equal(place, is_pinned && rig->is_gpu ? FERRY_PLACE_PINNED : FERRY_PLACE_PAGEABLE);
+        assert_int_equal(place,
+                         is_pinned && rig->is_gpu ? FERRY_PLACE_PINNED : FERRY_PLACE_PAGEABLE);
         for (size_t i = 0; i < FERRY_COUNT_OF(tensors); i++)
             expect_and_release(tensors[i], src.model + 77 * i);
     }
@@ -160,7 +166,8 @@ TEST(a_failed_apply_binds_nothing_and_can_be_repeated)
     ferry_batch *batch = create((ferry_batch_options){0});
     ferry_tensor *tensors[] = {add(batch, cpu, &src, 0, 100), add(batch, device, &src, 0, 0),
                                add(batch, device, &src, 0, 104)};
-    FAILS(ferry_batch_apply(batch, NULL, &error), FERRY_E_INVALID, "tensor 2: source: it ends at byte 104");
+    FAILS(ferry_batch_apply(batch, NULL, &error), FERRY_E_INVALID,
+          "tensor 2: source: it ends at byte 104");
     for (size_t i = 0; i < FERRY_COUNT_OF(tensors); i++)
         assert_true(!ferry_tensor_is_bound(tensors[i]) && data_of(tensors[i]) == NULL);
     expect_blocks(0);
@@ -177,10 +184,33 @@ TEST(a_failed_apply_binds_nothing_and_can_be_repeated)
     buffer_destroy(&src);
 }
 
+TEST(a_long_batch_that_fails_at_its_end_binds_nothing)
+{
+    enum {
+        COUNT = 4000
+    };
+    static ferry_tensor *tensors[COUNT + 1];
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 5000);
+    ferry_batch *batch = create((ferry_batch_options){0});
+    for (size_t i = 0; i < COUNT; i++)
+        tensors[i] = add(batch, device, &src, 0, 5000);
+    OK(ferry_batch_add(batch, device, &(ferry_view){0}, NULL, &tensors[COUNT], &error));
+    FAILS(ferry_batch_apply(batch, NULL, &error), FERRY_E_INVALID,
+          "tensor 4000: source: its data is NULL");
+    expect_blocks(0);
+    for (size_t i = 0; i <= COUNT; i++) {
+        assert_false(ferry_tensor_is_bound(tensors[i]));
+        ferry_tensor_release(tensors[i]);
+    }
+    ferry_batch_destroy(batch);
+    buffer_destroy(&src);
+}
+
 TEST(bad_requests_and_lack_of_memory)
 {
     ferry_batch *batch = NULL;
-    FAILS(ferry_batch_create(&(ferry_batch_options){sizeof(ferry_batch_options), 24, 0, NULL}, &batch, &error),
+    FAILS(ferry_batch_create(&(ferry_batch_options){sizeof(ferry_batch_options), 24, 0, NULL},
+                             &batch, &error),
           FERRY_E_INVALID, "power of two");
     batch = create((ferry_batch_options){0});
     ferry_tensor *tensor = NULL;
@@ -197,6 +227,7 @@ TEST(bad_requests_and_lack_of_memory)
 }
 
 SUITE(batch, CASE(placeholders_have_a_form_but_no_memory_until_the_apply),
-      CASE(each_device_gets_one_aligned_block_that_goes_with_its_last_tensor), CASE(slabs_are_freed_one_by_one),
-      CASE(downloads_go_to_pageable_or_pinned_blocks), CASE(an_apply_empties_the_batch),
-      CASE(a_failed_apply_binds_nothing_and_can_be_repeated), CASE(bad_requests_and_lack_of_memory))
+      CASE(each_device_gets_one_aligned_block_that_goes_with_its_last_tensor),
+      CASE(slabs_are_freed_one_by_one), CASE(downloads_go_to_pageable_or_pinned_blocks),
+      CASE(an_apply_empties_the_batch), CASE(a_failed_apply_binds_nothing_and_can_be_repeated),
+      CASE(a_long_batch_that_fails_at_its_end_binds_nothing), CASE(bad_requests_and_lack_of_memory))

@@ -23,7 +23,8 @@ static void copy_between_all_places(const int64_t *sizes, size_t count)
         buffer dst = buffer_create((ferry_place)(i % PLACES), (size_t)*bytes + 200);
         buffer src = buffer_create((ferry_place)(i / PLACES % PLACES), (size_t)*bytes + 200);
         for (int is_async = 0; is_async < 2; is_async++) {
-            const ferry_pair pair = buffer_pair(&dst, random_below(200), &src, random_below(200), bytes);
+            const ferry_pair pair =
+                buffer_pair(&dst, random_below(200), &src, random_below(200), bytes);
             copy_pairs(&pair, 1, is_async);
             buffer_check(&dst);
         }
@@ -92,7 +93,10 @@ TEST(lists_that_mix_all_places_and_sizes)
 /* Such allocations lie side by side on a GPU, where one DMA must still not span two. */
 TEST(scatter_into_and_gather_from_separate_allocations)
 {
-    enum { COUNT = 3000, BYTES = 4096 };
+    enum {
+        COUNT = 3000,
+        BYTES = 4096
+    };
     static const int64_t bytes = BYTES;
     static void *parts[COUNT];
     static ferry_pair pairs[COUNT];
@@ -127,7 +131,10 @@ TEST(between_gpus_with_and_without_peer_access)
     int gpus = 0;
     skip_unless(rig->is_gpu && ferry_gpu_count(&gpus, NULL) == FERRY_OK && gpus > 1);
     use_small_staging();
-    enum { PARTS = 200, PART = 25001 };
+    enum {
+        PARTS = 200,
+        PART = 25001
+    };
     static const int64_t whole = (int64_t)PARTS * PART;
     static const int64_t most_of_part = PART - 10;
     for (int index = 1; index < gpus; index++) {
@@ -209,7 +216,8 @@ TEST(a_tensor_past_two_gibibytes)
     skip_unless(!UNDER_TSAN); /* its shadow memory would be five times that */
     const size_t bytes = ((size_t)1 << 31) + 1;
     const size_t marks[] = {0, 12345, (size_t)1 << 30, bytes - 2, bytes - 1};
-    unsigned char *host = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned char *host =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     madvise(host, bytes, MADV_HUGEPAGE);
     for (size_t i = 0; i < FERRY_COUNT_OF(marks); i++)
         host[marks[i]] = (unsigned char)(i + 1);
@@ -230,7 +238,9 @@ TEST(a_tensor_past_two_gibibytes)
 }
 
 SUITE(copy, CASE(every_place_to_every_place_through_small_staging),
-      CASE(every_place_to_every_place_at_default_settings), CASE(lists_that_mix_all_places_and_sizes),
-      CASE(scatter_into_and_gather_from_separate_allocations), CASE(between_gpus_with_and_without_peer_access),
-      CASE(pointers_are_located), CASE(nothing_to_copy_is_no_error), CASE(a_file_grows_to_take_a_copy),
+      CASE(every_place_to_every_place_at_default_settings),
+      CASE(lists_that_mix_all_places_and_sizes),
+      CASE(scatter_into_and_gather_from_separate_allocations),
+      CASE(between_gpus_with_and_without_peer_access), CASE(pointers_are_located),
+      CASE(nothing_to_copy_is_no_error), CASE(a_file_grows_to_take_a_copy),
       CASE(a_tensor_past_two_gibibytes))

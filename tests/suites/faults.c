@@ -45,7 +45,10 @@ static void fail_each_call(ferry_status (*operation)(void))
     assert_true(failures > 0);
 }
 
-enum { PARTS = 12, PART = 70001 };
+enum {
+    PARTS = 12,
+    PART = 70001
+};
 
 static buffer source;
 static buffer target;
@@ -58,7 +61,8 @@ static ferry_status copy_parts(void)
     ferry_pair pairs[PARTS];
     const size_t skew = random_below(100);
     for (size_t i = 0; i < part_count; i++)
-        pairs[i] = buffer_pair(&target, (part_count - 1 - i) * PART, &source, i * PART + skew, &bytes);
+        pairs[i] =
+            buffer_pair(&target, (part_count - 1 - i) * PART, &source, i * PART + skew, &bytes);
 
     ferry_ticket *ticket = NULL;
     ferry_status status = is_async ? ferry_copy_async(pairs, part_count, NULL, &ticket, &error)
@@ -101,10 +105,12 @@ static ferry_status load_folder(void)
     const char *names[] = {"t2", "t0", "t1"};
     ferry_checkpoint *checkpoint = NULL;
     ferry_tensor *tensors[3] = {NULL};
-    const ferry_batch_options slabs = {.struct_size = sizeof(slabs), .slab_bytes = 4096, .pin_for = device};
+    const ferry_batch_options slabs = {
+        .struct_size = sizeof(slabs), .slab_bytes = 4096, .pin_for = device};
     const ferry_load_options options = {.struct_size = sizeof(options), .batch = &slabs};
     FERRY_TRY(ferry_checkpoint_open(".", NULL, &checkpoint, &error));
-    const ferry_status status = ferry_checkpoint_load(checkpoint, device, names, 3, &options, tensors, &error);
+    const ferry_status status =
+        ferry_checkpoint_load(checkpoint, device, names, 3, &options, tensors, &error);
     ferry_checkpoint_close(checkpoint);
     if (status == FERRY_OK)
         expect_bytes(ferry_tensor_view(tensors[2])->data, stored + 10, 600000);
@@ -145,7 +151,8 @@ TEST(a_file_that_cannot_grow)
     buffer src = buffer_create(FERRY_PLACE_DEVICE, (size_t)bytes);
     const ferry_view from = buffer_view(&src, 0, &bytes);
     ferry_view to = {.shape = &bytes, .rank = 1};
-    OK(ferry_file_open("full", &(ferry_file_options){sizeof(ferry_file_options), 0, true}, &to.file, &error));
+    OK(ferry_file_open("full", &(ferry_file_options){sizeof(ferry_file_options), 0, true}, &to.file,
+                       &error));
 
     struct rlimit before;
     getrlimit(RLIMIT_FSIZE, &before);
@@ -157,4 +164,5 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(opening_and_loading), CASE(allocating), CASE(a_file_that_cannot_grow))
+SUITE(faults, CASE(copies), CASE(opening_and_loading), CASE(allocating),
+      CASE(a_file_that_cannot_grow))

@@ -15,7 +15,8 @@ static void write_shard(const char *path, const char *names)
     char json[512] = "";
     char *at = json + snprintf(json, sizeof(json), "{'__metadata__':{'from':'%s'}", names);
     for (size_t i = 0; names[i] != '\0'; i++)
-        at += snprintf(at, 80, ",'%c':{'dtype':'U8','shape':[],'data_offsets':[%zu,%zu]}", names[i], i, i + 1);
+        at += snprintf(at, 80, ",'%c':{'dtype':'U8','shape':[],'data_offsets':[%zu,%zu]}", names[i],
+                       i, i + 1);
     *at = '}';
     write_safetensors(path, json, NULL, strlen(names));
 }
@@ -72,7 +73,8 @@ TEST(a_hugging_face_cache_of_links)
     write_json("blobs/3", "{" WEIGHT_MAP "}");
     assert_int_equal(symlink("../blobs/1", "snap shot \xc3\xa9/" FIRST) |
                          symlink("../blobs/2", "snap shot \xc3\xa9/" SECOND) |
-                         symlink("../blobs/3", "snap shot \xc3\xa9/" INDEX), 0);
+                         symlink("../blobs/3", "snap shot \xc3\xa9/" INDEX),
+                     0);
     expect_names("snap shot \xc3\xa9", "ab");
     expect_names("snap shot \xc3\xa9/" INDEX, "ab");
 }
@@ -156,6 +158,8 @@ TEST(an_index_may_list_the_lone_file)
     expect_names(".", "a");
 }
 
-SUITE(folder, CASE(an_index_as_people_save_it), CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
-      CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder), CASE(broken_indexes),
-      CASE(a_folder_without_an_index), CASE(two_variants_of_a_model_are_ambiguous), CASE(an_index_may_list_the_lone_file))
+SUITE(folder, CASE(an_index_as_people_save_it),
+      CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
+      CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder),
+      CASE(broken_indexes), CASE(a_folder_without_an_index),
+      CASE(two_variants_of_a_model_are_ambiguous), CASE(an_index_may_list_the_lone_file))

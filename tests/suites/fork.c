@@ -5,7 +5,9 @@
 #include "support/buffer.h"
 #include "support/files.h"
 
-enum { BYTES = 3000000 };
+enum {
+    BYTES = 3000000
+};
 
 static const int64_t shape = BYTES;
 
@@ -37,7 +39,8 @@ static ferry_tensor *copy_to(ferry_device *to, const ferry_view *src, ferry_devi
 {
     ferry_batch *batch = NULL;
     ferry_tensor *tensor = NULL;
-    OK(ferry_batch_create(&(ferry_batch_options){sizeof(ferry_batch_options), 0, 0, pin_for}, &batch, &error));
+    OK(ferry_batch_create(&(ferry_batch_options){sizeof(ferry_batch_options), 0, 0, pin_for},
+                          &batch, &error));
     OK(ferry_batch_add(batch, to, src, NULL, &tensor, &error));
     OK(ferry_batch_apply(batch, NULL, &error));
     ferry_batch_destroy(batch);
@@ -64,7 +67,8 @@ TEST(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded)
         REQUIRE(memcmp(result, data, BYTES) == 0);
         for (int i = 0; i < 2; i++) {
             memset(result, 0, BYTES);
-            REQUIRE(ferry_copy(ferry_tensor_view(loaded), ferry_tensor_view(downloads[i]), NULL, &error) == FERRY_OK);
+            REQUIRE(ferry_copy(ferry_tensor_view(loaded), ferry_tensor_view(downloads[i]), NULL,
+                               &error) == FERRY_OK);
             REQUIRE(memcmp(result, data, BYTES) == 0);
         }
         _exit(0);
@@ -93,7 +97,8 @@ TEST(gpu_handles_give_errors_and_are_dropped_without_the_driver)
     OK(ferry_copy_async(&pair, 1, NULL, &ticket, &error));
 
     if (is_child()) {
-        REQUIRE(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error) ==
+                FERRY_E_UNAVAILABLE);
         REQUIRE(ferry_ticket_order_stream(ticket, NULL, &error) == FERRY_E_UNAVAILABLE);
         REQUIRE(ferry_copy_many(&pair, 1, NULL, &error) == FERRY_E_UNAVAILABLE);
         REQUIRE(strstr(error.message, "forked") != NULL);

@@ -20,20 +20,36 @@ TEST(every_dtype_of_the_format)
         const char *name;
         size_t bits;
     } dtypes[] = {
-        {"BOOL", "bool", 8}, {"U8", "uint8", 8}, {"I8", "int8", 8}, {"U16", "uint16", 16},
-        {"I16", "int16", 16}, {"U32", "uint32", 32}, {"I32", "int32", 32}, {"U64", "uint64", 64},
-        {"I64", "int64", 64}, {"F16", "float16", 16}, {"BF16", "bfloat16", 16}, {"F32", "float32", 32},
-        {"F64", "float64", 64}, {"C64", "complex64", 64}, {"F8_E4M3", "float8_e4m3fn", 8},
-        {"F8_E5M2", "float8_e5m2", 8}, {"F8_E8M0", "float8_e8m0fnu", 8},
-        {"F8_E4M3FNUZ", "float8_e4m3fnuz", 8}, {"F8_E5M2FNUZ", "float8_e5m2fnuz", 8},
-        {"F6_E2M3", "float6_e2m3fn", 6}, {"F6_E3M2", "float6_e3m2fn", 6}, {"F4", "float4_e2m1fn", 4},
+        {"BOOL", "bool", 8},
+        {"U8", "uint8", 8},
+        {"I8", "int8", 8},
+        {"U16", "uint16", 16},
+        {"I16", "int16", 16},
+        {"U32", "uint32", 32},
+        {"I32", "int32", 32},
+        {"U64", "uint64", 64},
+        {"I64", "int64", 64},
+        {"F16", "float16", 16},
+        {"BF16", "bfloat16", 16},
+        {"F32", "float32", 32},
+        {"F64", "float64", 64},
+        {"C64", "complex64", 64},
+        {"F8_E4M3", "float8_e4m3fn", 8},
+        {"F8_E5M2", "float8_e5m2", 8},
+        {"F8_E8M0", "float8_e8m0fnu", 8},
+        {"F8_E4M3FNUZ", "float8_e4m3fnuz", 8},
+        {"F8_E5M2FNUZ", "float8_e5m2fnuz", 8},
+        {"F6_E2M3", "float6_e2m3fn", 6},
+        {"F6_E3M2", "float6_e3m2fn", 6},
+        {"F4", "float4_e2m1fn", 4},
     };
     for (size_t i = 0; i < FERRY_COUNT_OF(dtypes); i++) {
         char json[128];
         snprintf(json, sizeof(json), X("'dtype':'%s','shape':[2,4],'data_offsets':[0,%zu]"),
                  dtypes[i].stored, dtypes[i].bits);
         ferry_checkpoint *checkpoint = open_header(json, dtypes[i].bits);
-        assert_string_equal(ferry_dtype_name(ferry_checkpoint_find(checkpoint, "x")->view.dtype), dtypes[i].name);
+        assert_string_equal(ferry_dtype_name(ferry_checkpoint_find(checkpoint, "x")->view.dtype),
+                            dtypes[i].name);
         ferry_checkpoint_close(checkpoint);
     }
 }
@@ -51,7 +67,8 @@ TEST(what_real_writers_produce)
     for (size_t i = 0; i < FERRY_COUNT_OF(headers); i++) {
         ferry_checkpoint *checkpoint = open_header(headers[i], 4);
         assert_int_equal(ferry_checkpoint_count(checkpoint), 1);
-        assert_int_equal(ferry_checkpoint_find(checkpoint, "x")->view.offset, 8 + strlen(headers[i]));
+        assert_int_equal(ferry_checkpoint_find(checkpoint, "x")->view.offset,
+                         8 + strlen(headers[i]));
         assert_false(ferry_checkpoint_metadata(checkpoint, 0, NULL, NULL));
         ferry_checkpoint_close(checkpoint);
     }
@@ -68,7 +85,8 @@ TEST(entries_come_in_stored_order_with_metadata)
 {
     ferry_checkpoint *checkpoint =
         open_header("{'\xe5\xb1\x82':{'dtype':'U8','shape':[1],'data_offsets':[4,5]},"
-                    "'__metadata__':{'format':'pt'},'':" FOUR_BYTES "}", 5);
+                    "'__metadata__':{'format':'pt'},'':" FOUR_BYTES "}",
+                    5);
     assert_string_equal(ferry_checkpoint_entry(checkpoint, 0)->name, "");
     assert_string_equal(ferry_checkpoint_entry(checkpoint, 1)->name, "\xe5\xb1\x82");
     assert_null(ferry_checkpoint_find(checkpoint, "__metadata__"));
@@ -102,7 +120,8 @@ TEST(broken_headers_name_the_file_and_the_fault)
         {"{'__metadata__':{'step':3}}", 0, "\"step\" is not a string"},
         {X("'dtype':'U8','shape':[4],'data_offsets':[2,6]"), 6, "2 bytes before tensor \"x\""},
         {X("'dtype':'F128','shape':[],'data_offsets':[0,16]"), 16, "the dtype \"F128\" is unknown"},
-        {X("'dtype':'F32','shape':[4],'data_offsets':[0,4]"), 4, "make 16 bytes, but its offsets span 4"},
+        {X("'dtype':'F32','shape':[4],'data_offsets':[0,4]"), 4,
+         "make 16 bytes, but its offsets span 4"},
         {X("'dtype':'F4','shape':[1,3],'data_offsets':[0,2]"), 2, "whole number of bytes"},
         {X("'dtype':'U8','shape':[-4],'data_offsets':[0,4]"), 4, "\"shape\" must be"},
         {X("'dtype':'U8','shape':[4.0],'data_offsets':[0,4]"), 4, "\"shape\" must be"},
@@ -130,10 +149,13 @@ TEST(other_kinds_of_file_are_named_for_what_they_are)
         size_t bytes;
         const char *words;
     } cases[] = {
-        {BYTES("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"), "Git LFS pointer"},
+        {BYTES("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"),
+         "Git LFS pointer"},
         {BYTES("\n <!DOCTYPE html><html></html>"), "an HTML page"},
         {BYTES("\xef\xbb\xbf<HTML>"), "an HTML page"},
-        {BYTES("\x80\x02\x8a\x0al\xfc\x9c" "F\xf9 j\xa8P\x19."), "a Python pickle"},
+        {BYTES("\x80\x02\x8a\x0al\xfc\x9c"
+               "F\xf9 j\xa8P\x19."),
+         "a Python pickle"},
         {BYTES("PK\x03\x04\0\0\x08\x08\0\0"), "a PyTorch pickle"},
         {BYTES("GGUF\x03\0\0\0\x23\x01\0\0"), "a GGUF file"},
         {BYTES(""), "it is empty"},
@@ -173,9 +195,11 @@ TEST(a_damaged_file_is_refused_or_stays_in_bounds)
     for (int trial = 0; trial < 5000; trial++) {
         const size_t kept = trial % 4 == 0 ? 1 + random_below(bytes) : bytes;
         unsigned char *damaged = memcpy(malloc(kept), sound, kept);
-        damaged[random_below(kept)] = (unsigned char)(trial % 2 ? '0' + random_below(10) : random_below(256));
+        damaged[random_below(kept)] =
+            (unsigned char)(trial % 2 ? '0' + random_below(10) : random_below(256));
         ferry_checkpoint *checkpoint = NULL;
-        const ferry_status status = ferry_checkpoint_open_memory(damaged, kept, &checkpoint, &error);
+        const ferry_status status =
+            ferry_checkpoint_open_memory(damaged, kept, &checkpoint, &error);
         assert_true(status == FERRY_OK || status == FERRY_E_FORMAT);
         for (size_t i = 0; i < ferry_checkpoint_count(checkpoint); i++) {
             const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
@@ -190,6 +214,8 @@ TEST(a_damaged_file_is_refused_or_stays_in_bounds)
 }
 
 SUITE(header, CASE(every_dtype_of_the_format), CASE(what_real_writers_produce),
-      CASE(entries_come_in_stored_order_with_metadata), CASE(broken_headers_name_the_file_and_the_fault),
-      CASE(other_kinds_of_file_are_named_for_what_they_are), CASE(a_header_that_would_swamp_the_parser),
+      CASE(entries_come_in_stored_order_with_metadata),
+      CASE(broken_headers_name_the_file_and_the_fault),
+      CASE(other_kinds_of_file_are_named_for_what_they_are),
+      CASE(a_header_that_would_swamp_the_parser),
       CASE(a_damaged_file_is_refused_or_stays_in_bounds))

@@ -116,13 +116,16 @@ TEST(chosen_names_in_any_order)
     ferry_tensor *tensors[FERRY_COUNT_OF(names)] = {NULL};
     for (ferry_read_mode mode = FERRY_READ_AUTO; mode <= FERRY_READ_DIRECT; mode++) {
         ferry_checkpoint *checkpoint = open_path(PATH, mode);
-        OK(ferry_checkpoint_load(checkpoint, device, names, FERRY_COUNT_OF(names), NULL, tensors, &error));
+        OK(ferry_checkpoint_load(checkpoint, device, names, FERRY_COUNT_OF(names), NULL, tensors,
+                                 &error));
         for (size_t i = 0; i < FERRY_COUNT_OF(names); i++) {
-            expect_bytes(ferry_tensor_view(tensors[i])->data, data + offsets[i], sizes[names[i][1] - '0']);
+            expect_bytes(ferry_tensor_view(tensors[i])->data, data + offsets[i],
+                         sizes[names[i][1] - '0']);
             ferry_tensor_release(tensors[i]);
             tensors[i] = NULL;
         }
-        FAILS(ferry_checkpoint_load(checkpoint, device, (const char *[]){"t0", "t9"}, 2, NULL, tensors, &error),
+        FAILS(ferry_checkpoint_load(checkpoint, device, (const char *[]){"t0", "t9"}, 2, NULL,
+                                    tensors, &error),
               FERRY_E_NOT_FOUND, PATH " has no tensor \"t9\"");
         FAILS(ferry_checkpoint_load(checkpoint, device, NULL, 4, NULL, tensors, &error),
               FERRY_E_INVALID, "has 5 tensors");
@@ -172,14 +175,20 @@ TEST(a_file_cut_short_after_it_was_opened)
 TEST(shards_load_as_one)
 {
     unsigned char *data = random_bytes(700000);
-    write_safetensors("a.safetensors", "{'y':{'dtype':'F16','shape':[150000],'data_offsets':[0,300000]}}", data, 300000);
-    write_safetensors("b.safetensors", "{'x':{'dtype':'I32','shape':[100000],'data_offsets':[0,400000]}}", data + 300000, 400000);
-    write_json("model.safetensors.index.json", "{'weight_map':{'x':'b.safetensors','y':'a.safetensors'}}");
+    write_safetensors("a.safetensors",
+                      "{'y':{'dtype':'F16','shape':[150000],'data_offsets':[0,300000]}}", data,
+                      300000);
+    write_safetensors("b.safetensors",
+                      "{'x':{'dtype':'I32','shape':[100000],'data_offsets':[0,400000]}}",
+                      data + 300000, 400000);
+    write_json("model.safetensors.index.json",
+               "{'weight_map':{'x':'b.safetensors','y':'a.safetensors'}}");
     expect_contents(open_path(".", FERRY_READ_AUTO), data);
     free(data);
 }
 
 SUITE(load, CASE(odd_header_unaligned_empty_scalar_and_packed_tensors),
-      CASE(sixty_four_mebibytes_through_four_of_staging), CASE(cold_files_are_read_directly_and_cached_ones_are_not),
-      CASE(chosen_names_in_any_order), CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
+      CASE(sixty_four_mebibytes_through_four_of_staging),
+      CASE(cold_files_are_read_directly_and_cached_ones_are_not), CASE(chosen_names_in_any_order),
+      CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
       CASE(shards_load_as_one))

@@ -221,7 +221,8 @@ TEST(a_cancelled_transfer_fails_for_every_waiter)
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
     rig->stall(stream);
     ferry_ticket *ticket = start(
-        (ferry_pair){.dst = buffer_view(&dst, 0, &large), .src = buffer_view(&src, 0, &large)}, stream);
+        (ferry_pair){.dst = buffer_view(&dst, 0, &large), .src = buffer_view(&src, 0, &large)},
+        stream);
     pthread_t waiters[3];
     for (size_t i = 0; i < FERRY_COUNT_OF(waiters); i++)
         pthread_create(&waiters[i], NULL, expect_cancelled, ticket);
@@ -290,8 +291,11 @@ TEST(progress_is_reported_and_can_cancel)
     buffer_destroy(&src);
 }
 
-SUITE(order, CASE(a_download_sees_what_the_stream_wrote_before_it), CASE(a_blocking_upload_waits_for_the_stream),
-      CASE(a_stream_ordered_after_a_ticket_sees_its_data), CASE(a_source_may_change_once_it_is_free),
+SUITE(order, CASE(a_download_sees_what_the_stream_wrote_before_it),
+      CASE(a_blocking_upload_waits_for_the_stream),
+      CASE(a_stream_ordered_after_a_ticket_sees_its_data),
+      CASE(a_source_may_change_once_it_is_free),
       CASE(pinned_memory_is_queued_at_once_even_on_a_stalled_stream),
-      CASE(transfers_that_wait_for_a_stream_hold_up_no_others), CASE(a_cancelled_transfer_fails_for_every_waiter),
+      CASE(transfers_that_wait_for_a_stream_hold_up_no_others),
+      CASE(a_cancelled_transfer_fails_for_every_waiter),
       CASE(a_transfer_finishes_with_nobody_waiting), CASE(progress_is_reported_and_can_cancel))

@@ -24,7 +24,8 @@ static ferry_place place_of(const void *memory)
 
 static void set_cap(uint64_t bytes)
 {
-    OK(ferry_configure(&(ferry_config){.struct_size = sizeof(ferry_config), .pinned_cap_bytes = bytes}, &error));
+    OK(ferry_configure(
+        &(ferry_config){.struct_size = sizeof(ferry_config), .pinned_cap_bytes = bytes}, &error));
 }
 
 TEST(sizes_are_exact_and_a_trim_gives_them_back)
@@ -33,10 +34,12 @@ TEST(sizes_are_exact_and_a_trim_gives_them_back)
     char *memory = take(bytes);
     memory[bytes - 1] = 1;
     assert_in_range(pool().used_bytes, bytes, bytes + 2 * MIB);
-    assert_int_equal(place_of(memory + bytes - 1), rig->is_gpu ? FERRY_PLACE_PINNED : FERRY_PLACE_PAGEABLE);
+    assert_int_equal(place_of(memory + bytes - 1),
+                     rig->is_gpu ? FERRY_PLACE_PINNED : FERRY_PLACE_PAGEABLE);
 
     OK(ferry_pinned_free(memory, &error));
-    assert_true(pool().used_bytes == 0 && pool().cached_bytes >= bytes && pool().peak_bytes >= bytes);
+    assert_true(pool().used_bytes == 0 && pool().cached_bytes >= bytes &&
+                pool().peak_bytes >= bytes);
     ferry_pinned_trim(0);
     assert_int_equal(pool().cached_bytes, 0);
     assert_int_equal(place_of(memory), FERRY_PLACE_PAGEABLE);
@@ -99,8 +102,11 @@ TEST(registered_memory_skips_staging_but_only_inside_its_range)
         size_t offset;
         int64_t bytes;
         bool is_staged;
-    } cases[] = {{5001, 2 << 20, false}, {5001, (2 << 20) + 1, true}, {0, 3 << 20, true},
-                 {0, 9000, true},        {(2 << 20) + 5000, 100, true}};
+    } cases[] = {{5001, 2 << 20, false},
+                 {5001, (2 << 20) + 1, true},
+                 {0, 3 << 20, true},
+                 {0, 9000, true},
+                 {(2 << 20) + 5000, 100, true}};
     for (size_t i = 0; i < 2 * FERRY_COUNT_OF(cases); i++) {
         const size_t offset = cases[i / 2].offset;
         const int64_t *bytes = &cases[i / 2].bytes;
@@ -111,8 +117,10 @@ TEST(registered_memory_skips_staging_but_only_inside_its_range)
         assert_int_equal(engine_stats().staged_bytes > staged, cases[i / 2].is_staged);
     }
 
-    FAILS(ferry_pinned_register(device, middle + 10, 10, &error), FERRY_E_INVALID, "pinned already");
-    FAILS(ferry_pinned_register(device, host.memory, MIB, &error), FERRY_E_INVALID, "pinned already");
+    FAILS(ferry_pinned_register(device, middle + 10, 10, &error), FERRY_E_INVALID,
+          "pinned already");
+    FAILS(ferry_pinned_register(device, host.memory, MIB, &error), FERRY_E_INVALID,
+          "pinned already");
     FAILS(ferry_pinned_register(device, there.memory, 10, &error), FERRY_E_INVALID, "GPU memory");
     OK(ferry_pinned_unregister(device, middle, &error));
     FAILS(ferry_pinned_unregister(device, middle, &error), FERRY_E_INVALID, "not the start");
@@ -124,12 +132,14 @@ TEST(the_pools_own_memory_cannot_be_unregistered)
 {
     skip_unless(rig->is_gpu);
     void *memory = take(100);
-    FAILS(ferry_pinned_unregister(device, memory, &error), FERRY_E_INVALID, "belongs to the pinned pool");
+    FAILS(ferry_pinned_unregister(device, memory, &error), FERRY_E_INVALID,
+          "belongs to the pinned pool");
     assert_int_equal(place_of(memory), FERRY_PLACE_PINNED);
     OK(ferry_pinned_free(memory, &error));
 }
 
 SUITE(pinned, CASE(sizes_are_exact_and_a_trim_gives_them_back),
-      CASE(freed_memory_is_reused_only_where_it_fits_snugly), CASE(the_cap_evicts_cached_memory_and_then_refuses),
-      CASE(bad_frees_are_refused), CASE(registered_memory_skips_staging_but_only_inside_its_range),
+      CASE(freed_memory_is_reused_only_where_it_fits_snugly),
+      CASE(the_cap_evicts_cached_memory_and_then_refuses), CASE(bad_frees_are_refused),
+      CASE(registered_memory_skips_staging_but_only_inside_its_range),
       CASE(the_pools_own_memory_cannot_be_unregistered))

@@ -1,7 +1,8 @@
-/* The planner, on an imagined machine whose addresses are never touched. */
+/* The planner and the tuner, on an imagined machine whose addresses are never touched. */
 #include "transfer/plan.h"
 
 #include "support/harness.h"
+#include "transfer/tuner.h"
 
 /* Each kind of memory has a terabyte of its own. GPU allocations are 1 GiB, side by side. */
 #define AREA (UINT64_C(1) << 40)
@@ -21,7 +22,10 @@ static ferry_status find_region(uint64_t address, ferry_region *region, ferry_er
     *region = (ferry_region){.place = FERRY_PLACE_PAGEABLE};
     if (address >= PINNED)
         *region = (ferry_region){address >= GPU(0) ? FERRY_PLACE_DEVICE : FERRY_PLACE_PINNED,
-                                 (int)(address / AREA) - 3, begin, begin + ALLOCATION, begin,
+                                 (int)(address / AREA) - 3,
+                                 begin,
+                                 begin + ALLOCATION,
+                                 begin,
                                  begin + ALLOCATION};
     return FERRY_OK;
 }
@@ -72,7 +76,8 @@ TEST(each_pair_of_places_has_its_route)
         {GPU(0), PINNED + ALLOCATION - 1, FERRY_ROUTE_UPLOAD, FERRY_ROUTE_UPLOAD},
     };
     for (size_t i = 0; i < 2 * FERRY_COUNT_OF(cases); i++) {
-        ferry_plan plan = make_plan(cases[i / 2].dst, cases[i / 2].src, 4096, i % 2 ? 100 : 1, 8192);
+        ferry_plan plan =
+            make_plan(cases[i / 2].dst, cases[i / 2].src, 4096, i % 2 ? 100 : 1, 8192);
         assert_int_equal(plan.leg_count, 1);
         assert_int_equal(plan.legs->route, i % 2 ? cases[i / 2].among_many : cases[i / 2].alone);
         ferry_plan_free(&plan);
@@ -83,7 +88,7 @@ TEST(neighbours_share_one_question_to_the_driver)
 {
     questions = 0;
     ferry_plan plan = make_plan(GPU(0), PAGEABLE, 4096, 10000, 4096);
-    assert_in_range(questions, 2, 30);
+    assert_in_range(questions, 2, 2 * 20); /* each side spans 20 granules */
     ferry_plan_free(&plan);
 }
 
@@ -105,11 +110,15 @@ TEST(axes_merge_whenever_both_sides_agree)
         const int64_t *dst;
         const int64_t *src;
         size_t runs;
-    } cases[] = {{channels_last, channels_last, 1}, {reversed, reversed, 1}, {padded, NULL, 2},
+    } cases[] = {{channels_last, channels_last, 1},
+                 {reversed, reversed, 1},
+                 {padded, NULL, 2},
                  {NULL, channels_last, 30}};
     for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
-        const ferry_view dst = {ferry_pointer(GPU(0)), NULL, 512, shape, cases[i].dst, 4, FERRY_F32};
-        const ferry_view src = {ferry_pointer(PAGEABLE), NULL, 512, shape, cases[i].src, 4, FERRY_F32};
+        const ferry_view dst = {ferry_pointer(GPU(0)), NULL, 512,      shape,
+                                cases[i].dst,          4,    FERRY_F32};
+        const ferry_view src = {
+            ferry_pointer(PAGEABLE), NULL, 512, shape, cases[i].src, 4, FERRY_F32};
         ferry_planner planner;
         ferry_planner_begin(&planner, 1, &topology);
         OK(ferry_planner_add(&planner, &dst, &src, NULL, &error));
@@ -149,7 +158,9 @@ TEST(chunks_fit_their_slots_and_cover_every_byte_in_order)
 
 TEST(overlaps_are_found_exactly)
 {
-    enum { SPACE = 4000 };
+    enum {
+        SPACE = 4000
+    };
     int refused = 0;
     for (int trial = 0; trial < 2000; trial++) {
         unsigned char writes[SPACE + 4] = {0};
@@ -166,19 +177,46 @@ TEST(overlaps_are_found_exactly)
                 reads[from + k] = true;
             }
             const ferry_view dst = {.data = ferry_pointer(GPU(0) + to), .shape = &bytes, .rank = 1};
-            const ferry_view src = {.data = ferry_pointer(GPU(0) + from), .shape = &bytes, .rank = 1};
+            const ferry_view src = {
+                .data = ferry_pointer(GPU(0) + from), .shape = &bytes, .rank = 1};
             OK(ferry_planner_add(&planner, &dst, &src, NULL, &error));
         }
         bool overlaps = false;
         for (size_t k = 0; k < sizeof(writes); k++)
             overlaps |= writes[k] + reads[k] > 1;
-        FAILS(ferry_planner_end(&planner, &error), overlaps ? FERRY_E_INVALID : FERRY_OK, "overlaps");
+        FAILS(ferry_planner_end(&planner, &error), overlaps ? FERRY_E_INVALID : FERRY_OK,
+              "overlaps");
         refused += overlaps;
         ferry_plan_free(&planner.plan);
     }
     assert_in_range(refused, 200, 1800);
 }
 
-SUITE(plan, CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
-      CASE(runs_join_within_an_allocation_but_not_across_two), CASE(axes_merge_whenever_both_sides_agree),
+/* Runs 100 uploads on a machine where only `fast` is fast, and counts how often it is chosen. */
+static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
+{
+    int right = 0;
+    for (int upload = 0; upload < 100; upload++) {
+        const ferry_store store = ferry_tuner_choose(tuner, 16 * MIB, FERRY_STORE_STREAMED);
+        const uint64_t stall = upload % 10 == 9 ? 5000000 : random_below(20000);
+        ferry_tuner_record(tuner, 16 * MIB, store, (store == fast ? 400000 : 600000) + stall);
+        right += store == fast;
+    }
+    return right;
+}
+
+TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
+{
+    static ferry_tuner tuner;
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 90, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 30, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 90, 99);
+    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED),
+                     FERRY_STORE_STREAMED);
+}
+
+SUITE(plan, CASE(the_tuner_finds_the_fastest_stores_through_noise_and_change),
+      CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
+      CASE(runs_join_within_an_allocation_but_not_across_two),
+      CASE(axes_merge_whenever_both_sides_agree),
       CASE(chunks_fit_their_slots_and_cover_every_byte_in_order), CASE(overlaps_are_found_exactly))

@@ -24,7 +24,8 @@ static ferry_status try_behind_a_good_pair(ferry_view dst, ferry_view src)
     return status;
 }
 
-#define INVALID(dst, src, words) FAILS(try_behind_a_good_pair((dst), (src)), FERRY_E_INVALID, (words))
+#define INVALID(dst, src, words)                                                                   \
+    FAILS(try_behind_a_good_pair((dst), (src)), FERRY_E_INVALID, (words))
 
 TEST(views_that_do_not_match_or_make_sense)
 {
@@ -105,7 +106,8 @@ TEST(a_view_past_its_gpu_allocation)
     skip_unless(rig->is_gpu);
     buffer b = buffer_create(FERRY_PLACE_DEVICE, 1000);
     unsigned char memory[100];
-    INVALID(buffer_view(&b, 904, &hundred), ((ferry_view){.data = memory, .shape = &hundred, .rank = 1}),
+    INVALID(buffer_view(&b, 904, &hundred),
+            ((ferry_view){.data = memory, .shape = &hundred, .rank = 1}),
             "it runs 4 bytes past the end of its allocation on cuda:0");
     buffer_destroy(&b);
 }
@@ -125,7 +127,8 @@ TEST(bad_arguments)
     ferry_device *found = NULL;
     const char *names[] = {"gpu", "cuda:", "cuda:-1", "cuda:0x", "CPU", ""};
     for (size_t i = 0; i < FERRY_COUNT_OF(names); i++)
-        FAILS(ferry_device_get(names[i], &found, &error), FERRY_E_INVALID, "use cpu, cuda or cuda:N");
+        FAILS(ferry_device_get(names[i], &found, &error), FERRY_E_INVALID,
+              "use cpu, cuda or cuda:N");
     FAILS(ferry_device_get("cuda:99999999999999999999", &found, &error), FERRY_E_UNAVAILABLE, "");
     FAILS(ferry_copy_many(NULL, 1, NULL, &error), FERRY_E_INVALID, "pairs is NULL");
     FAILS(ferry_copy(NULL, NULL, NULL, &error), FERRY_E_INVALID, "dst is NULL");

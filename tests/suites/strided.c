@@ -1,7 +1,9 @@
 /* Views with strides, against a model that copies one element at a time. */
 #include "support/buffer.h"
 
-enum { MOST_AXES = 5 };
+enum {
+    MOST_AXES = 5
+};
 
 typedef struct layout {
     int64_t strides[MOST_AXES];
@@ -57,9 +59,11 @@ TEST(random_views_between_random_places)
         for (int64_t i = 0; i < elements; i++)
             memcpy(dst.model + offset_of(&to, shape, rank, i),
                    src.model + offset_of(&from, shape, rank, i), (size_t)element);
-        OK(ferry_copy(&(ferry_view){dst.memory, dst.file, (uint64_t)to.first, shape, to.strides, rank, dtype},
-                      &(ferry_view){src.memory, src.file, (uint64_t)from.first, shape, from.strides, rank, dtype},
-                      NULL, &error));
+        OK(ferry_copy(
+            &(ferry_view){dst.memory, dst.file, (uint64_t)to.first, shape, to.strides, rank, dtype},
+            &(ferry_view){src.memory, src.file, (uint64_t)from.first, shape, from.strides, rank,
+                          dtype},
+            NULL, &error));
         buffer_destroy(&dst);
         buffer_destroy(&src);
     }
@@ -83,10 +87,14 @@ TEST(columns_beside_a_destination_view_are_untouched)
 
 TEST(rows_a_gibibyte_apart)
 {
-    enum { ROW = 16, GUARDED = 3 * ROW };
+    enum {
+        ROW = 16,
+        GUARDED = 3 * ROW
+    };
     const size_t pitch = (size_t)1 << 30;
     ferry_tensor *wide = NULL;
-    OK(ferry_tensor_create(device, FERRY_U8, 1, (int64_t[]){(int64_t)(2 * pitch + GUARDED)}, &wide, &error));
+    OK(ferry_tensor_create(device, FERRY_U8, 1, (int64_t[]){(int64_t)(2 * pitch + GUARDED)}, &wide,
+                           &error));
     unsigned char *memory = ferry_tensor_view(wide)->data;
     unsigned char *expected = random_bytes(GUARDED);
     unsigned char *rows = random_bytes((size_t)3 * ROW);
@@ -94,7 +102,8 @@ TEST(rows_a_gibibyte_apart)
         rig->copy(memory + row * pitch, expected, GUARDED);
 
     const int64_t shape[] = {3, ROW};
-    const ferry_view spread = {memory, NULL, ROW, shape, (int64_t[]){(int64_t)pitch, 1}, 2, FERRY_U8};
+    const ferry_view spread = {memory, NULL,    ROW, shape, (int64_t[]){(int64_t)pitch, 1},
+                               2,      FERRY_U8};
     OK(ferry_copy(&spread, &(ferry_view){.data = rows, .shape = shape, .rank = 2}, NULL, &error));
     for (size_t row = 0; row < 3; row++) {
         memcpy(expected + ROW, rows + row * ROW, ROW);
@@ -120,5 +129,6 @@ TEST(interleaved_views_of_one_buffer_do_not_overlap)
     buffer_destroy(&b);
 }
 
-SUITE(strided, CASE(random_views_between_random_places), CASE(columns_beside_a_destination_view_are_untouched),
-      CASE(rows_a_gibibyte_apart), CASE(interleaved_views_of_one_buffer_do_not_overlap))
+SUITE(strided, CASE(random_views_between_random_places),
+      CASE(columns_beside_a_destination_view_are_untouched), CASE(rows_a_gibibyte_apart),
+      CASE(interleaved_views_of_one_buffer_do_not_overlap))

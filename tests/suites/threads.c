@@ -50,7 +50,8 @@ static ferry_status round_trip(client *c, unsigned char *back)
     if (status == FERRY_OK && memcmp(back, c->source.model + skew, count * (size_t)bytes) != 0)
         c->failure = (ferry_error){status = FERRY_E_IO, "the bytes came back wrong"};
     for (size_t i = 0; i < count; i++)
-        memcpy(c->middle.model + out[i].dst.offset, c->source.model + out[i].src.offset, (size_t)bytes);
+        memcpy(c->middle.model + out[i].dst.offset, c->source.model + out[i].src.offset,
+               (size_t)bytes);
     return status;
 }
 
@@ -97,7 +98,9 @@ TEST(clients_do_not_disturb_each_other)
 
 TEST(thousands_of_tickets_at_once_with_one_thread)
 {
-    enum { COUNT = 3000 };
+    enum {
+        COUNT = 3000
+    };
     static const int64_t bytes = 1000;
     static ferry_ticket *tickets[COUNT];
     OK(ferry_configure(&(ferry_config){sizeof(ferry_config), 1, 2 * MIB, 0}, &error));
@@ -162,5 +165,5 @@ TEST(idle_threads_stop_running)
     buffer_destroy(&src);
 }
 
-SUITE(threads, CASE(clients_do_not_disturb_each_other), CASE(thousands_of_tickets_at_once_with_one_thread),
-      CASE(idle_threads_stop_running))
+SUITE(threads, CASE(clients_do_not_disturb_each_other),
+      CASE(thousands_of_tickets_at_once_with_one_thread), CASE(idle_threads_stop_running))

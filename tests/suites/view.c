@@ -3,7 +3,8 @@
 
 static ferry_status measure(ferry_dtype dtype, int rank, const int64_t *shape, uint64_t *bytes)
 {
-    return ferry_view_bytes(&(ferry_view){.dtype = dtype, .rank = rank, .shape = shape}, bytes, &error);
+    return ferry_view_bytes(&(ferry_view){.dtype = dtype, .rank = rank, .shape = shape}, bytes,
+                            &error);
 }
 
 TEST(sizes_count_whole_bytes)
@@ -14,9 +15,12 @@ TEST(sizes_count_whole_bytes)
         int64_t shape[3];
         uint64_t bytes;
     } cases[] = {
-        {FERRY_F64, 0, {0}, 8},         {FERRY_BF16, 3, {2, 3, 5}, 60},
-        {FERRY_F32, 2, {2, 0}, 0},      {FERRY_F4_E2M1, 2, {2, 4}, 4},
-        {FERRY_F6_E3M2, 1, {4}, 3},     {FERRY_F4_E2M1, 2, {3, 0}, 0},
+        {FERRY_F64, 0, {0}, 8},
+        {FERRY_BF16, 3, {2, 3, 5}, 60},
+        {FERRY_F32, 2, {2, 0}, 0},
+        {FERRY_F4_E2M1, 2, {2, 4}, 4},
+        {FERRY_F6_E3M2, 1, {4}, 3},
+        {FERRY_F4_E2M1, 2, {3, 0}, 0},
         {FERRY_C64, 1, {1L << 40}, 8UL << 40},
     };
     for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
@@ -31,12 +35,15 @@ TEST(bad_shapes_are_named)
     uint64_t bytes = 0;
     FAILS(measure(FERRY_F32, 2, (int64_t[]){2, -1}, &bytes), FERRY_E_INVALID,
           "float32 [2, -1] has a negative size");
-    FAILS(measure(FERRY_F32, 2, (int64_t[]){1L << 32, 1L << 32}, &bytes), FERRY_E_INVALID, "overflows");
+    FAILS(measure(FERRY_F32, 2, (int64_t[]){1L << 32, 1L << 32}, &bytes), FERRY_E_INVALID,
+          "overflows");
     FAILS(measure(FERRY_U8, 3, (int64_t[]){0, 1L << 62, 4}, &bytes), FERRY_E_INVALID, "overflows");
-    FAILS(measure(FERRY_F4_E2M1, 2, (int64_t[]){1, 3}, &bytes), FERRY_E_INVALID, "whole number of bytes");
+    FAILS(measure(FERRY_F4_E2M1, 2, (int64_t[]){1, 3}, &bytes), FERRY_E_INVALID,
+          "whole number of bytes");
     FAILS(measure(FERRY_U8, 1, NULL, &bytes), FERRY_E_INVALID, "the shape is NULL");
     FAILS(measure(FERRY_U8, -1, NULL, &bytes), FERRY_E_INVALID, "the rank is -1");
-    FAILS(measure(FERRY_U8, FERRY_MAX_RANK + 1, (int64_t[]){1}, &bytes), FERRY_E_INVALID, "from 0 to 32");
+    FAILS(measure(FERRY_U8, FERRY_MAX_RANK + 1, (int64_t[]){1}, &bytes), FERRY_E_INVALID,
+          "from 0 to 32");
     FAILS(measure((ferry_dtype)99, 0, NULL, &bytes), FERRY_E_INVALID, "99 is not a dtype");
     assert_null(ferry_dtype_name((ferry_dtype)-1));
 }

@@ -22,7 +22,10 @@ buffer buffer_create(ferry_place place, size_t bytes)
     else
         memory = place == FERRY_PLACE_DEVICE ? rig->alloc(bytes) : malloc(bytes);
     b.memory = memory;
-    rig->copy(memory, b.model, bytes);
+    if (place == FERRY_PLACE_DEVICE)
+        rig->copy(memory, b.model, bytes);
+    else
+        memcpy(memory, b.model, bytes);
     return b;
 }
 
@@ -48,15 +51,17 @@ void expect_bytes(const void *memory, const void *expected, size_t bytes)
 
 void buffer_check(const buffer *b)
 {
-    if (b->file == NULL) {
+    if (b->place == FERRY_PLACE_DEVICE) {
         expect_bytes(b->memory, b->model, b->bytes);
-        return;
+    } else if (b->place == FERRY_PLACE_FILE) {
+        size_t bytes = 0;
+        unsigned char *seen = read_file(ferry_file_path(b->file), &bytes);
+        assert_int_equal(bytes, b->bytes);
+        expect_same(seen, b->model, bytes);
+        free(seen);
+    } else {
+        expect_same(b->memory, b->model, b->bytes);
     }
-    size_t bytes = 0;
-    unsigned char *seen = read_file(ferry_file_path(b->file), &bytes);
-    assert_int_equal(bytes, b->bytes);
-    expect_same(seen, b->model, bytes);
-    free(seen);
 }
 
 void buffer_destroy(buffer *b)
@@ -76,7 +81,8 @@ void buffer_destroy(buffer *b)
 
 ferry_view buffer_view(const buffer *b, size_t offset, const int64_t *bytes)
 {
-    return (ferry_view){.data = b->memory, .file = b->file, .offset = offset, .shape = bytes, .rank = 1};
+    return (ferry_view){
+        .data = b->memory, .file = b->file, .offset = offset, .shape = bytes, .rank = 1};
 }
 
 ferry_pair buffer_pair(buffer *dst, size_t dst_offset, const buffer *src, size_t src_offset,

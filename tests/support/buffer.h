@@ -4,7 +4,9 @@
 
 #include "support/harness.h"
 
-enum { PLACES = FERRY_PLACE_FILE + 1 };
+enum {
+    PLACES = FERRY_PLACE_FILE + 1
+};
 
 typedef struct buffer {
     ferry_place place;

@@ -21,6 +21,7 @@ bool make_cold(const char *path);
 
 /* Opening `path` must fail like this. */
 #define REFUSES(path, status, words)                                                               \
-    FAILS(ferry_checkpoint_open((path), NULL, &(ferry_checkpoint *){NULL}, &error), (status), (words))
+    FAILS(ferry_checkpoint_open((path), NULL, &(ferry_checkpoint *){NULL}, &error), (status),      \
+          (words))
 
 #endif

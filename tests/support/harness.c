@@ -113,7 +113,8 @@ unsigned char *random_bytes(size_t bytes)
 
 void use_small_staging(void)
 {
-    const ferry_config config = {.struct_size = sizeof(config), .threads = 4, .staging_bytes = 4 * MIB};
+    const ferry_config config = {
+        .struct_size = sizeof(config), .threads = 4, .staging_bytes = 4 * MIB};
     OK(ferry_configure(&config, &error));
 }
 

@@ -18,4 +18,5 @@ static const char *audit(void)
     return NULL;
 }
 
-const test_rig cpu_rig = {.start = start, .alloc = malloc, .free = free, .copy = copy, .audit = audit};
+const test_rig cpu_rig = {
+    .start = start, .alloc = malloc, .free = free, .copy = copy, .audit = audit};

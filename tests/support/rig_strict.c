@@ -88,12 +88,17 @@ static void resume(void)
 
 static void queue_fill(ferry_stream stream, void *on_device, int value, size_t bytes)
 {
-    push(stream, (strict_op){.kind = STRICT_FILL, .dst = (uintptr_t)on_device, .src = (uint64_t)value, .count = bytes});
+    push(stream, (strict_op){.kind = STRICT_FILL,
+                             .dst = (uintptr_t)on_device,
+                             .src = (uint64_t)value,
+                             .count = bytes});
 }
 
 static void queue_copy(ferry_stream stream, void *dst, const void *src, size_t bytes)
 {
-    push(stream, (strict_op){.kind = STRICT_COPY, .dst = (uintptr_t)dst, .src = (uintptr_t)src, .count = bytes});
+    push(stream,
+         (strict_op){
+             .kind = STRICT_COPY, .dst = (uintptr_t)dst, .src = (uintptr_t)src, .count = bytes});
 }
 
 const test_rig strict_rig = {

@@ -13,7 +13,9 @@
 
 #include "backend/backend.h"
 
-enum { STRICT_GPUS = 3 };
+enum {
+    STRICT_GPUS = 3
+};
 
 extern const ferry_backend strict_backend;
 
@@ -47,7 +49,14 @@ void *strict_resolve(uint64_t address, size_t bytes, bool allow_pageable);
 typedef struct strict_event strict_event;
 
 typedef struct strict_op {
-    enum { STRICT_COPY, STRICT_MOVE, STRICT_FILL, STRICT_RECORD, STRICT_WAIT, STRICT_STALL } kind;
+    enum {
+        STRICT_COPY,
+        STRICT_MOVE,
+        STRICT_FILL,
+        STRICT_RECORD,
+        STRICT_WAIT,
+        STRICT_STALL
+    } kind;
     uint64_t dst;
     uint64_t src; /* a fill's value; a move's table */
     size_t count; /* of bytes, or of moves */

@@ -58,7 +58,8 @@ static bool enter(void)
 static ferry_status leave(bool succeeded, ferry_error *err)
 {
     strict_unlock();
-    return succeeded ? FERRY_OK : ferry_fail(err, FERRY_E_DEVICE, "the strict device failed a call");
+    return succeeded ? FERRY_OK
+                     : ferry_fail(err, FERRY_E_DEVICE, "the strict device failed a call");
 }
 
 static ferry_status count_gpus(int *count, ferry_error *err)
@@ -127,8 +128,9 @@ static ferry_status unpin(ferry_device *gpu, void *memory, ferry_error *err)
     strict_lock();
     const bool was_pinned = strict_unpin((uintptr_t)memory);
     strict_unlock();
-    return was_pinned ? FERRY_OK
-                      : ferry_fail(err, FERRY_E_INVALID, "it is not the start of a registered range");
+    return was_pinned
+               ? FERRY_OK
+               : ferry_fail(err, FERRY_E_INVALID, "it is not the start of a registered range");
 }
 
 static ferry_status stream_create(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
@@ -251,7 +253,8 @@ static ferry_status copy(ferry_device *gpu, ferry_stream handle, uint64_t dst, u
     require_reach(gpu, dst, true);
     require_reach(gpu, src, true);
     if (strict_resolve(dst, bytes, false) != NULL && strict_resolve(src, bytes, false) != NULL)
-        strict_push(stream, (strict_op){.kind = STRICT_COPY, .dst = dst, .src = src, .count = bytes});
+        strict_push(stream,
+                    (strict_op){.kind = STRICT_COPY, .dst = dst, .src = src, .count = bytes});
     else
         copy_pageable(stream, dst, src, bytes);
     return leave(true, err);
@@ -265,8 +268,8 @@ static ferry_status move(ferry_device *gpu, ferry_stream stream, const ferry_mov
     require_reach(gpu, table->dst, false);
     require_reach(gpu, table->src, false);
     strict_unlock();
-    return push(gpu, stream, (strict_op){.kind = STRICT_MOVE, .src = (uintptr_t)table, .count = count},
-                err);
+    return push(gpu, stream,
+                (strict_op){.kind = STRICT_MOVE, .src = (uintptr_t)table, .count = count}, err);
 }
 
 const ferry_backend strict_backend = {

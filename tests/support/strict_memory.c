@@ -9,7 +9,9 @@
 
 #define ARENA_BYTES (UINT64_C(16) << 30)
 
-enum { MOST_PINS = 1024 };
+enum {
+    MOST_PINS = 1024
+};
 
 typedef struct range {
     uint64_t begin;
@@ -44,7 +46,8 @@ void *strict_alloc(int gpu, size_t bytes)
 {
     arena *a = &arenas[gpu];
     if (a->base == 0)
-        *a = (arena){.base = (uintptr_t)reserve(PROT_NONE), .shadow = reserve(PROT_READ | PROT_WRITE)};
+        *a = (arena){.base = (uintptr_t)reserve(PROT_NONE),
+                     .shadow = reserve(PROT_READ | PROT_WRITE)};
     if (a->live == 0)
         a->count = 0;
     const uint64_t begin = ferry_align_up(a->count > 0 ? a->allocations[a->count - 1].end : a->base,
@@ -77,8 +80,9 @@ static int compare_address(const void *key, const void *item)
 static range *find_allocation(uint64_t address)
 {
     const arena *a = arena_of(address);
-    range *found =
-        a != NULL ? bsearch(&address, a->allocations, a->count, sizeof(range), compare_address) : NULL;
+    range *found = a != NULL
+                       ? bsearch(&address, a->allocations, a->count, sizeof(range), compare_address)
+                       : NULL;
     return found != NULL && found->is_live ? found : NULL;
 }
 

@@ -29,7 +29,8 @@ static ferry_status alloc(ferry_device *device, size_t bytes, void **memory, fer
     if (bytes >= FERRY_HUGE_PAGE)
         return ferry_pages_map(bytes, -1, memory, err);
     if (ferry_alloc_refused() || posix_memalign(memory, FERRY_DEVICE_ALIGNMENT, bytes) != 0)
-        return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot allocate %zu bytes", bytes);
+        return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot allocate %zu bytes",
+                          bytes);
     return FERRY_OK;
 }
 

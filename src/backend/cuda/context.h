@@ -32,7 +32,8 @@ CUresult ferry_cuda_leave(ferry_cuda_scope *scope);
 static inline ferry_status ferry_cuda_check(const ferry_device *device, const char *call,
                                             CUresult result, ferry_error *err)
 {
-    return result == CUDA_SUCCESS ? FERRY_OK : ferry_cuda_fail(err, device->info.name, call, result);
+    return result == CUDA_SUCCESS ? FERRY_OK
+                                  : ferry_cuda_fail(err, device->info.name, call, result);
 }
 
 /* The same as a status, with the call named in `err`. */

@@ -86,7 +86,8 @@ ferry_status ferry_cuda_event_query(ferry_device *device, ferry_event event, boo
 {
     const CUresult result = FERRY_CUDA_CALL(device, EventQuery, event);
     *has_happened = result == CUDA_SUCCESS;
-    return result == CUDA_ERROR_NOT_READY ? FERRY_OK : ferry_cuda_check(device, "EventQuery", result, err);
+    return result == CUDA_ERROR_NOT_READY ? FERRY_OK
+                                          : ferry_cuda_check(device, "EventQuery", result, err);
 }
 
 void ferry_cuda_event_destroy(ferry_device *device, ferry_event event)

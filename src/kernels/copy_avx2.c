@@ -1,4 +1,4 @@
-#include "kernels/stream_copy.h"
+#include "kernels/copy.h"
 
 #include <immintrin.h>
 

@@ -1,0 +1,34 @@
+/* Host copies that choose where the data is left, which decides how fast a GPU can fetch it. */
+#ifndef FERRY_KERNELS_COPY_H
+#define FERRY_KERNELS_COPY_H
+
+#include <stddef.h>
+
+#include "base/isa.h"
+
+typedef enum ferry_store {
+    FERRY_STORE_CACHED,   /* in this core's cache: memcpy() */
+    FERRY_STORE_SHARED,   /* in the cache that the cores share, if ferry_can_demote() */
+    FERRY_STORE_STREAMED, /* in memory, which is not read first */
+    FERRY_STORE_COUNT,
+} ferry_store;
+
+/* `isa` is no better than ferry_isa_best(). Others see the data only after ferry_copy_fence(). */
+void ferry_host_copy(ferry_isa isa, ferry_store store, void *dst, const void *src, size_t bytes);
+
+void ferry_copy_fence(void);
+
+/* Moves what something else has just written on to the shared cache, if ferry_can_demote(). */
+void ferry_demote(void *memory, size_t bytes);
+
+/* One file for each instruction set. These take whole cache lines, and an aligned `dst`. */
+void ferry_stream_lines_avx2(char *dst, const char *src, size_t bytes);
+void ferry_stream_lines_avx512(char *dst, const char *src, size_t bytes);
+void ferry_share_lines_avx512(char *dst, const char *src, size_t bytes);
+
+/* The hardware prefetcher stops at each page's end; asking this far ahead gains about 10%. */
+enum {
+    FERRY_PREFETCH_DISTANCE = 2048
+};
+
+#endif

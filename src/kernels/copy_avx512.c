@@ -1,0 +1,33 @@
+#include "kernels/copy.h"
+
+#include <immintrin.h>
+
+#include "base/numbers.h"
+
+__attribute__((target("avx512f"))) void ferry_stream_lines_avx512(char *dst, const char *src,
+                                                                  size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += FERRY_CACHE_LINE) {
+        _mm_prefetch(ferry_pointer((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE), _MM_HINT_T1);
+        _mm512_stream_si512((void *)(dst + at), _mm512_loadu_si512(src + at));
+    }
+}
+
+/* Each line is demoted a little behind the stores, by when its own has completed. */
+__attribute__((target("avx512f,cldemote,prfchw"))) void
+ferry_share_lines_avx512(char *dst, const char *src, size_t bytes)
+{
+    enum {
+        LEAD = 1024,
+        LAG = 512
+    };
+    for (size_t at = 0; at < bytes; at += FERRY_CACHE_LINE) {
+        _mm_prefetch(ferry_pointer((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE), _MM_HINT_T1);
+        __builtin_prefetch(ferry_pointer((uintptr_t)dst + at + LEAD), 1);
+        _mm512_store_si512(dst + at, _mm512_loadu_si512(src + at));
+        if (at >= LAG)
+            _cldemote(dst + at - LAG);
+    }
+    const size_t left = ferry_min(bytes, LAG);
+    ferry_demote(dst + bytes - left, left);
+}
