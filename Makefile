@@ -48,14 +48,14 @@ sanitize:
 
 lint:
 	@scripts/packages.sh build test lint
-	clang-format --dry-run --Werror $(SOURCES)
+	@clang-format --dry-run --Werror $(SOURCES)
 	$(call build,$(BUILD)-lint,-DFERRY_TESTS=ON -DFERRY_WERROR=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
 	grep -oP '"file": "\K.*(?<!fatbin)\.c(?=")' $(BUILD)-lint/compile_commands.json | \
 		xargs -d '\n' -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)-lint
 
 format:
 	@scripts/packages.sh lint
-	clang-format -i $(SOURCES)
+	@clang-format -i $(SOURCES)
 
 install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"

@@ -11,6 +11,8 @@ foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()
 target_include_directories(ferry_tests PRIVATE .)
+list(JOIN FERRY_SANITIZE , sanitizers)
+target_compile_definitions(ferry_tests PRIVATE SANITIZERS="${sanitizers}")
 target_link_libraries(ferry_tests PRIVATE ferry_objects PkgConfig::cmocka)
 
 function(add_suites rig)

@@ -60,7 +60,17 @@ class BesidePyTorch(unittest.TestCase):
         self.assertTrue(torch.equal(result, source * 2))
 
     def test_a_file_from_the_reference_writer(self):
-        names = "bool uint8 int16 int64 float16 bfloat16 float64 complex64 float8_e4m3fn".split()
+        names = [
+            "bool",
+            "uint8",
+            "int16",
+            "int64",
+            "float16",
+            "bfloat16",
+            "float64",
+            "complex64",
+            "float8_e4m3fn",
+        ]
         saved = {name: (torch.rand(333, 1001) * 9).to(getattr(torch, name)) for name in names}
         checkpoint, device = POINTER(), POINTER()
         tensors = (POINTER * len(names))()

@@ -1,26 +1,24 @@
 /* ferry_tests RIG [SUITE...]: runs the one suite on the CPU, the strict device or a real GPU. */
 #include "support/harness.h"
 
-#define SUITES(X)                                                                                  \
-    X(base)                                                                                        \
-    X(view)                                                                                        \
-    X(plan) X(header) X(folder) X(copy) X(strided) X(refusal) X(order) X(pinned) X(batch) X(load)  \
-        X(threads) X(faults) X(fork)
-
-#define DECLARE(name) int run_##name(void);
-#define ROW(name) {#name, run_##name},
-
-SUITES(DECLARE)
-DECLARE(cuda)
+int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder(void),
+    run_copy(void), run_strided(void), run_refusal(void), run_order(void), run_pinned(void),
+    run_batch(void), run_load(void), run_threads(void), run_faults(void), run_fork(void),
+    run_cuda(void);
 
 static const struct {
     const char *name;
     int (*run)(void);
 } suites[] = {
+    {"base", run_base},       {"view", run_view},       {"plan", run_plan},
+    {"header", run_header},   {"folder", run_folder},   {"copy", run_copy},
+    {"strided", run_strided}, {"refusal", run_refusal}, {"order", run_order},
+    {"pinned", run_pinned},   {"batch", run_batch},     {"load", run_load},
+    {"threads", run_threads}, {"faults", run_faults},   {"fork", run_fork},
 #ifdef TESTS_WITH_CUDA
-    ROW(cuda)
+    {"cuda", run_cuda},
 #endif
-        SUITES(ROW)};
+};
 
 enum {
     SKIPPED = 77

@@ -36,7 +36,7 @@ struct ferry_task {
 ferry_status ferry_team_start(ferry_team_id id, ferry_error *err);
 
 /* Joins all threads, and sets the number of copiers (0 for the default) from then on. */
-void ferry_teams_reset(unsigned copiers);
+void ferry_teams_reset(unsigned copier_count);
 
 /* The number of copiers, counting one guest. */
 ferry_status ferry_copier_count(unsigned *count, ferry_error *err);

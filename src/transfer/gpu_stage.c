@@ -68,17 +68,18 @@ static ferry_status queue_dmas(const ferry_flight *flight, ferry_error *err)
 
 ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
 {
-    ferry_device *to = flight->stage.writes_slot ? NULL : flight->leg->dst.gpu;
-    ferry_device *from = flight->stage.reads_slot ? NULL : flight->leg->src.gpu;
     /* Between peers the source pushes, since writes cross the link faster than reads. */
-    ferry_device *gpu = from != NULL ? from : to;
+    const ferry_leg *leg = flight->leg;
+    const bool from_gpu = !flight->stage.reads_slot && leg->src.gpu != NULL;
+    ferry_device *gpu = from_gpu ? leg->src.gpu : leg->dst.gpu;
     flight->gpu = gpu;
 
     const bool uses_kernel = suits_kernel(flight);
     const bool is_odd = (flight->chunk - flight->job->plan.chunks) % 2 != 0;
     const ferry_lane kernel_lane = is_odd ? FERRY_LANE_KERNEL_2 : FERRY_LANE_KERNEL;
-    flight->stream = ferry_lane_stream(gpu, uses_kernel ? kernel_lane
-                                                        : ferry_dma_lane(to != NULL, from != NULL));
+    const bool to_gpu = !from_gpu || (!flight->stage.writes_slot && leg->dst.gpu != NULL);
+    flight->stream =
+        ferry_lane_stream(gpu, uses_kernel ? kernel_lane : ferry_dma_lane(to_gpu, from_gpu));
 
     ferry_status status = uses_kernel ? queue_kernel(flight, err) : queue_dmas(flight, err);
     if (status == FERRY_OK)

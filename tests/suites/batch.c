@@ -49,7 +49,8 @@ TEST(placeholders_have_a_form_but_no_memory_until_the_apply)
     ferry_tensor *tensor = NULL;
     OK(ferry_batch_add(batch, device, &(ferry_view){values, NULL, 0, shape, strides, 2, FERRY_F32},
                        name, &tensor, &error));
-    shape[0] = strides[0] = name[0] = 0;
+    shape[0] = strides[0] = 0;
+    name[0] = '\0';
 
     const ferry_view *view = ferry_tensor_view(tensor);
     assert_true(view->dtype == FERRY_F32 && view->rank == 2 && view->shape[0] == 3 &&

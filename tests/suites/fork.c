@@ -49,7 +49,7 @@ static ferry_tensor *copy_to(ferry_device *to, const ferry_view *src, ferry_devi
 
 TEST(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded)
 {
-    skip_unless(!UNDER_TSAN); /* which cannot start threads in such a child */
+    skip_unless(!UNDER_SANITIZER); /* whose own locks do not survive a fork beside threads */
     unsigned char *data = write_vectors("m.safetensors", (size_t[]){BYTES}, 1);
     ferry_checkpoint *checkpoint = NULL;
     OK(ferry_checkpoint_open("m.safetensors", NULL, &checkpoint, &error));
@@ -86,7 +86,7 @@ TEST(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded)
 
 TEST(gpu_handles_give_errors_and_are_dropped_without_the_driver)
 {
-    skip_unless(rig->is_gpu && !UNDER_TSAN);
+    skip_unless(rig->is_gpu && !UNDER_SANITIZER);
     buffer host = buffer_create(FERRY_PLACE_PAGEABLE, BYTES);
     buffer pinned = buffer_create(FERRY_PLACE_PINNED, BYTES);
     const ferry_view src = buffer_view(&host, 0, &shape);

@@ -18,13 +18,11 @@
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 
-#if defined(__SANITIZE_THREAD__)
-#define UNDER_TSAN true
-#elif defined(__has_feature)
-#define UNDER_TSAN __has_feature(thread_sanitizer)
-#else
-#define UNDER_TSAN false
+#ifndef SANITIZERS /* the build lists them */
+#define SANITIZERS ""
 #endif
+#define UNDER_SANITIZER (SANITIZERS[0] != '\0')
+#define UNDER_TSAN (strstr(SANITIZERS, "thread") != NULL)
 
 extern const test_rig *rig;
 extern ferry_device *device; /* the rig's */

@@ -44,7 +44,7 @@ void strict_stream_destroy(strict_stream *stream)
 {
     strict_drain(stream);
     strict_stream **link = &streams;
-    while (*link != stream)
+    while (*link != NULL && *link != stream)
         link = &(*link)->next;
     *link = stream->next;
     free(stream);
