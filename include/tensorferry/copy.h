@@ -27,7 +27,8 @@ typedef struct ferry_copy_options {
     size_t struct_size;
     /**
      * The transfer starts after the work now on this stream, and on the default stream of every
-     * other GPU that it touches. A stream that is being captured into a graph is refused.
+     * other GPU that it touches. With no GPU memory in it, "default" means that of the GPU which
+     * pinned its memory, if any. A stream that is being captured into a graph is refused.
      */
     ferry_stream stream;
     /** Blocking calls only: called about 20 times a second, and once on success. */
@@ -58,7 +59,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_bytes(void *dst, const void *s
  * Lifetime: the pairs are read during the call. The sources must stay valid and unchanged until
  *           FERRY_SOURCE_FREE, and the destinations valid until FERRY_DONE.
  * Blocking: waits for no copy and no stream. The first use sets things up; see ferry_warm_up().
- * Errors:   on failure nothing is in flight. Later failures come from the ticket.
+ * Errors:   on failure nothing is in flight; after FERRY_E_DEVICE, making sure of that may have
+ *           waited for the stream. Later failures come from the ticket.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_copy_async(const ferry_pair *pairs, size_t count,
                                                         const ferry_copy_options *options,

@@ -25,7 +25,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_file_open(const char *path,
                                                        const ferry_file_options *options,
                                                        ferry_file **file, ferry_error *err);
 
-/** Gives up the handle. Transfers and batches that use the file keep it open until they end. */
+/** Gives up the handle. Tickets and batches that use the file keep it open while they last. */
 FERRY_API void ferry_file_close(ferry_file *file);
 
 /** The path as it was given, valid until the file is closed. */

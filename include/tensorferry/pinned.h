@@ -42,7 +42,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_get_stats(ferry_pinned_stats
  * Pins the caller's own writable memory, of any alignment, outside the pool and its cap. It must be
  * unregistered before it is freed. For the CPU device this does nothing.
  *
- * Errors: FERRY_E_INVALID if any of the range is pinned already.
+ * Errors: FERRY_E_INVALID if any of the range is pinned already, or is the pool's.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_register(ferry_device *device, void *memory,
                                                              size_t bytes, ferry_error *err);

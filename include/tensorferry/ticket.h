@@ -31,16 +31,18 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_wait(ferry_ticket *ticket, f
  * Makes the work that is put on `stream` from now on wait for the transfer. NULL means the default
  * stream of each GPU that the transfer touches.
  *
- * Blocking: until FERRY_QUEUED. That is at once for pinned or device memory on one GPU, and
- *           otherwise near the transfer's end.
+ * Blocking: until FERRY_QUEUED. That is at once for up to 8 dense pairs that go between one GPU
+ *           and itself or pinned memory. Anything else may first wait for the stream that it was
+ *           started on, and be queued only near its end.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_order_stream(ferry_ticket *ticket,
                                                                  ferry_stream stream,
                                                                  ferry_error *err);
 
 /**
- * Asks the transfer to stop, without waiting. If any part had not begun, it ends with
- * FERRY_E_CANCELLED and its destinations partly written. Wait for it before freeing its memory.
+ * Asks the transfer to stop, without waiting. Parts that have begun, or are in a GPU's queue, go
+ * on. If there are others, it ends with FERRY_E_CANCELLED and its destinations partly written.
+ * Either way, wait for it before freeing its memory.
  */
 FERRY_API void ferry_ticket_cancel(ferry_ticket *ticket);
 

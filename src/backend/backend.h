@@ -21,7 +21,7 @@ typedef void *ferry_event;
 /* What is known about the memory around an address. Pageable memory has no bounds. */
 typedef struct ferry_region {
     ferry_place place;
-    int gpu;
+    int gpu;        /* that holds it, or pinned it */
     uint64_t begin; /* of the allocation */
     uint64_t end;
     uint64_t mapped_begin; /* of the mapping, which small allocations share */

@@ -199,7 +199,7 @@ ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_err
         return FERRY_OK;
     FERRY_TRY(gpu_backend->locate(address, region, err));
     ferry_device *device = NULL;
-    return region->place == FERRY_PLACE_DEVICE ? find_gpu(region->gpu, &device, err) : FERRY_OK;
+    return region->place != FERRY_PLACE_PAGEABLE ? find_gpu(region->gpu, &device, err) : FERRY_OK;
 }
 
 ferry_status ferry_locate(const void *pointer, ferry_place *place, ferry_device **device,

@@ -36,6 +36,11 @@ ferry_status ferry_pinned_register(ferry_device *device, void *memory, size_t by
     if (!device->info.is_gpu)
         return FERRY_OK;
 
+    /* The pool could unmap it while it is registered. */
+    if (ferry_pool_overlaps(memory, bytes))
+        return ferry_fail(err, FERRY_E_INVALID, "cannot pin %p: it belongs to the pinned pool",
+                          memory);
+
     ferry_region region;
     FERRY_TRY(ferry_device_open(device, err));
     FERRY_TRY(ferry_find_region((uintptr_t)memory, &region, err));
@@ -51,7 +56,7 @@ ferry_status ferry_pinned_unregister(ferry_device *device, void *memory, ferry_e
     FERRY_REQUIRE(device, err);
     if (memory == NULL || !device->info.is_gpu || ferry_device_is_lost(device))
         return FERRY_OK;
-    if (ferry_pool_owns(memory))
+    if (ferry_pool_overlaps(memory, 1))
         return ferry_fail(err, FERRY_E_INVALID, "cannot unpin %p: it belongs to the pinned pool",
                           memory);
     FERRY_TRY(ferry_device_open(device, err));

@@ -193,19 +193,15 @@ ferry_status ferry_pinned_alloc(ferry_device *device, size_t bytes, void **memor
     return status;
 }
 
-/* The buffer that starts at `memory`, or NULL. */
-static buffer *find(const void *memory)
-{
-    const size_t at = position_of(memory);
-    return at < buffer_count && buffers[at].memory == memory ? &buffers[at] : NULL;
-}
-
-bool ferry_pool_owns(const void *memory)
+bool ferry_pool_overlaps(const void *memory, size_t bytes)
 {
     lock_pool();
-    const bool is_ours = find(memory) != NULL;
+    const size_t after = position_of(ferry_pointer((uintptr_t)memory + bytes));
+    const bool overlaps =
+        after > 0 &&
+        (uintptr_t)buffers[after - 1].memory + buffers[after - 1].bytes > (uintptr_t)memory;
     unlock_pool();
-    return is_ours;
+    return overlaps;
 }
 
 ferry_status ferry_pinned_free(void *memory, ferry_error *err)
@@ -213,7 +209,8 @@ ferry_status ferry_pinned_free(void *memory, ferry_error *err)
     if (memory == NULL)
         return FERRY_OK;
     lock_pool();
-    buffer *b = find(memory);
+    const size_t at = position_of(memory);
+    buffer *b = at < buffer_count && buffers[at].memory == memory ? &buffers[at] : NULL;
     const bool is_ours = b != NULL;
     const bool is_in_use = is_ours && b->freed_at == 0;
     if (is_in_use) {

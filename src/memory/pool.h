@@ -7,6 +7,7 @@
 /* 0 means the default. Cached memory over the new cap is dropped; memory in use stays. */
 void ferry_pool_set_cap(uint64_t bytes);
 
-bool ferry_pool_owns(const void *memory);
+/* Whether any of the range is the pool's. */
+bool ferry_pool_overlaps(const void *memory, size_t bytes);
 
 #endif

@@ -42,7 +42,9 @@ static ferry_status prepare(request *r, ferry_planner *planner, const ferry_copy
     r->plan = &planner->plan;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &r->options, options, err));
     FERRY_TRY(ferry_planner_end(planner, err));
-    return ferry_streams_find(&r->streams, r->options.stream, r->plan->gpus, err);
+    /* A copy among host memory may still depend on a GPU, which can write pinned memory. */
+    const uint64_t gpus = r->plan->gpus != 0 ? r->plan->gpus : r->plan->pinning_gpus;
+    return ferry_streams_find(&r->streams, r->options.stream, gpus, err);
 }
 
 static ferry_status start_in_engine(ferry_job *job, const ferry_streams *streams, ferry_error *err)
@@ -68,7 +70,7 @@ static ferry_status start(request *r, ferry_ticket **ticket, ferry_error *err)
     ferry_status status = FERRY_OK;
     if (job->plan.run_count == 0)
         ferry_job_reach(job, FERRY_DONE);
-    else if (ferry_shortcut_applies(&job->plan, &r->streams, false))
+    else if (r->options.progress == NULL && ferry_shortcut_applies(&job->plan, &r->streams, false))
         status = ferry_shortcut_start(job, &r->streams, err);
     else
         status = start_in_engine(job, &r->streams, err);
@@ -141,6 +143,7 @@ ferry_status ferry_copy_async(const ferry_pair *pairs, size_t count,
     ferry_status status = add_pairs(&planner, pairs, err);
     if (status == FERRY_OK)
         status = prepare(&r, &planner, options, err);
+    r.options.progress = NULL; /* it is for blocking calls */
     if (status == FERRY_OK)
         status = start(&r, ticket, err);
     if (status == FERRY_OK && (*ticket)->plan.run_count > 0)

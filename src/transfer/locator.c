@@ -39,6 +39,8 @@ ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *exte
                           extent->end - region->end, region->gpu);
     *location = (ferry_location){
         .gpu = is_device ? locator->topology->gpu(region->gpu) : NULL,
+        .pinned_by =
+            region->place == FERRY_PLACE_PINNED ? locator->topology->gpu(region->gpu) : NULL,
         .allocation = is_inside ? region->begin : 0,
         .is_pinned = is_inside && region->place == FERRY_PLACE_PINNED,
         .is_pageable = !is_known && region->place == FERRY_PLACE_PAGEABLE,

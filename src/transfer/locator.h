@@ -15,11 +15,12 @@ typedef struct ferry_topology {
 } ferry_topology;
 
 typedef struct ferry_location {
-    ferry_device *gpu;   /* NULL for host memory */
-    uint64_t allocation; /* its start, if the whole range is known to lie in one; else 0 */
-    bool is_pinned;      /* all of it */
-    bool is_pageable;    /* its first byte, for certain */
-    uint64_t begin;      /* of the addresses for which this is also a right rough answer */
+    ferry_device *gpu;       /* NULL for host memory */
+    ferry_device *pinned_by; /* NULL unless the range starts in pinned memory */
+    uint64_t allocation;     /* its start, if the whole range is known to lie in one; else 0 */
+    bool is_pinned;          /* all of it */
+    bool is_pageable;        /* its first byte, for certain */
+    uint64_t begin;          /* of the addresses for which this is also a right rough answer */
     uint64_t end;
 } ferry_location;
 

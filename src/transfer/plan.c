@@ -47,6 +47,8 @@ static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool roug
 {
     FERRY_TRY(ferry_locator_find(&p->locator, &side->extent, rough, &side->location, err));
     side->space = (ferry_space){.gpu = side->location.gpu};
+    if (side->location.pinned_by != NULL)
+        p->plan.pinning_gpus |= UINT64_C(1) << side->location.pinned_by->index;
     if (side->space.gpu != NULL)
         p->plan.gpus |= UINT64_C(1) << side->space.gpu->index;
     else

@@ -67,7 +67,8 @@ typedef struct ferry_plan {
     ferry_chunk *chunks;
     size_t chunk_count;
     uint64_t bytes;
-    uint64_t gpus; /* a bit for each that it touches */
+    uint64_t gpus;         /* a bit for each that it touches */
+    uint64_t pinning_gpus; /* and for each that pinned some of its host memory */
     /* Some host range may start in pinned memory and run out of it, which the driver refuses. */
     bool may_straddle;
 } ferry_plan;

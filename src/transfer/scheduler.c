@@ -16,6 +16,9 @@ enum {
     GATE_REST_FACTOR = 4,
 };
 
+/* A poll may also be slow only because its thread was held up. */
+#define LONGEST_GATE_REST_NS (5 * FERRY_MILLISECOND)
+
 typedef struct job_queue {
     ferry_job *first;
     ferry_job *last;
@@ -35,6 +38,7 @@ static struct {
 
     pthread_mutex_t lock; /* for all below, and the scheduler's fields of jobs and flights */
     job_queue gated;
+    job_queue finished; /* released outside the lock, since closing a file can be slow */
     uint64_t next_gate_poll_ns;
     ferry_flight *on_gpu; /* oldest first */
     ferry_fleet fleets[FERRY_FLEET_COUNT];
@@ -85,15 +89,17 @@ static void finish_if_over(ferry_job *job)
 {
     if (job->is_listed || job->bytes_in_flight > 0)
         return;
-    if (!job->has_failed)
+    if (!job->has_failed && job->plan.chunk_count == 0) { /* it took the shortcut */
         job->bytes_done = job->plan.bytes;
+        ferry_count_bytes(FERRY_ROUTE_DMA, false, job->plan.bytes);
+    }
     if (!job->has_failed && job == state.timed)
         ferry_tuner_record(&state.tuner, job->plan.bytes, job->store,
                            ferry_now_ns() - state.timed_from_ns);
     state.timed = NULL;
     state.job_count--; /* first, so that whoever sees it done may reconfigure */
     ferry_job_reach(job, FERRY_DONE);
-    ferry_ticket_release(job);
+    push_job(&state.finished, job);
 }
 
 /* Whether the job may launch another chunk. Cancelling takes effect only if there is one. */
@@ -167,7 +173,8 @@ static bool poll_gates(void)
         }
     }
     const uint64_t ended = ferry_now_ns();
-    state.next_gate_poll_ns = advanced ? 0 : ended + GATE_REST_FACTOR * (ended - began);
+    state.next_gate_poll_ns =
+        advanced ? 0 : ended + ferry_min(GATE_REST_FACTOR * (ended - began), LONGEST_GATE_REST_NS);
     return advanced;
 }
 
@@ -387,10 +394,15 @@ static bool take_turn(void)
 bool ferry_scheduler_turn(void)
 {
     bool advanced = false;
-    while (pthread_mutex_trylock(&state.lock) == 0) {
+    /* A second turn is for a flight brought back during the first. After that the watch sees to it.
+     */
+    for (int turns = 0; turns < 2 && pthread_mutex_trylock(&state.lock) == 0; turns++) {
         advanced |= take_turn();
+        job_queue finished = state.finished;
+        state.finished = (job_queue){0};
         pthread_mutex_unlock(&state.lock);
-        /* A thread that brought a flight back during the turn has left it to us. */
+        for (ferry_job *job; (job = pop_job(&finished)) != NULL;)
+            ferry_ticket_release(job);
         if (state.back_from_host == NULL)
             break;
     }

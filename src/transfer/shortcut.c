@@ -13,6 +13,8 @@ enum {
     /* ...and up to here after a pause, when our staging is cold and the team asleep. */
     LARGEST_FOR_DRIVER_AT_REST = 1 << 20,
     LARGEST_FOR_MEMCPY = 64 << 10,
+    /* The driver blocks its caller once a stream's queue is full. */
+    MOST_QUEUED_RUNS = 256,
 };
 
 #define PAUSE_NS FERRY_MILLISECOND
@@ -54,7 +56,7 @@ bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams
     if ((plan->gpus & (plan->gpus - 1)) != 0 || streams->count > 1)
         return false;
     if (all_legs_take(plan, FERRY_ROUTE_DMA))
-        return true;
+        return may_block || plan->run_count <= MOST_QUEUED_RUNS;
     /* On a busy stream the driver may read a pageable source too early, or hold up other threads.
      */
     return may_block && plan->run_count == 1 && !plan->may_straddle &&
@@ -85,7 +87,6 @@ static ferry_status queue_runs(const ferry_plan *plan, ferry_stream stream, ferr
             whole.bytes += plan->runs[next].bytes;
         FERRY_TRY(gpu->backend->copy(gpu, stream, whole.dst, whole.src, whole.bytes, err));
     }
-    ferry_count_bytes(plan->legs->route, false, plan->bytes);
     return FERRY_OK;
 }
 
@@ -94,7 +95,10 @@ static ferry_status run_on_gpu(const ferry_plan *plan, ferry_stream stream, ferr
     ferry_device *gpu = gpu_of(plan);
     const ferry_status queued = queue_runs(plan, stream, err);
     const ferry_status synced = gpu->backend->stream_sync(gpu, stream, queued ? NULL : err);
-    return queued != FERRY_OK ? queued : synced;
+    FERRY_TRY(queued);
+    FERRY_TRY(synced);
+    ferry_count_bytes(plan->legs->route, false, plan->bytes);
+    return FERRY_OK;
 }
 
 ferry_status ferry_shortcut_run(const ferry_plan *plan, const ferry_streams *streams,

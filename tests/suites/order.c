@@ -110,6 +110,31 @@ TEST(a_blocking_upload_waits_for_the_stream)
     for_each_schedule(write_after_a_kernel);
 }
 
+static void read_pinned_on_the_host(ferry_place place, const int64_t *bytes)
+{
+    buffer made = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
+    buffer pinned = buffer_create(FERRY_PLACE_PINNED, (size_t)*bytes);
+    buffer dst = buffer_create(place, (size_t)*bytes);
+    rig->stall(NULL);
+    rig->queue_copy(NULL, pinned.memory, made.memory, made.bytes);
+    memcpy(pinned.model, made.model, made.bytes);
+
+    pthread_t resumer;
+    pthread_create(&resumer, NULL, resume_soon, NULL);
+    const ferry_pair pair = buffer_pair(&dst, 0, &pinned, 0, bytes);
+    OK(ferry_copy_many(&pair, 1, NULL, &error));
+    pthread_join(resumer, NULL);
+    buffer_destroy(&dst);
+    buffer_destroy(&pinned);
+    buffer_destroy(&made);
+}
+
+TEST(pinned_memory_is_read_after_the_default_stream_even_by_the_host)
+{
+    skip_unless(rig->is_gpu);
+    for_each_schedule(read_pinned_on_the_host);
+}
+
 static void use_on_another_stream(ferry_place place, const int64_t *bytes)
 {
     ferry_stream consumer = rig->stream_create();
@@ -163,13 +188,16 @@ TEST(pinned_memory_is_queued_at_once_even_on_a_stalled_stream)
     ferry_stream stream = rig->stream_create();
     buffer src = buffer_create(FERRY_PLACE_PINNED, (size_t)large);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
+    const uint64_t counted = engine_stats().unstaged_bytes;
     rig->stall(stream);
     ferry_ticket *ticket = start(buffer_pair(&dst, 0, &src, 0, &large), stream);
     OK(ferry_ticket_wait(ticket, FERRY_QUEUED, 0, &error));
+    assert_int_equal(engine_stats().unstaged_bytes, counted);
     ferry_ticket_cancel(ticket); /* too late, so it must still end well */
     FAILS(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_MILLISECOND, &error), FERRY_E_TIMEOUT, "");
     rig->resume();
     finish(ticket);
+    assert_int_equal(engine_stats().unstaged_bytes, counted + (uint64_t)large);
     rig->stream_destroy(stream);
     buffer_destroy(&dst);
     buffer_destroy(&src);
@@ -271,7 +299,7 @@ static bool watch(void *context, uint64_t done, uint64_t total)
 
 TEST(progress_is_reported_and_can_cancel)
 {
-    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large);
+    buffer src = buffer_create(FERRY_PLACE_PINNED, (size_t)large);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
     const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &large);
     watcher w = {.goes_on = true};
@@ -291,7 +319,8 @@ TEST(progress_is_reported_and_can_cancel)
     buffer_destroy(&src);
 }
 
-SUITE(order, CASE(a_download_sees_what_the_stream_wrote_before_it),
+SUITE(order, CASE(pinned_memory_is_read_after_the_default_stream_even_by_the_host),
+      CASE(a_download_sees_what_the_stream_wrote_before_it),
       CASE(a_blocking_upload_waits_for_the_stream),
       CASE(a_stream_ordered_after_a_ticket_sees_its_data),
       CASE(a_source_may_change_once_it_is_free),

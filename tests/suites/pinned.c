@@ -128,7 +128,7 @@ TEST(registered_memory_skips_staging_but_only_inside_its_range)
     buffer_destroy(&there);
 }
 
-TEST(the_pools_own_memory_cannot_be_unregistered)
+TEST(the_pools_memory_cannot_be_registered_or_unregistered)
 {
     skip_unless(rig->is_gpu);
     void *memory = take(100);
@@ -136,10 +136,15 @@ TEST(the_pools_own_memory_cannot_be_unregistered)
           "belongs to the pinned pool");
     assert_int_equal(place_of(memory), FERRY_PLACE_PINNED);
     OK(ferry_pinned_free(memory, &error));
+
+    OK(ferry_pinned_alloc(cpu, 10000, &memory, &error));
+    FAILS(ferry_pinned_register(device, (char *)memory + 5000, 10, &error), FERRY_E_INVALID,
+          "belongs to the pinned pool");
+    OK(ferry_pinned_free(memory, &error));
 }
 
 SUITE(pinned, CASE(sizes_are_exact_and_a_trim_gives_them_back),
       CASE(freed_memory_is_reused_only_where_it_fits_snugly),
       CASE(the_cap_evicts_cached_memory_and_then_refuses), CASE(bad_frees_are_refused),
       CASE(registered_memory_skips_staging_but_only_inside_its_range),
-      CASE(the_pools_own_memory_cannot_be_unregistered))
+      CASE(the_pools_memory_cannot_be_registered_or_unregistered))

@@ -22,7 +22,7 @@ static ferry_status find_region(uint64_t address, ferry_region *region, ferry_er
     *region = (ferry_region){.place = FERRY_PLACE_PAGEABLE};
     if (address >= PINNED)
         *region = (ferry_region){address >= GPU(0) ? FERRY_PLACE_DEVICE : FERRY_PLACE_PINNED,
-                                 (int)(address / AREA) - 3,
+                                 address >= GPU(0) ? (int)(address / AREA) - 3 : 0,
                                  begin,
                                  begin + ALLOCATION,
                                  begin,
