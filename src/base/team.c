@@ -53,7 +53,8 @@ static bool is_reached(const ferry_team *t, const goal *g)
     return g->flags != NULL ? (atomic_load(g->flags) & g->mask) != 0 : atomic_load(&t->stopping);
 }
 
-/* Sleeps until woken. While there is a watch, one sleeper only naps, for longer as idleness lasts.
+/*
+ * Sleeps until woken. While there is a watch, one sleeper only naps, for longer as idleness lasts.
  */
 static void doze(ferry_team *t, const goal *g, uint64_t idle_ns, unsigned rousings)
 {

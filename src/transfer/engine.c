@@ -24,7 +24,8 @@ static uint64_t share_bytes = DEFAULT_STAGING_BYTES / DIRECTIONS;
 static ferry_staging stagings[DIRECTIONS];
 static atomic_size_t entrants;
 
-/* A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
+/*
+ * A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
  */
 static void clear_engine(void)
 {

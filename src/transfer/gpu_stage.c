@@ -6,7 +6,8 @@
 #include "transfer/lanes.h"
 
 enum {
-    /* The kernel is a little slower than a DMA and needs multiprocessors, so it must earn its use.
+    /*
+     * The kernel is a little slower than a DMA and needs multiprocessors, so it must earn its use.
      */
     FEW_DMAS = 4,
     SMALL_DMA_BYTES = 512 << 10,

@@ -394,7 +394,8 @@ static bool take_turn(void)
 bool ferry_scheduler_turn(void)
 {
     bool advanced = false;
-    /* A second turn is for a flight brought back during the first. After that the watch sees to it.
+    /*
+     * A second turn is for a flight brought back during the first. After that the watch sees to it.
      */
     for (int turns = 0; turns < 2 && pthread_mutex_trylock(&state.lock) == 0; turns++) {
         advanced |= take_turn();

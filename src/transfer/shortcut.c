@@ -57,7 +57,8 @@ bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams
         return false;
     if (all_legs_take(plan, FERRY_ROUTE_DMA))
         return may_block || plan->run_count <= MOST_QUEUED_RUNS;
-    /* On a busy stream the driver may read a pageable source too early, or hold up other threads.
+    /*
+     * On a busy stream the driver may read a pageable source too early, or hold up other threads.
      */
     return may_block && plan->run_count == 1 && !plan->may_straddle &&
            (all_legs_take(plan, FERRY_ROUTE_UPLOAD) || all_legs_take(plan, FERRY_ROUTE_DOWNLOAD)) &&

@@ -34,7 +34,8 @@ void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, u
         return;
     struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
     size->uploads++;
-    /* Noise only ever slows an upload. So good news is believed at once, and bad news by degrees.
+    /*
+     * Noise only ever slows an upload. So good news is believed at once, and bad news by degrees.
      */
     const double rate = (double)bytes / (double)ferry_max(elapsed_ns, 1);
     const double doubted = 0.97 * size->rates[store];
