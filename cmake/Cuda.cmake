@@ -1,10 +1,11 @@
-# Sets FERRY_WITH_CUDA, and provides ferry_embed_kernels().
+# Sets FERRY_WITH_CUDA and FERRY_NVTX_DIR, and provides ferry_embed_kernels().
 
 set(FERRY_WITH_CUDA OFF)
 if(FERRY_CUDA)
   find_package(CUDAToolkit 12 QUIET)
   if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
     set(FERRY_WITH_CUDA ON)
+    find_path(FERRY_NVTX_DIR nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
   endif()
 endif()
 if(FERRY_CUDA AND NOT FERRY_WITH_CUDA)

@@ -19,9 +19,12 @@
 #include <tensorferry/device.h>
 #include <tensorferry/file.h>
 #include <tensorferry/pinned.h>
+#include <tensorferry/plan.h>
+#include <tensorferry/stats.h>
 #include <tensorferry/status.h>
 #include <tensorferry/tensor.h>
 #include <tensorferry/ticket.h>
+#include <tensorferry/transferer.h>
 #include <tensorferry/view.h>
 
 #endif

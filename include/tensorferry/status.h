@@ -33,7 +33,8 @@ typedef enum ferry_status {
     FERRY_E_DEVICE = 8,      /**< The driver reported a failure. */
     FERRY_E_BUSY = 9,        /**< Transfers are in flight. */
     FERRY_E_TIMEOUT = 10,    /**< The wait ended; the transfer goes on. */
-    FERRY_E_CANCELLED = 11
+    FERRY_E_CANCELLED = 11,
+    FERRY_END = 12 /**< No failure: a prefetcher's data has come to its end. */
 } ferry_status;
 
 /** Why a call failed. The caller owns it, and it needs no set-up or clean-up. */

@@ -224,3 +224,24 @@ ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, fer
     *device = NULL;
     return gpu >= 0 ? find_gpu(gpu, device, err) : FERRY_OK;
 }
+
+ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_error *err)
+{
+    FERRY_TRY(ferry_device_open(gpu, err));
+    ferry_device *owner = NULL;
+    FERRY_TRY(ferry_stream_device(stream, &owner, err));
+    if (owner != NULL && owner != gpu)
+        return ferry_fail(err, FERRY_E_INVALID, "the stream belongs to %s, not to %s",
+                          owner->info.name, gpu->info.name);
+    return gpu->backend->stream_check(gpu, stream, err);
+}
+
+ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream leader,
+                                 ferry_error *err)
+{
+    ferry_event event = NULL;
+    FERRY_TRY(gpu->backend->event_record(gpu, leader, &event, err));
+    const ferry_status status = gpu->backend->stream_wait(gpu, stream, event, err);
+    gpu->backend->event_destroy(gpu, event);
+    return status;
+}

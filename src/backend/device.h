@@ -23,6 +23,13 @@ ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_err
 /* The GPU of one of the caller's streams, or NULL if the handle stands for one on every GPU. */
 ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, ferry_error *err);
 
+/* Opens the GPU, and refuses a stream that is another's, or is being captured. */
+ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_error *err);
+
+/* Makes later work on `stream` wait for the work now on `leader`. Both are the GPU's. */
+ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream leader,
+                                 ferry_error *err);
+
 /* For tests: takes the place of CUDA, or with NULL leaves no GPUs. Call it before anything else. */
 void ferry_use_gpu_backend(const ferry_backend *backend);
 

@@ -12,6 +12,7 @@
 
 #include <limits.h>
 #include <linux/futex.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -45,6 +46,16 @@ static inline void ferry_bell_sleep(ferry_bell *bell, unsigned rings, uint64_t u
 static inline void ferry_bell_leave(ferry_bell *bell)
 {
     bell->listeners--;
+}
+
+/* A sleeper's three steps, for a condition that `lock` guards. It is given up meanwhile. */
+static inline void ferry_bell_wait(ferry_bell *bell, pthread_mutex_t *lock, uint64_t until_ns)
+{
+    const unsigned rings = ferry_bell_listen(bell);
+    pthread_mutex_unlock(lock);
+    ferry_bell_sleep(bell, rings, until_ns);
+    ferry_bell_leave(bell);
+    pthread_mutex_lock(lock);
 }
 
 static inline void ferry_bell_ring(ferry_bell *bell, unsigned sleepers)

@@ -16,4 +16,11 @@ static inline uint64_t ferry_now_ns(void)
     return (uint64_t)now.tv_sec * FERRY_SECOND + (uint64_t)now.tv_nsec;
 }
 
+/* UINT64_MAX, for no limit, if the sum overflows. */
+static inline uint64_t ferry_deadline(uint64_t timeout_ns)
+{
+    uint64_t deadline = 0;
+    return __builtin_add_overflow(ferry_now_ns(), timeout_ns, &deadline) ? UINT64_MAX : deadline;
+}
+
 #endif

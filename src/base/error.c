@@ -116,6 +116,7 @@ const char *ferry_status_name(ferry_status status)
         NAME(FERRY_E_BUSY),
         NAME(FERRY_E_TIMEOUT),
         NAME(FERRY_E_CANCELLED),
+        NAME(FERRY_END),
     };
 #undef NAME
     return (size_t)status < sizeof(names) / sizeof(names[0]) ? names[status] : "unknown status";

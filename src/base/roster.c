@@ -1,12 +1,11 @@
 /* Starting, placing and stopping the teams' threads. */
 #include "base/team_state.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/alloc.h"
 #include "base/machine.h"
+#include "base/thread.h"
 
 enum {
     MOST_DEFAULT_COPIERS = 16, /* more than fill any link */
@@ -37,7 +36,6 @@ static void set_up(void)
 
 static void *work(void *t)
 {
-    pthread_setname_np(pthread_self(), t == copiers ? "ferry-copy" : "ferry-disk");
     ferry_team_work(t);
     return NULL;
 }
@@ -82,22 +80,13 @@ static ferry_status start(ferry_team *t, ferry_error *err)
         wanted = wanted > 1 ? wanted - 1 : 1; /* one CPU is the guest's */
     }
 
-    /* The program's signals are not for our threads, which inherit this mask. Faults still are. */
-    sigset_t blocked;
-    sigset_t previous;
-    sigfillset(&blocked);
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    unsigned started = 0;
-    while (started < wanted && !ferry_alloc_refused() &&
-           pthread_create(&t->threads[started], NULL, work, t) == 0)
+    const char *name = t == copiers ? "ferry-copy" : "ferry-disk";
+    FERRY_TRY(ferry_thread_start(&t->threads[0], name, work, t, err));
+    unsigned started = 1;
+    while (started < wanted &&
+           ferry_thread_start(&t->threads[started], name, work, t, NULL) == FERRY_OK)
         started++;
     t->workers = started;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-
-    if (started == 0)
-        return ferry_fail(err, FERRY_E_NOMEM, "cannot start a thread: out of memory or threads");
     settle(t);
     return FERRY_OK;
 }

@@ -1,8 +1,7 @@
 #include "base/sort.h"
 
+#include <stdbool.h>
 #include <string.h>
-
-#include "base/alloc.h"
 
 enum {
     DIGIT_BITS = 10,
@@ -36,11 +35,11 @@ static void sort_by_digit(ferry_keyed *to, const ferry_keyed *from, size_t count
         to[next[(from[i].key >> shift) % DIGITS]++] = from[i];
 }
 
-ferry_status ferry_sort(ferry_keyed *items, size_t count, ferry_error *err)
+void ferry_sort(ferry_keyed *items, ferry_keyed *spare, size_t count)
 {
     if (count <= FEW) {
         insertion_sort(items, count);
-        return FERRY_OK;
+        return;
     }
     bool in_order = true;
     uint64_t varying = 0;
@@ -49,11 +48,8 @@ ferry_status ferry_sort(ferry_keyed *items, size_t count, ferry_error *err)
         varying |= items[i].key ^ items[0].key;
     }
     if (in_order)
-        return FERRY_OK;
+        return;
 
-    ferry_keyed *spare = ferry_calloc(count, sizeof(*spare), err);
-    if (spare == NULL)
-        return FERRY_E_NOMEM;
     ferry_keyed *from = items;
     ferry_keyed *to = spare;
     /* Addresses share their top bits and their alignment, so few digits need a pass. */
@@ -67,6 +63,19 @@ ferry_status ferry_sort(ferry_keyed *items, size_t count, ferry_error *err)
     }
     if (from != items)
         memcpy(items, from, count * sizeof(*items));
-    ferry_free(spare);
-    return FERRY_OK;
+}
+
+size_t ferry_lower_bound(const void *items, size_t count, size_t item_size, uint64_t key)
+{
+    size_t low = 0;
+    for (size_t high = count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        uint64_t found = 0;
+        memcpy(&found, (const char *)items + middle * item_size, sizeof(found));
+        if (found < key)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
 }

@@ -2,14 +2,19 @@
 #ifndef FERRY_BASE_SORT_H
 #define FERRY_BASE_SORT_H
 
-#include "base/error.h"
+#include <stddef.h>
+#include <stdint.h>
 
 typedef struct ferry_keyed {
     uint64_t key;
     size_t index;
 } ferry_keyed;
 
-/* Stable, and linear in `count`. Input that is already in order costs one pass. */
-ferry_status ferry_sort(ferry_keyed *items, size_t count, ferry_error *err);
+/* Stable and linear; input that is in order costs one pass. `spare` has room for `count` too. */
+void ferry_sort(ferry_keyed *items, ferry_keyed *spare, size_t count);
+
+/* The first of the sorted items, which each begin with a 64-bit key, whose key is not below `key`.
+ */
+size_t ferry_lower_bound(const void *items, size_t count, size_t item_size, uint64_t key);
 
 #endif

@@ -24,7 +24,7 @@ static ferry_team *const copiers = &ferry_teams[FERRY_COPIERS];
 
 static bool has_work(const ferry_team *t)
 {
-    return atomic_load(&t->claimed) < atomic_load(&t->posted);
+    return atomic_load(&t->claimed) < atomic_load(&t->posted) || atomic_load(&t->urgent) != NULL;
 }
 
 static void run_piece(ferry_task *task, size_t piece)
@@ -34,8 +34,17 @@ static void run_piece(ferry_task *task, size_t piece)
         task->finish(task);
 }
 
+static void run_urgent_task(ferry_team *t)
+{
+    ferry_task *task = atomic_exchange(&t->urgent, NULL);
+    for (size_t left = task != NULL ? task->pieces : 0; left-- > 0;)
+        run_piece(task, left);
+}
+
 static void run_next_piece(ferry_team *t)
 {
+    if (atomic_load(&t->urgent) != NULL)
+        run_urgent_task(t);
     uint64_t turn = atomic_load(&t->claimed);
     while (turn < atomic_load(&t->posted)) {
         /* The entry may be stale, but only if the turn was taken, and then the swap fails. */
@@ -172,6 +181,14 @@ void ferry_team_post(ferry_team_id id, ferry_task *task)
         ferry_bell_ring(&t->worker_bell, (unsigned)queued);
     for (size_t piece = queued; piece < pieces; piece++)
         run_piece(task, piece);
+}
+
+void ferry_team_post_first(ferry_task *task)
+{
+    ferry_task *none = NULL;
+    atomic_init(&task->unfinished, task->pieces);
+    if (!has_work(copiers) || !atomic_compare_exchange_strong(&copiers->urgent, &none, task))
+        ferry_team_post(FERRY_COPIERS, task);
 }
 
 void ferry_team_watch(bool (*watch)(void))

@@ -17,6 +17,7 @@ typedef struct ferry_team {
     /* One entry a piece. Turns only count up, so a piece is claimed with one compare-and-swap. */
     alignas(FERRY_CACHE_LINE) _Atomic uint64_t claimed;
     alignas(FERRY_CACHE_LINE) _Atomic uint64_t posted;
+    _Atomic(ferry_task *) urgent; /* goes before all that is in the ring */
     _Atomic(bool (*)(void)) watch;
     atomic_uint rousings;
     atomic_bool stopping;

@@ -6,11 +6,12 @@
 #include "base/alloc.h"
 #include "base/pages.h"
 #include "base/sized.h"
+#include "base/sort.h"
 #include "memory/pin.h"
 
 /* Each is a mapping of its own, so that any one can go back to the system. */
 typedef struct buffer {
-    char *memory;
+    char *memory; /* first, as the key to search by */
     size_t bytes;
     ferry_device *device;
     uint64_t freed_at; /* a count of frees; 0 while it is in use */
@@ -56,15 +57,7 @@ static uint64_t cap(void)
 /* The index of the first buffer at or after `memory`. */
 static size_t position_of(const void *memory)
 {
-    size_t low = 0;
-    for (size_t high = buffer_count; low < high;) {
-        const size_t middle = low + (high - low) / 2;
-        if ((uintptr_t)buffers[middle].memory < (uintptr_t)memory)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
+    return ferry_lower_bound(buffers, buffer_count, sizeof(*buffers), (uintptr_t)memory);
 }
 
 static void discard(const buffer *b)

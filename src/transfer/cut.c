@@ -1,6 +1,8 @@
 /* From runs to chunks. */
 #include "transfer/plan.h"
 
+#include <string.h>
+
 #include "base/alloc.h"
 #include "base/sort.h"
 
@@ -51,30 +53,19 @@ static uint64_t file_offset_of(const ferry_plan *plan, const ferry_run *run)
     return plan->legs[run->leg].src.file != NULL ? run->src : 0;
 }
 
-static ferry_status sort_runs(ferry_plan *plan,
-                              uint64_t (*key_of)(const ferry_plan *, const ferry_run *),
-                              ferry_error *err)
+/* The workspace holds a copy of the runs, and two keys for each. */
+static void sort_runs(ferry_plan *plan, uint64_t (*key_of)(const ferry_plan *, const ferry_run *))
 {
-    ferry_keyed *order = ferry_malloc(plan->run_count, sizeof(*order), err);
-    ferry_run *sorted = order != NULL ? ferry_malloc(plan->run_count, sizeof(*sorted), err) : NULL;
-    ferry_status status = FERRY_E_NOMEM;
-    if (sorted != NULL) {
-        for (size_t i = 0; i < plan->run_count; i++)
-            order[i] = (ferry_keyed){key_of(plan, &plan->runs[i]), i};
-        status = ferry_sort(order, plan->run_count, err);
+    const size_t count = plan->run_count;
+    ferry_run *unsorted = memcpy(plan->workspace, plan->runs, count * sizeof(ferry_run));
+    ferry_keyed *order = (ferry_keyed *)(unsorted + count);
+    for (size_t i = 0; i < count; i++)
+        order[i] = (ferry_keyed){key_of(plan, &unsorted[i]), i};
+    ferry_sort(order, order + count, count);
+    for (size_t i = 0; i < count; i++) {
+        plan->runs[i] = unsorted[order[i].index];
+        plan->runs[i].joins &= i > 0 && order[i - 1].index + 1 == order[i].index;
     }
-    if (status == FERRY_OK) {
-        for (size_t i = 0; i < plan->run_count; i++) {
-            sorted[i] = plan->runs[order[i].index];
-            sorted[i].joins = sorted[i].joins && i > 0 && order[i - 1].index + 1 == order[i].index;
-        }
-        ferry_run *const unsorted = plan->runs;
-        plan->runs = sorted;
-        sorted = unsorted;
-    }
-    ferry_free(sorted);
-    ferry_free(order);
-    return status;
 }
 
 /* Brings each leg's runs together, and those that read a file into the file's order. */
@@ -91,8 +82,17 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
     }
     if (is_grouped)
         return FERRY_OK;
-    FERRY_TRY(sort_runs(plan, file_offset_of, err));
-    return sort_runs(plan, leg_of, err);
+
+    const size_t needed = plan->run_count * (sizeof(ferry_run) + 2 * sizeof(ferry_keyed));
+    FERRY_TRY(FERRY_RESERVE(plan->workspace, plan->workspace_capacity, needed, err));
+    sort_runs(plan, file_offset_of);
+    sort_runs(plan, leg_of);
+    if (!plan->is_recycled) {
+        ferry_free(plan->workspace);
+        plan->workspace = NULL;
+        plan->workspace_capacity = 0;
+    }
+    return FERRY_OK;
 }
 
 /* Staging mirrors a file, so that one read fills it. Other sources are packed side by side. */
@@ -114,7 +114,8 @@ static bool can_take(const ferry_chunk *chunk, uint64_t position, uint64_t limit
 ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *err)
 {
     FERRY_TRY(group_runs(plan, err));
-    size_t capacity = 0;
+    plan->slot_bytes = 0;
+    plan->chunk_count = 0;
     ferry_chunk *open = NULL;
     uint64_t limit = 0;
     for (size_t i = 0; i < plan->run_count; i++) {
@@ -127,7 +128,8 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
         const uint64_t run_end = run->position + run->bytes;
         for (uint64_t at = run->position; at < run_end; at = open->end) {
             if (!can_take(open, at, limit)) {
-                FERRY_TRY(FERRY_RESERVE(plan->chunks, capacity, plan->chunk_count + 1, err));
+                FERRY_TRY(
+                    FERRY_RESERVE(plan->chunks, plan->chunk_capacity, plan->chunk_count + 1, err));
                 limit = chunk_bytes(plan, leg, slot_bytes);
                 open = &plan->chunks[plan->chunk_count++];
                 *open = (ferry_chunk){
@@ -141,5 +143,6 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
             open->bytes += open->end - at;
         }
     }
+    plan->slot_bytes = slot_bytes;
     return FERRY_OK;
 }

@@ -7,7 +7,7 @@
 #include "base/team.h"
 #include "memory/pool.h"
 #include "transfer/counters.h"
-#include "transfer/lanes.h"
+#include "transfer/rails.h"
 #include "transfer/scheduler.h"
 
 #define DEFAULT_STAGING_BYTES (128 * FERRY_MIB)
@@ -48,7 +48,8 @@ static void lock_engine(void)
     pthread_mutex_lock(&lock);
 }
 
-ferry_needs ferry_plan_needs(const ferry_plan *plan)
+/* Everything that the plan's chunks may need. */
+static ferry_needs needs_of(const ferry_plan *plan)
 {
     ferry_needs needs = {.gpus = plan->gpus, .copiers = true};
     for (size_t i = 0; i < plan->leg_count; i++) {
@@ -82,8 +83,8 @@ static ferry_status provide(const ferry_needs *needs, ferry_error *err)
 {
     for (uint64_t gpus = needs->gpus; gpus != 0;) {
         ferry_device *gpu = ferry_take_gpu(&gpus);
-        if (!ferry_lanes_are_open(gpu)) {
-            FERRY_TRY(ferry_lanes_open(gpu, err));
+        if (!ferry_rails_are_open(gpu)) {
+            FERRY_TRY(ferry_rails_open(gpu, err));
             ferry_teams_prefer_node(gpu->info.numa_node);
         }
     }
@@ -112,20 +113,65 @@ void ferry_engine_leave(void)
     entrants--;
 }
 
-size_t ferry_engine_slot_bytes(void)
-{
-    return ferry_slot_bytes(share_bytes);
-}
-
 void ferry_engine_submit(ferry_job *job)
 {
     job->generation = generation;
     ferry_scheduler_submit(job);
 }
 
-bool ferry_engine_has_lost(const ferry_job *job)
+/* The slots change size only while no job is in flight, so then no job is reading the chunks. */
+ferry_status ferry_engine_cut_shared(ferry_copy_plan *shared, ferry_error *err)
 {
-    return job->generation != generation;
+    lock_engine();
+    const size_t slot_bytes = ferry_slot_bytes(share_bytes);
+    const ferry_status status = shared->plan.slot_bytes != slot_bytes
+                                    ? ferry_plan_cut(&shared->plan, slot_bytes, err)
+                                    : FERRY_OK;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static ferry_status start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
+{
+    FERRY_TRY(job->shared != NULL ? ferry_engine_cut_shared(job->shared, err)
+                                  : ferry_plan_cut(job->plan, ferry_slot_bytes(share_bytes), err));
+    job->chunk_count = job->plan->chunk_count;
+    for (size_t i = 0; streams != NULL && i < streams->count; i++) {
+        ferry_device *gpu = streams->items[i].gpu;
+        if (!gpu->backend->stream_is_idle(gpu, streams->items[i].stream))
+            FERRY_TRY(ferry_job_add_gate(job, gpu, streams->items[i].stream, err));
+    }
+    ferry_engine_submit(job);
+    return FERRY_OK;
+}
+
+ferry_status ferry_engine_start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
+{
+    const ferry_needs needs = needs_of(job->plan);
+    FERRY_TRY(ferry_engine_enter(&needs, err));
+    const ferry_status status = start(job, streams, err);
+    ferry_engine_leave();
+    return status;
+}
+
+unsigned ferry_engine_generation(void)
+{
+    pthread_once(&once, set_up);
+    return generation;
+}
+
+ferry_status ferry_engine_check_generation(unsigned made_in, const char *what, ferry_error *err)
+{
+    if (made_in == generation)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_UNAVAILABLE,
+                      "the %s belongs to the process that this one was forked from", what);
+}
+
+ferry_status ferry_engine_check_job(const ferry_job *job, ferry_error *err)
+{
+    return ferry_job_is_done(job) ? FERRY_OK
+                                  : ferry_engine_check_generation(job->generation, "transfer", err);
 }
 
 ferry_status ferry_warm_up(ferry_device *device, ferry_error *err)
@@ -147,14 +193,15 @@ ferry_status ferry_warm_up(ferry_device *device, ferry_error *err)
 
 static ferry_status restart(const ferry_config *config, ferry_error *err)
 {
+    ferry_scheduler_catch_up(); /* a mark that has passed is not in flight */
     /* In this order, because an entrant counts its job before it leaves. */
-    if (entrants > 0 || ferry_scheduler_job_count() > 0)
+    if (entrants > 0 || ferry_scheduler_is_busy())
         return ferry_fail(err, FERRY_E_BUSY, "cannot configure while transfers are in flight");
     ferry_teams_reset((unsigned)config->threads);
     ferry_scheduler_unequip();
     for (int fleet = 0; fleet < DIRECTIONS; fleet++)
         ferry_staging_free(&stagings[fleet]);
-    ferry_lanes_close_all();
+    ferry_rails_close_all();
     share_bytes = config->staging_bytes / DIRECTIONS;
     ferry_pool_set_cap(config->pinned_cap_bytes);
     return FERRY_OK;

@@ -1,30 +1,42 @@
-/* The engine's life: its settings, and starting its threads, lanes and staging on first need. */
+/* The engine's life: its settings, and starting its threads, rails and staging on first need. */
 #ifndef FERRY_TRANSFER_ENGINE_H
 #define FERRY_TRANSFER_ENGINE_H
 
 #include "transfer/job.h"
+#include "transfer/streams.h"
 
 /* What a transfer needs to be there. */
 typedef struct ferry_needs {
-    uint64_t gpus; /* their lanes; each is open */
+    uint64_t gpus; /* their rails; each is open */
     bool copiers;
     bool disk_team;
     bool staging[2];          /* by ferry_fleet_id */
     ferry_device *pin_for[2]; /* NULL if that staging need not be pinned */
 } ferry_needs;
 
-/* Everything that the plan's chunks may need. */
-ferry_needs ferry_plan_needs(const ferry_plan *plan);
-
 /* Provides for the needs, and keeps the settings from changing until ferry_engine_leave(). */
 ferry_status ferry_engine_enter(const ferry_needs *needs, ferry_error *err);
 void ferry_engine_leave(void);
 
-/* These two are for use between entering and leaving. */
-size_t ferry_engine_slot_bytes(void);
+/* Between entering and leaving: submits a job as it is. */
 void ferry_engine_submit(ferry_job *job);
 
-/* Whether the job was submitted before this process was forked, and so will never advance. */
-bool ferry_engine_has_lost(const ferry_job *job);
+/*
+ * Cuts the job's plan, makes it wait for those of the streams that are busy, and submits it. The
+ * caller must then wait for the job, or call ferry_team_rouse(). `streams` may be NULL.
+ */
+ferry_status ferry_engine_start(ferry_job *job, const ferry_streams *streams, ferry_error *err);
+
+/* Cuts a reusable plan for the settings in force, unless it is cut so already. */
+ferry_status ferry_engine_cut_shared(ferry_copy_plan *shared, ferry_error *err);
+
+/* Each fork starts a new one in the child. */
+unsigned ferry_engine_generation(void);
+
+/* Refuses `what` if it dates from an earlier generation, and so will never advance. */
+ferry_status ferry_engine_check_generation(unsigned made_in, const char *what, ferry_error *err);
+
+/* The same for a job, unless it is done. */
+ferry_status ferry_engine_check_job(const ferry_job *job, ferry_error *err);
 
 #endif

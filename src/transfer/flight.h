@@ -22,7 +22,8 @@ typedef struct ferry_flight {
     const ferry_chunk *chunk;
     const ferry_leg *leg;
     ferry_stage stage;
-    bool is_cold; /* its source is a file that is not in the page cache */
+    ferry_range range; /* of the stage */
+    bool is_cold;      /* its source is a file that is not in the page cache */
 
     /* In a host stage: */
     uint64_t piece_bytes;
@@ -38,6 +39,8 @@ static inline ferry_run ferry_flight_slice(const ferry_flight *flight, const fer
                                            uint64_t begin, uint64_t end)
 {
     ferry_run slice = ferry_run_slice(run, begin, end);
+    slice.dst += flight->job->shift.dst;
+    slice.src += flight->job->shift.src;
     const uint64_t in_slot =
         (uintptr_t)flight->slot.data + (slice.position - flight->chunk->origin);
     if (flight->stage.reads_slot)

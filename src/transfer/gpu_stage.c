@@ -3,7 +3,7 @@
 
 #include <assert.h>
 
-#include "transfer/lanes.h"
+#include "transfer/rails.h"
 
 enum {
     /*
@@ -67,6 +67,21 @@ static ferry_status queue_dmas(const ferry_flight *flight, ferry_error *err)
     return FERRY_OK;
 }
 
+static ferry_status choose_stream(ferry_flight *flight, bool uses_kernel, bool from_gpu,
+                                  ferry_error *err)
+{
+    const ferry_plan *plan = flight->job->plan;
+    const bool to_gpu = !from_gpu || (!flight->stage.writes_slot && flight->leg->dst.gpu != NULL);
+    if (uses_kernel)
+        flight->stream = ferry_rail_for_kernel(flight->gpu, (size_t)(flight->chunk - plan->chunks));
+    else if (ferry_plan_is_small(plan))
+        flight->stream = ferry_rail_express(flight->gpu, to_gpu, from_gpu);
+    else
+        return ferry_rail_paced(flight->gpu, to_gpu, from_gpu, flight->chunk->bytes,
+                                &flight->stream, err);
+    return FERRY_OK;
+}
+
 ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
 {
     /* Between peers the source pushes, since writes cross the link faster than reads. */
@@ -76,12 +91,7 @@ ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
     flight->gpu = gpu;
 
     const bool uses_kernel = suits_kernel(flight);
-    const bool is_odd = (flight->chunk - flight->job->plan.chunks) % 2 != 0;
-    const ferry_lane kernel_lane = is_odd ? FERRY_LANE_KERNEL_2 : FERRY_LANE_KERNEL;
-    const bool to_gpu = !from_gpu || (!flight->stage.writes_slot && leg->dst.gpu != NULL);
-    flight->stream =
-        ferry_lane_stream(gpu, uses_kernel ? kernel_lane : ferry_dma_lane(to_gpu, from_gpu));
-
+    FERRY_TRY(choose_stream(flight, uses_kernel, from_gpu, err));
     ferry_status status = uses_kernel ? queue_kernel(flight, err) : queue_dmas(flight, err);
     if (status == FERRY_OK)
         status = gpu->backend->event_record(gpu, flight->stream, &flight->event, err);

@@ -58,8 +58,8 @@ static ferry_store store_for(const ferry_flight *flight)
 {
     if (flight->stage.writes_slot)
         return flight->job->store;
-    return flight->job->plan.bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED
-                                                           : FERRY_STORE_CACHED;
+    return flight->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED
+                                                            : FERRY_STORE_CACHED;
 }
 
 static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint64_t end,
@@ -123,7 +123,7 @@ static uint64_t piece_bytes(const ferry_flight *flight, uint64_t span, bool wait
     /* A fresh destination wants one thread for each huge page, or several clear it in vain. */
     const uint64_t bytes =
         flight->leg->route == FERRY_ROUTE_HOST
-            ? ferry_min(flight->job->plan.bytes / PIECES_PER_TRANSFER, FERRY_HUGE_PAGE)
+            ? ferry_min(flight->job->plan->bytes / PIECES_PER_TRANSFER, FERRY_HUGE_PAGE)
             : ferry_min(span / PIECES_PER_CHUNK, LARGEST_STAGED_PIECE);
     return ferry_align_up(ferry_max(bytes, SMALLEST_PIECE), FERRY_DIRECT_ALIGNMENT);
 }
@@ -144,5 +144,8 @@ void ferry_host_stage_start(ferry_flight *flight, void (*on_copier)(ferry_task *
     flight->task.pieces = (span + flight->piece_bytes - 1) / flight->piece_bytes;
     flight->task.run = run_piece;
     flight->task.finish = waits_for_disk ? on_disk_thread : on_copier;
-    ferry_team_post(waits_for_disk ? FERRY_DISK_TEAM : FERRY_COPIERS, &flight->task);
+    if (!waits_for_disk && ferry_plan_is_small(flight->job->plan))
+        ferry_team_post_first(&flight->task);
+    else
+        ferry_team_post(waits_for_disk ? FERRY_DISK_TEAM : FERRY_COPIERS, &flight->task);
 }

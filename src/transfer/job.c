@@ -1,19 +1,51 @@
 #include "transfer/job.h"
 
-#include "base/alloc.h"
-#include "base/team.h"
+#include <string.h>
 
-ferry_status ferry_job_create(ferry_plan *plan, size_t most_gates, ferry_job **job,
+#include "base/alloc.h"
+
+ferry_status ferry_job_create(const ferry_work *work, size_t most_gates, ferry_job **job,
                               ferry_error *err)
 {
     ferry_job *created = ferry_calloc(1, sizeof(*created) + most_gates * sizeof(ferry_gate), err);
     if (created == NULL)
         return FERRY_E_NOMEM;
     atomic_init(&created->references, 1);
-    created->plan = *plan;
-    *plan = (ferry_plan){0};
+    created->plan = &created->own_plan;
+    if (work != NULL && work->shared != NULL) {
+        work->shared->references++;
+        created->shared = work->shared;
+        created->plan = work->plan;
+        created->shift = work->shift;
+    } else if (work != NULL) {
+        created->own_plan = *work->plan;
+        *work->plan = (ferry_plan){0};
+    }
+    created->gpus = created->plan->gpus;
     *job = created;
     return FERRY_OK;
+}
+
+static void drop_last_gate(ferry_job *job)
+{
+    const ferry_gate *gate = &job->gates[--job->gate_count];
+    gate->gpu->backend->event_destroy(gate->gpu, gate->event);
+}
+
+static void drop_gates(ferry_job *job)
+{
+    while (job->gate_count > 0)
+        drop_last_gate(job);
+}
+
+void ferry_job_renew(ferry_job *job)
+{
+    drop_gates(job);
+    const ferry_plan plan = job->own_plan;
+    memset(job, 0, sizeof(*job));
+    atomic_init(&job->references, 1);
+    job->own_plan = plan;
+    job->plan = &job->own_plan;
 }
 
 ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream stream,
@@ -25,16 +57,17 @@ ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream 
     return FERRY_OK;
 }
 
-static void drop_last_gate(ferry_job *job)
+static bool poll_awaited(ferry_job *job)
 {
-    const ferry_gate *gate = &job->gates[--job->gate_count];
-    gate->gpu->backend->event_destroy(gate->gpu, gate->event);
-}
-
-void ferry_job_drop_gates(ferry_job *job)
-{
-    while (job->gate_count > 0)
-        drop_last_gate(job);
+    if (job->awaited != NULL && !job->has_failed) {
+        if (!ferry_job_is_done(job->awaited))
+            return false;
+        if (job->awaited->has_failed)
+            ferry_job_fail(job, &job->awaited->error);
+    }
+    ferry_ticket_release(job->awaited);
+    job->awaited = NULL;
+    return true;
 }
 
 bool ferry_job_poll_gates(ferry_job *job)
@@ -49,8 +82,8 @@ bool ferry_job_poll_gates(ferry_job *job)
             return false;
         drop_last_gate(job);
     }
-    ferry_job_drop_gates(job);
-    return true;
+    drop_gates(job);
+    return poll_awaited(job);
 }
 
 void ferry_job_fail(ferry_job *job, const ferry_error *failure)
@@ -59,19 +92,18 @@ void ferry_job_fail(ferry_job *job, const ferry_error *failure)
         job->error = *failure;
 }
 
-void ferry_job_reach(ferry_job *job, ferry_moment moment)
+void ferry_job_heed_cancel(ferry_job *job)
 {
-    if (moment != FERRY_DONE && job->has_failed)
-        return;
-    job->moments |= ferry_moment_bit(moment);
-    ferry_team_notify();
+    if (job->is_cancelled && (job->launched < job->chunk_count || job->awaited != NULL))
+        ferry_job_fail(job, &(ferry_error){FERRY_E_CANCELLED, "the transfer was cancelled"});
 }
 
 void ferry_ticket_release(ferry_ticket *ticket)
 {
     if (ticket == NULL || atomic_fetch_sub(&ticket->references, 1) != 1)
         return;
-    ferry_job_drop_gates(ticket); /* there are some only if it was never submitted */
-    ferry_plan_free(&ticket->plan);
+    drop_gates(ticket); /* there are some only if it was never submitted */
+    ferry_plan_free(&ticket->own_plan);
+    ferry_copy_plan_destroy(ticket->shared);
     ferry_free(ticket);
 }

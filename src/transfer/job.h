@@ -1,9 +1,20 @@
-/* A transfer in progress. Its public face is the ticket. */
+/* A transfer in progress, or with nothing to copy, a mark. Its public face is the ticket. */
 #ifndef FERRY_TRANSFER_JOB_H
 #define FERRY_TRANSFER_JOB_H
 
+#include "base/trace.h"
 #include "kernels/copy.h"
-#include "transfer/plan.h"
+#include "transfer/counters.h"
+#include "transfer/work.h"
+
+/* The public moments, as bits, and one more. */
+enum {
+    FERRY_IS_DONE = 1U << FERRY_DONE,
+    FERRY_IS_READ = 1U << FERRY_SOURCE_FREE,
+    FERRY_IS_QUEUED = 1U << FERRY_QUEUED,
+    FERRY_IS_LAUNCHED = FERRY_IS_QUEUED << 1, /* every chunk has a flight, or has had one */
+    FERRY_ALL_MOMENTS = 2 * FERRY_IS_LAUNCHED - 1,
+};
 
 /* A point on one of the caller's streams that the job waits for. */
 typedef struct ferry_gate {
@@ -15,19 +26,44 @@ typedef struct ferry_ticket ferry_job;
 
 struct ferry_ticket {
     atomic_uint references;
-    atomic_uint moments; /* a bit for each that has been reached */
+    atomic_uint moments; /* that it and all its leaders have reached */
     atomic_bool is_cancelled;
     atomic_bool has_failed;
+    atomic_bool has_callbacks;
     _Atomic uint64_t bytes_done;
+    struct ferry_callback *callbacks; /* the notifier's own */
+
+    /* Constant once the job is submitted: */
     unsigned generation; /* of the engine that runs it, which a fork replaces */
-    ferry_plan plan;     /* constant once the job is submitted */
-    ferry_error error;   /* to be read only after FERRY_DONE */
+    uint64_t gpus;       /* whose default streams NULL stands for */
+    ferry_plan *plan;    /* its own, or the shared one's */
+    ferry_plan own_plan;
+    ferry_copy_plan *shared;
+    ferry_shift shift;
+    size_t chunk_count;    /* for the engine to move: none if the copies took the shortcut */
+    unsigned starts_after; /* which moment of its leader */
+
+    /* To be read only once it is done: */
+    ferry_error error;
+    uint64_t submitted_ns;
+    uint64_t started_ns;
+    uint64_t done_ns;
+    ferry_stopwatch on_host;
+    ferry_stopwatch on_gpu;
 
     /* The scheduler's own: */
     ferry_job *next;
-    bool is_listed; /* it waits for its gates, or has chunks to launch */
+    ferry_job *leader;   /* the job before it in its lane, held until that is done */
+    ferry_job *follower; /* the one after it */
+    ferry_job *awaited;  /* any other job that must be done first, held until it is */
+    unsigned reached;    /* by itself, whatever its leader has */
+    bool is_parked;      /* it waits for its leader, and is in no queue */
+    bool is_listed;      /* it has yet to launch all that it is going to */
     bool next_is_cold;
     ferry_store store; /* for packing; set before the first launch */
+    ferry_range range;
+    uint64_t last_visit; /* these two are for walks through what it depends on */
+    ferry_job *next_to_visit;
     size_t launched;
     uint64_t bytes_in_flight;
     size_t chunks_read;
@@ -36,28 +72,59 @@ struct ferry_ticket {
     ferry_gate gates[];
 };
 
-static inline unsigned ferry_moment_bit(ferry_moment moment)
+/* First in, first out. A job is in one at most. Zero is empty. */
+typedef struct ferry_job_queue {
+    ferry_job *first;
+    ferry_job *last;
+} ferry_job_queue;
+
+static inline void ferry_job_push(ferry_job_queue *queue, ferry_job *job)
 {
-    return 1U << moment;
+    job->next = NULL;
+    *(queue->first != NULL ? &queue->last->next : &queue->first) = job;
+    queue->last = job;
 }
 
-/* Takes over the plan, on success. The job starts with the caller's one reference. */
-ferry_status ferry_job_create(ferry_plan *plan, size_t most_gates, ferry_job **job,
+static inline ferry_job *ferry_job_pop(ferry_job_queue *queue)
+{
+    ferry_job *job = queue->first;
+    if (job != NULL)
+        queue->first = job->next;
+    return job;
+}
+
+static inline ferry_job *ferry_job_retain(ferry_job *job)
+{
+    job->references++;
+    return job;
+}
+
+static inline bool ferry_job_is_done(const ferry_job *job)
+{
+    return (job->moments & FERRY_IS_DONE) != 0;
+}
+
+/*
+ * On success it has taken over the work's plan, or retained it if it is shared. `work` is NULL for
+ * a mark. The job starts with the caller's one reference.
+ */
+ferry_status ferry_job_create(const ferry_work *work, size_t most_gates, ferry_job **job,
                               ferry_error *err);
+
+/* Makes a job that nobody else holds as good as new. Its own plan is left as it is. */
+void ferry_job_renew(ferry_job *job);
 
 /* Makes the job wait for the work now on `stream`. */
 ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream stream,
                                 ferry_error *err);
 
-/* Drops the gates that have been passed, or all once the job has failed. True if none is left. */
+/* Drops what need not be waited for any more, which is all once it has failed. True if all is. */
 bool ferry_job_poll_gates(ferry_job *job);
-
-void ferry_job_drop_gates(ferry_job *job);
 
 /* Keeps the first failure. Any thread that works on the job may call it. */
 void ferry_job_fail(ferry_job *job, const ferry_error *failure);
 
-/* Tells the waiters. FERRY_DONE implies the other moments, which a failed job never reaches. */
-void ferry_job_reach(ferry_job *job, ferry_moment moment);
+/* Fails a job that was cancelled, if it has anything left to give up. */
+void ferry_job_heed_cancel(ferry_job *job);
 
 #endif

@@ -7,11 +7,11 @@
 typedef struct writes {
     const ferry_plan *plan;
     const ferry_space *space;
-    ferry_keyed *items;
+    ferry_keyed *items; /* with room to sort them */
     size_t count;
 } writes;
 
-static ferry_status collect(writes *w, ferry_error *err)
+static void collect(writes *w)
 {
     const ferry_plan *plan = w->plan;
     w->count = 0;
@@ -19,7 +19,7 @@ static ferry_status collect(writes *w, ferry_error *err)
         if (ferry_space_is_same(&plan->legs[plan->runs[i].leg].dst, w->space))
             w->items[w->count++] = (ferry_keyed){plan->runs[i].dst, i};
     }
-    return ferry_sort(w->items, w->count, err);
+    ferry_sort(w->items, w->items + plan->run_count, w->count);
 }
 
 static const ferry_run *writer_at(const writes *w, size_t rank)
@@ -42,18 +42,11 @@ static bool find_double_write(const writes *w, ferry_overlap *found)
 /* The last write that starts below `end`, or NULL. */
 static const ferry_run *last_writer_below(const writes *w, uint64_t end)
 {
-    size_t low = 0;
-    for (size_t high = w->count; low < high;) {
-        const size_t middle = low + (high - low) / 2;
-        if (w->items[middle].key < end)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    const size_t low = ferry_lower_bound(w->items, w->count, sizeof(*w->items), end);
     return low > 0 ? writer_at(w, low - 1) : NULL;
 }
 
-static bool find_written_source(const writes *w, ferry_overlap *found)
+static bool find_written_source(const writes *w, ferry_shift most_shift, ferry_overlap *found)
 {
     const ferry_plan *plan = w->plan;
     bool is_read = false;
@@ -64,8 +57,9 @@ static bool find_written_source(const writes *w, ferry_overlap *found)
         const ferry_run *reader = &plan->runs[i];
         if (!ferry_space_is_same(&plan->legs[reader->leg].src, w->space))
             continue;
-        const ferry_run *writer = last_writer_below(w, reader->src + reader->bytes);
-        if (writer != NULL && writer->dst + writer->bytes > reader->src) {
+        const ferry_run *writer =
+            last_writer_below(w, reader->src + reader->bytes + most_shift.src);
+        if (writer != NULL && writer->dst + writer->bytes + most_shift.dst > reader->src) {
             *found = (ferry_overlap){writer, reader, true};
             return true;
         }
@@ -82,22 +76,22 @@ static bool is_first_to_write_there(const ferry_plan *plan, size_t leg)
     return true;
 }
 
-ferry_status ferry_find_overlap(const ferry_plan *plan, ferry_overlap *found, ferry_error *err)
+ferry_status ferry_find_overlap(const ferry_plan *plan, ferry_shift most_shift,
+                                ferry_overlap *found, ferry_error *err)
 {
     *found = (ferry_overlap){0};
-    writes w = {.plan = plan, .items = ferry_malloc(plan->run_count, sizeof(*w.items), err)};
+    writes w = {.plan = plan, .items = ferry_malloc(plan->run_count, 2 * sizeof(*w.items), err)};
     if (w.items == NULL)
         return FERRY_E_NOMEM;
 
-    ferry_status status = FERRY_OK;
     for (size_t leg = 0; leg < plan->leg_count; leg++) {
         if (!is_first_to_write_there(plan, leg))
             continue;
         w.space = &plan->legs[leg].dst;
-        status = collect(&w, err);
-        if (status != FERRY_OK || find_double_write(&w, found) || find_written_source(&w, found))
+        collect(&w);
+        if (find_double_write(&w, found) || find_written_source(&w, most_shift, found))
             break;
     }
     ferry_free(w.items);
-    return status;
+    return FERRY_OK;
 }

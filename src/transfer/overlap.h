@@ -10,7 +10,8 @@ typedef struct ferry_overlap {
     bool other_reads;
 } ferry_overlap;
 
-/* Exact, so interleaved views pass. Fails only for lack of memory. */
-ferry_status ferry_find_overlap(const ferry_plan *plan, ferry_overlap *found, ferry_error *err);
+/* Exact unless there are shifts, so interleaved views pass. Fails only for lack of memory. */
+ferry_status ferry_find_overlap(const ferry_plan *plan, ferry_shift most_shift,
+                                ferry_overlap *found, ferry_error *err);
 
 #endif

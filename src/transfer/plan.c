@@ -26,6 +26,32 @@ void ferry_planner_begin(ferry_planner *planner, size_t pair_count, const ferry_
     ferry_locator_init(&planner->locator, topology);
 }
 
+static void close_files(const ferry_plan *plan)
+{
+    for (size_t i = 0; i < plan->leg_count; i++) {
+        ferry_file_close(plan->legs[i].dst.file);
+        ferry_file_close(plan->legs[i].src.file);
+    }
+}
+
+void ferry_planner_recycle(ferry_planner *planner, ferry_plan *spent)
+{
+    close_files(spent);
+    planner->plan = (ferry_plan){
+        .legs = spent->legs,
+        .runs = spent->runs,
+        .chunks = spent->chunks,
+        .may_straddle = planner->plan.may_straddle,
+        .leg_capacity = spent->leg_capacity,
+        .run_capacity = spent->run_capacity,
+        .chunk_capacity = spent->chunk_capacity,
+        .is_recycled = true,
+        .workspace = spent->workspace,
+        .workspace_capacity = spent->workspace_capacity,
+    };
+    *spent = (ferry_plan){0};
+}
+
 static ferry_status find_in_file(ferry_side *side, ferry_file *file, bool is_written,
                                  ferry_error *err)
 {
@@ -40,7 +66,7 @@ static ferry_status find_in_file(ferry_side *side, ferry_file *file, bool is_wri
 
 static bool is_rough(const ferry_planner *p, uint64_t bytes)
 {
-    return p->pair_count > FEW && bytes < SMALL_BYTES;
+    return p->pair_count > FEW && bytes < SMALL_BYTES && !p->is_exact;
 }
 
 static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool rough, ferry_error *err)
@@ -56,11 +82,23 @@ static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool roug
     return FERRY_OK;
 }
 
+static ferry_status extend(ferry_extent *extent, const ferry_view *view, uint64_t most_shift,
+                           ferry_error *err)
+{
+    if (most_shift > 0 && view->file != NULL)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED, "a plan cannot add an offset to a file");
+    if (__builtin_add_overflow(extent->end, most_shift, &extent->end))
+        return ferry_fail(err, FERRY_E_INVALID, "the largest offset runs past the end of memory");
+    return FERRY_OK;
+}
+
 static ferry_status find_side(ferry_planner *p, ferry_side *side, const ferry_view *view,
                               uint64_t bytes, ferry_error *err)
 {
     const bool is_dst = side == &p->dst;
     ferry_status status = ferry_view_extent(view, bytes, &side->extent, err);
+    if (status == FERRY_OK)
+        status = extend(&side->extent, view, is_dst ? p->most_shift.dst : p->most_shift.src, err);
     if (status == FERRY_OK)
         status = view->file != NULL ? find_in_file(side, view->file, is_dst, err)
                                     : find_in_memory(p, side, is_rough(p, bytes), err);
@@ -100,7 +138,7 @@ static ferry_status find_leg(ferry_planner *p, ferry_route route, uint16_t *inde
     }
     if (plan->leg_count > UINT16_MAX)
         return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer involves too many files");
-    FERRY_TRY(FERRY_RESERVE(plan->legs, p->leg_capacity, plan->leg_count + 1, err));
+    FERRY_TRY(FERRY_RESERVE(plan->legs, plan->leg_capacity, plan->leg_count + 1, err));
     ferry_file_retain(p->dst.space.file);
     ferry_file_retain(p->src.space.file);
     plan->legs[plan->leg_count] = (ferry_leg){p->dst.space, p->src.space, route};
@@ -147,14 +185,15 @@ static ferry_status add_runs(ferry_planner *p, ferry_walk *walk, const char *nam
                           "its strides cut it into %" PRIu64 " runs of %" PRIu64
                           " bytes, and a transfer may have %d such runs",
                           walk->run_count, walk->run_bytes, MAX_STRIDED_RUNS);
-    FERRY_TRY(FERRY_RESERVE(plan->runs, p->run_capacity, p->pair_count + p->strided_runs, err));
+    FERRY_TRY(FERRY_RESERVE(plan->runs, plan->run_capacity, p->pair_count + p->strided_runs, err));
 
     uint16_t leg = 0;
     FERRY_TRY(find_leg(p, choose_route(p, walk), &leg, err));
     for (uint64_t i = 0; i < walk->run_count; i++, ferry_walk_next(walk)) {
         const uint64_t dst = p->dst.extent.first + (uint64_t)walk->dst_offset;
         const uint64_t src = p->src.extent.first + (uint64_t)walk->src_offset;
-        if (dst != src || !ferry_space_is_same(&p->dst.space, &p->src.space))
+        if (dst != src || !ferry_space_is_same(&p->dst.space, &p->src.space) ||
+            (p->most_shift.dst | p->most_shift.src) != 0)
             add_run(p, dst, src, walk->run_bytes, leg, name);
     }
     /* A pair has at most 2^60 bytes, so the sum cannot wrap before this sees it. */
@@ -240,7 +279,7 @@ ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err)
         return FERRY_OK;
 
     ferry_overlap found;
-    FERRY_TRY(ferry_find_overlap(plan, &found, err));
+    FERRY_TRY(ferry_find_overlap(plan, planner->most_shift, &found, err));
     if (found.writer == NULL)
         return FERRY_OK;
     const label writer = label_of(found.writer->name, found.writer->pair);
@@ -254,12 +293,10 @@ ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err)
 
 void ferry_plan_free(ferry_plan *plan)
 {
-    for (size_t i = 0; i < plan->leg_count; i++) {
-        ferry_file_close(plan->legs[i].dst.file);
-        ferry_file_close(plan->legs[i].src.file);
-    }
+    close_files(plan);
     ferry_free(plan->legs);
     ferry_free(plan->runs);
     ferry_free(plan->chunks);
+    ferry_free(plan->workspace);
     *plan = (ferry_plan){0};
 }

@@ -7,20 +7,15 @@
 #define FERRY_TRANSFER_PLAN_H
 
 #include <tensorferry/copy.h>
+#include <tensorferry/stats.h>
 
 #include "base/file.h"
 #include "base/numbers.h"
 #include "transfer/locator.h"
 
-typedef enum ferry_route {
-    FERRY_ROUTE_HOST,     /* among host memory and files, by the CPU */
-    FERRY_ROUTE_UPLOAD,   /* packed into staging, then to a GPU */
-    FERRY_ROUTE_DOWNLOAD, /* from a GPU into staging, then unpacked */
-    FERRY_ROUTE_RELAY,    /* from one GPU into staging, then to another */
-    FERRY_ROUTE_DMA,      /* by a GPU's copy engine, with no staging */
-    FERRY_ROUTE_SHUFFLE,  /* many small runs within one GPU, by a kernel */
-    FERRY_ROUTE_COUNT,
-} ferry_route;
+enum {
+    FERRY_ROUTE_COUNT = FERRY_ROUTE_SHUFFLE + 1
+};
 
 /* An address space: the host's memory if both are NULL. */
 typedef struct ferry_space {
@@ -71,11 +66,25 @@ typedef struct ferry_plan {
     uint64_t pinning_gpus; /* and for each that pinned some of its host memory */
     /* Some host range may start in pinned memory and run out of it, which the driver refuses. */
     bool may_straddle;
+    uint64_t slot_bytes; /* that it is cut for, or 0 */
+
+    size_t leg_capacity;
+    size_t run_capacity;
+    size_t chunk_capacity;
+    bool is_recycled; /* so its workspace is worth keeping too */
+    char *workspace;
+    size_t workspace_capacity;
 } ferry_plan;
 
 enum {
     FERRY_CHUNK_MAX_RUNS = 2048
 };
+
+/* What one run of a reusable plan adds to its addresses. */
+typedef struct ferry_shift {
+    uint64_t dst;
+    uint64_t src;
+} ferry_shift;
 
 /* One end of the pair added last. Neighbours in a list tend to live in the same place. */
 typedef struct ferry_side {
@@ -89,8 +98,8 @@ typedef struct ferry_planner {
     ferry_plan plan;
     size_t pair_count;
     size_t pairs_added;
-    size_t leg_capacity;
-    size_t run_capacity;
+    ferry_shift most_shift; /* the views are checked for lying up to this much further on */
+    bool is_exact;          /* every pair is looked up, however long the list */
     uint64_t strided_runs;
     bool writes_ascend;
     bool last_was_rough; /* and made a run, whose leg the next pair may share */
@@ -101,6 +110,9 @@ typedef struct ferry_planner {
 
 /* Exactly `pair_count` pairs must follow, unless one fails. The caller frees `planner->plan`. */
 void ferry_planner_begin(ferry_planner *planner, size_t pair_count, const ferry_topology *topology);
+
+/* Straight after beginning: takes over the memory of a plan that has served, and empties that. */
+void ferry_planner_recycle(ferry_planner *planner, ferry_plan *spent);
 
 /* Checks a pair and makes its runs. `name` may be NULL, and must last until the planner ends. */
 ferry_status ferry_planner_add(ferry_planner *planner, const ferry_view *dst, const ferry_view *src,
@@ -113,6 +125,12 @@ ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err);
 ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *err);
 
 void ferry_plan_free(ferry_plan *plan);
+
+/* A small transfer goes ahead of large ones wherever it can, and hardly delays them by that. */
+static inline bool ferry_plan_is_small(const ferry_plan *plan)
+{
+    return plan->bytes <= 256 * FERRY_KIB;
+}
 
 static inline bool ferry_space_is_same(const ferry_space *a, const ferry_space *b)
 {

@@ -1,6 +1,5 @@
 /*
- * The scheduler takes jobs through their gates, launches their chunks in turn as flights, and moves
- * each flight from stage to stage.
+ * The scheduler takes jobs through their waits (sequence.h) and moves their chunks (fleet.h).
  *
  * It has no thread. It advances in short turns that never block, under one lock, on whichever
  * thread has just finished a stage or has nothing to do. So one thread at a time calls the driver,
@@ -9,20 +8,8 @@
 #ifndef FERRY_TRANSFER_SCHEDULER_H
 #define FERRY_TRANSFER_SCHEDULER_H
 
-#include "memory/staging.h"
-#include "transfer/job.h"
+#include "transfer/fleet.h"
 #include "transfer/streams.h"
-
-/* Flights come in fleets that do not borrow from each other, so no direction starves another. */
-typedef enum ferry_fleet_id {
-    FERRY_FLEET_UP,
-    FERRY_FLEET_DOWN,
-    FERRY_FLEET_UNSTAGED,
-    FERRY_FLEET_COUNT,
-} ferry_fleet_id;
-
-/* The fleet that carries a leg's chunks, given whether they come from a cold file. */
-ferry_fleet_id ferry_fleet_for(const ferry_leg *leg, bool is_cold);
 
 /* Forgets everything. For the start, and for a forked child. */
 void ferry_scheduler_init(void);
@@ -34,18 +21,30 @@ void ferry_scheduler_equip(ferry_fleet_id id, const ferry_staging *staging);
 void ferry_scheduler_unequip(void);
 
 /*
- * Adds a job, with a reference of its own. The caller must then wait for the job, or
- * call ferry_team_rouse().
+ * Adds a job, with a reference of its own. Its leader must have been added. The caller must then
+ * wait for the job, or call ferry_team_rouse().
  */
 void ferry_scheduler_submit(ferry_job *job);
 
 /* Takes a turn unless another thread is doing so. Returns whether anything advanced. */
 bool ferry_scheduler_turn(void);
 
-/* The jobs that have been submitted and are not done. */
-size_t ferry_scheduler_job_count(void);
+/* Takes a turn for certain, so that whatever has happened on a GPU by now has been noticed. */
+void ferry_scheduler_catch_up(void);
 
-/* Makes the streams wait for what is left of a job that has reached FERRY_QUEUED. */
+/* Helps until the job has reached one of the moments, or the deadline. Returns which it was. */
+bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t deadline_ns);
+
+/* Whether any job has been submitted and is not done. */
+bool ferry_scheduler_is_busy(void);
+
+/* Cancels the job and all its leaders. */
+void ferry_scheduler_cancel_through(ferry_job *job);
+
+/*
+ * Makes the streams wait for what is left of a job that has reached FERRY_QUEUED. It gives
+ * FERRY_E_BUSY, with no message, if part of that has failed and is no longer there to wait for.
+ */
 ferry_status ferry_scheduler_order(ferry_job *job, const ferry_streams *streams, ferry_error *err);
 
 #endif

@@ -5,7 +5,7 @@
 #include "base/clock.h"
 #include "transfer/counters.h"
 #include "transfer/engine.h"
-#include "transfer/lanes.h"
+#include "transfer/rails.h"
 
 enum {
     /* Up to here, the driver's own path for pageable memory is as quick as staging... */
@@ -75,63 +75,79 @@ static ferry_stream stream_for(const ferry_plan *plan, const ferry_streams *stre
 {
     if (streams->count > 0)
         return streams->items[0].stream;
-    return ferry_lane_stream(gpu_of(plan),
-                             ferry_dma_lane(plan->legs->dst.gpu, plan->legs->src.gpu));
+    ferry_device *gpu = gpu_of(plan);
+    const ferry_leg *leg = plan->legs;
+    return ferry_plan_is_small(plan) ? ferry_rail_express(gpu, leg->dst.gpu, leg->src.gpu)
+                                     : ferry_rail_bulk(gpu, leg->dst.gpu, leg->src.gpu);
 }
 
-static ferry_status queue_runs(const ferry_plan *plan, ferry_stream stream, ferry_error *err)
+static ferry_status queue_runs(const ferry_plan *plan, ferry_shift shift, ferry_stream stream,
+                               ferry_error *err)
 {
     ferry_device *gpu = gpu_of(plan);
     for (size_t next = 0; next < plan->run_count;) {
-        ferry_run whole = plan->runs[next];
+        const ferry_run *first = &plan->runs[next];
+        uint64_t bytes = first->bytes;
         while (++next < plan->run_count && plan->runs[next].joins)
-            whole.bytes += plan->runs[next].bytes;
-        FERRY_TRY(gpu->backend->copy(gpu, stream, whole.dst, whole.src, whole.bytes, err));
+            bytes += plan->runs[next].bytes;
+        FERRY_TRY(gpu->backend->copy(gpu, stream, first->dst + shift.dst, first->src + shift.src,
+                                     bytes, err));
     }
     return FERRY_OK;
 }
 
-static ferry_status run_on_gpu(const ferry_plan *plan, ferry_stream stream, ferry_error *err)
+static ferry_status run_on_gpu(const ferry_work *work, ferry_stream stream, ferry_error *err)
 {
-    ferry_device *gpu = gpu_of(plan);
-    const ferry_status queued = queue_runs(plan, stream, err);
+    ferry_device *gpu = gpu_of(work->plan);
+    const ferry_status queued = queue_runs(work->plan, work->shift, stream, err);
     const ferry_status synced = gpu->backend->stream_sync(gpu, stream, queued ? NULL : err);
-    FERRY_TRY(queued);
-    FERRY_TRY(synced);
-    ferry_count_bytes(plan->legs->route, false, plan->bytes);
-    return FERRY_OK;
+    return queued != FERRY_OK ? queued : synced;
 }
 
-ferry_status ferry_shortcut_run(const ferry_plan *plan, const ferry_streams *streams,
-                                ferry_error *err)
+static ferry_status run(const ferry_work *work, const ferry_streams *streams, ferry_error *err)
 {
+    const ferry_plan *plan = work->plan;
     if (plan->gpus == 0) {
         for (size_t i = 0; i < plan->run_count; i++)
-            memcpy(ferry_pointer(plan->runs[i].dst), ferry_pointer(plan->runs[i].src),
-                   plan->runs[i].bytes);
-        ferry_count_bytes(FERRY_ROUTE_HOST, false, plan->bytes);
+            memcpy(ferry_pointer(plan->runs[i].dst + work->shift.dst),
+                   ferry_pointer(plan->runs[i].src + work->shift.src), plan->runs[i].bytes);
         return FERRY_OK;
     }
     if (streams->count > 0)
-        return run_on_gpu(plan, stream_for(plan, streams), err);
+        return run_on_gpu(work, stream_for(plan, streams), err);
 
     FERRY_TRY(ferry_engine_enter(&(ferry_needs){.gpus = plan->gpus}, err));
-    const ferry_status status = run_on_gpu(plan, stream_for(plan, streams), err);
+    const ferry_status status = run_on_gpu(work, stream_for(plan, streams), err);
     ferry_engine_leave();
+    return status;
+}
+
+ferry_status ferry_shortcut_run(const ferry_work *work, const ferry_streams *streams,
+                                ferry_error *err)
+{
+    const ferry_plan *plan = work->plan;
+    const ferry_route route = plan->legs->route;
+    const ferry_range range = ferry_range_begin(ferry_route_name(route), plan->bytes);
+    const uint64_t began = ferry_now_ns();
+    const ferry_status status = run(work, streams, err);
+    ferry_count_time(route, plan->gpus != 0, ferry_now_ns() - began);
+    ferry_range_end(range);
+    if (status == FERRY_OK)
+        ferry_count_bytes(route, false, plan->bytes);
     return status;
 }
 
 ferry_status ferry_shortcut_start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
 {
-    const ferry_plan *plan = &job->plan;
+    const ferry_plan *plan = job->plan;
     FERRY_TRY(ferry_engine_enter(&(ferry_needs){.gpus = plan->gpus, .copiers = true}, err));
     ferry_device *gpu = gpu_of(plan);
     ferry_stream stream = stream_for(plan, streams);
-    ferry_status status = queue_runs(plan, stream, err);
+    ferry_status status = queue_runs(plan, job->shift, stream, err);
     if (status == FERRY_OK)
         status = ferry_job_add_gate(job, gpu, stream, err);
     if (status == FERRY_OK) {
-        ferry_job_reach(job, FERRY_QUEUED);
+        job->moments = FERRY_IS_QUEUED;
         ferry_engine_submit(job);
     } else {
         (void)gpu->backend->stream_sync(gpu, stream, NULL);

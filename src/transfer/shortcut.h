@@ -8,7 +8,7 @@
 bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams, bool may_block);
 
 /* Returns when the data has arrived. */
-ferry_status ferry_shortcut_run(const ferry_plan *plan, const ferry_streams *streams,
+ferry_status ferry_shortcut_run(const ferry_work *work, const ferry_streams *streams,
                                 ferry_error *err);
 
 /* Queues the job's copies, and submits it with nothing left to do but wait for them. */

@@ -1,19 +1,46 @@
-/* Waiting on a job. */
+/* Following a job, and marking a stream with one. */
 #include <tensorferry/ticket.h>
 
 #include "base/clock.h"
 #include "base/team.h"
 #include "transfer/engine.h"
+#include "transfer/notifier.h"
 #include "transfer/scheduler.h"
 
-static bool is_done(const ferry_ticket *ticket)
+ferry_status ferry_stream_mark(ferry_device *device, ferry_stream stream, ferry_ticket **mark,
+                               ferry_error *err)
 {
-    return (ticket->moments & ferry_moment_bit(FERRY_DONE)) != 0;
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(mark, err);
+    const bool has_stream = device->info.is_gpu && stream != FERRY_STREAM_NONE;
+    if (has_stream)
+        FERRY_TRY(ferry_stream_check(device, stream, err));
+
+    ferry_job *job = NULL;
+    FERRY_TRY(ferry_job_create(NULL, 1, &job, err));
+    ferry_status status = FERRY_OK;
+    if (has_stream) {
+        job->gpus = UINT64_C(1) << device->index;
+        job->moments = FERRY_IS_QUEUED;
+        status = ferry_job_add_gate(job, device, stream, err);
+        if (status == FERRY_OK)
+            status = ferry_engine_start(job, NULL, err);
+    } else {
+        job->moments = FERRY_ALL_MOMENTS;
+    }
+    if (status != FERRY_OK) {
+        ferry_ticket_release(job);
+        return status;
+    }
+    if (has_stream)
+        ferry_team_rouse();
+    *mark = job;
+    return FERRY_OK;
 }
 
 static ferry_status outcome(const ferry_ticket *ticket, ferry_error *err)
 {
-    return is_done(ticket) ? ferry_error_forward(err, &ticket->error) : FERRY_OK;
+    return ferry_job_is_done(ticket) ? ferry_error_forward(err, &ticket->error) : FERRY_OK;
 }
 
 ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64_t timeout_ns,
@@ -22,18 +49,12 @@ ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64
     FERRY_REQUIRE(ticket, err);
     if ((unsigned)moment > FERRY_QUEUED)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a moment", (int)moment);
-    const unsigned awaited = ferry_moment_bit(moment) | ferry_moment_bit(FERRY_DONE);
+    const unsigned awaited = 1U << moment | FERRY_IS_DONE;
     if ((ticket->moments & awaited) != 0)
         return outcome(ticket, err);
-    if (ferry_engine_has_lost(ticket))
-        return ferry_fail(err, FERRY_E_UNAVAILABLE,
-                          "the transfer belongs to the process that this one was forked from");
+    FERRY_TRY(ferry_engine_check_job(ticket, err));
 
-    uint64_t deadline = 0;
-    if (__builtin_add_overflow(ferry_now_ns(), timeout_ns, &deadline))
-        deadline = FERRY_FOREVER;
-    ferry_scheduler_turn();
-    if (!ferry_team_help(&ticket->moments, awaited, deadline))
+    if (!ferry_scheduler_await(ticket, awaited, ferry_deadline(timeout_ns)))
         return ferry_fail(err, FERRY_E_TIMEOUT, "the transfer is still under way");
     return outcome(ticket, err);
 }
@@ -45,20 +66,33 @@ ferry_status ferry_ticket_order_stream(ferry_ticket *ticket, ferry_stream stream
     ferry_streams streams;
     if (stream != FERRY_STREAM_NONE)
         FERRY_TRY(ferry_stream_device(stream, &owner, err));
-    FERRY_TRY(ferry_streams_find(&streams, stream, owner != NULL ? 0 : ticket->plan.gpus, err));
+    FERRY_TRY(ferry_streams_find(&streams, stream, owner != NULL ? 0 : ticket->gpus, err));
 
-    FERRY_TRY(ferry_ticket_wait(ticket, FERRY_QUEUED, FERRY_FOREVER, err));
-    if (!is_done(ticket))
-        FERRY_TRY(ferry_scheduler_order(ticket, &streams, err));
-    /* A part that has failed already is no longer there for the stream to wait on. */
-    return ticket->has_failed ? ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err)
-                              : FERRY_OK;
+    /* With no stream to do the waiting, the host must. */
+    const ferry_moment moment = streams.count > 0 ? FERRY_QUEUED : FERRY_DONE;
+    FERRY_TRY(ferry_ticket_wait(ticket, moment, FERRY_FOREVER, err));
+    const ferry_status status =
+        ferry_job_is_done(ticket) ? FERRY_E_BUSY : ferry_scheduler_order(ticket, &streams, err);
+    return status == FERRY_E_BUSY ? ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err)
+                                  : status;
+}
+
+ferry_status ferry_ticket_on_done(ferry_ticket *ticket, ferry_done_fn callback, void *context,
+                                  ferry_error *err)
+{
+    FERRY_REQUIRE(ticket, err);
+    FERRY_REQUIRE(callback, err);
+    FERRY_TRY(ferry_engine_check_job(ticket, err));
+    return ferry_notifier_add(ticket, callback, context, err);
 }
 
 void ferry_ticket_cancel(ferry_ticket *ticket)
 {
-    if (ticket != NULL)
-        ticket->is_cancelled = true;
+    if (ticket == NULL || ferry_job_is_done(ticket) ||
+        ferry_engine_check_job(ticket, NULL) != FERRY_OK)
+        return;
+    ferry_scheduler_cancel_through(ticket);
+    ferry_team_rouse();
 }
 
 uint64_t ferry_ticket_progress(const ferry_ticket *ticket)

@@ -10,19 +10,20 @@ enum {
     TRIAL_INTERVAL = 32,
 };
 
-ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess)
+ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
+                               bool will_be_timed)
 {
     const struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
     if (size->uploads < GUESSES)
         return guess;
     unsigned best = 0;
     for (unsigned store = 0; store < FERRY_STORE_COUNT; store++) {
-        if (size->rates[store] == 0)
+        if (size->rates[store] == 0 && will_be_timed)
             return (ferry_store)store;
         if (size->rates[store] > size->rates[best])
             best = store;
     }
-    if (size->uploads % TRIAL_INTERVAL != 0)
+    if (size->uploads % TRIAL_INTERVAL != 0 || !will_be_timed)
         return (ferry_store)best;
     const uint64_t rival = size->uploads / TRIAL_INTERVAL % (FERRY_STORE_COUNT - 1);
     return (ferry_store)((best + 1 + rival) % FERRY_STORE_COUNT);

@@ -18,8 +18,9 @@ typedef struct ferry_tuner {
     } sizes[64];                         /* by power of two */
 } ferry_tuner;
 
-/* `guess` stands until there is something better to go by. */
-ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess);
+/* `guess` stands until there is something better to go by. Only a timed upload is a trial. */
+ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
+                               bool will_be_timed);
 
 /* For an upload that had the engine to itself. */
 void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, uint64_t elapsed_ns);

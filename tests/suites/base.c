@@ -14,14 +14,14 @@ TEST(sorting_is_right_and_stable)
     const uint64_t masks[] = {UINT64_MAX, 0x7, 0xf000000000001000};
     for (size_t trial = 0; trial < FERRY_COUNT_OF(counts) * FERRY_COUNT_OF(masks); trial++) {
         const size_t count = counts[trial % FERRY_COUNT_OF(counts)];
-        ferry_keyed *items = calloc(count + 1, sizeof(*items));
+        ferry_keyed *items = calloc(2 * count + 1, sizeof(*items));
         uint64_t checksum = 0;
         for (size_t i = 0; i < count; i++) {
             items[i] =
                 (ferry_keyed){random_below(UINT64_MAX) & masks[trial / FERRY_COUNT_OF(counts)], i};
             checksum += items[i].key * (i + 1);
         }
-        OK(ferry_sort(items, count, &error));
+        ferry_sort(items, items + count, count);
         for (size_t i = 0; i < count; i++) {
             checksum -= items[i].key * (items[i].index + 1);
             assert_true(i == 0 || items[i - 1].key < items[i].key ||

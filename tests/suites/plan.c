@@ -197,7 +197,7 @@ static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
 {
     int right = 0;
     for (int upload = 0; upload < 100; upload++) {
-        const ferry_store store = ferry_tuner_choose(tuner, 16 * MIB, FERRY_STORE_STREAMED);
+        const ferry_store store = ferry_tuner_choose(tuner, 16 * MIB, FERRY_STORE_STREAMED, true);
         const uint64_t stall = upload % 10 == 9 ? 5000000 : random_below(20000);
         ferry_tuner_record(tuner, 16 * MIB, store, (store == fast ? 400000 : 600000) + stall);
         right += store == fast;
@@ -211,11 +211,22 @@ TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
     assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 90, 99);
     assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 30, 99);
     assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 90, 99);
-    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED),
+    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true),
                      FERRY_STORE_STREAMED);
 }
 
-SUITE(plan, CASE(the_tuner_finds_the_fastest_stores_through_noise_and_change),
+TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
+{
+    static ferry_tuner tuner;
+    for (int upload = 0; upload < 100; upload++) {
+        ferry_tuner_record(&tuner, 16 * MIB, FERRY_STORE_STREAMED, 400000);
+        assert_int_equal(ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_STREAMED, false),
+                         FERRY_STORE_STREAMED);
+    }
+}
+
+SUITE(plan, CASE(an_upload_that_will_not_be_timed_is_never_a_trial),
+      CASE(the_tuner_finds_the_fastest_stores_through_noise_and_change),
       CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
       CASE(runs_join_within_an_allocation_but_not_across_two),
       CASE(axes_merge_whenever_both_sides_agree),

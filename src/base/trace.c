@@ -1,0 +1,52 @@
+#include "base/trace.h"
+
+#ifdef FERRY_WITH_NVTX
+
+#include <nvtx3/nvToolsExt.h>
+#include <pthread.h>
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static nvtxDomainHandle_t domain; /* NULL unless a profiler is attached */
+
+static void create_domain(void)
+{
+    domain = nvtxDomainCreateA("TensorFerry");
+}
+
+ferry_range ferry_range_begin(const char *name, uint64_t bytes)
+{
+    pthread_once(&once, create_domain);
+    if (domain == NULL)
+        return 0;
+    const nvtxEventAttributes_t range = {
+        .version = NVTX_VERSION,
+        .size = sizeof(range),
+        .payloadType = NVTX_PAYLOAD_TYPE_UNSIGNED_INT64,
+        .payload.ullValue = bytes,
+        .messageType = NVTX_MESSAGE_TYPE_ASCII,
+        .message.ascii = name,
+    };
+    return nvtxDomainRangeStartEx(domain, &range) + 1; /* 0 may be one of the profiler's */
+}
+
+void ferry_range_end(ferry_range range)
+{
+    if (range != 0)
+        nvtxDomainRangeEnd(domain, range - 1);
+}
+
+#else
+
+ferry_range ferry_range_begin(const char *name, uint64_t bytes)
+{
+    (void)name;
+    (void)bytes;
+    return 0;
+}
+
+void ferry_range_end(ferry_range range)
+{
+    (void)range;
+}
+
+#endif

@@ -1,0 +1,15 @@
+/* Ranges for a profiler's timeline, in the NVTX domain "TensorFerry". */
+#ifndef FERRY_BASE_TRACE_H
+#define FERRY_BASE_TRACE_H
+
+#include <stdint.h>
+
+typedef uint64_t ferry_range;
+
+/* Costs next to nothing without a profiler. `name` is read during the call. */
+ferry_range ferry_range_begin(const char *name, uint64_t bytes);
+
+/* On any thread. A zero range is ignored. */
+void ferry_range_end(ferry_range range);
+
+#endif

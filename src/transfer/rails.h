@@ -1,0 +1,28 @@
+/*
+ * Rails: the engine's own streams on each GPU. Nothing on them ever waits for the caller's work, so
+ * what is queued there always finishes, and gives its staging back.
+ */
+#ifndef FERRY_TRANSFER_RAILS_H
+#define FERRY_TRANSFER_RAILS_H
+
+#include "backend/device.h"
+
+/* The engine serialises these three. */
+bool ferry_rails_are_open(const ferry_device *gpu);
+ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err);
+void ferry_rails_close_all(void);
+
+/* For DMAs that should not queue behind those of large transfers, given which ends are on a GPU. */
+ferry_stream ferry_rail_express(const ferry_device *gpu, bool to_gpu, bool from_gpu);
+
+/* For DMAs that the caller queues all at once. */
+ferry_stream ferry_rail_bulk(const ferry_device *gpu, bool to_gpu, bool from_gpu);
+
+/* For the next `bytes` of a large transfer, which follow the last. Needs the scheduler's lock. */
+ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uint64_t bytes,
+                              ferry_stream *stream, ferry_error *err);
+
+/* Two are used in turn, so that one kernel starts while the last one ends. */
+ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn);
+
+#endif
