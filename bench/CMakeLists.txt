@@ -1,11 +1,11 @@
 add_library(ferry_bench STATIC
-  bench.c checkpoint.c copies.c engine.c llama.c many.c measure.c peer_host.c random.c report.c)
+  bench.c checkpoint.c copies.c engine.c lanes.c llama.c many.c measure.c peer_host.c plans.c
+  prefetch.c random.c report.c scratch.c)
 target_include_directories(ferry_bench PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferry_bench PUBLIC tensorferry PkgConfig::jansson PRIVATE Threads::Threads)
 if(FERRY_WITH_CUDA)
-  # Static, so that the command still runs where there is no toolkit.
   target_sources(ferry_bench PRIVATE peer_cuda.c)
-  target_link_libraries(ferry_bench PRIVATE CUDA::cudart_static)
+  ferry_add_cuda_source(ferry_bench compute.cu compute.h)
   target_compile_definitions(ferry_bench PRIVATE BENCH_WITH_CUDA)
 endif()
 

@@ -59,6 +59,12 @@ static int compare_times(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+double bench_quantile(double *values, size_t count, double share)
+{
+    qsort(values, count, sizeof(*values), compare_times);
+    return values[(size_t)(share * (double)count)];
+}
+
 void bench_race(bench_entrant *entrants, size_t count, bench_schedule schedule)
 {
     const size_t burst = (size_t)schedule.burst;
@@ -73,10 +79,8 @@ void bench_race(bench_entrant *entrants, size_t count, bench_schedule schedule)
                     entrants[e].run != NULL ? time_once(&entrants[e], schedule.is_rested) : 0;
         }
     }
-    for (size_t e = 0; e < count; e++) {
-        qsort(times + e * samples, samples, sizeof(*times), compare_times);
-        entrants[e].seconds = times[e * samples + samples / 2];
-    }
+    for (size_t e = 0; e < count; e++)
+        entrants[e].seconds = bench_quantile(times + e * samples, samples, 0.5);
     free(times);
 }
 

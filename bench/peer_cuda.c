@@ -1,11 +1,15 @@
-/* The peer on a GPU: the CUDA runtime, on one non-blocking stream. */
+/* The peer on a GPU: the CUDA runtime, on non-blocking streams. */
 #include "bench/suite.h"
 
 #include <cuda_runtime_api.h>
 
+#include "bench/compute.h"
+
 #define CHECK(call) check((call), #call)
 
 static cudaStream_t stream;
+static cudaStream_t second_stream;
+static int multiprocessors;
 
 static void check(cudaError_t result, const char *call)
 {
@@ -17,6 +21,8 @@ static void start(int gpu)
 {
     CHECK(cudaSetDevice(gpu));
     CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CHECK(cudaStreamCreateWithFlags(&second_stream, cudaStreamNonBlocking));
+    CHECK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, gpu));
 }
 
 static void *alloc(size_t bytes)
@@ -79,6 +85,24 @@ static ferry_stream get_stream(void)
     return stream;
 }
 
+static void copy_beside(void *dst, const void *src, size_t bytes)
+{
+    CHECK(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDefault, second_stream));
+}
+
+static void sync_both(void)
+{
+    synchronise();
+    CHECK(cudaStreamSynchronize(second_stream));
+}
+
+static void compute(const void *data, size_t bytes, double seconds, uint64_t *sum)
+{
+    bench_launch_compute(stream, multiprocessors, data, bytes / sizeof(uint64_t),
+                         (uint64_t)(seconds * 1e9), sum);
+    CHECK(cudaGetLastError());
+}
+
 const bench_peer bench_cuda_peer = {
     .copy_name = "cudaMemcpyAsync",
     .start = start,
@@ -93,4 +117,7 @@ const bench_peer bench_cuda_peer = {
 #endif
     .sync = synchronise,
     .stream = get_stream,
+    .copy_beside = copy_beside,
+    .sync_both = sync_both,
+    .compute = compute,
 };

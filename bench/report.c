@@ -39,7 +39,7 @@ void bench_report_begin(const bench *b)
 
 void bench_report_row(const bench *b, const bench_row *row)
 {
-    static const char *const units[] = {"L", "x", "of allowance"};
+    static const char *const units[] = {"L", "x", "of allowance", "of its time"};
     const bench_metric metric = b->has_link ? row->metric : BENCH_SPEEDUP;
     const double target = b->has_link ? row->target : 0;
     double value = row->baseline_seconds / row->seconds;
@@ -47,7 +47,10 @@ void bench_report_row(const bench *b, const bench_row *row)
         value = row->link_seconds / row->seconds;
     else if (metric == BENCH_OVERHEAD)
         value = row->seconds / (1.1 * row->baseline_seconds + 2e-6);
-    const bool is_met = metric == BENCH_OVERHEAD ? value <= target : value >= target;
+    else if (metric == BENCH_TIME)
+        value = row->seconds / row->baseline_seconds;
+    const bool is_limit = metric == BENCH_OVERHEAD || metric == BENCH_TIME;
+    const bool is_met = is_limit ? value <= target : value >= target;
 
     if (b->request->as_json) {
         json_array_append_new(
@@ -75,13 +78,18 @@ void bench_report_row(const bench *b, const bench_row *row)
 void bench_report_amount(const bench *b, const char *work, double value, const char *unit,
                          double limit)
 {
-    if (b->request->as_json)
+    if (b->request->as_json) {
         json_array_append_new(json_object_get(results, "results"),
-                              json_pack("{ss sf ss sf sb}", "work", work, "value", value, "unit",
-                                        unit, "target", limit, "met", value <= limit));
-    else
-        printf("%-42s %68s  %.2f %s, limit %g: %s\n", work, "", value, unit, limit,
-               verdict(value <= limit));
+                              json_pack("{ss sf ss so* so*}", "work", work, "value", value, "unit",
+                                        unit, "target", limit > 0 ? json_real(limit) : NULL, "met",
+                                        limit > 0 ? json_boolean(value <= limit) : NULL));
+        return;
+    }
+    printf("%-42s %68s  %.2f %s", work, "", value, unit);
+    if (limit > 0)
+        printf(", limit %g: %s", limit, verdict(value <= limit));
+    putchar('\n');
+    fflush(stdout);
 }
 
 void bench_report_end(const bench *b)

@@ -22,6 +22,12 @@ typedef struct bench_peer {
     void (*copy_batch)(void **dsts, void **srcs, size_t *sizes, size_t count);
     void (*sync)(void);
     ferry_stream (*stream)(void);
+    /* GPUs only. The first is on a second stream, and `sync_both` waits for the two. */
+    void (*copy_beside)(void *dst, const void *src, size_t bytes);
+    void (*sync_both)(void);
+    /* Adds the words of `data` to `*sum`, then keeps the whole GPU reading them for the time left.
+     */
+    void (*compute)(const void *data, size_t bytes, double seconds, uint64_t *sum);
 } bench_peer;
 
 extern const bench_peer bench_host_peer;
@@ -58,6 +64,9 @@ void bench_race(bench_entrant *entrants, size_t count, bench_schedule schedule);
 
 double bench_now(void);
 
+/* Sorts the values, and gives the one that `share` of them are below. */
+double bench_quantile(double *values, size_t count, double share);
+
 __attribute__((format(printf, 1, 2))) _Noreturn void bench_die(const char *format, ...);
 
 void bench_check(const bench *b, ferry_status status);
@@ -87,6 +96,7 @@ typedef enum bench_metric {
     BENCH_OF_LINK,  /* our rate over L */
     BENCH_SPEEDUP,  /* our rate over the baseline's */
     BENCH_OVERHEAD, /* our time over 1.1 x the baseline's plus 2 us */
+    BENCH_TIME,     /* our time over the baseline's */
 } bench_metric;
 
 typedef struct bench_row {
@@ -102,7 +112,7 @@ typedef struct bench_row {
 
 void bench_report_begin(const bench *b);
 void bench_report_row(const bench *b, const bench_row *row);
-/* A figure that is not a rate, and should not pass `limit`. */
+/* A figure that is not a rate, and should not pass `limit` unless that is 0. */
 void bench_report_amount(const bench *b, const char *work, double value, const char *unit,
                          double limit);
 void bench_report_end(const bench *b);
@@ -118,6 +128,11 @@ void bench_cores(bench *b);
 void bench_many(bench *b);
 void bench_cached(bench *b);
 void bench_cold(bench *b);
+void bench_prefetch(bench *b);
+void bench_lanes(bench *b);
+void bench_latency(bench *b);
+void bench_plans(bench *b);
+void bench_scratch(bench *b);
 void bench_idle(bench *b);
 
 #endif

@@ -5,13 +5,14 @@ add_library(ferry_objects OBJECT
   tensor/dtype.c tensor/view.c tensor/walk.c
   kernels/copy.c
   backend/device.c backend/cpu/backend.c
-  memory/block.c memory/pin.c memory/pool.c memory/sheet.c memory/staging.c
-  memory/tensor.c
+  memory/allocator.c memory/arena.c memory/block.c memory/pin.c memory/pool.c memory/scratch.c
+  memory/sheet.c memory/staging.c memory/tensor.c
   transfer/batch.c transfer/copy.c transfer/counters.c transfer/cut.c transfer/engine.c
   transfer/fleet.c transfer/footprint.c transfer/gpu_stage.c transfer/host_stage.c transfer/job.c
-  transfer/lane.c transfer/locator.c transfer/notifier.c transfer/overlap.c transfer/plan.c
-  transfer/rails.c transfer/reuse.c transfer/scheduler.c transfer/sequence.c transfer/shortcut.c
-  transfer/streams.c transfer/ticket.c transfer/transferer.c transfer/tuner.c
+  transfer/lane.c transfer/locator.c transfer/minibatch.c transfer/notifier.c transfer/overlap.c
+  transfer/placement.c transfer/plan.c transfer/prefetcher.c transfer/rails.c transfer/reuse.c
+  transfer/scheduler.c transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/ticket.c
+  transfer/transferer.c transfer/tuner.c
   checkpoint/checkpoint.c checkpoint/folder.c checkpoint/foreign.c checkpoint/header.c
   checkpoint/index.c checkpoint/load.c checkpoint/source.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
@@ -25,8 +26,8 @@ endif()
 
 if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
-    backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/kernels.c
-    backend/cuda/memory.c backend/cuda/stream.c)
+    backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/event.c
+    backend/cuda/kernels.c backend/cuda/memory.c backend/cuda/pool.c backend/cuda/stream.c)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA
                              $<$<BOOL:${FERRY_NVTX_DIR}>:FERRY_WITH_NVTX>)

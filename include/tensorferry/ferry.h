@@ -19,7 +19,10 @@
 #include <tensorferry/device.h>
 #include <tensorferry/file.h>
 #include <tensorferry/pinned.h>
+#include <tensorferry/placement.h>
 #include <tensorferry/plan.h>
+#include <tensorferry/prefetch.h>
+#include <tensorferry/scratch.h>
 #include <tensorferry/stats.h>
 #include <tensorferry/status.h>
 #include <tensorferry/tensor.h>

@@ -31,7 +31,7 @@ typedef enum ferry_status {
     FERRY_E_UNSUPPORTED = 6, /**< A meaningful request that the library cannot serve. */
     FERRY_E_UNAVAILABLE = 7, /**< No such GPU or driver, or none after fork(). */
     FERRY_E_DEVICE = 8,      /**< The driver reported a failure. */
-    FERRY_E_BUSY = 9,        /**< Transfers are in flight. */
+    FERRY_E_BUSY = 9,        /**< Not now: transfers are in flight, or all minibatches are taken. */
     FERRY_E_TIMEOUT = 10,    /**< The wait ended; the transfer goes on. */
     FERRY_E_CANCELLED = 11,
     FERRY_END = 12 /**< No failure: a prefetcher's data has come to its end. */

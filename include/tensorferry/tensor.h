@@ -1,4 +1,5 @@
-/** Tensors whose memory the library owns: dense, row-major and reference-counted. */
+/** Tensors: dense, row-major and reference-counted. Except for an alias, the library owns their
+ * memory. */
 #ifndef TENSORFERRY_TENSOR_H
 #define TENSORFERRY_TENSOR_H
 
@@ -30,7 +31,7 @@ FERRY_API ferry_tensor *ferry_tensor_retain(ferry_tensor *tensor);
 
 /**
  * Drops a reference. Memory is freed with the last tensor that shares it, and no transfer may then
- * be using it. Freeing GPU memory waits for that GPU's kernels, as cudaFree() does.
+ * be using it. Freeing lasting GPU memory waits for that GPU's kernels, as cudaFree() does.
  */
 FERRY_API void ferry_tensor_release(ferry_tensor *tensor);
 

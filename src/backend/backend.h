@@ -11,12 +11,14 @@
 
 enum {
     FERRY_MAX_GPUS = 64, /* so that a set of them fits a uint64_t */
+    FERRY_MAX_DEVICES = FERRY_MAX_GPUS + 1,
     FERRY_DEVICE_ALIGNMENT = 256,
     /* GPU memory is mapped in aligned granules of this size, which hold nothing else. */
     FERRY_GRANULE = 2 << 20,
 };
 
 typedef void *ferry_event;
+typedef void *ferry_pool;
 
 /* What is known about the memory around an address. Pageable memory has no bounds. */
 typedef struct ferry_region {
@@ -35,13 +37,14 @@ struct ferry_device {
     int index;
     ferry_device_info info;
     atomic_bool is_open;
-    bool can_move; /* whether `move` works; set by `open` */
+    bool can_move;  /* whether `move` works; set by `open` */
+    bool has_pools; /* likewise */
     _Atomic uint64_t peers_tried;
     _Atomic uint64_t peers;
 };
 
 /*
- * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin` and `stream_sync`
+ * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin` and the two syncs
  * may wait for the device. When `stream_sync` or `event_query` fails, the work that it asked about
  * no longer touches memory.
  */
@@ -80,7 +83,18 @@ struct ferry_backend {
                                  ferry_error *err);
     ferry_status (*event_query)(ferry_device *device, ferry_event event, bool *has_happened,
                                 ferry_error *err);
+    void (*event_sync)(ferry_device *device, ferry_event event);
     void (*event_destroy)(ferry_device *device, ferry_event event);
+
+    /* A pool holds on to `keep_bytes` of freed memory. Its allocations may outlive it. */
+    ferry_status (*pool_create)(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
+                                ferry_error *err);
+    void (*pool_destroy)(ferry_device *device, ferry_pool pool);
+    /* Both take effect in stream order. A NULL pool is the one that the whole process shares. */
+    ferry_status (*pool_alloc)(ferry_device *device, ferry_pool pool, ferry_stream stream,
+                               size_t bytes, void **memory, ferry_error *err);
+    ferry_status (*pool_free)(ferry_device *device, ferry_stream stream, void *memory,
+                              ferry_error *err);
 
     /* Each side lies within one allocation. With a pageable side, the call blocks. */
     ferry_status (*copy)(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,

@@ -53,6 +53,11 @@ ferry_device *ferry_gpu(int index)
     return &gpus[index];
 }
 
+size_t ferry_device_number(const ferry_device *device)
+{
+    return device->info.is_gpu ? (size_t)device->index : FERRY_MAX_GPUS;
+}
+
 bool ferry_device_is_lost(const ferry_device *device)
 {
     return gpus_are_lost && device->info.is_gpu;

@@ -9,6 +9,9 @@ ferry_device *ferry_cpu(void);
 /* The handle of a GPU that ferry_device_get() or ferry_find_region() has reported. */
 ferry_device *ferry_gpu(int index);
 
+/* Below FERRY_MAX_DEVICES, and different for each. */
+size_t ferry_device_number(const ferry_device *device);
+
 /* Must succeed before the device's back end is called. */
 ferry_status ferry_device_open(ferry_device *device, ferry_error *err);
 

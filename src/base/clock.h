@@ -23,4 +23,10 @@ static inline uint64_t ferry_deadline(uint64_t timeout_ns)
     return __builtin_add_overflow(ferry_now_ns(), timeout_ns, &deadline) ? UINT64_MAX : deadline;
 }
 
+static inline uint64_t ferry_time_until(uint64_t deadline_ns)
+{
+    const uint64_t now = ferry_now_ns();
+    return deadline_ns > now ? deadline_ns - now : 0;
+}
+
 #endif

@@ -2,19 +2,27 @@
 #ifndef FERRY_MEMORY_BLOCK_H
 #define FERRY_MEMORY_BLOCK_H
 
-#include "backend/device.h"
+#include "memory/allocator.h"
 
 typedef struct ferry_block {
     atomic_size_t references;
-    ferry_device *device; /* NULL for memory from the pinned pool */
-    void *allocation;
-    size_t allocated_bytes;
+    enum {
+        FERRY_BLOCK_LASTING,
+        FERRY_BLOCK_PINNED,
+        FERRY_BLOCK_SCRATCH,
+    } kind;
+    ferry_device *device;
+    ferry_allocation allocation;
     char *data; /* aligned as was asked */
 } ferry_block;
 
 /* `pin_for`, which may be NULL, applies to the CPU device only. `bytes` is not 0. */
 ferry_status ferry_block_create(ferry_device *device, ferry_device *pin_for, uint64_t bytes,
                                 size_t alignment, ferry_block **block, ferry_error *err);
+
+/* A block of scratch memory, which is freed on the same stream. */
+ferry_status ferry_block_borrow(ferry_device *device, ferry_stream stream, uint64_t bytes,
+                                ferry_block **block, ferry_error *err);
 
 void ferry_block_retain(ferry_block *block, size_t references);
 

@@ -25,6 +25,15 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
     return FERRY_OK;
 }
 
+ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
+                                           ferry_tensor **tensor, ferry_error *err)
+{
+    ferry_sheets sheets = {0};
+    const ferry_status status = ferry_placeholder_create(&sheets, device, like, NULL, tensor, err);
+    ferry_sheets_close(&sheets);
+    return status;
+}
+
 ferry_status ferry_tensor_create(ferry_device *device, ferry_dtype dtype, int rank,
                                  const int64_t *shape, ferry_tensor **tensor, ferry_error *err)
 {
@@ -37,13 +46,11 @@ ferry_status ferry_tensor_create(ferry_device *device, ferry_dtype dtype, int ra
     if (bytes > 0)
         FERRY_TRY(ferry_block_create(device, NULL, bytes, FERRY_DEVICE_ALIGNMENT, &block, err));
 
-    ferry_sheets sheets = {0};
-    const ferry_status status = ferry_placeholder_create(&sheets, device, &like, NULL, tensor, err);
+    const ferry_status status = ferry_lone_placeholder_create(device, &like, tensor, err);
     if (status == FERRY_OK)
         ferry_placeholder_bind(*tensor, block, 0);
     else
         ferry_block_release(block);
-    ferry_sheets_close(&sheets);
     return status;
 }
 

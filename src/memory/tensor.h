@@ -12,7 +12,7 @@ struct ferry_tensor {
     bool is_bound;
     ferry_sheet *sheet; /* which holds this handle, its shape and its name */
     ferry_device *device;
-    ferry_block *block; /* NULL for a placeholder, and for an empty tensor */
+    ferry_block *block; /* NULL for a placeholder, an alias and an empty tensor */
     const char *name;
     ferry_view view;
 };
@@ -21,6 +21,10 @@ struct ferry_tensor {
 ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device,
                                       const ferry_view *like, const char *name,
                                       ferry_tensor **tensor, ferry_error *err);
+
+/* The same on a sheet of its own, with no name. */
+ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
+                                           ferry_tensor **tensor, ferry_error *err);
 
 /* The caller owes `block` a reference for the tensor. */
 static inline void ferry_placeholder_bind(ferry_tensor *tensor, ferry_block *block, uint64_t offset)

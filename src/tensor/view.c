@@ -98,6 +98,17 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
     return FERRY_OK;
 }
 
+bool ferry_view_is_dense(const ferry_view *view)
+{
+    uint64_t step = (uint64_t)ferry_dtype_bits(view->dtype) / 8;
+    for (int axis = view->rank; view->strides != NULL && axis-- > 0;) {
+        if (view->shape[axis] != 1 && (uint64_t)view->strides[axis] != step)
+            return false;
+        step *= (uint64_t)view->shape[axis];
+    }
+    return true;
+}
+
 static bool have_same_form(const ferry_view *a, const ferry_view *b)
 {
     if (a->dtype != b->dtype || a->rank != b->rank || (a->rank > 0 && a->shape == NULL))

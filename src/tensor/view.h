@@ -17,6 +17,9 @@ typedef struct ferry_extent {
 ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_extent *extent,
                                ferry_error *err);
 
+/* Whether a checked view is row-major with no gaps, with or without saying so by its strides. */
+bool ferry_view_is_dense(const ferry_view *view);
+
 /* Checks both views, and that their dtypes and shapes agree. */
 ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src, uint64_t *bytes,
                                ferry_error *err);

@@ -39,7 +39,7 @@ typedef struct queue {
     size_t count;
     bool has_files;
     size_t slab_count;
-    size_t open_slabs[FERRY_MAX_GPUS + 1]; /* for each device, 1 + the slab being filled, or 0 */
+    size_t open_slabs[FERRY_MAX_DEVICES]; /* for each device, 1 + the slab being filled, or 0 */
 } queue;
 
 struct ferry_batch {
@@ -84,7 +84,7 @@ static void prefetch_members_after(const member *m)
 static void place(ferry_batch *batch, member *m, ferry_device *device, uint64_t bytes)
 {
     const uint64_t limit = batch->options.slab_bytes;
-    size_t *open = &batch->queued.open_slabs[device->info.is_gpu ? device->index : FERRY_MAX_GPUS];
+    size_t *open = &batch->queued.open_slabs[ferry_device_number(device)];
     if (*open != 0) {
         m->slab = *open - 1;
         m->slab_offset = ferry_align_up(batch->slabs[m->slab].bytes, batch->options.alignment);

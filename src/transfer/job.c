@@ -29,7 +29,8 @@ ferry_status ferry_job_create(const ferry_work *work, size_t most_gates, ferry_j
 static void drop_last_gate(ferry_job *job)
 {
     const ferry_gate *gate = &job->gates[--job->gate_count];
-    gate->gpu->backend->event_destroy(gate->gpu, gate->event);
+    if (!gate->is_borrowed)
+        gate->gpu->backend->event_destroy(gate->gpu, gate->event);
 }
 
 static void drop_gates(ferry_job *job)
@@ -40,7 +41,6 @@ static void drop_gates(ferry_job *job)
 
 void ferry_job_renew(ferry_job *job)
 {
-    drop_gates(job);
     const ferry_plan plan = job->own_plan;
     memset(job, 0, sizeof(*job));
     atomic_init(&job->references, 1);
@@ -53,7 +53,7 @@ ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream 
 {
     ferry_event event = NULL;
     FERRY_TRY(gpu->backend->event_record(gpu, stream, &event, err));
-    job->gates[job->gate_count++] = (ferry_gate){gpu, event};
+    job->gates[job->gate_count++] = (ferry_gate){gpu, event, false};
     return FERRY_OK;
 }
 

@@ -20,6 +20,7 @@ enum {
 typedef struct ferry_gate {
     ferry_device *gpu;
     ferry_event event;
+    bool is_borrowed; /* its owner keeps it until the job is done */
 } ferry_gate;
 
 typedef struct ferry_ticket ferry_job;
@@ -111,7 +112,8 @@ static inline bool ferry_job_is_done(const ferry_job *job)
 ferry_status ferry_job_create(const ferry_work *work, size_t most_gates, ferry_job **job,
                               ferry_error *err);
 
-/* Makes a job that nobody else holds as good as new. Its own plan is left as it is. */
+/* Makes a job that is done, and that nobody else holds, as good as new. Its own plan is left as it
+ * is. */
 void ferry_job_renew(ferry_job *job);
 
 /* Makes the job wait for the work now on `stream`. */

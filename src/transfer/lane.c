@@ -189,21 +189,26 @@ static ferry_job *hold_tail(ferry_lane *lane, ferry_stream *stream)
     return tail;
 }
 
-/* Takes over the reference. */
+void ferry_lane_forget(ferry_lane *lane, ferry_job *job)
+{
+    pthread_mutex_lock(&lane->lock);
+    const bool is_last = lane->tail == job;
+    if (is_last)
+        lane->tail = NULL;
+    pthread_mutex_unlock(&lane->lock);
+    if (is_last)
+        ferry_ticket_release(job);
+}
+
+/* Takes over the reference. What other threads have queued behind a failure has yet to report it.
+ */
 static ferry_status wait_for(ferry_lane *lane, ferry_job *job, uint64_t deadline_ns,
                              ferry_error *err)
 {
-    const uint64_t left_ns = deadline_ns - ferry_min(ferry_now_ns(), deadline_ns);
-    const ferry_status status = ferry_ticket_wait(job, FERRY_DONE, left_ns, err);
-    if (status != FERRY_OK && status != FERRY_E_TIMEOUT) {
-        /* What other threads have queued behind it has failed too, and they have yet to hear. */
-        pthread_mutex_lock(&lane->lock);
-        if (lane->tail == job) {
-            lane->tail = NULL;
-            job->references--; /* not the last */
-        }
-        pthread_mutex_unlock(&lane->lock);
-    }
+    const ferry_status status =
+        ferry_ticket_wait(job, FERRY_DONE, ferry_time_until(deadline_ns), err);
+    if (status != FERRY_E_TIMEOUT)
+        ferry_lane_forget(lane, job);
     ferry_ticket_release(job);
     return status;
 }

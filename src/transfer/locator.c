@@ -13,6 +13,16 @@ static bool holds(uint64_t begin, uint64_t end, const ferry_extent *extent)
     return begin <= extent->begin && extent->end <= end;
 }
 
+ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *extent,
+                                ferry_error *err)
+{
+    if (region->place != FERRY_PLACE_DEVICE || holds(region->begin, region->end, extent))
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "it runs %" PRIu64 " bytes past the end of its allocation on cuda:%d",
+                      extent->end - region->end, region->gpu);
+}
+
 ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool rough,
                                 ferry_location *location, ferry_error *err)
 {
@@ -33,10 +43,8 @@ ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *exte
 
     const bool is_device = region->place == FERRY_PLACE_DEVICE;
     const bool is_inside = holds(region->begin, region->end, extent);
-    if (is_device && !is_inside && !is_known)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "it runs %" PRIu64 " bytes past the end of its allocation on cuda:%d",
-                          extent->end - region->end, region->gpu);
+    if (!is_known)
+        FERRY_TRY(ferry_region_check(region, extent, err));
     *location = (ferry_location){
         .gpu = is_device ? locator->topology->gpu(region->gpu) : NULL,
         .pinned_by =

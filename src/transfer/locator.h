@@ -37,6 +37,10 @@ typedef struct ferry_locator {
     } entries[FERRY_LOCATOR_ENTRIES];
 } ferry_locator;
 
+/* Refuses a range that starts in `region` and runs past it, if that is a GPU allocation. */
+ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *extent,
+                                ferry_error *err);
+
 void ferry_locator_init(ferry_locator *locator, const ferry_topology *topology);
 
 /*

@@ -22,6 +22,8 @@ typedef struct test_rig {
     void (*resume)(void);
     void (*queue_fill)(ferry_stream stream, void *on_device, int value, size_t bytes);
     void (*queue_copy)(ferry_stream stream, void *dst, const void *src, size_t bytes);
+    void (*capture_begin)(ferry_stream stream);
+    void (*capture_end)(ferry_stream stream); /* the capture must be unharmed */
 } test_rig;
 
 extern const test_rig cpu_rig;

@@ -77,6 +77,21 @@ static void resume(void)
     is_stalled = false;
 }
 
+static void capture_begin(ferry_stream stream)
+{
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+}
+
+static void capture_end(ferry_stream stream)
+{
+    cudaGraph_t graph = NULL;
+    size_t nodes = 1;
+    CUDA(cudaStreamEndCapture(stream, &graph));
+    CUDA(cudaGraphGetNodes(graph, NULL, &nodes));
+    assert_int_equal(nodes, 0);
+    CUDA(cudaGraphDestroy(graph));
+}
+
 static const char *audit(void)
 {
     const cudaError_t result = cudaDeviceSynchronize();
@@ -104,4 +119,6 @@ const test_rig cuda_rig = {
     .resume = resume,
     .queue_fill = queue_fill,
     .queue_copy = queue_copy,
+    .capture_begin = capture_begin,
+    .capture_end = capture_end,
 };

@@ -1,4 +1,4 @@
-/* The strict device as its user drives it. Streams and new memory are on GPU 0. */
+/* The strict device as its user drives it. New streams and memory are on GPU 0. */
 #include "support/harness.h"
 
 #include "backend/device.h"
@@ -44,12 +44,22 @@ static const char *audit(void)
     return violation;
 }
 
-static ferry_stream stream_create(void)
+ferry_stream strict_stream_on(int gpu)
 {
     strict_lock();
-    ferry_stream stream = strict_stream_create(0);
+    ferry_stream stream = strict_stream_create(gpu);
     strict_unlock();
     return stream;
+}
+
+static ferry_stream stream_create(void)
+{
+    return strict_stream_on(0);
+}
+
+static strict_stream *stream_of(ferry_stream handle)
+{
+    return handle != NULL ? handle : strict_stream_of(0, NULL);
 }
 
 static void stream_destroy(ferry_stream stream)
@@ -62,7 +72,7 @@ static void stream_destroy(ferry_stream stream)
 static void stream_sync(ferry_stream stream)
 {
     strict_lock();
-    strict_drain(strict_stream_of(0, stream));
+    strict_drain(stream_of(stream));
     strict_unlock();
 }
 
@@ -70,7 +80,7 @@ static void push(ferry_stream stream, strict_op op)
 {
     strict_lock();
     strict_is_stalled |= op.kind == STRICT_STALL;
-    strict_push(strict_stream_of(0, stream), op);
+    strict_push(stream_of(stream), op);
     strict_unlock();
 }
 
@@ -101,6 +111,20 @@ static void queue_copy(ferry_stream stream, void *dst, const void *src, size_t b
              .kind = STRICT_COPY, .dst = (uintptr_t)dst, .src = (uintptr_t)src, .count = bytes});
 }
 
+static void capture_begin(ferry_stream stream)
+{
+    strict_lock();
+    stream_of(stream)->is_capturing = true;
+    strict_unlock();
+}
+
+static void capture_end(ferry_stream stream)
+{
+    strict_lock();
+    stream_of(stream)->is_capturing = false;
+    strict_unlock();
+}
+
 const test_rig strict_rig = {
     .is_gpu = true,
     .start = start,
@@ -115,4 +139,6 @@ const test_rig strict_rig = {
     .resume = resume,
     .queue_fill = queue_fill,
     .queue_copy = queue_copy,
+    .capture_begin = capture_begin,
+    .capture_end = capture_end,
 };

@@ -6,7 +6,7 @@
  *  - They note whatever the real driver would refuse, or get wrong in silence.
  *  - Any one call can be made to fail.
  *
- * GPUs 0 and 1 are peers. GPU 2 has no peers and no kernels.
+ * GPUs 0 and 1 are peers. GPU 2 has no peers, no kernels and no memory pools.
  */
 #ifndef TESTS_STRICT_H
 #define TESTS_STRICT_H
@@ -26,6 +26,9 @@ void strict_set_hook(bool (*refuse)(void));
 
 size_t strict_live_allocations(void);
 
+/* A stream on any of the GPUs. The rig's other calls take it. */
+ferry_stream strict_stream_on(int gpu);
+
 /* ---- Between the device's own files. All below need the lock. ---- */
 
 void strict_lock(void);
@@ -38,6 +41,9 @@ const char *strict_take_violation(void);
 /* strict_memory.c */
 void *strict_alloc(int gpu, size_t bytes);
 void strict_free(void *memory);
+/* Pool memory has an address before its stream has reached the allocation, but no bytes. */
+void strict_set_early(uint64_t address, bool is_early);
+bool strict_is_early(uint64_t address);
 bool strict_pin(uint64_t address, size_t bytes);
 bool strict_unpin(uint64_t address);
 void strict_locate(uint64_t address, ferry_region *region);
@@ -53,6 +59,8 @@ typedef struct strict_op {
         STRICT_COPY,
         STRICT_MOVE,
         STRICT_FILL,
+        STRICT_ALLOC,
+        STRICT_FREE,
         STRICT_RECORD,
         STRICT_WAIT,
         STRICT_STALL
@@ -71,6 +79,7 @@ struct strict_event {
 
 typedef struct strict_stream {
     int gpu;
+    bool is_capturing;
     strict_op *first;
     strict_op *last;
     struct strict_stream *next;
@@ -87,9 +96,12 @@ void strict_push(strict_stream *stream, strict_op op);
 void strict_tick(void);
 /* Unlocks while the stream is stalled. */
 void strict_drain(strict_stream *stream);
+void strict_await(const strict_event *event);
 strict_event *strict_event_create(void);
 void strict_event_release(strict_event *event);
-/* Streams other than the default ones, events, and queued operations. */
+/* Pools are handles with nothing in them. */
+void strict_count_handles(int change);
+/* Pools, streams other than the default ones, events, and queued operations. */
 size_t strict_live_handles(void);
 
 #endif

@@ -77,7 +77,7 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
 
 static ferry_status open_gpu(ferry_device *gpu, ferry_error *err)
 {
-    gpu->can_move = gpu->index < 2;
+    gpu->can_move = gpu->has_pools = gpu->index < 2;
     return leave(enter(), err);
 }
 
@@ -158,8 +158,10 @@ static ferry_status stream_check(ferry_device *gpu, ferry_stream stream, ferry_e
 {
     const bool ok = enter();
     strict_require(gpu->is_open, "a GPU was used before it was opened");
-    strict_stream_of(gpu->index, stream);
-    return leave(ok, err);
+    const bool is_capturing = strict_stream_of(gpu->index, stream)->is_capturing;
+    FERRY_TRY(leave(ok, err));
+    return is_capturing ? ferry_fail(err, FERRY_E_UNSUPPORTED, "it is in a CUDA graph capture")
+                        : FERRY_OK;
 }
 
 static bool stream_is_idle(ferry_device *gpu, ferry_stream stream)
@@ -214,12 +216,62 @@ static ferry_status event_query(ferry_device *gpu, ferry_event event, bool *has_
     return leave(!*has_happened || refuse == NULL || !refuse(), err);
 }
 
+static void event_sync(ferry_device *gpu, ferry_event event)
+{
+    (void)gpu;
+    strict_lock();
+    strict_await(event);
+    strict_unlock();
+}
+
 static void event_destroy(ferry_device *gpu, ferry_event event)
 {
     (void)gpu;
     strict_lock();
     strict_event_release(event);
     strict_unlock();
+}
+
+static ferry_status pool_create(ferry_device *gpu, uint64_t keep_bytes, ferry_pool *pool,
+                                ferry_error *err)
+{
+    (void)keep_bytes;
+    const bool ok = enter();
+    strict_count_handles(ok);
+    if (ok)
+        *pool = gpu;
+    return leave(ok, err);
+}
+
+static void pool_destroy(ferry_device *gpu, ferry_pool pool)
+{
+    strict_lock();
+    strict_require(pool == gpu, "a bad pool was destroyed");
+    strict_count_handles(-1);
+    strict_unlock();
+}
+
+static ferry_status pool_alloc(ferry_device *gpu, ferry_pool pool, ferry_stream stream,
+                               size_t bytes, void **memory, ferry_error *err)
+{
+    FERRY_TRY(alloc(gpu, bytes, memory, err));
+    strict_lock();
+    strict_require(gpu->has_pools && (pool == NULL || pool == gpu), "a bad pool was used");
+    strict_set_early((uintptr_t)*memory, true);
+    strict_push(strict_stream_of(gpu->index, stream),
+                (strict_op){.kind = STRICT_ALLOC, .dst = (uintptr_t)*memory});
+    return leave(true, err);
+}
+
+/* It cannot fail, as the real one does only when the GPU is lost. */
+static ferry_status pool_free(ferry_device *gpu, ferry_stream stream, void *memory,
+                              ferry_error *err)
+{
+    strict_lock();
+    strict_push(strict_stream_of(gpu->index, stream),
+                (strict_op){.kind = STRICT_FREE, .dst = (uintptr_t)memory});
+    strict_tick();
+    return leave(true, err);
 }
 
 static void require_reach(const ferry_device *gpu, uint64_t address, bool peers_too)
@@ -291,7 +343,12 @@ const ferry_backend strict_backend = {
     .stream_wait = stream_wait,
     .event_record = event_record,
     .event_query = event_query,
+    .event_sync = event_sync,
     .event_destroy = event_destroy,
+    .pool_create = pool_create,
+    .pool_destroy = pool_destroy,
+    .pool_alloc = pool_alloc,
+    .pool_free = pool_free,
     .copy = copy,
     .move = move,
 };

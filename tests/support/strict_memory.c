@@ -17,6 +17,7 @@ typedef struct range {
     uint64_t begin;
     uint64_t end;
     bool is_live;
+    bool is_early;
 } range;
 
 /* Addresses are not reused while any allocation is live, so a late access to a freed one shows. */
@@ -56,7 +57,7 @@ void *strict_alloc(int gpu, size_t bytes)
         return NULL;
     if ((a->count & (a->count - 1)) == 0)
         a->allocations = reallocarray(a->allocations, 2 * a->count + 1, sizeof(range));
-    a->allocations[a->count++] = (range){begin, begin + bytes, true};
+    a->allocations[a->count++] = (range){begin, begin + bytes, true, false};
     a->live++;
     memset(a->shadow + (begin - a->base), 0xcd, ferry_min(bytes, 64 * FERRY_MIB));
     return ferry_pointer(begin);
@@ -100,6 +101,19 @@ void strict_free(void *memory)
             ferry_align_down(found->end - found->begin, FERRY_GRANULE), MADV_DONTNEED);
 }
 
+void strict_set_early(uint64_t address, bool is_early)
+{
+    range *found = find_allocation(address);
+    if (strict_require(found != NULL, "pool memory was freed before its stream had allocated it"))
+        found->is_early = is_early;
+}
+
+bool strict_is_early(uint64_t address)
+{
+    const range *found = find_allocation(address);
+    return found != NULL && found->is_early;
+}
+
 size_t strict_live_allocations(void)
 {
     return arenas[0].live + arenas[1].live + arenas[2].live;
@@ -118,7 +132,7 @@ bool strict_pin(uint64_t address, size_t bytes)
 {
     if (pin_count == MOST_PINS || find_pin(address, address + bytes) != NULL)
         return false;
-    pins[pin_count++] = (range){address, address + bytes, true};
+    pins[pin_count++] = (range){address, address + bytes, true, false};
     return true;
 }
 

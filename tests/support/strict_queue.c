@@ -76,6 +76,7 @@ void strict_event_release(strict_event *event)
 
 void strict_push(strict_stream *stream, strict_op op)
 {
+    strict_require(!stream->is_capturing, "work was put into a graph capture");
     strict_op *queued = malloc(sizeof(*queued));
     *queued = op;
     if (op.event != NULL)
@@ -85,14 +86,27 @@ void strict_push(strict_stream *stream, strict_op op)
     live_handles++;
 }
 
+static void *touch(uint64_t address, size_t bytes)
+{
+    void *memory = strict_resolve(address, bytes, false);
+    strict_require(memory != NULL, "queued work ran outside one live allocation or pinned range");
+    strict_require(!strict_is_early(address), "pool memory was used before it was allocated");
+    return memory;
+}
+
 static void run_copy(uint64_t dst, uint64_t src, size_t bytes)
 {
-    void *to = strict_resolve(dst, bytes, false);
-    const void *from = strict_resolve(src, bytes, false);
+    void *to = touch(dst, bytes);
+    const void *from = touch(src, bytes);
     if (to != NULL && from != NULL)
         memcpy(to, from, bytes);
-    else
-        strict_require(false, "a queued copy ran outside one live allocation or pinned range");
+}
+
+static void run_fill(const strict_op *op)
+{
+    void *to = touch(op->dst, op->count);
+    if (to != NULL)
+        memset(to, (int)op->src, op->count);
 }
 
 static void run_moves(const strict_op *op)
@@ -116,7 +130,11 @@ static void step(strict_stream *stream)
     else if (op->kind == STRICT_MOVE)
         run_moves(op);
     else if (op->kind == STRICT_FILL)
-        memset(strict_resolve(op->dst, op->count, false), (int)op->src, op->count);
+        run_fill(op);
+    else if (op->kind == STRICT_ALLOC)
+        strict_set_early(op->dst, false);
+    else if (op->kind == STRICT_FREE)
+        strict_free(ferry_pointer(op->dst));
     else if (op->kind == STRICT_RECORD)
         op->event->has_happened = true;
     stream->first = op->next;
@@ -154,6 +172,20 @@ void strict_drain(strict_stream *stream)
         if (live_handles == before && strict_is_stalled)
             let_others_in();
     }
+}
+
+void strict_await(const strict_event *event)
+{
+    while (!event->has_happened) {
+        strict_tick();
+        if (strict_is_stalled)
+            let_others_in();
+    }
+}
+
+void strict_count_handles(int change)
+{
+    live_handles += (size_t)change;
 }
 
 size_t strict_live_handles(void)

@@ -42,6 +42,7 @@ static ferry_status open_device(ferry_device *device, ferry_error *err)
     CUcontext context = NULL;
     FERRY_TRY(ferry_cuda_check(device, "DevicePrimaryCtxRetain",
                                ferry_cuda_context(device->index, &context), err));
+    device->has_pools = ferry_cuda_has_pools(device);
     device->can_move = ferry_cuda_load_kernels(device);
     return FERRY_OK;
 }
@@ -80,7 +81,12 @@ const ferry_backend ferry_cuda_backend = {
     .stream_wait = ferry_cuda_stream_wait,
     .event_record = ferry_cuda_event_record,
     .event_query = ferry_cuda_event_query,
+    .event_sync = ferry_cuda_event_sync,
     .event_destroy = ferry_cuda_event_destroy,
+    .pool_create = ferry_cuda_pool_create,
+    .pool_destroy = ferry_cuda_pool_destroy,
+    .pool_alloc = ferry_cuda_pool_alloc,
+    .pool_free = ferry_cuda_pool_free,
     .copy = ferry_cuda_copy,
     .move = ferry_cuda_move,
 };

@@ -26,15 +26,22 @@
     X(EventDestroy, 4000)                                                                          \
     X(EventQuery, 2000)                                                                            \
     X(EventRecord, 2000)                                                                           \
+    X(EventSynchronize, 2000)                                                                      \
     X(GetErrorName, 6000)                                                                          \
     X(GetErrorString, 6000)                                                                        \
     X(Init, 2000)                                                                                  \
     X(LaunchKernel, 4000)                                                                          \
     X(MemAlloc, 3020)                                                                              \
+    X(MemAllocAsync, 11020)                                                                        \
+    X(MemAllocFromPoolAsync, 11020)                                                                \
     X(MemFree, 3020)                                                                               \
+    X(MemFreeAsync, 11020)                                                                         \
     X(MemGetInfo, 3020)                                                                            \
     X(MemHostRegister, 6050)                                                                       \
     X(MemHostUnregister, 4000)                                                                     \
+    X(MemPoolCreate, 11020)                                                                        \
+    X(MemPoolDestroy, 11020)                                                                       \
+    X(MemPoolSetAttribute, 11020)                                                                  \
     X(MemcpyAsync, 4000)                                                                           \
     X(ModuleGetFunction, 2000)                                                                     \
     X(ModuleLoadData, 2000)                                                                        \

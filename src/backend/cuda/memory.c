@@ -52,10 +52,9 @@ ferry_status ferry_cuda_locate(uint64_t address, ferry_region *region, ferry_err
     return region->place == FERRY_PLACE_DEVICE ? check_context(owner, gpu, err) : FERRY_OK;
 }
 
-ferry_status ferry_cuda_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+ferry_status ferry_cuda_check_alloc(const ferry_device *device, const char *call, CUresult result,
+                                    size_t bytes, ferry_error *err)
 {
-    CUdeviceptr address = 0;
-    const CUresult result = FERRY_CUDA_CALL(device, MemAlloc, &address, bytes);
     size_t free_bytes = 0;
     size_t total_bytes = 0;
     if (result == CUDA_ERROR_OUT_OF_MEMORY &&
@@ -63,7 +62,14 @@ ferry_status ferry_cuda_alloc(ferry_device *device, size_t bytes, void **memory,
         return ferry_fail(err, FERRY_E_NOMEM,
                           "%s is out of memory: %zu bytes are needed, and %zu of %zu are free",
                           device->info.name, bytes, free_bytes, total_bytes);
-    FERRY_TRY(ferry_cuda_check(device, "MemAlloc", result, err));
+    return ferry_cuda_check(device, call, result, err);
+}
+
+ferry_status ferry_cuda_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+{
+    CUdeviceptr address = 0;
+    const CUresult result = FERRY_CUDA_CALL(device, MemAlloc, &address, bytes);
+    FERRY_TRY(ferry_cuda_check_alloc(device, "MemAlloc", result, bytes, err));
     *memory = ferry_pointer(address);
     return FERRY_OK;
 }

@@ -5,6 +5,8 @@
 #include "backend/cuda/context.h"
 
 /* memory.c */
+ferry_status ferry_cuda_check_alloc(const ferry_device *device, const char *call, CUresult result,
+                                    size_t bytes, ferry_error *err);
 ferry_status ferry_cuda_locate(uint64_t address, ferry_region *region, ferry_error *err);
 ferry_status ferry_cuda_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err);
 void ferry_cuda_free(ferry_device *device, void *memory, size_t bytes);
@@ -20,13 +22,26 @@ bool ferry_cuda_stream_is_idle(ferry_device *device, ferry_stream stream);
 ferry_status ferry_cuda_stream_sync(ferry_device *device, ferry_stream stream, ferry_error *err);
 ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,
                                     ferry_error *err);
+ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
+                             size_t bytes, ferry_error *err);
+
+/* event.c */
 ferry_status ferry_cuda_event_record(ferry_device *device, ferry_stream stream, ferry_event *event,
                                      ferry_error *err);
 ferry_status ferry_cuda_event_query(ferry_device *device, ferry_event event, bool *has_happened,
                                     ferry_error *err);
 void ferry_cuda_event_destroy(ferry_device *device, ferry_event event);
-ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
-                             size_t bytes, ferry_error *err);
+void ferry_cuda_event_sync(ferry_device *device, ferry_event event);
+
+/* pool.c */
+bool ferry_cuda_has_pools(const ferry_device *device);
+ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
+                                    ferry_error *err);
+void ferry_cuda_pool_destroy(ferry_device *device, ferry_pool pool);
+ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_pool pool, ferry_stream stream,
+                                   size_t bytes, void **memory, ferry_error *err);
+ferry_status ferry_cuda_pool_free(ferry_device *device, ferry_stream stream, void *memory,
+                                  ferry_error *err);
 
 /* kernels.c */
 bool ferry_cuda_load_kernels(ferry_device *device);

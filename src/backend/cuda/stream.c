@@ -1,4 +1,4 @@
-/* Streams, events, and copies on them. */
+/* Streams, and copies on them. */
 #include "backend/cuda/operations.h"
 
 ferry_status ferry_cuda_stream_create(ferry_device *device, ferry_stream *stream, ferry_error *err)
@@ -66,33 +66,6 @@ ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, f
                                     ferry_error *err)
 {
     return FERRY_CUDA(device, err, StreamWaitEvent, stream, event, 0);
-}
-
-ferry_status ferry_cuda_event_record(ferry_device *device, ferry_stream stream, ferry_event *event,
-                                     ferry_error *err)
-{
-    CUevent created = NULL;
-    FERRY_TRY(FERRY_CUDA(device, err, EventCreate, &created, CU_EVENT_DISABLE_TIMING));
-    const ferry_status status = FERRY_CUDA(device, err, EventRecord, created, stream);
-    if (status == FERRY_OK)
-        *event = created;
-    else
-        ferry_cuda_event_destroy(device, created);
-    return status;
-}
-
-ferry_status ferry_cuda_event_query(ferry_device *device, ferry_event event, bool *has_happened,
-                                    ferry_error *err)
-{
-    const CUresult result = FERRY_CUDA_CALL(device, EventQuery, event);
-    *has_happened = result == CUDA_SUCCESS;
-    return result == CUDA_ERROR_NOT_READY ? FERRY_OK
-                                          : ferry_cuda_check(device, "EventQuery", result, err);
-}
-
-void ferry_cuda_event_destroy(ferry_device *device, ferry_event event)
-{
-    FERRY_CUDA_CALL(device, EventDestroy, event);
 }
 
 ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,

@@ -1,0 +1,57 @@
+/**
+ * Placement: for functions that take host and device pointers alike. Each call gives a dense tensor
+ * that is either an alias of the caller's memory or a copy; ferry_tensor_release() serves for both.
+ * To ask where a pointer lives, see ferry_locate().
+ */
+#ifndef TENSORFERRY_PLACEMENT_H
+#define TENSORFERRY_PLACEMENT_H
+
+#include <tensorferry/copy.h>
+#include <tensorferry/tensor.h>
+
+FERRY_BEGIN_DECLS
+
+typedef struct ferry_placement_options {
+    size_t struct_size;
+    /**
+     * A copy on a GPU is scratch memory: quick to get, and released in the order of `stream`, which
+     * must still exist then and not be in a graph capture. The default is lasting memory.
+     */
+    bool is_temporary;
+    /** The result is about to be overwritten, so a copy is left uninitialised. */
+    bool is_output;
+    /** The stream that you will use the result on. A copy follows it as ferry_copy() does. */
+    ferry_stream stream;
+} ferry_placement_options;
+
+/**
+ * Gives an alias if `src` is dense and in the memory of `device`, and otherwise a copy there.
+ *
+ * Blocking: an alias on a GPU waits for nothing. A copy has arrived when the call returns.
+ * Lifetime: an alias is valid only as long as the memory behind `src`.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_device(
+    ferry_device *device, const ferry_view *src, const ferry_placement_options *options,
+    ferry_tensor **tensor, ferry_error *err);
+
+/**
+ * The same for the CPU device. The result is ready for the host to use: for pinned memory, which a
+ * GPU may be working on, even an alias first waits for the stream.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_host(const ferry_view *src,
+                                                            const ferry_placement_options *options,
+                                                            ferry_tensor **tensor,
+                                                            ferry_error *err);
+
+/**
+ * Copies the tensor to `dst`, which may be anywhere, as ferry_copy() does. If it is an alias of
+ * `dst`, this does nothing, and waits for nothing.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_out(const ferry_view *dst,
+                                                      const ferry_tensor *tensor,
+                                                      const ferry_copy_options *options,
+                                                      ferry_error *err);
+
+FERRY_END_DECLS
+
+#endif
