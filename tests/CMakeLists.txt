@@ -1,11 +1,12 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
-set(device_suites batch copy faults fork load order pinned refusal strided threads)
+set(device_suites batch capture copy counters faults fork lane_order lanes load order pinned
+                  placement prefetch refusal reuse scratch strided threads)
 set(format_suites folder header)
 
-add_executable(ferry_tests main.c support/buffer.c support/files.c support/harness.c
-               support/rig_cpu.c support/strict_backend.c support/strict_memory.c
+add_executable(ferry_tests main.c support/buffer.c support/feed.c support/files.c support/harness.c
+               support/rig_cpu.c support/schedule.c support/strict_backend.c support/strict_memory.c
                support/strict_queue.c support/rig_strict.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
@@ -30,6 +31,14 @@ if(FERRY_WITH_CUDA)
   target_link_libraries(ferry_tests PRIVATE CUDA::cudart_static)
   target_compile_definitions(ferry_tests PRIVATE TESTS_WITH_CUDA)
   add_suites(cuda cuda)
+  add_test(NAME double_buffer COMMAND double_buffer)
+  set_tests_properties(double_buffer PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+if(FERRY_WITH_CUDA AND FERRY_NVTX_DIR)
+  add_library(test_profiler MODULE support/profiler.c)
+  target_include_directories(test_profiler SYSTEM PRIVATE ${FERRY_NVTX_DIR})
+  add_test(NAME ranges COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/ranges.sh $<TARGET_FILE:test_profiler>
+                               $<TARGET_FILE:ferry_tests>)
 endif()
 
 add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command.sh $<TARGET_FILE:tensorferry_cli>

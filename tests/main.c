@@ -1,20 +1,39 @@
-/* ferry_tests RIG [SUITE...]: runs the one suite on the CPU, the strict device or a real GPU. */
+/* ferry_tests RIG [SUITE[.TEST]...]: runs tests on the CPU, the strict device or a real GPU. */
 #include "support/harness.h"
 
 int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder(void),
     run_copy(void), run_strided(void), run_refusal(void), run_order(void), run_pinned(void),
     run_batch(void), run_load(void), run_threads(void), run_faults(void), run_fork(void),
-    run_cuda(void);
+    run_lanes(void), run_lane_order(void), run_reuse(void), run_prefetch(void), run_scratch(void),
+    run_placement(void), run_capture(void), run_counters(void), run_cuda(void);
 
 static const struct {
     const char *name;
     int (*run)(void);
 } suites[] = {
-    {"base", run_base},       {"view", run_view},       {"plan", run_plan},
-    {"header", run_header},   {"folder", run_folder},   {"copy", run_copy},
-    {"strided", run_strided}, {"refusal", run_refusal}, {"order", run_order},
-    {"pinned", run_pinned},   {"batch", run_batch},     {"load", run_load},
-    {"threads", run_threads}, {"faults", run_faults},   {"fork", run_fork},
+    {"base", run_base},
+    {"view", run_view},
+    {"plan", run_plan},
+    {"header", run_header},
+    {"folder", run_folder},
+    {"copy", run_copy},
+    {"strided", run_strided},
+    {"refusal", run_refusal},
+    {"order", run_order},
+    {"pinned", run_pinned},
+    {"batch", run_batch},
+    {"load", run_load},
+    {"threads", run_threads},
+    {"faults", run_faults},
+    {"fork", run_fork},
+    {"lanes", run_lanes},
+    {"lane_order", run_lane_order},
+    {"reuse", run_reuse},
+    {"prefetch", run_prefetch},
+    {"scratch", run_scratch},
+    {"placement", run_placement},
+    {"capture", run_capture},
+    {"counters", run_counters},
 #ifdef TESTS_WITH_CUDA
     {"cuda", run_cuda},
 #endif
@@ -24,11 +43,15 @@ enum {
     SKIPPED = 77
 };
 
-static bool is_chosen(const char *name, int argc, char **argv)
+/* Also tells cmocka which of its tests to run. */
+static bool choose(const char *suite, int argc, char **argv)
 {
+    const size_t length = strlen(suite);
     for (int i = 2; i < argc; i++) {
-        if (strcmp(argv[i], name) == 0)
+        if (strcspn(argv[i], ".") == length && strncmp(argv[i], suite, length) == 0) {
+            cmocka_set_test_filter(argv[i][length] == '.' ? argv[i] + length + 1 : "*");
             return true;
+        }
     }
     return argc == 2;
 }
@@ -41,7 +64,7 @@ int main(int argc, char **argv)
     } else if (strcmp(name, "strict") == 0) {
         rig = &strict_rig;
     } else if (strcmp(name, "cuda") != 0) {
-        fprintf(stderr, "usage: %s cpu|strict|cuda [SUITE...]\n", argv[0]);
+        fprintf(stderr, "usage: %s cpu|strict|cuda [SUITE[.TEST]...]\n", argv[0]);
         return 2;
     }
 #ifdef TESTS_WITH_CUDA
@@ -55,7 +78,7 @@ int main(int argc, char **argv)
     int ran = 0;
     int failures = 0;
     for (size_t i = 0; i < FERRY_COUNT_OF(suites); i++) {
-        if (is_chosen(suites[i].name, argc, argv)) {
+        if (choose(suites[i].name, argc, argv)) {
             failures += suites[i].run();
             ran++;
         }

@@ -75,26 +75,6 @@ TEST(the_default_stream_stands_for_all_blocking_streams)
     buffer_destroy(&src);
 }
 
-TEST(a_capture_is_refused_on_its_stream_and_survives_transfers_beside_it)
-{
-    skip_unless(rig == &cuda_rig);
-    ferry_stream stream = rig->stream_create();
-    const ferry_copy_options options = on_stream(stream);
-    char *there = rig->alloc((size_t)large);
-    char byte = 0;
-    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-    rig->queue_fill(stream, there, 1, 1);
-    const ferry_status status = ferry_copy_bytes(&byte, there, 1, &options, &error);
-    FAILS(status, FERRY_E_UNSUPPORTED, "CUDA graph capture");
-    round_trip_through(there, FERRY_STREAM_NONE);
-
-    cudaGraph_t graph = NULL;
-    CUDA(cudaStreamEndCapture(stream, &graph));
-    CUDA(cudaGraphDestroy(graph));
-    rig->stream_destroy(stream);
-    rig->free(there);
-}
-
 static void *copy_with_no_context(void *pair)
 {
     CUcontext popped = NULL;
@@ -119,5 +99,4 @@ TEST(a_thread_with_no_context_is_left_with_none)
 
 SUITE(cuda, CASE(the_kernel_loads), CASE(pool_and_managed_memory_on_each_kind_of_stream),
       CASE(the_default_stream_stands_for_all_blocking_streams),
-      CASE(a_capture_is_refused_on_its_stream_and_survives_transfers_beside_it),
       CASE(a_thread_with_no_context_is_left_with_none))

@@ -2,7 +2,7 @@
 #include <sys/resource.h>
 
 #include "base/alloc.h"
-#include "support/buffer.h"
+#include "support/feed.h"
 #include "support/files.h"
 #include "support/strict.h"
 
@@ -145,6 +145,123 @@ TEST(allocating)
     fail_each_call(allocate);
 }
 
+static void ignore(void *context, const ferry_error *failure)
+{
+    (void)context;
+    (void)failure;
+}
+
+static ferry_status queue_on_lanes(ferry_transferer *t, ferry_copy_plan *plan,
+                                   ferry_ticket *marks[2])
+{
+    ferry_lane *up = ferry_transferer_uploads(t);
+    ferry_lane *down = ferry_transferer_downloads(t);
+    ferry_stream stream = NULL;
+    FERRY_TRY(ferry_stream_mark(device, NULL, &marks[0], &error));
+    FERRY_TRY(ferry_lane_follow(up, marks[0], &error));
+    FERRY_TRY(ferry_lane_run(up, plan, 0, 0, &marks[1], &error));
+    FERRY_TRY(ferry_ticket_on_done(marks[1], ignore, NULL, &error));
+    FERRY_TRY(ferry_lane_follow(down, marks[1], &error));
+    FERRY_TRY(ferry_lane_stream(down, &stream, &error));
+    FERRY_TRY(ferry_lane_copy_bytes(down, source.memory, target.memory, target.bytes, &error));
+    return ferry_lane_wait(down, FERRY_FOREVER, &error);
+}
+
+static ferry_status use_lanes(void)
+{
+    const int64_t bytes = (int64_t)source.bytes;
+    const ferry_pair pair = buffer_pair(&target, 0, &source, 0, &bytes);
+    ferry_transferer *t = NULL;
+    ferry_copy_plan *plan = NULL;
+    ferry_ticket *marks[2] = {NULL, NULL};
+    ferry_status status = ferry_transferer_create(device, &t, &error);
+    if (status == FERRY_OK)
+        status = ferry_copy_plan_create(&pair, 1, NULL, &plan, &error);
+    if (status == FERRY_OK)
+        status = queue_on_lanes(t, plan, marks);
+    ferry_transferer_destroy(t);
+    ferry_copy_plan_destroy(plan);
+    ferry_ticket_release(marks[0]);
+    ferry_ticket_release(marks[1]);
+    if (rig->is_gpu)
+        rig->stream_sync(NULL);
+    buffer_check(&source);
+    if (status == FERRY_OK)
+        buffer_check(&target);
+    return status;
+}
+
+TEST(lanes_and_plans)
+{
+    target = buffer_create(FERRY_PLACE_DEVICE, 400000);
+    source = buffer_create(FERRY_PLACE_PAGEABLE, 400000);
+    fail_each_call(use_lanes);
+    buffer_destroy(&target);
+    buffer_destroy(&source);
+}
+
+static feed minibatches;
+
+static ferry_status prefetch(void)
+{
+    ferry_prefetcher *p = NULL;
+    ferry_minibatch *minibatch = NULL;
+    const ferry_prefetch_options options = {.struct_size = sizeof(options), .depth = 1};
+    minibatches.calls = 0;
+    ferry_status status =
+        ferry_prefetcher_create(device, feed_produce, &minibatches, &options, &p, &error);
+    for (size_t number = 0; status == FERRY_OK; number++) {
+        status = ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error);
+        if (status == FERRY_OK && rig->is_gpu)
+            rig->stream_sync(NULL);
+        if (status == FERRY_OK) {
+            feed_check(&minibatches, number, minibatch);
+            status = ferry_prefetcher_release(p, minibatch, &error);
+        }
+    }
+    ferry_prefetcher_destroy(p);
+    if (rig->is_gpu)
+        rig->stream_sync(NULL);
+    return status == FERRY_END ? FERRY_OK : status;
+}
+
+TEST(prefetching)
+{
+    minibatches = feed_create(FERRY_PLACE_PAGEABLE, 5000, 4);
+    fail_each_call(prefetch);
+    feed_destroy(&minibatches);
+}
+
+static ferry_status place(void)
+{
+    const int64_t bytes = (int64_t)source.bytes;
+    const ferry_view src = buffer_view(&source, 0, &bytes);
+    ferry_tensor *tensor = NULL;
+    void *scratch = NULL;
+    FERRY_TRY(ferry_ensure_on_device(device, &src, NULL, &tensor, &error));
+    expect_bytes(ferry_tensor_view(tensor)->data, source.model, source.bytes);
+    ferry_tensor_release(tensor);
+
+    ferry_scratch_trim(device);
+    FERRY_TRY(ferry_scratch_alloc(device, 1000, NULL, &scratch, &error));
+    ferry_stream other = rig->is_gpu ? rig->stream_create() : NULL;
+    const ferry_status status = ferry_scratch_free(device, scratch, other, &error);
+    if (status != FERRY_OK)
+        OK(ferry_scratch_free(device, scratch, NULL, NULL));
+    if (rig->is_gpu) {
+        rig->stream_sync(NULL);
+        rig->stream_destroy(other);
+    }
+    return status;
+}
+
+TEST(placing_and_scratch)
+{
+    source = buffer_create(FERRY_PLACE_FILE, 5000);
+    fail_each_call(place);
+    buffer_destroy(&source);
+}
+
 TEST(a_file_that_cannot_grow)
 {
     static const int64_t bytes = 3000000;
@@ -164,5 +281,5 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(opening_and_loading), CASE(allocating),
-      CASE(a_file_that_cannot_grow))
+SUITE(faults, CASE(copies), CASE(opening_and_loading), CASE(allocating), CASE(lanes_and_plans),
+      CASE(prefetching), CASE(placing_and_scratch), CASE(a_file_that_cannot_grow))

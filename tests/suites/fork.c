@@ -2,8 +2,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "support/buffer.h"
+#include "support/feed.h"
 #include "support/files.h"
+#include "support/lanes.h"
 
 enum {
     BYTES = 3000000
@@ -123,5 +124,49 @@ TEST(gpu_handles_give_errors_and_are_dropped_without_the_driver)
     buffer_destroy(&pinned);
 }
 
-SUITE(fork, CASE(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded),
+TEST(lanes_and_prefetchers_stay_with_the_parent)
+{
+    skip_unless(!UNDER_SANITIZER);
+    const lanes l = lanes_create(device);
+    feed f = feed_create(FERRY_PLACE_PAGEABLE, 5000, 9);
+    ferry_prefetcher *p = NULL;
+    ferry_minibatch *minibatch = NULL;
+    void *scratch = NULL;
+    OK(ferry_prefetcher_create(device, feed_produce, &f, NULL, &p, &error));
+    OK(ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error));
+    OK(ferry_scratch_alloc(device, 1000, NULL, &scratch, &error));
+    lane_stream(l.up);
+
+    if (is_child()) {
+        REQUIRE(ferry_lane_wait(l.up, FERRY_FOREVER, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(ferry_lane_copy(l.up, NULL, 0, NULL, &error) == FERRY_E_UNAVAILABLE);
+        REQUIRE(ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error) ==
+                FERRY_E_UNAVAILABLE);
+        REQUIRE(strstr(error.message, "forked") != NULL);
+        ferry_lane_cancel(l.up);
+        ferry_transferer_destroy(l.transferer);
+        REQUIRE(ferry_prefetcher_release(p, minibatch, &error) == FERRY_OK);
+        ferry_prefetcher_destroy(p);
+        REQUIRE(ferry_scratch_free(device, scratch, NULL, &error) == FERRY_OK);
+        ferry_scratch_trim(device);
+
+        /* New ones work on the CPU. */
+        size_t bytes = 0;
+        f.calls = 0;
+        REQUIRE(ferry_prefetcher_create(cpu, feed_produce, &f, NULL, &p, &error) == FERRY_OK);
+        REQUIRE(ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error) == FERRY_OK);
+        const unsigned char *model = feed_model(&f, 0, 1, &bytes);
+        REQUIRE(memcmp(ferry_minibatch_view(minibatch, 1)->data, model, bytes) == 0);
+        _exit(0);
+    }
+    OK(ferry_prefetcher_next(p, FERRY_STREAM_NONE, FERRY_FOREVER, &minibatch, &error));
+    feed_check(&f, 1, minibatch);
+    OK(ferry_scratch_free(device, scratch, NULL, &error));
+    ferry_prefetcher_destroy(p);
+    ferry_transferer_destroy(l.transferer);
+    feed_destroy(&f);
+}
+
+SUITE(fork, CASE(lanes_and_prefetchers_stay_with_the_parent),
+      CASE(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded),
       CASE(gpu_handles_give_errors_and_are_dropped_without_the_driver))

@@ -3,24 +3,9 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "support/buffer.h"
-#include "support/strict.h"
+#include "support/schedule.h"
 
 static const int64_t large = 3000000;
-static const int64_t sizes[] = {1000, 3000000};
-
-/* Each scenario runs at each size, and on the strict device under several schedules. */
-static void for_each_schedule(void (*scenario)(ferry_place place, const int64_t *bytes))
-{
-    use_small_staging();
-    OK(ferry_warm_up(device, &error));
-    for (uint64_t seed = 1; seed <= (rig == &strict_rig && !UNDER_TSAN ? 6U : 1U); seed++) {
-        if (rig == &strict_rig)
-            strict_seed(seed);
-        for (size_t i = 0; i < PLACES * FERRY_COUNT_OF(sizes); i++)
-            scenario((ferry_place)(i % PLACES), &sizes[i / PLACES]);
-    }
-}
 
 static ferry_ticket *start(ferry_pair pair, ferry_stream stream)
 {
@@ -28,19 +13,6 @@ static ferry_ticket *start(ferry_pair pair, ferry_stream stream)
     ferry_ticket *ticket = NULL;
     OK(ferry_copy_async(&pair, 1, &options, &ticket, &error));
     return ticket;
-}
-
-static void finish(ferry_ticket *ticket)
-{
-    OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));
-    ferry_ticket_release(ticket);
-}
-
-static void stall_then_fill(ferry_stream stream, buffer *b)
-{
-    rig->stall(stream);
-    rig->queue_fill(stream, b->memory, 0x5a, b->bytes);
-    memset(b->model, 0x5a, b->bytes);
 }
 
 static void read_after_a_kernel(ferry_place place, const int64_t *bytes)
@@ -68,13 +40,6 @@ TEST(a_download_sees_what_the_stream_wrote_before_it)
     for_each_schedule(read_after_a_kernel);
 }
 
-static void *resume_soon(void *unused)
-{
-    usleep(3000);
-    rig->resume();
-    return unused;
-}
-
 /* The stream both reads the old destination and, where it can, writes the source. */
 static void write_after_a_kernel(ferry_place place, const int64_t *bytes)
 {
@@ -84,15 +49,11 @@ static void write_after_a_kernel(ferry_place place, const int64_t *bytes)
     buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
     buffer fresh = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
     rig->stall(stream);
-    rig->queue_copy(stream, snapshot.memory, dst.memory, dst.bytes);
-    memcpy(snapshot.model, dst.model, dst.bytes);
-    if (place == FERRY_PLACE_PINNED || place == FERRY_PLACE_DEVICE) {
-        rig->queue_copy(stream, src.memory, fresh.memory, src.bytes);
-        memcpy(src.model, fresh.model, src.bytes);
-    }
+    queue_snapshot(stream, &snapshot, &dst);
+    if (place == FERRY_PLACE_PINNED || place == FERRY_PLACE_DEVICE)
+        queue_snapshot(stream, &src, &fresh);
 
-    pthread_t resumer;
-    pthread_create(&resumer, NULL, resume_soon, NULL);
+    const pthread_t resumer = resume_soon();
     const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, bytes);
     const ferry_copy_options options = on_stream(stream);
     OK(ferry_copy_many(&pair, 1, &options, &error));
@@ -116,11 +77,9 @@ static void read_pinned_on_the_host(ferry_place place, const int64_t *bytes)
     buffer pinned = buffer_create(FERRY_PLACE_PINNED, (size_t)*bytes);
     buffer dst = buffer_create(place, (size_t)*bytes);
     rig->stall(NULL);
-    rig->queue_copy(NULL, pinned.memory, made.memory, made.bytes);
-    memcpy(pinned.model, made.model, made.bytes);
+    queue_snapshot(NULL, &pinned, &made);
 
-    pthread_t resumer;
-    pthread_create(&resumer, NULL, resume_soon, NULL);
+    const pthread_t resumer = resume_soon();
     const ferry_pair pair = buffer_pair(&dst, 0, &pinned, 0, bytes);
     OK(ferry_copy_many(&pair, 1, NULL, &error));
     pthread_join(resumer, NULL);
@@ -143,8 +102,7 @@ static void use_on_another_stream(ferry_place place, const int64_t *bytes)
     buffer used = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
     ferry_ticket *ticket = start(buffer_pair(&dst, 0, &src, 0, bytes), FERRY_STREAM_NONE);
     OK(ferry_ticket_order_stream(ticket, consumer, &error));
-    rig->queue_copy(consumer, used.memory, dst.memory, dst.bytes);
-    memcpy(used.model, dst.model, dst.bytes);
+    queue_snapshot(consumer, &used, &dst);
     rig->stream_sync(consumer);
     buffer_check(&used);
     finish(ticket);

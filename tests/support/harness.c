@@ -60,6 +60,7 @@ int tear_down_test(void **state)
     assert_int_equal(nftw(folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS), 0);
 
     OK(ferry_configure(NULL, &error));
+    ferry_scratch_trim(device);
     ferry_pinned_trim(0);
     ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
     OK(ferry_pinned_get_stats(&pool, &error));
