@@ -1,6 +1,6 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
 #   make [all] | demo [MODEL=path] | test | bench [NAMES=...] | lint | format | sanitize
-#   make install [PREFIX=dir] | clean
+#   make mutants | install [PREFIX=dir] | clean
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -17,7 +17,7 @@ define build
 	@cmake --build $(1) -j $(JOBS)
 endef
 
-.PHONY: all demo test bench lint format sanitize install clean
+.PHONY: all demo test bench lint format sanitize mutants install clean
 
 all:
 	@scripts/packages.sh build
@@ -45,6 +45,10 @@ sanitize:
 	cd $(BUILD)-asan && setarch -R ctest -j $(JOBS) --output-on-failure
 	$(call build,$(BUILD)-tsan,-DFERRY_TESTS=ON -DFERRY_CUDA=OFF -DFERRY_SANITIZE=thread)
 	cd $(BUILD)-tsan && setarch -R ctest -j $(JOBS) --output-on-failure
+
+mutants:
+	@scripts/packages.sh build test
+	tests/remove_waits.sh
 
 lint:
 	@scripts/packages.sh build test lint

@@ -178,9 +178,13 @@ static void time_queueing(ends e)
 {
     e.bytes = e.piece_bytes = GIB;
     bench_entrant call = {.run = queue_upload, .context = &e, .after = finish_upload};
-    bench_race(&call, 1, (bench_schedule){.rounds = 1, .burst = 21, .is_rested = true});
+    for (int is_rested = 0; is_rested < 2; is_rested++) {
+        bench_race(&call, 1, (bench_schedule){.rounds = 1, .burst = 21, .is_rested = is_rested});
+        bench_report_amount(
+            e.b, is_rested ? "queueing 1 GiB pageable, from rest" : "queueing 1 GiB pageable",
+            call.seconds * 1e6, "us", 50);
+    }
     check_target(&e, true);
-    bench_report_amount(e.b, "queueing 1 GiB of pageable memory", call.seconds * 1e6, "us", 50);
 }
 
 /* Only those count that the large transfer outlasts. */

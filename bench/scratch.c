@@ -32,15 +32,24 @@ static void expect_kernel_running(void *context)
     s->b->peer->sync();
 }
 
-static void take_and_free(void *context)
+static void take_and_free_by(bench *b, size_t growth)
 {
-    bench *b = ((subject *)context)->b;
-    for (int i = 0; i < CALLS; i++) {
+    for (size_t i = 0; i < CALLS; i++) {
         void *memory = NULL;
-        bench_check(b,
-                    ferry_scratch_alloc(b->device, BYTES, b->options.stream, &memory, &b->error));
+        bench_check(b, ferry_scratch_alloc(b->device, BYTES + i * growth, b->options.stream,
+                                           &memory, &b->error));
         bench_check(b, ferry_scratch_free(b->device, memory, b->options.stream, &b->error));
     }
+}
+
+static void take_and_free(void *context)
+{
+    take_and_free_by(((subject *)context)->b, 0);
+}
+
+static void take_and_free_many_sizes(void *context)
+{
+    take_and_free_by(((subject *)context)->b, 4 * KIB);
 }
 
 static void ensure_and_release(void *context)
@@ -66,11 +75,15 @@ void bench_scratch(bench *b)
     b->peer->fill(s.resident, 1, BYTES);
     b->peer->fill(s.sum, 0, sizeof(uint64_t));
     take_and_free(&s);
-    bench_entrant entrants[] = {{take_and_free, &s, start_kernel, expect_kernel_running, 0},
-                                {ensure_and_release, &s, start_kernel, expect_kernel_running, 0}};
-    bench_race(entrants, 2, (bench_schedule){.rounds = 21, .burst = 1});
+    bench_entrant entrants[] = {
+        {take_and_free, &s, start_kernel, expect_kernel_running, 0},
+        {ensure_and_release, &s, start_kernel, expect_kernel_running, 0},
+        {take_and_free_many_sizes, &s, start_kernel, expect_kernel_running, 0}};
+    bench_race(entrants, 3, (bench_schedule){.rounds = 21, .burst = 1});
     bench_report_amount(b, "scratch allocation and free, together",
                         entrants[0].seconds / CALLS * 1e6, "us", 2);
+    bench_report_amount(b, "the same, of a new size each time", entrants[2].seconds / CALLS * 1e6,
+                        "us", 0);
     bench_report_amount(b, "ensure resident data, and release", entrants[1].seconds / CALLS * 1e6,
                         "us", 2);
     ferry_scratch_trim(b->device);

@@ -5,8 +5,8 @@ add_library(ferry_objects OBJECT
   tensor/dtype.c tensor/view.c tensor/walk.c
   kernels/copy.c
   backend/device.c backend/cpu/backend.c
-  memory/allocator.c memory/arena.c memory/block.c memory/pin.c memory/pool.c memory/scratch.c
-  memory/sheet.c memory/staging.c memory/tensor.c
+  memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c
+  memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
   transfer/batch.c transfer/copy.c transfer/counters.c transfer/cut.c transfer/engine.c
   transfer/fleet.c transfer/footprint.c transfer/gpu_stage.c transfer/host_stage.c transfer/job.c
   transfer/lane.c transfer/locator.c transfer/minibatch.c transfer/notifier.c transfer/overlap.c

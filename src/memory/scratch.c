@@ -1,4 +1,4 @@
-/* Scratch memory. The driver's pools do the ordering and the reuse; this keeps the accounts. */
+/* Scratch memory: the accounts, and the choice between the depot and other allocators. */
 #include <pthread.h>
 #include <string.h>
 
@@ -6,7 +6,7 @@
 #include "base/numbers.h"
 #include "base/sized.h"
 #include "base/sort.h"
-#include "memory/allocator.h"
+#include "memory/depot.h"
 
 #define LARGEST_DEFAULT_CAPACITY (1024 * FERRY_MIB)
 
@@ -14,13 +14,14 @@ typedef struct loan {
     ferry_allocation allocation; /* first, since its address is the key to search by */
     bool is_pooled;
     bool is_overflow;
+    uint64_t trims; /* when it was taken. As a spare, it would keep an old pool alive */
 } loan;
 
-/* Pools are called under the lock. Other allocators may be slow, or call us, so they are not. */
+/* The depot is called under the lock. Other allocators may be slow, or call us, so they are not. */
 typedef struct ledger {
     pthread_mutex_t lock;
-    ferry_pool pool;
-    ferry_stream meeting_point; /* waits for two streams, so that neither waits for the other */
+    ferry_depot depot;
+    uint64_t trims;
     bool has_chosen_capacity;
     ferry_scratch_stats totals;
     loan *loans; /* by address */
@@ -73,10 +74,10 @@ static size_t position_of(const ledger *l, const void *memory)
     return ferry_lower_bound(l->loans, l->loan_count, sizeof(loan), (uintptr_t)memory);
 }
 
-static bool would_overflow(const ledger *l, size_t bytes)
+static uint64_t room_left(const ledger *l)
 {
     const uint64_t within = l->totals.used_bytes - l->totals.overflow_bytes;
-    return within + bytes > l->totals.capacity_bytes;
+    return l->totals.capacity_bytes - ferry_min(within, l->totals.capacity_bytes);
 }
 
 /* There must be room for it. */
@@ -101,39 +102,38 @@ static void strike_out(ledger *l, size_t at)
 
 /* ---- Taking ---- */
 
-static ferry_status check_stream(ferry_device *device, ferry_stream stream, ferry_error *err)
+static ferry_status require_stream(const ferry_device *device, ferry_stream stream,
+                                   ferry_error *err)
 {
-    if (!device->info.is_gpu)
-        return FERRY_OK;
-    if (stream == FERRY_STREAM_NONE)
+    if (device->info.is_gpu && stream == FERRY_STREAM_NONE)
         return ferry_fail(err, FERRY_E_INVALID, "scratch memory on a GPU needs a stream");
-    return ferry_stream_check(device, stream, err);
+    return FERRY_OK;
 }
 
 static ferry_status take_pooled(ledger *l, ferry_device *gpu, loan *made, ferry_error *err)
 {
-    ferry_allocation *a = &made->allocation;
     FERRY_TRY(FERRY_RESERVE(l->loans, l->loan_capacity, l->loan_count + 1, err));
-    made->is_overflow = would_overflow(l, a->bytes);
-    if (!made->is_overflow && l->pool == NULL)
-        FERRY_TRY(gpu->backend->pool_create(gpu, l->totals.capacity_bytes, &l->pool, err));
-    FERRY_TRY(gpu->backend->pool_alloc(gpu, made->is_overflow ? NULL : l->pool, a->stream, a->bytes,
-                                       &a->memory, err));
+    made->is_overflow = made->allocation.bytes > room_left(l);
+    made->trims = l->trims;
+    FERRY_TRY(ferry_depot_take(&l->depot, gpu, l->totals.capacity_bytes, room_left(l),
+                               &made->allocation, err));
     enter(l, made);
     return FERRY_OK;
 }
 
 static ferry_status take_unpooled(ferry_device *device, loan *made, ferry_error *err)
 {
-    FERRY_TRY(ferry_allocation_make(&made->allocation, device, err));
+    ferry_allocation *a = &made->allocation;
+    if (device->info.is_gpu)
+        FERRY_TRY(ferry_stream_check(device, a->stream, err));
+    FERRY_TRY(ferry_allocation_make(a, device, err));
     ledger *l = lock_ledger(device);
-    made->is_overflow =
-        !ferry_allocation_is_custom(&made->allocation) && would_overflow(l, made->allocation.bytes);
+    made->is_overflow = !ferry_allocation_is_custom(a) && a->bytes > room_left(l);
     const ferry_status status = FERRY_RESERVE(l->loans, l->loan_capacity, l->loan_count + 1, err);
     if (status == FERRY_OK)
         enter(l, made);
     if (unlock_ledger(l, status) != FERRY_OK)
-        ferry_allocation_free(&made->allocation, device);
+        ferry_allocation_free(a, device);
     return status;
 }
 
@@ -142,7 +142,8 @@ ferry_status ferry_scratch_alloc(ferry_device *device, size_t bytes, ferry_strea
 {
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(memory, err);
-    FERRY_TRY(check_stream(device, stream, err));
+    FERRY_TRY(ferry_device_open(device, err));
+    FERRY_TRY(require_stream(device, stream, err));
     if (bytes > INT64_MAX)
         return ferry_fail(err, FERRY_E_NOMEM, "%s cannot give %zu bytes", device->info.name, bytes);
     if (bytes == 0) {
@@ -166,19 +167,6 @@ ferry_status ferry_scratch_alloc(ferry_device *device, size_t bytes, ferry_strea
 
 /* ---- Giving back ---- */
 
-static ferry_status free_pooled(ledger *l, ferry_device *gpu, const ferry_allocation *a,
-                                ferry_stream stream, ferry_error *err)
-{
-    if (stream != a->stream) {
-        if (l->meeting_point == NULL)
-            FERRY_TRY(gpu->backend->stream_create(gpu, &l->meeting_point, err));
-        FERRY_TRY(ferry_stream_follow(gpu, l->meeting_point, a->stream, err));
-        FERRY_TRY(ferry_stream_follow(gpu, l->meeting_point, stream, err));
-        stream = l->meeting_point;
-    }
-    return gpu->backend->pool_free(gpu, stream, a->memory, err);
-}
-
 /* Does all that can fail. Unpooled memory is then ready to be freed on its own stream. */
 static ferry_status settle(ledger *l, ferry_device *device, void *memory, ferry_stream stream,
                            loan *settled, ferry_error *err)
@@ -191,15 +179,18 @@ static ferry_status settle(ledger *l, ferry_device *device, void *memory, ferry_
     *settled = l->loans[at];
     const ferry_allocation *a = &settled->allocation;
     const bool changes_stream = device->info.is_gpu && stream != a->stream;
-    if (device->info.is_gpu)
-        FERRY_TRY(device->backend->stream_check(device, a->stream, err));
+    FERRY_TRY(require_stream(device, stream, err));
     if (changes_stream)
-        FERRY_TRY(check_stream(device, stream, err));
+        FERRY_TRY(ferry_stream_check(device, stream, err));
 
-    if (settled->is_pooled)
-        FERRY_TRY(free_pooled(l, device, a, stream, err));
-    else if (changes_stream)
-        FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
+    if (settled->is_pooled) {
+        const bool may_keep = !settled->is_overflow && settled->trims == l->trims;
+        FERRY_TRY(ferry_depot_give(&l->depot, device, a, stream, may_keep, err));
+    } else if (device->info.is_gpu) {
+        FERRY_TRY(device->backend->stream_check(device, a->stream, err));
+        if (changes_stream)
+            FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
+    }
     strike_out(l, at);
     return FERRY_OK;
 }
@@ -225,14 +216,10 @@ ferry_status ferry_scratch_free(ferry_device *device, void *memory, ferry_stream
 
 /* ---- Settings ---- */
 
-static void drop_pool(ledger *l, ferry_device *device)
+static void trim(ledger *l, ferry_device *device)
 {
-    if (l->meeting_point != NULL)
-        device->backend->stream_destroy(device, l->meeting_point);
-    if (l->pool != NULL)
-        device->backend->pool_destroy(device, l->pool);
-    l->meeting_point = NULL;
-    l->pool = NULL;
+    ferry_depot_empty(&l->depot, device);
+    l->trims++;
 }
 
 void ferry_scratch_trim(ferry_device *device)
@@ -240,7 +227,7 @@ void ferry_scratch_trim(ferry_device *device)
     if (device == NULL || ferry_device_is_lost(device))
         return;
     ledger *l = lock_ledger(device);
-    drop_pool(l, device);
+    trim(l, device);
     unlock_ledger(l, FERRY_OK);
 }
 
@@ -249,7 +236,7 @@ ferry_status ferry_scratch_set_capacity(ferry_device *device, uint64_t bytes, fe
     FERRY_REQUIRE(device, err);
     FERRY_TRY(ferry_device_open(device, err));
     ledger *l = lock_ledger(device);
-    drop_pool(l, device);
+    trim(l, device);
     l->has_chosen_capacity = true;
     l->totals.capacity_bytes = bytes;
     return unlock_ledger(l, FERRY_OK);

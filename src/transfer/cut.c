@@ -128,9 +128,9 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
         const uint64_t run_end = run->position + run->bytes;
         for (uint64_t at = run->position; at < run_end; at = open->end) {
             if (!can_take(open, at, limit)) {
-                FERRY_TRY(
-                    FERRY_RESERVE(plan->chunks, plan->chunk_capacity, plan->chunk_count + 1, err));
                 limit = chunk_bytes(plan, leg, slot_bytes);
+                const size_t expected = plan->chunk_count + 1 + (run_end - at) / limit;
+                FERRY_TRY(FERRY_RESERVE(plan->chunks, plan->chunk_capacity, expected, err));
                 open = &plan->chunks[plan->chunk_count++];
                 *open = (ferry_chunk){
                     .runs = run,

@@ -176,6 +176,33 @@ TEST(a_block_waits_for_the_stream_that_took_it)
     for_each_seed(free_beside_the_reader);
 }
 
+static void trim_under_a_reader(void)
+{
+    buffer seen = buffer_create(FERRY_PLACE_DEVICE, 1000);
+    ferry_stream reader = rig->stream_create();
+    void *memory = take(device, seen.bytes, reader);
+    rig->stall(reader);
+    rig->queue_fill(reader, memory, 7, seen.bytes);
+    rig->queue_copy(reader, seen.memory, memory, seen.bytes);
+    memset(seen.model, 7, seen.bytes);
+    OK(ferry_scratch_free(device, memory, reader, &error));
+    assert_ptr_equal(take(device, seen.bytes, reader), memory);
+    OK(ferry_scratch_free(device, memory, reader, &error));
+
+    const pthread_t resumer = resume_soon();
+    ferry_scratch_trim(device);
+    pthread_join(resumer, NULL);
+    rig->stream_sync(reader);
+    rig->stream_destroy(reader);
+    buffer_destroy(&seen);
+}
+
+TEST(a_block_is_reused_on_its_stream_at_once_but_trimmed_only_after_it)
+{
+    skip_unless(rig->is_gpu);
+    for_each_seed(trim_under_a_reader);
+}
+
 static void free_with_no_pool(void)
 {
     ferry_device *old = NULL;
@@ -305,6 +332,8 @@ SUITE(scratch, CASE(blocks_are_aligned_apart_and_freed_in_any_order),
       CASE(what_does_not_fit_overflows), CASE(mistakes_are_named),
       CASE(a_block_is_not_reused_before_its_stream_has_passed_it),
       CASE(a_block_waits_for_the_stream_that_frees_it),
-      CASE(a_block_waits_for_the_stream_that_took_it), CASE(a_gpu_with_no_pools_waits_instead),
+      CASE(a_block_waits_for_the_stream_that_took_it),
+      CASE(a_block_is_reused_on_its_stream_at_once_but_trimmed_only_after_it),
+      CASE(a_gpu_with_no_pools_waits_instead),
       CASE(all_device_memory_comes_from_a_plugged_in_allocator_and_goes_back_to_it),
       CASE(threads_share_the_scratch_memory))

@@ -79,6 +79,7 @@ struct strict_event {
 
 typedef struct strict_stream {
     int gpu;
+    uint64_t id; /* 0 for a default stream */
     bool is_capturing;
     strict_op *first;
     strict_op *last;

@@ -164,6 +164,15 @@ static ferry_status stream_check(ferry_device *gpu, ferry_stream stream, ferry_e
                         : FERRY_OK;
 }
 
+/* The stream may be another GPU's. */
+static ferry_status stream_identify(ferry_device *gpu, ferry_stream stream, uint64_t *id,
+                                    ferry_error *err)
+{
+    const strict_stream *given = stream;
+    *id = given != NULL ? given->id : 0;
+    return given == NULL || given->gpu == gpu->index ? stream_check(gpu, stream, err) : FERRY_OK;
+}
+
 static bool stream_is_idle(ferry_device *gpu, ferry_stream stream)
 {
     const bool is_idle = enter() && strict_stream_of(gpu->index, stream)->first == NULL;
@@ -338,6 +347,7 @@ const ferry_backend strict_backend = {
     .stream_destroy = stream_destroy,
     .stream_owner = stream_owner,
     .stream_check = stream_check,
+    .stream_identify = stream_identify,
     .stream_is_idle = stream_is_idle,
     .stream_sync = stream_sync,
     .stream_wait = stream_wait,

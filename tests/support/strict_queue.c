@@ -33,8 +33,9 @@ static bool one_in(unsigned odds)
 
 strict_stream *strict_stream_create(int gpu)
 {
+    static uint64_t created;
     strict_stream *stream = malloc(sizeof(*stream));
-    *stream = (strict_stream){.gpu = gpu, .next = streams};
+    *stream = (strict_stream){.gpu = gpu, .id = ++created, .next = streams};
     streams = stream;
     live_handles++;
     return stream;

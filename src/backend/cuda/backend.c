@@ -76,6 +76,7 @@ const ferry_backend ferry_cuda_backend = {
     .stream_destroy = ferry_cuda_stream_destroy,
     .stream_owner = ferry_cuda_stream_owner,
     .stream_check = ferry_cuda_stream_check,
+    .stream_identify = ferry_cuda_stream_identify,
     .stream_is_idle = ferry_cuda_stream_is_idle,
     .stream_sync = ferry_cuda_stream_sync,
     .stream_wait = ferry_cuda_stream_wait,

@@ -49,6 +49,7 @@
     X(StreamCreateWithPriority, 5050)                                                              \
     X(StreamDestroy, 4000)                                                                         \
     X(StreamGetCtx, 9020)                                                                          \
+    X(StreamGetId, 12000)                                                                          \
     X(StreamIsCapturing, 10000)                                                                    \
     X(StreamQuery, 2000)                                                                           \
     X(StreamSynchronize, 2000)                                                                     \

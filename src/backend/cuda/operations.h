@@ -18,6 +18,8 @@ ferry_status ferry_cuda_stream_create(ferry_device *device, ferry_stream *stream
 void ferry_cuda_stream_destroy(ferry_device *device, ferry_stream stream);
 ferry_status ferry_cuda_stream_owner(ferry_stream stream, int *gpu, ferry_error *err);
 ferry_status ferry_cuda_stream_check(ferry_device *device, ferry_stream stream, ferry_error *err);
+ferry_status ferry_cuda_stream_identify(ferry_device *device, ferry_stream stream, uint64_t *id,
+                                        ferry_error *err);
 bool ferry_cuda_stream_is_idle(ferry_device *device, ferry_stream stream);
 ferry_status ferry_cuda_stream_sync(ferry_device *device, ferry_stream stream, ferry_error *err);
 ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,

@@ -40,16 +40,34 @@ ferry_status ferry_cuda_stream_owner(ferry_stream stream, int *gpu, ferry_error 
     return FERRY_OK;
 }
 
-ferry_status ferry_cuda_stream_check(ferry_device *device, ferry_stream stream, ferry_error *err)
+ferry_status ferry_cuda_stream_identify(ferry_device *device, ferry_stream stream, uint64_t *id,
+                                        ferry_error *err)
 {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    const CUresult result = FERRY_CUDA_CALL(device, StreamIsCapturing, stream, &capture);
-    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || capture != CU_STREAM_CAPTURE_STATUS_NONE)
+    unsigned long long number = 0;
+    ferry_cuda_scope scope;
+    ferry_cuda_enter(&scope, device);
+    if (scope.is_entered)
+        scope.result = ferry_cu.StreamIsCapturing(stream, &capture);
+    const bool is_captured = scope.result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ||
+                             capture != CU_STREAM_CAPTURE_STATUS_NONE;
+    const bool asks_id = scope.result == CUDA_SUCCESS && !is_captured && id != NULL;
+    if (asks_id) {
+        scope.result = ferry_cu.StreamGetId(stream, &number);
+        *id = number;
+    }
+    const CUresult result = ferry_cuda_leave(&scope);
+    if (is_captured)
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
                           "%s: the stream is part of a CUDA graph capture, which cannot hold a "
-                          "transfer",
+                          "transfer, a mark or scratch memory",
                           device->info.name);
-    return ferry_cuda_check(device, "StreamIsCapturing", result, err);
+    return ferry_cuda_check(device, asks_id ? "StreamGetId" : "StreamIsCapturing", result, err);
+}
+
+ferry_status ferry_cuda_stream_check(ferry_device *device, ferry_stream stream, ferry_error *err)
+{
+    return ferry_cuda_stream_identify(device, stream, NULL, err);
 }
 
 bool ferry_cuda_stream_is_idle(ferry_device *device, ferry_stream stream)
