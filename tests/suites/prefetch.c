@@ -69,7 +69,7 @@ static void read_on_a_stream(feed *f, bool is_stalled)
     buffer seen = buffer_create(FERRY_PLACE_DEVICE, f->count * FEED_TENSORS * room);
     ferry_stream stream = rig->stream_create();
     ferry_prefetcher *p = start(feed_produce, f, 1, 0);
-    pthread_t resumer;
+    pthread_t resumer = pthread_self();
     for (size_t number = 0; number < f->count; number++) {
         if (is_stalled && number == 2)
             resumer = resume_soon();

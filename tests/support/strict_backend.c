@@ -297,6 +297,7 @@ static void copy_pageable(strict_stream *stream, uint64_t dst, uint64_t src, siz
 {
     if (strict_resolve(src, bytes, false) != NULL)
         strict_drain(stream);
+    strict_require(!strict_is_early(dst), "pool memory was used before it was allocated");
     void *to = strict_resolve(dst, bytes, true);
     const void *from = strict_resolve(src, bytes, true);
     if (to != NULL && from != NULL)
