@@ -36,9 +36,9 @@ remove() {
     printf '%s\n' "$text" >"$file"
 }
 
-remove transfer/lane.c 'FERRY_TRY(wait_for(lane, tail, deadline, err));' 'ferry_ticket_release(tail);' \
+remove transfer/lane.c 'if (tail != NULL && status != FERRY_E_TIMEOUT)' 'if (false)' \
     lane_order.a_wait_with_no_mark_covers_all_that_was_queued
-remove transfer/lane.c 'if (stream == NULL)' 'if (true)' \
+remove transfer/lane.c 'stream != NULL ? await_kernels' 'false ? await_kernels' \
     lane_order.waiting_for_a_lane_covers_kernels_on_its_stream
 remove transfer/lane.c 'must_wait ? FERRY_IS_DONE :' 'false ? FERRY_IS_DONE :' \
     lane_order.copies_on_a_lane_take_effect_in_order

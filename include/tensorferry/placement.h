@@ -14,8 +14,9 @@ FERRY_BEGIN_DECLS
 typedef struct ferry_placement_options {
     size_t struct_size;
     /**
-     * A copy on a GPU is scratch memory: quick to get, and released in the order of `stream`, which
-     * must still exist then and not be in a graph capture. The default is lasting memory.
+     * A copy on a GPU is scratch memory: quick to get, and released in the order of `stream`, as by
+     * ferry_scratch_free(). Where that would fail, the memory stays taken. The default is lasting
+     * memory.
      */
     bool is_temporary;
     /** The result is about to be overwritten, so a copy is left uninitialised. */

@@ -2,7 +2,8 @@
  * Reusable plans: a list of pairs that is checked once and copied many times.
  *
  * Each run may add one offset to all the destinations and another to all the sources. So a plan
- * that lists page 0 of every layer of a key-value cache moves any page to any other.
+ * that lists page 0 of every layer of a key-value cache moves any page of the host's copy to any
+ * page on the GPU.
  */
 #ifndef TENSORFERRY_PLAN_H
 #define TENSORFERRY_PLAN_H

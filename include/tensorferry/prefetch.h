@@ -76,9 +76,11 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_prefetcher_next(ferry_prefetcher *p
 
 /**
  * Gives a minibatch back, in any order and without waiting. Its memory is not reused before the
- * work that is now on the stream it was taken for.
+ * work that is now on the stream it was taken for. All other use must be over: kernels on other
+ * streams, or on any if it was taken for FERRY_STREAM_NONE, and transfers.
  *
- * Errors: it stays yours, and ferry_prefetcher_destroy() takes it.
+ * Threads: any; but for cudaStreamPerThread, only the one that took it.
+ * Errors:  it stays yours, and ferry_prefetcher_destroy() takes it.
  */
 FERRY_API ferry_status ferry_prefetcher_release(ferry_prefetcher *prefetcher,
                                                 ferry_minibatch *minibatch, ferry_error *err);
@@ -95,7 +97,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_prefetcher_get_stats(ferry_prefetch
 FERRY_API void ferry_prefetcher_stop(ferry_prefetcher *prefetcher);
 
 /**
- * Stops it, and frees it with all its minibatches, also those that were not released.
+ * Stops it, and frees it with all its minibatches, also those that were not released, whose
+ * streams must still exist.
  *
  * Blocking: until the producer's function has returned, and the consumer's streams are past the
  *           minibatches. If that function may be asleep, stop the prefetcher and wake it first.

@@ -31,8 +31,9 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_scratch_alloc(ferry_device *device,
 
 /**
  * Gives memory back, in any order. Nothing reuses it before the work that is now on `stream`, and
- * on the stream that it was taken for, which must still exist. Transfers are not work on a stream:
- * wait for those that use it, or order the stream after them.
+ * on the stream that it was taken for, which must still exist. If that is cudaStreamPerThread, only
+ * the thread that took the memory can free it. Transfers are not work on a stream: wait for those
+ * that use it, or order the stream after them.
  *
  * Blocking: waits for no stream, unless the GPU has no memory pools.
  * Errors:   the memory stays yours. FERRY_E_INVALID also if it is not the device's live scratch.

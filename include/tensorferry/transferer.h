@@ -1,12 +1,13 @@
 /**
  * Transferers: an upload lane and a download lane that run beside each other and beside compute.
  *
- * A lane works as a stream does: what is queued on it takes effect in order. But queueing never
- * waits for a copy or a stream, whatever the memory, and a lane that waits holds up no other. Any
- * number of threads may use a lane; all lanes share the one engine.
+ * A lane gives the result of doing its copies in order, and its marks are done in order. Copies
+ * that touch different memory may arrive in any order, so only a mark says that data is there.
+ * Queueing never waits for a copy or a stream, whatever the memory, and a lane that waits holds up
+ * no other. Any number of threads may use a lane; all lanes share the one engine.
  *
  * A failure stops the lane. What is behind it fails with the same error, perhaps having begun, and
- * so does all that is queued later, until ferry_lane_wait() has returned that error.
+ * so does all that is queued later, until ferry_lane_reset().
  */
 #ifndef TENSORFERRY_TRANSFERER_H
 #define TENSORFERRY_TRANSFERER_H
@@ -68,14 +69,22 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_lane_follow(ferry_lane *lane, ferry
                                                          ferry_error *err);
 
 /**
- * Waits for everything queued so far, marked or not. A time-out of 0 polls.
- * Errors: FERRY_E_TIMEOUT; or the failure that stopped the lane, which then starts afresh.
+ * Waits for everything queued so far, marked or not, and for your kernels on the lane's stream. A
+ * time-out of 0 polls.
+ *
+ * Errors: FERRY_E_TIMEOUT; or the failure that stopped the lane, once all of that has ended.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns,
                                                        ferry_error *err);
 
-/** ferry_ticket_cancel() for everything queued so far. Follow it with ferry_lane_wait(). */
+/** ferry_ticket_cancel() for everything queued so far. */
 FERRY_API void ferry_lane_cancel(ferry_lane *lane);
+
+/**
+ * Waits for the lane's copies, and then clears its failure, if it has one. Waits that had not been
+ * met by then are dropped too, so repeat ferry_lane_follow() before you repeat a copy.
+ */
+FERRY_API void ferry_lane_reset(ferry_lane *lane);
 
 /**
  * Gives the lane's own stream, for your kernels. Work put there from now on follows what has been

@@ -241,6 +241,18 @@ ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_er
     return gpu->backend->stream_check(gpu, stream, err);
 }
 
+ferry_status ferry_stream_recognise(ferry_device *gpu, ferry_stream stream, uint64_t id,
+                                    ferry_error *err)
+{
+    uint64_t id_now = 0;
+    FERRY_TRY(gpu->backend->stream_identify(gpu, stream, &id_now, err));
+    if (id_now == id)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "it was taken for another thread's per-thread stream, or for a stream that "
+                      "has been destroyed");
+}
+
 ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream leader,
                                  ferry_error *err)
 {

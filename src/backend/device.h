@@ -29,6 +29,10 @@ ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, fer
 /* Opens the GPU, and refuses a stream that is another's, or is being captured. */
 ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_error *err);
 
+/* For a handle that was kept: refuses it if it is being captured, or now means another stream. */
+ferry_status ferry_stream_recognise(ferry_device *gpu, ferry_stream stream, uint64_t id,
+                                    ferry_error *err);
+
 /* Makes later work on `stream` wait for the work now on `leader`. Both are the GPU's. */
 ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream leader,
                                  ferry_error *err);

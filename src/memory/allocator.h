@@ -10,6 +10,7 @@ typedef struct ferry_allocation {
     void *memory;
     size_t bytes;
     ferry_stream stream;       /* FERRY_STREAM_NONE if it is lasting */
+    uint64_t stream_id;        /* for scratch memory on a GPU */
     ferry_allocator allocator; /* zero for the back end, whose memory serves any stream at once */
 } ferry_allocation;
 

@@ -12,6 +12,7 @@ static ferry_status add_block(ferry_arena *arena, uint64_t needed, ferry_error *
     /* Later blocks grow with the round, so that many small requests need few of them. */
     const uint64_t expected = arena->block_count == 0 ? arena->wanted_bytes : arena->held_bytes / 4;
     const uint64_t bytes = ferry_max(ferry_max(needed, expected), SMALLEST_BLOCK);
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the items are pointers
     FERRY_TRY(FERRY_RESERVE(arena->blocks, arena->block_capacity, arena->block_count + 1, err));
     FERRY_TRY(ferry_block_create(ferry_cpu(), arena->pin_for, bytes, FERRY_DEVICE_ALIGNMENT,
                                  &arena->blocks[arena->block_count], err));

@@ -58,12 +58,9 @@ ferry_status ferry_depot_take(ferry_depot *depot, ferry_device *gpu, uint64_t ca
 {
     const size_t bytes = allocation->bytes;
     ferry_stream stream = allocation->stream;
-    uint64_t id = 0;
-    if (depot->spare_count > 0) {
-        FERRY_TRY(gpu->backend->stream_identify(gpu, stream, &id, err));
-        if (bytes <= room && take_spare(depot, gpu, id, allocation))
-            return FERRY_OK;
-    }
+    const uint64_t id = allocation->stream_id;
+    if (bytes <= room && take_spare(depot, gpu, id, allocation))
+        return FERRY_OK;
     FERRY_TRY(ferry_stream_check(gpu, stream, err));
     if (bytes <= room) {
         FERRY_TRY(free_spares(depot, gpu, room - bytes, stream, id, err));
@@ -83,8 +80,7 @@ ferry_status ferry_depot_give(ferry_depot *depot, ferry_device *gpu,
                               const ferry_allocation *allocation, ferry_stream stream,
                               bool may_keep, ferry_error *err)
 {
-    ferry_spare spare = {allocation->memory, allocation->bytes, 0, NULL};
-    FERRY_TRY(gpu->backend->stream_identify(gpu, allocation->stream, &spare.stream_id, err));
+    ferry_spare spare = {allocation->memory, allocation->bytes, allocation->stream_id, NULL};
     if (stream != allocation->stream) {
         FERRY_TRY(open_meeting_point(depot, gpu, err));
         FERRY_TRY(ferry_stream_follow(gpu, depot->meeting_point, allocation->stream, err));

@@ -31,13 +31,14 @@ typedef struct ferry_depot {
 } ferry_depot;
 
 /*
- * Checks the allocation's stream, and makes it. `room` is what the capacity has left for it and the
- * spares; one that is larger comes from the pool that the whole process shares.
+ * Makes an allocation whose stream has been identified, and checks that it is the GPU's. `room` is
+ * what the capacity has left for it and the spares; one that is larger comes from the pool that the
+ * whole process shares.
  */
 ferry_status ferry_depot_take(ferry_depot *depot, ferry_device *gpu, uint64_t capacity,
                               uint64_t room, ferry_allocation *allocation, ferry_error *err);
 
-/* Frees it after the work on its own stream and on `stream`, which must be checked if it differs.
+/* Frees it after the work on its own stream and on `stream`, both checked.
  */
 ferry_status ferry_depot_give(ferry_depot *depot, ferry_device *gpu,
                               const ferry_allocation *allocation, ferry_stream stream,

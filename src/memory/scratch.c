@@ -154,6 +154,9 @@ ferry_status ferry_scratch_alloc(ferry_device *device, size_t bytes, ferry_strea
     loan made = {.allocation =
                      ferry_allocation_begin(device, ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT),
                                             device->info.is_gpu ? stream : FERRY_STREAM_NONE)};
+    if (device->info.is_gpu)
+        FERRY_TRY(
+            device->backend->stream_identify(device, stream, &made.allocation.stream_id, err));
     made.is_pooled = device->has_pools && !ferry_allocation_is_custom(&made.allocation);
     if (made.is_pooled) {
         ledger *l = lock_ledger(device);
@@ -180,16 +183,16 @@ static ferry_status settle(ledger *l, ferry_device *device, void *memory, ferry_
     const ferry_allocation *a = &settled->allocation;
     const bool changes_stream = device->info.is_gpu && stream != a->stream;
     FERRY_TRY(require_stream(device, stream, err));
+    if (device->info.is_gpu)
+        FERRY_TRY(ferry_stream_recognise(device, a->stream, a->stream_id, err));
     if (changes_stream)
         FERRY_TRY(ferry_stream_check(device, stream, err));
 
     if (settled->is_pooled) {
         const bool may_keep = !settled->is_overflow && settled->trims == l->trims;
         FERRY_TRY(ferry_depot_give(&l->depot, device, a, stream, may_keep, err));
-    } else if (device->info.is_gpu) {
-        FERRY_TRY(device->backend->stream_check(device, a->stream, err));
-        if (changes_stream)
-            FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
+    } else if (changes_stream) {
+        FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
     }
     strike_out(l, at);
     return FERRY_OK;

@@ -94,7 +94,9 @@ void ferry_job_fail(ferry_job *job, const ferry_error *failure)
 
 void ferry_job_heed_cancel(ferry_job *job)
 {
-    if (job->is_cancelled && (job->launched < job->chunk_count || job->awaited != NULL))
+    const bool waits_in_lane =
+        job->starts_after != 0 && (job->awaited != NULL || job->gate_count > 0);
+    if (job->is_cancelled && (job->launched < job->chunk_count || waits_in_lane))
         ferry_job_fail(job, &(ferry_error){FERRY_E_CANCELLED, "the transfer was cancelled"});
 }
 

@@ -42,7 +42,7 @@ struct ferry_ticket {
     ferry_copy_plan *shared;
     ferry_shift shift;
     size_t chunk_count;    /* for the engine to move: none if the copies took the shortcut */
-    unsigned starts_after; /* which moment of its leader */
+    unsigned starts_after; /* which moment of its leader; 0 outside a lane */
 
     /* To be read only once it is done: */
     ferry_error error;

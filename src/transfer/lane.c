@@ -189,7 +189,7 @@ static ferry_job *hold_tail(ferry_lane *lane, ferry_stream *stream)
     return tail;
 }
 
-void ferry_lane_forget(ferry_lane *lane, ferry_job *job)
+bool ferry_lane_forget(ferry_lane *lane, ferry_job *job)
 {
     pthread_mutex_lock(&lane->lock);
     const bool is_last = lane->tail == job;
@@ -198,19 +198,25 @@ void ferry_lane_forget(ferry_lane *lane, ferry_job *job)
     pthread_mutex_unlock(&lane->lock);
     if (is_last)
         ferry_ticket_release(job);
+    return is_last;
 }
 
-/* Takes over the reference. What other threads have queued behind a failure has yet to report it.
- */
-static ferry_status wait_for(ferry_lane *lane, ferry_job *job, uint64_t deadline_ns,
-                             ferry_error *err)
+static ferry_status await_kernels(ferry_device *gpu, ferry_stream stream, uint64_t deadline_ns,
+                                  ferry_error *err)
 {
+    /* Even on an idle stream a new mark takes a moment, which a poll does not have. */
+    FERRY_TRY(gpu->backend->stream_check(gpu, stream, err));
+    if (gpu->backend->stream_is_idle(gpu, stream))
+        return FERRY_OK;
+    ferry_job *mark = NULL;
+    FERRY_TRY(ferry_stream_mark(gpu, stream, &mark, err));
+    ferry_error failure;
     const ferry_status status =
-        ferry_ticket_wait(job, FERRY_DONE, ferry_time_until(deadline_ns), err);
-    if (status != FERRY_E_TIMEOUT)
-        ferry_lane_forget(lane, job);
-    ferry_ticket_release(job);
-    return status;
+        ferry_ticket_wait(mark, FERRY_DONE, ferry_time_until(deadline_ns), &failure);
+    if (status == FERRY_E_TIMEOUT) /* which ends it, so that polling does not pile up marks */
+        ferry_job_fail(mark, &failure);
+    ferry_ticket_release(mark);
+    return status == FERRY_OK ? FERRY_OK : ferry_error_forward(err, &failure);
 }
 
 ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns, ferry_error *err)
@@ -220,15 +226,31 @@ ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns, ferry_error 
     const uint64_t deadline = ferry_deadline(timeout_ns);
     ferry_stream stream = NULL;
     ferry_job *tail = hold_tail(lane, &stream);
-    if (tail != NULL)
-        FERRY_TRY(wait_for(lane, tail, deadline, err));
-    if (stream == NULL)
-        return FERRY_OK;
 
-    /* For the caller's kernels. It comes second so that polling does not pile up marks. */
-    ferry_job *mark = NULL;
-    FERRY_TRY(ferry_lane_mark(lane, &mark, err));
-    return wait_for(lane, mark, deadline, err);
+    /* The caller's kernels come first, so that a failure too means that all has stopped. */
+    ferry_status status =
+        stream != NULL ? await_kernels(lane->device, stream, deadline, err) : FERRY_OK;
+    if (tail != NULL && status != FERRY_E_TIMEOUT) {
+        const ferry_status copied =
+            ferry_ticket_wait(tail, FERRY_DONE, ferry_time_until(deadline), err);
+        status = copied != FERRY_OK ? copied : status;
+    }
+    ferry_ticket_release(tail);
+    return status;
+}
+
+void ferry_lane_reset(ferry_lane *lane)
+{
+    if (lane == NULL || check_owner(lane, NULL) != FERRY_OK)
+        return;
+    /* Again if another thread has queued something meanwhile, which then shares the failure. */
+    for (bool is_clear = false; !is_clear;) {
+        ferry_job *tail = hold_tail(lane, NULL);
+        if (tail != NULL)
+            ferry_scheduler_await(tail, FERRY_IS_DONE, FERRY_FOREVER);
+        is_clear = tail == NULL || !tail->has_failed || ferry_lane_forget(lane, tail);
+        ferry_ticket_release(tail);
+    }
 }
 
 void ferry_lane_cancel(ferry_lane *lane)

@@ -85,6 +85,7 @@ ferry_status ferry_notifier_add(ferry_job *job, ferry_done_fn function, void *co
     ferry_callback *callback = ferry_malloc(1, sizeof(*callback), err);
     if (callback == NULL)
         return FERRY_E_NOMEM;
+    ferry_job_retain(job); /* the callback may release the caller's reference before we return */
     pthread_once(&once, set_up);
     pthread_mutex_lock(&state.lock);
     const ferry_status status = keep_thread_running(err);
@@ -104,6 +105,7 @@ ferry_status ferry_notifier_add(ferry_job *job, ferry_done_fn function, void *co
     /* The scheduler sets "done" and then reads the flag, so one of us at least sees the other. */
     if (ferry_job_is_done(job))
         ferry_notify_done(job);
+    ferry_ticket_release(job);
     return status;
 }
 

@@ -25,6 +25,7 @@ typedef struct slot {
     } state;
     uint64_t turn;       /* of being sent; if it is free, of being released */
     ferry_stream stream; /* that it was taken for */
+    uint64_t stream_id;
     uint64_t device_bytes;
     uint64_t host_bytes;
 } slot;
@@ -191,6 +192,11 @@ static ferry_status await_sent(ferry_prefetcher *p, uint64_t deadline_ns, slot *
 static ferry_status take(ferry_prefetcher *p, ferry_stream stream, uint64_t deadline_ns,
                          ferry_minibatch **minibatch, ferry_error *err)
 {
+    uint64_t stream_id = 0;
+    if (stream != FERRY_STREAM_NONE) {
+        FERRY_TRY(ferry_stream_check(p->device, stream, err));
+        FERRY_TRY(p->device->backend->stream_identify(p->device, stream, &stream_id, err));
+    }
     slot *s = NULL;
     pthread_mutex_lock(&p->lock);
     const ferry_status status = await_sent(p, deadline_ns, &s, err);
@@ -205,6 +211,7 @@ static ferry_status take(ferry_prefetcher *p, ferry_stream stream, uint64_t dead
     pthread_mutex_lock(&p->lock);
     s->state = SLOT_TAKEN;
     s->stream = stream;
+    s->stream_id = stream_id;
     p->totals.minibatches++;
     p->totals.bytes += s->minibatch.bytes;
     pthread_mutex_unlock(&p->lock);
@@ -221,8 +228,6 @@ ferry_status ferry_prefetcher_next(ferry_prefetcher *prefetcher, ferry_stream st
     FERRY_TRY(check_owner(prefetcher, err));
     if (!prefetcher->device->info.is_gpu)
         stream = FERRY_STREAM_NONE;
-    if (stream != FERRY_STREAM_NONE)
-        FERRY_TRY(ferry_stream_check(prefetcher->device, stream, err));
 
     const ferry_range range = ferry_range_begin("waiting for a minibatch", 0);
     const uint64_t began = ferry_now_ns();
@@ -244,12 +249,13 @@ static ferry_status give_back(ferry_prefetcher *p, const ferry_minibatch *miniba
         return ferry_fail(err, FERRY_E_INVALID,
                           "the minibatch is not this prefetcher's, or was released before");
     if (s->stream != FERRY_STREAM_NONE) {
-        const ferry_backend *backend = p->device->backend;
-        FERRY_TRY(backend->stream_check(p->device, s->stream, err));
-        FERRY_TRY(backend->event_record(p->device, s->stream, &s->minibatch.last_use, err));
+        FERRY_TRY(ferry_stream_recognise(p->device, s->stream, s->stream_id, err));
+        FERRY_TRY(
+            p->device->backend->event_record(p->device, s->stream, &s->minibatch.last_use, err));
     }
     s->state = SLOT_FREE;
     s->turn = ++p->released;
+    ferry_bell_ring(&p->producer_bell, 1);
     return FERRY_OK;
 }
 
@@ -264,7 +270,6 @@ ferry_status ferry_prefetcher_release(ferry_prefetcher *prefetcher, ferry_miniba
     pthread_mutex_lock(&prefetcher->lock);
     const ferry_status status = give_back(prefetcher, minibatch, err);
     pthread_mutex_unlock(&prefetcher->lock);
-    ferry_bell_ring(&prefetcher->producer_bell, 1);
     return status;
 }
 
@@ -350,12 +355,13 @@ void ferry_prefetcher_stop(ferry_prefetcher *prefetcher)
 {
     if (prefetcher == NULL || check_owner(prefetcher, NULL) != FERRY_OK)
         return;
+    /* All under the lock, since a consumer who hears of it may destroy the prefetcher at once. */
     pthread_mutex_lock(&prefetcher->lock);
     prefetcher->is_stopped = true;
-    pthread_mutex_unlock(&prefetcher->lock);
     ferry_lane_cancel(&prefetcher->lane);
     ferry_bell_ring(&prefetcher->producer_bell, 1);
     ferry_bell_ring(&prefetcher->consumer_bell, FERRY_EVERYONE);
+    pthread_mutex_unlock(&prefetcher->lock);
 }
 
 void ferry_prefetcher_destroy(ferry_prefetcher *prefetcher)

@@ -44,8 +44,10 @@ static bool take_turn(bool is_eager)
     /* Looked at again, since a submitter that counted its job meanwhile may have set it first. */
     if (!ferry_scheduler_is_busy()) {
         ferry_team_watch(NULL);
-        if (ferry_scheduler_is_busy())
+        if (ferry_scheduler_is_busy()) {
             ferry_team_watch(ferry_scheduler_turn);
+            ferry_team_rouse(); /* they may all have gone to sleep in the gap */
+        }
     }
 
     /* Released outside the lock, since closing a file can be slow. */

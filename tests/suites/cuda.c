@@ -4,7 +4,7 @@
 
 #include "backend/cuda/driver.h"
 #include "backend/device.h"
-#include "support/buffer.h"
+#include "support/feed.h"
 
 #define CUDA(call) assert_int_equal((call), cudaSuccess)
 
@@ -75,6 +75,41 @@ TEST(the_default_stream_stands_for_all_blocking_streams)
     buffer_destroy(&src);
 }
 
+typedef struct holdings {
+    void *scratch;
+    ferry_prefetcher *prefetcher;
+    ferry_minibatch *minibatch;
+    ferry_status freed;
+    ferry_status released;
+} holdings;
+
+static void *give_back(void *context)
+{
+    holdings *h = context;
+    h->freed = ferry_scratch_free(device, h->scratch, cudaStreamPerThread, NULL);
+    h->released = ferry_prefetcher_release(h->prefetcher, h->minibatch, NULL);
+    return NULL;
+}
+
+TEST(what_was_taken_for_a_per_thread_stream_goes_back_only_from_that_thread)
+{
+    skip_unless(rig == &cuda_rig);
+    feed f = feed_create(FERRY_PLACE_PAGEABLE, 1000, 1);
+    holdings h = {0};
+    OK(ferry_scratch_alloc(device, 1000, cudaStreamPerThread, &h.scratch, &error));
+    OK(ferry_prefetcher_create(device, feed_produce, &f, NULL, &h.prefetcher, &error));
+    OK(ferry_prefetcher_next(h.prefetcher, cudaStreamPerThread, FERRY_FOREVER, &h.minibatch,
+                             &error));
+    pthread_t other;
+    pthread_create(&other, NULL, give_back, &h);
+    pthread_join(other, NULL);
+    assert_true(h.freed == FERRY_E_INVALID && h.released == FERRY_E_INVALID);
+    give_back(&h);
+    assert_true(h.freed == FERRY_OK && h.released == FERRY_OK);
+    ferry_prefetcher_destroy(h.prefetcher);
+    feed_destroy(&f);
+}
+
 static void *copy_with_no_context(void *pair)
 {
     CUcontext popped = NULL;
@@ -97,6 +132,7 @@ TEST(a_thread_with_no_context_is_left_with_none)
     buffer_destroy(&src);
 }
 
-SUITE(cuda, CASE(the_kernel_loads), CASE(pool_and_managed_memory_on_each_kind_of_stream),
+SUITE(cuda, CASE(what_was_taken_for_a_per_thread_stream_goes_back_only_from_that_thread),
+      CASE(the_kernel_loads), CASE(pool_and_managed_memory_on_each_kind_of_stream),
       CASE(the_default_stream_stands_for_all_blocking_streams),
       CASE(a_thread_with_no_context_is_left_with_none))

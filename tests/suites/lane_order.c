@@ -266,6 +266,8 @@ static void wait_for_a_kernel(void)
     rig->resume();
     lane_wait(s.lanes.up);
     buffer_check(&s.there);
+    rig->stream_sync(lane_stream(s.lanes.up));
+    OK(ferry_lane_wait(s.lanes.up, 0, &error));
     clear_stage(&s);
 }
 

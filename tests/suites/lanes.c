@@ -72,7 +72,7 @@ TEST(a_refused_copy_leaves_the_lane_going)
     buffer_destroy(&file);
 }
 
-TEST(a_failure_stops_the_lane_and_its_followers_until_it_is_reported)
+TEST(a_failure_stops_the_lane_and_its_followers_until_it_is_reset)
 {
     const lanes l = lanes_create(device);
     buffer there = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
@@ -94,9 +94,12 @@ TEST(a_failure_stops_the_lane_and_its_followers_until_it_is_reported)
     FAILS(ferry_ticket_order_stream(later, NULL, &error), FERRY_E_IO, "buffer-");
     FAILS(ferry_lane_wait(l.down, FERRY_FOREVER, &error), FERRY_E_IO, "buffer-");
     FAILS(ferry_lane_wait(l.up, FERRY_FOREVER, &error), FERRY_E_IO, "buffer-");
+    FAILS(ferry_lane_wait(l.up, 0, &error), FERRY_E_IO, "buffer-"); /* for another waiter */
     buffer_check(&there);
     buffer_check(&here);
 
+    ferry_lane_reset(l.up);
+    ferry_lane_reset(l.down);
     lane_copy(l.up, &there, &here);
     lane_wait(l.up);
     lane_wait(l.down);
@@ -129,6 +132,7 @@ static void cancel_behind_a_stall(ferry_place place, const int64_t *bytes)
     FAILS(ferry_lane_wait(l.up, FERRY_FOREVER, &error), FERRY_E_CANCELLED, "cancelled");
     buffer_check(&there);
 
+    ferry_lane_reset(l.up);
     lane_copy(l.up, &there, &src);
     lane_wait(l.up);
     rig->resume();
@@ -144,6 +148,24 @@ TEST(cancelling_frees_a_lane_from_stalled_compute)
 {
     skip_unless(rig->is_gpu);
     for_each_schedule(cancel_behind_a_stall);
+}
+
+TEST(a_cancelled_lane_still_waits_for_kernels_on_its_stream)
+{
+    skip_unless(rig->is_gpu);
+    OK(ferry_warm_up(device, &error));
+    const lanes l = lanes_create(device);
+    rig->stall(lane_stream(l.up));
+    ferry_ticket *mark = lane_mark(l.up);
+    ferry_lane_cancel(l.up);
+    FAILS(ferry_ticket_wait(mark, FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_CANCELLED, "");
+    FAILS(ferry_lane_wait(l.up, 1000000, &error), FERRY_E_TIMEOUT, "under way");
+    if (rig == &strict_rig)                /* a real GPU may unpin only after the stall */
+        OK(ferry_configure(NULL, &error)); /* the wait has left nothing in flight */
+    rig->resume();
+    FAILS(ferry_lane_wait(l.up, FERRY_FOREVER, &error), FERRY_E_CANCELLED, "cancelled");
+    ferry_ticket_release(mark);
+    ferry_transferer_destroy(l.transferer);
 }
 
 /* The driver would block its caller after about a thousand. */
@@ -268,6 +290,24 @@ TEST(a_callback_hears_of_a_failure)
     ferry_transferer_destroy(l.transferer);
 }
 
+static void release_own_ticket(void *ticket, const ferry_error *failure)
+{
+    ferry_ticket_release(ticket);
+    if (failure == NULL)
+        sem_post(&calls.called);
+}
+
+TEST(a_callback_may_release_its_own_ticket)
+{
+    begin_calls(NULL);
+    for (int round = 0; round < 1000; round++) {
+        ferry_ticket *mark = stream_mark(NULL);
+        OK(ferry_ticket_on_done(mark, release_own_ticket, mark, &error));
+        sem_wait(&calls.called);
+    }
+    assert_int_equal(sem_trywait(&calls.called), -1);
+}
+
 typedef struct errand {
     lanes lanes;
     buffer there;
@@ -370,10 +410,12 @@ TEST(threads_share_transferers_and_the_engine)
 
 SUITE(lanes, CASE(an_empty_lane_is_done), CASE(a_mark_polls_as_done_as_soon_as_its_stream_is),
       CASE(a_refused_copy_leaves_the_lane_going),
-      CASE(a_failure_stops_the_lane_and_its_followers_until_it_is_reported),
+      CASE(a_failure_stops_the_lane_and_its_followers_until_it_is_reset),
       CASE(cancelling_frees_a_lane_from_stalled_compute),
       CASE(thousands_of_copies_queue_behind_a_stall_and_land_in_order),
       CASE(a_transfer_long_enough_to_change_rails_arrives_whole),
       CASE(callbacks_come_in_order_after_the_data_with_nobody_waiting),
       CASE(a_callback_hears_of_a_failure), CASE(a_callback_may_copy_and_wait),
+      CASE(a_callback_may_release_its_own_ticket),
+      CASE(a_cancelled_lane_still_waits_for_kernels_on_its_stream),
       CASE(threads_share_transferers_and_the_engine))

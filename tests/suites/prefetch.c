@@ -384,6 +384,30 @@ TEST(stopping_reaches_both_sides)
     assert_true(s.last_add == FERRY_E_CANCELLED && !s.was_wanted);
 }
 
+static void *stop(void *p)
+{
+    ferry_prefetcher_stop(p);
+    return NULL;
+}
+
+TEST(a_consumer_may_destroy_it_as_soon_as_another_thread_has_stopped_it)
+{
+    for (int round = 0; round < 30; round++) {
+        uint64_t calls = 0;
+        ferry_prefetcher *p = start(write_number, &calls, 1, 0);
+        pthread_t stopper;
+        pthread_create(&stopper, NULL, stop, p);
+        ferry_minibatch *minibatch = NULL;
+        while (ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error) == FERRY_OK)
+            OK(ferry_prefetcher_release(p, minibatch, &error));
+        assert_int_equal(error.status, FERRY_E_CANCELLED);
+        ferry_prefetcher_destroy(p);
+        pthread_join(stopper, NULL);
+        if (rig->is_gpu)
+            rig->stream_sync(NULL);
+    }
+}
+
 TEST(each_side_reports_its_waiting)
 {
     slow_producer s;
@@ -439,5 +463,6 @@ SUITE(prefetch, CASE(minibatches_of_changing_shapes_arrive_in_order_and_then_the
       CASE(the_steady_state_allocates_nothing),
       CASE(a_producers_failure_comes_after_its_minibatches),
       CASE(bad_tensors_and_options_are_named), CASE(a_strided_source_arrives_dense),
-      CASE(stopping_reaches_both_sides), CASE(each_side_reports_its_waiting),
-      CASE(a_minibatch_goes_from_one_gpu_to_another))
+      CASE(stopping_reaches_both_sides),
+      CASE(a_consumer_may_destroy_it_as_soon_as_another_thread_has_stopped_it),
+      CASE(each_side_reports_its_waiting), CASE(a_minibatch_goes_from_one_gpu_to_another))
