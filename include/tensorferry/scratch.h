@@ -49,7 +49,7 @@ FERRY_API ferry_status ferry_scratch_free(ferry_device *device, void *memory, fe
 FERRY_API FERRY_NODISCARD ferry_status ferry_scratch_set_capacity(ferry_device *device,
                                                                   uint64_t bytes, ferry_error *err);
 
-/** Lets go of the pool. The driver gets its memory back once all of that has been freed. */
+/** Gives the pool's free memory back to the driver. It may wait for the streams that freed it. */
 FERRY_API void ferry_scratch_trim(ferry_device *device);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */

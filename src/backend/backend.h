@@ -90,10 +90,15 @@ struct ferry_backend {
     void (*event_sync)(ferry_device *device, ferry_event event);
     void (*event_destroy)(ferry_device *device, ferry_event event);
 
-    /* A pool holds on to `keep_bytes` of freed memory. Its allocations may outlive it. */
+    /*
+     * A pool holds on to `keep_bytes` of freed memory. It is never destroyed: doing that while some
+     * of its memory is out crashes the real driver, whatever its manual says.
+     */
     ferry_status (*pool_create)(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
                                 ferry_error *err);
-    void (*pool_destroy)(ferry_device *device, ferry_pool pool);
+    /* Gives back all that is free now, and sets `keep_bytes` anew. */
+    ferry_status (*pool_trim)(ferry_device *device, ferry_pool pool, uint64_t keep_bytes,
+                              ferry_error *err);
     /* Both take effect in stream order. A NULL pool is the one that the whole process shares. */
     ferry_status (*pool_alloc)(ferry_device *device, ferry_pool pool, ferry_stream stream,
                                size_t bytes, void **memory, ferry_error *err);

@@ -98,14 +98,11 @@ ferry_status ferry_depot_give(ferry_depot *depot, ferry_device *gpu,
     return FERRY_OK;
 }
 
-void ferry_depot_empty(ferry_depot *depot, ferry_device *gpu)
+ferry_status ferry_depot_clear(ferry_depot *depot, ferry_device *gpu, ferry_stream *meeting_point,
+                               ferry_error *err)
 {
-    (void)free_spares(depot, gpu, 0, FERRY_STREAM_NONE, 0,
-                      NULL); /* any left are tried again later */
-    if (depot->meeting_point != NULL)
-        gpu->backend->stream_destroy(gpu, depot->meeting_point);
-    if (depot->pool != NULL)
-        gpu->backend->pool_destroy(gpu, depot->pool);
+    const ferry_status status = free_spares(depot, gpu, 0, FERRY_STREAM_NONE, 0, err);
+    *meeting_point = depot->meeting_point;
     depot->meeting_point = NULL;
-    depot->pool = NULL;
+    return status;
 }

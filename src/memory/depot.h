@@ -23,8 +23,8 @@ typedef struct ferry_spare {
 
 typedef struct ferry_depot {
     ferry_pool pool;
-    ferry_stream
-        meeting_point; /* waits for other streams, so that they need not wait for each other */
+    /* It waits for other streams, so that they need not wait for each other. */
+    ferry_stream meeting_point;
     ferry_spare spares[FERRY_DEPOT_SPARES]; /* oldest first */
     size_t spare_count;
     uint64_t spare_bytes;
@@ -38,13 +38,16 @@ typedef struct ferry_depot {
 ferry_status ferry_depot_take(ferry_depot *depot, ferry_device *gpu, uint64_t capacity,
                               uint64_t room, ferry_allocation *allocation, ferry_error *err);
 
-/* Frees it after the work on its own stream and on `stream`, both checked.
- */
+/* Frees it after the work on its own stream and on `stream`, both checked. */
 ferry_status ferry_depot_give(ferry_depot *depot, ferry_device *gpu,
                               const ferry_allocation *allocation, ferry_stream stream,
                               bool may_keep, ferry_error *err);
 
-/* Blocks that are out can still be given back. */
-void ferry_depot_empty(ferry_depot *depot, ferry_device *gpu);
+/*
+ * Frees the spares, and hands over the meeting point, or NULL. Once the caller has waited for that
+ * stream and destroyed it, the pool can give their memory back.
+ */
+ferry_status ferry_depot_clear(ferry_depot *depot, ferry_device *gpu, ferry_stream *meeting_point,
+                               ferry_error *err);
 
 #endif

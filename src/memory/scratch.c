@@ -14,14 +14,12 @@ typedef struct loan {
     ferry_allocation allocation; /* first, since its address is the key to search by */
     bool is_pooled;
     bool is_overflow;
-    uint64_t trims; /* when it was taken. As a spare, it would keep an old pool alive */
 } loan;
 
 /* The depot is called under the lock. Other allocators may be slow, or call us, so they are not. */
 typedef struct ledger {
     pthread_mutex_t lock;
     ferry_depot depot;
-    uint64_t trims;
     bool has_chosen_capacity;
     ferry_scratch_stats totals;
     loan *loans; /* by address */
@@ -114,7 +112,6 @@ static ferry_status take_pooled(ledger *l, ferry_device *gpu, loan *made, ferry_
 {
     FERRY_TRY(FERRY_RESERVE(l->loans, l->loan_capacity, l->loan_count + 1, err));
     made->is_overflow = made->allocation.bytes > room_left(l);
-    made->trims = l->trims;
     FERRY_TRY(ferry_depot_take(&l->depot, gpu, l->totals.capacity_bytes, room_left(l),
                                &made->allocation, err));
     enter(l, made);
@@ -189,7 +186,7 @@ static ferry_status settle(ledger *l, ferry_device *device, void *memory, ferry_
         FERRY_TRY(ferry_stream_check(device, stream, err));
 
     if (settled->is_pooled) {
-        const bool may_keep = !settled->is_overflow && settled->trims == l->trims;
+        const bool may_keep = !settled->is_overflow && l->depot.spare_bytes <= room_left(l);
         FERRY_TRY(ferry_depot_give(&l->depot, device, a, stream, may_keep, err));
     } else if (changes_stream) {
         FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
@@ -219,19 +216,25 @@ ferry_status ferry_scratch_free(ferry_device *device, void *memory, ferry_stream
 
 /* ---- Settings ---- */
 
-static void trim(ledger *l, ferry_device *device)
+static ferry_status trim(ferry_device *device, ferry_error *err)
 {
-    ferry_depot_empty(&l->depot, device);
-    l->trims++;
+    ferry_stream freeing = NULL;
+    ledger *l = lock_ledger(device);
+    ferry_status status = unlock_ledger(l, ferry_depot_clear(&l->depot, device, &freeing, err));
+    if (freeing != NULL) {
+        (void)device->backend->stream_sync(device, freeing, NULL);
+        device->backend->stream_destroy(device, freeing);
+    }
+    l = lock_ledger(device);
+    if (status == FERRY_OK && l->depot.pool != NULL)
+        status = device->backend->pool_trim(device, l->depot.pool, l->totals.capacity_bytes, err);
+    return unlock_ledger(l, status);
 }
 
 void ferry_scratch_trim(ferry_device *device)
 {
-    if (device == NULL || ferry_device_is_lost(device))
-        return;
-    ledger *l = lock_ledger(device);
-    trim(l, device);
-    unlock_ledger(l, FERRY_OK);
+    if (device != NULL && !ferry_device_is_lost(device))
+        (void)trim(device, NULL);
 }
 
 ferry_status ferry_scratch_set_capacity(ferry_device *device, uint64_t bytes, ferry_error *err)
@@ -239,10 +242,10 @@ ferry_status ferry_scratch_set_capacity(ferry_device *device, uint64_t bytes, fe
     FERRY_REQUIRE(device, err);
     FERRY_TRY(ferry_device_open(device, err));
     ledger *l = lock_ledger(device);
-    trim(l, device);
     l->has_chosen_capacity = true;
     l->totals.capacity_bytes = bytes;
-    return unlock_ledger(l, FERRY_OK);
+    unlock_ledger(l, FERRY_OK);
+    return trim(device, err);
 }
 
 ferry_status ferry_scratch_get_stats(ferry_device *device, ferry_scratch_stats *stats,

@@ -75,6 +75,43 @@ TEST(the_default_stream_stands_for_all_blocking_streams)
     buffer_destroy(&src);
 }
 
+static uint64_t reserved_by(cudaMemPool_t pool)
+{
+    uint64_t bytes = 0;
+    CUDA(cudaMemPoolGetAttribute(pool, cudaMemPoolAttrReservedMemCurrent, &bytes));
+    return bytes;
+}
+
+static cudaMemPool_t pool_of(const void *memory)
+{
+    cudaMemPool_t pool = NULL;
+    CUpointer_attribute question = CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE;
+    assert_int_equal(
+        ferry_cu.PointerGetAttributes(1, &question, (void *[]){&pool}, (uintptr_t)memory), 0);
+    return pool;
+}
+
+TEST(scratch_keeps_its_own_pool_until_it_is_trimmed_and_overflows_to_the_shared_one)
+{
+    skip_unless(rig == &cuda_rig);
+    void *blocks[3];
+    const size_t sizes[] = {100 * MIB, 200 * MIB, 1024 * MIB};
+    for (int i = 0; i < 3; i++)
+        OK(ferry_scratch_alloc(device, sizes[i], NULL, &blocks[i], &error));
+    cudaMemPool_t shared = NULL;
+    cudaMemPool_t own = pool_of(blocks[0]);
+    CUDA(cudaDeviceGetDefaultMemPool(&shared, 0));
+    assert_true(own != shared && pool_of(blocks[2]) == shared);
+
+    OK(ferry_scratch_free(device, blocks[0], cudaStreamPerThread, &error));
+    for (int i = 1; i < 3; i++)
+        OK(ferry_scratch_free(device, blocks[i], NULL, &error));
+    CUDA(cudaDeviceSynchronize());
+    assert_true(reserved_by(own) >= 300 * MIB && reserved_by(shared) == 0);
+    ferry_scratch_trim(device);
+    assert_int_equal(reserved_by(own), 0);
+}
+
 typedef struct holdings {
     void *scratch;
     ferry_prefetcher *prefetcher;
@@ -132,7 +169,8 @@ TEST(a_thread_with_no_context_is_left_with_none)
     buffer_destroy(&src);
 }
 
-SUITE(cuda, CASE(what_was_taken_for_a_per_thread_stream_goes_back_only_from_that_thread),
+SUITE(cuda, CASE(scratch_keeps_its_own_pool_until_it_is_trimmed_and_overflows_to_the_shared_one),
+      CASE(what_was_taken_for_a_per_thread_stream_goes_back_only_from_that_thread),
       CASE(the_kernel_loads), CASE(pool_and_managed_memory_on_each_kind_of_stream),
       CASE(the_default_stream_stands_for_all_blocking_streams),
       CASE(a_thread_with_no_context_is_left_with_none))

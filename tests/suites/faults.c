@@ -242,7 +242,6 @@ static ferry_status place(void)
     expect_bytes(ferry_tensor_view(tensor)->data, source.model, source.bytes);
     ferry_tensor_release(tensor);
 
-    ferry_scratch_trim(device);
     FERRY_TRY(ferry_scratch_alloc(device, 1000, NULL, &scratch, &error));
     ferry_stream other = rig->is_gpu ? rig->stream_create() : NULL;
     const ferry_status status = ferry_scratch_free(device, scratch, other, &error);

@@ -133,9 +133,9 @@ static void cancel_behind_a_stall(ferry_place place, const int64_t *bytes)
     buffer_check(&there);
 
     ferry_lane_reset(l.up);
-    lane_copy(l.up, &there, &src);
     lane_wait(l.up);
     rig->resume();
+    lane_copy(l.up, &there, &src);
     ferry_ticket_release(mark);
     ferry_transferer_destroy(l.transferer);
     rig->stream_sync(compute);

@@ -74,7 +74,7 @@ TEST(what_does_not_fit_overflows)
     assert_int_equal(now.overflows - before.overflows, 2);
     assert_int_equal(now.allocations - before.allocations, 4);
 
-    /* Blocks outlive their pool. */
+    /* Blocks outlive a change of capacity. */
     OK(ferry_scratch_set_capacity(device, before.capacity_bytes, &error));
     unsigned char *data = random_bytes(3 * MIB);
     for (int i = 0; i < 2; i++) {

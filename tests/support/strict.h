@@ -100,9 +100,7 @@ void strict_drain(strict_stream *stream);
 void strict_await(const strict_event *event);
 strict_event *strict_event_create(void);
 void strict_event_release(strict_event *event);
-/* Pools are handles with nothing in them. */
-void strict_count_handles(int change);
-/* Pools, streams other than the default ones, events, and queued operations. */
+/* Streams other than the default ones, events, and queued operations. */
 size_t strict_live_handles(void);
 
 #endif

@@ -246,18 +246,18 @@ static ferry_status pool_create(ferry_device *gpu, uint64_t keep_bytes, ferry_po
 {
     (void)keep_bytes;
     const bool ok = enter();
-    strict_count_handles(ok);
     if (ok)
         *pool = gpu;
     return leave(ok, err);
 }
 
-static void pool_destroy(ferry_device *gpu, ferry_pool pool)
+static ferry_status pool_trim(ferry_device *gpu, ferry_pool pool, uint64_t keep_bytes,
+                              ferry_error *err)
 {
-    strict_lock();
-    strict_require(pool == gpu, "a bad pool was destroyed");
-    strict_count_handles(-1);
-    strict_unlock();
+    (void)keep_bytes;
+    const bool ok = enter();
+    strict_require(pool == gpu, "a bad pool was trimmed");
+    return leave(ok, err);
 }
 
 static ferry_status pool_alloc(ferry_device *gpu, ferry_pool pool, ferry_stream stream,
@@ -357,7 +357,7 @@ const ferry_backend strict_backend = {
     .event_sync = event_sync,
     .event_destroy = event_destroy,
     .pool_create = pool_create,
-    .pool_destroy = pool_destroy,
+    .pool_trim = pool_trim,
     .pool_alloc = pool_alloc,
     .pool_free = pool_free,
     .copy = copy,

@@ -184,11 +184,6 @@ void strict_await(const strict_event *event)
     }
 }
 
-void strict_count_handles(int change)
-{
-    live_handles += (size_t)change;
-}
-
 size_t strict_live_handles(void)
 {
     return live_handles;

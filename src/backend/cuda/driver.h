@@ -42,6 +42,7 @@
     X(MemPoolCreate, 11020)                                                                        \
     X(MemPoolDestroy, 11020)                                                                       \
     X(MemPoolSetAttribute, 11020)                                                                  \
+    X(MemPoolTrimTo, 11020)                                                                        \
     X(MemcpyAsync, 4000)                                                                           \
     X(ModuleGetFunction, 2000)                                                                     \
     X(ModuleLoadData, 2000)                                                                        \

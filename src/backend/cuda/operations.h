@@ -39,7 +39,8 @@ void ferry_cuda_event_sync(ferry_device *device, ferry_event event);
 bool ferry_cuda_has_pools(const ferry_device *device);
 ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
                                     ferry_error *err);
-void ferry_cuda_pool_destroy(ferry_device *device, ferry_pool pool);
+ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_pool pool, uint64_t keep_bytes,
+                                  ferry_error *err);
 ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_pool pool, ferry_stream stream,
                                    size_t bytes, void **memory, ferry_error *err);
 ferry_status ferry_cuda_pool_free(ferry_device *device, ferry_stream stream, void *memory,

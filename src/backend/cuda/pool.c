@@ -21,21 +21,23 @@ ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes, f
     };
     CUmemoryPool created = NULL;
     FERRY_TRY(FERRY_CUDA(device, err, MemPoolCreate, &created, &properties));
-    /* The driver reserves in large steps, and would give back a last one that is partly over. */
-    cuuint64_t threshold =
-        ferry_align_up(ferry_min(keep_bytes, device->info.memory_bytes), 32 * FERRY_MIB);
-    const ferry_status status = FERRY_CUDA(device, err, MemPoolSetAttribute, created,
-                                           CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &threshold);
+    const ferry_status status = ferry_cuda_pool_trim(device, created, keep_bytes, err);
     if (status == FERRY_OK)
         *pool = created;
     else
-        ferry_cuda_pool_destroy(device, created);
+        FERRY_CUDA_CALL(device, MemPoolDestroy, created);
     return status;
 }
 
-void ferry_cuda_pool_destroy(ferry_device *device, ferry_pool pool)
+ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_pool pool, uint64_t keep_bytes,
+                                  ferry_error *err)
 {
-    FERRY_CUDA_CALL(device, MemPoolDestroy, pool);
+    /* The driver reserves in large steps, and would give back a last one that is partly over. */
+    cuuint64_t threshold =
+        ferry_align_up(ferry_min(keep_bytes, device->info.memory_bytes), 32 * FERRY_MIB);
+    FERRY_TRY(FERRY_CUDA(device, err, MemPoolSetAttribute, pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD,
+                         &threshold));
+    return FERRY_CUDA(device, err, MemPoolTrimTo, pool, 0);
 }
 
 ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_pool pool, ferry_stream stream,
