@@ -19,7 +19,10 @@ FERRY_BEGIN_DECLS
 typedef struct ferry_transferer ferry_transferer;
 typedef struct ferry_lane ferry_lane;
 
-/** It takes no memory or thread of its own to speak of. `device` may be the CPU. */
+/**
+ * Also calls ferry_warm_up(), so that the first copy is queued as quickly as the rest. A transferer
+ * has no thread or staging memory of its own. `device` may be the CPU.
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_transferer_create(ferry_device *device,
                                                                ferry_transferer **transferer,
                                                                ferry_error *err);

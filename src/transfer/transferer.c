@@ -1,5 +1,6 @@
 /* A transferer is a pair of lanes. */
-#include "backend/device.h"
+#include <tensorferry/config.h>
+
 #include "base/alloc.h"
 #include "transfer/lane.h"
 
@@ -13,7 +14,7 @@ ferry_status ferry_transferer_create(ferry_device *device, ferry_transferer **tr
 {
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(transferer, err);
-    FERRY_TRY(ferry_device_open(device, err));
+    FERRY_TRY(ferry_warm_up(device, err));
     ferry_transferer *created = ferry_malloc(1, sizeof(*created), err);
     if (created == NULL)
         return FERRY_E_NOMEM;
