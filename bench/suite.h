@@ -25,8 +25,7 @@ typedef struct bench_peer {
     /* GPUs only. The first is on a second stream, and `sync_both` waits for the two. */
     void (*copy_beside)(void *dst, const void *src, size_t bytes);
     void (*sync_both)(void);
-    /* Adds the words of `data` to `*sum`, then keeps the whole GPU reading them for the time left.
-     */
+    /* Adds the words of `data` to `*sum`, then keeps the whole GPU busy reading them. */
     void (*compute)(const void *data, size_t bytes, double seconds, uint64_t *sum);
 } bench_peer;
 

@@ -71,8 +71,7 @@ struct ferry_backend {
     ferry_status (*stream_owner)(ferry_stream stream, int *gpu, ferry_error *err);
     /* Refuses a stream that is being captured. */
     ferry_status (*stream_check)(ferry_device *device, ferry_stream stream, ferry_error *err);
-    /* The same, and gives a number that no other stream will have, though one may get its handle.
-     */
+    /* The same, and gives a number that, unlike the handle, no other stream will have. */
     ferry_status (*stream_identify)(ferry_device *device, ferry_stream stream, uint64_t *id,
                                     ferry_error *err);
     /* For a checked stream. False on a failure too, which the next call on it will report. */

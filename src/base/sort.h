@@ -13,8 +13,7 @@ typedef struct ferry_keyed {
 /* Stable and linear; input that is in order costs one pass. `spare` has room for `count` too. */
 void ferry_sort(ferry_keyed *items, ferry_keyed *spare, size_t count);
 
-/* The first of the sorted items, which each begin with a 64-bit key, whose key is not below `key`.
- */
+/* The first item whose key is not below `key`. Each begins with its 64-bit key, in order. */
 size_t ferry_lower_bound(const void *items, size_t count, size_t item_size, uint64_t key);
 
 #endif

@@ -112,8 +112,7 @@ static inline bool ferry_job_is_done(const ferry_job *job)
 ferry_status ferry_job_create(const ferry_work *work, size_t most_gates, ferry_job **job,
                               ferry_error *err);
 
-/* Makes a job that is done, and that nobody else holds, as good as new. Its own plan is left as it
- * is. */
+/* Makes a done job that nobody else holds as good as new, except for its own plan. */
 void ferry_job_renew(ferry_job *job);
 
 /* Makes the job wait for the work now on `stream`. */

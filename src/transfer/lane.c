@@ -66,7 +66,7 @@ static ferry_status append(ferry_lane *lane, ferry_job *job, const ferry_footpri
 ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job *job, ferry_error *err)
 {
     const ferry_plan *plan = job->plan;
-    ferry_streams none;
+    ferry_streams none; /* this only opens the GPUs */
     FERRY_TRY(ferry_streams_find(&none, FERRY_STREAM_NONE, plan->gpus, err));
     if (lane->device->info.is_gpu)
         job->gpus |= UINT64_C(1) << lane->device->index;
@@ -106,7 +106,7 @@ static ferry_status check_direction(const ferry_lane *lane, const ferry_plan *pl
     return FERRY_OK;
 }
 
-/* Any of the last three pointers may be NULL. */
+/* `work`, `awaited` and `ticket` may be NULL. */
 static ferry_status queue(ferry_lane *lane, const ferry_work *work, ferry_job *awaited,
                           ferry_ticket **ticket, ferry_error *err)
 {

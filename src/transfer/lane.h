@@ -33,8 +33,7 @@ void ferry_lane_close(ferry_lane *lane);
 /* Submits a job that has room for one gate more. The caller keeps its reference. */
 ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job *job, ferry_error *err);
 
-/* Lets go of a job that is done, and so of its failure, if it is the last. Returns whether it was.
- */
+/* If a done job is the last, lets go of it and so of its failure. Returns whether it was. */
 bool ferry_lane_forget(ferry_lane *lane, ferry_job *job);
 
 #endif

@@ -36,8 +36,7 @@ struct ferry_minibatch {
     ferry_block *block;
     ferry_job *upload;
     bool is_uploading;
-    /* The consumer's uses of the block, or NULL: the latest, and the one that the upload follows.
-     */
+    /* The consumer's latest use of the block, and the one that the upload follows; or NULL. */
     ferry_event last_use;
     ferry_event use_before_upload;
 };

@@ -61,7 +61,7 @@ static bool take_turn(bool is_eager)
 bool ferry_scheduler_turn(void)
 {
     bool advanced = false;
-    /* A second turn is for a flight brought back during the first. After that the watch is. */
+    /* A second turn is for a flight brought back during the first; later ones are the watch's. */
     for (int turns = 0; turns < 2 && pthread_mutex_trylock(&lock) == 0; turns++) {
         advanced |= take_turn(false);
         if (!ferry_fleets_have_returns())

@@ -179,8 +179,7 @@ TEST(one_lane_follows_the_other)
     for_each_schedule(download_after_upload);
 }
 
-/* Pinned and device sources take other ways than the rest, so they could overtake or fall behind.
- */
+/* Pinned and device sources take other routes, so they could overtake or fall behind. */
 static void depend_on_earlier_copies(ferry_place place, const int64_t *bytes)
 {
     stage s = set_stage(place, bytes);

@@ -1,5 +1,4 @@
-/* A profiler for NVTX to load, as Nsight's is. It prints the ranges, and at exit how many are open.
- */
+/* A profiler for NVTX to load. It prints the ranges, and at exit how many are open. */
 #define NVTX_NO_IMPL
 #include <nvtx3/nvToolsExt.h>
 #include <stdatomic.h>
