@@ -55,7 +55,7 @@ remove transfer/job.c 'if (!ferry_job_is_done(job->awaited))' 'if (false)' \
     lane_order.one_lane_follows_the_other \
     lane_order.marks_and_copies_cross_between_gpus \
     lane_order.downloads_finish_while_large_uploads_wait_on_stalled_compute
-remove transfer/ticket.c 'ferry_job_add_gate(job, device, stream, err)' 'FERRY_OK' \
+remove transfer/ticket.c 'ferry_job_add_gate(job, gpu, stream, err)' 'FERRY_OK' \
     lane_order.one_compute_mark_orders_the_host_two_lanes_and_a_stream
 remove transfer/scheduler.c 'i < job->gate_count;' 'i < 0;' \
     lane_order.one_compute_mark_orders_the_host_two_lanes_and_a_stream

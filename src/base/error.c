@@ -100,6 +100,14 @@ void ferry_error_prefix(ferry_error *err, const char *format, ...)
     va_end(arguments);
 }
 
+void ferry_error_blame_tensor(ferry_error *err, const char *name, size_t index)
+{
+    if (name != NULL)
+        ferry_error_prefix(err, "tensor \"%s\"", name);
+    else
+        ferry_error_prefix(err, "tensor %zu", index);
+}
+
 const char *ferry_status_name(ferry_status status)
 {
 #define NAME(value) [value] = #value

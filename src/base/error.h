@@ -20,6 +20,10 @@ FERRY_PRINTF(3) ferry_status ferry_fail_errno(ferry_error *err, int code, const 
 /* Puts "<context>: " in front of the message that a callee wrote. */
 FERRY_PRINTF(2) void ferry_error_prefix(ferry_error *err, const char *format, ...);
 
+/* The same with a tensor as the context: by its name, or if that is NULL, by its index. */
+__attribute__((cold)) void ferry_error_blame_tensor(ferry_error *err, const char *name,
+                                                    size_t index);
+
 /* Passes on an error that was kept for later. */
 static inline ferry_status ferry_error_forward(ferry_error *err, const ferry_error *kept)
 {

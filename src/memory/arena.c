@@ -45,8 +45,7 @@ static void drop_blocks(ferry_arena *arena)
 void ferry_arena_reset(ferry_arena *arena)
 {
     if (arena->block_count > 1) {
-        const uint64_t largest = ferry_max(arena->taken_bytes, arena->blocks[0]->allocation.bytes);
-        arena->wanted_bytes = ferry_grown_size(arena->wanted_bytes, largest);
+        arena->wanted_bytes = ferry_grown_size(arena->wanted_bytes, arena->taken_bytes);
         drop_blocks(arena);
     }
     arena->used_in_last = 0;

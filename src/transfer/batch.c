@@ -140,10 +140,8 @@ __attribute__((flatten)) ferry_status ferry_batch_add(ferry_batch *batch, ferry_
     FERRY_REQUIRE(src, err);
     FERRY_REQUIRE(tensor, err);
     const ferry_status status = add(batch, device, src, name, tensor, err);
-    if (status != FERRY_OK && name != NULL)
-        ferry_error_prefix(err, "tensor \"%s\"", name);
-    else if (status != FERRY_OK)
-        ferry_error_prefix(err, "tensor %zu", batch->queued.count);
+    if (status != FERRY_OK)
+        ferry_error_blame_tensor(err, name, batch->queued.count);
     return status;
 }
 

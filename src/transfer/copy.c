@@ -19,10 +19,10 @@ typedef struct request {
 
 ferry_status ferry_copy_begin(ferry_planner *planner, size_t pair_count, ferry_error *err)
 {
-    ferry_planner_begin(planner, pair_count, &this_machine);
     if (pair_count > INT32_MAX)
         return ferry_fail(err, FERRY_E_INVALID, "%zu tensors are too many for one transfer",
                           pair_count);
+    ferry_planner_begin(planner, pair_count, &this_machine);
     return FERRY_OK;
 }
 

@@ -83,6 +83,7 @@ static ferry_status provide(const ferry_needs *needs, ferry_error *err)
 {
     for (uint64_t gpus = needs->gpus; gpus != 0;) {
         ferry_device *gpu = ferry_take_gpu(&gpus);
+        FERRY_TRY(ferry_device_open(gpu, err));
         if (!ferry_rails_are_open(gpu)) {
             FERRY_TRY(ferry_rails_open(gpu, err));
             ferry_teams_prefer_node(gpu->info.numa_node);
@@ -177,7 +178,7 @@ ferry_status ferry_engine_check_job(const ferry_job *job, ferry_error *err)
 ferry_status ferry_warm_up(ferry_device *device, ferry_error *err)
 {
     FERRY_REQUIRE(device, err);
-    FERRY_TRY(ferry_device_open(device, err));
+    FERRY_TRY(ferry_device_open(device, err)); /* slow, so not under the lock */
     ferry_needs needs = {.copiers = true, .disk_team = true};
     if (device->info.is_gpu) {
         needs.gpus = UINT64_C(1) << device->index;

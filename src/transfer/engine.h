@@ -7,7 +7,7 @@
 
 /* What a transfer needs to be there. */
 typedef struct ferry_needs {
-    uint64_t gpus; /* their rails; each is open */
+    uint64_t gpus; /* open, with their rails */
     bool copiers;
     bool disk_team;
     bool staging[2];          /* by ferry_fleet_id */

@@ -66,8 +66,6 @@ static ferry_status append(ferry_lane *lane, ferry_job *job, const ferry_footpri
 ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job *job, ferry_error *err)
 {
     const ferry_plan *plan = job->plan;
-    ferry_streams none; /* this only opens the GPUs */
-    FERRY_TRY(ferry_streams_find(&none, FERRY_STREAM_NONE, plan->gpus, err));
     if (lane->device->info.is_gpu)
         job->gpus |= UINT64_C(1) << lane->device->index;
     /* With nothing to copy, a job is only waits, and a stream can take those over. */

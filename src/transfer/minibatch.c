@@ -153,10 +153,8 @@ static ferry_status add_by_name(ferry_minibatch *minibatch, const char *name, co
                                 void **data, ferry_error *err)
 {
     const ferry_status status = add(minibatch, name, src, data, err);
-    if (status != FERRY_OK && name != NULL)
-        ferry_error_prefix(err, "tensor \"%s\"", name);
-    else if (status != FERRY_OK)
-        ferry_error_prefix(err, "tensor %zu", minibatch->count);
+    if (status != FERRY_OK)
+        ferry_error_blame_tensor(err, name, minibatch->count);
     return status;
 }
 

@@ -7,35 +7,36 @@
 #include "transfer/notifier.h"
 #include "transfer/scheduler.h"
 
+static ferry_status start_mark(ferry_job *job, ferry_device *gpu, ferry_stream stream,
+                               ferry_error *err)
+{
+    FERRY_TRY(ferry_stream_check(gpu, stream, err));
+    job->gpus = UINT64_C(1) << gpu->index;
+    job->moments = FERRY_IS_QUEUED;
+    FERRY_TRY(ferry_job_add_gate(job, gpu, stream, err));
+    FERRY_TRY(ferry_engine_start(job, NULL, err));
+    ferry_team_rouse();
+    return FERRY_OK;
+}
+
 ferry_status ferry_stream_mark(ferry_device *device, ferry_stream stream, ferry_ticket **mark,
                                ferry_error *err)
 {
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(mark, err);
-    const bool has_stream = device->info.is_gpu && stream != FERRY_STREAM_NONE;
-    if (has_stream)
-        FERRY_TRY(ferry_stream_check(device, stream, err));
-
     ferry_job *job = NULL;
     FERRY_TRY(ferry_job_create(NULL, 1, &job, err));
     ferry_status status = FERRY_OK;
-    if (has_stream) {
-        job->gpus = UINT64_C(1) << device->index;
-        job->moments = FERRY_IS_QUEUED;
-        status = ferry_job_add_gate(job, device, stream, err);
-        if (status == FERRY_OK)
-            status = ferry_engine_start(job, NULL, err);
-    } else {
+    if (device->info.is_gpu && stream != FERRY_STREAM_NONE)
+        status = start_mark(job, device, stream, err);
+    else
         job->moments = FERRY_ALL_MOMENTS;
-    }
-    if (status != FERRY_OK) {
+
+    if (status == FERRY_OK)
+        *mark = job;
+    else
         ferry_ticket_release(job);
-        return status;
-    }
-    if (has_stream)
-        ferry_team_rouse();
-    *mark = job;
-    return FERRY_OK;
+    return status;
 }
 
 static ferry_status outcome(const ferry_ticket *ticket, ferry_error *err)
