@@ -27,8 +27,12 @@ static struct {
     size_t in_the_air;
     ferry_fleet fleets[FERRY_FLEET_COUNT];
     ferry_stopwatch route_watches[FERRY_ROUTE_COUNT][2]; /* by whether the stage is on a GPU */
-    ferry_tuner tuner;
-    const ferry_job *timed; /* an upload that has had the engine to itself so far */
+
+    /* A streak is jobs that have the engine to themselves, each overlapping only its leader. */
+    ferry_tuner tuners[2]; /* by whether an upload overlaps its leader */
+    uint64_t streak;
+    const ferry_job *last_begun;
+    uint64_t last_finished_ns;
 } state;
 
 static void park(ferry_flight *flight)
@@ -58,11 +62,12 @@ static void finish_if_over(ferry_job *job)
 {
     if (job->is_listed || job->bytes_in_flight > 0)
         return;
-    if (job == state.timed) {
-        if (!job->has_failed)
-            ferry_tuner_record(&state.tuner, job->plan->bytes, job->store,
-                               ferry_now_ns() - job->started_ns);
-        state.timed = NULL;
+    if (job->launched > 0) {
+        const uint64_t now = ferry_now_ns();
+        if (job->tuner != NULL && job->streak == state.streak && !job->has_failed)
+            ferry_tuner_record(job->tuner, job->plan->bytes, job->store,
+                               now - ferry_max(job->started_ns, state.last_finished_ns));
+        state.last_finished_ns = now;
     }
     ferry_sequence_reach(job, FERRY_IS_DONE);
 }
@@ -190,9 +195,17 @@ static void begin_job(ferry_job *job)
     const ferry_plan *plan = job->plan;
     const bool is_plain_upload = plan->leg_count == 1 && plan->legs->route == FERRY_ROUTE_UPLOAD &&
                                  plan->legs->src.file == NULL;
-    state.timed = is_plain_upload && state.in_the_air == 0 ? job : NULL;
-    job->store = ferry_tuner_choose(&state.tuner, plan->bytes, ferry_guess_store(plan->chunks),
-                                    state.timed != NULL);
+    const bool overlaps = state.in_the_air > 0;
+    const bool intrudes = overlaps && job->leader != state.last_begun;
+    const bool was_quiet = !overlaps || (!intrudes && job->leader->tuner != NULL);
+    state.streak += intrudes;
+    state.last_begun = job;
+
+    ferry_tuner *tuner = &state.tuners[overlaps && !intrudes];
+    job->streak = state.streak;
+    job->tuner = is_plain_upload && was_quiet ? tuner : NULL;
+    job->store =
+        ferry_tuner_choose(tuner, plan->bytes, ferry_guess_store(plan->chunks), job->tuner != NULL);
 }
 
 static void launch(ferry_fleet *fleet, ferry_job *job)
@@ -361,5 +374,5 @@ void ferry_fleets_unequip(void)
 {
     state.fleets[FERRY_FLEET_UP].idle = NULL;
     state.fleets[FERRY_FLEET_DOWN].idle = NULL;
-    memset(&state.tuner, 0, sizeof(state.tuner));
+    memset(state.tuners, 0, sizeof(state.tuners));
 }

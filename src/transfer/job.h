@@ -61,7 +61,9 @@ struct ferry_ticket {
     bool is_parked;      /* it waits for its leader, and is in no queue */
     bool is_listed;      /* it has yet to launch all that it is going to */
     bool next_is_cold;
-    ferry_store store; /* for packing; set before the first launch */
+    ferry_store store;         /* for packing; set before the first launch */
+    struct ferry_tuner *tuner; /* that is to learn from it, or NULL */
+    uint64_t streak;
     ferry_range range;
     uint64_t last_visit; /* these two are for walks through what it depends on */
     ferry_job *next_to_visit;

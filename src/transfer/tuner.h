@@ -22,7 +22,7 @@ typedef struct ferry_tuner {
 ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
                                bool will_be_timed);
 
-/* For an upload that had the engine to itself. */
+/* For an upload that no unrelated transfer has slowed. */
 void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, uint64_t elapsed_ns);
 
 #endif

@@ -71,11 +71,12 @@ static void read_on_a_stream(feed *f, bool is_stalled)
     ferry_prefetcher *p = start(feed_produce, f, 1, 0);
     pthread_t resumer = pthread_self();
     for (size_t number = 0; number < f->count; number++) {
-        if (is_stalled && number == 2)
-            resumer = resume_soon();
         ferry_minibatch *minibatch = next(p, stream);
-        if (is_stalled && number == 1)
+        if (is_stalled && number == 1) {
+            /* At once: a buffer that grows meanwhile may hold up our own calls until the end. */
             rig->stall(stream);
+            resumer = resume_soon();
+        }
         for (size_t index = 0; index < FEED_TENSORS - 1; index++) {
             size_t bytes = 0;
             const unsigned char *model = feed_model(f, number, index, &bytes);
