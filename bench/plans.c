@@ -25,7 +25,7 @@ static void list_page(const cache *c, size_t page, ferry_pair pairs[TENSORS])
     static const int64_t size = PAGE_BYTES;
     for (size_t i = 0; i < TENSORS; i++) {
         const ferry_view like = {.offset = page * PAGE_BYTES, .shape = &size, .rank = 1};
-        pairs[i] = (ferry_pair){like, like, NULL};
+        pairs[i] = (ferry_pair){like, like, NULL, NULL};
         pairs[i].dst.data = c->on_device[i];
         pairs[i].src.data = c->on_host + i * TENSOR_BYTES;
     }

@@ -40,7 +40,8 @@ static int transfer(load *l)
         .progress = isatty(STDERR_FILENO) ? cli_progress_draw : NULL,
         .progress_context = &progress,
     };
-    const ferry_load_options options = {.struct_size = sizeof(options), .copy = &copy};
+    const ferry_load_options options = {
+        .struct_size = sizeof(options), .copy = &copy, .float_dtype = l->arguments->float_dtype};
     ferry_error error;
     const ferry_status status = ferry_checkpoint_load(l->checkpoint, l->device, NULL, l->count,
                                                       &options, l->tensors, &error);
@@ -53,15 +54,27 @@ static int report(const load *l, const ferry_stats *stats)
 {
     const char *device = ferry_device_describe(l->device)->name;
     uint64_t bytes = 0;
-    for (size_t i = 0; i < l->count; i++)
-        bytes += ferry_checkpoint_entry(l->checkpoint, i)->bytes;
+    uint64_t loaded_bytes = 0;
+    size_t cast_count = 0;
+    for (size_t i = 0; i < l->count; i++) {
+        const ferry_entry *entry = ferry_checkpoint_entry(l->checkpoint, i);
+        const ferry_view *loaded = ferry_tensor_view(l->tensors[i]);
+        uint64_t size = 0;
+        ferry_error error;
+        if (ferry_view_bytes(loaded, &size, &error) != FERRY_OK)
+            return cli_fail(&error);
+        bytes += entry->bytes;
+        loaded_bytes += size;
+        cast_count += loaded->dtype != entry->view.dtype;
+    }
 
     if (l->arguments->json)
         return cli_print_json(json_pack(
-            "{ss sI sI sf sf sf sI sb}", "device", device, "tensors", (json_int_t)l->count, "bytes",
-            (json_int_t)bytes, "seconds", l->seconds, "bytes_per_second",
+            "{ss sI sI sf sf sf sI sI sI sb}", "device", device, "tensors", (json_int_t)l->count,
+            "bytes", (json_int_t)bytes, "seconds", l->seconds, "bytes_per_second",
             (double)bytes / l->seconds, "startup_seconds", l->startup_seconds, "direct_read_bytes",
-            (json_int_t)stats->direct_read_bytes, "verified", l->arguments->verify));
+            (json_int_t)stats->direct_read_bytes, "cast_tensors", (json_int_t)cast_count,
+            "loaded_bytes", (json_int_t)loaded_bytes, "verified", l->arguments->verify));
 
     printf("loaded %zu tensor%s, %s, onto %s in %.1f ms: %.2f GB/s", l->count,
            l->count == 1 ? "" : "s", cli_format_size(bytes).text, device, l->seconds * 1e3,
@@ -69,8 +82,12 @@ static int report(const load *l, const ferry_stats *stats)
     if (stats->direct_read_bytes > 0)
         printf(" (%s read from the disk)", cli_format_size(stats->direct_read_bytes).text);
     putchar('\n');
+    if (l->arguments->float_dtype != 0)
+        printf("cast %zu of them to %s, which makes %s in all\n", cast_count,
+               ferry_dtype_name(l->arguments->float_dtype), cli_format_size(loaded_bytes).text);
     if (l->arguments->verify)
-        printf("verified: every byte on %s equals the checkpoint's\n", device);
+        printf("verified: every byte on %s equals the checkpoint's%s\n", device,
+               cast_count > 0 ? ", or its cast" : "");
     return CLI_OK;
 }
 

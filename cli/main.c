@@ -9,10 +9,11 @@
 
 #include "bench/bench.h"
 
-static const char usage[] = "usage: tensorferry info\n"
-                            "       tensorferry inspect PATH\n"
-                            "       tensorferry load PATH [--device D] [--verify] [--read MODE]\n"
-                            "       tensorferry bench [NAME...] [--device D] [--dir FOLDER]\n";
+static const char usage[] =
+    "usage: tensorferry info\n"
+    "       tensorferry inspect PATH\n"
+    "       tensorferry load PATH [--device D] [--dtype T] [--verify] [--read MODE]\n"
+    "       tensorferry bench [NAME...] [--device D] [--dir FOLDER]\n";
 
 static const char help[] =
     "\n"
@@ -24,6 +25,7 @@ static const char help[] =
     "PATH is a .safetensors file, a shard index or a model folder.\n"
     "\n"
     "  --device D     cpu, cuda or cuda:N (default: the first GPU, or else the CPU)\n"
+    "  --dtype T      cast floating tensors to T, such as bfloat16, float16 or float32\n"
     "  --verify       read the device's copy back, and compare it with the file\n"
     "  --read MODE    auto (default), buffered or direct\n"
     "  --dir FOLDER   where to put a temporary 4 GB checkpoint (default: /var/tmp)\n"
@@ -33,10 +35,15 @@ static const char help[] =
     "Benchmarks (default: all):\n";
 
 static const struct option options[] = {
-    {"device", required_argument, NULL, 'd'}, {"verify", no_argument, NULL, 'v'},
-    {"read", required_argument, NULL, 'r'},   {"dir", required_argument, NULL, 'f'},
-    {"json", no_argument, NULL, 'j'},         {"help", no_argument, NULL, 'h'},
-    {"version", no_argument, NULL, 'V'},      {0},
+    {"device", required_argument, NULL, 'd'},
+    {"verify", no_argument, NULL, 'v'},
+    {"read", required_argument, NULL, 'r'},
+    {"dir", required_argument, NULL, 'f'},
+    {"json", no_argument, NULL, 'j'},
+    {"help", no_argument, NULL, 'h'},
+    {"version", no_argument, NULL, 'V'},
+    {"dtype", required_argument, NULL, 't'},
+    {0},
 };
 
 __attribute__((format(printf, 1, 2))) static int misuse(const char *format, ...)
@@ -82,7 +89,7 @@ typedef struct command {
 static const command commands[] = {
     {"info", cli_info, 0, 0, "j"},
     {"inspect", cli_inspect, 1, 1, "j"},
-    {"load", cli_load, 1, 1, "jdvr"},
+    {"load", cli_load, 1, 1, "jdvrt"},
     {"bench", run_bench, 0, INT_MAX, "jdf"},
 };
 
@@ -98,6 +105,11 @@ static bool parse_read_mode(const char *text, ferry_read_mode *mode)
             return true;
     }
     return false;
+}
+
+static bool parse_float_dtype(const char *text, ferry_dtype *dtype)
+{
+    return ferry_dtype_get(text, dtype, NULL) == FERRY_OK && ferry_dtype_is_float(*dtype);
 }
 
 static int dispatch(cli_arguments *arguments, const bool given[UCHAR_MAX + 1])
@@ -136,6 +148,10 @@ static int run(int argc, char **argv)
             arguments.folder = optarg;
         else if (letter == 'r' && !parse_read_mode(optarg, &arguments.read_mode))
             return misuse("--read takes auto, buffered or direct, not \"%s\"", optarg);
+        else if (letter == 't' && !parse_float_dtype(optarg, &arguments.float_dtype))
+            return misuse("--dtype takes float16, bfloat16, float32, float64, float8_e4m3fn or "
+                          "float8_e5m2, not \"%s\"",
+                          optarg);
     }
     if (given['?']) { /* getopt_long() has said what is wrong */
         fputs(usage, stderr);

@@ -44,13 +44,15 @@ function(ferry_add_cuda_source target source)
 endfunction()
 
 # Compiles NAME.cu to a fatbin, and adds it to the target as the array ferry_NAME_fatbin.
+# A fused multiply-add would give other bits than the host does.
 function(ferry_embed_kernels target source)
   get_filename_component(name ${source} NAME_WE)
   set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   add_custom_command(
     OUTPUT ${fatbin}.c
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin --no-compress ${ferry_nvcc_flags}
-            -I${PROJECT_SOURCE_DIR}/src -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/${source}
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin --no-compress -fmad=false ${ferry_nvcc_flags}
+            -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
+            -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/${source}
     COMMAND ${CMAKE_COMMAND} -DINPUT=${fatbin} -DSYMBOL=ferry_${name}_fatbin
             -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
     DEPENDS ${source} ${ARGN} ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake

@@ -2,36 +2,50 @@
 add_library(ferry_objects OBJECT
   base/alloc.c base/error.c base/file.c base/isa.c base/machine.c base/pages.c base/roster.c
   base/sized.c base/sort.c base/team.c base/thread.c base/trace.c
-  tensor/dtype.c tensor/view.c tensor/walk.c
-  kernels/copy.c
+  tensor/box.c tensor/dtype.c tensor/form.c tensor/formats.c tensor/lattice.c tensor/layout.c
+  tensor/mapping.c tensor/slice.c tensor/view.c
+  kernels/cast.c kernels/convert.c kernels/copy.c kernels/loops_portable.c kernels/move.c
+  kernels/pack.c
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c
   memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
-  transfer/batch.c transfer/copy.c transfer/counters.c transfer/cut.c transfer/engine.c
-  transfer/fleet.c transfer/footprint.c transfer/gpu_stage.c transfer/host_stage.c transfer/job.c
-  transfer/lane.c transfer/locator.c transfer/minibatch.c transfer/notifier.c transfer/overlap.c
-  transfer/placement.c transfer/plan.c transfer/prefetcher.c transfer/rails.c transfer/reuse.c
-  transfer/scheduler.c transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/ticket.c
+  transfer/batch.c transfer/conversion.c transfer/copy.c transfer/counters.c transfer/cut.c
+  transfer/engine.c transfer/file_box.c transfer/fleet.c transfer/footprint.c transfer/gpu_stage.c
+  transfer/host_stage.c transfer/job.c transfer/lane.c transfer/locator.c transfer/mapped_pair.c
+  transfer/minibatch.c transfer/notifier.c transfer/overlap.c transfer/placement.c transfer/plan.c
+  transfer/prefetcher.c transfer/rails.c transfer/reuse.c transfer/route.c transfer/scheduler.c
+  transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/sync.c transfer/ticket.c
   transfer/transferer.c transfer/tuner.c
   checkpoint/checkpoint.c checkpoint/folder.c checkpoint/foreign.c checkpoint/header.c
   checkpoint/index.c checkpoint/load.c checkpoint/source.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
-target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m ${CMAKE_DL_LIBS})
 # The planner's inner loop calls exported functions, which nobody replaces.
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
+# The compiler vectorises these. Fusing a multiply and an add would change the bits.
+set_property(SOURCE kernels/loops_portable.c kernels/loops_avx2.c kernels/loops_avx512.c kernels/pack.c
+             PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off -fno-trapping-math -fno-lto)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c)
+  target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c
+                 kernels/loops_avx2.c kernels/loops_avx512.c)
+  set_property(SOURCE kernels/loops_avx2.c APPEND PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
+  set_property(SOURCE kernels/loops_avx512.c APPEND PROPERTY COMPILE_OPTIONS
+               -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 
 if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
     backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/event.c
-    backend/cuda/kernels.c backend/cuda/memory.c backend/cuda/pool.c backend/cuda/stream.c)
+    backend/cuda/kernels.c backend/cuda/memory.c backend/cuda/pool.c backend/cuda/stream.c
+    backend/cuda/strips.c backend/cuda/tiles.c)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA
                              $<$<BOOL:${FERRY_NVTX_DIR}>:FERRY_WITH_NVTX>)
   ferry_embed_kernels(ferry_objects backend/cuda/move.cu backend/move.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/strips.cu backend/cuda/strips.h
+                      backend/cuda/divisor.h kernels/element.h tensor/affine.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h backend/cuda/divisor.h)
 endif()
 
 add_library(tensorferry SHARED)

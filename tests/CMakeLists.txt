@@ -1,13 +1,15 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
-set(device_suites batch capture copy counters faults fork lane_order lanes load order pinned
-                  placement prefetch refusal reuse scratch strided threads)
+set(device_suites batch capture cast convert copy counters faults fork formats forms lane_order lanes
+                  load order pinned placement prefetch refusal reuse scratch slices strided sync
+                  threads)
 set(format_suites folder header)
 
-add_executable(ferry_tests main.c support/buffer.c support/feed.c support/files.c support/harness.c
-               support/rig_cpu.c support/schedule.c support/strict_backend.c support/strict_memory.c
-               support/strict_queue.c support/rig_strict.c)
+add_executable(ferry_tests main.c support/arithmetic.c support/buffer.c support/feed.c
+               support/files.c support/harness.c support/rig_cpu.c support/rig_strict.c
+               support/sample.c support/schedule.c support/strict_backend.c support/strict_memory.c
+               support/strict_queue.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()

@@ -46,6 +46,8 @@ expect 0 out '"name": "e\u001B[2J"' "$ferry" inspect model --json
 expect 0 out 'loaded 2 tensors, 5.00 MB, onto cpu' "$ferry" load model --device cpu
 expect 0 out 'verified' "$ferry" load --verify model/model.safetensors
 expect 0 out '"verified": true' "$ferry" load model --verify --read direct --json
+expect 0 out 'cast 1 of them to bfloat16' "$ferry" load model --dtype bf16 --verify
+expect 0 out '"loaded_bytes": 5000048' "$ferry" load model --dtype float64 --verify --json
 if command -v script >/dev/null; then
     expect 0 out '100%' script -qec "'$ferry' load model" /dev/null
 fi
@@ -63,6 +65,8 @@ expect 2 err 'unexpected argument "more"' "$ferry" inspect model more
 expect 2 err 'inspect does not take --verify' "$ferry" inspect model --verify
 expect 2 err 'usage:' "$ferry" load model --wrong
 expect 2 err 'is not a device' "$ferry" load model --device tpu
+expect 2 err '--dtype takes float16' "$ferry" load model --dtype uint8
+expect 2 err 'not "half"' "$ferry" load model --dtype half
 expect 2 err '--read takes' "$ferry" load model --read fast
 expect 2 err 'there is no benchmark "slow"' "$ferry" bench slow
 

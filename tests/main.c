@@ -5,7 +5,8 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_copy(void), run_strided(void), run_refusal(void), run_order(void), run_pinned(void),
     run_batch(void), run_load(void), run_threads(void), run_faults(void), run_fork(void),
     run_lanes(void), run_lane_order(void), run_reuse(void), run_prefetch(void), run_scratch(void),
-    run_placement(void), run_capture(void), run_counters(void), run_cuda(void);
+    run_placement(void), run_capture(void), run_counters(void), run_cast(void), run_convert(void),
+    run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -34,6 +35,12 @@ static const struct {
     {"placement", run_placement},
     {"capture", run_capture},
     {"counters", run_counters},
+    {"cast", run_cast},
+    {"convert", run_convert},
+    {"formats", run_formats},
+    {"forms", run_forms},
+    {"slices", run_slices},
+    {"sync", run_sync},
 #ifdef TESTS_WITH_CUDA
     {"cuda", run_cuda},
 #endif

@@ -31,15 +31,24 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_batch_create(const ferry_batch_opti
                                                           ferry_batch **batch, ferry_error *err);
 
 /**
- * Asks for a copy of `src` on `device`, and gives a placeholder: a tensor with the dtype and shape
- * of `src` but no memory yet. The caller must release it. `src` may live anywhere, so a batch for
- * the CPU device is a download. `name` may be NULL.
+ * Asks for a copy of `src` on `device`, and gives a placeholder: a dense tensor with the dtype and
+ * shape of `src` but no memory yet. The caller must release it. `src` may live anywhere, so a batch
+ * for the CPU device is a download. `name` may be NULL.
  *
  * Lifetime: `src` and `name` are copied. The memory behind `src` is read by the apply.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_batch_add(ferry_batch *batch, ferry_device *device,
                                                        const ferry_view *src, const char *name,
                                                        ferry_tensor **tensor, ferry_error *err);
+
+/**
+ * Changes the dtype, layout and scaling of one of the batch's placeholders, any number of times
+ * until the apply. NULL restores what ferry_batch_add() gave. A failure changes nothing.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_batch_set_form(ferry_batch *batch,
+                                                            ferry_tensor *placeholder,
+                                                            const ferry_form *form,
+                                                            ferry_error *err);
 
 /**
  * Allocates the blocks, copies everything, and binds the placeholders, which lie in each block in

@@ -25,12 +25,18 @@ typedef struct ferry_load_options {
     size_t struct_size;
     const ferry_batch_options *batch; /**< How to allocate. */
     const ferry_copy_options *copy;   /**< The stream, and progress. */
+    /** NULL, or for each tensor the part of it to load, which is NULL for the whole. */
+    const ferry_slice *const *slices;
+    /** Nonzero: tensors whose dtype passes ferry_dtype_is_float() are cast to this, which must. */
+    ferry_dtype float_dtype;
+    int reserved; /**< Must be 0. */
 } ferry_load_options;
 
 /** Memory of the caller's that is to receive the tensor called `name`. */
 typedef struct ferry_target {
     const char *name;
     ferry_view view;
+    const ferry_slice *slice; /**< The part of the stored tensor that it receives; NULL for all. */
 } ferry_target;
 
 /**
@@ -77,7 +83,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
     const ferry_checkpoint *checkpoint, ferry_device *device, const char *const *names,
     size_t count, const ferry_load_options *options, ferry_tensor **tensors, ferry_error *err);
 
-/** Loads tensors into the caller's memory, by the rules of ferry_copy_many(). */
+/** Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many(). */
 FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint, const ferry_target *targets,
                            size_t count, const ferry_copy_options *options, ferry_error *err);

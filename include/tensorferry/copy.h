@@ -1,23 +1,25 @@
 /**
  * Copies between any two of pageable memory, pinned memory, GPUs and files.
  *
- * The two views of a pair must have the same dtype and shape; their strides may differ. No byte may
- * be written twice, or both read and written, by one call, except that copying a view onto itself
- * does nothing. The whole list is checked before anything is written. A failure after that (an I/O
- * error, a device fault) may leave the destinations partly written.
+ * The two views of a pair must have the same shape. Their dtypes, strides and layouts may differ,
+ * and are converted on the way; see convert.h. No byte may be written twice, or both read and
+ * written, by one call, except that copying a view onto itself does nothing. The whole list is
+ * checked before anything is written. A failure after that (an I/O error, a device fault) may leave
+ * the destinations partly written.
  */
 #ifndef TENSORFERRY_COPY_H
 #define TENSORFERRY_COPY_H
 
+#include <tensorferry/convert.h>
 #include <tensorferry/ticket.h>
-#include <tensorferry/view.h>
 
 FERRY_BEGIN_DECLS
 
 typedef struct ferry_pair {
     ferry_view dst;
     ferry_view src;
-    const char *name; /**< For error messages; may be NULL. */
+    const char *name;             /**< For error messages; may be NULL. */
+    const ferry_scaling *scaling; /**< May be NULL. */
 } ferry_pair;
 
 /** Runs on the thread that made the call. Returning false cancels the transfer. */

@@ -15,9 +15,11 @@
 #include <tensorferry/batch.h>
 #include <tensorferry/checkpoint.h>
 #include <tensorferry/config.h>
+#include <tensorferry/convert.h>
 #include <tensorferry/copy.h>
 #include <tensorferry/device.h>
 #include <tensorferry/file.h>
+#include <tensorferry/layout.h>
 #include <tensorferry/pinned.h>
 #include <tensorferry/placement.h>
 #include <tensorferry/plan.h>
@@ -25,6 +27,7 @@
 #include <tensorferry/scratch.h>
 #include <tensorferry/stats.h>
 #include <tensorferry/status.h>
+#include <tensorferry/sync.h>
 #include <tensorferry/tensor.h>
 #include <tensorferry/ticket.h>
 #include <tensorferry/transferer.h>

@@ -8,8 +8,8 @@
 #ifndef TENSORFERRY_PREFETCH_H
 #define TENSORFERRY_PREFETCH_H
 
+#include <tensorferry/convert.h>
 #include <tensorferry/ticket.h>
-#include <tensorferry/view.h>
 
 FERRY_BEGIN_DECLS
 
@@ -128,6 +128,21 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_add(ferry_minibatch *mini
                                                            const char *name, const ferry_view *src,
                                                            ferry_error *err);
 
+/**
+ * The same two for a tensor that the consumer gets in another form. `max_minibatch_bytes` counts it
+ * in that form, or for the first call, in the larger of the two.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_alloc_as(ferry_minibatch *minibatch,
+                                                                const char *name, ferry_dtype dtype,
+                                                                int rank, const int64_t *shape,
+                                                                const ferry_form *form, void **data,
+                                                                ferry_error *err);
+FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_add_as(ferry_minibatch *minibatch,
+                                                              const char *name,
+                                                              const ferry_view *src,
+                                                              const ferry_form *form,
+                                                              ferry_error *err);
+
 /** False once the prefetcher is stopped. For a producer that takes long between tensors. */
 FERRY_API bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch);
 
@@ -135,7 +150,7 @@ FERRY_API bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch);
 
 FERRY_API size_t ferry_minibatch_count(const ferry_minibatch *minibatch);
 
-/** Tensors keep their order, and are dense and 256-byte aligned. NULL past the last. */
+/** Tensors keep their order, and are 256-byte aligned, with no strides. NULL past the last. */
 FERRY_API const ferry_view *ferry_minibatch_view(const ferry_minibatch *minibatch, size_t index);
 
 /** NULL past the last, and for a tensor with no name. */

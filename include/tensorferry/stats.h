@@ -13,7 +13,7 @@ typedef enum ferry_route {
     FERRY_ROUTE_DOWNLOAD = 2, /**< From a GPU into staging memory, then unpacked. */
     FERRY_ROUTE_RELAY = 3,    /**< Between GPUs that are not peers, through staging memory. */
     FERRY_ROUTE_DMA = 4,      /**< Pinned or GPU memory on both sides, with no staging. */
-    FERRY_ROUTE_SHUFFLE = 5   /**< Many small runs within one GPU, by a kernel. */
+    FERRY_ROUTE_SHUFFLE = 5   /**< Within one GPU, by a kernel: conversions, or many small runs. */
 } ferry_route;
 
 /**
@@ -23,7 +23,7 @@ typedef enum ferry_route {
  */
 typedef struct ferry_ticket_stats {
     size_t struct_size;
-    uint64_t bytes;   /**< That arrived. */
+    uint64_t bytes;   /**< That arrived. A cast across the link counts as what crossed. */
     uint64_t routes;  /**< Bit N is set if it takes route N. */
     uint64_t wait_ns; /**< Before it could start: for streams, marks and earlier copies. */
     uint64_t run_ns;  /**< From then until it was done. */

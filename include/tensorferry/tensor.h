@@ -1,5 +1,7 @@
-/** Tensors: dense, row-major and reference-counted. Except for an alias, the library owns their
- * memory. */
+/**
+ * Tensors: reference-counted, and dense row-major unless their view has a layout. Except for an
+ * alias, the library owns their memory.
+ */
 #ifndef TENSORFERRY_TENSOR_H
 #define TENSORFERRY_TENSOR_H
 

@@ -33,11 +33,16 @@ typedef enum ferry_dtype {
     FERRY_F4_E2M1 = 21
 } ferry_dtype;
 
+typedef struct ferry_layout ferry_layout;
+
 /**
  * The first element is `offset` bytes past `data`, or `offset` bytes into `file`. The library works
  * out whether `data` is pageable, pinned or on a GPU. An empty view needs neither.
  *
- * Elements smaller than a byte are packed: such a view has no strides and fills whole bytes.
+ * Strides may be negative or unaligned, and in a source zero.
+ *
+ * A dtype smaller than a byte is packed, and must fill whole bytes. With strides so must each row,
+ * and the last stride is 0.
  */
 typedef struct ferry_view {
     void *data;
@@ -47,7 +52,15 @@ typedef struct ferry_view {
     const int64_t *strides; /**< `rank` steps, counted in bytes; NULL for dense row-major. */
     int rank;               /**< 0, for a scalar, to FERRY_MAX_RANK. */
     ferry_dtype dtype;
+    const ferry_layout *layout; /**< In place of strides; see layout.h. May be NULL. */
 } ferry_view;
+
+/** The indexes of one axis from `start` up to, but not including, `stop`. */
+typedef struct ferry_slice {
+    int axis;
+    int64_t start;
+    int64_t stop;
+} ferry_slice;
 
 /** A static name such as "bfloat16", or NULL if `dtype` is not one. */
 FERRY_API const char *ferry_dtype_name(ferry_dtype dtype);
@@ -55,8 +68,27 @@ FERRY_API const char *ferry_dtype_name(ferry_dtype dtype);
 /** The size of one element in bits, or 0 if `dtype` is not one. */
 FERRY_API int ferry_dtype_bits(ferry_dtype dtype);
 
-/** Checks the view's dtype and shape, and gives the size of its elements when stored densely. */
+/** Finds a dtype by that name or by the one in safetensors, such as "BF16", in either case. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_dtype_get(const char *name, ferry_dtype *dtype,
+                                                       ferry_error *err);
+
+/** True for the floats that can be cast: F16, BF16, F32, F64, F8_E4M3FN and F8_E5M2. */
+FERRY_API bool ferry_dtype_is_float(ferry_dtype dtype);
+
+/**
+ * Checks the view's dtype, shape and layout, and gives its size in that layout, padding included,
+ * or else when stored densely.
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes,
+                                                        ferry_error *err);
+
+/**
+ * Describes a part of a view that has no layout. `part` points to `shape` and `strides`, which need
+ * room for the rank. It may be `view` itself, with the same arrays, to slice another axis.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_view_slice(const ferry_view *view,
+                                                        const ferry_slice *slice, int64_t *shape,
+                                                        int64_t *strides, ferry_view *part,
                                                         ferry_error *err);
 
 FERRY_END_DECLS

@@ -8,6 +8,7 @@
 
 #include "backend/move.h"
 #include "base/error.h"
+#include "tensor/box.h"
 
 enum {
     FERRY_MAX_GPUS = 64, /* so that a set of them fits a uint64_t */
@@ -37,8 +38,8 @@ struct ferry_device {
     int index;
     ferry_device_info info;
     atomic_bool is_open;
-    bool can_move;  /* whether `move` works; set by `open` */
-    bool has_pools; /* likewise */
+    bool has_kernels; /* whether `move` and `convert` work; set by `open` */
+    bool has_pools;   /* likewise */
     _Atomic uint64_t peers_tried;
     _Atomic uint64_t peers;
 };
@@ -110,6 +111,9 @@ struct ferry_backend {
     /* Many copies as one kernel. The table is pinned, and is read when the kernel runs. */
     ferry_status (*move)(ferry_device *device, ferry_stream stream, const ferry_move *table,
                          size_t count, ferry_error *err);
+    /* Both ends are in this GPU's memory. The box and its affines are read during the call. */
+    ferry_status (*convert)(ferry_device *device, ferry_stream stream, const ferry_box *box,
+                            ferry_error *err);
 };
 
 extern const ferry_backend ferry_cpu_backend;

@@ -184,6 +184,11 @@ bool ferry_are_peers(ferry_device *a, ferry_device *b)
            can_reach(a, b) && can_reach(b, a);
 }
 
+bool ferry_has_kernels(ferry_device *gpu)
+{
+    return ferry_device_open(gpu, NULL) != FERRY_OK || gpu->has_kernels;
+}
+
 /* With no driver to ask, the kernel can still say whether touching the address would crash. */
 static ferry_status check_readable(uint64_t address, ferry_error *err)
 {

@@ -21,6 +21,9 @@ bool ferry_device_is_lost(const ferry_device *device);
 /* Whether the two GPUs can copy to each other directly. The first call sets that up. */
 bool ferry_are_peers(ferry_device *a, ferry_device *b);
 
+/* It opens the GPU. If that fails it is true, and leaves the failure for the transfer to report. */
+bool ferry_has_kernels(ferry_device *gpu);
+
 ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err);
 
 /* The GPU of one of the caller's streams, or NULL if the handle stands for one on every GPU. */

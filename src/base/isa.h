@@ -14,6 +14,9 @@ typedef enum ferry_isa {
 /* The best that both the CPU and the operating system support. */
 ferry_isa ferry_isa_best(void);
 
+/* For tests: caps that from now on. FERRY_ISA_COUNT lifts the cap. */
+void ferry_isa_set_limit(ferry_isa isa);
+
 /* Whether a core can hand a cache line on to the shared cache: Xeons since Sapphire Rapids. */
 bool ferry_can_demote(void);
 

@@ -27,6 +27,27 @@ static inline uint64_t ferry_clamp(uint64_t value, uint64_t low, uint64_t high)
     return ferry_min(ferry_max(value, low), high);
 }
 
+static inline int64_t ferry_least(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+/* `value` is not negative, and `divisor` is positive. */
+static inline int64_t ferry_divide_up(int64_t value, int64_t divisor)
+{
+    return value / divisor + (value % divisor != 0);
+}
+
+static inline int64_t ferry_gcd(int64_t a, int64_t b)
+{
+    while (b != 0) {
+        const int64_t remainder = a % b;
+        a = b;
+        b = remainder;
+    }
+    return a;
+}
+
 /* `alignment` is a power of two. */
 static inline uint64_t ferry_align_down(uint64_t value, uint64_t alignment)
 {

@@ -18,16 +18,51 @@ static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
     return FERRY_OK;
 }
 
+/* `axes` has room for twice the entry's rank. */
+static ferry_status select_part(const ferry_entry *entry, const ferry_slice *slice, int64_t *axes,
+                                ferry_view *part, ferry_error *err)
+{
+    *part = entry->view;
+    if (slice == NULL)
+        return FERRY_OK;
+    const ferry_status status = ferry_view_slice(part, slice, axes, axes + part->rank, part, err);
+    if (status != FERRY_OK)
+        ferry_error_blame_tensor(err, entry->name, 0);
+    return status;
+}
+
 static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_device *device,
-                                 const char *const *names, size_t count, ferry_batch *batch,
+                                 const char *const *names, size_t count,
+                                 const ferry_load_options *options, ferry_batch *batch,
                                  ferry_tensor **tensors, ferry_error *err)
 {
+    const ferry_form cast = {.struct_size = sizeof(cast), .dtype = options->float_dtype};
     for (size_t i = 0; i < count; i++) {
         const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
         if (names != NULL)
             FERRY_TRY(find(checkpoint, names[i], &entry, err));
-        FERRY_TRY(ferry_batch_add(batch, device, &entry->view, entry->name, &tensors[i], err));
+        int64_t axes[2 * FERRY_MAX_RANK];
+        ferry_view part;
+        FERRY_TRY(select_part(entry, options->slices != NULL ? options->slices[i] : NULL, axes,
+                              &part, err));
+        FERRY_TRY(ferry_batch_add(batch, device, &part, entry->name, &tensors[i], err));
+        if (cast.dtype != 0 && cast.dtype != part.dtype && ferry_dtype_is_float(part.dtype))
+            FERRY_TRY(ferry_batch_set_form(batch, tensors[i], &cast, err));
     }
+    return FERRY_OK;
+}
+
+static ferry_status read_options(ferry_load_options *chosen, const ferry_load_options *options,
+                                 ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, chosen, options, err));
+    const char *name = ferry_dtype_name(chosen->float_dtype);
+    if (chosen->float_dtype != 0 && !ferry_dtype_is_float(chosen->float_dtype))
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "float_dtype is %s, which floats cannot be loaded as",
+                          name != NULL ? name : "no dtype");
+    if (chosen->reserved != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "ferry_load_options: reserved must be 0");
     return FERRY_OK;
 }
 
@@ -41,7 +76,7 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
     ferry_load_options chosen;
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, &chosen, options, err));
+    FERRY_TRY(read_options(&chosen, options, err));
     if (names == NULL && count != checkpoint->entry_count)
         return ferry_fail(err, FERRY_E_INVALID, "%s has %zu tensors, but the count given is %zu",
                           checkpoint->name, checkpoint->entry_count, count);
@@ -52,7 +87,7 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
     ferry_batch *batch = NULL;
     ferry_status status = ferry_batch_create(chosen.batch, &batch, err);
     if (status == FERRY_OK)
-        status = add_to_batch(checkpoint, device, names, count, batch, loaded, err);
+        status = add_to_batch(checkpoint, device, names, count, &chosen, batch, loaded, err);
     if (status == FERRY_OK)
         status = ferry_batch_apply(batch, chosen.copy, err);
     ferry_batch_destroy(batch);
@@ -68,12 +103,14 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
 }
 
 static ferry_status pair_up(const ferry_checkpoint *checkpoint, const ferry_target *targets,
-                            size_t count, ferry_pair *pairs, ferry_error *err)
+                            size_t count, ferry_pair *pairs, int64_t *axes, ferry_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         const ferry_entry *entry = NULL;
         FERRY_TRY(find(checkpoint, targets[i].name, &entry, err));
-        pairs[i] = (ferry_pair){targets[i].view, entry->view, entry->name};
+        pairs[i] = (ferry_pair){.dst = targets[i].view, .name = entry->name};
+        FERRY_TRY(select_part(entry, targets[i].slice, axes, &pairs[i].src, err));
+        axes += targets[i].slice != NULL ? 2 * FERRY_MAX_RANK : 0;
     }
     return FERRY_OK;
 }
@@ -85,12 +122,17 @@ ferry_status ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint,
     FERRY_REQUIRE(checkpoint, err);
     if (count > 0)
         FERRY_REQUIRE(targets, err);
+    size_t slice_count = 0;
+    for (size_t i = 0; i < count; i++)
+        slice_count += targets[i].slice != NULL;
     ferry_pair *pairs = ferry_malloc(count, sizeof(*pairs), err);
-    if (pairs == NULL)
-        return FERRY_E_NOMEM;
-    ferry_status status = pair_up(checkpoint, targets, count, pairs, err);
+    int64_t *axes = ferry_malloc(slice_count, 2 * FERRY_MAX_RANK * sizeof(*axes), err);
+    ferry_status status = pairs != NULL && axes != NULL
+                              ? pair_up(checkpoint, targets, count, pairs, axes, err)
+                              : FERRY_E_NOMEM;
     if (status == FERRY_OK)
         status = ferry_copy_many(pairs, count, options, err);
+    ferry_free(axes);
     ferry_free(pairs);
     return status;
 }

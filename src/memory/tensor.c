@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/alloc.h"
+
 ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device,
                                       const ferry_view *like, const char *name,
                                       ferry_tensor **tensor, ferry_error *err)
@@ -32,6 +34,22 @@ ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_vie
     const ferry_status status = ferry_placeholder_create(&sheets, device, like, NULL, tensor, err);
     ferry_sheets_close(&sheets);
     return status;
+}
+
+ferry_status ferry_placeholder_reform(ferry_tensor *tensor, ferry_dtype dtype,
+                                      const ferry_layout *layout, ferry_error *err)
+{
+    ferry_layout *copy = NULL;
+    if (layout != NULL) {
+        copy = ferry_malloc(1, sizeof(*copy), err);
+        if (copy == NULL)
+            return FERRY_E_NOMEM;
+        *copy = *layout;
+    }
+    ferry_free((void *)tensor->view.layout);
+    tensor->view.layout = copy;
+    tensor->view.dtype = dtype;
+    return FERRY_OK;
 }
 
 ferry_status ferry_tensor_create(ferry_device *device, ferry_dtype dtype, int rank,
@@ -86,5 +104,6 @@ void ferry_tensor_release(ferry_tensor *tensor)
     if (tensor == NULL || atomic_fetch_sub(&tensor->references, 1) != 1)
         return;
     ferry_block_release(tensor->block);
+    ferry_free((void *)tensor->view.layout);
     ferry_sheet_release(tensor->sheet);
 }

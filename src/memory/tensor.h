@@ -2,6 +2,7 @@
 #ifndef FERRY_MEMORY_TENSOR_H
 #define FERRY_MEMORY_TENSOR_H
 
+#include <tensorferry/layout.h>
 #include <tensorferry/tensor.h>
 
 #include "memory/block.h"
@@ -14,7 +15,7 @@ struct ferry_tensor {
     ferry_device *device;
     ferry_block *block; /* NULL for a placeholder, an alias and an empty tensor */
     const char *name;
-    ferry_view view;
+    ferry_view view; /* which owns its layout */
 };
 
 /* Copies the dtype and shape of `like`, which has been checked. */
@@ -25,6 +26,11 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
 /* The same on a sheet of its own, with no name. */
 ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
                                            ferry_tensor **tensor, ferry_error *err);
+
+/* Gives it another dtype and a copy of `layout`, which is whole or NULL. A failure changes nothing.
+ */
+ferry_status ferry_placeholder_reform(ferry_tensor *tensor, ferry_dtype dtype,
+                                      const ferry_layout *layout, ferry_error *err);
 
 /* The caller owes `block` a reference for the tensor. */
 static inline void ferry_placeholder_bind(ferry_tensor *tensor, ferry_block *block, uint64_t offset)

@@ -1,7 +1,9 @@
 #include "tensor/dtype.h"
 
 #include <string.h>
+#include <strings.h>
 
+#include "base/error.h"
 #include "base/numbers.h"
 
 static const struct {
@@ -41,6 +43,32 @@ const char *ferry_dtype_name(ferry_dtype dtype)
 int ferry_dtype_bits(ferry_dtype dtype)
 {
     return (size_t)dtype < FERRY_COUNT_OF(dtypes) ? dtypes[dtype].bits : 0;
+}
+
+bool ferry_dtype_is_integer(ferry_dtype dtype)
+{
+    return (unsigned)dtype <= FERRY_I64;
+}
+
+bool ferry_dtype_is_float(ferry_dtype dtype)
+{
+    return dtype == FERRY_F16 || dtype == FERRY_BF16 || dtype == FERRY_F32 || dtype == FERRY_F64 ||
+           dtype == FERRY_F8_E4M3FN || dtype == FERRY_F8_E5M2;
+}
+
+ferry_status ferry_dtype_get(const char *name, ferry_dtype *dtype, ferry_error *err)
+{
+    FERRY_REQUIRE(name, err);
+    FERRY_REQUIRE(dtype, err);
+    for (size_t i = 0; i < FERRY_COUNT_OF(dtypes); i++) {
+        if (strcasecmp(name, dtypes[i].name) == 0 ||
+            strcasecmp(name, dtypes[i].safetensors_name) == 0) {
+            *dtype = (ferry_dtype)i;
+            return FERRY_OK;
+        }
+    }
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "\"%s\" is not a dtype: use a name such as float32, bfloat16 or BF16", name);
 }
 
 bool ferry_dtype_from_safetensors(const char *name, ferry_dtype *dtype)

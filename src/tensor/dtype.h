@@ -7,4 +7,16 @@
 /* Finds the type that safetensors calls `name`. */
 bool ferry_dtype_from_safetensors(const char *name, ferry_dtype *dtype);
 
+bool ferry_dtype_is_integer(ferry_dtype dtype);
+
+static inline bool ferry_dtype_is_signed_integer(ferry_dtype dtype)
+{
+    return dtype == FERRY_I8 || dtype == FERRY_I16 || dtype == FERRY_I32 || dtype == FERRY_I64;
+}
+
+static inline bool ferry_dtype_can_cast(ferry_dtype dtype)
+{
+    return dtype == FERRY_BOOL || ferry_dtype_is_integer(dtype) || ferry_dtype_is_float(dtype);
+}
+
 #endif

@@ -2,6 +2,9 @@
 
 #include <stdio.h>
 
+#include "tensor/dtype.h"
+#include "tensor/layout.h"
+
 typedef struct description {
     char text[32 + FERRY_MAX_RANK * sizeof("-9223372036854775808, ")];
 } description;
@@ -19,17 +22,15 @@ static const char *describe(const ferry_view *view, description *out)
     return out->text;
 }
 
-__attribute__((cold, noinline)) static void refuse_shape(const ferry_view *view, const char *why,
-                                                         ferry_error *err)
+__attribute__((noinline)) void ferry_view_blame(const ferry_view *view, const char *why,
+                                                ferry_error *err)
 {
     description shape;
     ferry_error_set(err, FERRY_E_INVALID, "%s %s", describe(view, &shape), why);
 }
 
-ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_error *err)
+ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_error *err)
 {
-    FERRY_REQUIRE(view, err);
-    FERRY_REQUIRE(bytes, err);
     int64_t bits = ferry_dtype_bits(view->dtype);
     if (bits == 0)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a dtype", (int)view->dtype);
@@ -39,33 +40,59 @@ ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_err
     if (view->rank > 0 && view->shape == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "the rank is %d but the shape is NULL", view->rank);
 
-    const char *fault =
-        bits < 8 && view->strides != NULL ? "is packed, and cannot have strides" : NULL;
-    bool is_empty = false;
-    for (int axis = 0; axis < view->rank && fault == NULL; axis++) {
+    int64_t count = 1;
+    for (int axis = 0; axis < view->rank; axis++) {
         const int64_t size = view->shape[axis];
         /* Sizes of 0 are left out, so that overflow does not depend on the order of the axes. */
-        if (size < 0)
-            fault = "has a negative size";
-        else if (size == 0)
-            is_empty = true;
-        else if (__builtin_mul_overflow(bits, size, &bits))
-            fault = "is too large: its size overflows";
+        if (size < 0 || (size > 0 && __builtin_mul_overflow(bits, size, &bits))) {
+            ferry_view_blame(
+                view, size < 0 ? "has a negative size" : "is too large: its size overflows", err);
+            return FERRY_E_INVALID;
+        }
+        count *= size;
     }
-    if (fault == NULL && !is_empty && bits % 8 != 0)
-        fault = "does not fill a whole number of bytes";
+    *elements = count;
+    return FERRY_OK;
+}
+
+static const char *packing_fault(const ferry_view *view, int64_t elements, int bits)
+{
+    if (elements * bits % 8 != 0)
+        return "does not fill a whole number of bytes";
+    if (elements > 0 && view->strides != NULL &&
+        (view->shape[view->rank - 1] * bits % 8 != 0 || view->strides[view->rank - 1] != 0))
+        return "is packed: with strides, its rows must fill whole bytes and its last stride be 0";
+    return NULL;
+}
+
+ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_error *err)
+{
+    FERRY_REQUIRE(view, err);
+    FERRY_REQUIRE(bytes, err);
+    int64_t elements = 0;
+    FERRY_TRY(ferry_view_count(view, &elements, err));
+    if (view->layout != NULL)
+        return ferry_layout_bytes(view, bytes, err);
+    const int bits = ferry_dtype_bits(view->dtype);
+    const char *fault = bits < 8 ? packing_fault(view, elements, bits) : NULL;
     if (fault != NULL) {
-        refuse_shape(view, fault, err);
+        ferry_view_blame(view, fault, err);
         return FERRY_E_INVALID;
     }
-    *bytes = is_empty ? 0 : (uint64_t)bits / 8;
+    *bytes = (uint64_t)(elements * bits) / 8;
     return FERRY_OK;
+}
+
+int64_t ferry_view_unit_bytes(const ferry_view *view)
+{
+    const int bits = ferry_dtype_bits(view->dtype);
+    return (bits < 8 ? view->shape[view->rank - 1] : 1) * bits / 8;
 }
 
 /* How far the elements reach below and above the first one. False on overflow. */
 static bool measure_reach(const ferry_view *view, int64_t *below, int64_t *above)
 {
-    *above = ferry_dtype_bits(view->dtype) / 8;
+    *above = ferry_view_unit_bytes(view);
     for (int axis = 0; axis < view->rank; axis++) {
         int64_t reach = 0;
         if (__builtin_mul_overflow(view->strides[axis], view->shape[axis] - 1, &reach))
@@ -100,8 +127,10 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
 
 bool ferry_view_is_dense(const ferry_view *view)
 {
-    uint64_t step = (uint64_t)ferry_dtype_bits(view->dtype) / 8;
-    for (int axis = view->rank; view->strides != NULL && axis-- > 0;) {
+    if (view->strides == NULL)
+        return view->layout == NULL;
+    uint64_t step = (uint64_t)ferry_view_unit_bytes(view);
+    for (int axis = view->rank - (ferry_dtype_bits(view->dtype) < 8); axis-- > 0;) {
         if (view->shape[axis] != 1 && (uint64_t)view->strides[axis] != step)
             return false;
         step *= (uint64_t)view->shape[axis];
@@ -109,9 +138,9 @@ bool ferry_view_is_dense(const ferry_view *view)
     return true;
 }
 
-static bool have_same_form(const ferry_view *a, const ferry_view *b)
+static bool have_same_shape(const ferry_view *a, const ferry_view *b)
 {
-    if (a->dtype != b->dtype || a->rank != b->rank || (a->rank > 0 && a->shape == NULL))
+    if (a->rank != b->rank || (a->rank > 0 && a->shape == NULL))
         return false;
     for (int axis = 0; axis < a->rank; axis++) {
         if (a->shape[axis] != b->shape[axis])
@@ -129,17 +158,26 @@ static ferry_status measure(const ferry_view *view, const char *role, uint64_t *
     return status;
 }
 
-ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src, uint64_t *bytes,
-                               ferry_error *err)
+ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src,
+                               ferry_pair_bytes *bytes, ferry_error *err)
 {
-    FERRY_TRY(measure(src, "source", bytes, err));
-    const bool same_form = have_same_form(dst, src);
-    if (!same_form || dst->strides != NULL)
-        FERRY_TRY(measure(dst, "destination", bytes, err));
-    if (same_form)
+    FERRY_TRY(measure(src, "source", &bytes->src, err));
+    bytes->dst = bytes->src;
+    const bool same_shape = have_same_shape(dst, src);
+    if (same_shape && ferry_views_are_alike(dst, src))
         return FERRY_OK;
-    description to;
-    description from;
-    return ferry_fail(err, FERRY_E_INVALID, "the destination is %s but the source is %s",
-                      describe(dst, &to), describe(src, &from));
+
+    FERRY_TRY(measure(dst, "destination", &bytes->dst, err));
+    if (!same_shape) {
+        description to;
+        description from;
+        return ferry_fail(err, FERRY_E_INVALID, "the destination is %s but the source is %s",
+                          describe(dst, &to), describe(src, &from));
+    }
+    if (dst->dtype == src->dtype ||
+        (ferry_dtype_can_cast(dst->dtype) && ferry_dtype_can_cast(src->dtype)))
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_UNSUPPORTED, "cannot cast %s to %s: %s only moves unchanged",
+                      ferry_dtype_name(src->dtype), ferry_dtype_name(dst->dtype),
+                      ferry_dtype_name(ferry_dtype_can_cast(src->dtype) ? dst->dtype : src->dtype));
 }

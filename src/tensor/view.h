@@ -20,8 +20,30 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
 /* Whether a checked view is row-major with no gaps, with or without saying so by its strides. */
 bool ferry_view_is_dense(const ferry_view *view);
 
-/* Checks both views, and that their dtypes and shapes agree. */
-ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src, uint64_t *bytes,
-                               ferry_error *err);
+/* Whether the two are the same bytes in the same order, given that they have the same shape. */
+static inline bool ferry_views_are_alike(const ferry_view *a, const ferry_view *b)
+{
+    return a->dtype == b->dtype && a->strides == NULL && b->strides == NULL && a->layout == NULL &&
+           b->layout == NULL;
+}
+
+/* Checks the dtype and shape alone, and counts the elements. */
+ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_error *err);
+
+/* Refuses the view as "<dtype> <shape> <why>". */
+__attribute__((cold)) void ferry_view_blame(const ferry_view *view, const char *why,
+                                            ferry_error *err);
+
+typedef struct ferry_pair_bytes {
+    uint64_t dst;
+    uint64_t src;
+} ferry_pair_bytes;
+
+/* Checks both views, that their shapes agree, and that the one can be cast to the other. */
+ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src,
+                               ferry_pair_bytes *bytes, ferry_error *err);
+
+/* The bytes of one element, or for a packed dtype with strides, of one row. */
+int64_t ferry_view_unit_bytes(const ferry_view *view);
 
 #endif

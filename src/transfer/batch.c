@@ -7,6 +7,7 @@
 #include "base/pages.h"
 #include "base/sized.h"
 #include "memory/tensor.h"
+#include "tensor/form.h"
 #include "transfer/copy.h"
 
 #define NO_SLAB SIZE_MAX
@@ -21,7 +22,13 @@ typedef struct member {
     ferry_file *file;
     uint64_t offset;
     int64_t *strides;
+    struct special *special; /* NULL if it is a dense copy of a source with no layout */
 } member;
+
+typedef struct special {
+    ferry_dtype src_dtype;
+    ferry_recipe recipe;
+} special;
 
 /* A block that is to be. */
 typedef struct slab {
@@ -38,6 +45,8 @@ typedef struct queue {
     member *last;
     size_t count;
     bool has_files;
+    bool has_stale_places; /* a size has changed since its tensor was placed */
+    member *last_changed;
     size_t slab_count;
     size_t open_slabs[FERRY_MAX_DEVICES]; /* for each device, 1 + the slab being filled, or 0 */
 } queue;
@@ -99,12 +108,40 @@ static void place(ferry_batch *batch, member *m, ferry_device *device, uint64_t 
     batch->slabs[m->slab].bytes = m->slab_offset + bytes;
 }
 
+static ferry_view source_of(const member *m)
+{
+    const ferry_view *view = &m->tensor->view;
+    return (ferry_view){m->data,
+                        m->file,
+                        m->offset,
+                        view->shape,
+                        m->strides,
+                        view->rank,
+                        m->special != NULL ? m->special->src_dtype : view->dtype,
+                        m->special != NULL ? m->special->recipe.src_layout : NULL};
+}
+
+static ferry_status keep(queue *q, ferry_dtype src_dtype, const ferry_recipe *recipe,
+                         special **kept, ferry_error *err)
+{
+    special *made = ferry_sheets_carve(&q->sheets, sizeof(*made) + ferry_recipe_size(recipe), err);
+    if (made == NULL)
+        return FERRY_E_NOMEM;
+    *made = (special){src_dtype, *recipe};
+    ferry_recipe_keep(&made->recipe, made + 1);
+    *kept = made;
+    return FERRY_OK;
+}
+
 static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_view *src,
                         const char *name, ferry_tensor **tensor, ferry_error *err)
 {
     queue *q = &batch->queued;
-    uint64_t bytes = 0;
-    FERRY_TRY(ferry_view_bytes(src, &bytes, err));
+    ferry_recipe recipe;
+    special *kept = NULL;
+    FERRY_TRY(ferry_recipe_read(&recipe, src, NULL, err));
+    if (src->layout != NULL)
+        FERRY_TRY(keep(q, src->dtype, &recipe, &kept, err));
     FERRY_TRY(FERRY_RESERVE(batch->slabs, batch->slab_capacity, q->slab_count + 1, err));
     const size_t stride_bytes = src->strides != NULL ? (size_t)src->rank * sizeof(int64_t) : 0;
     member *m = ferry_sheets_carve(&q->sheets, sizeof(*m) + stride_bytes, err);
@@ -120,8 +157,9 @@ static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_vi
     m->file = ferry_file_retain(src->file);
     m->offset = src->offset;
     m->strides = src->strides != NULL ? memcpy(m + 1, src->strides, stride_bytes) : NULL;
-    if (bytes > 0)
-        place(batch, m, device, bytes);
+    m->special = kept;
+    if (recipe.bytes > 0)
+        place(batch, m, device, recipe.bytes);
 
     *(q->first != NULL ? &q->last->next : &q->first) = m;
     q->last = m;
@@ -145,8 +183,66 @@ __attribute__((flatten)) ferry_status ferry_batch_add(ferry_batch *batch, ferry_
     return status;
 }
 
+/* It looks from the last one found onwards, so that changing them all in order is linear. */
+static member *find_member(queue *q, const ferry_tensor *tensor)
+{
+    member *m = q->last_changed != NULL ? q->last_changed : q->first;
+    for (size_t i = 0; i < q->count; i++, m = m->next != NULL ? m->next : q->first) {
+        if (m->tensor == tensor)
+            return q->last_changed = m;
+    }
+    return NULL;
+}
+
+static ferry_status set_form(queue *q, member *m, const ferry_form *form, ferry_error *err)
+{
+    const ferry_view src = source_of(m);
+    ferry_recipe recipe;
+    special *kept = NULL;
+    FERRY_TRY(ferry_recipe_read(&recipe, &src, form, err));
+    FERRY_TRY(keep(q, src.dtype, &recipe, &kept, err));
+    FERRY_TRY(ferry_placeholder_reform(m->tensor, recipe.dtype, kept->recipe.layout, err));
+    m->special = kept;
+    q->has_stale_places = true;
+    return FERRY_OK;
+}
+
+ferry_status ferry_batch_set_form(ferry_batch *batch, ferry_tensor *placeholder,
+                                  const ferry_form *form, ferry_error *err)
+{
+    FERRY_REQUIRE(batch, err);
+    FERRY_REQUIRE(placeholder, err);
+    member *m = find_member(&batch->queued, placeholder);
+    if (m == NULL)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the tensor is not a placeholder of this batch, or has been applied");
+    const ferry_status status = set_form(&batch->queued, m, form, err);
+    if (status != FERRY_OK && placeholder->name != NULL)
+        ferry_error_blame_tensor(err, placeholder->name, 0);
+    return status;
+}
+
+static ferry_status place_anew(ferry_batch *batch, ferry_error *err)
+{
+    queue *q = &batch->queued;
+    FERRY_TRY(FERRY_RESERVE(batch->slabs, batch->slab_capacity, q->count, err));
+    q->slab_count = 0;
+    memset(q->open_slabs, 0, sizeof(q->open_slabs));
+    for (member *m = q->first; m != NULL; m = m->next) {
+        uint64_t bytes = m->special != NULL ? m->special->recipe.bytes : 0;
+        if (m->special == NULL)
+            FERRY_TRY(ferry_view_bytes(&m->tensor->view, &bytes, err));
+        if (bytes > 0)
+            place(batch, m, m->tensor->device, bytes);
+    }
+    q->has_stale_places = false;
+    return FERRY_OK;
+}
+
 static ferry_status allocate_blocks(ferry_batch *batch, ferry_error *err)
 {
+    if (batch->queued.has_stale_places)
+        FERRY_TRY(place_anew(batch, err));
     for (size_t i = 0; i < batch->queued.slab_count; i++) {
         slab *s = &batch->slabs[i];
         FERRY_TRY(ferry_block_create(s->device, batch->options.pin_for, s->bytes,
@@ -167,10 +263,12 @@ static ferry_status bind_and_plan(ferry_batch *batch, ferry_planner *planner, fe
             batch->slabs[m->slab].bound_tensors += tensor->references > 0;
         }
         ferry_placeholder_bind(tensor, block, m->slab_offset);
-        const ferry_view src = {
-            m->data,    m->file,           m->offset,         tensor->view.shape,
-            m->strides, tensor->view.rank, tensor->view.dtype};
-        FERRY_TRY(ferry_planner_add(planner, &tensor->view, &src, tensor->name, err));
+        const ferry_view src = source_of(m);
+        ferry_view dst = tensor->view; /* whose own layout is gone if it has been released */
+        dst.layout = m->special != NULL ? m->special->recipe.layout : NULL;
+        FERRY_TRY(ferry_planner_add(planner, &dst, &src,
+                                    m->special != NULL ? m->special->recipe.scaling : NULL,
+                                    tensor->name, err));
     }
     return FERRY_OK;
 }

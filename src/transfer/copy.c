@@ -9,7 +9,8 @@
 
 #define PROGRESS_INTERVAL_NS (50 * FERRY_MILLISECOND)
 
-static const ferry_topology this_machine = {ferry_find_region, ferry_gpu, ferry_are_peers};
+static const ferry_topology this_machine = {ferry_find_region, ferry_gpu, ferry_are_peers,
+                                            ferry_has_kernels};
 
 typedef struct request {
     const ferry_work *work;
@@ -31,7 +32,8 @@ ferry_status ferry_copy_add_all(ferry_planner *planner, const ferry_pair *pairs,
     for (size_t i = 0; i < planner->pair_count; i++) {
         ferry_prefetch_ahead(&pairs[i].dst);
         ferry_prefetch_ahead(&pairs[i].src);
-        FERRY_TRY(ferry_planner_add(planner, &pairs[i].dst, &pairs[i].src, pairs[i].name, err));
+        FERRY_TRY(ferry_planner_add(planner, &pairs[i].dst, &pairs[i].src, pairs[i].scaling,
+                                    pairs[i].name, err));
     }
     return ferry_planner_end(planner, err);
 }

@@ -5,6 +5,7 @@
 
 #include "base/alloc.h"
 #include "base/sort.h"
+#include "transfer/conversion.h"
 
 enum {
     /* The link moves this much in the time that one more chunk costs. */
@@ -15,6 +16,8 @@ enum {
     LARGEST_GAP_READ = 64 << 10,
     UNSTAGED_CHUNK_BYTES = 8 << 20,
     DEVICE_CHUNK_BYTES = 256 << 20,
+    /* The scheduler does nothing else while it launches a chunk's kernels. */
+    MOST_KERNELS = 64,
 };
 
 /*
@@ -31,12 +34,14 @@ static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_leg *leg, uint64
 {
     switch (leg->route) {
     case FERRY_ROUTE_HOST: /* a file may turn out to need staging */
-        return leg->src.file != NULL ? slot_bytes : UNSTAGED_CHUNK_BYTES;
+        return ferry_leg_mirrors_file(leg) ? slot_bytes : UNSTAGED_CHUNK_BYTES;
     case FERRY_ROUTE_DMA:
+        if (ferry_leg_converts(leg)) /* a dock is as large as a slot */
+            return slot_bytes;
         return leg->dst.gpu != NULL && leg->src.gpu != NULL ? DEVICE_CHUNK_BYTES
                                                             : UNSTAGED_CHUNK_BYTES;
     case FERRY_ROUTE_SHUFFLE:
-        return UNSTAGED_CHUNK_BYTES;
+        return ferry_leg_converts(leg) ? DEVICE_CHUNK_BYTES : UNSTAGED_CHUNK_BYTES;
     default:
         return staged_chunk_bytes(plan->bytes, slot_bytes);
     }
@@ -98,7 +103,7 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
 /* Staging mirrors a file, so that one read fills it. Other sources are packed side by side. */
 static uint64_t position_for(const ferry_run *run, const ferry_leg *leg, const ferry_chunk *open)
 {
-    if (leg->src.file != NULL)
+    if (ferry_leg_mirrors_file(leg))
         return run->src;
     if (open == NULL)
         return 0;
@@ -111,37 +116,78 @@ static bool can_take(const ferry_chunk *chunk, uint64_t position, uint64_t limit
            position - chunk->end <= LARGEST_GAP_READ && position < chunk->origin + limit;
 }
 
+typedef struct cutter {
+    ferry_plan *plan;
+    ferry_chunk *open; /* NULL at the start of a leg */
+    uint64_t limit;    /* of the leg's chunks */
+} cutter;
+
+static ferry_status open_chunk(cutter *c, const ferry_run *run, uint64_t origin, uint64_t begin,
+                               ferry_error *err)
+{
+    ferry_plan *plan = c->plan;
+    const size_t expected = plan->chunk_count + 1 + (run->position + run->bytes - begin) / c->limit;
+    FERRY_TRY(FERRY_RESERVE(plan->chunks, plan->chunk_capacity, expected, err));
+    c->open = &plan->chunks[plan->chunk_count++];
+    *c->open = (ferry_chunk){.runs = run, .origin = origin, .begin = begin};
+    return FERRY_OK;
+}
+
+static void extend(ferry_chunk *chunk, uint64_t begin, uint64_t end)
+{
+    chunk->run_count++;
+    chunk->end = end;
+    chunk->bytes += end - begin;
+}
+
+static ferry_status cut_bytes(cutter *c, const ferry_run *run, ferry_error *err)
+{
+    const uint64_t run_end = run->position + run->bytes;
+    for (uint64_t at = run->position; at < run_end; at = c->open->end) {
+        if (!can_take(c->open, at, c->limit))
+            FERRY_TRY(open_chunk(c, run, ferry_align_down(at, FERRY_DIRECT_ALIGNMENT), at, err));
+        extend(c->open, at, ferry_min(run_end, c->open->origin + c->limit));
+    }
+    return FERRY_OK;
+}
+
+/* One that does not fit the open chunk starts a new one, and is cut where its parts stay regular.
+ */
+static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_leg *leg,
+                                   ferry_error *err)
+{
+    const uint64_t run_end = run->position + run->bytes;
+    if (can_take(c->open, run->position, c->limit) && run_end <= c->open->origin + c->limit &&
+        (c->open->run_count < MOST_KERNELS || !ferry_leg_converts_on_gpu(leg))) {
+        extend(c->open, run->position, run_end);
+        return FERRY_OK;
+    }
+    ferry_conversion conversion;
+    ferry_conversion_load(&conversion, c->plan, run, (ferry_shift){0});
+    const int64_t unit = ferry_conversion_unit(&conversion);
+    const uint64_t granule =
+        (uint64_t)(ferry_box_granule(&conversion.box, (int64_t)c->limit / unit) * unit);
+    for (uint64_t at = run->position; at < run_end; at = c->open->end) {
+        FERRY_TRY(open_chunk(c, run, at, at, err));
+        extend(c->open, at, run_end - at <= c->limit ? run_end : at + c->limit / granule * granule);
+    }
+    return FERRY_OK;
+}
+
 ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *err)
 {
     FERRY_TRY(group_runs(plan, err));
     plan->slot_bytes = 0;
     plan->chunk_count = 0;
-    ferry_chunk *open = NULL;
-    uint64_t limit = 0;
+    cutter c = {.plan = plan};
     for (size_t i = 0; i < plan->run_count; i++) {
         ferry_run *run = &plan->runs[i];
         const ferry_leg *leg = &plan->legs[run->leg];
-        if (i > 0 && run[-1].leg != run->leg)
-            open = NULL;
-        run->position = position_for(run, leg, open);
-
-        const uint64_t run_end = run->position + run->bytes;
-        for (uint64_t at = run->position; at < run_end; at = open->end) {
-            if (!can_take(open, at, limit)) {
-                limit = chunk_bytes(plan, leg, slot_bytes);
-                const size_t expected = plan->chunk_count + 1 + (run_end - at) / limit;
-                FERRY_TRY(FERRY_RESERVE(plan->chunks, plan->chunk_capacity, expected, err));
-                open = &plan->chunks[plan->chunk_count++];
-                *open = (ferry_chunk){
-                    .runs = run,
-                    .origin = ferry_align_down(at, FERRY_DIRECT_ALIGNMENT),
-                    .begin = at,
-                };
-            }
-            open->run_count++;
-            open->end = ferry_min(run_end, open->origin + limit);
-            open->bytes += open->end - at;
-        }
+        if (i == 0 || run[-1].leg != run->leg)
+            c = (cutter){plan, NULL, chunk_bytes(plan, leg, slot_bytes)};
+        run->position = position_for(run, leg, c.open);
+        FERRY_TRY(ferry_leg_converts(leg) ? cut_conversion(&c, run, leg, err)
+                                          : cut_bytes(&c, run, err));
     }
     plan->slot_bytes = slot_bytes;
     return FERRY_OK;

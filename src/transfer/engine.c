@@ -57,6 +57,10 @@ static ferry_needs needs_of(const ferry_plan *plan)
         ferry_device *gpu = leg->dst.gpu != NULL ? leg->dst.gpu : leg->src.gpu;
         const ferry_fleet_id fleet = ferry_fleet_for(leg, true);
         needs.disk_team |= leg->dst.file != NULL || leg->src.file != NULL;
+        if (leg->dst.gpu != leg->src.gpu && leg->converts_dst && leg->dst.gpu != NULL)
+            needs.docks[false] |= UINT64_C(1) << leg->dst.gpu->index;
+        if (leg->dst.gpu != leg->src.gpu && leg->converts_src && leg->src.gpu != NULL)
+            needs.docks[true] |= UINT64_C(1) << leg->src.gpu->index;
         if (fleet == FERRY_FLEET_UNSTAGED)
             continue;
         needs.staging[fleet] = true;
@@ -88,6 +92,11 @@ static ferry_status provide(const ferry_needs *needs, ferry_error *err)
             FERRY_TRY(ferry_rails_open(gpu, err));
             ferry_teams_prefer_node(gpu->info.numa_node);
         }
+    }
+    for (int from_gpu = 0; from_gpu < DIRECTIONS; from_gpu++) {
+        for (uint64_t gpus = needs->docks[from_gpu]; gpus != 0;)
+            FERRY_TRY(ferry_docks_open(ferry_take_gpu(&gpus), from_gpu,
+                                       ferry_slot_bytes(share_bytes), err));
     }
     if (needs->copiers)
         FERRY_TRY(ferry_team_start(FERRY_COPIERS, err));

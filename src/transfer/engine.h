@@ -7,7 +7,8 @@
 
 /* What a transfer needs to be there. */
 typedef struct ferry_needs {
-    uint64_t gpus; /* open, with their rails */
+    uint64_t gpus;     /* open, with their rails */
+    uint64_t docks[2]; /* GPUs, by whether the data comes from them */
     bool copiers;
     bool disk_team;
     bool staging[2];          /* by ferry_fleet_id */

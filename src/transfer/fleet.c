@@ -29,7 +29,7 @@ static struct {
     ferry_stopwatch route_watches[FERRY_ROUTE_COUNT][2]; /* by whether the stage is on a GPU */
 
     /* A streak is jobs that have the engine to themselves, each overlapping only its leader. */
-    ferry_tuner tuners[2]; /* by whether an upload overlaps its leader */
+    ferry_tuner tuners[2][2]; /* by whether an upload overlaps its leader, and the host converts */
     uint64_t streak;
     const ferry_job *last_begun;
     uint64_t last_finished_ns;
@@ -45,14 +45,16 @@ ferry_fleet_id ferry_fleet_for(const ferry_leg *leg, bool is_cold)
 {
     switch (leg->route) {
     case FERRY_ROUTE_UPLOAD:
-    case FERRY_ROUTE_SHUFFLE: /* for the slot's table alone */
         return FERRY_FLEET_UP;
+    case FERRY_ROUTE_SHUFFLE: /* plain runs need a slot for its table alone */
+        return ferry_leg_converts(leg) ? FERRY_FLEET_UNSTAGED : FERRY_FLEET_UP;
     case FERRY_ROUTE_DOWNLOAD:
     case FERRY_ROUTE_RELAY:
         return FERRY_FLEET_DOWN;
     default:
-        return leg->src.file != NULL && (is_cold || leg->dst.file != NULL) ? FERRY_FLEET_UP
-                                                                           : FERRY_FLEET_UNSTAGED;
+        return ferry_leg_mirrors_file(leg) && (is_cold || leg->dst.file != NULL)
+                   ? FERRY_FLEET_UP
+                   : FERRY_FLEET_UNSTAGED;
     }
 }
 
@@ -93,7 +95,7 @@ void ferry_fleets_line_up(ferry_job *job)
     }
     const ferry_chunk *chunk = &job->plan->chunks[job->launched];
     const ferry_leg *leg = leg_of(job, chunk);
-    job->next_is_cold = ferry_chunk_is_cold(chunk, leg);
+    job->next_is_cold = ferry_chunk_is_cold(job->plan, chunk);
     ferry_job_push(&state.fleets[ferry_fleet_for(leg, job->next_is_cold)].waiting, job);
 }
 
@@ -201,7 +203,7 @@ static void begin_job(ferry_job *job)
     state.streak += intrudes;
     state.last_begun = job;
 
-    ferry_tuner *tuner = &state.tuners[overlaps && !intrudes];
+    ferry_tuner *tuner = &state.tuners[overlaps && !intrudes][plan->legs->converts_src];
     job->streak = state.streak;
     job->tuner = is_plain_upload && was_quiet ? tuner : NULL;
     job->store =

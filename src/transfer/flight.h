@@ -50,8 +50,15 @@ static inline ferry_run ferry_flight_slice(const ferry_flight *flight, const fer
     return slice;
 }
 
+/* Whether the stage works on boxes, rather than on the runs' bytes. */
+static inline bool ferry_flight_converts(const ferry_flight *flight)
+{
+    return (flight->leg->converts_src && !flight->stage.reads_slot) ||
+           (flight->leg->converts_dst && !flight->stage.writes_slot);
+}
+
 /* Whether the chunk reads a file that had better not be read through the page cache. */
-bool ferry_chunk_is_cold(const ferry_chunk *chunk, const ferry_leg *leg);
+bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk);
 
 /* How to pack an upload that starts with this chunk, before anything has been measured. */
 ferry_store ferry_guess_store(const ferry_chunk *chunk);

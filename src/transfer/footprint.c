@@ -8,18 +8,33 @@ static void widen(ferry_hull *hull, uint64_t begin, uint64_t end)
     hull->end = ferry_max(hull->end, end);
 }
 
+static void add_ends(ferry_footprint *f, const ferry_space *dst, ferry_hull written,
+                     const ferry_space *src, ferry_hull read, ferry_shift shift)
+{
+    f->reads_files |= src->file != NULL;
+    f->writes_files |= dst->file != NULL;
+    if (src->file == NULL)
+        widen(&f->read, read.begin + shift.src, read.end + shift.src);
+    if (dst->file == NULL)
+        widen(&f->written, written.begin + shift.dst, written.end + shift.dst);
+}
+
 ferry_footprint ferry_footprint_of(const ferry_plan *plan, ferry_shift shift)
 {
     ferry_footprint made = {0};
     for (size_t i = 0; i < plan->run_count; i++) {
         const ferry_run *run = &plan->runs[i];
         const ferry_leg *leg = &plan->legs[run->leg];
-        made.reads_files |= leg->src.file != NULL;
-        made.writes_files |= leg->dst.file != NULL;
-        if (leg->src.file == NULL)
-            widen(&made.read, run->src + shift.src, run->src + shift.src + run->bytes);
-        if (leg->dst.file == NULL)
-            widen(&made.written, run->dst + shift.dst, run->dst + shift.dst + run->bytes);
+        if (!run->is_claimed)
+            add_ends(&made, &leg->dst, (ferry_hull){run->dst, run->dst + run->bytes}, &leg->src,
+                     (ferry_hull){run->src, run->src + run->bytes}, shift);
+    }
+    for (size_t i = 0; i < plan->claim_count; i++) {
+        const ferry_claim *claim = &plan->claims[i];
+        const ferry_lattice *to = &claim->ends[FERRY_DST].lattice;
+        const ferry_lattice *from = &claim->ends[FERRY_SRC].lattice;
+        add_ends(&made, &claim->ends[FERRY_DST].space, (ferry_hull){to->begin, to->end},
+                 &claim->ends[FERRY_SRC].space, (ferry_hull){from->begin, from->end}, shift);
     }
     return made;
 }

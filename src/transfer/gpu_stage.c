@@ -1,14 +1,16 @@
-/* The stages that a GPU runs: a few DMAs, or one kernel where the chunk is in many small parts. */
+/*
+ * The stages that a GPU runs: a few DMAs, one kernel where the chunk is in many small parts, or for
+ * a conversion, kernels that work to or from a dock.
+ */
 #include "transfer/flight.h"
 
 #include <assert.h>
 
+#include "transfer/conversion.h"
 #include "transfer/rails.h"
 
 enum {
-    /*
-     * The kernel is a little slower than a DMA and needs multiprocessors, so it must earn its use.
-     */
+    /* The kernel is a little slower than a DMA, and needs multiprocessors. */
     FEW_DMAS = 4,
     SMALL_DMA_BYTES = 512 << 10,
 };
@@ -34,7 +36,7 @@ static ferry_run take_stretch(const ferry_flight *flight, size_t *next)
 
 static bool suits_kernel(const ferry_flight *flight)
 {
-    if (!flight->gpu->can_move || flight->slot.moves == NULL)
+    if (!flight->gpu->has_kernels || flight->slot.moves == NULL)
         return false;
     size_t stretches = 1;
     for (size_t i = 1; i < flight->chunk->run_count; i++)
@@ -82,6 +84,65 @@ static ferry_status choose_stream(ferry_flight *flight, bool uses_kernel, bool f
     return FERRY_OK;
 }
 
+static ferry_status queue_bytes(ferry_flight *flight, bool from_gpu, ferry_error *err)
+{
+    const bool uses_kernel = suits_kernel(flight);
+    FERRY_TRY(choose_stream(flight, uses_kernel, from_gpu, err));
+    return uses_kernel ? queue_kernel(flight, err) : queue_dmas(flight, err);
+}
+
+/* ---- Conversions ---- */
+
+/* A dock holds a chunk as a slot does. `dock` is unused for FERRY_SRC_TO_DST. */
+static ferry_status queue_boxes(const ferry_flight *flight, ferry_half half, uint64_t dock,
+                                ferry_error *err)
+{
+    const ferry_chunk *chunk = flight->chunk;
+    for (const ferry_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
+        ferry_conversion conversion;
+        ferry_conversion_load(&conversion, flight->job->plan, run, flight->job->shift);
+        ferry_parts parts = ferry_parts_between(&conversion, run, chunk->begin, chunk->end);
+        parts.half = half;
+        parts.slot = dock + (ferry_max(run->position, chunk->begin) - chunk->origin);
+        for (ferry_box part; ferry_parts_next(&parts, &part);)
+            FERRY_TRY(flight->gpu->backend->convert(flight->gpu, flight->stream, &part, err));
+    }
+    return FERRY_OK;
+}
+
+/* Between the dock and the slot, or with no slot, the runs' own pinned memory. */
+static ferry_status queue_crossing(const ferry_flight *flight, bool from_gpu, uint64_t dock,
+                                   ferry_error *err)
+{
+    const ferry_chunk *chunk = flight->chunk;
+    const bool has_slot = flight->stage.reads_slot || flight->stage.writes_slot;
+    const ferry_run whole = {.bytes = chunk->end - chunk->begin, .position = chunk->begin};
+    for (size_t i = 0; i < (has_slot ? 1 : chunk->run_count); i++) {
+        ferry_run slice = ferry_flight_slice(flight, has_slot ? &whole : &chunk->runs[i],
+                                             chunk->begin, chunk->end);
+        *(from_gpu ? &slice.src : &slice.dst) = dock + (slice.position - chunk->origin);
+        FERRY_TRY(flight->gpu->backend->copy(flight->gpu, flight->stream, slice.dst, slice.src,
+                                             slice.bytes, err));
+    }
+    return FERRY_OK;
+}
+
+static ferry_status queue_conversions(ferry_flight *flight, bool from_gpu, ferry_error *err)
+{
+    if (flight->leg->route == FERRY_ROUTE_SHUFFLE) {
+        flight->stream =
+            ferry_rail_for_kernel(flight->gpu, (size_t)(flight->chunk - flight->job->plan->chunks));
+        return queue_boxes(flight, FERRY_SRC_TO_DST, 0, err);
+    }
+    const ferry_dock dock = ferry_next_dock(flight->gpu, from_gpu);
+    flight->stream = dock.stream;
+    const uint64_t memory = (uintptr_t)dock.memory;
+    if (from_gpu)
+        FERRY_TRY(queue_boxes(flight, FERRY_SRC_TO_SLOT, memory, err));
+    FERRY_TRY(queue_crossing(flight, from_gpu, memory, err));
+    return from_gpu ? FERRY_OK : queue_boxes(flight, FERRY_SLOT_TO_DST, memory, err);
+}
+
 ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
 {
     /* Between peers the source pushes, since writes cross the link faster than reads. */
@@ -90,12 +151,12 @@ ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
     ferry_device *gpu = from_gpu ? leg->src.gpu : leg->dst.gpu;
     flight->gpu = gpu;
 
-    const bool uses_kernel = suits_kernel(flight);
-    FERRY_TRY(choose_stream(flight, uses_kernel, from_gpu, err));
-    ferry_status status = uses_kernel ? queue_kernel(flight, err) : queue_dmas(flight, err);
+    flight->stream = NULL;
+    ferry_status status = ferry_flight_converts(flight) ? queue_conversions(flight, from_gpu, err)
+                                                        : queue_bytes(flight, from_gpu, err);
     if (status == FERRY_OK)
         status = gpu->backend->event_record(gpu, flight->stream, &flight->event, err);
-    if (status != FERRY_OK)
+    if (status != FERRY_OK && flight->stream != NULL)
         (void)gpu->backend->stream_sync(gpu, flight->stream, NULL);
     return status;
 }

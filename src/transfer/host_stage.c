@@ -1,8 +1,10 @@
-/* The stages that threads run: packing, unpacking, and copies among host memory and files. */
+/* The stages that threads run: into a slot, out of one, and among host memory and files. */
 #include "transfer/flight.h"
 
+#include "base/alloc.h"
 #include "base/pages.h"
-#include "kernels/copy.h"
+#include "transfer/conversion.h"
+#include "transfer/file_box.h"
 
 enum {
     /* Staged pieces are small, so that the whole team works on the oldest chunk. */
@@ -16,11 +18,23 @@ enum {
     LARGE_TEAM = 12,
 };
 
-bool ferry_chunk_is_cold(const ferry_chunk *chunk, const ferry_leg *leg)
+bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
 {
+    const ferry_leg *leg = &plan->legs[chunk->runs->leg];
     const ferry_file *file = leg->src.file;
-    return file != NULL && (file->read_mode == FERRY_READ_DIRECT ||
-                            !ferry_file_is_cached(file, chunk->begin, chunk->end - chunk->begin));
+    if (file == NULL || file->read_mode == FERRY_READ_DIRECT)
+        return file != NULL;
+    uint64_t begin = chunk->begin;
+    uint64_t end = chunk->end;
+    if (ferry_leg_converts(leg)) { /* its first part speaks for it */
+        ferry_conversion conversion;
+        ferry_conversion_load(&conversion, plan, chunk->runs, (ferry_shift){0});
+        ferry_parts parts = ferry_parts_between(&conversion, chunk->runs, begin, end);
+        ferry_box part;
+        if (ferry_parts_next(&parts, &part))
+            ferry_box_extent(&part, FERRY_SRC, &begin, &end);
+    }
+    return !ferry_file_is_cached(file, begin, end - begin);
 }
 
 /* The first of the chunk's runs that ends after `position`. */
@@ -62,8 +76,8 @@ static ferry_store store_for(const ferry_flight *flight)
                                                             : FERRY_STORE_CACHED;
 }
 
-static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint64_t end,
-                                ferry_error *err)
+static ferry_status read_span(const ferry_flight *flight, uint64_t begin, uint64_t end,
+                              ferry_error *err)
 {
     ferry_file *file = flight->leg->src.file;
     char *memory = flight->slot.data + (begin - flight->chunk->origin);
@@ -72,6 +86,25 @@ static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint
     FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
     if (flight->leg->dst.gpu != NULL && !ages_in_flight(flight->chunk) && ferry_can_demote())
         ferry_demote(memory, end - begin);
+    return FERRY_OK;
+}
+
+/* A disk is quicker to read through the gaps between runs, but the page cache is not. */
+static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint64_t end,
+                                ferry_error *err)
+{
+    if (flight->is_cold)
+        return read_span(flight, begin, end, err);
+    const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
+    for (const ferry_run *run = first_run_after(flight->chunk, begin);
+         run < last && run->position < end;) {
+        const uint64_t first = ferry_max(run->position, begin);
+        uint64_t reached = run->position + run->bytes;
+        while (++run < last && run->position < end &&
+               ferry_gap_is_worth_reading(run->position - reached, run->bytes, false))
+            reached = run->position + run->bytes;
+        FERRY_TRY(read_span(flight, first, ferry_min(reached, end), err));
+    }
     return FERRY_OK;
 }
 
@@ -99,6 +132,70 @@ static ferry_status copy_runs(const ferry_flight *flight, uint64_t begin, uint64
     return FERRY_OK;
 }
 
+/* Moves a piece's bound down to where the run's parts stay regular, within the chunk. */
+static uint64_t round_bound(const ferry_chunk *chunk, const ferry_run *run, uint64_t granule,
+                            uint64_t position)
+{
+    const ferry_run slice = ferry_run_slice(run, chunk->begin, chunk->end);
+    if (position >= slice.position + slice.bytes)
+        return slice.position + slice.bytes;
+    const uint64_t into_run = ferry_max(position, run->position) - run->position;
+    return ferry_max(run->position + into_run / granule * granule, slice.position);
+}
+
+static ferry_status convert_run(const ferry_flight *flight, ferry_converter *converter,
+                                const ferry_run *run, uint64_t begin, uint64_t end,
+                                ferry_error *err)
+{
+    ferry_conversion conversion;
+    ferry_conversion_load(&conversion, flight->job->plan, run, flight->job->shift);
+    const int64_t unit = ferry_conversion_unit(&conversion);
+    const uint64_t granule =
+        (uint64_t)(ferry_box_granule(&conversion.box, (int64_t)flight->piece_bytes / unit) * unit);
+    begin = round_bound(flight->chunk, run, granule, begin);
+    end = round_bound(flight->chunk, run, granule, end);
+
+    ferry_parts parts = ferry_parts_between(&conversion, run, begin, end);
+    if (flight->stage.reads_slot || flight->stage.writes_slot) {
+        parts.half = flight->stage.reads_slot ? FERRY_SLOT_TO_DST : FERRY_SRC_TO_SLOT;
+        parts.slot = (uintptr_t)flight->slot.data + (begin - flight->chunk->origin);
+    }
+    for (ferry_box part; ferry_parts_next(&parts, &part);)
+        FERRY_TRY(ferry_converter_run(converter, &part, err));
+    return FERRY_OK;
+}
+
+static ferry_status convert_runs(const ferry_flight *flight, uint64_t begin, uint64_t end,
+                                 ferry_error *err)
+{
+    ferry_converter converter = {
+        .isa = ferry_isa_best(),
+        .store = store_for(flight),
+        .to = flight->stage.writes_slot ? NULL : flight->leg->dst.file,
+        .from = flight->stage.reads_slot ? NULL : flight->leg->src.file,
+        .reads_direct = flight->reads_direct,
+        .is_cold = flight->is_cold,
+    };
+    ferry_status status = FERRY_OK;
+    const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
+    for (const ferry_run *run = first_run_after(flight->chunk, begin);
+         status == FERRY_OK && run < last && run->position < end; run++)
+        status = convert_run(flight, &converter, run, begin, end, err);
+    ferry_copy_fence();
+    ferry_free(converter.buffers);
+    return status;
+}
+
+static ferry_status move_piece(const ferry_flight *flight, uint64_t begin, uint64_t end,
+                               ferry_error *err)
+{
+    if (ferry_flight_converts(flight))
+        return convert_runs(flight, begin, end, err);
+    return flight->stage.writes_slot && flight->leg->src.file != NULL
+               ? read_window(flight, begin, end, err)
+               : copy_runs(flight, begin, end, err);
+}
+
 static void run_piece(ferry_task *task, size_t piece)
 {
     const ferry_flight *flight = (ferry_flight *)task;
@@ -109,10 +206,7 @@ static void run_piece(ferry_task *task, size_t piece)
     const uint64_t end = ferry_min(start + flight->piece_bytes, flight->chunk->end);
 
     ferry_error failure;
-    const ferry_status status = flight->stage.writes_slot && flight->leg->src.file != NULL
-                                    ? read_window(flight, begin, end, &failure)
-                                    : copy_runs(flight, begin, end, &failure);
-    if (status != FERRY_OK)
+    if (move_piece(flight, begin, end, &failure) != FERRY_OK)
         ferry_job_fail(flight->job, &failure);
 }
 

@@ -93,7 +93,7 @@ static ferry_status check_direction(const ferry_lane *lane, const ferry_plan *pl
     const ferry_space home = {.gpu = lane->device->info.is_gpu ? lane->device : NULL};
     for (size_t i = 0; i < plan->leg_count; i++) {
         const ferry_space *end = lane->is_upload ? &plan->legs[i].dst : &plan->legs[i].src;
-        if (ferry_space_is_same(end, &home))
+        if (ferry_space_is_same(end, &home) || plan->legs[i].is_fill)
             continue;
         const char *place = end->gpu != NULL ? end->gpu->info.name : "host memory";
         return ferry_fail(err, FERRY_E_INVALID, "the %s lane of %s cannot copy %s %s",

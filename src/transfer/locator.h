@@ -12,6 +12,7 @@ typedef struct ferry_topology {
     ferry_status (*find_region)(uint64_t address, ferry_region *region, ferry_error *err);
     ferry_device *(*gpu)(int index);
     bool (*are_peers)(ferry_device *a, ferry_device *b);
+    bool (*has_kernels)(ferry_device *gpu);
 } ferry_topology;
 
 typedef struct ferry_location {

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "tensor/form.h"
 #include "transfer/copy.h"
 #include "transfer/scheduler.h"
 
@@ -109,13 +110,17 @@ static ferry_status check_room(const ferry_minibatch *minibatch, uint64_t padded
 
 /* With `data`, the source is new host memory, and `src` only gives its form. */
 static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferry_view *src,
-                        void **data, ferry_error *err)
+                        const ferry_form *form, void **data, ferry_error *err)
 {
     if (!ferry_minibatch_is_wanted(minibatch))
         return ferry_fail(err, FERRY_E_CANCELLED, "the prefetcher was stopped");
-    uint64_t bytes = 0;
-    FERRY_TRY(ferry_view_bytes(src, &bytes, err));
-    const uint64_t padded = ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT);
+    ferry_recipe recipe;
+    FERRY_TRY(ferry_recipe_read(&recipe, src, form, err));
+    const uint64_t bytes = recipe.bytes;
+    uint64_t host_bytes = 0;
+    if (data != NULL)
+        FERRY_TRY(ferry_view_bytes(src, &host_bytes, err));
+    const uint64_t padded = ferry_align_up(ferry_max(bytes, host_bytes), FERRY_DEVICE_ALIGNMENT);
     FERRY_TRY(check_room(minibatch, padded, err));
     FERRY_TRY(FERRY_RESERVE(minibatch->members, minibatch->capacity, minibatch->count + 1, err));
 
@@ -124,17 +129,30 @@ static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferr
     FERRY_TRY(note(minibatch, name, name != NULL ? strlen(name) + 1 : 0, &kept[0], err));
     FERRY_TRY(note(minibatch, src->shape, axes_bytes, &kept[1], err));
     FERRY_TRY(note(minibatch, src->strides, axes_bytes, &kept[2], err));
+    void *recipe_memory = NULL;
+    if (ferry_recipe_size(&recipe) > 0)
+        FERRY_TRY(ferry_arena_take(&minibatch->notes, ferry_recipe_size(&recipe), sizeof(int64_t),
+                                   &recipe_memory, err));
+    ferry_recipe_keep(&recipe, recipe_memory);
+    const bool converts =
+        recipe.dtype != src->dtype || recipe.layout != NULL || recipe.scaling != NULL;
     ferry_member m = {
         .name = kept[0],
-        .src = {src->data, src->file, src->offset, kept[1], kept[2], src->rank, src->dtype},
-        .view = {.shape = kept[1], .rank = src->rank, .dtype = src->dtype},
+        .src = {src->data, src->file, src->offset, kept[1], kept[2], src->rank, src->dtype,
+                recipe.src_layout},
+        .view = {.shape = kept[1],
+                 .rank = src->rank,
+                 .dtype = recipe.dtype,
+                 .layout = recipe.layout},
+        .scaling = recipe.scaling,
         .offset = minibatch->room_needed,
         /* The CPU device's consumer gets the very memory that the producer wrote. */
-        .needs_room = bytes > 0 && (data == NULL || minibatch->device->info.is_gpu),
+        .needs_room = bytes > 0 && (data == NULL || converts || minibatch->device->info.is_gpu),
     };
     if (data != NULL && bytes > 0) {
-        FERRY_TRY(ferry_arena_take(&minibatch->host_memory, padded, FERRY_DEVICE_ALIGNMENT,
-                                   &m.src.data, err));
+        FERRY_TRY(ferry_arena_take(&minibatch->host_memory,
+                                   ferry_align_up(host_bytes, FERRY_DEVICE_ALIGNMENT),
+                                   FERRY_DEVICE_ALIGNMENT, &m.src.data, err));
         m.view.data = m.src.data;
     }
     if (data != NULL)
@@ -144,35 +162,48 @@ static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferr
     minibatch->members[minibatch->count++] = m;
     minibatch->bytes += bytes;
     minibatch->padded_bytes += padded;
-    minibatch->room_needed += m.needs_room ? padded : 0;
+    minibatch->room_needed += m.needs_room ? ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT) : 0;
     minibatch->reads_callers_memory |= data == NULL;
     return FERRY_OK;
 }
 
 static ferry_status add_by_name(ferry_minibatch *minibatch, const char *name, const ferry_view *src,
-                                void **data, ferry_error *err)
+                                const ferry_form *form, void **data, ferry_error *err)
 {
-    const ferry_status status = add(minibatch, name, src, data, err);
+    const ferry_status status = add(minibatch, name, src, form, data, err);
     if (status != FERRY_OK)
         ferry_error_blame_tensor(err, name, minibatch->count);
     return status;
 }
 
-ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name, ferry_dtype dtype,
-                                   int rank, const int64_t *shape, void **data, ferry_error *err)
+ferry_status ferry_minibatch_alloc_as(ferry_minibatch *minibatch, const char *name,
+                                      ferry_dtype dtype, int rank, const int64_t *shape,
+                                      const ferry_form *form, void **data, ferry_error *err)
 {
     FERRY_REQUIRE(minibatch, err);
     FERRY_REQUIRE(data, err);
     return add_by_name(minibatch, name, &(ferry_view){.shape = shape, .rank = rank, .dtype = dtype},
-                       data, err);
+                       form, data, err);
+}
+
+ferry_status ferry_minibatch_add_as(ferry_minibatch *minibatch, const char *name,
+                                    const ferry_view *src, const ferry_form *form, ferry_error *err)
+{
+    FERRY_REQUIRE(minibatch, err);
+    FERRY_REQUIRE(src, err);
+    return add_by_name(minibatch, name, src, form, NULL, err);
+}
+
+ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name, ferry_dtype dtype,
+                                   int rank, const int64_t *shape, void **data, ferry_error *err)
+{
+    return ferry_minibatch_alloc_as(minibatch, name, dtype, rank, shape, NULL, data, err);
 }
 
 ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,
                                  const ferry_view *src, ferry_error *err)
 {
-    FERRY_REQUIRE(minibatch, err);
-    FERRY_REQUIRE(src, err);
-    return add_by_name(minibatch, name, src, NULL, err);
+    return ferry_minibatch_add_as(minibatch, name, src, NULL, err);
 }
 
 bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch)
@@ -204,7 +235,7 @@ static ferry_status add_pairs(ferry_minibatch *minibatch, ferry_planner *planner
         ferry_member *m = &minibatch->members[i];
         if (m->needs_room)
             m->view.data = minibatch->block->data + m->offset;
-        FERRY_TRY(ferry_planner_add(planner, &m->view, &m->src, m->name, err));
+        FERRY_TRY(ferry_planner_add(planner, &m->view, &m->src, m->scaling, m->name, err));
     }
     return FERRY_OK;
 }

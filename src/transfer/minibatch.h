@@ -14,6 +14,7 @@ typedef struct ferry_member {
     const char *name;
     ferry_view src; /* retains its file */
     ferry_view view;
+    const ferry_scaling *scaling;
     uint64_t offset; /* in the block, if it needs room there */
     bool needs_room;
 } ferry_member;
@@ -26,7 +27,7 @@ struct ferry_minibatch {
     ferry_member *members;
     size_t count;
     size_t capacity;
-    ferry_arena notes;       /* names, shapes and strides */
+    ferry_arena notes;       /* names, shapes, strides and forms */
     ferry_arena host_memory; /* what ferry_minibatch_alloc() gives */
     uint64_t bytes;
     uint64_t padded_bytes;

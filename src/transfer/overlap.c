@@ -3,64 +3,87 @@
 #include "base/alloc.h"
 #include "base/sort.h"
 
-/* The runs that write to one space, by address. */
-typedef struct writes {
+/* The writes or the reads of one space, by address. An index past the runs is that of a claim. */
+typedef struct accesses {
     const ferry_plan *plan;
-    const ferry_space *space;
-    ferry_keyed *items; /* with room to sort them */
+    ferry_role role;
+    ferry_keyed *items;
     size_t count;
-} writes;
+} accesses;
 
-static void collect(writes *w)
+static const ferry_space *space_of(const ferry_plan *plan, uint16_t leg, ferry_role role)
 {
-    const ferry_plan *plan = w->plan;
-    w->count = 0;
+    return role == FERRY_DST ? &plan->legs[leg].dst : &plan->legs[leg].src;
+}
+
+static void collect(accesses *a, const ferry_space *space, ferry_keyed *spare)
+{
+    const ferry_plan *plan = a->plan;
+    a->count = 0;
     for (size_t i = 0; i < plan->run_count; i++) {
-        if (ferry_space_is_same(&plan->legs[plan->runs[i].leg].dst, w->space))
-            w->items[w->count++] = (ferry_keyed){plan->runs[i].dst, i};
+        const ferry_run *run = &plan->runs[i];
+        if (!run->is_claimed && ferry_space_is_same(space_of(plan, run->leg, a->role), space))
+            a->items[a->count++] = (ferry_keyed){a->role == FERRY_DST ? run->dst : run->src, i};
     }
-    ferry_sort(w->items, w->items + plan->run_count, w->count);
-}
-
-static const ferry_run *writer_at(const writes *w, size_t rank)
-{
-    return &w->plan->runs[w->items[rank].index];
-}
-
-static bool find_double_write(const writes *w, ferry_overlap *found)
-{
-    for (size_t i = 1; i < w->count; i++) {
-        const ferry_run *before = writer_at(w, i - 1);
-        if (before->dst + before->bytes > w->items[i].key) {
-            *found = (ferry_overlap){writer_at(w, i), before, false};
-            return true;
-        }
+    for (size_t i = 0; i < plan->claim_count; i++) {
+        const ferry_claim *claim = &plan->claims[i];
+        if (ferry_space_is_same(&claim->ends[a->role].space, space))
+            a->items[a->count++] =
+                (ferry_keyed){claim->ends[a->role].lattice.begin, plan->run_count + i};
     }
-    return false;
+    ferry_sort(a->items, spare, a->count);
 }
 
-/* The last write that starts below `end`, or NULL. */
-static const ferry_run *last_writer_below(const writes *w, uint64_t end)
+/* A shift of up to `slack` counts as that many bytes more in every unit. */
+static ferry_lattice lattice_at(const accesses *a, size_t rank, uint64_t slack)
 {
-    const size_t low = ferry_lower_bound(w->items, w->count, sizeof(*w->items), end);
-    return low > 0 ? writer_at(w, low - 1) : NULL;
+    const ferry_plan *plan = a->plan;
+    const ferry_keyed *item = &a->items[rank];
+    ferry_lattice lattice = {.begin = item->key};
+    if (item->index < plan->run_count) {
+        lattice.unit_bytes = plan->runs[item->index].bytes;
+        lattice.end = lattice.begin + lattice.unit_bytes;
+    } else {
+        const ferry_claim *claim = &plan->claims[item->index - plan->run_count];
+        lattice = claim->ends[a->role].lattice;
+        if (lattice.term_count > 0)
+            lattice.terms = (const ferry_term *)(plan->notes + claim->ends[a->role].terms_note);
+    }
+    lattice.end += slack;
+    lattice.unit_bytes += slack;
+    return lattice;
 }
 
-static bool find_written_source(const writes *w, ferry_shift most_shift, ferry_overlap *found)
+static ferry_culprit culprit_at(const accesses *a, size_t rank)
 {
-    const ferry_plan *plan = w->plan;
-    bool is_read = false;
-    for (size_t i = 0; i < plan->leg_count; i++)
-        is_read |= ferry_space_is_same(&plan->legs[i].src, w->space);
+    const ferry_plan *plan = a->plan;
+    const size_t index = a->items[rank].index;
+    if (index < plan->run_count)
+        return (ferry_culprit){plan->runs[index].name, plan->runs[index].pair};
+    const ferry_claim *claim = &plan->claims[index - plan->run_count];
+    return (ferry_culprit){claim->name, claim->pair};
+}
 
-    for (size_t i = 0; is_read && i < plan->run_count; i++) {
-        const ferry_run *reader = &plan->runs[i];
-        if (!ferry_space_is_same(&plan->legs[reader->leg].src, w->space))
-            continue;
-        const ferry_run *writer =
-            last_writer_below(w, reader->src + reader->bytes + most_shift.src);
-        if (writer != NULL && writer->dst + writer->bytes + most_shift.dst > reader->src) {
-            *found = (ferry_overlap){writer, reader, true};
+/* Tests each of `outer` against those of `inner` that begin within its bounds. */
+static bool find_meeting(const accesses *outer, const accesses *inner, ferry_shift slack,
+                         ferry_overlap *found)
+{
+    const uint64_t outer_slack = outer->role == FERRY_DST ? slack.dst : slack.src;
+    const uint64_t inner_slack = inner->role == FERRY_DST ? slack.dst : slack.src;
+    for (size_t i = 0, first = 0; i < outer->count; i++) {
+        const ferry_lattice one = lattice_at(outer, i, outer_slack);
+        while (first < inner->count &&
+               (inner == outer ? first <= i : inner->items[first].key < one.begin))
+            first++;
+        for (size_t j = first; j < inner->count && inner->items[j].key < one.end; j++) {
+            const ferry_lattice another = lattice_at(inner, j, inner_slack);
+            const ferry_verdict verdict = ferry_lattices_meet(&one, &another);
+            if (verdict == FERRY_APART)
+                continue;
+            const ferry_culprit culprits[] = {culprit_at(outer, i), culprit_at(inner, j)};
+            const bool inner_writes = inner->role == FERRY_DST;
+            *found = (ferry_overlap){verdict, culprits[inner_writes], culprits[!inner_writes],
+                                     inner != outer};
             return true;
         }
     }
@@ -76,22 +99,40 @@ static bool is_first_to_write_there(const ferry_plan *plan, size_t leg)
     return true;
 }
 
+static bool is_read(const ferry_plan *plan, const ferry_space *space)
+{
+    for (size_t i = 0; i < plan->leg_count; i++) {
+        if (ferry_space_is_same(&plan->legs[i].src, space))
+            return true;
+    }
+    return false;
+}
+
 ferry_status ferry_find_overlap(const ferry_plan *plan, ferry_shift most_shift,
                                 ferry_overlap *found, ferry_error *err)
 {
-    *found = (ferry_overlap){0};
-    writes w = {.plan = plan, .items = ferry_malloc(plan->run_count, 2 * sizeof(*w.items), err)};
-    if (w.items == NULL)
+    *found = (ferry_overlap){.verdict = FERRY_APART};
+    const size_t most = plan->run_count + plan->claim_count;
+    ferry_keyed *spare = ferry_malloc(most, 3 * sizeof(*spare), err);
+    if (spare == NULL)
         return FERRY_E_NOMEM;
+    accesses writes = {plan, FERRY_DST, spare + most, 0};
+    accesses reads = {plan, FERRY_SRC, spare + 2 * most, 0};
 
     for (size_t leg = 0; leg < plan->leg_count; leg++) {
+        const ferry_space *space = &plan->legs[leg].dst;
         if (!is_first_to_write_there(plan, leg))
             continue;
-        w.space = &plan->legs[leg].dst;
-        collect(&w);
-        if (find_double_write(&w, found) || find_written_source(&w, most_shift, found))
+        collect(&writes, space, spare);
+        if (find_meeting(&writes, &writes, (ferry_shift){0}, found))
+            break;
+        if (!is_read(plan, space))
+            continue;
+        collect(&reads, space, spare);
+        if (find_meeting(&writes, &reads, most_shift, found) ||
+            find_meeting(&reads, &writes, most_shift, found))
             break;
     }
-    ferry_free(w.items);
+    ferry_free(spare);
     return FERRY_OK;
 }

@@ -4,9 +4,15 @@
 
 #include "transfer/plan.h"
 
+typedef struct ferry_culprit {
+    const char *name;
+    uint32_t pair;
+} ferry_culprit;
+
 typedef struct ferry_overlap {
-    const ferry_run *writer; /* NULL if there is no overlap */
-    const ferry_run *other;
+    ferry_verdict verdict;
+    ferry_culprit writer;
+    ferry_culprit other;
     bool other_reads;
 } ferry_overlap;
 

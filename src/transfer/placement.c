@@ -4,6 +4,7 @@
 #include "base/numbers.h"
 #include "base/sized.h"
 #include "memory/tensor.h"
+#include "tensor/form.h"
 #include "tensor/view.h"
 #include "transfer/locator.h"
 #include "transfer/streams.h"
@@ -68,11 +69,11 @@ ferry_status ferry_ensure_on_device(ferry_device *device, const ferry_view *src,
     FERRY_REQUIRE(tensor, err);
     ferry_placement_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_placement_options, &chosen, options, err));
-    uint64_t bytes = 0;
-    FERRY_TRY(ferry_view_bytes(src, &bytes, err));
+    ferry_recipe dense;
+    FERRY_TRY(ferry_recipe_read(&dense, src, NULL, err));
     ferry_tensor *made = NULL;
     FERRY_TRY(ferry_lone_placeholder_create(device, src, &made, err));
-    const ferry_status status = fill(made, src, bytes, &chosen, err);
+    const ferry_status status = fill(made, src, dense.bytes, &chosen, err);
     if (status == FERRY_OK)
         *tensor = made;
     else
@@ -91,9 +92,10 @@ ferry_status ferry_copy_out(const ferry_view *dst, const ferry_tensor *tensor,
 {
     FERRY_REQUIRE(dst, err);
     FERRY_REQUIRE(tensor, err);
-    uint64_t bytes = 0;
+    ferry_pair_bytes bytes;
     FERRY_TRY(ferry_views_match(dst, &tensor->view, &bytes, err));
     const bool is_alias = dst->file == NULL && dst->data != NULL && ferry_view_is_dense(dst) &&
+                          dst->dtype == tensor->view.dtype && tensor->view.layout == NULL &&
                           (uintptr_t)dst->data + dst->offset == (uintptr_t)tensor->view.data;
     return is_alias ? FERRY_OK : ferry_copy(dst, &tensor->view, options, err);
 }

@@ -1,28 +1,21 @@
-/* From pairs to runs and routes. */
+/* Checking pairs, and finding where their ends are. */
 #include "transfer/plan.h"
 
 #include <stdio.h>
 #include <string.h>
 
 #include "base/alloc.h"
-#include "tensor/walk.h"
+#include "tensor/form.h"
+#include "transfer/mapped_pair.h"
 #include "transfer/overlap.h"
-
-enum {
-    /* Up to this many runs each get a DMA of their own, however small. */
-    FEW = 8,
-    /* Past that, smaller runs are packed: starting a DMA takes as long as moving 128 KiB. */
-    SMALL_BYTES = 256 << 10,
-    /* Bounds the plan's own memory. */
-    MAX_STRIDED_RUNS = 1 << 22,
-};
+#include "transfer/route.h"
 
 void ferry_planner_begin(ferry_planner *planner, size_t pair_count, const ferry_topology *topology)
 {
     memset(planner, 0, offsetof(ferry_planner, locator));
     planner->pair_count = pair_count;
     planner->writes_ascend = true;
-    planner->plan.may_straddle = pair_count > FEW; /* rough answers do not say */
+    planner->plan.may_straddle = pair_count > FERRY_FEW_RUNS; /* rough answers do not say */
     ferry_locator_init(&planner->locator, topology);
 }
 
@@ -41,10 +34,14 @@ void ferry_planner_recycle(ferry_planner *planner, ferry_plan *spent)
         .legs = spent->legs,
         .runs = spent->runs,
         .chunks = spent->chunks,
+        .claims = spent->claims,
+        .notes = spent->notes,
         .may_straddle = planner->plan.may_straddle,
         .leg_capacity = spent->leg_capacity,
         .run_capacity = spent->run_capacity,
         .chunk_capacity = spent->chunk_capacity,
+        .claim_capacity = spent->claim_capacity,
+        .note_capacity = spent->note_capacity,
         .is_recycled = true,
         .workspace = spent->workspace,
         .workspace_capacity = spent->workspace_capacity,
@@ -66,7 +63,7 @@ static ferry_status find_in_file(ferry_side *side, ferry_file *file, bool is_wri
 
 static bool is_rough(const ferry_planner *p, uint64_t bytes)
 {
-    return p->pair_count > FEW && bytes < SMALL_BYTES && !p->is_exact;
+    return p->pair_count > FERRY_FEW_RUNS && bytes < FERRY_SMALL_BYTES && !p->is_exact;
 }
 
 static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool rough, ferry_error *err)
@@ -107,121 +104,54 @@ static ferry_status find_side(ferry_planner *p, ferry_side *side, const ferry_vi
     return status;
 }
 
-static ferry_route choose_route(const ferry_planner *p, const ferry_walk *walk)
+ferry_status ferry_plan_note(ferry_plan *plan, const void *data, size_t bytes, uint32_t *note,
+                             ferry_error *err)
 {
-    const bool is_worth_a_dma =
-        walk->run_bytes >= SMALL_BYTES || (p->pair_count <= FEW && walk->run_count <= FEW);
-    ferry_device *to = p->dst.space.gpu;
-    ferry_device *from = p->src.space.gpu;
-    if (to == NULL && from == NULL)
-        return FERRY_ROUTE_HOST;
-    if (from == NULL)
-        return p->src.location.is_pinned && is_worth_a_dma ? FERRY_ROUTE_DMA : FERRY_ROUTE_UPLOAD;
-    if (to == NULL)
-        return p->dst.location.is_pinned && is_worth_a_dma ? FERRY_ROUTE_DMA : FERRY_ROUTE_DOWNLOAD;
-    if (to == from)
-        return is_worth_a_dma ? FERRY_ROUTE_DMA : FERRY_ROUTE_SHUFFLE;
-    return p->locator.topology->are_peers(to, from) ? FERRY_ROUTE_DMA : FERRY_ROUTE_RELAY;
-}
-
-static ferry_status find_leg(ferry_planner *p, ferry_route route, uint16_t *index, ferry_error *err)
-{
-    ferry_plan *plan = &p->plan;
-    for (size_t i = plan->leg_count; i-- > 0;) {
-        const ferry_leg *leg = &plan->legs[i];
-        if (leg->route == route && leg->dst.gpu == p->dst.space.gpu &&
-            leg->src.gpu == p->src.space.gpu && leg->dst.file == p->dst.space.file &&
-            leg->src.file == p->src.space.file) {
-            *index = (uint16_t)i;
-            return FERRY_OK;
-        }
-    }
-    if (plan->leg_count > UINT16_MAX)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer involves too many files");
-    FERRY_TRY(FERRY_RESERVE(plan->legs, plan->leg_capacity, plan->leg_count + 1, err));
-    ferry_file_retain(p->dst.space.file);
-    ferry_file_retain(p->src.space.file);
-    plan->legs[plan->leg_count] = (ferry_leg){p->dst.space, p->src.space, route};
-    *index = (uint16_t)plan->leg_count++;
+    const size_t words = bytes / sizeof(*plan->notes);
+    if (words > UINT32_MAX - plan->note_count)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer has too many conversions");
+    FERRY_TRY(FERRY_RESERVE(plan->notes, plan->note_capacity, plan->note_count + words, err));
+    if (data != NULL && bytes > 0)
+        memcpy(plan->notes + plan->note_count, data, bytes);
+    *note = (uint32_t)plan->note_count;
+    plan->note_count += words;
     return FERRY_OK;
 }
 
-/* Neighbouring allocations do not join: the driver refuses a copy that spans two. */
-static bool continues(const ferry_side *side, uint64_t last_end, uint64_t address)
+ferry_status ferry_planner_check_total(const ferry_planner *planner, ferry_error *err)
 {
-    return last_end == address && side->location.allocation != 0 &&
-           side->location.allocation == side->last_run_allocation;
-}
-
-/* There must be room for it. */
-static inline void add_run(ferry_planner *p, uint64_t dst, uint64_t src, uint64_t bytes,
-                           uint16_t leg, const char *name)
-{
-    ferry_plan *plan = &p->plan;
-    bool joins = false;
-    if (plan->run_count > 0) {
-        const ferry_run *last = &plan->runs[plan->run_count - 1];
-        const ferry_route route = plan->legs[leg].route;
-        p->writes_ascend &= last->dst + last->bytes <= dst;
-        joins =
-            last->leg == leg &&
-            (route == FERRY_ROUTE_DOWNLOAD || continues(&p->dst, last->dst + last->bytes, dst)) &&
-            (route == FERRY_ROUTE_UPLOAD || continues(&p->src, last->src + last->bytes, src));
-    }
-    p->dst.last_run_allocation = p->dst.location.allocation;
-    p->src.last_run_allocation = p->src.location.allocation;
-    plan->bytes += bytes;
-    ferry_run *run = &plan->runs[plan->run_count++];
-    ferry_prefetch_ahead(run);
-    *run = (ferry_run){dst, src, bytes, {name}, (uint32_t)p->pairs_added, leg, joins};
-}
-
-static ferry_status add_runs(ferry_planner *p, ferry_walk *walk, const char *name, ferry_error *err)
-{
-    ferry_plan *plan = &p->plan;
-    p->strided_runs += walk->run_count - 1;
-    if (p->strided_runs > MAX_STRIDED_RUNS)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                          "its strides cut it into %" PRIu64 " runs of %" PRIu64
-                          " bytes, and a transfer may have %d such runs",
-                          walk->run_count, walk->run_bytes, MAX_STRIDED_RUNS);
-    FERRY_TRY(FERRY_RESERVE(plan->runs, plan->run_capacity, p->pair_count + p->strided_runs, err));
-
-    uint16_t leg = 0;
-    FERRY_TRY(find_leg(p, choose_route(p, walk), &leg, err));
-    for (uint64_t i = 0; i < walk->run_count; i++, ferry_walk_next(walk)) {
-        const uint64_t dst = p->dst.extent.first + (uint64_t)walk->dst_offset;
-        const uint64_t src = p->src.extent.first + (uint64_t)walk->src_offset;
-        if (dst != src || !ferry_space_is_same(&p->dst.space, &p->src.space) ||
-            (p->most_shift.dst | p->most_shift.src) != 0)
-            add_run(p, dst, src, walk->run_bytes, leg, name);
-    }
-    /* A pair has at most 2^60 bytes, so the sum cannot wrap before this sees it. */
-    if (plan->bytes > INT64_MAX)
+    if (planner->plan.bytes > INT64_MAX)
         return ferry_fail(err, FERRY_E_INVALID, "the transfer's total size overflows");
     return FERRY_OK;
 }
 
 __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, const ferry_view *dst,
-                                                           const ferry_view *src, uint64_t bytes,
-                                                           const char *name, ferry_error *err)
+                                                           const ferry_view *src,
+                                                           const ferry_scaling *given,
+                                                           ferry_pair_bytes bytes, ferry_error *err)
 {
-    FERRY_TRY(find_side(p, &p->src, src, bytes, err));
-    FERRY_TRY(find_side(p, &p->dst, dst, bytes, err));
+    ferry_scaling scaling = {0};
+    if (given != NULL)
+        FERRY_TRY(ferry_scaling_read(&scaling, given, dst, src, err));
+    if (bytes.src == 0)
+        return FERRY_OK;
+    FERRY_TRY(find_side(p, &p->src, src, bytes.src, err));
+    FERRY_TRY(find_side(p, &p->dst, dst, bytes.dst, err));
+    p->last_was_rough = false;
+    if (given != NULL || !ferry_views_are_alike(dst, src))
+        return ferry_plan_mapped_pair(p, dst, src, &scaling, err);
+
     const size_t runs_before = p->plan.run_count;
-    ferry_walk walk;
-    ferry_walk_begin(&walk, dst, src, bytes);
-    FERRY_TRY(add_runs(p, &walk, name, err));
-    p->last_was_rough = is_rough(p, bytes) && p->plan.run_count > runs_before;
-    return FERRY_OK;
+    FERRY_TRY(ferry_route_bytes(p, bytes.src, err));
+    p->last_was_rough = is_rough(p, bytes.src) && p->plan.run_count > runs_before;
+    return ferry_planner_check_total(p, err);
 }
 
 /* The address of a dense view that lies where the side's last one did, or else 0. */
 static uint64_t address_beside(const ferry_side *side, const ferry_view *view, uint64_t bytes)
 {
     const uint64_t address = (uintptr_t)view->data + view->offset;
-    const bool is_plain = view->strides == NULL && view->file == NULL && view->data != NULL &&
-                          address >= view->offset;
+    const bool is_plain = view->file == NULL && view->data != NULL && address >= view->offset;
     return is_plain && address >= side->location.begin && address < side->location.end &&
                    bytes <= side->location.end - address
                ? address
@@ -229,19 +159,18 @@ static uint64_t address_beside(const ferry_side *side, const ferry_view *view, u
 }
 
 static ferry_status add_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
-                             const char *name, ferry_error *err)
+                             const ferry_scaling *scaling, ferry_error *err)
 {
-    uint64_t bytes = 0;
+    ferry_pair_bytes bytes;
     FERRY_TRY(ferry_views_match(dst, src, &bytes, err));
-    if (bytes == 0)
-        return FERRY_OK;
 
     /* Most of a long list is small dense tensors next to each other, which all take one leg. */
-    const uint64_t to = address_beside(&p->dst, dst, bytes);
-    const uint64_t from = address_beside(&p->src, src, bytes);
-    if (!p->last_was_rough || bytes >= SMALL_BYTES || to == 0 || from == 0 || to == from)
-        return add_anywhere(p, dst, src, bytes, name, err);
-    add_run(p, to, from, bytes, p->plan.runs[p->plan.run_count - 1].leg, name);
+    const uint64_t to = address_beside(&p->dst, dst, bytes.dst);
+    const uint64_t from = address_beside(&p->src, src, bytes.src);
+    if (!p->last_was_rough || scaling != NULL || !ferry_views_are_alike(dst, src) ||
+        bytes.src == 0 || bytes.src >= FERRY_SMALL_BYTES || to == 0 || from == 0 || to == from)
+        return add_anywhere(p, dst, src, scaling, bytes, err);
+    ferry_add_run(p, to, from, bytes.src, p->plan.runs[p->plan.run_count - 1].leg);
     return FERRY_OK;
 }
 
@@ -259,12 +188,12 @@ __attribute__((cold)) static label label_of(const char *name, size_t index)
     return made;
 }
 
-__attribute__((flatten)) ferry_status ferry_planner_add(ferry_planner *planner,
-                                                        const ferry_view *dst,
-                                                        const ferry_view *src, const char *name,
-                                                        ferry_error *err)
+__attribute__((flatten)) ferry_status
+ferry_planner_add(ferry_planner *planner, const ferry_view *dst, const ferry_view *src,
+                  const ferry_scaling *scaling, const char *name, ferry_error *err)
 {
-    const ferry_status status = add_pair(planner, dst, src, name, err);
+    planner->name = name;
+    const ferry_status status = add_pair(planner, dst, src, scaling, err);
     if (status != FERRY_OK && (planner->pair_count > 1 || name != NULL))
         ferry_error_prefix(err, "%s", label_of(name, planner->pairs_added).text);
     planner->pairs_added++;
@@ -280,15 +209,18 @@ ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err)
 
     ferry_overlap found;
     FERRY_TRY(ferry_find_overlap(plan, planner->most_shift, &found, err));
-    if (found.writer == NULL)
+    if (found.verdict == FERRY_APART)
         return FERRY_OK;
-    const label writer = label_of(found.writer->name, found.writer->pair);
-    if (found.writer->pair == found.other->pair)
-        return ferry_fail(err, FERRY_E_INVALID, "%s: the destination overlaps %s", writer.text,
+    const bool is_sure = found.verdict == FERRY_MEETING;
+    const ferry_status status = is_sure ? FERRY_E_INVALID : FERRY_E_UNSUPPORTED;
+    const char *verb = is_sure ? "overlaps" : "has strides too intricate to tell it apart from";
+    const label writer = label_of(found.writer.name, found.writer.pair);
+    if (found.writer.pair == found.other.pair)
+        return ferry_fail(err, status, "%s: the destination %s %s", writer.text, verb,
                           found.other_reads ? "the source" : "itself");
-    return ferry_fail(err, FERRY_E_INVALID, "%s: the destination overlaps the %s of %s",
-                      writer.text, found.other_reads ? "source" : "destination",
-                      label_of(found.other->name, found.other->pair).text);
+    return ferry_fail(err, status, "%s: the destination %s the %s of %s", writer.text, verb,
+                      found.other_reads ? "source" : "destination",
+                      label_of(found.other.name, found.other.pair).text);
 }
 
 void ferry_plan_free(ferry_plan *plan)
@@ -297,6 +229,8 @@ void ferry_plan_free(ferry_plan *plan)
     ferry_free(plan->legs);
     ferry_free(plan->runs);
     ferry_free(plan->chunks);
+    ferry_free(plan->claims);
+    ferry_free(plan->notes);
     ferry_free(plan->workspace);
     *plan = (ferry_plan){0};
 }

@@ -10,7 +10,8 @@ enum {
     ACROSS = 6,
     /* Kernels may wait for busy multiprocessors, so they keep out of the DMAs' way. */
     KERNEL = 7,
-    RAIL_COUNT = 9,
+    DOCKS = 9, /* two for each direction */
+    RAIL_COUNT = 13,
 };
 
 /*
@@ -29,6 +30,11 @@ static struct rails {
     ferry_stream streams[RAIL_COUNT]; /* created in order, so the last says whether all are there */
     pace up;
     pace down;
+    struct {
+        char *memory; /* for both; NULL until a conversion needs it */
+        size_t bytes; /* of each */
+        size_t turn;
+    } docks[2]; /* by whether they are for data from the GPU */
 } rails[FERRY_MAX_GPUS];
 
 bool ferry_rails_are_open(const ferry_device *gpu)
@@ -46,6 +52,17 @@ ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err)
     return FERRY_OK;
 }
 
+ferry_status ferry_docks_open(ferry_device *gpu, bool from_gpu, size_t bytes, ferry_error *err)
+{
+    if (rails[gpu->index].docks[from_gpu].memory != NULL)
+        return FERRY_OK;
+    void *memory = NULL;
+    FERRY_TRY(gpu->backend->alloc(gpu, 2 * bytes, &memory, err));
+    rails[gpu->index].docks[from_gpu].memory = memory;
+    rails[gpu->index].docks[from_gpu].bytes = bytes;
+    return FERRY_OK;
+}
+
 void ferry_rails_close_all(void)
 {
     for (int index = 0; index < FERRY_MAX_GPUS; index++) {
@@ -53,6 +70,11 @@ void ferry_rails_close_all(void)
         for (int rail = 0; rail < RAIL_COUNT; rail++) {
             if (rails[index].streams[rail] != NULL && !ferry_device_is_lost(gpu))
                 gpu->backend->stream_destroy(gpu, rails[index].streams[rail]);
+        }
+        for (int from_gpu = 0; from_gpu < 2; from_gpu++) {
+            if (rails[index].docks[from_gpu].memory != NULL && !ferry_device_is_lost(gpu))
+                gpu->backend->free(gpu, rails[index].docks[from_gpu].memory,
+                                   2 * rails[index].docks[from_gpu].bytes);
         }
         rails[index] = (struct rails){0};
     }
@@ -95,4 +117,12 @@ ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uin
 ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn)
 {
     return rails[gpu->index].streams[KERNEL + turn % 2];
+}
+
+ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu)
+{
+    struct rails *r = &rails[gpu->index];
+    const size_t turn = r->docks[from_gpu].turn++ % 2;
+    return (ferry_dock){r->streams[DOCKS + 2 * (size_t)from_gpu + turn],
+                        r->docks[from_gpu].memory + turn * r->docks[from_gpu].bytes};
 }

@@ -7,9 +7,16 @@
 
 #include "backend/device.h"
 
-/* The engine serialises these three. */
+/* GPU memory that a chunk passes through to be converted. Its own stream keeps its uses apart. */
+typedef struct ferry_dock {
+    ferry_stream stream;
+    void *memory;
+} ferry_dock;
+
+/* The engine serialises these four. */
 bool ferry_rails_are_open(const ferry_device *gpu);
 ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err);
+ferry_status ferry_docks_open(ferry_device *gpu, bool from_gpu, size_t bytes, ferry_error *err);
 void ferry_rails_close_all(void);
 
 /* For DMAs that should not queue behind those of large transfers, given which ends are on a GPU. */
@@ -24,5 +31,8 @@ ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uin
 
 /* Two are used in turn, so that one kernel starts while the last one ends. */
 ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn);
+
+/* Two are used in turn, so that a DMA runs beside the last one's kernel. Needs the same lock. */
+ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu);
 
 #endif

@@ -76,8 +76,8 @@ static void close_accounts(ferry_job *job)
     if (took_shortcut(job) && !job->has_failed) {
         job->bytes_done = job->plan->bytes;
         job->on_gpu.total_ns = job->done_ns - job->started_ns;
-        ferry_count_bytes(FERRY_ROUTE_DMA, false, job->plan->bytes);
-        ferry_count_time(FERRY_ROUTE_DMA, true, job->on_gpu.total_ns);
+        ferry_count_bytes(job->plan->legs->route, false, job->plan->bytes);
+        ferry_count_time(job->plan->legs->route, true, job->on_gpu.total_ns);
     }
 }
 

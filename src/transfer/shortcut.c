@@ -3,6 +3,8 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "kernels/convert.h"
+#include "transfer/conversion.h"
 #include "transfer/counters.h"
 #include "transfer/engine.h"
 #include "transfer/rails.h"
@@ -48,6 +50,16 @@ static bool all_legs_take(const ferry_plan *plan, ferry_route route)
     return true;
 }
 
+/* Whether each run is one DMA, or one conversion within the GPU. */
+static bool needs_no_slots(const ferry_plan *plan)
+{
+    for (const ferry_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++) {
+        if (leg->route != (ferry_leg_converts(leg) ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_DMA))
+            return false;
+    }
+    return true;
+}
+
 bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams, bool may_block)
 {
     if (plan->gpus == 0)
@@ -55,12 +67,11 @@ bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams
                all_legs_take(plan, FERRY_ROUTE_HOST) && are_idle(streams);
     if ((plan->gpus & (plan->gpus - 1)) != 0 || streams->count > 1)
         return false;
-    if (all_legs_take(plan, FERRY_ROUTE_DMA))
+    if (needs_no_slots(plan))
         return may_block || plan->run_count <= MOST_QUEUED_RUNS;
-    /*
-     * On a busy stream the driver may read a pageable source too early, or hold up other threads.
-     */
+    /* On a busy stream the driver may read a pageable source too early, or hold up others. */
     return may_block && plan->run_count == 1 && !plan->may_straddle &&
+           !ferry_leg_converts(&plan->legs[plan->runs->leg]) &&
            (all_legs_take(plan, FERRY_ROUTE_UPLOAD) || all_legs_take(plan, FERRY_ROUTE_DOWNLOAD)) &&
            suits_driver(plan->bytes) && are_idle(streams);
 }
@@ -77,6 +88,8 @@ static ferry_stream stream_for(const ferry_plan *plan, const ferry_streams *stre
         return streams->items[0].stream;
     ferry_device *gpu = gpu_of(plan);
     const ferry_leg *leg = plan->legs;
+    if (ferry_leg_converts(leg))
+        return ferry_rail_for_kernel(gpu, 0);
     return ferry_plan_is_small(plan) ? ferry_rail_express(gpu, leg->dst.gpu, leg->src.gpu)
                                      : ferry_rail_bulk(gpu, leg->dst.gpu, leg->src.gpu);
 }
@@ -87,6 +100,12 @@ static ferry_status queue_runs(const ferry_plan *plan, ferry_shift shift, ferry_
     ferry_device *gpu = gpu_of(plan);
     for (size_t next = 0; next < plan->run_count;) {
         const ferry_run *first = &plan->runs[next];
+        if (ferry_leg_converts(&plan->legs[first->leg])) {
+            ferry_conversion conversion;
+            ferry_conversion_load(&conversion, plan, &plan->runs[next++], shift);
+            FERRY_TRY(gpu->backend->convert(gpu, stream, &conversion.box, err));
+            continue;
+        }
         uint64_t bytes = first->bytes;
         while (++next < plan->run_count && plan->runs[next].joins)
             bytes += plan->runs[next].bytes;
@@ -104,13 +123,24 @@ static ferry_status run_on_gpu(const ferry_work *work, ferry_stream stream, ferr
     return queued != FERRY_OK ? queued : synced;
 }
 
+static void run_on_host(const ferry_work *work, const ferry_run *run)
+{
+    if (!ferry_leg_converts(&work->plan->legs[run->leg])) {
+        memcpy(ferry_pointer(run->dst + work->shift.dst), ferry_pointer(run->src + work->shift.src),
+               run->bytes);
+        return;
+    }
+    ferry_conversion conversion;
+    ferry_conversion_load(&conversion, work->plan, run, work->shift);
+    ferry_host_convert(ferry_isa_best(), FERRY_STORE_CACHED, &conversion.box);
+}
+
 static ferry_status run(const ferry_work *work, const ferry_streams *streams, ferry_error *err)
 {
     const ferry_plan *plan = work->plan;
     if (plan->gpus == 0) {
         for (size_t i = 0; i < plan->run_count; i++)
-            memcpy(ferry_pointer(plan->runs[i].dst + work->shift.dst),
-                   ferry_pointer(plan->runs[i].src + work->shift.src), plan->runs[i].bytes);
+            run_on_host(work, &plan->runs[i]);
         return FERRY_OK;
     }
     if (streams->count > 0)

@@ -47,8 +47,9 @@ TEST(placeholders_have_a_form_but_no_memory_until_the_apply)
     char name[] = "transposed";
     ferry_batch *batch = create((ferry_batch_options){0});
     ferry_tensor *tensor = NULL;
-    OK(ferry_batch_add(batch, device, &(ferry_view){values, NULL, 0, shape, strides, 2, FERRY_F32},
-                       name, &tensor, &error));
+    OK(ferry_batch_add(batch, device,
+                       &(ferry_view){values, NULL, 0, shape, strides, 2, FERRY_F32, NULL}, name,
+                       &tensor, &error));
     shape[0] = strides[0] = 0;
     name[0] = '\0';
 

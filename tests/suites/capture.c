@@ -11,7 +11,8 @@ TEST(every_call_refuses_a_capturing_stream_and_leaves_its_capture_whole)
     skip_unless(rig->is_gpu);
     buffer here = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
     buffer there = buffer_create(FERRY_PLACE_DEVICE, (size_t)bytes);
-    const ferry_pair pair = {buffer_view(&there, 0, &bytes), buffer_view(&here, 0, &bytes), NULL};
+    const ferry_pair pair = {buffer_view(&there, 0, &bytes), buffer_view(&here, 0, &bytes), NULL,
+                             NULL};
     const lanes l = lanes_create(device);
     ferry_stream stream = lane_stream(l.up);
     const ferry_copy_options options = on_stream(stream);

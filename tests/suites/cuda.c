@@ -34,7 +34,7 @@ TEST(the_kernel_loads)
 {
     skip_unless(rig == &cuda_rig);
     OK(ferry_warm_up(device, &error));
-    assert_true(device->can_move);
+    assert_true(device->has_kernels);
 }
 
 TEST(pool_and_managed_memory_on_each_kind_of_stream)

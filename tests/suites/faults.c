@@ -4,6 +4,7 @@
 #include "base/alloc.h"
 #include "support/feed.h"
 #include "support/files.h"
+#include "support/sample.h"
 #include "support/strict.h"
 
 static atomic_long calls_left;
@@ -95,6 +96,41 @@ TEST(copies)
         fail_each_call(copy_parts);
         buffer_destroy(&target);
         buffer_destroy(&source);
+    }
+}
+
+static sample *unconverted;
+
+static ferry_status convert_in_a_batch(void)
+{
+    static const double scale = 0.5;
+    static const ferry_scaling halve = {sizeof(halve), &scale, 1, NULL, 0, 0};
+    const ferry_layout layout = named_layout("FRACTAL_NZ", FERRY_F16, &unconverted->shape, NULL);
+    const ferry_form form = {sizeof(form), FERRY_F16, &layout, &halve};
+    ferry_batch *batch = NULL;
+    ferry_tensor *tensor = NULL;
+    ferry_status status = ferry_batch_create(NULL, &batch, &error);
+    if (status == FERRY_OK)
+        status = ferry_batch_add(batch, unconverted->b.place == FERRY_PLACE_DEVICE ? cpu : device,
+                                 &unconverted->view, "x", &tensor, &error);
+    if (status == FERRY_OK)
+        status = ferry_batch_set_form(batch, tensor, &form, &error);
+    if (status == FERRY_OK)
+        status = ferry_batch_apply(batch, NULL, &error);
+    if (status == FERRY_OK)
+        expect_converted(ferry_tensor_view(tensor), unconverted, &halve);
+    ferry_tensor_release(tensor);
+    ferry_batch_destroy(batch);
+    return status;
+}
+
+TEST(converting)
+{
+    for (int place = FERRY_PLACE_DEVICE; place <= FERRY_PLACE_FILE; place++) {
+        unconverted = sample_create((ferry_place)place, FERRY_U8, &(dimensions){2, {30, 40}},
+                                    (int64_t[]){50, 1});
+        fail_each_call(convert_in_a_batch);
+        sample_destroy(unconverted);
     }
 }
 
@@ -280,5 +316,6 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(opening_and_loading), CASE(allocating), CASE(lanes_and_plans),
-      CASE(prefetching), CASE(placing_and_scratch), CASE(a_file_that_cannot_grow))
+SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading), CASE(allocating),
+      CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
+      CASE(a_file_that_cannot_grow))

@@ -355,7 +355,8 @@ static void cross_to(int index, const int64_t *bytes)
 
     stall_then_fill(s.compute, &s.there);
     lane_follow(far_lanes.up, stream_mark(s.compute));
-    const ferry_pair pair = {*ferry_tensor_view(landed), buffer_view(&s.there, 0, bytes), NULL};
+    const ferry_pair pair = {*ferry_tensor_view(landed), buffer_view(&s.there, 0, bytes), NULL,
+                             NULL};
     OK(ferry_lane_copy(far_lanes.up, &pair, 1, &mark, &error));
     expect_pending(mark);
     rig->resume();

@@ -51,7 +51,8 @@ TEST(a_refused_copy_leaves_the_lane_going)
     buffer here = buffer_create(FERRY_PLACE_PAGEABLE, 1000);
     buffer file = buffer_create(FERRY_PLACE_FILE, 1000);
     const int64_t bytes = 1000;
-    const ferry_pair to_file = {buffer_view(&file, 0, &bytes), buffer_view(&there, 0, &bytes), "w"};
+    const ferry_pair to_file = {buffer_view(&file, 0, &bytes), buffer_view(&there, 0, &bytes), "w",
+                                NULL};
     FAILS(ferry_lane_copy(l.up, &to_file, 1, NULL, &error), FERRY_E_INVALID, "copy to buffer-");
     FAILS(ferry_lane_copy_bytes(l.up, there.memory + 1, there.memory, 9, &error), FERRY_E_INVALID,
           "overlaps");
@@ -78,7 +79,8 @@ TEST(a_failure_stops_the_lane_and_its_followers_until_it_is_reset)
     buffer there = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
     buffer here = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large);
     buffer file = buffer_create(FERRY_PLACE_FILE, (size_t)large);
-    const ferry_pair pair = {buffer_view(&there, 0, &large), buffer_view(&file, 0, &large), NULL};
+    const ferry_pair pair = {buffer_view(&there, 0, &large), buffer_view(&file, 0, &large), NULL,
+                             NULL};
     ferry_copy_plan *plan = NULL;
     OK(ferry_copy_plan_create(&pair, 1, NULL, &plan, &error));
     assert_int_equal(truncate(ferry_file_path(file.file), 0), 0);
@@ -118,7 +120,8 @@ static void cancel_behind_a_stall(ferry_place place, const int64_t *bytes)
     ferry_stream compute = rig->stream_create();
     buffer there = buffer_create(FERRY_PLACE_DEVICE, (size_t)*bytes);
     buffer src = buffer_create(place, (size_t)*bytes);
-    const ferry_pair pair = {buffer_view(&there, 0, bytes), buffer_view(&src, 0, bytes), NULL};
+    const ferry_pair pair = {buffer_view(&there, 0, bytes), buffer_view(&src, 0, bytes), NULL,
+                             NULL};
     rig->stall(compute);
     lane_follow(l.up, stream_mark(compute));
     for (int i = 0; i < 3; i++)

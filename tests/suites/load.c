@@ -142,8 +142,8 @@ TEST(into_the_callers_memory)
     ferry_checkpoint *checkpoint = open_path(PATH, FERRY_READ_AUTO);
     for (int place = 0; place < PLACES; place++) {
         buffer b = buffer_create((ferry_place)place, 2000000);
-        ferry_target targets[] = {{"t0", buffer_view(&b, 1600001, &shapes[0])},
-                                  {"t1", buffer_view(&b, 3, &shapes[2])}};
+        ferry_target targets[] = {{"t0", buffer_view(&b, 1600001, &shapes[0]), NULL},
+                                  {"t1", buffer_view(&b, 3, &shapes[2]), NULL}};
         FAILS(ferry_checkpoint_load_into(checkpoint, targets, 2, NULL, &error), FERRY_E_INVALID,
               "tensor \"t1\": the destination is uint8 [1500001]");
         buffer_check(&b);

@@ -40,7 +40,12 @@ static bool are_peers(ferry_device *a, ferry_device *b)
     return a->index < 2 && b->index < 2;
 }
 
-static const ferry_topology topology = {find_region, find_gpu, are_peers};
+static bool has_kernels(ferry_device *gpu)
+{
+    return gpu->index < 2;
+}
+
+static const ferry_topology topology = {find_region, find_gpu, are_peers, has_kernels};
 
 /* `count` copies of `bytes`, each `step` further on than the last. */
 static ferry_plan make_plan(uint64_t dst, uint64_t src, int64_t bytes, size_t count, uint64_t step)
@@ -50,7 +55,7 @@ static ferry_plan make_plan(uint64_t dst, uint64_t src, int64_t bytes, size_t co
     for (size_t i = 0; i < count; i++) {
         const ferry_view to = {.data = ferry_pointer(dst + i * step), .shape = &bytes, .rank = 1};
         const ferry_view from = {.data = ferry_pointer(src + i * step), .shape = &bytes, .rank = 1};
-        OK(ferry_planner_add(&planner, &to, &from, NULL, &error));
+        OK(ferry_planner_add(&planner, &to, &from, NULL, NULL, &error));
     }
     OK(ferry_planner_end(&planner, &error));
     return planner.plan;
@@ -115,13 +120,13 @@ TEST(axes_merge_whenever_both_sides_agree)
                  {padded, NULL, 2},
                  {NULL, channels_last, 30}};
     for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
-        const ferry_view dst = {ferry_pointer(GPU(0)), NULL, 512,      shape,
-                                cases[i].dst,          4,    FERRY_F32};
+        const ferry_view dst = {ferry_pointer(GPU(0)), NULL, 512,       shape,
+                                cases[i].dst,          4,    FERRY_F32, NULL};
         const ferry_view src = {
-            ferry_pointer(PAGEABLE), NULL, 512, shape, cases[i].src, 4, FERRY_F32};
+            ferry_pointer(PAGEABLE), NULL, 512, shape, cases[i].src, 4, FERRY_F32, NULL};
         ferry_planner planner;
         ferry_planner_begin(&planner, 1, &topology);
-        OK(ferry_planner_add(&planner, &dst, &src, NULL, &error));
+        OK(ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error));
         assert_int_equal(planner.plan.run_count, cases[i].runs);
         assert_int_equal(planner.plan.bytes, 120);
         ferry_plan_free(&planner.plan);
@@ -179,7 +184,7 @@ TEST(overlaps_are_found_exactly)
             const ferry_view dst = {.data = ferry_pointer(GPU(0) + to), .shape = &bytes, .rank = 1};
             const ferry_view src = {
                 .data = ferry_pointer(GPU(0) + from), .shape = &bytes, .rank = 1};
-            OK(ferry_planner_add(&planner, &dst, &src, NULL, &error));
+            OK(ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error));
         }
         bool overlaps = false;
         for (size_t k = 0; k < sizeof(writes); k++)
@@ -190,6 +195,73 @@ TEST(overlaps_are_found_exactly)
         ferry_plan_free(&planner.plan);
     }
     assert_in_range(refused, 200, 1800);
+}
+
+enum {
+    MARKED_BYTES = 1500
+};
+
+/* Adds each of a random view's bytes to `marks`. */
+static ferry_view mark_random_view(const int64_t *shape, int64_t *strides, ferry_dtype dtype,
+                                   unsigned char *marks)
+{
+    const uint64_t first = MARKED_BYTES / 2 - 30 + random_below(60);
+    for (int axis = 0; axis < 3; axis++)
+        strides[axis] = (int64_t)random_below(120) - 60;
+    for (int64_t i = 0; i < shape[0] * shape[1] * shape[2]; i++) {
+        const int64_t at = (int64_t)first + i % shape[0] * strides[0] +
+                           i / shape[0] % shape[1] * strides[1] +
+                           i / shape[0] / shape[1] * strides[2];
+        for (int byte = 0; byte < ferry_dtype_bits(dtype) / 8; byte++)
+            marks[at + byte]++;
+    }
+    return (ferry_view){ferry_pointer(GPU(0)), NULL, first, shape, strides, 3, dtype, NULL};
+}
+
+TEST(overlaps_of_conversions_are_found_exactly)
+{
+    int refused = 0;
+    for (int trial = 0; trial < 5000; trial++) {
+        unsigned char writes[MARKED_BYTES] = {0};
+        unsigned char reads[MARKED_BYTES] = {0};
+        const size_t count = 1 + random_below(2);
+        ferry_planner planner;
+        ferry_planner_begin(&planner, count, &topology);
+        ferry_status status = FERRY_OK;
+        for (size_t i = 0; i < count; i++) {
+            int64_t strides[2][3];
+            const int64_t shape[] = {1 + (int64_t)random_below(4), 1 + (int64_t)random_below(3),
+                                     1 + (int64_t)random_below(2)};
+            const ferry_view dst =
+                mark_random_view(shape, strides[0], random_below(2) ? FERRY_I16 : FERRY_U8, writes);
+            const ferry_view src = mark_random_view(shape, strides[1], FERRY_I8, reads);
+            if (status == FERRY_OK)
+                status = ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error);
+        }
+        bool overlaps = false;
+        for (size_t k = 0; k < MARKED_BYTES; k++)
+            overlaps |= writes[k] + (reads[k] > 0) > 1;
+        FAILS(status != FERRY_OK ? status : ferry_planner_end(&planner, &error),
+              overlaps ? FERRY_E_INVALID : FERRY_OK, "overlaps");
+        refused += overlaps;
+        ferry_plan_free(&planner.plan);
+    }
+    assert_in_range(refused, 1000, 4000);
+}
+
+TEST(a_conversion_is_one_run_whatever_its_size)
+{
+    const int64_t shape[] = {8192, 16384};
+    const ferry_view dst = {ferry_pointer(GPU(0)), .shape = shape, .rank = 2, .dtype = FERRY_BF16};
+    const ferry_view src = {ferry_pointer(PAGEABLE), NULL, 0,         shape,
+                            (int64_t[]){4, 32768},   2,    FERRY_F32, NULL};
+    ferry_planner planner;
+    ferry_planner_begin(&planner, 1, &topology);
+    OK(ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error));
+    OK(ferry_plan_cut(&planner.plan, 8 * MIB, &error));
+    assert_true(planner.plan.run_count == 1 && planner.plan.chunk_count == 32);
+    assert_true(planner.plan.legs->converts_src && planner.plan.legs->converts_dst);
+    ferry_plan_free(&planner.plan);
 }
 
 /* Runs 100 uploads on a machine where only `fast` is fast, and counts how often it is chosen. */
@@ -230,4 +302,6 @@ SUITE(plan, CASE(an_upload_that_will_not_be_timed_is_never_a_trial),
       CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
       CASE(runs_join_within_an_allocation_but_not_across_two),
       CASE(axes_merge_whenever_both_sides_agree),
-      CASE(chunks_fit_their_slots_and_cover_every_byte_in_order), CASE(overlaps_are_found_exactly))
+      CASE(chunks_fit_their_slots_and_cover_every_byte_in_order), CASE(overlaps_are_found_exactly),
+      CASE(overlaps_of_conversions_are_found_exactly),
+      CASE(a_conversion_is_one_run_whatever_its_size))

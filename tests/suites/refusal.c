@@ -1,7 +1,7 @@
 /* Bad copies are refused before anything is written. */
 #include <sys/stat.h>
 
-#include "support/buffer.h"
+#include "support/sample.h"
 
 static const int64_t hundred = 100;
 
@@ -11,8 +11,8 @@ static ferry_status try_behind_a_good_pair(ferry_view dst, ferry_view src)
     buffer to = buffer_create(FERRY_PLACE_DEVICE, 100);
     buffer from = buffer_create(FERRY_PLACE_PAGEABLE, 100);
     const ferry_pair pairs[] = {
-        {buffer_view(&to, 0, &hundred), buffer_view(&from, 0, &hundred), "good"},
-        {dst, src, "bad"},
+        {buffer_view(&to, 0, &hundred), buffer_view(&from, 0, &hundred), "good", NULL},
+        {dst, src, "bad", NULL},
     };
     ferry_ticket *ticket = NULL;
     const ferry_status status = ferry_copy_async(pairs, 2, NULL, &ticket, NULL);
@@ -34,8 +34,9 @@ TEST(views_that_do_not_match_or_make_sense)
     ferry_view bad = buffer_view(&b, 0, (int64_t[]){99});
     INVALID(bad, good, "the destination is uint8 [99] but the source is uint8 [100]");
     bad = buffer_view(&b, 0, &hundred);
-    bad.dtype = FERRY_I8;
-    INVALID(bad, good, "the destination is int8 [100]");
+    bad.dtype = FERRY_F8_E8M0;
+    FAILS(try_behind_a_good_pair(bad, good), FERRY_E_UNSUPPORTED,
+          "cannot cast uint8 to float8_e8m0fnu: float8_e8m0fnu only moves unchanged");
     bad = (ferry_view){.data = b.memory, .shape = (int64_t[]){1L << 40, 1L << 40}, .rank = 2};
     INVALID(good, bad, "source: uint8 [1099511627776, 1099511627776] is too large");
     INVALID(((ferry_view){.shape = &hundred, .rank = 1}), good, "destination: its data is NULL");
@@ -51,7 +52,7 @@ TEST(views_that_do_not_match_or_make_sense)
     }
     ferry_view packed = good;
     bad.dtype = packed.dtype = FERRY_F4_E2M1;
-    INVALID(bad, packed, "is packed, and cannot have strides");
+    INVALID(bad, packed, "is packed: with strides");
     buffer_destroy(&b);
 }
 
@@ -66,8 +67,8 @@ TEST(overlaps_in_every_place)
         INVALID(broadcast, buffer_view(&b, 0, &hundred), "the destination overlaps itself");
 
         ferry_pair pairs[] = {
-            {buffer_view(&b, 0, &hundred), buffer_view(&b, 500, &hundred), "a"},
-            {buffer_view(&b, 99, &hundred), buffer_view(&b, 700, &hundred), NULL},
+            {buffer_view(&b, 0, &hundred), buffer_view(&b, 500, &hundred), "a", NULL},
+            {buffer_view(&b, 99, &hundred), buffer_view(&b, 700, &hundred), NULL, NULL},
         };
         FAILS(ferry_copy_many(pairs, 2, NULL, &error), FERRY_E_INVALID,
               "tensor 1: the destination overlaps the destination of tensor \"a\"");
@@ -112,14 +113,80 @@ TEST(a_view_past_its_gpu_allocation)
     buffer_destroy(&b);
 }
 
-TEST(strides_that_make_too_many_runs)
+TEST(layouts_that_make_no_sense)
 {
-    const int64_t count = 5 << 20;
-    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)count);
-    const ferry_view src = {.data = &dst, .shape = &count, .strides = (int64_t[]){0}, .rank = 1};
-    FAILS(try_behind_a_good_pair(buffer_view(&dst, 0, &count), src), FERRY_E_UNSUPPORTED,
-          "5242880 runs of 1 bytes");
-    buffer_destroy(&dst);
+    const dimensions shape = {4, {2, 3, 2, 2}};
+    const ferry_layout good = named_layout("NCHW4", FERRY_U8, &shape, NULL);
+    sample *dst = sample_with_layout(FERRY_PLACE_DEVICE, FERRY_U8, &shape, &good);
+    sample *src = sample_create(FERRY_PLACE_PAGEABLE, FERRY_U8, &shape, NULL);
+    ferry_layout *layout = &dst->layout;
+#define REFUSE(change, words) (*layout = good, (change), INVALID(dst->view, src->view, (words)))
+    REFUSE(layout->rank = 5, "destination: the layout is for rank 5, but the rank is 4");
+    REFUSE(layout->struct_size = 0, "struct_size is 0");
+    REFUSE(layout->level_count = 33, "33 levels");
+    REFUSE(layout->level_count = 4, "levels for axis 1 do not end in a step of 1");
+    REFUSE(layout->levels[0].axis = 4, "levels for axis 0");
+    REFUSE(layout->levels[2].axis = 12, "is for axis 12");
+    REFUSE(layout->levels[1].step = -4, "negative step");
+    REFUSE(layout->levels[1].step = INT64_MAX, "too large in its layout");
+    REFUSE(layout->levels[3].multiple = INT64_MAX, "too large in its layout");
+    REFUSE(layout->levels[0].joins = true, "is the first");
+    REFUSE(layout->merged_axes = 8, "is for axis 3, which is merged");
+    REFUSE(layout->merged_axes = 16, "past its rank");
+    REFUSE(layout->diagonal = ((ferry_diagonal){1, 0, 1, 2}), "two axes in order");
+    REFUSE(layout->diagonal = ((ferry_diagonal){0, 5, 1, 2}), "levels for axis 5");
+    REFUSE(layout->fill = -1, "the fill -1 does not fit");
+    if (rig->is_gpu)
+        REFUSE(layout->levels[1].step = 64, "past the end of its allocation");
+    REFUSE(dst->view.strides = dst->strides, "both strides and a layout");
+    sample_destroy(dst);
+
+    ferry_layout packed = good;
+    packed.bits = 4;
+    dst = sample_with_layout(FERRY_PLACE_FILE, FERRY_U8, &shape, &packed);
+    FAILS(try_behind_a_good_pair(dst->view, src->view), FERRY_E_UNSUPPORTED,
+          "cannot be packed into a file");
+    sample_destroy(dst);
+    sample_destroy(src);
+}
+
+TEST(scalings_that_make_no_sense)
+{
+    const dimensions shape = {2, {4, 3}};
+    sample *dst = sample_create(FERRY_PLACE_DEVICE, FERRY_F64, &shape, NULL);
+    sample *src = sample_create(FERRY_PLACE_PAGEABLE, FERRY_F64, &shape, NULL);
+    const double values[4] = {0};
+    ferry_scaling scaling = {sizeof(scaling), values, 3, values, 4, 1};
+    ferry_pair pair = {dst->view, src->view, NULL, &scaling};
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID,
+          "bias has 4 values, but axis 1 has 3 channels");
+    scaling.channel_axis = 2;
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID,
+          "channel_axis is 2 but the rank is 2");
+    scaling = (ferry_scaling){sizeof(scaling), .scale_count = 1};
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "scale is NULL");
+    scaling.scale = values;
+    pair.dst.dtype = pair.src.dtype = FERRY_C64;
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_UNSUPPORTED, "cannot scale complex64");
+    sample_destroy(dst);
+    sample_destroy(src);
+}
+
+TEST(conversions_that_overlap)
+{
+    const dimensions shape = {4, {2, 3, 20, 20}};
+    const ferry_layout layout = named_layout("NCHW4", FERRY_I32, &shape, NULL);
+    sample *s = sample_with_layout(FERRY_PLACE_DEVICE, FERRY_I32, &shape, &layout);
+    OK(ferry_copy(&s->view, &s->view, NULL, &error));
+    ferry_view dense = s->view;
+    dense.layout = NULL;
+    INVALID(s->view, dense, "the destination overlaps the source");
+    ferry_view cast = dense;
+    cast.dtype = FERRY_F32;
+    INVALID(cast, dense, "the destination overlaps the source");
+    cast.strides = (int64_t[]){4800, 1600, 78, 4};
+    INVALID(cast, s->view, "the destination overlaps itself");
+    sample_destroy(s);
 }
 
 TEST(bad_arguments)
@@ -140,4 +207,5 @@ TEST(bad_arguments)
 
 SUITE(refusal, CASE(views_that_do_not_match_or_make_sense), CASE(overlaps_in_every_place),
       CASE(files_that_cannot_serve), CASE(a_view_past_its_gpu_allocation),
-      CASE(strides_that_make_too_many_runs), CASE(bad_arguments))
+      CASE(layouts_that_make_no_sense), CASE(scalings_that_make_no_sense),
+      CASE(conversions_that_overlap), CASE(bad_arguments))

@@ -26,7 +26,7 @@ static cache open_cache(ferry_place to, ferry_place from, size_t layers, int64_t
     ferry_pair pairs[MOST_LAYERS];
     for (size_t i = 0; i < layers; i++)
         pairs[i] = (ferry_pair){buffer_view(&c.dst, offset_of(&c, i, 0), &page_bytes),
-                                buffer_view(&c.src, offset_of(&c, i, 0), &page_bytes), NULL};
+                                buffer_view(&c.src, offset_of(&c, i, 0), &page_bytes), NULL, NULL};
     const uint64_t last = offset_of(&c, 0, PAGES - 1);
     const ferry_copy_plan_options options = {sizeof(options), to != FERRY_PLACE_FILE ? last : 0,
                                              from != FERRY_PLACE_FILE ? last : 0};
@@ -138,17 +138,17 @@ TEST(every_allowed_offset_is_checked_beforehand)
     buffer file = buffer_create(FERRY_PLACE_FILE, 1000);
     const ferry_view low = buffer_view(&there, 0, &bytes);
     const ferry_view high = buffer_view(&there, 500, &bytes);
-    const ferry_pair up = {low, buffer_view(&here, 0, &bytes), "k"};
+    const ferry_pair up = {low, buffer_view(&here, 0, &bytes), "k", NULL};
 
     OK(try_plan(up, 900, 900));
     if (rig->is_gpu)
         FAILS(try_plan(up, 901, 0), FERRY_E_INVALID, "\"k\": destination: it runs 1 bytes past");
     FAILS(try_plan(up, 0, UINT64_MAX), FERRY_E_INVALID, "past the end of memory");
-    OK(try_plan((ferry_pair){low, high, NULL}, 400, 400));
-    FAILS(try_plan((ferry_pair){low, high, NULL}, 401, 0), FERRY_E_INVALID, "overlaps");
-    FAILS(try_plan((ferry_pair){high, low, NULL}, 0, 401), FERRY_E_INVALID, "overlaps");
-    FAILS(try_plan((ferry_pair){low, low, NULL}, 0, 100), FERRY_E_INVALID, "overlaps");
-    FAILS(try_plan((ferry_pair){low, buffer_view(&file, 0, &bytes), NULL}, 0, 1),
+    OK(try_plan((ferry_pair){low, high, NULL, NULL}, 400, 400));
+    FAILS(try_plan((ferry_pair){low, high, NULL, NULL}, 401, 0), FERRY_E_INVALID, "overlaps");
+    FAILS(try_plan((ferry_pair){high, low, NULL, NULL}, 0, 401), FERRY_E_INVALID, "overlaps");
+    FAILS(try_plan((ferry_pair){low, low, NULL, NULL}, 0, 100), FERRY_E_INVALID, "overlaps");
+    FAILS(try_plan((ferry_pair){low, buffer_view(&file, 0, &bytes), NULL, NULL}, 0, 1),
           FERRY_E_UNSUPPORTED, "offset to a file");
     buffer_destroy(&there);
     buffer_destroy(&here);

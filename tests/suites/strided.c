@@ -1,73 +1,6 @@
-/* Views with strides, against a model that copies one element at a time. */
+/* Strided views that are special by their size or their neighbours. Random ones are in convert.c.
+ */
 #include "support/buffer.h"
-
-enum {
-    MOST_AXES = 5
-};
-
-typedef struct layout {
-    int64_t strides[MOST_AXES];
-    int64_t first;
-    int64_t bytes;
-} layout;
-
-/* The axes in a random order, some padded, some reversed and, for a source, some broadcast. */
-static layout random_layout(const int64_t *shape, int rank, int64_t element, bool may_broadcast)
-{
-    layout l = {.first = (int64_t)random_below(8), .bytes = element};
-    const int start = (int)random_below(2) * (int)random_below(MOST_AXES);
-    for (int i = rank - 1; i >= 0; i--) {
-        const int axis = (i + start) % rank;
-        if (may_broadcast && random_below(8) == 0)
-            continue;
-        l.strides[axis] = l.bytes + (random_below(3) == 0 ? (int64_t)random_below(9) : 0);
-        l.bytes = l.strides[axis] * shape[axis];
-        if (random_below(5) == 0) {
-            l.first += l.strides[axis] * (shape[axis] - 1);
-            l.strides[axis] = -l.strides[axis];
-        }
-    }
-    l.bytes += 16;
-    return l;
-}
-
-static int64_t offset_of(const layout *l, const int64_t *shape, int rank, int64_t index)
-{
-    int64_t offset = l->first;
-    for (int axis = rank - 1; axis >= 0; index /= shape[axis--])
-        offset += index % shape[axis] * l->strides[axis];
-    return offset;
-}
-
-TEST(random_views_between_random_places)
-{
-    const ferry_dtype dtypes[] = {FERRY_U8, FERRY_BF16, FERRY_F32, FERRY_C64};
-    use_small_staging();
-    for (int trial = 0; trial < 600; trial++) {
-        const ferry_dtype dtype = dtypes[random_below(FERRY_COUNT_OF(dtypes))];
-        const int64_t element = ferry_dtype_bits(dtype) / 8;
-        const int rank = (int)random_below(MOST_AXES + 1);
-        int64_t shape[MOST_AXES] = {0};
-        int64_t elements = 1;
-        for (int axis = 0; axis < rank; axis++)
-            elements *= shape[axis] = 1 + (int64_t)random_below(axis == rank - 1 ? 40 : 5);
-
-        const layout to = random_layout(shape, rank, element, false);
-        const layout from = random_layout(shape, rank, element, true);
-        buffer dst = buffer_create((ferry_place)random_below(PLACES), (size_t)to.bytes);
-        buffer src = buffer_create((ferry_place)random_below(PLACES), (size_t)from.bytes);
-        for (int64_t i = 0; i < elements; i++)
-            memcpy(dst.model + offset_of(&to, shape, rank, i),
-                   src.model + offset_of(&from, shape, rank, i), (size_t)element);
-        OK(ferry_copy(
-            &(ferry_view){dst.memory, dst.file, (uint64_t)to.first, shape, to.strides, rank, dtype},
-            &(ferry_view){src.memory, src.file, (uint64_t)from.first, shape, from.strides, rank,
-                          dtype},
-            NULL, &error));
-        buffer_destroy(&dst);
-        buffer_destroy(&src);
-    }
-}
 
 TEST(columns_beside_a_destination_view_are_untouched)
 {
@@ -79,8 +12,9 @@ TEST(columns_beside_a_destination_view_are_untouched)
     buffer src = buffer_create(FERRY_PLACE_PAGEABLE, rows * row_bytes);
     for (size_t row = 0; row < rows; row++)
         memcpy(dst.model + row * pitch, src.model + row * row_bytes, row_bytes);
-    OK(ferry_copy(&(ferry_view){dst.memory, NULL, 0, shape, (int64_t[]){2048, 2}, 2, FERRY_BF16},
-                  &(ferry_view){src.memory, NULL, 0, shape, NULL, 2, FERRY_BF16}, NULL, &error));
+    OK(ferry_copy(
+        &(ferry_view){dst.memory, NULL, 0, shape, (int64_t[]){2048, 2}, 2, FERRY_BF16, NULL},
+        &(ferry_view){src.memory, NULL, 0, shape, NULL, 2, FERRY_BF16, NULL}, NULL, &error));
     buffer_destroy(&dst);
     buffer_destroy(&src);
 }
@@ -102,8 +36,8 @@ TEST(rows_a_gibibyte_apart)
         rig->copy(memory + row * pitch, expected, GUARDED);
 
     const int64_t shape[] = {3, ROW};
-    const ferry_view spread = {memory, NULL,    ROW, shape, (int64_t[]){(int64_t)pitch, 1},
-                               2,      FERRY_U8};
+    const ferry_view spread = {memory, NULL,     ROW, shape, (int64_t[]){(int64_t)pitch, 1},
+                               2,      FERRY_U8, NULL};
     OK(ferry_copy(&spread, &(ferry_view){.data = rows, .shape = shape, .rank = 2}, NULL, &error));
     for (size_t row = 0; row < 3; row++) {
         memcpy(expected + ROW, rows + row * ROW, ROW);
@@ -122,13 +56,94 @@ TEST(interleaved_views_of_one_buffer_do_not_overlap)
     buffer b = buffer_create(FERRY_PLACE_DEVICE, 2000);
     for (size_t i = 0; i < b.bytes; i += 2)
         b.model[i] = b.model[i + 1];
-    const ferry_view evens = {b.memory, NULL, 0, (int64_t[]){1000}, (int64_t[]){2}, 1, FERRY_U8};
+    const ferry_view evens = {b.memory,       NULL, 0,        (int64_t[]){1000},
+                              (int64_t[]){2}, 1,    FERRY_U8, NULL};
     ferry_view odds = evens;
     odds.offset = 1;
     OK(ferry_copy(&evens, &odds, NULL, &error));
     buffer_destroy(&b);
 }
 
-SUITE(strided, CASE(random_views_between_random_places),
+TEST(a_transposition_whose_rows_are_a_gibibyte_apart)
+{
+    enum {
+        ROWS = 4,
+        COLUMNS = 300
+    };
+    const int64_t pitch = (INT64_C(1) << 30) + (INT64_C(1) << 29);
+    ferry_tensor *wide = NULL;
+    OK(ferry_tensor_create(device, FERRY_U8, 1, (int64_t[]){(ROWS - 1) * pitch + COLUMNS}, &wide,
+                           &error));
+    unsigned char *memory = ferry_tensor_view(wide)->data;
+    buffer src = buffer_create(FERRY_PLACE_DEVICE, (size_t)ROWS * COLUMNS);
+    const int64_t shape[] = {COLUMNS, ROWS};
+    const ferry_view spread = {
+        .data = memory, .shape = shape, .strides = (int64_t[]){1, pitch}, .rank = 2};
+    OK(ferry_copy(&spread, &(ferry_view){.data = src.memory, .shape = shape, .rank = 2}, NULL,
+                  &error));
+    for (size_t i = 0; i < src.bytes; i += 7)
+        expect_bytes(memory + i % ROWS * (size_t)pitch + i / ROWS, src.model + i, 1);
+
+    uint16_t back[ROWS * COLUMNS];
+    OK(ferry_copy(&(ferry_view){.data = back, .shape = shape, .rank = 2, .dtype = FERRY_U16},
+                  &spread, NULL, &error));
+    for (size_t i = 0; i < src.bytes; i++)
+        assert_int_equal(back[i], src.model[i]);
+    buffer_destroy(&src);
+    ferry_tensor_release(wide);
+}
+
+TEST(a_broadcast_to_more_than_two_billion_elements)
+{
+    skip_unless(!UNDER_SANITIZER);
+    enum {
+        ROW = 4099
+    };
+    const int64_t shape[] = {(INT64_C(1) << 31) / ROW + 2, ROW};
+    ferry_tensor *large = NULL;
+    OK(ferry_tensor_create(device, FERRY_I8, 2, shape, &large, &error));
+    buffer row = buffer_create(FERRY_PLACE_DEVICE, ROW);
+    OK(ferry_copy(
+        ferry_tensor_view(large),
+        &(ferry_view){.data = row.memory, .shape = shape, .strides = (int64_t[]){0, 1}, .rank = 2},
+        NULL, &error));
+    for (int64_t i = shape[0] - 1; i >= 0; i -= 9973)
+        expect_bytes((char *)ferry_tensor_view(large)->data + i * ROW, row.model, ROW);
+    buffer_destroy(&row);
+    ferry_tensor_release(large);
+}
+
+TEST(column_blocks_of_one_matrix_are_filled_by_one_list)
+{
+    enum {
+        ROWS = 500,
+        BLOCK = 24,
+        BLOCKS = 3
+    };
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)ROWS * BLOCKS * BLOCK);
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, dst.bytes);
+    const int64_t shape[] = {ROWS, BLOCK};
+    const int64_t strides[] = {BLOCKS * BLOCK, 1};
+    ferry_pair pairs[BLOCKS];
+    for (size_t i = 0; i < BLOCKS; i++) {
+        pairs[i] = (ferry_pair){
+            .dst = {dst.memory, NULL, i * BLOCK, shape, strides, 2, FERRY_U8, NULL},
+            .src = {src.memory, NULL, i * ROWS * BLOCK, shape, NULL, 2, FERRY_U8, NULL}};
+        for (size_t row = 0; row < ROWS; row++)
+            memcpy(dst.model + (row * BLOCKS + i) * BLOCK, src.model + (i * ROWS + row) * BLOCK,
+                   BLOCK);
+    }
+    OK(ferry_copy_many(pairs, BLOCKS, NULL, &error));
+    OK(ferry_copy(&pairs[1].dst, &pairs[1].dst, NULL, &error));
+    pairs[1].dst.offset++;
+    FAILS(ferry_copy_many(pairs, BLOCKS, NULL, &error), FERRY_E_INVALID,
+          "tensor 2: the destination overlaps the destination of tensor 1");
+    buffer_destroy(&dst);
+    buffer_destroy(&src);
+}
+
+SUITE(strided, CASE(a_transposition_whose_rows_are_a_gibibyte_apart),
+      CASE(a_broadcast_to_more_than_two_billion_elements),
+      CASE(column_blocks_of_one_matrix_are_filled_by_one_list),
       CASE(columns_beside_a_destination_view_are_untouched), CASE(rows_a_gibibyte_apart),
       CASE(interleaved_views_of_one_buffer_do_not_overlap))

@@ -5,6 +5,8 @@
 #include <limits.h>
 #include <unistd.h>
 
+#include "base/isa.h"
+
 const test_rig *rig;
 ferry_device *device;
 ferry_device *cpu;
@@ -32,6 +34,7 @@ int set_up_test(void **state)
 {
     (void)state;
     random_state = 1;
+    ferry_isa_set_limit(FERRY_ISA_COUNT);
     /* Not /tmp, which is often in memory and has no cold files. */
     const char *parent = getenv("TMPDIR");
     snprintf(folder, sizeof(folder), "%s/ferry-test-XXXXXX", parent != NULL ? parent : "/var/tmp");

@@ -58,6 +58,7 @@ typedef struct strict_op {
     enum {
         STRICT_COPY,
         STRICT_MOVE,
+        STRICT_CONVERT,
         STRICT_FILL,
         STRICT_ALLOC,
         STRICT_FREE,
@@ -66,8 +67,9 @@ typedef struct strict_op {
         STRICT_STALL
     } kind;
     uint64_t dst;
-    uint64_t src; /* a fill's value; a move's table */
-    size_t count; /* of bytes, or of moves */
+    uint64_t src;   /* a fill's value; a move's table */
+    size_t count;   /* of bytes, or of moves */
+    ferry_box *box; /* followed by its affines; the operation owns it */
     strict_event *event;
     struct strict_op *next;
 } strict_op;

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -77,7 +78,7 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
 
 static ferry_status open_gpu(ferry_device *gpu, ferry_error *err)
 {
-    gpu->can_move = gpu->has_pools = gpu->index < 2;
+    gpu->has_kernels = gpu->has_pools = gpu->index < 2;
     return leave(enter(), err);
 }
 
@@ -326,12 +327,46 @@ static ferry_status move(ferry_device *gpu, ferry_stream stream, const ferry_mov
                          size_t count, ferry_error *err)
 {
     strict_lock();
-    strict_require(gpu->can_move, "a kernel was launched on a GPU that has none");
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
     require_reach(gpu, table->dst, false);
     require_reach(gpu, table->src, false);
     strict_unlock();
     return push(gpu, stream,
                 (strict_op){.kind = STRICT_MOVE, .src = (uintptr_t)table, .count = count}, err);
+}
+
+static ferry_box *keep_box(const ferry_box *box)
+{
+    int64_t channels = box->affines != NULL ? box->offsets[FERRY_CHANNEL] + 1 : 0;
+    for (const ferry_axis *axis = box->axes; axis < box->axes + box->rank; axis++) {
+        if (axis->strides[FERRY_CHANNEL] > 0)
+            channels += axis->strides[FERRY_CHANNEL] * (axis->size - 1);
+    }
+    ferry_box *kept = malloc(sizeof(*kept) + (size_t)channels * sizeof(ferry_affine));
+    ferry_box_copy(kept, box);
+    if (box->affines != NULL)
+        kept->affines = memcpy(kept + 1, box->affines, (size_t)channels * sizeof(ferry_affine));
+    return kept;
+}
+
+static ferry_status convert(ferry_device *gpu, ferry_stream stream, const ferry_box *box,
+                            ferry_error *err)
+{
+    const bool ok = enter();
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
+    for (ferry_role role = FERRY_DST; role <= (box->is_fill ? FERRY_DST : FERRY_SRC); role++) {
+        uint64_t begin = 0;
+        uint64_t end = 0;
+        ferry_region region;
+        ferry_box_extent(box, role, &begin, &end);
+        strict_locate(begin, &region);
+        strict_require(region.place == FERRY_PLACE_DEVICE && region.gpu == gpu->index,
+                       "a conversion reached outside its GPU");
+    }
+    if (ok)
+        strict_push(strict_stream_of(gpu->index, stream),
+                    (strict_op){.kind = STRICT_CONVERT, .box = keep_box(box)});
+    return leave(ok, err);
 }
 
 const ferry_backend strict_backend = {
@@ -362,4 +397,5 @@ const ferry_backend strict_backend = {
     .pool_free = pool_free,
     .copy = copy,
     .move = move,
+    .convert = convert,
 };

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
+#include "kernels/convert.h"
 
 bool strict_is_stalled;
 
@@ -120,6 +121,20 @@ static void run_moves(const strict_op *op)
     }
 }
 
+static void run_conversion(ferry_box *box)
+{
+    for (ferry_role role = FERRY_DST; role <= (box->is_fill ? FERRY_DST : FERRY_SRC); role++) {
+        uint64_t begin = 0;
+        uint64_t end = 0;
+        ferry_box_extent(box, role, &begin, &end);
+        const void *memory = touch(begin, end - begin);
+        if (memory == NULL)
+            return;
+        box->ends[role].base += (uintptr_t)memory - begin;
+    }
+    ferry_host_convert(FERRY_ISA_PORTABLE, FERRY_STORE_CACHED, box);
+}
+
 static void step(strict_stream *stream)
 {
     strict_op *op = stream->first;
@@ -130,6 +145,8 @@ static void step(strict_stream *stream)
         run_copy(op->dst, op->src, op->count);
     else if (op->kind == STRICT_MOVE)
         run_moves(op);
+    else if (op->kind == STRICT_CONVERT)
+        run_conversion(op->box);
     else if (op->kind == STRICT_FILL)
         run_fill(op);
     else if (op->kind == STRICT_ALLOC)
@@ -140,6 +157,7 @@ static void step(strict_stream *stream)
         op->event->has_happened = true;
     stream->first = op->next;
     strict_event_release(op->event);
+    free(op->box);
     free(op);
     live_handles--;
 }

@@ -43,7 +43,7 @@ static ferry_status open_device(ferry_device *device, ferry_error *err)
     FERRY_TRY(ferry_cuda_check(device, "DevicePrimaryCtxRetain",
                                ferry_cuda_context(device->index, &context), err));
     device->has_pools = ferry_cuda_has_pools(device);
-    device->can_move = ferry_cuda_load_kernels(device);
+    device->has_kernels = ferry_cuda_load_kernels(device);
     return FERRY_OK;
 }
 
@@ -90,4 +90,5 @@ const ferry_backend ferry_cuda_backend = {
     .pool_free = ferry_cuda_pool_free,
     .copy = ferry_cuda_copy,
     .move = ferry_cuda_move,
+    .convert = ferry_cuda_convert,
 };

@@ -47,8 +47,10 @@ ferry_status ferry_cuda_pool_free(ferry_device *device, ferry_stream stream, voi
                                   ferry_error *err);
 
 /* kernels.c */
-bool ferry_cuda_load_kernels(ferry_device *device);
+bool ferry_cuda_load_kernels(ferry_device *device); /* false if the driver or GPU is too old */
 ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const ferry_move *table,
                              size_t count, ferry_error *err);
+ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,
+                                ferry_error *err);
 
 #endif

@@ -1,0 +1,173 @@
+"""Times conversions beside PyTorch's, on the same tensors and with the same threads.
+
+usage: against_pytorch.py LIBRARY
+"""
+
+import ctypes
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch  # type: ignore[import-not-found]
+
+POINTER = ctypes.c_void_p
+SIZE = ctypes.c_size_t
+DTYPES = {torch.uint8: 0, torch.float16: 9, torch.bfloat16: 10, torch.float32: 11}
+
+
+class Error(ctypes.Structure):
+    _fields_ = (("status", ctypes.c_int), ("message", ctypes.c_char * 1020))
+
+
+class View(ctypes.Structure):
+    _fields_ = (
+        ("data", POINTER),
+        ("file", POINTER),
+        ("offset", ctypes.c_uint64),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("rank", ctypes.c_int),
+        ("dtype", ctypes.c_int),
+        ("layout", POINTER),
+    )
+
+
+class Scaling(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", SIZE),
+        ("scale", POINTER),
+        ("scale_count", SIZE),
+        ("bias", POINTER),
+        ("bias_count", SIZE),
+        ("channel_axis", ctypes.c_int64),
+    )
+
+
+class Pair(ctypes.Structure):
+    _fields_ = (
+        ("dst", View),
+        ("src", View),
+        ("name", POINTER),
+        ("scaling", ctypes.POINTER(Scaling)),
+    )
+
+
+@dataclass
+class Work:
+    name: str
+    whole: torch.Tensor
+    view: Callable[[torch.Tensor], torch.Tensor]
+    dtype: torch.dtype
+    normalises: bool = False
+
+
+SCALE = 1 / (255 * torch.tensor([0.229, 0.224, 0.225], dtype=torch.float64))
+BIAS = -255 * SCALE * torch.tensor([0.485, 0.456, 0.406], dtype=torch.float64)
+
+
+def list_work() -> Iterator[Work]:
+    f32, u8 = torch.float32, torch.uint8
+    floats = torch.randn(1 << 28)
+    pixels = torch.randint(256, (32 << 20, 4), dtype=u8)
+    images = torch.randint(256, (256, 224, 224, 3), dtype=u8)
+    nchw = floats[: 1 << 26].view(64, 256, 64, 64)
+    six = floats[: 10 * 12 * 14 * 18 * 30 * 34].view(10, 12, 14, 18, 30, 34)
+    yield Work("1 GiB f32 to bf16", floats, lambda t: t, torch.bfloat16)
+    yield Work("NCHW to NHWC, f32", nchw, lambda t: t.permute(0, 2, 3, 1), f32)
+    yield Work("NCHW to NHWC, f16", nchw.half(), lambda t: t.permute(0, 2, 3, 1), torch.float16)
+    yield Work("u8 images to f16", images, lambda t: t.permute(0, 3, 1, 2), torch.float16, True)
+    yield Work("rows of 3 bytes in 4", pixels, lambda t: t[:, :3], u8)
+    yield Work("every other f32", floats[: 1 << 26], lambda t: t[::2], f32)
+    yield Work("rank 6 permuted", six, lambda t: t.permute(3, 0, 5, 1, 4, 2), f32)
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    axes = ctypes.c_int64 * tensor.dim()
+    strides = axes(*(stride * tensor.itemsize for stride in tensor.stride()))
+    dtype = DTYPES[tensor.dtype]
+    return View(tensor.data_ptr(), None, 0, axes(*tensor.shape), strides, tensor.dim(), dtype)
+
+
+def our_way(
+    ferry: ctypes.CDLL, dst: torch.Tensor, src: torch.Tensor, normalises: bool
+) -> Callable[[], None]:
+    pair, error = Pair(view_of(dst), view_of(src)), Error()
+    if normalises:
+        scaling = Scaling(ctypes.sizeof(Scaling), SCALE.data_ptr(), 3, BIAS.data_ptr(), 3, 1)
+        pair.scaling = ctypes.pointer(scaling)
+
+    def run() -> None:
+        if ferry.ferry_copy_many(ctypes.byref(pair), SIZE(1), None, ctypes.byref(error)) != 0:
+            sys.exit(error.message.decode())
+
+    return run
+
+
+def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[Callable[[], None]]:
+    """Converts in one call, before crossing, or after. The fastest is the one that counts."""
+
+    def converter(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        scale, bias = (values.float().view(3, 1, 1).to(device) for values in (SCALE, BIAS))
+        if normalises:
+            return lambda to, source: torch.add(source * scale, bias, out=to)
+        return lambda to, source: to.copy_(source)
+
+    near, far = converter(src.device), converter(dst.device)
+    if src.device == dst.device:
+        return [lambda: near(dst, src)]
+    converted = torch.empty_like(dst, device=src.device)
+
+    def before() -> None:
+        near(converted, src)
+        dst.copy_(converted)
+
+    ways = [before, lambda: far(dst, src.to(dst.device))]
+    return ways if normalises else [*ways, lambda: far(dst, src)]
+
+
+def race(ways: Sequence[Callable[[], None]], uses_gpu: bool, burst: int) -> list[float]:
+    times: list[list[float]] = [[] for _ in ways]
+    for _ in range(2):
+        for way, taken in zip(ways, times):
+            time.sleep(0.03)  # lets the other's threads stop spinning
+            for run in range(burst + 1):
+                began = time.perf_counter()
+                way()
+                if uses_gpu:
+                    torch.cuda.current_stream().synchronize()
+                if run > 0:
+                    taken.append(time.perf_counter() - began)
+    return [statistics.median(taken) for taken in times]
+
+
+def main() -> None:
+    ferry = ctypes.CDLL(sys.argv[1])
+    config = (SIZE * 4)(4 * ctypes.sizeof(SIZE), torch.get_num_threads())
+    if ferry.ferry_configure(config, None) != 0:
+        sys.exit("cannot set the number of threads")
+    routes = [("cpu", "cpu")]
+    if torch.cuda.is_available():
+        routes += [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")]
+
+    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads. Medians, in ms.")
+    for work in list_work():
+        for start, end in routes:
+            src = work.view(work.whole.to(start))
+            ours, theirs = (torch.zeros(src.shape, dtype=work.dtype, device=end) for _ in range(2))
+            ways = [our_way(ferry, ours, src, work.normalises)]
+            ways += their_ways(theirs, src, work.normalises)
+            seconds = race(ways, "cuda" in (start, end), 9 if start == end == "cuda" else 2)
+            if not torch.equal(ours, theirs):
+                sys.exit(f"wrong result: {work.name}, {start} to {end}")
+            best = min(seconds[1:])
+            print(
+                f"{work.name:22} {start:>4} to {end:4}  TensorFerry {seconds[0] * 1e3:8.3f}"
+                f"  PyTorch {best * 1e3:8.3f}  {best / seconds[0]:5.2f}x",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

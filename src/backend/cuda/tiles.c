@@ -1,0 +1,157 @@
+/* Choosing a tile for the kernels of tiles.cu. */
+#include "backend/cuda/tiles.h"
+
+#include <stdlib.h>
+
+#include "backend/cuda/kernels.h"
+#include "base/numbers.h"
+
+enum {
+    VECTOR = FERRY_TILE_VECTOR_BYTES,
+    /* A block takes several tiles, to pay for working out its places, if this many blocks remain.
+     */
+    ENOUGH_BLOCKS = 1024,
+    MOST_TILES_A_BLOCK = 8,
+};
+
+typedef struct tiling {
+    ferry_box box; /* whose elements are `unit` bytes each */
+    int64_t unit;
+    int orders[2][FERRY_BOX_AXES]; /* by role */
+    int64_t extents[FERRY_BOX_AXES];
+} tiling;
+
+/* Takes as much of a row for one element as alignment allows. False if elements are not aligned. */
+static bool find_unit(tiling *t)
+{
+    ferry_box *box = &t->box;
+    const int64_t element = ferry_end_bytes(&box->ends[FERRY_DST]);
+    const bool has_rows = ferry_box_has_rows(box);
+    const int64_t row = has_rows ? box->axes->size * element : element;
+    uint64_t bits = VECTOR | (uint64_t)row | ferry_box_address(box, FERRY_DST) |
+                    ferry_box_address(box, FERRY_SRC);
+    for (int i = has_rows; i < box->rank; i++)
+        bits |= (uint64_t)(box->axes[i].strides[FERRY_DST] | box->axes[i].strides[FERRY_SRC]);
+    t->unit = (int64_t)(bits & -bits);
+    if (has_rows)
+        box->axes[0] = (ferry_axis){row / t->unit, {t->unit, t->unit}};
+    ferry_box_merge(box);
+    return box->rank > 0 && (has_rows || t->unit == element);
+}
+
+/* Whether every tile is whole, aligned vectors at that end. */
+static bool has_vectors(const tiling *t, ferry_role role)
+{
+    uint64_t misalignment = ferry_box_address(&t->box, role);
+    int64_t stretch = t->unit;
+    bool continues = true;
+    for (int i = 0; i < t->box.rank; i++) {
+        const int number = t->orders[role][i];
+        const ferry_axis *axis = &t->box.axes[number];
+        continues &= axis->strides[role] == stretch;
+        if (!continues) {
+            misalignment |= (uint64_t)axis->strides[role];
+            continue;
+        }
+        continues = t->extents[number] == axis->size;
+        if (!continues)
+            misalignment |= (uint64_t)(axis->size * stretch);
+        stretch *= t->extents[number];
+    }
+    return (misalignment | (uint64_t)stretch) % VECTOR == 0;
+}
+
+/* Bit `role` of `whole_rows` makes the tile span the innermost axis of that end. */
+static bool fit(tiling *t, bool is_vectorised, unsigned whole_rows)
+{
+    const int64_t most = FERRY_TILE_THREADS * FERRY_TILE_ACCESSES(t->unit, is_vectorised) *
+                         (is_vectorised ? VECTOR / t->unit : 1);
+    int64_t elements = 1;
+    for (int i = 0; i < t->box.rank; i++) {
+        const bool is_whole =
+            ((whole_rows >> FERRY_DST & 1) != 0 && i == t->orders[FERRY_DST][0]) ||
+            ((whole_rows >> FERRY_SRC & 1) != 0 && i == t->orders[FERRY_SRC][0]);
+        t->extents[i] = is_whole ? t->box.axes[i].size : 1;
+        elements *= t->extents[i];
+    }
+    if (elements > most)
+        return false;
+    ferry_box_tile(&t->box, most, 1, t->extents);
+
+    int64_t reach = 0;
+    for (int i = 0; i < t->box.rank; i++) {
+        /* As many tiles, but no longer than they must be, repeat less at the end. */
+        const ferry_axis *axis = &t->box.axes[i];
+        const int64_t even =
+            ferry_divide_up(axis->size, ferry_divide_up(axis->size, t->extents[i]));
+        t->extents[i] = ferry_least(t->extents[i], ferry_divide_up(even, VECTOR) * VECTOR);
+        reach += (llabs(axis->strides[FERRY_DST]) + llabs(axis->strides[FERRY_SRC])) *
+                 (t->extents[i] - 1);
+    }
+    return reach <= INT32_MAX &&
+           (!is_vectorised || (has_vectors(t, FERRY_DST) && has_vectors(t, FERRY_SRC)));
+}
+
+static void describe(const tiling *t, ferry_tiles *tiles)
+{
+    const ferry_box *box = &t->box;
+    uint32_t places[FERRY_BOX_AXES];
+    tiles->tile_elements = tiles->tile_count = 1;
+    for (int i = 0; i < box->rank; i++) {
+        const int axis = t->orders[FERRY_SRC][i];
+        places[axis] = tiles->tile_elements * (uint32_t)t->unit;
+        tiles->tile_elements *= (uint32_t)t->extents[axis];
+    }
+    for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
+        tiles->tile_rank = 0;
+        for (int i = 0; i < box->rank; i++) {
+            const int axis = t->orders[role][i];
+            if (t->extents[axis] > 1)
+                (role == FERRY_DST ? tiles->writes : tiles->reads)[tiles->tile_rank++] =
+                    (ferry_tile_axis){ferry_divisor_of(t->extents[axis]),
+                                      (int32_t)box->axes[axis].strides[role], places[axis]};
+        }
+    }
+    for (int i = 0; i < box->rank; i++) {
+        const ferry_axis *axis = &box->axes[i];
+        const int64_t count = ferry_divide_up(axis->size, t->extents[i]);
+        if (count > 1)
+            tiles->grid[tiles->grid_rank++] = (ferry_grid_axis){
+                axis->strides[FERRY_DST], axis->strides[FERRY_SRC], ferry_divisor_of(count),
+                (uint32_t)t->extents[i], (uint32_t)(axis->size - t->extents[i])};
+        tiles->tile_count *= (uint32_t)count;
+    }
+}
+
+ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
+                                      const ferry_box *box, bool *has_run, ferry_error *err)
+{
+    tiling t;
+    ferry_box_copy(&t.box, box);
+    if (!find_unit(&t) || ferry_box_elements(&t.box) > FERRY_LAUNCH_MAX_ELEMENTS)
+        return FERRY_OK;
+    for (int role = FERRY_DST; role <= FERRY_SRC; role++)
+        ferry_box_rank_axes(&t.box, (ferry_role)role, t.orders[role]);
+
+    bool is_vectorised = false;
+    for (unsigned whole_rows = 0; whole_rows < 4 && !is_vectorised; whole_rows++)
+        is_vectorised = fit(&t, true, whole_rows);
+    if (!is_vectorised && (t.unit == VECTOR || !fit(&t, false, 0)))
+        return FERRY_OK;
+
+    ferry_tiles tiles = {.dst = ferry_box_address(&t.box, FERRY_DST),
+                         .src = ferry_box_address(&t.box, FERRY_SRC)};
+    describe(&t, &tiles);
+    const char *most = getenv("TILES"); // XXX
+    const int64_t tiles_a_block = (int64_t)ferry_clamp(
+        tiles.tile_count / ENOUGH_BLOCKS, 1, most ? (uint64_t)atoi(most) : MOST_TILES_A_BLOCK);
+    const unsigned kernel = (is_vectorised ? FERRY_KERNEL_VECTOR_TILES : FERRY_KERNEL_TILES) +
+                            ferry_log2((uint64_t)t.unit);
+    *has_run = true;
+    return ferry_cuda_launch(
+        device, stream,
+        (ferry_launch){(ferry_kernel)kernel,
+                       (unsigned)ferry_divide_up(tiles.tile_count, tiles_a_block),
+                       FERRY_TILE_THREADS, &tiles},
+        err);
+}

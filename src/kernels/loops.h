@@ -1,0 +1,64 @@
+/* The innermost loops of conversions, as one table for each instruction set. */
+#ifndef FERRY_KERNELS_LOOPS_H
+#define FERRY_KERNELS_LOOPS_H
+
+#include <stddef.h>
+
+#include <tensorferry/view.h>
+
+#include "base/isa.h"
+#include "tensor/affine.h"
+
+enum {
+    FERRY_CASTING_DTYPES = FERRY_F8_E5M2 + 1
+};
+
+/* Neither side need be aligned, and they do not overlap. */
+typedef void ferry_cast_loop(char *restrict dst, const char *restrict src, size_t count);
+
+/* `affines` has one for each value if `are_many`, and otherwise one in all. */
+typedef void ferry_scale_loop(char *restrict dst, const char *restrict src, size_t count,
+                              const ferry_affine *affines, bool are_many);
+
+/* Column i of `src` becomes row i of `dst`. */
+typedef struct ferry_transposition {
+    char *dst;
+    const char *src;
+    int64_t dst_pitch;
+    int64_t src_pitch;
+    int64_t rows;    /* of `dst`: a multiple of 16 bytes' worth */
+    int64_t columns; /* a multiple of the vector's worth */
+} ferry_transposition;
+
+typedef struct ferry_loops {
+    /* By dtype, into a hub of element.h and out of it: */
+    ferry_cast_loop *to_integers[FERRY_CASTING_DTYPES];
+    ferry_cast_loop *from_integers[FERRY_CASTING_DTYPES];
+    ferry_cast_loop *to_floats[FERRY_CASTING_DTYPES];
+    ferry_cast_loop *from_floats[FERRY_CASTING_DTYPES];
+    ferry_cast_loop *to_doubles[FERRY_CASTING_DTYPES][2]; /* and by whether it rounds to odd */
+    ferry_cast_loop *from_doubles[FERRY_CASTING_DTYPES];
+    ferry_cast_loop *floats_to_doubles;
+    ferry_cast_loop *doubles_to_floats[2];
+    ferry_scale_loop *scale_floats;
+    ferry_scale_loop *scale_doubles;
+
+    int64_t vector_bytes; /* 0 if there is no `transpose` */
+    void (*transpose)(const ferry_transposition *t, int64_t element_bytes); /* 1, 2, 4 or 8 */
+} ferry_loops;
+
+extern const ferry_loops ferry_portable_loops;
+extern const ferry_loops ferry_avx2_loops;
+extern const ferry_loops ferry_avx512_loops;
+
+static inline const ferry_loops *ferry_loops_for(ferry_isa isa)
+{
+#ifdef __x86_64__
+    if (isa != FERRY_ISA_PORTABLE)
+        return isa == FERRY_ISA_AVX2 ? &ferry_avx2_loops : &ferry_avx512_loops;
+#endif
+    (void)isa;
+    return &ferry_portable_loops;
+}
+
+#endif

@@ -1,0 +1,148 @@
+#include "kernels/move.h"
+
+#include "base/numbers.h"
+#include "kernels/element.h"
+#include "kernels/loops.h"
+
+enum {
+    LANE_BYTES = 16,
+    LONGEST_SHORT_UNIT = 64,
+    SHORTEST_INNER_LOOP = 8,
+};
+
+/* Two axes of units, which are elements or the rows that they make. */
+typedef struct plane {
+    char *dst;
+    const char *src;
+    size_t unit;
+    ferry_axis inner;
+    ferry_axis outer;
+} plane;
+
+/* Each unit is two moves of a constant `width`, which overlap, or one if it is that wide. */
+FERRY_INLINE void move_units(plane p, size_t width, bool is_exact)
+{
+    for (int64_t j = 0; j < p.outer.size; j++) {
+        char *dst = p.dst + j * p.outer.strides[FERRY_DST];
+        const char *src = p.src + j * p.outer.strides[FERRY_SRC];
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < p.inner.size; i++) {
+            char *to = dst + i * p.inner.strides[FERRY_DST];
+            const char *from = src + i * p.inner.strides[FERRY_SRC];
+            memcpy(to, from, width);
+            if (!is_exact)
+                memcpy(to + p.unit - width, from + p.unit - width, width);
+        }
+    }
+}
+
+FERRY_INLINE void move_units_from(plane p, size_t width)
+{
+    if (p.unit == width)
+        move_units(p, width, true);
+    else
+        move_units(p, width, false);
+}
+
+static void move_short_units(plane p)
+{
+    if (p.inner.size < SHORTEST_INNER_LOOP && p.outer.size > p.inner.size)
+        p = (plane){p.dst, p.src, p.unit, p.outer, p.inner};
+    if (p.unit >= 32)
+        move_units_from(p, 32);
+    else if (p.unit >= 16)
+        move_units_from(p, 16);
+    else if (p.unit >= 8)
+        move_units_from(p, 8);
+    else if (p.unit >= 4)
+        move_units_from(p, 4);
+    else if (p.unit >= 2)
+        move_units_from(p, 2);
+    else
+        move_units(p, 1, true);
+}
+
+static void move_long_units(ferry_isa isa, ferry_store store, plane p)
+{
+    for (int64_t j = 0; j < p.outer.size; j++) {
+        for (int64_t i = 0; i < p.inner.size; i++)
+            ferry_host_copy(
+                isa, store, p.dst + j * p.outer.strides[FERRY_DST] + i * p.inner.strides[FERRY_DST],
+                p.src + j * p.outer.strides[FERRY_SRC] + i * p.inner.strides[FERRY_SRC], p.unit);
+    }
+}
+
+static void skip(plane *p, ferry_axis *axis, int64_t count)
+{
+    p->dst += count * axis->strides[FERRY_DST];
+    p->src += count * axis->strides[FERRY_SRC];
+    axis->size -= count;
+}
+
+/* The widest vectors take what they can, narrower ones go on from there, and the rest is edges. */
+static void transpose(ferry_isa isa, plane p)
+{
+    const int64_t unit = (int64_t)p.unit;
+    const int64_t rows = p.outer.size / (LANE_BYTES / unit) * (LANE_BYTES / unit);
+    plane edge = p;
+    skip(&edge, &edge.outer, rows);
+    p.outer.size = rows;
+    for (; isa != FERRY_ISA_PORTABLE && p.inner.size > 0; isa--) {
+        const ferry_loops *loops = ferry_loops_for(isa);
+        const int64_t columns = p.inner.size - p.inner.size % (loops->vector_bytes / unit);
+        loops->transpose(&(ferry_transposition){p.dst, p.src, p.outer.strides[FERRY_DST],
+                                                p.inner.strides[FERRY_SRC], rows, columns},
+                         unit);
+        skip(&p, &p.inner, columns);
+    }
+    if (p.inner.size > 0)
+        move_short_units(p);
+    if (edge.outer.size > 0)
+        move_short_units(edge);
+}
+
+static ferry_axis take_axis(ferry_box *box, int axis)
+{
+    if (axis >= box->rank)
+        return (ferry_axis){.size = 1};
+    const ferry_axis taken = box->axes[axis];
+    box->rank--;
+    memmove(&box->axes[axis], &box->axes[axis + 1], (size_t)(box->rank - axis) * sizeof(taken));
+    return taken;
+}
+
+/* The axis that goes through the source unit by unit, or else the first. */
+static int find_source_rows(const ferry_box *box, size_t unit)
+{
+    for (int i = 0; i < box->rank; i++) {
+        if (box->axes[i].strides[FERRY_SRC] == (int64_t)unit)
+            return i;
+    }
+    return 0;
+}
+
+void ferry_host_move(ferry_isa isa, ferry_store store, const ferry_box *box)
+{
+    ferry_box rest;
+    ferry_box_copy(&rest, box);
+    plane p = {.unit = (size_t)ferry_end_bytes(&box->ends[FERRY_DST])};
+    if (ferry_box_has_rows(&rest))
+        p.unit *= (size_t)take_axis(&rest, 0).size;
+    p.inner = take_axis(&rest, 0);
+    p.outer = take_axis(&rest, find_source_rows(&rest, p.unit));
+    const bool is_transposition = p.unit < LANE_BYTES && (p.unit & (p.unit - 1)) == 0 &&
+                                  p.inner.strides[FERRY_DST] == (int64_t)p.unit &&
+                                  p.outer.strides[FERRY_SRC] == (int64_t)p.unit;
+    ferry_cursor at;
+    ferry_cursor_begin(&at, &rest);
+    do {
+        p.dst = ferry_pointer(ferry_cursor_address(&at, &rest, FERRY_DST));
+        p.src = ferry_pointer(ferry_cursor_address(&at, &rest, FERRY_SRC));
+        if (is_transposition)
+            transpose(isa, p);
+        else if (p.unit <= LONGEST_SHORT_UNIT)
+            move_short_units(p);
+        else
+            move_long_units(isa, store, p);
+    } while (ferry_cursor_next(&at, &rest, 0));
+}

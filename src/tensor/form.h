@@ -1,0 +1,41 @@
+/* Checking and keeping what a tensor is to be converted into. */
+#ifndef FERRY_TENSOR_FORM_H
+#define FERRY_TENSOR_FORM_H
+
+#include <tensorferry/convert.h>
+
+#include "base/error.h"
+#include "tensor/affine.h"
+
+/* Reads the caller's scaling, and checks it for two views that match. */
+ferry_status ferry_scaling_read(ferry_scaling *scaling, const ferry_scaling *given,
+                                const ferry_view *dst, const ferry_view *src, ferry_error *err);
+
+/* How many affines it has: none if it does nothing. */
+static inline size_t ferry_scaling_count(const ferry_scaling *scaling)
+{
+    return scaling->scale_count > scaling->bias_count ? scaling->scale_count : scaling->bias_count;
+}
+
+ferry_affine ferry_scaling_affine(const ferry_scaling *scaling, size_t channel);
+
+/* A source's layout and its form, checked. All points into the caller's memory until it is kept. */
+typedef struct ferry_recipe {
+    const ferry_layout *src_layout;
+    const ferry_layout *layout;
+    const ferry_scaling *scaling;
+    ferry_dtype dtype;
+    uint64_t bytes; /* of the result */
+} ferry_recipe;
+
+/* `form` may be NULL. */
+ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, const ferry_form *form,
+                               ferry_error *err);
+
+/* The memory that keeping it takes, which is often none. */
+size_t ferry_recipe_size(const ferry_recipe *recipe);
+
+/* Copies what it points to into aligned memory of that size. */
+void ferry_recipe_keep(ferry_recipe *recipe, void *memory);
+
+#endif

@@ -1,0 +1,21 @@
+/* From a pair of views to boxes: those that hold its elements, and those that fill its padding. */
+#ifndef FERRY_TENSOR_MAPPING_H
+#define FERRY_TENSOR_MAPPING_H
+
+#include "base/error.h"
+#include "tensor/box.h"
+
+typedef struct ferry_mapping {
+    const ferry_view *views[2]; /* by role: matched, not empty, and with extents that are checked */
+    uint64_t bases[2];          /* of their first elements */
+    const ferry_affine *affines;
+    int channel_axis; /* -1 unless there is an affine for each channel */
+    /* Gets each box, which it may change. No two write the same bit. */
+    ferry_status (*take)(void *context, ferry_box *box, ferry_error *err);
+    void *context;
+} ferry_mapping;
+
+/* Views with no layouts make exactly one box. */
+ferry_status ferry_map(const ferry_mapping *mapping, ferry_error *err);
+
+#endif
