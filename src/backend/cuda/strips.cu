@@ -200,13 +200,13 @@ __device__ void cast_through_doubles(const ferry_strips &s, const Channels &chan
     SWITCH(s.src.dtype, FERRY_WIDE_DTYPES, TO_DOUBLE)
     if (s.scales)
         EACH(k)
-        bits[k] = ferry_bits_of_double(
-            ferry_scale_double(ferry_double_of(bits[k]), channels[k].scale, channels[k].bias));
+    bits[k] = ferry_bits_of_double(
+        ferry_scale_double(ferry_double_of(bits[k]), channels[k].scale, channels[k].bias));
     SWITCH(s.dst.dtype, FERRY_WIDE_DTYPES, FROM_DOUBLE)
     if (!ferry_is_wide(s.dst.dtype))
         EACH(k)
-        bits[k] = ferry_bits_of_float(
-            ferry_double_to_float(ferry_double_of(bits[k]), s.dst.dtype != FERRY_F32));
+    bits[k] = ferry_bits_of_float(
+        ferry_double_to_float(ferry_double_of(bits[k]), s.dst.dtype != FERRY_F32));
 }
 
 template <typename Bits>

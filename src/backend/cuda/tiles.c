@@ -12,6 +12,8 @@ enum {
      */
     ENOUGH_BLOCKS = 1024,
     MOST_TILES_A_BLOCK = 8,
+    WARP = 32,
+    BANKS = 32,
 };
 
 typedef struct tiling {
@@ -123,6 +125,46 @@ static void describe(const tiling *t, ferry_tiles *tiles)
     }
 }
 
+/* How many turns shared memory takes to serve a warp. Threads that read one word share a turn. */
+static unsigned count_turns(const uint32_t places[WARP], ferry_swizzle swizzle)
+{
+    uint32_t last_words[BANKS];
+    unsigned turns[BANKS] = {0};
+    unsigned most = 0;
+    for (int lane = 0; lane < WARP; lane++) {
+        const uint32_t word = FERRY_SWIZZLE(places[lane], swizzle) / sizeof(uint32_t);
+        const uint32_t bank = word % BANKS;
+        turns[bank] += turns[bank] == 0 || last_words[bank] != word;
+        last_words[bank] = word;
+        most = turns[bank] > most ? turns[bank] : most;
+    }
+    return most;
+}
+
+/* No one swizzle suits all strides, so a few are tried on the first warp's first reads. */
+static void choose_swizzle(ferry_tiles *tiles, uint32_t width)
+{
+    enum {
+        OFF = 31
+    };
+    static const ferry_swizzle choices[] = {
+        {{3, 6, 9}}, {{3, OFF, OFF}}, {{4, OFF, OFF}}, {{5, OFF, OFF}}, {{OFF, OFF, OFF}}};
+    uint32_t places[WARP] = {0};
+    for (uint32_t lane = 0; lane < WARP; lane++) {
+        uint32_t left = lane * width;
+        for (int i = 0; i < tiles->tile_rank && left > 0; left /= tiles->writes[i++].extent.value)
+            places[lane] += left % tiles->writes[i].extent.value * tiles->writes[i].place;
+    }
+    unsigned fewest = WARP + 1;
+    for (size_t i = 0; i < FERRY_COUNT_OF(choices) && fewest > 2; i++) {
+        const unsigned turns = count_turns(places, choices[i]);
+        if (turns < fewest) {
+            fewest = turns;
+            tiles->swizzle = choices[i];
+        }
+    }
+}
+
 ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
                                       const ferry_box *box, bool *has_run, ferry_error *err)
 {
@@ -142,9 +184,9 @@ ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
     ferry_tiles tiles = {.dst = ferry_box_address(&t.box, FERRY_DST),
                          .src = ferry_box_address(&t.box, FERRY_SRC)};
     describe(&t, &tiles);
-    const char *most = getenv("TILES"); // XXX
-    const int64_t tiles_a_block = (int64_t)ferry_clamp(
-        tiles.tile_count / ENOUGH_BLOCKS, 1, most ? (uint64_t)atoi(most) : MOST_TILES_A_BLOCK);
+    choose_swizzle(&tiles, is_vectorised ? (uint32_t)(VECTOR / t.unit) : 1);
+    const int64_t tiles_a_block =
+        (int64_t)ferry_clamp(tiles.tile_count / ENOUGH_BLOCKS, 1, MOST_TILES_A_BLOCK);
     const unsigned kernel = (is_vectorised ? FERRY_KERNEL_VECTOR_TILES : FERRY_KERNEL_TILES) +
                             ferry_log2((uint64_t)t.unit);
     *has_run = true;

@@ -5,13 +5,6 @@
 namespace
 {
 
-// Moves each 16 bytes to a bank that depends on all the higher bits, so that elements which are any
-// power of two apart spread over the banks.
-__device__ uint32_t swizzle(uint32_t place)
-{
-    return place ^ ((place >> 3 ^ place >> 6 ^ place >> 9) & 0x70);
-}
-
 struct Origin {
     char *dst;
     const char *src;
@@ -90,15 +83,15 @@ template <typename Element, typename Access> __device__ void permute(const ferry
         writes[a] = find_elements(t.writes, t.tile_rank, access_of(a) * width, found);
 #pragma unroll
         for (int k = 0; k < width; k++)
-            places[a][k / 2] |= swizzle(found[k]) << k % 2 * 16;
+            places[a][k / 2] |= FERRY_SWIZZLE(found[k], t.swizzle) << k % 2 * 16;
     }
 
     for (uint32_t tile = blockIdx.x; tile < t.tile_count;) {
 #pragma unroll
         for (int a = 0; a < accesses; a++) {
+            const uint32_t place = access_of(a) * sizeof(Access);
             if (is_inside(a))
-                *reinterpret_cast<Access *>(shared + swizzle(access_of(a) * sizeof(Access))) =
-                    held[a];
+                *reinterpret_cast<Access *>(shared + FERRY_SWIZZLE(place, t.swizzle)) = held[a];
         }
         __syncthreads();
 

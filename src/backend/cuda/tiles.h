@@ -30,12 +30,22 @@ typedef struct ferry_grid_axis {
     uint32_t last_start;
 } ferry_grid_axis;
 
+/* Right shifts of a place in shared memory, whose bits choose the banks for its 16 bytes. */
+typedef struct ferry_swizzle {
+    uint32_t shifts[3];
+} ferry_swizzle;
+
+#define FERRY_SWIZZLE(place, s)                                                                    \
+    ((place) ^                                                                                     \
+     (((place) >> (s).shifts[0] ^ (place) >> (s).shifts[1] ^ (place) >> (s).shifts[2]) & 0x70))
+
 /* Strides count bytes. */
 typedef struct ferry_tiles {
     uint64_t dst;
     uint64_t src;
     uint32_t tile_count;
     uint32_t tile_elements;
+    ferry_swizzle swizzle;
     int tile_rank;
     int grid_rank;
     ferry_tile_axis reads[FERRY_TILE_AXES];  /* in the source's order */
