@@ -77,4 +77,10 @@ static inline void ferry_prefetch_ahead(const void *at)
     __builtin_prefetch(ferry_pointer((uintptr_t)at + 2048));
 }
 
+/* Any address will do, also one that is not mapped. */
+static inline void ferry_prefetch_to_l2(uint64_t address)
+{
+    __builtin_prefetch(ferry_pointer(address), 0, 2);
+}
+
 #endif

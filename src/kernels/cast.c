@@ -77,9 +77,8 @@ void ferry_cast_run(const ferry_cast *cast, ferry_store store, char *dst, const 
         block = ferry_min(block, count - done);
         const char *values = src + done * cast->src_bytes;
         char *target = dst + done * cast->dst_bytes;
-        const size_t ahead = ferry_min(count - done - block, BLOCK) * cast->src_bytes;
-        for (size_t at = 0; at < ahead; at += FERRY_CACHE_LINE)
-            __builtin_prefetch(values + block * cast->src_bytes + at, 0, 2);
+        for (size_t at = 0; at < block * cast->src_bytes; at += FERRY_CACHE_LINE)
+            ferry_prefetch_to_l2((uintptr_t)values + at + FERRY_CONVERT_AHEAD);
 
         values = pass(cast->reads[1], &b, pass(cast->reads[0], &b, values, block), block);
         if (cast->scale != NULL) {

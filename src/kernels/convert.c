@@ -135,6 +135,31 @@ static void convert_tile(const converter *c, ferry_box *tile)
     move_with_buffer(c, tile, FERRY_SRC, values);
 }
 
+/* Asks at once for lines that the hardware cannot foresee, and the loops would miss one by one. */
+static void prefetch_if_scattered(const ferry_box *tile, ferry_role role)
+{
+    if (tile->rank < 2 || tile->ends[role].packed_bits != 0)
+        return;
+    ferry_box lines;
+    ferry_box_copy(&lines, tile);
+    ferry_box_order(&lines, role);
+    int64_t span = 1;
+    int outer = 0;
+    for (; outer < lines.rank && lines.axes[outer].strides[role] <= span + FERRY_CACHE_LINE;
+         outer++)
+        span += lines.axes[outer].strides[role] * (lines.axes[outer].size - 1);
+    if (span + ferry_end_bytes(&tile->ends[role]) > LONG_ROW_BYTES)
+        return;
+    ferry_cursor at;
+    ferry_cursor_begin(&at, &lines);
+    do {
+        const uint64_t first = ferry_cursor_address(&at, &lines, role);
+        for (uint64_t line = ferry_align_down(first, FERRY_CACHE_LINE);
+             line < first + (uint64_t)span; line += FERRY_CACHE_LINE)
+            ferry_prefetch_to_l2(line);
+    } while (ferry_cursor_next(&at, &lines, outer));
+}
+
 static void convert_tiles(const converter *c, const ferry_box *box)
 {
     const int64_t widest = (int64_t)ferry_max((uint64_t)ferry_end_bytes(&box->ends[FERRY_DST]),
@@ -154,6 +179,8 @@ static void convert_tiles(const converter *c, const ferry_box *box)
         for (int i = 0; i < box->rank; i++)
             ferry_box_narrow(&tile, i, starts[i],
                              ferry_least(extents[i], box->axes[i].size - starts[i]));
+        prefetch_if_scattered(&tile, FERRY_SRC);
+        prefetch_if_scattered(&tile, FERRY_DST);
         convert_tile(c, &tile);
         for (carried = 0; carried < box->rank; carried++) {
             starts[carried] += extents[carried];

@@ -26,9 +26,10 @@ void ferry_stream_lines_avx2(char *dst, const char *src, size_t bytes);
 void ferry_stream_lines_avx512(char *dst, const char *src, size_t bytes);
 void ferry_share_lines_avx512(char *dst, const char *src, size_t bytes);
 
-/* The hardware prefetcher stops at each page's end; asking this far ahead gains about 10%. */
+/* The hardware prefetcher stops at each page's end, so the loops ask this many bytes ahead. */
 enum {
-    FERRY_PREFETCH_DISTANCE = 2048
+    FERRY_PREFETCH_DISTANCE = 2048,
+    FERRY_CONVERT_AHEAD = 4096,
 };
 
 #endif

@@ -7,7 +7,8 @@
 enum {
     LANE_BYTES = 16,
     LONGEST_SHORT_UNIT = 64,
-    SHORTEST_INNER_LOOP = 8,
+    UNROLLED = 8,
+    SHORTEST_SWEEP = 256,
 };
 
 /* Two axes of units, which are elements or the rows that they make. */
@@ -19,20 +20,34 @@ typedef struct plane {
     ferry_axis outer;
 } plane;
 
-/* Each unit is two moves of a constant `width`, which overlap, or one if it is that wide. */
+/* A unit is two moves of a constant `width`, which overlap, or one if it is that wide. */
+FERRY_INLINE void move_unit(const plane *p, char *dst, const char *src, int64_t index, size_t width,
+                            bool is_exact)
+{
+    dst += index * p->inner.strides[FERRY_DST];
+    src += index * p->inner.strides[FERRY_SRC];
+    memcpy(dst, src, width);
+    if (!is_exact)
+        memcpy(dst + p->unit - width, src + p->unit - width, width);
+}
+
 FERRY_INLINE void move_units(plane p, size_t width, bool is_exact)
 {
+    const int64_t stride = p.inner.strides[FERRY_SRC];
+    const bool is_sweep = stride > 0 && stride <= LANE_BYTES && p.inner.size >= SHORTEST_SWEEP;
     for (int64_t j = 0; j < p.outer.size; j++) {
         char *dst = p.dst + j * p.outer.strides[FERRY_DST];
         const char *src = p.src + j * p.outer.strides[FERRY_SRC];
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < p.inner.size; i++) {
-            char *to = dst + i * p.inner.strides[FERRY_DST];
-            const char *from = src + i * p.inner.strides[FERRY_SRC];
-            memcpy(to, from, width);
-            if (!is_exact)
-                memcpy(to + p.unit - width, from + p.unit - width, width);
+        int64_t i = 0;
+        for (; i + UNROLLED <= p.inner.size; i += UNROLLED) {
+            if (is_sweep)
+                ferry_prefetch_to_l2((uintptr_t)(src + i * stride) + FERRY_CONVERT_AHEAD);
+#pragma GCC unroll 8
+            for (int64_t k = 0; k < UNROLLED; k++)
+                move_unit(&p, dst, src, i + k, width, is_exact);
         }
+        for (; i < p.inner.size; i++)
+            move_unit(&p, dst, src, i, width, is_exact);
     }
 }
 
@@ -46,7 +61,7 @@ FERRY_INLINE void move_units_from(plane p, size_t width)
 
 static void move_short_units(plane p)
 {
-    if (p.inner.size < SHORTEST_INNER_LOOP && p.outer.size > p.inner.size)
+    if (p.inner.size < UNROLLED && p.outer.size > p.inner.size)
         p = (plane){p.dst, p.src, p.unit, p.outer, p.inner};
     if (p.unit >= 32)
         move_units_from(p, 32);

@@ -165,6 +165,13 @@ static void choose_swizzle(ferry_tiles *tiles, uint32_t width)
     }
 }
 
+/* Lone elements that are in the same order at both ends gain nothing from shared memory. */
+static bool is_long_gather(const tiling *t)
+{
+    return !ferry_box_has_rows(&t->box) && t->unit == ferry_end_bytes(&t->box.ends[FERRY_DST]) &&
+           t->orders[FERRY_SRC][0] == 0 && t->box.axes->size >= FERRY_TILE_THREADS;
+}
+
 ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
                                       const ferry_box *box, bool *has_run, ferry_error *err)
 {
@@ -178,7 +185,7 @@ ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
     bool is_vectorised = false;
     for (unsigned whole_rows = 0; whole_rows < 4 && !is_vectorised; whole_rows++)
         is_vectorised = fit(&t, true, whole_rows);
-    if (!is_vectorised && (t.unit == VECTOR || !fit(&t, false, 0)))
+    if (!is_vectorised && (t.unit == VECTOR || is_long_gather(&t) || !fit(&t, false, 0)))
         return FERRY_OK;
 
     ferry_tiles tiles = {.dst = ferry_box_address(&t.box, FERRY_DST),
