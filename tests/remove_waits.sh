@@ -107,5 +107,9 @@ remove transfer/engine.c 'if (!gpu->backend->stream_is_idle(gpu, streams->items[
     order.pinned_memory_is_read_after_the_default_stream_even_by_the_host
 remove transfer/fleet.c 'if (flight->job == job)' 'if (false)' \
     order.a_stream_ordered_after_a_ticket_sees_its_data
+remove transfer/footprint.c 'i < plan->claim_count;' 'i < 0;' \
+    convert.conversions_on_a_lane_take_effect_in_order
+remove transfer/rails.c 'memory + turn * r->docks[from_gpu].bytes' 'memory' \
+    convert.views_of_many_chunks
 
 [ "$unnoticed" = 0 ]

@@ -31,15 +31,18 @@ typedef struct ferry_stats {
 } ferry_stats;
 
 /**
- * Replaces all the settings. It stops the engine's threads and frees its staging memory, so with
- * NULL it is also the way to give those back. The next transfer starts the engine again.
+ * Replaces all the settings. It stops the engine's threads and frees its staging and GPU memory, so
+ * with NULL it is also the way to give those back. The next transfer starts the engine again.
  *
  * Errors: FERRY_E_BUSY if a transfer is in flight, with nothing changed.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_configure(const ferry_config *config,
                                                        ferry_error *err);
 
-/** Does now what the first transfers would: the device's context, threads and staging memory. */
+/**
+ * Does now what the first transfers would: the device's context, kernels, threads and staging
+ * memory. The GPU memory that conversions pass through is left for the first one in each direction.
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_warm_up(ferry_device *device, ferry_error *err);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */

@@ -33,7 +33,7 @@ typedef struct ferry_scaling {
 /** What a tensor that the library allocates is to become. All that it points to is copied. */
 typedef struct ferry_form {
     size_t struct_size;
-    ferry_dtype dtype;            /**< It has no default. */
+    const ferry_dtype *dtype;     /**< NULL for the source's. */
     const ferry_layout *layout;   /**< NULL for dense row-major. */
     const ferry_scaling *scaling; /**< May be NULL. */
 } ferry_form;

@@ -47,8 +47,8 @@ struct ferry_layout {
     /** Bit N: axis N has no levels, and counts as the inner part of the axis before it. */
     uint32_t merged_axes;
     /**
-     * 1, 2 or 4: only that many low bits of each uint8, int8 or bool are stored, the first element
-     * in a byte's lowest. int8 is sign-extended when read. The default is the dtype's own width.
+     * 1, 2 or 4: each uint8, int8 or bool is stored as an integer of that width, the first element
+     * in a byte's lowest bits. The default is the dtype's own width.
      */
     int bits;
     ferry_diagonal diagonal;

@@ -45,7 +45,7 @@ struct ferry_sync_request {
 };
 
 /**
- * Both return when the data has arrived. A size of 0 does nothing.
+ * Both return when the data has arrived. With no shape, or an empty one, a size of 0 does nothing.
  *
  * Errors: FERRY_E_INVALID, with nothing written, if either buffer is too small, `device_memory` is
  *         not on `device`, or the format does not suit the shape.

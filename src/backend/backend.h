@@ -38,7 +38,8 @@ struct ferry_device {
     int index;
     ferry_device_info info;
     atomic_bool is_open;
-    bool has_kernels; /* whether `move` and `convert` work; set by `open` */
+    bool has_kernels; /* whether `convert` works; set by `open` */
+    bool can_move;    /* the same for `move`, which also has to reach pinned memory */
     bool has_pools;   /* likewise */
     _Atomic uint64_t peers_tried;
     _Atomic uint64_t peers;

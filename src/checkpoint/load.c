@@ -36,7 +36,7 @@ static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_devic
                                  const ferry_load_options *options, ferry_batch *batch,
                                  ferry_tensor **tensors, ferry_error *err)
 {
-    const ferry_form cast = {.struct_size = sizeof(cast), .dtype = options->float_dtype};
+    const ferry_form cast = {.struct_size = sizeof(cast), .dtype = &options->float_dtype};
     for (size_t i = 0; i < count; i++) {
         const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
         if (names != NULL)
@@ -46,7 +46,7 @@ static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_devic
         FERRY_TRY(select_part(entry, options->slices != NULL ? options->slices[i] : NULL, axes,
                               &part, err));
         FERRY_TRY(ferry_batch_add(batch, device, &part, entry->name, &tensors[i], err));
-        if (cast.dtype != 0 && cast.dtype != part.dtype && ferry_dtype_is_float(part.dtype))
+        if (*cast.dtype != 0 && *cast.dtype != part.dtype && ferry_dtype_is_float(part.dtype))
             FERRY_TRY(ferry_batch_set_form(batch, tensors[i], &cast, err));
     }
     return FERRY_OK;

@@ -38,19 +38,20 @@ static void pack_one(const ferry_end *to, int64_t bit, uint8_t element)
 {
     _Atomic uint8_t *byte = (_Atomic uint8_t *)byte_at(to, bit);
     const unsigned mask = ((1U << to->packed_bits) - 1) << (bit & 7);
-    const unsigned field = ferry_pack(to->dtype, element, to->packed_bits) << (bit & 7);
+    const unsigned field = ferry_pack(to->dtype, element, to->packed_bits, to->saturates)
+                           << (bit & 7);
     uint8_t old = atomic_load_explicit(byte, memory_order_relaxed);
     while (!atomic_compare_exchange_weak(byte, &old, (uint8_t)((old & ~mask) | field))) {
     }
 }
 
 FERRY_INLINE void pack_bytes(uint8_t *restrict dst, const uint8_t *restrict src, int64_t bytes,
-                             ferry_dtype dtype, int bits)
+                             ferry_end to, int bits)
 {
     for (int64_t i = 0; i < bytes; i++) {
         unsigned byte = 0;
         for (int shift = 0; shift < 8; shift += bits)
-            byte |= ferry_pack(dtype, *src++, bits) << shift;
+            byte |= ferry_pack(to.dtype, *src++, bits, to.saturates) << shift;
         dst[i] = (uint8_t)byte;
     }
 }
@@ -66,11 +67,11 @@ static void pack_row(const ferry_end *to, int64_t bit, const uint8_t *src, ferry
         if (bytes == 0)
             pack_one(to, at, src[i * row.strides[FERRY_SRC]]);
         else if (bits == 4)
-            pack_bytes(byte_at(to, at), src + i, bytes, to->dtype, 4);
+            pack_bytes(byte_at(to, at), src + i, bytes, *to, 4);
         else if (bits == 2)
-            pack_bytes(byte_at(to, at), src + i, bytes, to->dtype, 2);
+            pack_bytes(byte_at(to, at), src + i, bytes, *to, 2);
         else
-            pack_bytes(byte_at(to, at), src + i, bytes, to->dtype, 1);
+            pack_bytes(byte_at(to, at), src + i, bytes, *to, 1);
     }
 }
 

@@ -183,7 +183,7 @@ int64_t ferry_box_granule(const ferry_box *box, int64_t most)
 void ferry_box_redirect(ferry_box *box, ferry_role role, uint64_t address, bool casts)
 {
     const ferry_role other = role == FERRY_DST ? FERRY_SRC : FERRY_DST;
-    box->ends[role] = (ferry_end){address, box->ends[casts ? role : other].dtype, 0};
+    box->ends[role] = (ferry_end){.base = address, .dtype = box->ends[casts ? role : other].dtype};
     box->offsets[role] = 0;
     box->is_fill &= role != FERRY_SRC;
     if (!casts)

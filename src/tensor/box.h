@@ -31,6 +31,7 @@ typedef struct ferry_end {
     uint64_t base;     /* an address, or a file offset */
     ferry_dtype dtype; /* of a byte or more */
     int packed_bits;   /* nonzero: so many are stored, and its offset and strides count bits */
+    bool saturates;    /* packing clamps, rather than keep the low bits */
 } ferry_end;
 
 typedef struct ferry_box {

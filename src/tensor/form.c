@@ -53,18 +53,19 @@ ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, cons
     if (form == NULL && src->layout == NULL)
         return ferry_view_bytes(src, &recipe->bytes, err);
 
-    ferry_form chosen = {.dtype = src->dtype};
-    if (form != NULL)
-        FERRY_TRY(FERRY_READ_OPTIONS(ferry_form, &chosen, form, err));
-    const ferry_view dst = {
-        .shape = src->shape, .rank = src->rank, .dtype = chosen.dtype, .layout = chosen.layout};
+    ferry_form chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_form, &chosen, form, err));
+    const ferry_view dst = {.shape = src->shape,
+                            .rank = src->rank,
+                            .dtype = chosen.dtype != NULL ? *chosen.dtype : src->dtype,
+                            .layout = chosen.layout};
     ferry_pair_bytes bytes;
     ferry_scaling scaling;
     FERRY_TRY(ferry_views_match(&dst, src, &bytes, err));
     FERRY_TRY(ferry_scaling_read(&scaling, chosen.scaling, &dst, src, err));
     *recipe = (ferry_recipe){src->layout, chosen.layout,
-                             ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL,
-                             chosen.dtype, bytes.dst};
+                             ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL, dst.dtype,
+                             bytes.dst};
     return FERRY_OK;
 }
 

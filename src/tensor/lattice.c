@@ -141,8 +141,6 @@ ferry_verdict ferry_view_meets_itself(const ferry_view *view)
         const int64_t stride = terms[top].stride;
         if (stride < unit)
             return FERRY_MEETING;
-        if (stride > (LARGEST_REACH - reach) / terms[top].most)
-            return FERRY_UNDECIDED;
         if (stride < reach + unit) {
             search s = {.count = top + 1};
             for (int i = 0; i < top; i++)

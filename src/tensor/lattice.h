@@ -31,7 +31,7 @@ ferry_lattice ferry_lattice_of(const ferry_view *view, const ferry_extent *exten
 
 ferry_verdict ferry_lattices_meet(const ferry_lattice *a, const ferry_lattice *b);
 
-/* Whether two elements of a checked view that is not empty share a byte. */
+/* Whether two elements share a byte, in a view that has passed ferry_view_extent(). */
 ferry_verdict ferry_view_meets_itself(const ferry_view *view);
 
 #endif

@@ -56,8 +56,10 @@ struct mapper {
 static ferry_end end_of(const ferry_mapping *mapping, ferry_role role, int bits)
 {
     const ferry_dtype dtype = mapping->views[role]->dtype;
+    const bool from_floats =
+        mapping->affines != NULL || ferry_dtype_is_float(mapping->views[FERRY_SRC]->dtype);
     return (ferry_end){mapping->bases[role], ferry_dtype_bits(dtype) < 8 ? FERRY_U8 : dtype,
-                       bits < 8 ? bits : 0};
+                       bits < 8 ? bits : 0, from_floats};
 }
 
 /* Those of a view with no layout, in the units of its end. Axes of size 1 may have any. */

@@ -5,6 +5,9 @@
 #include "tensor/dtype.h"
 #include "tensor/layout.h"
 
+/* More than any address space has, and little enough to count in bits. */
+#define LARGEST_REACH (UINT64_C(1) << 57)
+
 typedef struct description {
     char text[32 + FERRY_MAX_RANK * sizeof("-9223372036854775808, ")];
 } description;
@@ -119,6 +122,7 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
         __builtin_add_overflow((uintptr_t)view->data, view->offset, &extent->first) ||
         __builtin_sub_overflow(extent->first, below, &extent->begin) ||
         __builtin_add_overflow(extent->first, above, &extent->end) ||
+        (view->strides != NULL && extent->end - extent->begin > LARGEST_REACH) ||
         (view->file != NULL && extent->end > INT64_MAX))
         return ferry_fail(err, FERRY_E_INVALID, "its offset and strides reach outside %s",
                           view->file != NULL ? "the file" : "the address space");

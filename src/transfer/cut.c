@@ -12,8 +12,8 @@ enum {
     CHUNK_OVERHEAD_BYTES = 256 << 10,
     SMALLEST_CHUNK_BYTES = 128 << 10,
     PACKING_ALIGNMENT = 128,
-    /* Reading through a gap this small is cheaper than a chunk more. */
-    LARGEST_GAP_READ = 64 << 10,
+    /* Leaving a gap this small in a slot is cheaper than a chunk more. */
+    LARGEST_GAP = 64 << 10,
     UNSTAGED_CHUNK_BYTES = 8 << 20,
     DEVICE_CHUNK_BYTES = 256 << 20,
     /* The scheduler does nothing else while it launches a chunk's kernels. */
@@ -113,7 +113,7 @@ static uint64_t position_for(const ferry_run *run, const ferry_leg *leg, const f
 static bool can_take(const ferry_chunk *chunk, uint64_t position, uint64_t limit)
 {
     return chunk != NULL && chunk->run_count < FERRY_CHUNK_MAX_RUNS && position >= chunk->end &&
-           position - chunk->end <= LARGEST_GAP_READ && position < chunk->origin + limit;
+           position - chunk->end <= LARGEST_GAP && position < chunk->origin + limit;
 }
 
 typedef struct cutter {

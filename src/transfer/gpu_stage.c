@@ -36,7 +36,7 @@ static ferry_run take_stretch(const ferry_flight *flight, size_t *next)
 
 static bool suits_kernel(const ferry_flight *flight)
 {
-    if (!flight->gpu->has_kernels || flight->slot.moves == NULL)
+    if (!flight->gpu->can_move || flight->slot.moves == NULL)
         return false;
     size_t stretches = 1;
     for (size_t i = 1; i < flight->chunk->run_count; i++)

@@ -89,19 +89,17 @@ static ferry_status read_span(const ferry_flight *flight, uint64_t begin, uint64
     return FERRY_OK;
 }
 
-/* A disk is quicker to read through the gaps between runs, but the page cache is not. */
+/* Runs that lie close together in the file share a read. */
 static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint64_t end,
                                 ferry_error *err)
 {
-    if (flight->is_cold)
-        return read_span(flight, begin, end, err);
     const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
     for (const ferry_run *run = first_run_after(flight->chunk, begin);
          run < last && run->position < end;) {
         const uint64_t first = ferry_max(run->position, begin);
         uint64_t reached = run->position + run->bytes;
         while (++run < last && run->position < end &&
-               ferry_gap_is_worth_reading(run->position - reached, run->bytes, false))
+               ferry_gap_is_worth_reading(run->position - reached, run->bytes, flight->is_cold))
             reached = run->position + run->bytes;
         FERRY_TRY(read_span(flight, first, ferry_min(reached, end), err));
     }

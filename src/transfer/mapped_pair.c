@@ -28,7 +28,9 @@ static ferry_status claim(ferry_planner *p, const ferry_view *const views[2], fe
     for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
         const ferry_side *side = role == FERRY_DST ? &p->dst : &p->src;
         ferry_term terms[FERRY_MAX_RANK];
-        ferry_lattice lattice = ferry_lattice_of(views[role], &side->extent, terms);
+        ferry_extent unshifted = side->extent;
+        unshifted.end -= role == FERRY_DST ? p->most_shift.dst : p->most_shift.src;
+        ferry_lattice lattice = ferry_lattice_of(views[role], &unshifted, terms);
         FERRY_TRY(ferry_plan_note(plan, lattice.terms, (size_t)lattice.term_count * sizeof(*terms),
                                   &made->ends[role].terms_note, err));
         lattice.terms = NULL;
@@ -54,7 +56,7 @@ static ferry_status take_box(void *context, ferry_box *box, ferry_error *err)
 {
     const pair *it = context;
     ferry_planner *p = it->planner;
-    if (!p->is_claimed && is_idle(p, box))
+    if (is_idle(p, box))
         return FERRY_OK;
     if (!p->is_claimed && !ferry_box_makes_runs(p, box))
         FERRY_TRY(claim(p, it->views, err));
@@ -104,11 +106,14 @@ ferry_status ferry_plan_mapped_pair(ferry_planner *p, const ferry_view *dst, con
         .take = take_box,
         .context = &it,
     };
+    const size_t runs_before = p->plan.run_count;
     ferry_status status = note_affines(p, scaling, err);
     if (status == FERRY_OK && (dst->layout != NULL || src->layout != NULL))
         status = claim(p, it.views, err);
     if (status == FERRY_OK)
         status = ferry_map(&mapping, err);
+    if (p->is_claimed && p->plan.run_count == runs_before) /* it was all in place */
+        p->plan.claim_count--;
     p->is_claimed = false;
     return status;
 }

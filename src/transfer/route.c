@@ -6,7 +6,7 @@
 enum {
     /* Up to here, planning runs one by one costs less than a kernel for this tensor alone. */
     MOST_SHORT_RUNS = 128,
-    /* Bounds the plan's own memory where a GPU has no kernels. */
+    /* Bounds the plan's own memory. */
     MOST_RUNS = 1 << 22,
     /* Sparing the CPU a pass over pinned memory is worth this many times the bytes on the link. */
     MOST_GROWTH_FOR_DMA = 2,
@@ -71,19 +71,13 @@ static ferry_leg leg_for_runs(const ferry_planner *p, uint64_t run_bytes, uint64
     return leg;
 }
 
-static void add_run_unless_idle(ferry_planner *p, uint64_t dst, uint64_t src, uint64_t bytes,
-                                uint16_t leg)
-{
-    if (dst != src || !ferry_planner_stays_in_place(p))
-        ferry_add_run(p, dst, src, bytes, leg);
-}
-
 ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *err)
 {
     const ferry_leg leg = leg_for_runs(p, bytes, 1);
     uint16_t index = 0;
     FERRY_TRY(open_leg(p, &leg, 1, &index, err));
-    add_run_unless_idle(p, p->dst.extent.first, p->src.extent.first, bytes, index);
+    if (p->dst.extent.first != p->src.extent.first || !ferry_planner_stays_in_place(p))
+        ferry_add_run(p, p->dst.extent.first, p->src.extent.first, bytes, index);
     return FERRY_OK;
 }
 
@@ -105,8 +99,8 @@ static ferry_status add_runs(ferry_planner *p, const ferry_box *box, ferry_error
     ferry_cursor at;
     ferry_cursor_begin(&at, box);
     do
-        add_run_unless_idle(p, ferry_cursor_address(&at, box, FERRY_DST),
-                            ferry_cursor_address(&at, box, FERRY_SRC), run_bytes, index);
+        ferry_add_run(p, ferry_cursor_address(&at, box, FERRY_DST),
+                      ferry_cursor_address(&at, box, FERRY_SRC), run_bytes, index);
     while (ferry_cursor_next(&at, box, ferry_box_has_rows(box)));
     return FERRY_OK;
 }
@@ -115,10 +109,11 @@ bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box)
 {
     uint64_t run_bytes = 0;
     const uint64_t run_count = count_runs(box, &run_bytes);
+    if (!ferry_box_is_raw(box) || run_count == 1)
+        return ferry_box_is_raw(box);
     const bool stays_on_gpu = p->dst.space.gpu != NULL && p->dst.space.gpu == p->src.space.gpu;
-    return ferry_box_is_raw(box) &&
-           (run_count == 1 || (run_count <= MOST_SHORT_RUNS && run_bytes < FERRY_SMALL_BYTES) ||
-            (run_count <= MOST_RUNS && run_bytes >= FERRY_SMALL_BYTES && !stays_on_gpu));
+    return p->plan.run_count + run_count <= MOST_RUNS &&
+           (run_bytes < FERRY_SMALL_BYTES ? run_count <= MOST_SHORT_RUNS : !stays_on_gpu);
 }
 
 /* ---- Conversions ---- */

@@ -108,7 +108,7 @@ static ferry_status synchronize(const ferry_sync_request *request, bool is_to_de
         FERRY_TRY(ferry_format_describe(r.format, &format, err));
     if (!is_named || (format.is_row_major && r.format_options == NULL))
         r.format = NULL;
-    if (r.bytes == 0)
+    if (r.bytes == 0 && r.shape == NULL)
         return FERRY_OK;
     if (r.format != NULL || (r.device_dtype != NULL && *r.device_dtype != r.dtype))
         return convert(&r, &format, is_to_device, err);

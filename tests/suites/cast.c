@@ -64,7 +64,7 @@ static void cast_on_device(ferry_dtype to, const values *v, const ferry_affine *
 {
     const size_t to_bytes = (size_t)ferry_dtype_bits(to) / 8;
     const size_t from_bytes = (size_t)ferry_dtype_bits(v->dtype) / 8;
-    unsigned char *bytes = malloc(v->count * sizeof(uint64_t));
+    unsigned char *bytes = malloc(v->count * ferry_max(to_bytes, from_bytes));
     for (size_t i = 0; i < v->count; i++)
         memcpy(bytes + i * from_bytes, &v->bits[i], from_bytes);
     void *src = rig->alloc(v->count * from_bytes);

@@ -232,6 +232,24 @@ TEST(packed_dtypes_move_between_layouts)
     }
 }
 
+TEST(floats_saturate_when_packed_and_integers_wrap)
+{
+    const dimensions shape = {1, {4}};
+    const ferry_layout layout =
+        named_layout("LOWBIT", FERRY_I8, &shape, &(ferry_layout_options){.bits = 4});
+    sample *dst = sample_with_layout(FERRY_PLACE_DEVICE, FERRY_I8, &shape, &layout);
+    ferry_view src = {(float[]){7.9F, 8, -1, -9}, .shape = shape.sizes, .rank = 1,
+                      .dtype = FERRY_F32};
+    OK(ferry_copy(&dst->view, &src, NULL, &error));
+    memcpy(dst->b.model + dst->view.offset, (uint8_t[]){0x77, 0x8f}, 2);
+    buffer_check(&dst->b);
+    src.data = (int32_t[]){7, 8, -1, -9};
+    src.dtype = FERRY_I32;
+    OK(ferry_copy(&dst->view, &src, NULL, &error));
+    memcpy(dst->b.model + dst->view.offset, (uint8_t[]){0x87, 0x7f}, 2);
+    sample_destroy(dst);
+}
+
 /* ---- Lists, plans and lanes ---- */
 
 TEST(a_list_of_all_kinds)
@@ -413,7 +431,7 @@ TEST(a_gpu_with_no_kernels_leaves_it_to_the_host_or_says_why)
 SUITE(convert, CASE(small_views), CASE(views_of_many_chunks), CASE(permutations_of_dense_tensors),
       CASE(between_any_two_named_layouts), CASE(between_any_two_invented_layouts),
       CASE(layouts_of_many_chunks), CASE(packed_dtypes_move_between_layouts),
-      CASE(a_list_of_all_kinds), CASE(the_narrower_dtype_crosses_the_link),
-      CASE(a_plan_keeps_its_scaling_and_takes_offsets),
+      CASE(floats_saturate_when_packed_and_integers_wrap), CASE(a_list_of_all_kinds),
+      CASE(the_narrower_dtype_crosses_the_link), CASE(a_plan_keeps_its_scaling_and_takes_offsets),
       CASE(conversions_on_a_lane_take_effect_in_order), CASE(a_conversion_follows_the_stream),
       CASE(between_gpus), CASE(a_gpu_with_no_kernels_leaves_it_to_the_host_or_says_why))

@@ -30,11 +30,11 @@ static void round_trip_through(void *there, ferry_stream stream)
     buffer_destroy(&back);
 }
 
-TEST(the_kernel_loads)
+TEST(the_kernels_load)
 {
     skip_unless(rig == &cuda_rig);
     OK(ferry_warm_up(device, &error));
-    assert_true(device->has_kernels);
+    assert_true(device->has_kernels && device->can_move);
 }
 
 TEST(pool_and_managed_memory_on_each_kind_of_stream)
@@ -171,6 +171,6 @@ TEST(a_thread_with_no_context_is_left_with_none)
 
 SUITE(cuda, CASE(scratch_keeps_its_own_pool_until_it_is_trimmed_and_overflows_to_the_shared_one),
       CASE(what_was_taken_for_a_per_thread_stream_goes_back_only_from_that_thread),
-      CASE(the_kernel_loads), CASE(pool_and_managed_memory_on_each_kind_of_stream),
+      CASE(the_kernels_load), CASE(pool_and_managed_memory_on_each_kind_of_stream),
       CASE(the_default_stream_stands_for_all_blocking_streams),
       CASE(a_thread_with_no_context_is_left_with_none))

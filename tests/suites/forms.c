@@ -18,8 +18,10 @@ static void set_layout(ferry_batch *batch, ferry_tensor *tensor, const char *nam
                        ferry_dtype dtype)
 {
     ferry_layout layout = named_layout(name, dtype, &images, NULL);
-    OK(ferry_batch_set_form(batch, tensor, &(ferry_form){sizeof(ferry_form), dtype, &layout, NULL},
-                            &error));
+    OK(ferry_batch_set_form(
+        batch, tensor,
+        &(ferry_form){sizeof(ferry_form), dtype != FERRY_U8 ? &dtype : NULL, &layout, NULL},
+        &error));
     memset(&layout, 0xff, sizeof(layout));
 }
 
@@ -47,13 +49,14 @@ TEST(a_placeholder_can_change_until_the_apply)
         double kept[3];
         ferry_scaling scaling = normalise;
         scaling.scale = memcpy(kept, scales, sizeof(kept));
-        OK(ferry_batch_set_form(batch, tensors[1],
-                                &(ferry_form){sizeof(ferry_form), FERRY_BF16, NULL, &scaling},
-                                &error));
+        OK(ferry_batch_set_form(
+            batch, tensors[1],
+            &(ferry_form){sizeof(ferry_form), &(ferry_dtype){FERRY_BF16}, NULL, &scaling}, &error));
         memset(kept, 0, sizeof(kept));
 
-        FAILS(ferry_batch_set_form(batch, tensors[1],
-                                   &(ferry_form){sizeof(ferry_form), .dtype = FERRY_C64}, &error),
+        FAILS(ferry_batch_set_form(
+                  batch, tensors[1],
+                  &(ferry_form){sizeof(ferry_form), .dtype = &(ferry_dtype){FERRY_C64}}, &error),
               FERRY_E_UNSUPPORTED, "tensor \"b\": cannot cast uint8 to complex64");
         OK(ferry_batch_apply(batch, NULL, &error));
         FAILS(ferry_batch_set_form(batch, tensors[0], NULL, &error), FERRY_E_INVALID,
@@ -87,8 +90,9 @@ static ferry_status produce(void *context, ferry_minibatch *minibatch, ferry_err
     if (c->frames_left-- == 0)
         return FERRY_END;
     void *data = NULL;
-    const ferry_form forms[] = {{sizeof(ferry_form), FERRY_F16, &c->layout, &normalise},
-                                {sizeof(ferry_form), FERRY_F32, NULL, &normalise}};
+    const ferry_form forms[] = {
+        {sizeof(ferry_form), &(ferry_dtype){FERRY_F16}, &c->layout, &normalise},
+        {sizeof(ferry_form), &(ferry_dtype){FERRY_F32}, NULL, &normalise}};
     const ferry_status status = ferry_minibatch_alloc_as(
         minibatch, "written", FERRY_U8, images.rank, images.sizes, &forms[0], &data, err);
     if (status != FERRY_OK)
@@ -144,5 +148,24 @@ TEST(placement_makes_a_layout_dense_and_casts_on_the_way_out)
     sample_destroy(src);
 }
 
-SUITE(forms, CASE(a_placeholder_can_change_until_the_apply), CASE(a_prefetcher_converts),
+TEST(a_form_keeps_the_dtype_unless_it_names_one)
+{
+    sample *src = sample_create(FERRY_PLACE_PAGEABLE, FERRY_F32, &(dimensions){2, {3, 8}}, NULL);
+    const ferry_layout image = named_layout("IMAGE2D", FERRY_F32, &src->shape,
+                                            &(ferry_layout_options){.pitch_alignment_bytes = 64});
+    ferry_batch *batch = NULL;
+    OK(ferry_batch_create(NULL, &batch, &error));
+    ferry_tensor *tensor = add(batch, src, NULL);
+    OK(ferry_batch_set_form(batch, tensor, &(ferry_form){sizeof(ferry_form), .layout = &image},
+                            &error));
+    OK(ferry_batch_apply(batch, NULL, &error));
+    assert_int_equal(ferry_tensor_view(tensor)->dtype, FERRY_F32);
+    expect_converted(ferry_tensor_view(tensor), src, NULL);
+    ferry_tensor_release(tensor);
+    ferry_batch_destroy(batch);
+    sample_destroy(src);
+}
+
+SUITE(forms, CASE(a_form_keeps_the_dtype_unless_it_names_one),
+      CASE(a_placeholder_can_change_until_the_apply), CASE(a_prefetcher_converts),
       CASE(placement_makes_a_layout_dense_and_casts_on_the_way_out))

@@ -203,11 +203,13 @@ enum {
 
 /* Adds each of a random view's bytes to `marks`. */
 static ferry_view mark_random_view(const int64_t *shape, int64_t *strides, ferry_dtype dtype,
-                                   unsigned char *marks)
+                                   int64_t pitch, unsigned char *marks)
 {
     const uint64_t first = MARKED_BYTES / 2 - 30 + random_below(60);
     for (int axis = 0; axis < 3; axis++)
-        strides[axis] = (int64_t)random_below(120) - 60;
+        strides[axis] = pitch == 0  ? (int64_t)random_below(120) - 60
+                        : axis == 0 ? pitch
+                                    : 2 + 4 * (axis - 1);
     for (int64_t i = 0; i < shape[0] * shape[1] * shape[2]; i++) {
         const int64_t at = (int64_t)first + i % shape[0] * strides[0] +
                            i / shape[0] % shape[1] * strides[1] +
@@ -224,29 +226,63 @@ TEST(overlaps_of_conversions_are_found_exactly)
     for (int trial = 0; trial < 5000; trial++) {
         unsigned char writes[MARKED_BYTES] = {0};
         unsigned char reads[MARKED_BYTES] = {0};
-        const size_t count = 1 + random_below(2);
+        const int64_t pitch = trial % 3 == 0 ? 20 + (int64_t)random_below(40) : 0;
+        const size_t count = 1 + random_below(pitch != 0 ? 6 : 2);
         ferry_planner planner;
         ferry_planner_begin(&planner, count, &topology);
+        planner.most_shift =
+            (ferry_shift){random_below(2) * random_below(4), random_below(2) * random_below(4)};
         ferry_status status = FERRY_OK;
         for (size_t i = 0; i < count; i++) {
             int64_t strides[2][3];
             const int64_t shape[] = {1 + (int64_t)random_below(4), 1 + (int64_t)random_below(3),
                                      1 + (int64_t)random_below(2)};
-            const ferry_view dst =
-                mark_random_view(shape, strides[0], random_below(2) ? FERRY_I16 : FERRY_U8, writes);
-            const ferry_view src = mark_random_view(shape, strides[1], FERRY_I8, reads);
+            const ferry_view dst = mark_random_view(
+                shape, strides[0], random_below(2) ? FERRY_I16 : FERRY_U8, pitch, writes);
+            const ferry_view src = mark_random_view(shape, strides[1], FERRY_I8, pitch, reads);
             if (status == FERRY_OK)
                 status = ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error);
         }
         bool overlaps = false;
-        for (size_t k = 0; k < MARKED_BYTES; k++)
-            overlaps |= writes[k] + (reads[k] > 0) > 1;
+        for (size_t k = 4; k < MARKED_BYTES - 4; k++) {
+            for (size_t read = k - planner.most_shift.src; read <= k + planner.most_shift.dst;
+                 read++)
+                overlaps |= writes[k] + (reads[read] > 0) > 1;
+        }
         FAILS(status != FERRY_OK ? status : ferry_planner_end(&planner, &error),
               overlaps ? FERRY_E_INVALID : FERRY_OK, "overlaps");
         refused += overlaps;
         ferry_plan_free(&planner.plan);
     }
-    assert_in_range(refused, 1000, 4000);
+    assert_in_range(refused, 1000, 4500);
+}
+
+TEST(a_matrix_is_filled_column_by_column)
+{
+    enum {
+        COLUMNS = 50000
+    };
+    const int64_t rows = 1000;
+    const int64_t pitch = 2 * COLUMNS;
+    for (uint64_t last = COLUMNS - 1; last <= COLUMNS; last++) {
+        ferry_planner planner;
+        ferry_planner_begin(&planner, COLUMNS, &topology);
+        for (uint64_t i = 0; i < COLUMNS; i++) {
+            const ferry_view dst = {ferry_pointer(GPU(0)),
+                                    NULL,
+                                    2 * (i < COLUMNS - 1 ? i : last),
+                                    &rows,
+                                    &pitch,
+                                    1,
+                                    FERRY_F16,
+                                    NULL};
+            const ferry_view src = {ferry_pointer(PAGEABLE), .shape = &rows, .rank = 1};
+            OK(ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error));
+        }
+        FAILS(ferry_planner_end(&planner, &error), last < COLUMNS ? FERRY_OK : FERRY_E_INVALID,
+              "tensor 49999: the destination overlaps the destination of tensor 0");
+        ferry_plan_free(&planner.plan);
+    }
 }
 
 TEST(a_conversion_is_one_run_whatever_its_size)
@@ -303,5 +339,5 @@ SUITE(plan, CASE(an_upload_that_will_not_be_timed_is_never_a_trial),
       CASE(runs_join_within_an_allocation_but_not_across_two),
       CASE(axes_merge_whenever_both_sides_agree),
       CASE(chunks_fit_their_slots_and_cover_every_byte_in_order), CASE(overlaps_are_found_exactly),
-      CASE(overlaps_of_conversions_are_found_exactly),
+      CASE(overlaps_of_conversions_are_found_exactly), CASE(a_matrix_is_filled_column_by_column),
       CASE(a_conversion_is_one_run_whatever_its_size))

@@ -45,7 +45,7 @@ TEST(views_that_do_not_match_or_make_sense)
     bad = buffer_view(&b, UINT64_MAX - 5, &hundred);
     INVALID(bad, good, "outside the address space");
     bad = buffer_view(&b, 0, &hundred);
-    const int64_t wild_strides[] = {INT64_MAX, INT64_MIN, -(1L << 56)};
+    const int64_t wild_strides[] = {INT64_MAX, INT64_MIN, -(1L << 56), 1L << 55};
     for (size_t i = 0; i < FERRY_COUNT_OF(wild_strides); i++) {
         bad.strides = &wild_strides[i];
         INVALID(good, bad, "outside the address space");
@@ -186,6 +186,11 @@ TEST(conversions_that_overlap)
     INVALID(cast, dense, "the destination overlaps the source");
     cast.strides = (int64_t[]){4800, 1600, 78, 4};
     INVALID(cast, s->view, "the destination overlaps itself");
+
+    const ferry_view rows = {s->b.memory, .shape = (int64_t[]){2, 16}, .rank = 2};
+    ferry_view first_row_twice = rows;
+    first_row_twice.strides = (int64_t[]){0, 1};
+    INVALID(first_row_twice, rows, "the destination overlaps itself");
     sample_destroy(s);
 }
 

@@ -122,18 +122,21 @@ TEST(little_more_than_the_slice_is_read)
 {
     skip_unless(bytes_read() > 0);
     sample *w = write_model(FERRY_F16, "F16", &(dimensions){3, {32, 16, 4096}});
-    ferry_checkpoint *checkpoint = open_as(FERRY_READ_AUTO);
     OK(ferry_warm_up(device, &error));
-    for (int i = 0; i < 6; i++) {
-        const int64_t eighth = w->shape.sizes[i % 3] / 8;
+    for (int i = 0; i < 10; i++) {
+        /* A disk is read in whole pages, so the short rows of the last axis are left out there. */
+        const bool is_direct = i >= 6;
+        const int axis = is_direct ? i % 2 : i % 3;
+        const int64_t eighth = w->shape.sizes[axis] / 8;
+        ferry_checkpoint *checkpoint = open_as(is_direct ? FERRY_READ_DIRECT : FERRY_READ_AUTO);
         ferry_tensor *tensor = NULL;
         const long before = bytes_read();
-        OK(load_slice(checkpoint, (ferry_slice){i % 3, 3 * eighth, 4 * eighth},
-                      i < 3 ? FERRY_F16 : FERRY_F32, &tensor));
-        assert_in_range(bytes_read() - before, 512 * KIB, 540 * KIB);
+        OK(load_slice(checkpoint, (ferry_slice){axis, 3 * eighth, 4 * eighth},
+                      i / 3 % 2 ? FERRY_F16 : FERRY_F32, &tensor));
+        assert_in_range(bytes_read() - before, 512 * KIB, (is_direct ? 700 : 540) * KIB);
         ferry_tensor_release(tensor);
+        ferry_checkpoint_close(checkpoint);
     }
-    ferry_checkpoint_close(checkpoint);
     sample_destroy(w);
 }
 

@@ -77,16 +77,17 @@ TEST(bad_requests_write_nothing)
     sample *host = sample_create(FERRY_PLACE_PAGEABLE, FERRY_F16, &shape, NULL);
     sample *stored = sample_with_layout(FERRY_PLACE_DEVICE, FERRY_F16, &shape, &layout);
     const ferry_sync_request good = request_for(host, stored, "NC1HWC0");
-    ferry_sync_request bad[] = {good, good, good, good, good, good, good, good};
+    ferry_sync_request bad[] = {good, good, good, good, good, good, good, good, good};
     bad[0].device_bytes = 1023;
     bad[1].bytes--;
     bad[2].bytes++;
+    bad[7].bytes = 0;
     bad[3].format = "NC1HWC1";
     bad[4].host = NULL;
     bad[5].device = NULL;
     bad[6].rank = 5;
     bad[6].shape = (int64_t[]){2, 3, 4, 2, 2};
-    bad[7].device = cpu;
+    bad[8].device = cpu;
     const char *words[] = {
         "it has 1023 bytes, and 1024 are needed",
         "the host's buffer is too small: it has 191 bytes, and the shape takes 192",
@@ -95,6 +96,7 @@ TEST(bad_requests_write_nothing)
         "host is NULL",
         "device is NULL",
         "it needs rank 4",
+        "too small: it has 0 bytes",
         "device_memory is on cuda:0, not on cpu"};
     for (size_t i = 0; i < FERRY_COUNT_OF(bad) - !rig->is_gpu; i++) {
         FAILS(ferry_sync_to_device(&bad[i], &error), FERRY_E_INVALID, words[i]);

@@ -233,6 +233,13 @@ static void put(unsigned char *memory, const ferry_view *view, int64_t bit, uint
     memory[bit / 8] = (unsigned char)((memory[bit / 8] & ~mask) | (value << bit % 8 & mask));
 }
 
+static uint64_t saturate(ferry_dtype dtype, int bits, uint64_t byte)
+{
+    const int64_t most = (1 << (bits - (dtype == FERRY_I8))) - 1;
+    const int64_t value = (int64_t)model_decode(dtype, byte);
+    return (uint64_t)(value < -most - 1 ? -most - 1 : ferry_least(value, most));
+}
+
 static void model_convert(unsigned char *memory, const ferry_view *dst, const sample *src,
                           const ferry_scaling *scaling)
 {
@@ -255,8 +262,11 @@ static void model_convert(unsigned char *memory, const ferry_view *dst, const sa
                 affine.bias = scaling->bias[scaling->bias_count > 1 ? channel : 0];
         }
         const uint64_t value = get(src->b.model, &src->view, bit_of(&src->view, shape, i));
-        put(memory, dst, bit_of(dst, shape, i),
-            model_cast(dst->dtype, src->view.dtype, value, scaling != NULL ? &affine : NULL));
+        uint64_t result =
+            model_cast(dst->dtype, src->view.dtype, value, scaling != NULL ? &affine : NULL);
+        if (stored_bits(dst) < 8 && (scaling != NULL || ferry_dtype_is_float(src->view.dtype)))
+            result = saturate(dst->dtype, stored_bits(dst), result);
+        put(memory, dst, bit_of(dst, shape, i), result);
     }
 }
 

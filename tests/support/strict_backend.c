@@ -78,7 +78,7 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
 
 static ferry_status open_gpu(ferry_device *gpu, ferry_error *err)
 {
-    gpu->has_kernels = gpu->has_pools = gpu->index < 2;
+    gpu->has_kernels = gpu->can_move = gpu->has_pools = gpu->index < 2;
     return leave(enter(), err);
 }
 

@@ -37,6 +37,18 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
     return FERRY_OK;
 }
 
+/* Whether a kernel can reach pinned memory by its host address. */
+static bool shares_addresses(const ferry_device *device)
+{
+    CUdevice handle = 0;
+    int answer = 0;
+    return ferry_cu.DeviceGet(&handle, device->index) == CUDA_SUCCESS &&
+           ferry_cu.DeviceGetAttribute(&answer,
+                                       CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+                                       handle) == CUDA_SUCCESS &&
+           answer;
+}
+
 static ferry_status open_device(ferry_device *device, ferry_error *err)
 {
     CUcontext context = NULL;
@@ -44,6 +56,7 @@ static ferry_status open_device(ferry_device *device, ferry_error *err)
                                ferry_cuda_context(device->index, &context), err));
     device->has_pools = ferry_cuda_has_pools(device);
     device->has_kernels = ferry_cuda_load_kernels(device);
+    device->can_move = device->has_kernels && shares_addresses(device);
     return FERRY_OK;
 }
 

@@ -23,16 +23,6 @@ static CUfunction kernels[FERRY_MAX_GPUS][FERRY_KERNEL_COUNT];
 /* All at once, since loading one later could wait for the program's running kernels. */
 bool ferry_cuda_load_kernels(ferry_device *device)
 {
-    /* A kernel reaches staging memory by its host address. */
-    CUdevice handle = 0;
-    int shares_addresses = 0;
-    if (ferry_cu.DeviceGet(&handle, device->index) != CUDA_SUCCESS ||
-        ferry_cu.DeviceGetAttribute(&shares_addresses,
-                                    CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
-                                    handle) != CUDA_SUCCESS ||
-        !shares_addresses)
-        return false;
-
     CUmodule module = NULL;
     for (int i = 0; i < FERRY_KERNEL_COUNT; i++) {
         if ((i == 0 || sources[i].fatbin != sources[i - 1].fatbin) &&

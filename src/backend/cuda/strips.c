@@ -27,6 +27,7 @@ static ferry_strip_end end_of(const ferry_box *box, ferry_role role)
         .dtype = end->dtype,
         .bytes = (int)ferry_end_bytes(end),
         .packed_bits = end->packed_bits,
+        .saturates = end->saturates,
         .is_aligned = misalignment % (uint64_t)ferry_end_bytes(end) == 0,
     };
 }
@@ -103,7 +104,7 @@ static ferry_status launch(ferry_device *device, ferry_stream stream, const ferr
     };
     s.hub = ferry_hub_for(s.dst.dtype, s.src.dtype, s.scales);
     lay_axes(&s, box);
-    if (s.scales) {
+    if (box->affines != NULL) {
         int64_t lowest = 0;
         const size_t count = (size_t)count_channels(box, &lowest);
         memcpy(s.affines, box->affines + lowest, count * sizeof(ferry_affine));

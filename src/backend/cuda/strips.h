@@ -20,6 +20,7 @@ typedef struct ferry_strip_end {
     ferry_dtype dtype;
     int bytes;
     int packed_bits;
+    bool saturates;
     bool is_aligned; /* each element, to its own size */
 } ferry_strip_end;
 
