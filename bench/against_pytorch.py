@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import torch  # type: ignore[import-not-found]
+import torch  # type: ignore[import-not-found, unused-ignore]
 
 POINTER = ctypes.c_void_p
 SIZE = ctypes.c_size_t
+Way = Callable[[], object]
 DTYPES = {torch.uint8: 0, torch.float16: 9, torch.bfloat16: 10, torch.float32: 11}
 
 
@@ -90,9 +91,7 @@ def view_of(tensor: torch.Tensor) -> View:
     return View(tensor.data_ptr(), None, 0, axes(*tensor.shape), strides, tensor.dim(), dtype)
 
 
-def our_way(
-    ferry: ctypes.CDLL, dst: torch.Tensor, src: torch.Tensor, normalises: bool
-) -> Callable[[], None]:
+def our_way(ferry: ctypes.CDLL, dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> Way:
     pair, error = Pair(view_of(dst), view_of(src)), Error()
     if normalises:
         scaling = Scaling(ctypes.sizeof(Scaling), SCALE.data_ptr(), 3, BIAS.data_ptr(), 3, 1)
@@ -105,10 +104,10 @@ def our_way(
     return run
 
 
-def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[Callable[[], None]]:
+def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[Way]:
     """Converts in one call, before crossing, or after. The fastest is the one that counts."""
 
-    def converter(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], None]:
+    def converter(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], object]:
         scale, bias = (values.float().view(3, 1, 1).to(device) for values in (SCALE, BIAS))
         if normalises:
             return lambda to, source: torch.add(source * scale, bias, out=to)
@@ -127,7 +126,7 @@ def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[C
     return ways if normalises else [*ways, lambda: far(dst, src)]
 
 
-def race(ways: Sequence[Callable[[], None]], uses_gpu: bool, burst: int) -> list[float]:
+def race(ways: Sequence[Way], uses_gpu: bool, burst: int) -> list[float]:
     times: list[list[float]] = [[] for _ in ways]
     for _ in range(2):
         for way, taken in zip(ways, times):

@@ -26,7 +26,8 @@ static const struct {
     {"strides", "half a matrix, transposes and awkward views", bench_strides, false},
     {"layouts", "256 MiB into and out of device layouts", bench_layouts, false},
     {"cached", "a 4 GB checkpoint in the page cache", bench_cached, false},
-    {"cold", "the same from the disk", bench_cold, false},
+    {"parts", "the same as another dtype, and in slices", bench_selections, false},
+    {"cold", "all of it from the disk", bench_cold, false},
     {"idle", "the memory and CPU that the engine holds afterwards", bench_idle, false},
 };
 

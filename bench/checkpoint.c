@@ -158,6 +158,105 @@ static void evict(void *context)
     posix_fadvise(((const model *)context)->fd, 0, 0, POSIX_FADV_DONTNEED);
 }
 
+/* A load as another dtype, or of one rank's share. */
+typedef struct selection {
+    const char *work;
+    ferry_dtype dtype;
+    int64_t ranks;
+    bool cuts_rows;
+    bool is_cold;
+    model *m;
+    ferry_slice *slices;
+} selection;
+
+static void run_selection(void *context)
+{
+    const selection *s = context;
+    const model *m = s->m;
+    const ferry_slice **chosen = bench_malloc(m->count * sizeof(const ferry_slice *));
+    for (size_t i = 0; i < m->count; i++) {
+        const ferry_view *view = &ferry_checkpoint_entry(m->layout, i)->view;
+        const int axis = s->cuts_rows ? view->rank - 1 : 0;
+        const int64_t share = view->shape[axis] / s->ranks;
+        s->slices[i] = (ferry_slice){axis, s->ranks / 2 * share, (s->ranks / 2 + 1) * share};
+        chosen[i] = &s->slices[i];
+    }
+    const ferry_load_options options = {sizeof(options), .slices = chosen, .float_dtype = s->dtype};
+    bench_check(m->b, ferry_checkpoint_load(m->layout, m->b->device, NULL, m->count, &options,
+                                            m->tensors, &m->b->error));
+    free((void *)chosen);
+}
+
+static void release_selection(void *context)
+{
+    const selection *s = context;
+    release_ours(s->m);
+    if (s->is_cold)
+        evict(s->m);
+}
+
+/* Against the same conversion of the mapped file. Returns the stored bytes that it selects. */
+static uint64_t check_selection(selection *s)
+{
+    model *m = s->m;
+    bench *b = m->b;
+    char *file = map_file(m);
+    uint64_t total = 0;
+    run_selection(s);
+    for (size_t i = 0; i < m->count; i++) {
+        int64_t shape[2];
+        int64_t strides[2];
+        uint64_t bytes = 0;
+        ferry_view stored = ferry_checkpoint_entry(m->layout, i)->view;
+        stored.file = NULL;
+        stored.data = file;
+        bench_check(b,
+                    ferry_view_slice(&stored, &s->slices[i], shape, strides, &stored, &b->error));
+        bench_check(b, ferry_view_bytes(&stored, &bytes, &b->error));
+        total += bytes;
+
+        ferry_view expected = *ferry_tensor_view(m->tensors[i]);
+        bench_check(b, ferry_view_bytes(&expected, &bytes, &b->error));
+        expected.data = bench_malloc(bytes);
+        bench_check(b, ferry_copy(&expected, &stored, NULL, &b->error));
+        bench_expect(b, ferry_tensor_view(m->tensors[i])->data, expected.data, bytes);
+        free(expected.data);
+    }
+    munmap(file, m->file_bytes);
+    release_ours(m);
+    return total;
+}
+
+void bench_selections(bench *b)
+{
+    model *m = get_model(b);
+    ferry_slice *slices = bench_malloc(m->count * sizeof(*slices));
+    selection selections[] = {
+        {"4 GB of bf16 as f16, cached", FERRY_F16, 1, false, false, m, slices},
+        {"the same as fp8", FERRY_F8_E4M3FN, 1, false, false, m, slices},
+        {"an eighth of the rows, cached", FERRY_BF16, 8, false, false, m, slices},
+        {"an eighth of the columns, cached", FERRY_BF16, 8, true, false, m, slices},
+        {"an eighth of the columns, cold", FERRY_BF16, 8, true, true, m, slices},
+    };
+    for (selection *s = selections; s < selections + sizeof(selections) / sizeof(*s); s++) {
+        const uint64_t bytes = check_selection(s);
+        if (s->is_cold)
+            evict(m);
+        bench_entrant entrants[] = {
+            {.run = run_selection, .context = s, .after = release_selection},
+            {.run = s->is_cold ? NULL : run_ours, .context = m, .after = release_ours}};
+        bench_race(entrants, 2, (bench_schedule){s->is_cold ? 3 : 5, 1, false});
+        if (s->is_cold)
+            bench_report_amount(b, s->work, entrants[0].seconds, "s", 0);
+        else
+            bench_report_row(
+                b, &(bench_row){s->work, bytes, entrants[0].seconds, "a plain load, as many bytes",
+                                entrants[1].seconds * (double)bytes / (double)m->file_bytes, 0,
+                                BENCH_SPEEDUP, 0});
+    }
+    free(slices);
+}
+
 static void *read_share(void *context)
 {
     disk_read *r = context;

@@ -129,6 +129,7 @@ void bench_casts(bench *b);
 void bench_strides(bench *b);
 void bench_layouts(bench *b);
 void bench_cached(bench *b);
+void bench_selections(bench *b);
 void bench_cold(bench *b);
 void bench_prefetch(bench *b);
 void bench_lanes(bench *b);

@@ -6,6 +6,7 @@ endfunction()
 
 add_example(load_checkpoint load_checkpoint.c)
 add_example(nearest nearest.c)
+add_example(normalise_images normalise_images.c)
 add_example(upload_batch upload_batch.c)
 if(FERRY_WITH_CUDA)
   add_example(double_buffer)

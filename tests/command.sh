@@ -74,6 +74,7 @@ expect 0 out '"work": "10,000 x 4 KiB back down"' "$ferry" bench startup many --
 
 expect 0 out 'w is at' "$examples/load_checkpoint" model
 expect 0 out 'bias: 7 8 9' "$examples/upload_batch"
+expect 0 out 'first pixel: -1.000 1.000 -0.600 0.000' "$examples/normalise_images"
 expect 0 out ', 0 wrong labels' "$examples/nearest"
 
 echo "$passed passed, $failed failed"

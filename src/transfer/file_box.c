@@ -66,6 +66,11 @@ static ferry_status read_part(ferry_converter *c, ferry_store store, ferry_box *
     uint64_t begin = 0;
     uint64_t end = 0;
     ferry_box_extent(part, FERRY_SRC, &begin, &end);
+    if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
+        ferry_box_is_dense(part, FERRY_DST))
+        return ferry_file_read(c->from, begin, ferry_pointer(ferry_box_address(part, FERRY_DST)),
+                               end - begin, err);
+
     char *buffer = NULL;
     FERRY_TRY(find_buffer(c, FERRY_SRC, &buffer, err));
     buffer += begin % FERRY_DIRECT_ALIGNMENT;

@@ -113,6 +113,7 @@ static values listed;
 
 TEST(every_pair_of_dtypes)
 {
+    skip_unless(!UNDER_TSAN); /* it is slow there, and has no threads of its own to check */
     for (int from = 0; from < CASTING_DTYPES; from++) {
         list_values(&listed, casting_dtypes[from]);
         for (int to = 0; to < CASTING_DTYPES; to++)

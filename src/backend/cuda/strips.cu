@@ -99,8 +99,8 @@ template <typename Bits> __device__ void store_packed(const Span &s, const Bits 
     const int width = s.end.packed_bits;
     uint32_t fields = 0;
     EACH(k)
-    fields |=
-        ferry_pack(s.end.dtype, static_cast<uint8_t>(bits[k]), width, s.end.saturates) << k * width;
+    fields |= ferry_pack(s.end.dtype, static_cast<uint8_t>(bits[k]), width, s.end.saturates)
+              << k * width;
 
     const int bytes = s.stride == width && s.shift(0) == 0 ? s.count * width / 8 : 0;
 #pragma unroll 1
