@@ -109,7 +109,7 @@ remove transfer/fleet.c 'if (flight->job == job)' 'if (false)' \
     order.a_stream_ordered_after_a_ticket_sees_its_data
 remove transfer/footprint.c 'i < plan->claim_count;' 'i < 0;' \
     convert.conversions_on_a_lane_take_effect_in_order
-remove transfer/rails.c 'memory + turn * r->docks[from_gpu].bytes' 'memory' \
+remove transfer/rails.c 'memory + turn * docks->bytes' 'memory' \
     convert.views_of_many_chunks
 
 [ "$unnoticed" = 0 ]

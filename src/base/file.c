@@ -161,31 +161,36 @@ bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t byte
 }
 
 /* Through /proc rather than by name, because the name may mean another file by now. */
-static int reopen_direct(const ferry_file *file)
+static int reopen(const ferry_file *file, int flags)
 {
     char link[40];
     snprintf(link, sizeof(link), "/proc/self/fd/%d", file->fd);
-    const int fd = open(link, O_RDONLY | O_DIRECT | O_CLOEXEC);
-    return fd >= 0 ? fd : DIRECT_REFUSED;
+    return open(link, O_RDONLY | O_CLOEXEC | flags);
+}
+
+int ferry_file_reopen(const ferry_file *file)
+{
+    return reopen(file, 0);
 }
 
 bool ferry_file_can_read_direct(ferry_file *file)
 {
     int untried = DIRECT_UNTRIED;
     if (file->direct_fd == DIRECT_UNTRIED) {
-        const int fd = reopen_direct(file);
-        if (!atomic_compare_exchange_strong(&file->direct_fd, &untried, fd) && fd >= 0)
+        const int fd = reopen(file, O_DIRECT);
+        if (!atomic_compare_exchange_strong(&file->direct_fd, &untried,
+                                            fd >= 0 ? fd : DIRECT_REFUSED) &&
+            fd >= 0)
             close(fd);
     }
     return file->direct_fd >= 0;
 }
 
-ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memory, size_t bytes,
-                             ferry_error *err)
+ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
+                                size_t bytes, ferry_error *err)
 {
     for (size_t done = 0; done < bytes;) {
-        const ssize_t got =
-            pread(file->fd, (char *)memory + done, bytes - done, (off_t)(offset + done));
+        const ssize_t got = pread(fd, (char *)memory + done, bytes - done, (off_t)(offset + done));
         if (got > 0)
             done += (size_t)got;
         else if (got == 0)

@@ -44,8 +44,17 @@ bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t byte
 /* Whether the file system has accepted direct reads so far. */
 bool ferry_file_can_read_direct(ferry_file *file);
 
-ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memory, size_t bytes,
-                             ferry_error *err);
+/* Another descriptor for reading it, which the caller closes; or -1. */
+int ferry_file_reopen(const ferry_file *file);
+
+ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
+                                size_t bytes, ferry_error *err);
+
+static inline ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memory,
+                                           size_t bytes, ferry_error *err)
+{
+    return ferry_file_read_by(file, file->fd, offset, memory, bytes, err);
+}
 
 /*
  * Reads around the page cache if it can. `memory` and `offset` must be equally far from alignment,

@@ -23,8 +23,8 @@ bool ferry_view_is_dense(const ferry_view *view);
 /* Whether the two are the same bytes in the same order, given that they have the same shape. */
 static inline bool ferry_views_are_alike(const ferry_view *a, const ferry_view *b)
 {
-    return a->dtype == b->dtype && a->strides == NULL && b->strides == NULL && a->layout == NULL &&
-           b->layout == NULL;
+    return a->dtype == b->dtype && ((uintptr_t)a->strides | (uintptr_t)b->strides |
+                                    (uintptr_t)a->layout | (uintptr_t)b->layout) == 0;
 }
 
 /* Checks the dtype and shape alone, and counts the elements. */

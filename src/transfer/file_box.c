@@ -1,5 +1,7 @@
 #include "transfer/file_box.h"
 
+#include <unistd.h>
+
 #include "base/alloc.h"
 #include "base/numbers.h"
 
@@ -12,6 +14,8 @@ enum {
     FREE_CACHED_GAP = 256,
     FREE_DISK_GAP = 2 * FERRY_DIRECT_ALIGNMENT,
     WASTE_DIVISOR = 8,
+    /* Threads contend for a shared descriptor, which makes short reads three times as slow. */
+    READS_WORTH_A_DESCRIPTOR = 32,
 };
 
 bool ferry_gap_is_worth_reading(uint64_t gap_bytes, uint64_t useful_bytes, bool is_cold)
@@ -60,7 +64,7 @@ static int64_t count_per_read(const ferry_converter *c, const ferry_box *box)
     return elements;
 }
 
-static ferry_status read_part(ferry_converter *c, ferry_store store, ferry_box *part,
+static ferry_status read_part(ferry_converter *c, int fd, ferry_store store, ferry_box *part,
                               ferry_error *err)
 {
     uint64_t begin = 0;
@@ -68,14 +72,15 @@ static ferry_status read_part(ferry_converter *c, ferry_store store, ferry_box *
     ferry_box_extent(part, FERRY_SRC, &begin, &end);
     if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
         ferry_box_is_dense(part, FERRY_DST))
-        return ferry_file_read(c->from, begin, ferry_pointer(ferry_box_address(part, FERRY_DST)),
-                               end - begin, err);
+        return ferry_file_read_by(c->from, fd, begin,
+                                  ferry_pointer(ferry_box_address(part, FERRY_DST)), end - begin,
+                                  err);
 
     char *buffer = NULL;
     FERRY_TRY(find_buffer(c, FERRY_SRC, &buffer, err));
     buffer += begin % FERRY_DIRECT_ALIGNMENT;
     FERRY_TRY(c->reads_direct ? ferry_file_read_direct(c->from, begin, buffer, end - begin, err)
-                              : ferry_file_read(c->from, begin, buffer, end - begin, err));
+                              : ferry_file_read_by(c->from, fd, begin, buffer, end - begin, err));
     part->ends[FERRY_SRC].base += (uintptr_t)buffer - begin;
     ferry_host_convert(c->isa, store, part);
     return FERRY_OK;
@@ -94,12 +99,17 @@ static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_
     ferry_box_order(&whole, FERRY_SRC);
     const int64_t elements = ferry_box_elements(&whole);
     const int64_t most = count_per_read(c, &whole);
-    for (int64_t done = 0; done < elements;) {
+    const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DESCRIPTOR;
+    const int own_fd = is_short_reads ? ferry_file_reopen(c->from) : -1;
+    ferry_status status = FERRY_OK;
+    for (int64_t done = 0; done < elements && status == FERRY_OK;) {
         ferry_box part;
         done += ferry_box_take(&whole, done, ferry_least(most, elements - done), &part);
-        FERRY_TRY(read_part(c, store, &part, err));
+        status = read_part(c, own_fd >= 0 ? own_fd : c->from->fd, store, &part, err);
     }
-    return FERRY_OK;
+    if (own_fd >= 0)
+        close(own_fd);
+    return status;
 }
 
 static ferry_status write_box(ferry_converter *c, const ferry_box *box, ferry_error *err)

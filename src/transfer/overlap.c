@@ -18,7 +18,7 @@ static const ferry_space *space_of(const ferry_plan *plan, uint16_t leg, ferry_r
 }
 
 /* A shift of up to `slack` counts as that many bytes more in every unit. */
-static ferry_lattice lattice_at(const accesses *a, size_t rank, uint64_t slack)
+static inline ferry_lattice lattice_at(const accesses *a, size_t rank, uint64_t slack)
 {
     const ferry_plan *plan = a->plan;
     const ferry_keyed *item = &a->items[rank];
@@ -70,7 +70,7 @@ static void collect(accesses *a, const ferry_space *space, ferry_keyed *spare)
     ferry_sort(a->items, spare, a->count);
 
     columns next = {0};
-    for (size_t i = a->count; i-- > 0;) {
+    for (size_t i = a->count; plan->claim_count > 0 && i-- > 0;) {
         const ferry_lattice lattice = lattice_at(a, i, 0);
         const columns own = columns_of(&lattice);
         const bool is_alike = own.pitch != 0 && own.pitch == next.pitch && own.width == next.width;
@@ -115,10 +115,10 @@ static bool find_meeting(const accesses *outer, const accesses *inner, ferry_shi
     const uint64_t outer_slack = outer->role == FERRY_DST ? slack.dst : slack.src;
     const uint64_t inner_slack = inner->role == FERRY_DST ? slack.dst : slack.src;
     for (size_t i = 0, first = 0; i < outer->count; i++) {
-        const ferry_lattice one = lattice_at(outer, i, outer_slack);
         while (first < inner->count &&
-               (inner == outer ? first <= i : inner->items[first].key < one.begin))
+               (inner == outer ? first <= i : inner->items[first].key < outer->items[i].key))
             first++;
+        const ferry_lattice one = lattice_at(outer, i, outer_slack);
         for (size_t j = first; j < inner->count && inner->items[j].key < one.end;) {
             const ferry_lattice another = lattice_at(inner, j, inner_slack);
             const ferry_verdict verdict = ferry_lattices_meet(&one, &another);

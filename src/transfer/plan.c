@@ -128,8 +128,10 @@ ferry_status ferry_planner_check_total(const ferry_planner *planner, ferry_error
 __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, const ferry_view *dst,
                                                            const ferry_view *src,
                                                            const ferry_scaling *given,
-                                                           ferry_pair_bytes bytes, ferry_error *err)
+                                                           ferry_error *err)
 {
+    ferry_pair_bytes bytes;
+    FERRY_TRY(ferry_views_match(dst, src, &bytes, err));
     ferry_scaling scaling = {0};
     if (given != NULL)
         FERRY_TRY(ferry_scaling_read(&scaling, given, dst, src, err));
@@ -158,20 +160,20 @@ static uint64_t address_beside(const ferry_side *side, const ferry_view *view, u
                : 0;
 }
 
-static ferry_status add_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
-                             const ferry_scaling *scaling, ferry_error *err)
+/* Most of a long list is small dense tensors next to each other, which all take one leg. */
+static bool add_beside_last(ferry_planner *p, const ferry_view *dst, const ferry_view *src)
 {
     ferry_pair_bytes bytes;
-    FERRY_TRY(ferry_views_match(dst, src, &bytes, err));
-
-    /* Most of a long list is small dense tensors next to each other, which all take one leg. */
-    const uint64_t to = address_beside(&p->dst, dst, bytes.dst);
+    if (!p->last_was_rough || !ferry_views_are_alike(dst, src) ||
+        ferry_views_match(dst, src, &bytes, NULL) != FERRY_OK || bytes.src == 0 ||
+        bytes.src >= FERRY_SMALL_BYTES)
+        return false;
+    const uint64_t to = address_beside(&p->dst, dst, bytes.src);
     const uint64_t from = address_beside(&p->src, src, bytes.src);
-    if (!p->last_was_rough || scaling != NULL || !ferry_views_are_alike(dst, src) ||
-        bytes.src == 0 || bytes.src >= FERRY_SMALL_BYTES || to == 0 || from == 0 || to == from)
-        return add_anywhere(p, dst, src, scaling, bytes, err);
+    if (to == 0 || from == 0 || to == from)
+        return false;
     ferry_add_run(p, to, from, bytes.src, p->plan.runs[p->plan.run_count - 1].leg);
-    return FERRY_OK;
+    return true;
 }
 
 typedef struct label {
@@ -193,7 +195,9 @@ ferry_planner_add(ferry_planner *planner, const ferry_view *dst, const ferry_vie
                   const ferry_scaling *scaling, const char *name, ferry_error *err)
 {
     planner->name = name;
-    const ferry_status status = add_pair(planner, dst, src, scaling, err);
+    const ferry_status status = scaling == NULL && add_beside_last(planner, dst, src)
+                                    ? FERRY_OK
+                                    : add_anywhere(planner, dst, src, scaling, err);
     if (status != FERRY_OK && (planner->pair_count > 1 || name != NULL))
         ferry_error_prefix(err, "%s", label_of(name, planner->pairs_added).text);
     planner->pairs_added++;

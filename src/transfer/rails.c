@@ -10,8 +10,7 @@ enum {
     ACROSS = 6,
     /* Kernels may wait for busy multiprocessors, so they keep out of the DMAs' way. */
     KERNEL = 7,
-    DOCKS = 9, /* two for each direction */
-    RAIL_COUNT = 13,
+    RAIL_COUNT = 9,
 };
 
 /*
@@ -26,15 +25,19 @@ typedef struct pace {
     uint64_t bytes;
 } pace;
 
+/* Opened by the first conversion that needs them. */
+typedef struct dock_pair {
+    ferry_stream streams[2];
+    char *memory; /* for both */
+    size_t bytes; /* of each */
+    size_t turn;
+} dock_pair;
+
 static struct rails {
     ferry_stream streams[RAIL_COUNT]; /* created in order, so the last says whether all are there */
     pace up;
     pace down;
-    struct {
-        char *memory; /* for both; NULL until a conversion needs it */
-        size_t bytes; /* of each */
-        size_t turn;
-    } docks[2]; /* by whether they are for data from the GPU */
+    dock_pair docks[2]; /* by whether they are for data from the GPU */
 } rails[FERRY_MAX_GPUS];
 
 bool ferry_rails_are_open(const ferry_device *gpu)
@@ -42,40 +45,55 @@ bool ferry_rails_are_open(const ferry_device *gpu)
     return rails[gpu->index].streams[RAIL_COUNT - 1] != NULL;
 }
 
-ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err)
+static ferry_status create_streams(ferry_device *gpu, ferry_stream *streams, size_t count,
+                                   ferry_error *err)
 {
-    ferry_stream *streams = rails[gpu->index].streams;
-    for (int rail = 0; rail < RAIL_COUNT; rail++) {
-        if (streams[rail] == NULL)
-            FERRY_TRY(gpu->backend->stream_create(gpu, &streams[rail], err));
+    for (size_t i = 0; i < count; i++) {
+        if (streams[i] == NULL)
+            FERRY_TRY(gpu->backend->stream_create(gpu, &streams[i], err));
     }
     return FERRY_OK;
 }
 
+static void destroy_streams(ferry_device *gpu, const ferry_stream *streams, size_t count)
+{
+    for (size_t i = 0; i < count && streams[i] != NULL; i++)
+        gpu->backend->stream_destroy(gpu, streams[i]);
+}
+
+ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err)
+{
+    return create_streams(gpu, rails[gpu->index].streams, RAIL_COUNT, err);
+}
+
 ferry_status ferry_docks_open(ferry_device *gpu, bool from_gpu, size_t bytes, ferry_error *err)
 {
-    if (rails[gpu->index].docks[from_gpu].memory != NULL)
+    dock_pair *docks = &rails[gpu->index].docks[from_gpu];
+    if (docks->memory != NULL)
         return FERRY_OK;
     void *memory = NULL;
+    FERRY_TRY(create_streams(gpu, docks->streams, 2, err));
     FERRY_TRY(gpu->backend->alloc(gpu, 2 * bytes, &memory, err));
-    rails[gpu->index].docks[from_gpu].memory = memory;
-    rails[gpu->index].docks[from_gpu].bytes = bytes;
+    docks->memory = memory;
+    docks->bytes = bytes;
     return FERRY_OK;
+}
+
+static void close_rails(ferry_device *gpu, const struct rails *r)
+{
+    destroy_streams(gpu, r->streams, RAIL_COUNT);
+    for (const dock_pair *docks = r->docks; docks < r->docks + 2; docks++) {
+        destroy_streams(gpu, docks->streams, 2);
+        if (docks->memory != NULL)
+            gpu->backend->free(gpu, docks->memory, 2 * docks->bytes);
+    }
 }
 
 void ferry_rails_close_all(void)
 {
     for (int index = 0; index < FERRY_MAX_GPUS; index++) {
-        ferry_device *gpu = ferry_gpu(index);
-        for (int rail = 0; rail < RAIL_COUNT; rail++) {
-            if (rails[index].streams[rail] != NULL && !ferry_device_is_lost(gpu))
-                gpu->backend->stream_destroy(gpu, rails[index].streams[rail]);
-        }
-        for (int from_gpu = 0; from_gpu < 2; from_gpu++) {
-            if (rails[index].docks[from_gpu].memory != NULL && !ferry_device_is_lost(gpu))
-                gpu->backend->free(gpu, rails[index].docks[from_gpu].memory,
-                                   2 * rails[index].docks[from_gpu].bytes);
-        }
+        if (!ferry_device_is_lost(ferry_gpu(index)))
+            close_rails(ferry_gpu(index), &rails[index]);
         rails[index] = (struct rails){0};
     }
 }
@@ -121,8 +139,7 @@ ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn)
 
 ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu)
 {
-    struct rails *r = &rails[gpu->index];
-    const size_t turn = r->docks[from_gpu].turn++ % 2;
-    return (ferry_dock){r->streams[DOCKS + 2 * (size_t)from_gpu + turn],
-                        r->docks[from_gpu].memory + turn * r->docks[from_gpu].bytes};
+    dock_pair *docks = &rails[gpu->index].docks[from_gpu];
+    const size_t turn = docks->turn++ % 2;
+    return (ferry_dock){docks->streams[turn], docks->memory + turn * docks->bytes};
 }
