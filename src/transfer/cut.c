@@ -14,6 +14,8 @@ enum {
     PACKING_ALIGNMENT = 128,
     /* Leaving a gap this small in a slot is cheaper than a chunk more. */
     LARGEST_GAP = 64 << 10,
+    /* With whole slots, 256 MiB takes up to a tenth longer to come down. */
+    LARGEST_DOWNLOAD_CHUNK = 4 << 20,
     UNSTAGED_CHUNK_BYTES = 8 << 20,
     DEVICE_CHUNK_BYTES = 256 << 20,
     /* The scheduler does nothing else while it launches a chunk's kernels. */
@@ -42,6 +44,8 @@ static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_leg *leg, uint64
                                                             : UNSTAGED_CHUNK_BYTES;
     case FERRY_ROUTE_SHUFFLE:
         return ferry_leg_converts(leg) ? DEVICE_CHUNK_BYTES : UNSTAGED_CHUNK_BYTES;
+    case FERRY_ROUTE_DOWNLOAD:
+        return staged_chunk_bytes(plan->bytes, ferry_min(slot_bytes, LARGEST_DOWNLOAD_CHUNK));
     default:
         return staged_chunk_bytes(plan->bytes, slot_bytes);
     }
