@@ -218,6 +218,22 @@ TEST(layouts_of_many_chunks)
     }
 }
 
+TEST(the_manuals_own_layout)
+{
+    const ferry_layout tiles = {
+        .struct_size = sizeof(tiles),
+        .rank = 2,
+        .level_count = 4,
+        .levels = {{.axis = 0, .step = 8}, {.axis = 1, .step = 32}, {.axis = 0}, {.axis = 1}},
+    };
+    const dimensions shape = {2, {10, 40}};
+    int64_t places = 0;
+    assert_int_equal(model_place(&tiles, &shape, 9 * 40 + 35, &places), 3 * 256 + 32 + 3);
+    assert_int_equal(places, 4 * 256);
+    sample *dst = sample_with_layout(FERRY_PLACE_DEVICE, FERRY_F16, &shape, &tiles);
+    convert_and_destroy(dst, sample_create(FERRY_PLACE_PAGEABLE, FERRY_F32, &shape, NULL), NULL);
+}
+
 TEST(packed_dtypes_move_between_layouts)
 {
     const dimensions shape = {4, {2, 5, 3, 7}};
@@ -331,12 +347,13 @@ static void convert_on_lanes(void)
                          sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &shape, NULL),
                          sample_with_layout(FERRY_PLACE_PAGEABLE, FERRY_F16, &shape, &layouts[1])};
     const lanes l = lanes_create(device);
-    for (int i = 1; i < 4; i++) {
-        const ferry_pair pair = sample_pair(samples[i], samples[i - 1], NULL);
-        if (i == 3)
-            lane_follow(l.down, lane_mark(l.up));
-        OK(ferry_lane_copy(i < 3 ? l.up : l.down, &pair, 1, NULL, &error));
-    }
+    ferry_pair pairs[3];
+    for (int i = 0; i < 3; i++)
+        pairs[i] = sample_pair(samples[i + 1], samples[i], NULL);
+    OK(ferry_lane_copy(l.up, &pairs[0], 1, NULL, &error));
+    OK(ferry_lane_copy(l.up, &pairs[1], 1, NULL, &error));
+    lane_follow(l.down, lane_mark(l.up));
+    OK(ferry_lane_copy(l.down, &pairs[2], 1, NULL, &error));
     lane_wait(l.down);
     ferry_transferer_destroy(l.transferer);
     for (int i = 0; i < 4; i++)
@@ -346,7 +363,7 @@ static void convert_on_lanes(void)
 TEST(conversions_on_a_lane_take_effect_in_order)
 {
     use_small_staging();
-    for (uint64_t seed = 0; seed < 4; seed++) {
+    for (uint64_t seed = 0; seed < 6; seed++) {
         strict_seed(seed);
         convert_on_lanes();
     }
@@ -430,8 +447,9 @@ TEST(a_gpu_with_no_kernels_leaves_it_to_the_host_or_says_why)
 
 SUITE(convert, CASE(small_views), CASE(views_of_many_chunks), CASE(permutations_of_dense_tensors),
       CASE(between_any_two_named_layouts), CASE(between_any_two_invented_layouts),
-      CASE(layouts_of_many_chunks), CASE(packed_dtypes_move_between_layouts),
-      CASE(floats_saturate_when_packed_and_integers_wrap), CASE(a_list_of_all_kinds),
-      CASE(the_narrower_dtype_crosses_the_link), CASE(a_plan_keeps_its_scaling_and_takes_offsets),
+      CASE(layouts_of_many_chunks), CASE(the_manuals_own_layout),
+      CASE(packed_dtypes_move_between_layouts), CASE(floats_saturate_when_packed_and_integers_wrap),
+      CASE(a_list_of_all_kinds), CASE(the_narrower_dtype_crosses_the_link),
+      CASE(a_plan_keeps_its_scaling_and_takes_offsets),
       CASE(conversions_on_a_lane_take_effect_in_order), CASE(a_conversion_follows_the_stream),
       CASE(between_gpus), CASE(a_gpu_with_no_kernels_leaves_it_to_the_host_or_says_why))
