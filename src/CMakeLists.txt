@@ -24,8 +24,8 @@ target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 # The compiler vectorises these. Fusing a multiply and an add would change the bits.
-set_property(SOURCE kernels/loops_portable.c kernels/loops_avx2.c kernels/loops_avx512.c kernels/pack.c
-             PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off -fno-trapping-math -fno-lto)
+set_property(SOURCE kernels/loops_portable.c kernels/loops_avx2.c kernels/loops_avx512.c
+             kernels/pack.c PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off -fno-trapping-math -fno-lto)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c
                  kernels/loops_avx2.c kernels/loops_avx512.c)
@@ -45,7 +45,8 @@ if(FERRY_WITH_CUDA)
   ferry_embed_kernels(ferry_objects backend/cuda/move.cu backend/move.h)
   ferry_embed_kernels(ferry_objects backend/cuda/strips.cu backend/cuda/strips.h
                       backend/cuda/divisor.h kernels/element.h tensor/affine.h)
-  ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h backend/cuda/divisor.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h
+                      backend/cuda/divisor.h)
 endif()
 
 add_library(tensorferry SHARED)

@@ -1,9 +1,9 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
-set(device_suites batch capture cast convert copy counters faults fork formats forms lane_order lanes
-                  load order pinned placement prefetch refusal reuse scratch slices strided sync
-                  threads)
+set(device_suites batch capture cast convert copy counters faults fork formats forms lane_order
+                  lanes load order pinned placement prefetch refusal reuse scratch slices strided
+                  sync threads)
 set(format_suites folder header)
 
 add_executable(ferry_tests main.c support/arithmetic.c support/buffer.c support/feed.c

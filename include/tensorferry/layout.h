@@ -21,8 +21,7 @@ typedef struct ferry_level {
     int axis;   /**< Of the logical shape. The 8 past its rank can be used too, and have size 1. */
     bool joins; /**< It is part of the same physical axis as the level before. */
     int64_t step; /**< 0 means 1. */
-    /** Nonzero: the physical axis that starts here is padded to a multiple of this many elements.
-     */
+    /** Nonzero: the physical axis that starts here is padded to a multiple of this. */
     int64_t multiple;
 } ferry_level;
 

@@ -27,8 +27,7 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
 ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
                                            ferry_tensor **tensor, ferry_error *err);
 
-/* Gives it another dtype and a copy of `layout`, which is whole or NULL. A failure changes nothing.
- */
+/* It copies `layout`, which is of our own size or NULL. A failure changes nothing. */
 ferry_status ferry_placeholder_reform(ferry_tensor *tensor, ferry_dtype dtype,
                                       const ferry_layout *layout, ferry_error *err);
 

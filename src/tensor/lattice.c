@@ -1,5 +1,4 @@
-/* Two elements meet if some sum of strides falls in a range, which is searched for stride by
- * stride. */
+/* Two elements meet if some sum of strides falls in a range. The search goes stride by stride. */
 #include "tensor/lattice.h"
 
 #include <stdlib.h>
@@ -134,8 +133,7 @@ ferry_verdict ferry_view_meets_itself(const ferry_view *view)
     const int count = find_terms(view, terms);
     const int64_t unit = ferry_view_unit_bytes(view);
 
-    /* Two elements differ last along some axis, and by any amount, up or down, along those below.
-     */
+    /* Two elements differ last along some axis, and by any amount along those below it. */
     int64_t reach = 0;
     for (int top = 0; top < count; top++) {
         const int64_t stride = terms[top].stride;

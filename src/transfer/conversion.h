@@ -41,8 +41,7 @@ ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c,
 void ferry_conversion_load(ferry_conversion *c, const ferry_plan *plan, const ferry_run *run,
                            ferry_shift shift);
 
-/* The run's elements between two positions, which it must reach into. They fall between elements.
- */
+/* The run's elements between two positions, which reach into it and split no element. */
 ferry_parts ferry_parts_between(const ferry_conversion *c, const ferry_run *run, uint64_t begin,
                                 uint64_t end);
 

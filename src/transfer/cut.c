@@ -155,8 +155,7 @@ static ferry_status cut_bytes(cutter *c, const ferry_run *run, ferry_error *err)
     return FERRY_OK;
 }
 
-/* One that does not fit the open chunk starts a new one, and is cut where its parts stay regular.
- */
+/* One that does not fit starts a new chunk, and is cut where its parts stay regular. */
 static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_leg *leg,
                                    ferry_error *err)
 {

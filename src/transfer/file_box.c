@@ -9,8 +9,7 @@ enum {
     /* Under the size for which malloc() maps fresh pages. */
     CACHED_BUFFER_BYTES = 96 << 10,
     DISK_BUFFER_BYTES = 2 << 20,
-    /* Less than a system call's own cost; and from a disk, hardly more than the pages at its ends.
-     */
+    /* The first is quicker to copy than a system call; the second holds at most one whole page. */
     FREE_CACHED_GAP = 256,
     FREE_DISK_GAP = 2 * FERRY_DIRECT_ALIGNMENT,
     WASTE_DIVISOR = 8,

@@ -1,5 +1,4 @@
-/* Strided views that are special by their size or their neighbours. Random ones are in convert.c.
- */
+/* Strided views that are special by their size or their neighbours; see also convert.c. */
 #include "support/buffer.h"
 
 TEST(columns_beside_a_destination_view_are_untouched)

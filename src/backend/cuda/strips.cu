@@ -43,10 +43,11 @@ template <typename Element, typename Bits> __device__ void load(const Span &s, B
     const char *first = reinterpret_cast<const char *>(s.end.base + s.offset);
     if (s.is_whole<Vector<Element>>()) {
         const auto vector = *reinterpret_cast<const Vector<Element> *>(first);
-        EACH(k) bits[k] = vector.elements[k];
+        EACH (k)
+            bits[k] = vector.elements[k];
     } else {
-        EACH(k)
-        bits[k] = k < s.count ? *reinterpret_cast<const Element *>(first + k * s.stride) : 0;
+        EACH (k)
+            bits[k] = k < s.count ? *reinterpret_cast<const Element *>(first + k * s.stride) : 0;
     }
 }
 
@@ -55,13 +56,13 @@ __device__ void store(const Span &s, const Bits (&bits)[length])
 {
     char *first = reinterpret_cast<char *>(s.end.base + s.offset);
     Vector<Element> vector;
-    EACH(k) vector.elements[k] = static_cast<Element>(bits[k]);
+    EACH (k)
+        vector.elements[k] = static_cast<Element>(bits[k]);
     if (s.is_whole<Vector<Element>>()) {
         *reinterpret_cast<Vector<Element> *>(first) = vector;
         return;
     }
-    EACH(k)
-    {
+    EACH (k) {
         if (k < s.count)
             *reinterpret_cast<Element *>(first + k * s.stride) = vector.elements[k];
     }
@@ -69,25 +70,25 @@ __device__ void store(const Span &s, const Bits (&bits)[length])
 
 template <typename Bits> __device__ void load_by_bytes(const Span &s, Bits (&bits)[length])
 {
-    EACH(k) bits[k] = 0;
+    EACH (k)
+        bits[k] = 0;
 #pragma unroll 1
     for (int i = s.end.bytes - 1; i >= 0; i--) {
-        EACH(k)
-        {
+        EACH (k) {
             if (k < s.count)
                 bits[k] = bits[k] << 8 | static_cast<uint8_t>(s.byte(k)[i]);
         }
     }
     if (s.end.packed_bits != 0)
-        EACH(k) bits[k] = ferry_unpack(s.end.dtype, bits[k], s.shift(k), s.end.packed_bits);
+        EACH (k)
+            bits[k] = ferry_unpack(s.end.dtype, bits[k], s.shift(k), s.end.packed_bits);
 }
 
 template <typename Bits> __device__ void store_by_bytes(const Span &s, const Bits (&bits)[length])
 {
 #pragma unroll 1
     for (int i = 0; i < s.end.bytes; i++) {
-        EACH(k)
-        {
+        EACH (k) {
             if (k < s.count)
                 s.byte(k)[i] = static_cast<char>(bits[k] >> 8 * i);
         }
@@ -98,17 +99,17 @@ template <typename Bits> __device__ void store_packed(const Span &s, const Bits 
 {
     const int width = s.end.packed_bits;
     uint32_t fields = 0;
-    EACH(k)
-    fields |= ferry_pack(s.end.dtype, static_cast<uint8_t>(bits[k]), width, s.end.saturates)
-              << k * width;
+    EACH (k)
+        fields |= ferry_pack(s.end.dtype, static_cast<uint8_t>(bits[k]), width, s.end.saturates)
+                  << k * width;
 
     const int bytes = s.stride == width && s.shift(0) == 0 ? s.count * width / 8 : 0;
 #pragma unroll 1
     for (int i = 0; i < bytes; i++)
         s.byte(0)[i] = static_cast<char>(fields >> 8 * i);
-        // Another thread may be writing the other elements of any byte that is left.
 #pragma unroll 1
     for (int k = bytes * 8 / width; k < s.count; k++) {
+        // Another thread may be writing this byte's other elements.
         const uint64_t address = reinterpret_cast<uint64_t>(s.byte(k));
         unsigned *word = reinterpret_cast<unsigned *>(address - address % 4);
         const unsigned shift = address % 4 * 8 + s.shift(k);
@@ -152,7 +153,8 @@ template <typename Bits> __device__ void write(const Span &s, const Bits (&bits)
 
 #define CASE(dtype, result)                                                                        \
     case dtype:                                                                                    \
-        EACH(k) bits[k] = result;                                                                  \
+        EACH (k)                                                                                   \
+            bits[k] = result;                                                                      \
         break;
 #define TO_FLOAT(dtype, Type) CASE(dtype, ferry_bits_of_float(ferry_float_from(dtype, bits[k])))
 #define FROM_FLOAT(dtype, Type) CASE(dtype, ferry_float_to(dtype, ferry_float_of(bits[k])))
@@ -181,8 +183,7 @@ __device__ void scale_floats(const Channels &channels, Bits (&bits)[length])
 {
     float scale = 0;
     float bias = 0;
-    EACH(k)
-    {
+    EACH (k) {
         if (k == 0 || channels.stride != 0) {
             scale = static_cast<float>(channels[k].scale);
             bias = static_cast<float>(channels[k].bias);
@@ -198,17 +199,18 @@ __device__ void cast_through_doubles(const ferry_strips &s, const Channels &chan
 {
     const bool to_odd = !s.scales && s.dst.dtype != FERRY_F64;
     if (!ferry_is_wide(s.src.dtype))
-        EACH(k) bits[k] = ferry_bits_of_double(ferry_double_from_float(ferry_float_of(bits[k])));
+        EACH (k)
+            bits[k] = ferry_bits_of_double(ferry_double_from_float(ferry_float_of(bits[k])));
     SWITCH(s.src.dtype, FERRY_WIDE_DTYPES, TO_DOUBLE)
     if (s.scales)
-        EACH(k)
-    bits[k] = ferry_bits_of_double(
-        ferry_scale_double(ferry_double_of(bits[k]), channels[k].scale, channels[k].bias));
+        EACH (k)
+            bits[k] = ferry_bits_of_double(
+                ferry_scale_double(ferry_double_of(bits[k]), channels[k].scale, channels[k].bias));
     SWITCH(s.dst.dtype, FERRY_WIDE_DTYPES, FROM_DOUBLE)
     if (!ferry_is_wide(s.dst.dtype))
-        EACH(k)
-    bits[k] = ferry_bits_of_float(
-        ferry_double_to_float(ferry_double_of(bits[k]), s.dst.dtype != FERRY_F32));
+        EACH (k)
+            bits[k] = ferry_bits_of_float(
+                ferry_double_to_float(ferry_double_of(bits[k]), s.dst.dtype != FERRY_F32));
 }
 
 template <typename Bits>
@@ -216,7 +218,8 @@ __device__ void cast(const ferry_strips &s, const Channels &channels, Bits (&bit
 {
     if (s.hub == FERRY_HUB_INTEGER) {
         SWITCH(s.src.dtype, FERRY_INTEGRAL_DTYPES, TO_INTEGER)
-        EACH(k) bits[k] = ferry_integer_to(s.dst.dtype, bits[k]);
+        EACH (k)
+            bits[k] = ferry_integer_to(s.dst.dtype, bits[k]);
         return;
     }
     SWITCH(s.src.dtype, FERRY_NARROW_DTYPES, TO_FLOAT)
@@ -254,7 +257,8 @@ template <typename Bits> __device__ void convert(const ferry_strips &s)
 
     Bits bits[length];
     if (s.is_fill)
-        EACH(k) bits[k] = static_cast<Bits>(s.fill);
+        EACH (k)
+            bits[k] = static_cast<Bits>(s.fill);
     else
         read(Span{s.src, src, s.src.stride * s.spacing, count}, bits);
     if (s.hub != FERRY_HUB_NONE)

@@ -8,8 +8,7 @@
 
 enum {
     VECTOR = FERRY_TILE_VECTOR_BYTES,
-    /* A block takes several tiles, to pay for working out its places, if this many blocks remain.
-     */
+    /* A block works out its places once for several tiles, if this many blocks remain. */
     ENOUGH_BLOCKS = 1024,
     MOST_TILES_A_BLOCK = 8,
     WARP = 32,
