@@ -321,12 +321,12 @@ FERRY_INLINE uint8_t ferry_unpack(ferry_dtype dtype, unsigned byte, unsigned shi
 FERRY_INLINE unsigned ferry_pack(ferry_dtype dtype, uint8_t element, int bits, bool saturates)
 {
     const int mask = (1 << bits) - 1;
-    const int least = dtype == FERRY_I8 ? -(1 << (bits - 1)) : 0;
+    const int least = dtype == FERRY_I8 ? ~(mask >> 1) : 0;
     const int value = dtype == FERRY_I8 ? (element ^ 0x80) - 0x80 : element;
     const int raised = value > least ? value : least;
     const int most = dtype == FERRY_BOOL ? 1 : least + mask;
     const int clamped = raised < most ? raised : most;
-    return (unsigned)((saturates | (dtype == FERRY_BOOL) ? clamped : value) & mask);
+    return (unsigned)((saturates || dtype == FERRY_BOOL ? clamped : value) & mask);
 }
 
 #endif

@@ -192,8 +192,7 @@ __device__ void scale_floats(const Channels &channels, Bits (&bits)[length])
     }
 }
 
-// From a narrow source's floats, or a wide one's bits, to a narrow destination's floats or the
-// bits.
+// A narrow dtype comes in, or goes out, as a float.
 __device__ void cast_through_doubles(const ferry_strips &s, const Channels &channels,
                                      uint64_t (&bits)[length])
 {
