@@ -161,23 +161,18 @@ bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t byte
 }
 
 /* Through /proc rather than by name, because the name may mean another file by now. */
-static int reopen(const ferry_file *file, int flags)
+int ferry_file_reopen(const ferry_file *file, int flags)
 {
     char link[40];
     snprintf(link, sizeof(link), "/proc/self/fd/%d", file->fd);
     return open(link, O_RDONLY | O_CLOEXEC | flags);
 }
 
-int ferry_file_reopen(const ferry_file *file)
-{
-    return reopen(file, 0);
-}
-
 bool ferry_file_can_read_direct(ferry_file *file)
 {
     int untried = DIRECT_UNTRIED;
     if (file->direct_fd == DIRECT_UNTRIED) {
-        const int fd = reopen(file, O_DIRECT);
+        const int fd = ferry_file_reopen(file, O_DIRECT);
         if (!atomic_compare_exchange_strong(&file->direct_fd, &untried,
                                             fd >= 0 ? fd : DIRECT_REFUSED) &&
             fd >= 0)

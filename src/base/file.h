@@ -44,8 +44,8 @@ bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t byte
 /* Whether the file system has accepted direct reads so far. */
 bool ferry_file_can_read_direct(ferry_file *file);
 
-/* Another descriptor for reading it, which the caller closes; or -1. */
-int ferry_file_reopen(const ferry_file *file);
+/* Another descriptor for reading it, with more open() flags, which the caller closes; or -1. */
+int ferry_file_reopen(const ferry_file *file, int flags);
 
 ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
                                 size_t bytes, ferry_error *err);

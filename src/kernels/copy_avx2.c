@@ -8,7 +8,7 @@ __attribute__((target("avx2"))) void ferry_stream_lines_avx2(char *dst, const ch
                                                              size_t bytes)
 {
     for (size_t at = 0; at < bytes; at += FERRY_CACHE_LINE) {
-        _mm_prefetch(ferry_pointer((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE), _MM_HINT_T1);
+        ferry_prefetch_to_l2((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE);
         const __m256i low = _mm256_loadu_si256((const void *)(src + at));
         const __m256i high = _mm256_loadu_si256((const void *)(src + at + sizeof(low)));
         _mm256_stream_si256((void *)(dst + at), low);

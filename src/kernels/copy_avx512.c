@@ -8,7 +8,7 @@ __attribute__((target("avx512f"))) void ferry_stream_lines_avx512(char *dst, con
                                                                   size_t bytes)
 {
     for (size_t at = 0; at < bytes; at += FERRY_CACHE_LINE) {
-        _mm_prefetch(ferry_pointer((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE), _MM_HINT_T1);
+        ferry_prefetch_to_l2((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE);
         _mm512_stream_si512((void *)(dst + at), _mm512_loadu_si512(src + at));
     }
 }
@@ -22,7 +22,7 @@ ferry_share_lines_avx512(char *dst, const char *src, size_t bytes)
         LAG = 512
     };
     for (size_t at = 0; at < bytes; at += FERRY_CACHE_LINE) {
-        _mm_prefetch(ferry_pointer((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE), _MM_HINT_T1);
+        ferry_prefetch_to_l2((uintptr_t)src + at + FERRY_PREFETCH_DISTANCE);
         __builtin_prefetch(ferry_pointer((uintptr_t)dst + at + LEAD), 1);
         _mm512_store_si512(dst + at, _mm512_loadu_si512(src + at));
         if (at >= LAG)

@@ -10,8 +10,8 @@ typedef struct ferry_mapping {
     uint64_t bases[2];          /* of their first elements */
     const ferry_affine *affines;
     int channel_axis; /* -1 unless there is an affine for each channel */
-    /* Gets each box, which it may change. No two write the same bit. */
-    ferry_status (*take)(void *context, ferry_box *box, ferry_error *err);
+    /* Gets each box. No two write the same bit. */
+    ferry_status (*take)(void *context, const ferry_box *box, ferry_error *err);
     void *context;
 } ferry_mapping;
 

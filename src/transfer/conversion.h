@@ -35,6 +35,13 @@ static inline int64_t ferry_conversion_unit(const ferry_conversion *c)
     return ferry_end_bytes(&c->box.ends[c->casts_src ? FERRY_DST : FERRY_SRC]);
 }
 
+/* ferry_box_granule() in a slot's bytes. */
+static inline uint64_t ferry_conversion_granule(const ferry_conversion *c, uint64_t most_bytes)
+{
+    const int64_t unit = ferry_conversion_unit(c);
+    return (uint64_t)(ferry_box_granule(&c->box, (int64_t)most_bytes / unit) * unit);
+}
+
 ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c, uint32_t *note,
                                     ferry_error *err);
 

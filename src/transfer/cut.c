@@ -167,9 +167,7 @@ static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_
     }
     ferry_conversion conversion;
     ferry_conversion_load(&conversion, c->plan, run, (ferry_shift){0});
-    const int64_t unit = ferry_conversion_unit(&conversion);
-    const uint64_t granule =
-        (uint64_t)(ferry_box_granule(&conversion.box, (int64_t)c->limit / unit) * unit);
+    const uint64_t granule = ferry_conversion_granule(&conversion, c->limit);
     for (uint64_t at = run->position; at < run_end; at = c->open->end) {
         FERRY_TRY(open_chunk(c, run, at, at, err));
         extend(c->open, at, run_end - at <= c->limit ? run_end : at + c->limit / granule * granule);

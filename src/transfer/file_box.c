@@ -99,7 +99,7 @@ static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_
     const int64_t elements = ferry_box_elements(&whole);
     const int64_t most = count_per_read(c, &whole);
     const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DESCRIPTOR;
-    const int own_fd = is_short_reads ? ferry_file_reopen(c->from) : -1;
+    const int own_fd = is_short_reads ? ferry_file_reopen(c->from, 0) : -1;
     ferry_status status = FERRY_OK;
     for (int64_t done = 0; done < elements && status == FERRY_OK;) {
         ferry_box part;

@@ -147,9 +147,7 @@ static ferry_status convert_run(const ferry_flight *flight, ferry_converter *con
 {
     ferry_conversion conversion;
     ferry_conversion_load(&conversion, flight->job->plan, run, flight->job->shift);
-    const int64_t unit = ferry_conversion_unit(&conversion);
-    const uint64_t granule =
-        (uint64_t)(ferry_box_granule(&conversion.box, (int64_t)flight->piece_bytes / unit) * unit);
+    const uint64_t granule = ferry_conversion_granule(&conversion, flight->piece_bytes);
     begin = round_bound(flight->chunk, run, granule, begin);
     end = round_bound(flight->chunk, run, granule, end);
 

@@ -52,7 +52,7 @@ static bool is_idle(const ferry_planner *p, const ferry_box *box)
     return is_same;
 }
 
-static ferry_status take_box(void *context, ferry_box *box, ferry_error *err)
+static ferry_status take_box(void *context, const ferry_box *box, ferry_error *err)
 {
     const pair *it = context;
     ferry_planner *p = it->planner;

@@ -107,10 +107,12 @@ static ferry_status add_runs(ferry_planner *p, const ferry_box *box, ferry_error
 
 bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box)
 {
+    if (!ferry_box_is_raw(box))
+        return false;
     uint64_t run_bytes = 0;
     const uint64_t run_count = count_runs(box, &run_bytes);
-    if (!ferry_box_is_raw(box) || run_count == 1)
-        return ferry_box_is_raw(box);
+    if (run_count == 1)
+        return true;
     const bool stays_on_gpu = p->dst.space.gpu != NULL && p->dst.space.gpu == p->src.space.gpu;
     return p->plan.run_count + run_count <= MOST_RUNS &&
            (run_bytes < FERRY_SMALL_BYTES ? run_count <= MOST_SHORT_RUNS : !stays_on_gpu);
@@ -149,7 +151,7 @@ static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion 
     bool host_casts = spares_gpu && ferry_box_is_dense(&c->box, on_gpu);
     if (!host_casts) {
         ferry_box_order(&c->box, on_host);
-        host_casts = gpu_bytes < host_bytes && ferry_box_casts(&c->box);
+        host_casts = gpu_bytes < host_bytes;
         if (!spares_gpu && (is_upload ? &p->src : &p->dst)->location.is_pinned &&
             ferry_box_is_dense(&c->box, on_host) && host_bytes <= MOST_GROWTH_FOR_DMA * gpu_bytes) {
             leg->route = FERRY_ROUTE_DMA;
@@ -198,7 +200,7 @@ static ferry_status do_without_kernels(ferry_planner *p, const ferry_box *box,
                       gpu->info.name);
 }
 
-ferry_status ferry_route_box(ferry_planner *p, ferry_box *box, ferry_error *err)
+ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err)
 {
     if (ferry_box_makes_runs(p, box))
         return add_runs(p, box, err);

@@ -18,8 +18,7 @@ ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *er
 /* Whether the box would become plain runs, which need no claims. */
 bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box);
 
-/* It may change the box. */
-ferry_status ferry_route_box(ferry_planner *p, ferry_box *box, ferry_error *err);
+ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err);
 
 /* Neighbouring allocations do not join: the driver refuses a copy that spans two. */
 static inline bool ferry_side_continues(const ferry_side *side, uint64_t last_end, uint64_t address)
