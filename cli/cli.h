@@ -21,6 +21,7 @@ typedef struct cli_arguments {
     const char *folder;
     ferry_read_mode read_mode;
     ferry_dtype float_dtype; /* 0 to keep each tensor's own */
+    uint64_t max_shard_bytes;
     bool verify;
     bool json;
 } cli_arguments;
@@ -29,9 +30,9 @@ typedef struct cli_arguments {
 int cli_info(const cli_arguments *arguments);
 int cli_inspect(const cli_arguments *arguments);
 int cli_load(const cli_arguments *arguments);
+int cli_convert(const cli_arguments *arguments);
 
-/* Compares each tensor with its file, read without the library's help. A cast is redone on the CPU.
- */
+/* Compares each tensor with its file, read without the library. A cast is redone on the CPU. */
 int cli_verify(const ferry_checkpoint *checkpoint, ferry_tensor *const *tensors);
 
 /* ---- output.c ---- */

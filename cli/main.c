@@ -13,6 +13,7 @@ static const char usage[] =
     "usage: tensorferry info\n"
     "       tensorferry inspect PATH\n"
     "       tensorferry load PATH [--device D] [--dtype T] [--verify] [--read MODE]\n"
+    "       tensorferry convert PATH OUT [--dtype T] [--max-shard-size SIZE]\n"
     "       tensorferry bench [NAME...] [--device D] [--dir FOLDER]\n";
 
 static const char help[] =
@@ -20,12 +21,15 @@ static const char help[] =
     "  info      list the devices and the engine's settings\n"
     "  inspect   check a checkpoint and list its tensors\n"
     "  load      load a checkpoint onto a device, and report the rate\n"
+    "  convert   write a checkpoint again, with another dtype or other shards\n"
     "  bench     measure this machine, beside baselines\n"
     "\n"
-    "PATH is a .safetensors file, a shard index or a model folder.\n"
+    "PATH and OUT are each a .safetensors file, a shard index or a model folder.\n"
     "\n"
     "  --device D     cpu, cuda or cuda:N (default: the first GPU, or else the CPU)\n"
     "  --dtype T      cast floating tensors to T, such as bfloat16, float16 or float32\n"
+    "  --max-shard-size SIZE\n"
+    "                 the most data in one file, such as 5GB (default: all in one)\n"
     "  --verify       read the device's copy back, and compare it with the file\n"
     "  --read MODE    auto (default), buffered or direct\n"
     "  --dir FOLDER   where to put a temporary 4 GB checkpoint (default: /var/tmp)\n"
@@ -43,6 +47,7 @@ static const struct option options[] = {
     {"help", no_argument, NULL, 'h'},
     {"version", no_argument, NULL, 'V'},
     {"dtype", required_argument, NULL, 't'},
+    {"max-shard-size", required_argument, NULL, 's'},
     {0},
 };
 
@@ -87,9 +92,8 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
-    {"info", cli_info, 0, 0, "j"},
-    {"inspect", cli_inspect, 1, 1, "j"},
-    {"load", cli_load, 1, 1, "jdvrt"},
+    {"info", cli_info, 0, 0, "j"},           {"inspect", cli_inspect, 1, 1, "j"},
+    {"load", cli_load, 1, 1, "jdvrt"},       {"convert", cli_convert, 2, 2, "jts"},
     {"bench", run_bench, 0, INT_MAX, "jdf"},
 };
 
@@ -127,7 +131,7 @@ static int dispatch(cli_arguments *arguments, const bool given[UCHAR_MAX + 1])
                 return misuse("%s does not take --%s", name, o->name);
         }
         if (arguments->operand_count < c->fewest_operands)
-            return misuse("%s needs a PATH", name);
+            return misuse("%s needs a PATH%s", name, c->fewest_operands > 1 ? " and an OUT" : "");
         if (arguments->operand_count > c->most_operands)
             return misuse("unexpected argument \"%s\"", arguments->operands[c->most_operands]);
         return c->run(arguments);
@@ -148,6 +152,8 @@ static int run(int argc, char **argv)
             arguments.folder = optarg;
         else if (letter == 'r' && !parse_read_mode(optarg, &arguments.read_mode))
             return misuse("--read takes auto, buffered or direct, not \"%s\"", optarg);
+        else if (letter == 's' && ferry_size_parse(optarg, &arguments.max_shard_bytes, NULL))
+            return misuse("--max-shard-size takes a size such as 5GB, not \"%s\"", optarg);
         else if (letter == 't' && !parse_float_dtype(optarg, &arguments.float_dtype))
             return misuse("--dtype takes float16, bfloat16, float32, float64, float8_e4m3fn or "
                           "float8_e5m2, not \"%s\"",

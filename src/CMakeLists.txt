@@ -1,7 +1,7 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ferry_objects OBJECT
   base/alloc.c base/error.c base/file.c base/isa.c base/machine.c base/pages.c base/roster.c
-  base/sized.c base/sort.c base/team.c base/thread.c base/trace.c
+  base/size.c base/sized.c base/sort.c base/team.c base/thread.c base/trace.c base/writer.c
   tensor/box.c tensor/dtype.c tensor/form.c tensor/formats.c tensor/lattice.c tensor/layout.c
   tensor/mapping.c tensor/slice.c tensor/view.c
   kernels/cast.c kernels/convert.c kernels/copy.c kernels/loops_portable.c kernels/move.c
@@ -16,8 +16,10 @@ add_library(ferry_objects OBJECT
   transfer/prefetcher.c transfer/rails.c transfer/reuse.c transfer/route.c transfer/scheduler.c
   transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/sync.c transfer/ticket.c
   transfer/transferer.c transfer/tuner.c
-  checkpoint/checkpoint.c checkpoint/folder.c checkpoint/foreign.c checkpoint/header.c
-  checkpoint/index.c checkpoint/load.c checkpoint/source.c)
+  checkpoint/checkpoint.c checkpoint/destination.c checkpoint/draft.c checkpoint/folder.c
+  checkpoint/foreign.c checkpoint/header.c checkpoint/index.c checkpoint/journal.c checkpoint/load.c
+  checkpoint/manifest.c checkpoint/replace.c checkpoint/save.c checkpoint/snapshot.c
+  checkpoint/source.c checkpoint/turns.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
 target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m ${CMAKE_DL_LIBS})
 # The planner's inner loop calls exported functions, which nobody replaces.

@@ -52,6 +52,19 @@ if command -v script >/dev/null; then
     expect 0 out '100%' script -qec "'$ferry' load model" /dev/null
 fi
 
+expect 0 out 'converted 2 tensors, 5.00 MB, into 5.00 MB in 2 files' \
+    "$ferry" convert model shards --dtype bf16 --max-shard-size 1MB
+expect 0 out 'model-00002-of-00002.safetensors' cat shards/model.safetensors.index.json
+expect 0 out '12 B  [2, 3]' "$ferry" inspect shards
+expect 0 out 'metadata format = pt' "$ferry" inspect shards
+expect 0 out '"files": 1' "$ferry" convert shards shards --json
+expect 0 out 'model.safetensors 1' sh -c 'echo $(ls -A shards) $(ls -A shards | wc -l)'
+expect 0 out 'same' sh -c 'for m in model shards; do tail -c 5000000 $m/model.safetensors >$m.tail; done
+    cmp model.tail shards.tail && echo same'
+
+expect 1 err 'is one file, but the tensors make 2 shards' "$ferry" convert model one.safetensors --max-shard-size 1MB
+expect 1 err 'File too large' sh -c "ulimit -f 100; '$ferry' convert model one.safetensors"
+expect 1 err 'cannot save in absent/' "$ferry" convert model absent/one.safetensors
 expect 1 err 'short.safetensors: it is cut short: 4 bytes are missing' "$ferry" load short.safetensors
 expect 1 err 'cannot open absent' "$ferry" inspect absent
 expect 1 err 'tensorferry: ' "$ferry" load model --device cuda:63
@@ -61,6 +74,8 @@ expect 1 err 'cannot write a checkpoint in absent' "$ferry" bench cached --dir a
 expect 2 err 'no command' "$ferry"
 expect 2 err 'there is no command "fly"' "$ferry" fly
 expect 2 err 'load needs a PATH' "$ferry" load
+expect 2 err 'convert needs a PATH and an OUT' "$ferry" convert model
+expect 2 err '--max-shard-size takes a size' "$ferry" convert model out --max-shard-size 5G
 expect 2 err 'unexpected argument "more"' "$ferry" inspect model more
 expect 2 err 'inspect does not take --verify' "$ferry" inspect model --verify
 expect 2 err 'usage:' "$ferry" load model --wrong

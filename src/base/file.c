@@ -45,26 +45,41 @@ static void map_window(ferry_file *file)
     file->window_bytes = bytes;
 }
 
-static ferry_status open_regular(const char *path, bool writable, int *out, struct stat *facts,
-                                 ferry_error *err)
+static ferry_status examine(int fd, const char *path, struct stat *facts, ferry_error *err)
 {
-    /* Without O_NONBLOCK, opening a pipe would hang. */
-    const int access = writable ? O_RDWR | O_CREAT : O_RDONLY;
-    const int fd = open(path, access | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
-    if (fd < 0)
-        return ferry_fail_errno(err, errno, "cannot open %s", path);
-
-    ferry_status status = FERRY_OK;
     if (fstat(fd, facts) != 0 || fcntl(fd, F_SETFL, 0) != 0)
-        status = ferry_fail_errno(err, errno, "cannot open %s", path);
-    else if (!S_ISREG(facts->st_mode))
-        status = ferry_fail(err, FERRY_E_IO, "%s is %s", path,
-                            S_ISDIR(facts->st_mode) ? "a folder" : "not a regular file");
-    if (status == FERRY_OK)
-        *out = fd;
-    else
+        return ferry_fail_errno(err, errno, "cannot open %s", path);
+    if (!S_ISREG(facts->st_mode))
+        return ferry_fail(err, FERRY_E_IO, "%s is %s", path,
+                          S_ISDIR(facts->st_mode) ? "a folder" : "not a regular file");
+    return FERRY_OK;
+}
+
+ferry_status ferry_file_adopt(int fd, const char *path, const ferry_file_options *options,
+                              ferry_file **file, ferry_error *err)
+{
+    const size_t path_bytes = strlen(path) + 1;
+    ferry_file *opened = ferry_calloc(1, sizeof(*opened) + path_bytes, err);
+    struct stat facts = {0};
+    const ferry_status status = opened != NULL ? examine(fd, path, &facts, err) : FERRY_E_NOMEM;
+    if (status != FERRY_OK) {
+        ferry_free(opened);
         close(fd);
-    return status;
+        return status;
+    }
+
+    atomic_init(&opened->references, 1);
+    atomic_init(&opened->direct_fd, DIRECT_UNTRIED);
+    atomic_init(&opened->size, (uint64_t)facts.st_size);
+    opened->fd = fd;
+    opened->writable = options->writable;
+    opened->read_mode = options->read_mode;
+    opened->filesystem = facts.st_dev;
+    opened->inode = facts.st_ino;
+    memcpy(opened->path, path, path_bytes);
+    map_window(opened);
+    *file = opened;
+    return FERRY_OK;
 }
 
 ferry_status ferry_file_open(const char *path, const ferry_file_options *options, ferry_file **file,
@@ -78,28 +93,12 @@ ferry_status ferry_file_open(const char *path, const ferry_file_options *options
         return ferry_fail(err, FERRY_E_INVALID, "%s: %d is not a read mode", path,
                           (int)chosen.read_mode);
 
-    const size_t path_bytes = strlen(path) + 1;
-    ferry_file *opened = ferry_calloc(1, sizeof(*opened) + path_bytes, err);
-    if (opened == NULL)
-        return FERRY_E_NOMEM;
-    struct stat facts = {0};
-    const ferry_status status = open_regular(path, chosen.writable, &opened->fd, &facts, err);
-    if (status != FERRY_OK) {
-        ferry_free(opened);
-        return status;
-    }
-
-    atomic_init(&opened->references, 1);
-    atomic_init(&opened->direct_fd, DIRECT_UNTRIED);
-    atomic_init(&opened->size, (uint64_t)facts.st_size);
-    opened->writable = chosen.writable;
-    opened->read_mode = chosen.read_mode;
-    opened->filesystem = facts.st_dev;
-    opened->inode = facts.st_ino;
-    memcpy(opened->path, path, path_bytes);
-    map_window(opened);
-    *file = opened;
-    return FERRY_OK;
+    /* Without O_NONBLOCK, opening a pipe would hang. */
+    const int access = chosen.writable ? O_RDWR | O_CREAT : O_RDONLY;
+    const int fd = open(path, access | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    if (fd < 0)
+        return ferry_fail_errno(err, errno, "cannot open %s", path);
+    return ferry_file_adopt(fd, path, &chosen, file, err);
 }
 
 ferry_file *ferry_file_retain(ferry_file *file)
@@ -160,19 +159,23 @@ bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t byte
     return misses < SAMPLES / 2;
 }
 
-/* Through /proc rather than by name, because the name may mean another file by now. */
+ferry_fd_path ferry_path_of_fd(int fd)
+{
+    ferry_fd_path path;
+    snprintf(path.text, sizeof(path.text), "/proc/self/fd/%d", fd);
+    return path;
+}
+
 int ferry_file_reopen(const ferry_file *file, int flags)
 {
-    char link[40];
-    snprintf(link, sizeof(link), "/proc/self/fd/%d", file->fd);
-    return open(link, O_RDONLY | O_CLOEXEC | flags);
+    return open(ferry_path_of_fd(file->fd).text, O_CLOEXEC | flags);
 }
 
 bool ferry_file_can_read_direct(ferry_file *file)
 {
     int untried = DIRECT_UNTRIED;
     if (file->direct_fd == DIRECT_UNTRIED) {
-        const int fd = ferry_file_reopen(file, O_DIRECT);
+        const int fd = ferry_file_reopen(file, O_RDONLY | O_DIRECT);
         if (!atomic_compare_exchange_strong(&file->direct_fd, &untried,
                                             fd >= 0 ? fd : DIRECT_REFUSED) &&
             fd >= 0)

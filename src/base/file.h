@@ -9,7 +9,7 @@
 
 #include "base/error.h"
 
-/* Of the offset, size and memory of a direct read. */
+/* Of the offset, size and memory of a direct read or write. */
 enum {
     FERRY_DIRECT_ALIGNMENT = 4096
 };
@@ -25,8 +25,13 @@ struct ferry_file {
     _Atomic uint64_t size; /* as last seen */
     void *window;          /* never touched: it is mapped only to ask what is cached */
     size_t window_bytes;
+    struct ferry_direct *direct; /* while it is written around the page cache; see writer.h */
     char path[];
 };
+
+/* Makes a handle that owns `fd`, a regular file's; or fails and closes it. */
+ferry_status ferry_file_adopt(int fd, const char *path, const ferry_file_options *options,
+                              ferry_file **file, ferry_error *err);
 
 ferry_file *ferry_file_retain(ferry_file *file);
 
@@ -44,7 +49,14 @@ bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t byte
 /* Whether the file system has accepted direct reads so far. */
 bool ferry_file_can_read_direct(ferry_file *file);
 
-/* Another descriptor for reading it, with more open() flags, which the caller closes; or -1. */
+typedef struct ferry_fd_path {
+    char text[32];
+} ferry_fd_path;
+
+/* A path to the descriptor's file, whatever has become of its name. */
+ferry_fd_path ferry_path_of_fd(int fd);
+
+/* Another descriptor for it, with these open() flags, which the caller closes; or -1. */
 int ferry_file_reopen(const ferry_file *file, int flags);
 
 ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,

@@ -2,7 +2,15 @@
 #ifndef FERRY_CHECKPOINT_CHECKPOINT_H
 #define FERRY_CHECKPOINT_CHECKPOINT_H
 
+#include <tensorferry/save.h>
+
 #include "checkpoint/header.h"
+
+/* What a model folder holds, by a convention that other readers share. */
+#define FERRY_WEIGHTS_SUFFIX ".safetensors"
+#define FERRY_INDEX_SUFFIX ".index.json"
+#define FERRY_MODEL_FILE "model" FERRY_WEIGHTS_SUFFIX
+#define FERRY_MODEL_INDEX FERRY_MODEL_FILE FERRY_INDEX_SUFFIX
 
 typedef struct ferry_shard {
     ferry_file *file; /* NULL in memory */
@@ -10,14 +18,10 @@ typedef struct ferry_shard {
     ferry_header header;
 } ferry_shard;
 
-typedef struct ferry_metadata_item {
-    const char *key;
-    const char *value;
-} ferry_metadata_item;
-
 struct ferry_checkpoint {
     char *name; /* for messages */
     ferry_file_options file_options;
+    bool has_index;
     ferry_shard *shards;
     size_t shard_count;
     size_t shard_capacity;
@@ -44,6 +48,11 @@ ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char
 /* folder.c */
 ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const char *path,
                                          ferry_error *err);
+
+/* Whether a name that ends in ".safetensors" has "<number>-of-<total>" before that. */
+bool ferry_is_numbered_shard(const char *name);
+
+bool ferry_checkpoint_has_shard(const ferry_checkpoint *checkpoint, const char *name);
 
 bool ferry_has_suffix(const char *text, const char *suffix);
 

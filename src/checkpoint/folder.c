@@ -4,17 +4,21 @@
 #include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/numbers.h"
+#include "checkpoint/journal.h"
 
 typedef struct listing {
     const char *path;
     char *prefix; /* the path, ending in a slash */
     struct dirent **files;
     int count;
+    ferry_journal journal; /* of a save that is under way, or was killed */
 } listing;
 
 /* "<stem>-<number>-of-<total>.safetensors" */
@@ -26,13 +30,33 @@ typedef struct shard_name {
 
 static bool is_weights(const char *name)
 {
-    return ferry_has_suffix(name, ".safetensors");
+    return ferry_has_suffix(name, FERRY_WEIGHTS_SUFFIX);
 }
 
 /* A variant's is "model.safetensors.index.fp16.json". */
 static bool is_index(const char *name)
 {
     return strstr(name, ".safetensors.index.") != NULL && ferry_has_suffix(name, ".json");
+}
+
+static bool is_model_file(const char *name)
+{
+    return strcmp(name, FERRY_MODEL_FILE) == 0;
+}
+
+static bool is_of_model(const char *name)
+{
+    return strncmp(name, FERRY_MODEL_FILE, strcspn(FERRY_MODEL_FILE, ".") + 1) == 0;
+}
+
+static bool is_model_index(const char *name)
+{
+    return is_index(name) && is_of_model(name);
+}
+
+static bool is_model_variant(const char *name)
+{
+    return is_weights(name) && is_of_model(name) && !is_model_file(name);
 }
 
 static bool is_pickle(const char *name)
@@ -76,6 +100,11 @@ static bool parse_shard_name(const char *name, shard_name *parsed)
     return number != total - 4;
 }
 
+bool ferry_is_numbered_shard(const char *name)
+{
+    return is_weights(name) && parse_shard_name(name, &(shard_name){0});
+}
+
 static ferry_status refuse_ambiguous(const listing *folder, const char *one, const char *other,
                                      ferry_error *err)
 {
@@ -84,7 +113,7 @@ static ferry_status refuse_ambiguous(const listing *folder, const char *one, con
                       folder->path, one, other);
 }
 
-static bool has_shard(const ferry_checkpoint *checkpoint, const char *name)
+bool ferry_checkpoint_has_shard(const ferry_checkpoint *checkpoint, const char *name)
 {
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
         const char *listed = checkpoint->shards[i].name;
@@ -107,9 +136,11 @@ static ferry_status add_indexed(ferry_checkpoint *checkpoint, const listing *fol
 
     int at = 0;
     for (const char *name = NULL; (name = next_name(folder, &at, is_weights)) != NULL;) {
-        shard_name leftover;
-        if (strncmp(name, index, strcspn(index, ".") + 1) == 0 && !has_shard(checkpoint, name) &&
-            !parse_shard_name(name, &leftover))
+        /* A save that changes between one file and many has both for a moment. */
+        const bool is_leftover = ferry_is_numbered_shard(name) ||
+                                 (is_model_file(name) && folder->journal.records != NULL);
+        if (strncmp(name, index, strcspn(index, ".") + 1) == 0 && !is_leftover &&
+            !ferry_checkpoint_has_shard(checkpoint, name))
             return refuse_ambiguous(folder, index, name, err);
     }
     return FERRY_OK;
@@ -148,15 +179,37 @@ static ferry_status refuse_empty(const listing *folder, ferry_error *err)
     return ferry_fail(err, FERRY_E_NOT_FOUND, "%s holds no safetensors file", folder->path);
 }
 
+/* Shards that no index lists yet are no part of the folder's model. */
+static void hide_new_shards(const listing *folder)
+{
+    size_t at = 0;
+    for (const char *name; (name = ferry_journal_next(&folder->journal, &at, FERRY_RECORD_NEW));) {
+        for (int i = 0; i < folder->count; i++) {
+            if (strcmp(folder->files[i]->d_name, name) == 0)
+                folder->files[i]->d_name[0] = '\0';
+        }
+    }
+}
+
+/* What is called "model" comes before anything else, so that a save need not touch the rest. */
 static ferry_status add_model(ferry_checkpoint *checkpoint, const listing *folder, ferry_error *err)
 {
+    const char *single = next_name(folder, &(int){0}, is_model_file);
+    const bool has_model = single != NULL || next_name(folder, &(int){0}, is_model_index) != NULL;
     int at = 0;
-    const char *index = next_name(folder, &at, is_index);
-    const char *second_index = next_name(folder, &at, is_index);
+    const char *index = next_name(folder, &at, has_model ? is_model_index : is_index);
+    const char *second_index = next_name(folder, &at, has_model ? is_model_index : is_index);
     if (index != NULL)
         return second_index != NULL ? refuse_ambiguous(folder, index, second_index, err)
                                     : add_indexed(checkpoint, folder, index, err);
+    if (single != NULL) {
+        const char *variant = next_name(folder, &(int){0}, is_model_variant);
+        return variant != NULL
+                   ? refuse_ambiguous(folder, variant, single, err)
+                   : ferry_checkpoint_add_shard(checkpoint, folder->prefix, single, NULL, err);
+    }
 
+    hide_new_shards(folder);
     at = 0;
     const char *name = next_name(folder, &at, is_weights);
     if (name == NULL)
@@ -181,9 +234,16 @@ ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const cha
     if (folder.count < 0)
         return ferry_fail_errno(err, errno, "cannot list %s", path);
 
+    const int fd = open(path, O_PATH | O_CLOEXEC);
+    folder.journal = ferry_journal_for(fd, FERRY_MODEL_FILE);
     folder.prefix = ferry_format(err, "%s%s", path, ferry_has_suffix(path, "/") ? "" : "/");
-    const ferry_status status =
-        folder.prefix != NULL ? add_model(checkpoint, &folder, err) : FERRY_E_NOMEM;
+    ferry_status status =
+        folder.prefix != NULL ? ferry_journal_peek(&folder.journal, path, err) : FERRY_E_NOMEM;
+    if (fd >= 0)
+        close(fd);
+    if (status == FERRY_OK)
+        status = add_model(checkpoint, &folder, err);
+    ferry_journal_close(&folder.journal, 0);
     ferry_free(folder.prefix);
     for (int i = 0; i < folder.count; i++)
         free(folder.files[i]);

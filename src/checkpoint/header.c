@@ -9,8 +9,6 @@
 #include "checkpoint/foreign.h"
 #include "tensor/dtype.h"
 
-#define METADATA_KEY "__metadata__"
-
 enum {
     LENGTH_BYTES = sizeof(uint64_t)
 };
@@ -126,17 +124,18 @@ static ferry_status read_entries(json_t *root, ferry_header *header, ferry_error
 /* Takes it out of `root`, which then holds only tensors. Some writers put null there. */
 static ferry_status take_metadata(json_t *root, ferry_header *header, ferry_error *err)
 {
-    json_t *metadata = json_object_get(root, METADATA_KEY);
+    json_t *metadata = json_object_get(root, FERRY_METADATA_KEY);
     if (metadata != NULL && !json_is_null(metadata) && !json_is_object(metadata))
-        return ferry_fail(err, FERRY_E_FORMAT, METADATA_KEY " is not an object");
+        return ferry_fail(err, FERRY_E_FORMAT, FERRY_METADATA_KEY " is not an object");
     const char *key = NULL;
     json_t *value = NULL;
     json_object_foreach (metadata, key, value) {
         if (!json_is_string(value))
-            return ferry_fail(err, FERRY_E_FORMAT, METADATA_KEY " \"%s\" is not a string", key);
+            return ferry_fail(err, FERRY_E_FORMAT, FERRY_METADATA_KEY " \"%s\" is not a string",
+                              key);
     }
     header->metadata = json_is_object(metadata) ? json_incref(metadata) : NULL;
-    json_object_del(root, METADATA_KEY);
+    json_object_del(root, FERRY_METADATA_KEY);
     return FERRY_OK;
 }
 

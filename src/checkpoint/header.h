@@ -6,6 +6,8 @@
 
 #include "checkpoint/source.h"
 
+#define FERRY_METADATA_KEY "__metadata__"
+
 typedef struct ferry_header {
     ferry_entry *entries; /* in the order of their data */
     size_t count;

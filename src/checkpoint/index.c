@@ -85,6 +85,7 @@ static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_
     if (!json_is_object(weight_map))
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s is not a shard index: it has no \"weight_map\" object", path);
+    checkpoint->has_index = true;
     FERRY_TRY(add_shards(checkpoint, path, weight_map, err));
 
     const char *tensor = NULL;

@@ -5,6 +5,7 @@
 
 #include "base/alloc.h"
 #include "base/sized.h"
+#include "tensor/dtype.h"
 
 static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
                          const ferry_entry **entry, ferry_error *err)
@@ -46,7 +47,7 @@ static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_devic
         FERRY_TRY(select_part(entry, options->slices != NULL ? options->slices[i] : NULL, axes,
                               &part, err));
         FERRY_TRY(ferry_batch_add(batch, device, &part, entry->name, &tensors[i], err));
-        if (*cast.dtype != 0 && *cast.dtype != part.dtype && ferry_dtype_is_float(part.dtype))
+        if (ferry_float_dtype_apply(options->float_dtype, part.dtype) != part.dtype)
             FERRY_TRY(ferry_batch_set_form(batch, tensors[i], &cast, err));
     }
     return FERRY_OK;
@@ -56,11 +57,7 @@ static ferry_status read_options(ferry_load_options *chosen, const ferry_load_op
                                  ferry_error *err)
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, chosen, options, err));
-    const char *name = ferry_dtype_name(chosen->float_dtype);
-    if (chosen->float_dtype != 0 && !ferry_dtype_is_float(chosen->float_dtype))
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "float_dtype is %s, which floats cannot be loaded as",
-                          name != NULL ? name : "no dtype");
+    FERRY_TRY(ferry_float_dtype_check(chosen->float_dtype, err));
     if (chosen->reserved != 0)
         return ferry_fail(err, FERRY_E_INVALID, "ferry_load_options: reserved must be 0");
     return FERRY_OK;

@@ -81,3 +81,17 @@ bool ferry_dtype_from_safetensors(const char *name, ferry_dtype *dtype)
     }
     return false;
 }
+
+const char *ferry_dtype_safetensors_name(ferry_dtype dtype)
+{
+    return dtypes[dtype].safetensors_name;
+}
+
+ferry_status ferry_float_dtype_check(ferry_dtype float_dtype, ferry_error *err)
+{
+    if (float_dtype == 0 || ferry_dtype_is_float(float_dtype))
+        return FERRY_OK;
+    const char *name = ferry_dtype_name(float_dtype);
+    return ferry_fail(err, FERRY_E_INVALID, "float_dtype is %s, which floats cannot be cast to",
+                      name != NULL ? name : "no dtype");
+}

@@ -1,13 +1,10 @@
 /* The copy calls: plan, then take a shortcut or submit a job. */
 #include "transfer/copy.h"
 
-#include "base/clock.h"
 #include "base/sized.h"
 #include "base/team.h"
 #include "transfer/engine.h"
 #include "transfer/shortcut.h"
-
-#define PROGRESS_INTERVAL_NS (50 * FERRY_MILLISECOND)
 
 static const ferry_topology this_machine = {ferry_find_region, ferry_gpu, ferry_are_peers,
                                             ferry_has_kernels};
@@ -74,15 +71,28 @@ static ferry_status follow(ferry_ticket *ticket, const ferry_copy_options *optio
         return ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err);
 
     const uint64_t total = ticket->plan->bytes;
-    while (ferry_ticket_wait(ticket, FERRY_DONE, PROGRESS_INTERVAL_NS, NULL) == FERRY_E_TIMEOUT) {
+    while (ferry_ticket_wait(ticket, FERRY_DONE, FERRY_PROGRESS_INTERVAL_NS, NULL) ==
+           FERRY_E_TIMEOUT) {
         if (!options->progress(options->progress_context, ferry_ticket_progress(ticket), total)) {
             ferry_ticket_cancel(ticket);
             break;
         }
     }
-    FERRY_TRY(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err));
-    options->progress(options->progress_context, total, total);
-    return FERRY_OK;
+    return ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err);
+}
+
+static ferry_status run(const request *r, ferry_error *err)
+{
+    const ferry_plan *plan = r->work->plan;
+    if (plan->run_count > 0 && ferry_shortcut_applies(plan, &r->streams, true) &&
+        (r->options.progress == NULL || ferry_shortcut_is_brief(plan, &r->streams)))
+        return ferry_shortcut_run(r->work, &r->streams, err);
+
+    ferry_ticket *ticket = NULL;
+    FERRY_TRY(start(r, &ticket, err));
+    const ferry_status status = follow(ticket, &r->options, err);
+    ferry_ticket_release(ticket);
+    return status;
 }
 
 ferry_status ferry_work_run(const ferry_work *work, const ferry_copy_options *options,
@@ -90,15 +100,11 @@ ferry_status ferry_work_run(const ferry_work *work, const ferry_copy_options *op
 {
     request r;
     FERRY_TRY(prepare(&r, work, options, err));
-    if (r.options.progress == NULL && work->plan->run_count > 0 &&
-        ferry_shortcut_applies(work->plan, &r.streams, true))
-        return ferry_shortcut_run(work, &r.streams, err);
-
-    ferry_ticket *ticket = NULL;
-    FERRY_TRY(start(&r, &ticket, err));
-    const ferry_status status = follow(ticket, &r.options, err);
-    ferry_ticket_release(ticket);
-    return status;
+    const uint64_t total = work->plan->bytes; /* a job takes the plan over */
+    FERRY_TRY(run(&r, err));
+    if (r.options.progress != NULL)
+        r.options.progress(r.options.progress_context, total, total);
+    return FERRY_OK;
 }
 
 ferry_status ferry_work_start(const ferry_work *work, const ferry_copy_options *options,

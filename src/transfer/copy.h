@@ -2,7 +2,10 @@
 #ifndef FERRY_TRANSFER_COPY_H
 #define FERRY_TRANSFER_COPY_H
 
+#include "base/clock.h"
 #include "transfer/work.h"
+
+#define FERRY_PROGRESS_INTERVAL_NS (50 * FERRY_MILLISECOND)
 
 /* Begins a plan for this machine. On success the caller frees `planner->plan` when it is done. */
 ferry_status ferry_copy_begin(ferry_planner *planner, size_t pair_count, ferry_error *err);

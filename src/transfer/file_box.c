@@ -1,5 +1,6 @@
 #include "transfer/file_box.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -35,7 +36,8 @@ static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buff
     const size_t for_reading =
         c->from != NULL ? (size_t)buffer_bytes(c) + 3 * FERRY_DIRECT_ALIGNMENT : 0;
     if (c->buffers == NULL)
-        c->buffers = ferry_malloc(1, for_reading + (c->to != NULL ? CACHED_BUFFER_BYTES : 0), err);
+        c->buffers =
+            ferry_malloc(1, for_reading + (c->to.file != NULL ? CACHED_BUFFER_BYTES : 0), err);
     if (c->buffers == NULL)
         return FERRY_E_NOMEM;
     *buffer = c->buffers +
@@ -99,7 +101,7 @@ static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_
     const int64_t elements = ferry_box_elements(&whole);
     const int64_t most = count_per_read(c, &whole);
     const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DESCRIPTOR;
-    const int own_fd = is_short_reads ? ferry_file_reopen(c->from, 0) : -1;
+    const int own_fd = is_short_reads ? ferry_file_reopen(c->from, O_RDONLY) : -1;
     ferry_status status = FERRY_OK;
     for (int64_t done = 0; done < elements && status == FERRY_OK;) {
         ferry_box part;
@@ -128,13 +130,20 @@ static ferry_status write_box(ferry_converter *c, const ferry_box *box, ferry_er
         const uint64_t offset = ferry_box_address(&part, FERRY_DST);
         ferry_box_redirect(&part, FERRY_DST, (uintptr_t)buffer, true);
         FERRY_TRY(read_box(c, FERRY_STORE_CACHED, &part, err));
-        FERRY_TRY(ferry_file_write(c->to, offset, buffer, (size_t)(count * unit), err));
+        FERRY_TRY(ferry_writer_put(&c->to, offset, buffer, (size_t)(count * unit), err));
     }
     return FERRY_OK;
 }
 
 ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *box, ferry_error *err)
 {
-    return converter->to != NULL ? write_box(converter, box, err)
-                                 : read_box(converter, converter->store, box, err);
+    return converter->to.file != NULL ? write_box(converter, box, err)
+                                      : read_box(converter, converter->store, box, err);
+}
+
+ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,
+                                    ferry_error *err)
+{
+    ferry_free(converter->buffers);
+    return ferry_writer_finish(&converter->to, status, err);
 }

@@ -241,8 +241,8 @@ static bool has_its_share(const ferry_fleet *fleet, const ferry_job *job)
 {
     const ferry_chunk *next = &job->plan->chunks[job->launched];
     const ferry_leg *leg = leg_of(job, next);
-    const bool is_capped =
-        fleet->idle->slot.memory != NULL || (leg->dst.gpu == NULL) != (leg->src.gpu == NULL);
+    const bool is_capped = fleet->idle->slot.memory != NULL || leg->dst.file != NULL ||
+                           (leg->dst.gpu == NULL) != (leg->src.gpu == NULL);
     return job->bytes_in_flight > 0 &&
            (fleet->idle->next == NULL ||
             (is_capped && job->bytes_in_flight + next->bytes > MOST_BYTES_ON_LINK));

@@ -1,7 +1,6 @@
 /* The stages that threads run: into a slot, out of one, and among host memory and files. */
 #include "transfer/flight.h"
 
-#include "base/alloc.h"
 #include "base/pages.h"
 #include "transfer/conversion.h"
 #include "transfer/file_box.h"
@@ -110,24 +109,25 @@ static ferry_status copy_runs(const ferry_flight *flight, uint64_t begin, uint64
                               ferry_error *err)
 {
     const ferry_file *from = flight->stage.reads_slot ? NULL : flight->leg->src.file;
-    const ferry_file *to = flight->stage.writes_slot ? NULL : flight->leg->dst.file;
+    ferry_writer to = {.file = flight->stage.writes_slot ? NULL : flight->leg->dst.file};
     const ferry_isa isa = ferry_isa_best();
     const ferry_store store = store_for(flight);
 
+    ferry_status status = FERRY_OK;
     const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
     for (const ferry_run *run = first_run_after(flight->chunk, begin);
-         run < last && run->position < end; run++) {
+         status == FERRY_OK && run < last && run->position < end; run++) {
         const ferry_run slice = ferry_flight_slice(flight, run, begin, end);
         if (from != NULL)
-            FERRY_TRY(ferry_file_read(from, slice.src, ferry_pointer(slice.dst), slice.bytes, err));
-        else if (to != NULL)
-            FERRY_TRY(ferry_file_write(to, slice.dst, ferry_pointer(slice.src), slice.bytes, err));
+            status = ferry_file_read(from, slice.src, ferry_pointer(slice.dst), slice.bytes, err);
+        else if (to.file != NULL)
+            status = ferry_writer_put(&to, slice.dst, ferry_pointer(slice.src), slice.bytes, err);
         else
             ferry_host_copy(isa, store, ferry_pointer(slice.dst), ferry_pointer(slice.src),
                             slice.bytes);
     }
     ferry_copy_fence();
-    return FERRY_OK;
+    return ferry_writer_finish(&to, status, err);
 }
 
 /* Moves a piece's bound down to where the run's parts stay regular, within the chunk. */
@@ -167,7 +167,7 @@ static ferry_status convert_runs(const ferry_flight *flight, uint64_t begin, uin
     ferry_converter converter = {
         .isa = ferry_isa_best(),
         .store = store_for(flight),
-        .to = flight->stage.writes_slot ? NULL : flight->leg->dst.file,
+        .to = {.file = flight->stage.writes_slot ? NULL : flight->leg->dst.file},
         .from = flight->stage.reads_slot ? NULL : flight->leg->src.file,
         .reads_direct = flight->reads_direct,
         .is_cold = flight->is_cold,
@@ -178,8 +178,7 @@ static ferry_status convert_runs(const ferry_flight *flight, uint64_t begin, uin
          status == FERRY_OK && run < last && run->position < end; run++)
         status = convert_run(flight, &converter, run, begin, end, err);
     ferry_copy_fence();
-    ferry_free(converter.buffers);
-    return status;
+    return ferry_converter_finish(&converter, status, err);
 }
 
 static ferry_status move_piece(const ferry_flight *flight, uint64_t begin, uint64_t end,

@@ -76,6 +76,11 @@ bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams
            suits_driver(plan->bytes) && are_idle(streams);
 }
 
+bool ferry_shortcut_is_brief(const ferry_plan *plan, const ferry_streams *streams)
+{
+    return plan->bytes <= LARGEST_FOR_DRIVER_AT_REST && are_idle(streams);
+}
+
 static ferry_device *gpu_of(const ferry_plan *plan)
 {
     uint64_t gpus = plan->gpus;

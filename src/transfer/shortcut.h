@@ -14,4 +14,7 @@ ferry_status ferry_shortcut_run(const ferry_work *work, const ferry_streams *str
 /* Queues the job's copies, and submits it with nothing left to do but wait for them. */
 ferry_status ferry_shortcut_start(ferry_job *job, const ferry_streams *streams, ferry_error *err);
 
+/* Whether it would be over too soon for anyone to follow or cancel it. */
+bool ferry_shortcut_is_brief(const ferry_plan *plan, const ferry_streams *streams);
+
 #endif

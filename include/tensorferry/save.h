@@ -1,0 +1,92 @@
+/**
+ * Saving safetensors checkpoints. Whenever a save fails, or the process or the machine stops, the
+ * path holds the old checkpoint or the new one, whole. Saves to one path take turns, within a
+ * process in the order of their calls.
+ *
+ * The path names
+ *  - an index, with its shards beside it, if it ends in ".json";
+ *  - a model folder, if it is one or ends in a slash. So does a new path that has no extension, or
+ *    that comes with `max_shard_bytes` and does not end in ".safetensors". The folder is created,
+ *    and gets "model.safetensors", or shards and "model.safetensors.index.json";
+ *  - otherwise one file.
+ */
+#ifndef TENSORFERRY_SAVE_H
+#define TENSORFERRY_SAVE_H
+
+#include <tensorferry/checkpoint.h>
+
+FERRY_BEGIN_DECLS
+
+/** A save that goes on in the background. */
+typedef struct ferry_save ferry_save;
+
+typedef struct ferry_metadata_item {
+    const char *key;
+    const char *value;
+} ferry_metadata_item;
+
+enum ferry_save_flags {
+    /** Do not wait for the disk. A kill is still safe; a power cut may lose both checkpoints. */
+    FERRY_SAVE_NOT_DURABLE = 1,
+    /** The path is one file, whatever its name. */
+    FERRY_SAVE_ONE_FILE = 2
+};
+
+typedef struct ferry_save_options {
+    size_t struct_size;
+    const ferry_copy_options *copy;      /**< The stream, and progress. */
+    const ferry_metadata_item *metadata; /**< Every shard gets it. */
+    size_t metadata_count;
+    /** Nonzero: the most tensor data in a file. A larger tensor gets a file to itself. */
+    uint64_t max_shard_bytes;
+    /** Nonzero: tensors whose dtype passes ferry_dtype_is_float() are cast to this, which must. */
+    ferry_dtype float_dtype;
+    unsigned flags;
+} ferry_save_options;
+
+/**
+ * Saves tensors that may live anywhere, other checkpoints included, and have any strides or layout.
+ * They fill the shards in order. An entry's `bytes` is not read.
+ *
+ * Blocking: until the checkpoint is in place.
+ * Errors:   FERRY_E_INVALID also if a path that names one file would need several. FERRY_E_BUSY if
+ *           it is called from the progress function of a save to the same path.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
+                                                             const ferry_entry *tensors,
+                                                             size_t count,
+                                                             const ferry_save_options *options,
+                                                             ferry_error *err);
+
+/**
+ * Copies the tensors to host memory, and saves that snapshot in the background. It comes from the
+ * pinned pool as far as the cap allows. The caller must release `save`. exit() waits for it.
+ *
+ * Blocking: until the snapshot is taken, which is all that `progress` follows. If the pool has no
+ *           room for it, first until the other background saves have ended.
+ * Errors:   later failures come from ferry_save_wait().
+ */
+FERRY_API FERRY_NODISCARD ferry_status
+ferry_checkpoint_save_async(const char *path, const ferry_entry *tensors, size_t count,
+                            const ferry_save_options *options, ferry_save **save, ferry_error *err);
+
+/**
+ * Waits until the checkpoint is in place. A time-out of 0 polls.
+ * Errors: FERRY_E_TIMEOUT, after which the save goes on; or its failure, which every waiter gets.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns,
+                                                       ferry_error *err);
+
+/** Asks it to stop, without waiting. If that is in time, it ends with FERRY_E_CANCELLED. */
+FERRY_API void ferry_save_cancel(ferry_save *save);
+
+/** Gives up the handle without waiting. An unfinished save goes on. */
+FERRY_API void ferry_save_release(ferry_save *save);
+
+/** Reads a size of one byte or more, such as "5GB", "1.5 GiB" or "4096". A kB is 1000 bytes. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_size_parse(const char *text, uint64_t *bytes,
+                                                        ferry_error *err);
+
+FERRY_END_DECLS
+
+#endif

@@ -1,0 +1,265 @@
+#include "checkpoint/manifest.h"
+
+#include <endian.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+#include "tensor/dtype.h"
+
+enum {
+    LENGTH_BYTES = sizeof(uint64_t),
+    WIDEST_BYTES = 8,
+    VALUES_PER_TENSOR = 7, /* as the reader counts them, besides the shape's */
+};
+
+static ferry_status refuse_for_memory(ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while making the header");
+}
+
+/* Takes over `value`, which may be NULL. */
+static ferry_status set(json_t *object, const char *key, json_t *value, ferry_error *err)
+{
+    return json_object_set_new(object, key, value) == 0 ? FERRY_OK : refuse_for_memory(err);
+}
+
+static ferry_status check_text(const char *text, const char *what, ferry_error *err)
+{
+    if (text == NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "%s is NULL", what);
+    json_error_t fault;
+    json_t *string = json_pack_ex(&fault, 0, "s", text);
+    const bool is_text = string != NULL || json_error_code(&fault) != json_error_invalid_utf8;
+    json_decref(string);
+    return is_text ? FERRY_OK : ferry_fail(err, FERRY_E_INVALID, "%s is not UTF-8", what);
+}
+
+static ferry_status read_metadata(const ferry_save_options *options, json_t *metadata,
+                                  ferry_error *err)
+{
+    if (options->metadata_count > 0 && options->metadata == NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
+    for (size_t i = 0; i < options->metadata_count; i++) {
+        const ferry_metadata_item *item = &options->metadata[i];
+        FERRY_TRY(check_text(item->key, "a metadata key", err));
+        FERRY_TRY(check_text(item->value, "a metadata value", err));
+        if (json_object_get(metadata, item->key) != NULL)
+            return ferry_fail(err, FERRY_E_INVALID, "the metadata has \"%s\" twice", item->key);
+        FERRY_TRY(set(metadata, item->key, json_string(item->value), err));
+    }
+    return FERRY_OK;
+}
+
+uint64_t ferry_stored_bytes(const ferry_pair *pair)
+{
+    uint64_t bytes = 0;
+    return ferry_view_bytes(&pair->dst, &bytes, NULL) == FERRY_OK ? bytes : 0;
+}
+
+/* ---- Dealing ---- */
+
+typedef struct dealer {
+    ferry_manifest *manifest;
+    const ferry_save_options *options;
+    size_t shard_capacity;
+    int64_t *next_shape;
+} dealer;
+
+static ferry_status open_shard(dealer *d, ferry_error *err)
+{
+    ferry_manifest *m = d->manifest;
+    FERRY_TRY(FERRY_RESERVE(m->shards, d->shard_capacity, m->shard_count + 1, err));
+    m->shards[m->shard_count++] = (ferry_contents){.pairs = m->pairs + m->pair_count};
+    return FERRY_OK;
+}
+
+static ferry_status check_name(const ferry_manifest *m, const char *name, ferry_error *err)
+{
+    FERRY_TRY(check_text(name, "its name", err));
+    if (strcmp(name, FERRY_METADATA_KEY) == 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the format keeps that name for the metadata");
+    if (json_object_get(m->homes, name) != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "the name is used twice");
+    return FERRY_OK;
+}
+
+static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
+{
+    ferry_manifest *m = d->manifest;
+    const ferry_view *src = &tensor->view;
+    uint64_t bytes = 0;
+    FERRY_TRY(check_name(m, tensor->name, err));
+    FERRY_TRY(ferry_view_bytes(src, &bytes, err));
+    const ferry_view dst = {.shape = d->next_shape,
+                            .rank = src->rank,
+                            .dtype = ferry_float_dtype_apply(d->options->float_dtype, src->dtype)};
+    for (int axis = 0; axis < src->rank; axis++)
+        *d->next_shape++ = src->shape[axis];
+    FERRY_TRY(ferry_view_bytes(&dst, &bytes, err));
+    m->data_bytes += bytes;
+    if (m->data_bytes > INT64_MAX / 2)
+        return ferry_fail(err, FERRY_E_INVALID, "the checkpoint's total size overflows");
+
+    const uint64_t most = d->options->max_shard_bytes;
+    const uint64_t taken = m->shards[m->shard_count - 1].data_bytes;
+    if (most != 0 && taken > 0 && bytes > 0 && taken + bytes > most)
+        FERRY_TRY(open_shard(d, err));
+    FERRY_TRY(set(m->homes, tensor->name, json_integer((json_int_t)m->shard_count - 1), err));
+    const char *kept_name = json_object_iter_key(json_object_iter_at(m->homes, tensor->name));
+    m->pairs[m->pair_count++] = (ferry_pair){.dst = dst, .src = *src, .name = kept_name};
+    m->shards[m->shard_count - 1].pair_count++;
+    m->shards[m->shard_count - 1].data_bytes += bytes;
+    return FERRY_OK;
+}
+
+static ferry_status deal_all(ferry_manifest *m, const ferry_entry *tensors, size_t count,
+                             const ferry_save_options *options, ferry_error *err)
+{
+    size_t axes = 0;
+    for (size_t i = 0; i < count; i++)
+        axes += ferry_min((unsigned)tensors[i].view.rank, FERRY_MAX_RANK);
+    m->pairs = ferry_malloc(count, sizeof(*m->pairs), err);
+    m->shapes = ferry_malloc(axes, sizeof(*m->shapes), err);
+    m->homes = json_object();
+    if (m->pairs == NULL || m->shapes == NULL || m->homes == NULL)
+        return refuse_for_memory(err);
+
+    dealer d = {m, options, 0, m->shapes};
+    FERRY_TRY(open_shard(&d, err));
+    for (size_t i = 0; i < count; i++) {
+        const ferry_status status = deal(&d, &tensors[i], err);
+        if (status != FERRY_OK) {
+            ferry_error_blame_tensor(err, tensors[i].name, i);
+            return status;
+        }
+    }
+    return FERRY_OK;
+}
+
+/* ---- Headers ---- */
+
+/* The format allows no padding, so this order is what keeps every tensor aligned. */
+static ferry_status put_widest_first(ferry_contents *shard, ferry_error *err)
+{
+    ferry_pair *given = ferry_malloc(shard->pair_count, sizeof(*given), err);
+    if (given == NULL)
+        return FERRY_E_NOMEM;
+    memcpy(given, shard->pairs, shard->pair_count * sizeof(*given));
+    ferry_pair *next = shard->pairs;
+    for (int width = WIDEST_BYTES; width > 0; width /= 2) {
+        for (size_t i = 0; i < shard->pair_count; i++) {
+            if ((ferry_dtype_bits(given[i].dst.dtype) + 7) / 8 == width)
+                *next++ = given[i];
+        }
+    }
+    ferry_free(given);
+    return FERRY_OK;
+}
+
+/* NULL if there is no memory. */
+static json_t *describe(const ferry_view *view, uint64_t end)
+{
+    json_t *shape = json_array();
+    for (int axis = 0; axis < view->rank; axis++) {
+        if (json_array_append_new(shape, json_integer(view->shape[axis])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return json_pack("{ss so s[II]}", "dtype", ferry_dtype_safetensors_name(view->dtype), "shape",
+                     shape, "data_offsets", (json_int_t)view->offset, (json_int_t)end);
+}
+
+/* The JSON goes after `lead` bytes, padded with spaces. The reader's limits hold here too. */
+static ferry_status set_text(ferry_contents *contents, const json_t *root, size_t flags,
+                             size_t lead, size_t values, ferry_error *err)
+{
+    const size_t bytes = json_dumpb(root, NULL, 0, flags);
+    const size_t padded = ferry_align_up(bytes, WIDEST_BYTES);
+    if (padded > FERRY_MAX_JSON_BYTES || values > FERRY_MAX_JSON_VALUES)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the names and metadata make %zu bytes of JSON with %zu values, and the "
+                          "limits for one file are %d and %d",
+                          padded, values, FERRY_MAX_JSON_BYTES, FERRY_MAX_JSON_VALUES);
+    contents->text_bytes = lead + padded;
+    contents->text = ferry_malloc(1, contents->text_bytes, err);
+    if (contents->text == NULL)
+        return FERRY_E_NOMEM;
+    memset(contents->text, ' ', contents->text_bytes);
+    return bytes > 0 && json_dumpb(root, contents->text + lead, bytes, flags) == bytes
+               ? FERRY_OK
+               : refuse_for_memory(err);
+}
+
+static ferry_status lay_out(ferry_contents *shard, json_t *header, json_t *metadata,
+                            ferry_error *err)
+{
+    FERRY_TRY(put_widest_first(shard, err));
+    if (json_object_size(metadata) > 0)
+        FERRY_TRY(set(header, FERRY_METADATA_KEY, json_incref(metadata), err));
+    size_t values = json_object_size(metadata) + 2;
+    uint64_t end = 0;
+    for (ferry_pair *pair = shard->pairs; pair < shard->pairs + shard->pair_count; pair++) {
+        pair->dst.offset = end;
+        end += ferry_stored_bytes(pair);
+        values += VALUES_PER_TENSOR + (size_t)pair->dst.rank;
+        FERRY_TRY(set(header, pair->name, describe(&pair->dst, end), err));
+    }
+    FERRY_TRY(set_text(shard, header, JSON_COMPACT, LENGTH_BYTES, values, err));
+
+    const uint64_t length = htole64(shard->text_bytes - LENGTH_BYTES);
+    memcpy(shard->text, &length, LENGTH_BYTES);
+    for (size_t i = 0; i < shard->pair_count; i++)
+        shard->pairs[i].dst.offset += shard->text_bytes;
+    return FERRY_OK;
+}
+
+ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *tensors, size_t count,
+                                 const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_TRY(deal_all(manifest, tensors, count, options, err));
+    json_t *metadata = json_object();
+    ferry_status status =
+        metadata != NULL ? read_metadata(options, metadata, err) : refuse_for_memory(err);
+    for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
+        json_t *header = json_object();
+        status = lay_out(&manifest->shards[i], header, metadata, err);
+        json_decref(header);
+    }
+    json_decref(metadata);
+    return status;
+}
+
+static ferry_status fill_index(const ferry_manifest *manifest, char *const *shard_names,
+                               json_t *root, ferry_contents *index, ferry_error *err)
+{
+    FERRY_TRY(check_text(shard_names[0], "the name of the index", err));
+    json_t *weight_map = json_object_get(root, "weight_map");
+    const char *name = NULL;
+    json_t *home = NULL;
+    json_object_foreach (manifest->homes, name, home)
+        FERRY_TRY(set(weight_map, name, json_string(shard_names[json_integer_value(home)]), err));
+    return set_text(index, root, JSON_INDENT(2), 0, manifest->pair_count + 4, err);
+}
+
+ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *shard_names,
+                                  ferry_contents *index, ferry_error *err)
+{
+    json_t *root = json_pack("{s{sI} s{}}", "metadata", "total_size",
+                             (json_int_t)manifest->data_bytes, "weight_map");
+    const ferry_status status = fill_index(manifest, shard_names, root, index, err);
+    json_decref(root);
+    return status;
+}
+
+void ferry_manifest_free(ferry_manifest *manifest)
+{
+    for (size_t i = 0; i < manifest->shard_count; i++)
+        ferry_free(manifest->shards[i].text);
+    ferry_free(manifest->shards);
+    ferry_free(manifest->pairs);
+    ferry_free(manifest->shapes);
+    json_decref(manifest->homes);
+    *manifest = (ferry_manifest){0};
+}

@@ -1,0 +1,14 @@
+/* Writing a checkpoint beside the old one, and then changing over to it in one step. */
+#ifndef FERRY_CHECKPOINT_REPLACE_H
+#define FERRY_CHECKPOINT_REPLACE_H
+
+#include "checkpoint/destination.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/progress.h"
+
+/* It must be this save's turn within the process. It waits for other processes. */
+ferry_status ferry_checkpoint_replace(const ferry_destination *destination,
+                                      const ferry_manifest *manifest, ferry_progress *progress,
+                                      ferry_error *err);
+
+#endif

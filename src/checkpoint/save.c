@@ -1,0 +1,177 @@
+/* The save calls: blocking, and in the background. */
+#include <tensorferry/save.h>
+
+#include "base/alloc.h"
+#include "base/sized.h"
+#include "base/thread.h"
+#include "checkpoint/replace.h"
+#include "checkpoint/snapshot.h"
+#include "checkpoint/turns.h"
+#include "tensor/dtype.h"
+#include "transfer/engine.h"
+
+struct ferry_save {
+    atomic_uint references;
+    atomic_bool is_cancelled;
+    unsigned generation;
+    ferry_turn turn;
+    ferry_error outcome; /* to be read once the turn is over */
+
+    ferry_manifest manifest;
+    ferry_destination destination;
+    ferry_snapshot snapshot;
+    ferry_progress progress;
+};
+
+static ferry_status read_options(ferry_save_options *chosen, ferry_copy_options *copy,
+                                 const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, copy, chosen->copy, err));
+    if ((chosen->flags & ~(unsigned)(FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE)) != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "ferry_save_options: the flags %#x are unknown",
+                          chosen->flags);
+    return ferry_float_dtype_check(chosen->float_dtype, err);
+}
+
+/* The caller then calls give_up_resources(), also after a failure. */
+static ferry_status set_up(ferry_save *save, const char *path, const ferry_entry *tensors,
+                           size_t count, const ferry_save_options *options, ferry_error *err)
+{
+    save->destination.folder = -1;
+    ferry_save_options chosen;
+    FERRY_TRY(read_options(&chosen, &save->progress.copy, options, err));
+    FERRY_TRY(ferry_manifest_make(&save->manifest, tensors, count, &chosen, err));
+    save->progress.total = save->manifest.data_bytes;
+    return ferry_destination_open(&save->destination, path, &chosen, save->manifest.shard_count,
+                                  err);
+}
+
+static void give_up_resources(ferry_save *save)
+{
+    ferry_snapshot_free(&save->snapshot);
+    ferry_destination_close(&save->destination);
+    ferry_manifest_free(&save->manifest);
+}
+
+static ferry_status write_in_turn(ferry_save *save, ferry_error *err)
+{
+    FERRY_TRY(ferry_turn_await(&save->turn, &save->progress, err));
+    return ferry_checkpoint_replace(&save->destination, &save->manifest, &save->progress, err);
+}
+
+static void report_end(const ferry_progress *progress)
+{
+    if (progress->copy.progress != NULL)
+        progress->copy.progress(progress->copy.progress_context, progress->total, progress->total);
+}
+
+ferry_status ferry_checkpoint_save(const char *path, const ferry_entry *tensors, size_t count,
+                                   const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    ferry_save save = {0};
+    ferry_status status = set_up(&save, path, tensors, count, options, err);
+    if (status == FERRY_OK)
+        status = ferry_turn_join(&save.turn, &save.destination, false, err);
+    if (status == FERRY_OK)
+        status = write_in_turn(&save, err);
+    give_up_resources(&save);
+    ferry_turn_end(&save.turn);
+    if (status == FERRY_OK)
+        report_end(&save.progress);
+    return status;
+}
+
+/* ---- In the background ---- */
+
+static bool is_still_wanted(void *save, uint64_t done, uint64_t total)
+{
+    (void)done;
+    (void)total;
+    return !((ferry_save *)save)->is_cancelled;
+}
+
+static void *run(void *argument)
+{
+    ferry_save *save = argument;
+    save->outcome.status = write_in_turn(save, &save->outcome);
+    give_up_resources(save);
+    ferry_turn_end(&save->turn);
+    ferry_save_release(save);
+    return NULL;
+}
+
+static ferry_status take_snapshot(ferry_save *save, ferry_error *err)
+{
+    FERRY_TRY(ferry_turns_await_room(save->manifest.data_bytes, &save->progress, err));
+    const ferry_copy_options options = ferry_progress_options(&save->progress);
+    FERRY_TRY(ferry_snapshot_take(&save->snapshot, &save->manifest, &options, err));
+    save->progress.done = save->progress.total;
+    return ferry_progress_check(&save->progress, err);
+}
+
+static ferry_status start(ferry_save *save, ferry_error *err)
+{
+    FERRY_TRY(take_snapshot(save, err));
+    const ferry_progress callers = save->progress;
+    save->progress = (ferry_progress){
+        .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save}};
+    save->generation = ferry_engine_generation();
+    atomic_init(&save->references, 2);
+    FERRY_TRY(ferry_turn_join(&save->turn, &save->destination, true, err));
+    pthread_t thread;
+    FERRY_TRY(ferry_thread_start(&thread, "ferry-save", run, save, err));
+    pthread_detach(thread);
+    report_end(&callers);
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_save_async(const char *path, const ferry_entry *tensors, size_t count,
+                                         const ferry_save_options *options, ferry_save **save,
+                                         ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    FERRY_REQUIRE(save, err);
+    ferry_save *started = ferry_calloc(1, sizeof(*started), err);
+    if (started == NULL)
+        return FERRY_E_NOMEM;
+    ferry_status status = set_up(started, path, tensors, count, options, err);
+    if (status == FERRY_OK)
+        status = start(started, err);
+    if (status == FERRY_OK) {
+        *save = started;
+        return FERRY_OK;
+    }
+    give_up_resources(started);
+    ferry_turn_end(&started->turn);
+    ferry_free(started);
+    return status;
+}
+
+ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns, ferry_error *err)
+{
+    FERRY_REQUIRE(save, err);
+    if (!save->turn.is_over) {
+        FERRY_TRY(ferry_engine_check_generation(save->generation, "save", err));
+        if (!ferry_turn_await_end(&save->turn, ferry_deadline(timeout_ns)))
+            return ferry_fail(err, FERRY_E_TIMEOUT, "the save is still under way");
+    }
+    return ferry_error_forward(err, &save->outcome);
+}
+
+void ferry_save_cancel(ferry_save *save)
+{
+    if (save != NULL)
+        save->is_cancelled = true;
+}
+
+void ferry_save_release(ferry_save *save)
+{
+    if (save != NULL && atomic_fetch_sub(&save->references, 1) == 1)
+        ferry_free(save);
+}
