@@ -2,14 +2,14 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
 set(device_suites batch capture cast convert copy counters faults fork formats forms lane_order
-                  lanes load order pinned placement prefetch refusal reuse scratch slices strided
-                  sync threads)
-set(format_suites folder header)
+                  lanes load order pinned placement prefetch refusal reuse save save_async scratch
+                  slices strided sync threads)
+set(format_suites crash folder header)
 
-add_executable(ferry_tests main.c support/arithmetic.c support/buffer.c support/feed.c
-               support/files.c support/harness.c support/rig_cpu.c support/rig_strict.c
-               support/sample.c support/schedule.c support/strict_backend.c support/strict_memory.c
-               support/strict_queue.c)
+add_executable(ferry_tests main.c support/arithmetic.c support/buffer.c support/disk.c
+               support/feed.c support/files.c support/harness.c support/rig_cpu.c
+               support/rig_strict.c support/sample.c support/schedule.c support/strict_backend.c
+               support/strict_memory.c support/strict_queue.c support/weights.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()
@@ -17,6 +17,9 @@ target_include_directories(ferry_tests PRIVATE .)
 list(JOIN FERRY_SANITIZE , sanitizers)
 target_compile_definitions(ferry_tests PRIVATE SANITIZERS="${sanitizers}")
 target_link_libraries(ferry_tests PRIVATE ferry_objects PkgConfig::cmocka)
+foreach(call fallocate64 fsync linkat openat64 pwrite64 renameat unlinkat) # see support/disk.c
+  target_link_options(ferry_tests PRIVATE LINKER:--wrap=${call})
+endforeach()
 
 function(add_suites rig)
   foreach(suite ${ARGN})

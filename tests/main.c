@@ -6,7 +6,8 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_batch(void), run_load(void), run_threads(void), run_faults(void), run_fork(void),
     run_lanes(void), run_lane_order(void), run_reuse(void), run_prefetch(void), run_scratch(void),
     run_placement(void), run_capture(void), run_counters(void), run_cast(void), run_convert(void),
-    run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_cuda(void);
+    run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_save(void),
+    run_save_async(void), run_crash(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -41,6 +42,9 @@ static const struct {
     {"forms", run_forms},
     {"slices", run_slices},
     {"sync", run_sync},
+    {"save", run_save},
+    {"save_async", run_save_async},
+    {"crash", run_crash},
 #ifdef TESTS_WITH_CUDA
     {"cuda", run_cuda},
 #endif

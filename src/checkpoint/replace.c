@@ -64,14 +64,19 @@ static bool is_ours_to_remove(const change *c, ferry_record_kind kind, const cha
            name[stem] == '-' && strchr(name, '/') == NULL && !is_new(c, name);
 }
 
-/* Without a lock, what other saves have recorded may still be in use. */
-static void remove_recorded(const change *c, ferry_record_kind kind)
+static bool remove_file(const change *c, const char *name)
 {
+    return unlinkat(c->to->folder, name, 0) == 0 || errno == ENOENT;
+}
+
+/* False if one stays. Without a lock, what other saves have recorded may still be in use. */
+static bool remove_recorded(const change *c, ferry_record_kind kind)
+{
+    bool is_clean = true;
     size_t at = c->journal.is_locked ? 0 : c->journal.inherited_bytes;
-    for (const char *name; (name = ferry_journal_next(&c->journal, &at, kind)) != NULL;) {
-        if (is_ours_to_remove(c, kind, name))
-            unlinkat(c->to->folder, name, 0);
-    }
+    for (const char *name; (name = ferry_journal_next(&c->journal, &at, kind)) != NULL;)
+        is_clean &= !is_ours_to_remove(c, kind, name) || remove_file(c, name);
+    return is_clean;
 }
 
 /* ---- Preparing ---- */
@@ -222,12 +227,11 @@ static ferry_status change_over(change *c, ferry_error *err)
 /* Returns how much of the journal the next save still needs. */
 static size_t clear_up(const change *c, ferry_status status)
 {
-    if (status == FERRY_OK) {
-        if (c->to->kind != FERRY_TO_FILE) {
-            remove_recorded(c, FERRY_RECORD_OLD);
-            remove_recorded(c, FERRY_RECORD_NEW);
-        }
+    if (status == FERRY_OK && c->to->kind == FERRY_TO_FILE)
         return 0;
+    if (status == FERRY_OK) {
+        const bool has_no_old = remove_recorded(c, FERRY_RECORD_OLD);
+        return remove_recorded(c, FERRY_RECORD_NEW) && has_no_old ? 0 : c->journal.bytes;
     }
     /* Either checkpoint may be the one that lasts, so both stay. */
     if (c->renamed > 0 && c->renamed == c->draft_count)
@@ -236,8 +240,7 @@ static size_t clear_up(const change *c, ferry_status status)
     bool is_clean = true;
     for (size_t i = 0; i < c->draft_count; i++) {
         const ferry_draft *draft = &c->drafts[i];
-        const char *name = i < c->renamed ? draft->name.text : draft->hidden.text;
-        is_clean &= unlinkat(c->to->folder, name, 0) == 0 || errno == ENOENT;
+        is_clean &= remove_file(c, i < c->renamed ? draft->name.text : draft->hidden.text);
     }
     return is_clean ? c->journal.inherited_bytes : c->journal.bytes;
 }

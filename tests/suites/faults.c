@@ -6,6 +6,7 @@
 #include "support/files.h"
 #include "support/sample.h"
 #include "support/strict.h"
+#include "support/weights.h"
 
 static atomic_long calls_left;
 
@@ -165,6 +166,37 @@ TEST(opening_and_loading)
     free(stored);
 }
 
+static weights *saved;
+
+static ferry_status save_shards(void)
+{
+    ferry_save_options options = weights_options(saved, 1);
+    options.flags = FERRY_SAVE_NOT_DURABLE;
+    ferry_save *save = NULL;
+    ferry_status status =
+        is_async ? ferry_checkpoint_save_async("m", saved->entries, 2, &options, &save, &error)
+                 : ferry_checkpoint_save("m", saved->entries, 2, &options, &error);
+    if (save != NULL)
+        status = ferry_save_wait(save, FERRY_FOREVER, &error);
+    ferry_save_release(save);
+    set_hooks(NULL);
+    assert_true(weights_are_at(saved, "m"));
+    return status;
+}
+
+TEST(saving)
+{
+    saved = weights_create(FERRY_PLACE_DEVICE, 2, 5000);
+    OK(weights_save(saved, "m", 0));
+    for (int i = 0; i < 2; i++) {
+        is_async = i == 1;
+        fail_each_call(save_shards);
+    }
+    OK(weights_save(saved, "m", 0));
+    assert_string_equal(list_folder("m"), "model.safetensors");
+    weights_destroy(saved);
+}
+
 static ferry_status allocate(void)
 {
     void *pinned = NULL;
@@ -316,6 +348,6 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading), CASE(allocating),
-      CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
+SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading), CASE(saving),
+      CASE(allocating), CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
       CASE(a_file_that_cannot_grow))

@@ -151,6 +151,18 @@ TEST(two_variants_of_a_model_are_ambiguous)
     REFUSES(".", FERRY_E_INVALID, "is ambiguous");
 }
 
+TEST(what_is_called_model_comes_first)
+{
+    write_shard("adapter.safetensors", "x");
+    write_json("ema.safetensors.index.json", "{}");
+    write_shard("model.safetensors", "m");
+    expect_names(".", "m");
+    write_model();
+    REFUSES(".", FERRY_E_INVALID, "both " INDEX " and model.safetensors");
+    unlink("model.safetensors");
+    expect_names(".", "ab");
+}
+
 TEST(an_index_may_list_the_lone_file)
 {
     write_shard("model.safetensors", "a");
@@ -162,4 +174,5 @@ SUITE(folder, CASE(an_index_as_people_save_it),
       CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
       CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder),
       CASE(broken_indexes), CASE(a_folder_without_an_index),
-      CASE(two_variants_of_a_model_are_ambiguous), CASE(an_index_may_list_the_lone_file))
+      CASE(two_variants_of_a_model_are_ambiguous), CASE(what_is_called_model_comes_first),
+      CASE(an_index_may_list_the_lone_file))

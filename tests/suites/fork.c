@@ -1,7 +1,5 @@
 /* A child forked after the library, and the GPU, were used. */
-#include <sys/wait.h>
-#include <unistd.h>
-
+#include "support/child.h"
 #include "support/feed.h"
 #include "support/files.h"
 #include "support/lanes.h"
@@ -11,30 +9,6 @@ enum {
 };
 
 static const int64_t shape = BYTES;
-
-/* In a child, which cannot use cmocka. */
-#define REQUIRE(condition) require((condition), #condition)
-
-static void require(bool holds, const char *condition)
-{
-    if (!holds) {
-        fprintf(stderr, "in the child, not true: %s (%s)\n", condition, error.message);
-        _exit(1);
-    }
-}
-
-static bool is_child(void)
-{
-    const pid_t child = fork();
-    if (child == 0) {
-        alarm(60);
-        return true;
-    }
-    int status = -1;
-    assert_int_equal(waitpid(child, &status, 0), child);
-    assert_int_equal(status, 0);
-    return false;
-}
 
 static ferry_tensor *copy_to(ferry_device *to, const ferry_view *src, ferry_device *pin_for)
 {
