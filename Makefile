@@ -1,15 +1,20 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
-#   make [all] | demo [MODEL=path] | test | bench [NAMES=...] | lint | format | sanitize
-#   make mutants | install [PREFIX=dir] | clean
+#   make [all] | demo [MODEL=path] | test | test-c | test-python | bench [NAMES=...] | lint
+#   make format | sanitize | mutants | install [PREFIX=dir] | clean
 
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
+export PYTHON ?= python3
 
-SOURCES = $(shell find include src cli bench examples tests -name '*.[ch]' -o -name '*.cu')
+SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]' -o -name '*.cu')
+WITH_PYTHON = -DFERRY_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+TEST_ENV = $(BUILD)-venv/test
+LINT_ENV = $(BUILD)-venv/lint
 DEMO_MODEL = $(BUILD)/demo.safetensors
 MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
 
 # $(call build,folder,CMake flags)
 define build
@@ -17,7 +22,7 @@ define build
 	@cmake --build $(1) -j $(JOBS)
 endef
 
-.PHONY: all demo test bench lint format sanitize mutants install clean
+.PHONY: all demo test test-c test-python test-env bench lint format sanitize mutants install clean
 
 all:
 	@scripts/packages.sh build
@@ -30,10 +35,22 @@ endif
 	$(BUILD)/tensorferry info
 	$(BUILD)/tensorferry load --verify "$(patsubst ~/%,$(HOME)/%,$(or $(MODEL),$(DEMO_MODEL)))"
 
-test:
+test: test-c test-python
+
+test-c:
 	@scripts/packages.sh build test
 	$(call build,$(BUILD),-DFERRY_TESTS=ON)
 	cd $(BUILD) && ctest -j $(JOBS) --output-on-failure
+
+test-env:
+	@scripts/packages.sh python
+	@scripts/venv.sh $(TEST_ENV) tests/python/requirements.txt
+
+test-python: test-env
+	@scripts/packages.sh build test
+	$(call build,$(BUILD),$(WITH_PYTHON))
+	@rm -rf $(BUILD)/site && cmake --install $(BUILD) --component python --prefix $(BUILD)/site >/dev/null
+	PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)
@@ -51,18 +68,25 @@ mutants:
 	tests/remove_waits.sh
 
 lint:
-	@scripts/packages.sh build test lint
+	@scripts/packages.sh build test lint python
+	@scripts/venv.sh $(LINT_ENV) scripts/lint-requirements.txt
 	@clang-format --dry-run --Werror $(SOURCES)
-	$(call build,$(BUILD)-lint,-DFERRY_TESTS=ON -DFERRY_WERROR=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
+	$(LINT_ENV)/bin/python -m ruff format --check --quiet
+	$(LINT_ENV)/bin/python -m ruff check --quiet
+	$(LINT_ENV)/bin/python -m mypy python/tensorferry
+	$(call build,$(BUILD)-lint,$(WITH_PYTHON) -DFERRY_TESTS=ON -DFERRY_WERROR=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
 	grep -oP '"file": "\K.*(?<!fatbin)\.c(?=")' $(BUILD)-lint/compile_commands.json | \
 		xargs -d '\n' -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)-lint
 
 format:
-	@scripts/packages.sh lint
+	@scripts/packages.sh lint python
+	@scripts/venv.sh $(LINT_ENV) scripts/lint-requirements.txt
 	@clang-format -i $(SOURCES)
+	@$(LINT_ENV)/bin/python -m ruff check --quiet --select I --fix
+	@$(LINT_ENV)/bin/python -m ruff format --quiet
 
 install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-lint
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-lint $(BUILD)-venv

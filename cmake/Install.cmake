@@ -1,6 +1,7 @@
 # The library, its headers, the command and a pkg-config file.
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(tensorferry_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
+set(library_folders "$ORIGIN/${lib_from_bin}" "$ORIGIN/../lib") # the Python package has the second
+set_target_properties(tensorferry_cli PROPERTIES INSTALL_RPATH "${library_folders}")
 install(TARGETS tensorferry tensorferry_cli)
 install(DIRECTORY include/tensorferry TYPE INCLUDE)
 

@@ -1,7 +1,9 @@
 #!/bin/sh
-# packages.sh GROUP...: installs what is missing for `build`, `test` or `lint`, and names it.
+# packages.sh GROUP...: installs what is missing for `build`, `wheel`, `test`, `python` or `lint`,
+# and names it.
 set -eu
 missing=
+may_sudo=true
 
 # need PACKAGE COMMAND...: the package is missing if the command fails.
 need() {
@@ -19,7 +21,18 @@ for group; do
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
         ;;
+    wheel) # pip brings CMake and Ninja, and nobody expects it to call sudo
+        may_sudo=false
+        need pkg-config command -v pkg-config
+        need libjansson-dev pkg-config --exists jansson
+        ;;
+    python)
+        need python3-venv "${PYTHON:-python3}" -c 'import ensurepip'
+        need python3-dev "${PYTHON:-python3}" -c \
+            'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
+        ;;
     test)
+        need git command -v git
         need libcmocka-dev pkg-config --exists cmocka
         ;;
     lint)
@@ -30,7 +43,7 @@ for group; do
 done
 [ -n "$missing" ] || exit 0
 
-if ! command -v apt-get >/dev/null; then
+if ! command -v apt-get >/dev/null || { [ "$(id -u)" != 0 ] && ! $may_sudo; }; then
     echo "Please install what your system has for these Debian packages:$missing" >&2
     exit 1
 fi

@@ -51,7 +51,5 @@ add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command.sh $<TARGET_FI
 if(NOT FERRY_SANITIZE)
   add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${PROJECT_BINARY_DIR})
   add_test(NAME aarch64 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/aarch64.sh)
-  add_test(NAME beside_pytorch COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/beside_pytorch.sh
-                                       $<TARGET_FILE:tensorferry>)
-  set_tests_properties(aarch64 beside_pytorch PROPERTIES SKIP_RETURN_CODE 77)
+  set_tests_properties(aarch64 PROPERTIES SKIP_RETURN_CODE 77)
 endif()

@@ -65,6 +65,9 @@ typedef struct ferry_slice {
 /** A static name such as "bfloat16", or NULL if `dtype` is not one. */
 FERRY_API const char *ferry_dtype_name(ferry_dtype dtype);
 
+/** The static name that safetensors files use, such as "BF16", or NULL if `dtype` is not one. */
+FERRY_API const char *ferry_dtype_safetensors_name(ferry_dtype dtype);
+
 /** The size of one element in bits, or 0 if `dtype` is not one. */
 FERRY_API int ferry_dtype_bits(ferry_dtype dtype);
 

@@ -9,6 +9,8 @@
 #include "base/sort.h"
 #include "memory/pin.h"
 
+#define CACHE_ALLOWANCE (2048 * FERRY_MIB)
+
 /* Each is a mapping of its own, so that any one can go back to the system. */
 typedef struct buffer {
     char *memory; /* first, as the key to search by */
@@ -25,6 +27,7 @@ static size_t buffer_count;
 static size_t buffer_capacity;
 static uint64_t frees;
 static uint64_t chosen_cap;
+static uint64_t most_used; /* since the cache was last emptied */
 static ferry_pinned_stats totals;
 
 static void take_lock(void)
@@ -125,6 +128,10 @@ static ferry_status reserve(size_t bytes, ferry_error *err)
                           " are in use, and its cap is %" PRIu64,
                           bytes, totals.used_bytes, cap());
     totals.used_bytes += bytes;
+    most_used = ferry_max(most_used, totals.used_bytes);
+    /* Sizes that never come again must not fill the memory up to the cap. */
+    while (totals.cached_bytes > ferry_max(2 * most_used, CACHE_ALLOWANCE))
+        evict_one();
     return FERRY_OK;
 }
 
@@ -224,6 +231,7 @@ void ferry_pinned_trim(uint64_t keep_bytes)
     lock_pool();
     while (totals.cached_bytes > keep_bytes)
         evict_one();
+    most_used = totals.cached_bytes > 0 ? most_used : totals.used_bytes;
     unlock_pool();
 }
 

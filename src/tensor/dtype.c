@@ -84,7 +84,7 @@ bool ferry_dtype_from_safetensors(const char *name, ferry_dtype *dtype)
 
 const char *ferry_dtype_safetensors_name(ferry_dtype dtype)
 {
-    return dtypes[dtype].safetensors_name;
+    return ferry_dtype_name(dtype) != NULL ? dtypes[dtype].safetensors_name : NULL;
 }
 
 ferry_status ferry_float_dtype_check(ferry_dtype float_dtype, ferry_error *err)

@@ -7,8 +7,6 @@
 /* Finds the type that safetensors calls `name`. */
 bool ferry_dtype_from_safetensors(const char *name, ferry_dtype *dtype);
 
-const char *ferry_dtype_safetensors_name(ferry_dtype dtype);
-
 /* Checks an option `float_dtype`, which is 0 or what floats are to be cast to. */
 ferry_status ferry_float_dtype_check(ferry_dtype float_dtype, ferry_error *err);
 

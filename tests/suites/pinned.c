@@ -143,7 +143,21 @@ TEST(the_pools_memory_cannot_be_registered_or_unregistered)
     OK(ferry_pinned_free(memory, &error));
 }
 
-SUITE(pinned, CASE(sizes_are_exact_and_a_trim_gives_them_back),
+TEST(sizes_that_never_come_again_do_not_pile_up)
+{
+    OK(ferry_configure(&(ferry_config){sizeof(ferry_config), 0, 0, 65536 * MIB}, &error));
+    for (size_t bytes = 100 * MIB; bytes < 300 * MIB; bytes += 4 * MIB) {
+        void *memory = NULL;
+        OK(ferry_pinned_alloc(cpu, bytes, &memory, &error)); /* untouched, so it costs nothing */
+        OK(ferry_pinned_free(memory, &error));
+    }
+    ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
+    OK(ferry_pinned_get_stats(&pool, &error));
+    assert_in_range(pool.cached_bytes, 1500 * MIB, (2048 + 300) * MIB);
+}
+
+SUITE(pinned, CASE(sizes_that_never_come_again_do_not_pile_up),
+      CASE(sizes_are_exact_and_a_trim_gives_them_back),
       CASE(freed_memory_is_reused_only_where_it_fits_snugly),
       CASE(the_cap_evicts_cached_memory_and_then_refuses), CASE(bad_frees_are_refused),
       CASE(registered_memory_skips_staging_but_only_inside_its_range),

@@ -1,9 +1,5 @@
-"""Times conversions beside PyTorch's, on the same tensors and with the same threads.
+"""Times conversions beside PyTorch's, on the same tensors and with the same threads."""
 
-usage: against_pytorch.py LIBRARY
-"""
-
-import ctypes
 import statistics
 import sys
 import time
@@ -11,48 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch  # type: ignore[import-not-found, unused-ignore]
+from measure import Way
 
-POINTER = ctypes.c_void_p
-SIZE = ctypes.c_size_t
-Way = Callable[[], object]
-DTYPES = {torch.uint8: 0, torch.float16: 9, torch.bfloat16: 10, torch.float32: 11}
-
-
-class Error(ctypes.Structure):
-    _fields_ = (("status", ctypes.c_int), ("message", ctypes.c_char * 1020))
-
-
-class View(ctypes.Structure):
-    _fields_ = (
-        ("data", POINTER),
-        ("file", POINTER),
-        ("offset", ctypes.c_uint64),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("rank", ctypes.c_int),
-        ("dtype", ctypes.c_int),
-        ("layout", POINTER),
-    )
-
-
-class Scaling(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", SIZE),
-        ("scale", POINTER),
-        ("scale_count", SIZE),
-        ("bias", POINTER),
-        ("bias_count", SIZE),
-        ("channel_axis", ctypes.c_int64),
-    )
-
-
-class Pair(ctypes.Structure):
-    _fields_ = (
-        ("dst", View),
-        ("src", View),
-        ("name", POINTER),
-        ("scaling", ctypes.POINTER(Scaling)),
-    )
+import tensorferry as ferry
+from tensorferry import _native
 
 
 @dataclass
@@ -84,24 +42,12 @@ def list_work() -> Iterator[Work]:
     yield Work("rank 6 permuted", six, lambda t: t.permute(3, 0, 5, 1, 4, 2), f32)
 
 
-def view_of(tensor: torch.Tensor) -> View:
-    axes = ctypes.c_int64 * tensor.dim()
-    strides = axes(*(stride * tensor.itemsize for stride in tensor.stride()))
-    dtype = DTYPES[tensor.dtype]
-    return View(tensor.data_ptr(), None, 0, axes(*tensor.shape), strides, tensor.dim(), dtype)
-
-
-def our_way(ferry: ctypes.CDLL, dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> Way:
-    pair, error = Pair(view_of(dst), view_of(src)), Error()
-    if normalises:
-        scaling = Scaling(ctypes.sizeof(Scaling), SCALE.data_ptr(), 3, BIAS.data_ptr(), 3, 1)
-        pair.scaling = ctypes.pointer(scaling)
-
-    def run() -> None:
-        if ferry.ferry_copy_many(ctypes.byref(pair), SIZE(1), None, ctypes.byref(error)) != 0:
-            sys.exit(error.message.decode())
-
-    return run
+def our_way(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> Way:
+    """Times the C call alone, which can also scale into an existing tensor."""
+    scaling = (SCALE.tolist(), BIAS.tolist(), 1) if normalises else None
+    transfer = _native.Transfer()
+    transfer.add(_native.Views([dst]), _native.Views([src]), None, scaling)
+    return transfer.run
 
 
 def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[Way]:
@@ -129,7 +75,7 @@ def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[W
 def race(ways: Sequence[Way], uses_gpu: bool, burst: int) -> list[float]:
     times: list[list[float]] = [[] for _ in ways]
     for _ in range(2):
-        for way, taken in zip(ways, times):
+        for way, taken in zip(ways, times, strict=True):
             time.sleep(0.03)  # lets the other's threads stop spinning
             for run in range(burst + 1):
                 began = time.perf_counter()
@@ -142,10 +88,7 @@ def race(ways: Sequence[Way], uses_gpu: bool, burst: int) -> list[float]:
 
 
 def main() -> None:
-    ferry = ctypes.CDLL(sys.argv[1])
-    config = (SIZE * 4)(4 * ctypes.sizeof(SIZE), torch.get_num_threads())
-    if ferry.ferry_configure(config, None) != 0:
-        sys.exit("cannot set the number of threads")
+    ferry.configure(threads=torch.get_num_threads())
     routes = [("cpu", "cpu")]
     if torch.cuda.is_available():
         routes += [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")]
@@ -155,7 +98,7 @@ def main() -> None:
         for start, end in routes:
             src = work.view(work.whole.to(start))
             ours, theirs = (torch.zeros(src.shape, dtype=work.dtype, device=end) for _ in range(2))
-            ways = [our_way(ferry, ours, src, work.normalises)]
+            ways = [our_way(ours, src, work.normalises)]
             ways += their_ways(theirs, src, work.normalises)
             seconds = race(ways, "cuda" in (start, end), 9 if start == end == "cuda" else 2)
             if not torch.equal(ours, theirs):

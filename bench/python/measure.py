@@ -1,0 +1,76 @@
+"""What the Python benchmarks share: timing rivals in turns, and the link's rate."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+Way = Callable[[], Any]
+OURS = "TensorFerry"
+
+
+def seconds(way: Way, check: Callable[[Any], object] | None = None) -> float:
+    """The time until the GPU is done too. Freeing the result is not counted."""
+    synchronize = torch.cuda.current_stream().synchronize if torch.cuda.is_available() else int
+    synchronize()
+    began = time.perf_counter()
+    result = way()
+    synchronize()
+    taken = time.perf_counter() - began
+    if check is not None:
+        check(result)
+    return taken
+
+
+def race(
+    ways: Mapping[str, Way],
+    check: Callable[[Any], object] | None = None,
+    rounds: int = 3,
+    burst: int = 3,
+    before: Way = int,
+) -> dict[str, float]:
+    """Medians. In each round every way has one run that is checked, then `burst` that are timed."""
+    times: dict[str, list[float]] = {name: [] for name in ways}
+    for _ in range(rounds):
+        for name, way in ways.items():
+            before()
+            seconds(way, check)
+            time.sleep(0.03)  # lets the last one's threads stop spinning
+            for _ in range(burst):
+                before()
+                times[name].append(seconds(way))
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def link(nbytes: int, is_upload: bool) -> Way:
+    """One pinned copy, whose rate is L."""
+    host = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+    there = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+    dst, src = (there, host) if is_upload else (host, there)
+    return lambda: dst.copy_(src, non_blocking=True) is None
+
+
+def expect_equal(wanted: Any) -> Callable[[Any], None]:
+    """Checks a tensor, a list or a dict. The link's way gives no tensors."""
+
+    def flat(tree: Any) -> list[Any]:
+        if isinstance(tree, dict):
+            return [tree[name] for name in sorted(tree)]
+        return [tree] if torch.is_tensor(tree) else list(tree)
+
+    def check(got: Any) -> None:
+        for a, b in zip(flat(got), flat(wanted), strict=True) if got is not False else ():
+            if not torch.equal(a.to(b.device), b):
+                raise SystemExit("wrong result")
+
+    return check
+
+
+def report(title: str, times: Mapping[str, float], nbytes: int = 0) -> None:
+    print(title)
+    for name, taken in times.items():
+        rate = f"{nbytes / taken / 1e9:7.2f} GB/s" if nbytes else ""
+        ratio = "" if name == OURS else f"  ours is {taken / times[OURS]:.2f}x"
+        print(f"  {name:44}{taken * 1e3:10.4f} ms{rate}{ratio}", flush=True)

@@ -1,0 +1,22 @@
+# The extension, and the `python` component: a package that holds the library and the command too.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+
+add_library(ferry_native MODULE
+  native/blocking.c native/checkpoint.c native/elements.c native/errors.c native/export.c
+  native/index.c native/kinds.c native/layout.c native/module.c native/operand.c native/save.c
+  native/settings.c native/streams.c native/tensor.c native/ticket.c native/transfer.c
+  native/values.c native/views.c)
+target_link_libraries(ferry_native PRIVATE tensorferry Python::Module)
+target_compile_definitions(ferry_native PRIVATE Py_LIMITED_API=0x030B0000)
+# The stable ABI's type slots hold functions as `void *`, which POSIX allows and ISO C does not.
+target_compile_options(ferry_native PRIVATE -Wno-pedantic)
+set_target_properties(ferry_native PROPERTIES
+  OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so INSTALL_RPATH "$ORIGIN/lib")
+
+set(component COMPONENT python EXCLUDE_FROM_ALL)
+install(DIRECTORY tensorferry DESTINATION . ${component} PATTERN __pycache__ EXCLUDE)
+install(TARGETS ferry_native DESTINATION tensorferry ${component})
+install(TARGETS tensorferry_cli DESTINATION tensorferry/bin ${component})
+# A wheel cannot hold links, so the library goes in under its soname.
+install(PROGRAMS $<TARGET_FILE:tensorferry> DESTINATION tensorferry/lib RENAME libtensorferry.so.0
+        ${component})

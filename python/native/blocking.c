@@ -1,0 +1,60 @@
+/* Waiting without the GIL, and without going deaf to Ctrl-C. */
+#include "native.h"
+
+#include <pthread.h>
+
+static unsigned long main_thread;
+
+static void become_main_thread(void)
+{
+    main_thread = PyThread_get_thread_ident();
+}
+
+bool blocking_set_up(void)
+{
+    PyObject *threading = PyImport_ImportModule("threading");
+    PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
+    PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
+    if (ident != NULL)
+        main_thread = PyLong_AsUnsignedLong(ident);
+    Py_XDECREF(ident);
+    Py_XDECREF(thread);
+    Py_XDECREF(threading);
+    pthread_atfork(NULL, NULL, become_main_thread);
+    return !PyErr_Occurred();
+}
+
+/* Any other thread has no handlers to run, and at exit it would die on taking the GIL. */
+static bool handles_signals(void)
+{
+    return PyThread_get_thread_ident() == main_thread;
+}
+
+bool blocking_is_wanted(blocking_call *call)
+{
+    if (handles_signals() && !call->is_interrupted) {
+        PyEval_RestoreThread(call->thread);
+        call->is_interrupted = PyErr_CheckSignals() != 0;
+        call->thread = PyEval_SaveThread();
+    }
+    return !call->is_interrupted;
+}
+
+static bool on_progress(void *call, uint64_t done, uint64_t total)
+{
+    return done == total || blocking_is_wanted(call);
+}
+
+void blocking_begin(blocking_call *call, ferry_stream stream)
+{
+    call->is_interrupted = false;
+    call->options = (ferry_copy_options){sizeof(call->options), stream,
+                                         handles_signals() ? on_progress : NULL, call};
+    call->thread = PyEval_SaveThread();
+}
+
+bool blocking_end(blocking_call *call, ferry_status status)
+{
+    PyEval_RestoreThread(call->thread);
+    return !call->is_interrupted && succeeded(status, &call->err);
+}

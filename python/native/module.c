@@ -1,0 +1,64 @@
+/* tensorferry._native: the library, on Python's stable ABI. _native.pyi describes it. */
+#include "native.h"
+
+PyTypeObject *checkpoint_type, *tensor_type, *ticket_type, *transfer_type, *views_type;
+
+void *object_create(PyTypeObject *type)
+{
+    return PyType_GenericAlloc(type, 0);
+}
+
+void object_free(void *object)
+{
+    PyTypeObject *type = Py_TYPE((PyObject *)object);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+void *allocate(Py_ssize_t count, size_t size)
+{
+    void *memory = PyMem_Calloc((size_t)count, size);
+    return memory != NULL ? memory : PyErr_NoMemory();
+}
+
+PyObject *get_attribute(PyObject *object, const char *name)
+{
+    PyObject *key = PyUnicode_InternFromString(name);
+    PyObject *value = key != NULL ? PyObject_GetAttr(object, key) : NULL;
+    Py_XDECREF(key);
+    return value;
+}
+
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
+{
+    *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type != NULL && PyModule_AddType(module, *type) == 0;
+}
+
+static bool fill(PyObject *module)
+{
+    PyMethodDef *tables[] = {layout_functions, save_functions, settings_functions, tensor_functions,
+                             transfer_functions};
+    for (size_t i = 0; i < COUNT_OF(tables); i++) {
+        if (PyModule_AddFunctions(module, tables[i]) != 0)
+            return false;
+    }
+    return add_type(module, &checkpoint_spec, &checkpoint_type) &&
+           add_type(module, &tensor_spec, &tensor_type) &&
+           add_type(module, &ticket_spec, &ticket_type) &&
+           add_type(module, &transfer_spec, &transfer_type) &&
+           add_type(module, &views_spec, &views_type) &&
+           PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 && blocking_set_up();
+}
+
+PyMODINIT_FUNC PyInit__native(void);
+
+PyMODINIT_FUNC PyInit__native(void)
+{
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorferry._native",
+                                     .m_size = -1};
+    PyObject *module = PyModule_Create(&definition);
+    if (module != NULL && !fill(module))
+        Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,112 @@
+/* Saving named Views. */
+#include "ticket.h"
+#include "views.h"
+
+typedef struct request {
+    const char *path;
+    const views *tensors;
+    ferry_entry *entries;
+    ferry_save_options options;
+    ferry_stream stream;
+} request;
+
+static bool read_entries(request *r)
+{
+    const views *v = r->tensors;
+    r->entries = allocate(v->count, sizeof(*r->entries));
+    for (Py_ssize_t i = 0; r->entries != NULL && i < v->count; i++) {
+        r->entries[i] = (ferry_entry){views_name(v, i), v->items[i].view, 0};
+        if (v->items[i].is_complex128) {
+            fail(FERRY_E_UNSUPPORTED, "safetensors has no complex128");
+            return blame(r->entries[i].name);
+        }
+    }
+    stream_set streams = v->streams;
+    return r->entries != NULL && views_add_pinned_stream(v, &streams) &&
+           streams_join(&streams, &r->stream);
+}
+
+/* `items` is a tuple of pairs, and owns the text. */
+static bool read_metadata(request *r, PyObject *items)
+{
+    const Py_ssize_t count = PyTuple_Size(items);
+    ferry_metadata_item *metadata = count >= 0 ? allocate(count, sizeof(*metadata)) : NULL;
+    r->options.metadata = metadata;
+    r->options.metadata_count = (size_t)count;
+    for (Py_ssize_t i = 0; metadata != NULL && i < count; i++) {
+        PyObject *key = NULL;
+        PyObject *value = NULL;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(items, i), "OO", &key, &value) ||
+            (metadata[i].key = text_of(key, "a metadata key")) == NULL ||
+            (metadata[i].value = text_of(value, "a metadata value")) == NULL)
+            return false;
+    }
+    return metadata != NULL;
+}
+
+static bool read_float_dtype(request *r, PyObject *name)
+{
+    element e;
+    if (name == Py_None || !parse_element(name, &e))
+        return name == Py_None;
+    r->options.float_dtype = e.dtype;
+    return (ferry_dtype_is_float(e.dtype) && !e.is_complex128) ||
+           fail(FERRY_E_INVALID, "a save casts floats to floats, not to %U", name);
+}
+
+static PyObject *run(request *r, bool is_async)
+{
+    ticket *started = is_async ? object_create(ticket_type) : NULL;
+    if (is_async && started == NULL)
+        return NULL;
+    const size_t count = (size_t)r->tensors->count;
+    blocking_call call;
+    blocking_begin(&call, r->stream);
+    ferry_save_options options = r->options;
+    options.copy = &call.options;
+    const ferry_status status =
+        is_async ? ferry_checkpoint_save_async(r->path, r->entries, count, &options, &started->save,
+                                               &call.err)
+                 : ferry_checkpoint_save(r->path, r->entries, count, &options, &call.err);
+    if (blocking_end(&call, status))
+        return is_async ? (PyObject *)started : Py_NewRef(Py_None);
+    Py_XDECREF((PyObject *)started);
+    return NULL;
+}
+
+static PyObject *save_as_told(PyObject *arguments, bool is_async)
+{
+    request r = {.options = {.struct_size = sizeof(r.options)}};
+    PyObject *metadata = NULL;
+    PyObject *dtype = NULL;
+    int is_durable = false;
+    int is_one_file = false;
+    if (!PyArg_ParseTuple(arguments, "O!yOkOpp", views_type, &r.tensors, &r.path, &metadata,
+                          &r.options.max_shard_bytes, &dtype, &is_durable, &is_one_file))
+        return NULL;
+    r.options.flags =
+        (is_durable ? 0U : FERRY_SAVE_NOT_DURABLE) | (is_one_file ? FERRY_SAVE_ONE_FILE : 0U);
+    PyObject *result =
+        read_float_dtype(&r, dtype) && read_metadata(&r, metadata) && read_entries(&r)
+            ? run(&r, is_async)
+            : NULL;
+    PyMem_Free(r.entries);
+    PyMem_Free((void *)r.options.metadata);
+    return result;
+}
+
+static PyObject *save(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    return save_as_told(arguments, false);
+}
+
+static PyObject *save_async(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    return save_as_told(arguments, true);
+}
+
+PyMethodDef save_functions[] = {
+    {"save", save, METH_VARARGS, NULL},
+    {"save_async", save_async, METH_VARARGS, NULL},
+    {0},
+};

@@ -1,0 +1,31 @@
+/* Views: a list of operands, with the streams that they are ready on. */
+#ifndef NATIVE_VIEWS_H
+#define NATIVE_VIEWS_H
+
+#include "operand.h"
+
+typedef struct views {
+    PyObject ob_base;
+    Py_ssize_t count;
+    operand *items;
+    PyObject *names; /* a tuple of strings, or NULL */
+    PyObject *owner; /* of the files that they are in, or NULL */
+    stream_set streams;
+    stream_ref pinned_stream; /* it counts only if one of them is in pinned memory */
+} views;
+
+/* With its operands still to be filled. `names` is a sequence, or None. */
+views *views_create(Py_ssize_t count, PyObject *names);
+
+/* NULL, with no exception, if it has none. */
+const char *views_name(const views *v, Py_ssize_t index);
+
+/* Adds `pinned_stream` if it counts. That takes time unless the set has it already. */
+bool views_add_pinned_stream(const views *v, stream_set *streams);
+
+/* ---- kinds.c ---- */
+
+PyObject *views_kinds(PyObject *self, PyObject *unused);
+PyObject *views_twins(PyObject *self, PyObject *unused);
+
+#endif

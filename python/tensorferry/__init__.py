@@ -1,0 +1,45 @@
+"""Moves tensors between files, host memory and GPUs at the speed of the link.
+
+A tree is a tensor, or any nesting of dicts, lists, tuples and dataclasses. Its other leaves pass
+through. A tensor is one of PyTorch, NumPy, CuPy or JAX, or any DLPack or buffer object.
+"""
+
+from . import _native
+from . import numpy as numpy
+from . import torch as torch
+from ._copy import copy, copy_async
+from ._errors import Error
+from ._load import LoadReport, load, load_into
+from ._native import Tensor
+from ._prefetch import Prefetcher, prefetch
+from ._safe_open import safe_open
+from ._save import save, save_async
+from ._settings import configure, stats, trim, warm_up
+from ._ticket import Ticket
+from ._to import to, to_async
+from ._values import Layout
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "Error",
+    "Layout",
+    "LoadReport",
+    "Prefetcher",
+    "Tensor",
+    "Ticket",
+    "configure",
+    "copy",
+    "copy_async",
+    "load",
+    "load_into",
+    "prefetch",
+    "safe_open",
+    "save",
+    "save_async",
+    "stats",
+    "to",
+    "to_async",
+    "trim",
+    "warm_up",
+]

@@ -1,0 +1,76 @@
+"""Conversions, and which tensors of a tree they apply to."""
+
+from typing import NamedTuple, TypeAlias
+
+from . import _native
+from ._errors import Error, InvalidError
+from ._values import Layout, Shape, read_dtype, read_layout, read_numbers
+
+Scaling: TypeAlias = tuple[list[float], list[float], int]
+
+
+class Conversion(NamedTuple):
+    """What a tensor becomes on its way."""
+
+    dtype: str | None = None
+    layout: Layout | None = None
+    scaling: Scaling | None = None
+
+    @property
+    def is_only_a_cast(self) -> bool:
+        return self.layout is None and self.scaling is None
+
+
+UNCHANGED = Conversion()
+
+
+def read_conversion(
+    dtype: object, layout: object, scale: object, bias: object, channel_axis: int
+) -> Conversion:
+    scales = [] if scale is None else read_numbers(scale, "scale")
+    biases = [] if bias is None else read_numbers(bias, "bias")
+    scaling = (scales, biases, channel_axis) if scales or biases else None
+    return Conversion(read_dtype(dtype), read_layout(layout), scaling)
+
+
+class Fitter:
+    """A tensor that was singled out gets all of a conversion, and any other the parts that suit."""
+
+    def __init__(self, is_singled_out: bool) -> None:
+        self.is_singled_out = is_singled_out
+        self._scaled: set[str] = set()
+        self._unscaled: set[str] = set()
+        self._has_laid_out = False
+        self._misfit: Error | None = None
+
+    def fit(self, asked: Conversion, dtype: str, shape: Shape) -> Conversion:
+        if asked == UNCHANGED:
+            return asked
+        is_float = _native.is_float(dtype)
+        scaling = asked.scaling if self.is_singled_out or is_float or dtype == "uint8" else None
+        if asked.scaling is not None:
+            (self._unscaled if scaling is None else self._scaled).add(dtype)
+        wanted = asked.dtype if self.is_singled_out or is_float or scaling else None
+        wanted = wanted or ("float32" if scaling and not is_float else dtype)
+        layout = asked.layout if self._takes(asked.layout, wanted, shape) else None
+        return Conversion(None if wanted == dtype else wanted, layout, scaling)
+
+    def _takes(self, layout: Layout | None, dtype: str, shape: Shape) -> bool:
+        if layout is None or self.is_singled_out:
+            return True
+        try:
+            _native.stored_shape(layout, dtype, shape)
+        except Error as error:
+            self._misfit = self._misfit or error
+            return False
+        self._has_laid_out = True
+        return True
+
+    def check(self) -> None:
+        """Refuses what was surely a mistake, or could be either of two things."""
+        if self._misfit is not None and not self._has_laid_out:
+            raise InvalidError(f"no tensor of the tree can take the layout: {self._misfit}")
+        if self._unscaled and not self._scaled:
+            raise InvalidError("the tree has no float or uint8 tensor to scale: choose with only=")
+        if not self.is_singled_out and "uint8" in self._scaled and len(self._scaled) > 1:
+            raise InvalidError("the tree has both uint8 and floats to scale: choose with only=")

@@ -1,0 +1,58 @@
+"""Finding a tensor's framework. None is imported unless the program uses it or asks for it."""
+
+import array
+import ctypes
+import functools
+import importlib
+import mmap
+import sys
+from typing import Any
+
+from .._errors import Error, InvalidError
+from .base import Framework
+
+_TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
+_BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array)
+
+FERRY = Framework()
+
+
+@functools.cache
+def named(name: str) -> Framework:
+    if name == "ferry":
+        return FERRY
+    if name not in _TENSOR_TYPES:
+        choices = ", ".join(_TENSOR_TYPES)
+        raise InvalidError(f"there is no framework {name!r}: give {choices} or ferry")
+    try:
+        adapter = importlib.import_module(f".{name}", __name__)
+    except ImportError as error:
+        raise Error(f"cannot import {name}: install it, or give another framework=") from error
+    framework: Framework = adapter.FRAMEWORK
+    return framework
+
+
+def in_use() -> list[Framework]:
+    return [named(name) for name in ("torch", "cupy") if sys.modules.get(name) is not None]
+
+
+@functools.lru_cache(maxsize=256)
+def of_type(kind: type) -> Framework | None:
+    """None for what is no tensor. That includes bytes and NumPy's scalars, which are values."""
+    for name, tensor_type in _TENSOR_TYPES.items():
+        if issubclass(kind, getattr(sys.modules.get(name), tensor_type, ())):
+            return named(name)
+    if issubclass(kind, (bytes, getattr(sys.modules.get("numpy"), "generic", bytes))):
+        return None
+    protocols = ("__dlpack__", "__dlpack_c_exchange_api__", "__buffer__")
+    is_tensor = issubclass(kind, _BUFFERS) or any(hasattr(kind, name) for name in protocols)
+    return FERRY if is_tensor else None
+
+
+def of(leaf: Any) -> Framework | None:
+    kind: type = type(leaf)
+    return of_type(kind)
+
+
+def is_module(tree: object) -> bool:
+    return isinstance(tree, getattr(sys.modules.get("torch.nn"), "Module", ()))

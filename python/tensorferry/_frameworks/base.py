@@ -1,0 +1,147 @@
+"""What differs between frameworks. The defaults serve any DLPack or buffer object."""
+
+import contextlib
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._values import Shape
+
+SLAB_BYTES = 4 << 20
+LARGEST_IN_SLAB = SLAB_BYTES // 16
+SMALLEST_POOLED = 1 << 20
+ALIGNMENT = 256
+
+
+class Memory(enum.Flag):
+    """Where results may go, other than into an allocation each from their framework."""
+
+    OWN = 0
+    SLABS = enum.auto()
+    POOL = enum.auto()
+    ANY = SLABS | POOL
+
+
+class Form(NamedTuple):
+    """What a result is to be."""
+
+    device: str
+    dtype: str
+    shape: Shape
+    strides: Shape | None  # in elements; None for row-major
+    nbytes: int
+
+    @property
+    def pitch(self) -> int:
+        return -(-self.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class Feeder:
+    """How a prefetcher's thread makes results that another thread is to use."""
+
+    def producing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def finish(self) -> None:
+        """On the prefetcher's thread, after each batch."""
+
+    def hand_over(self, leaves: list[Any]) -> Callable[[], object] | None:
+        """On the consumer's thread. May give a function that waits for its work so far."""
+        return None
+
+
+class Framework:
+    name = "ferry"
+    has_slabs = True
+
+    # Reading and writing its tensors
+
+    def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
+        """Objects that `Views` can read, and that hold the tensors' values."""
+        return tensors
+
+    def expose_new(self, tensors: list[Any]) -> list[Any]:
+        """The same for those from `allocate`, which need no checks."""
+        return self.expose(tensors, False)
+
+    def follow(self, views: _native.Views, tensors: list[Any]) -> None:
+        """Adds the streams that `Views` cannot find by itself."""
+
+    def why_opaque(self, kind: type) -> str | None:
+        """Why the memory of a tensor of this type does not tell its value."""
+        return None
+
+    def why_unreadable(self, tensor: Any) -> str | None:
+        """Asked once reading has failed."""
+        return None
+
+    def why_unwritable(self) -> str | None:
+        return None
+
+    def stand_in(self, tensor: Any) -> tuple[Any, Callable[[], object]] | None:
+        """If it cannot be written directly: what to write instead, and what to do then."""
+        return None
+
+    def note_written(self, tensors: list[Any]) -> None:
+        pass
+
+    # What only the framework can do
+
+    def without_numbers(self, tensors: list[Any]) -> Sequence[int]:
+        """The indexes of those that pass through a tree, as its other leaves do."""
+        return ()
+
+    def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
+        """The indexes of those that can be read, but would not come out right."""
+        return ()
+
+    def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
+        """NotImplemented if it cannot."""
+        return NotImplemented
+
+    def move_small(self, tensor: Any, device: Any) -> Any:
+        """The short way for one small, ordinary tensor to or from a GPU. None for any other."""
+        return None
+
+    def is_float(self, tensor: Any) -> bool:
+        return False
+
+    def needing_grad(self, tensors: list[Any]) -> Sequence[int]:
+        return ()
+
+    def link_grad(self, source: Any, result: Any) -> Any:
+        raise NotImplementedError
+
+    def feeder(self, device: str) -> Feeder:
+        return Feeder()
+
+    # Making results
+
+    def can_hold(self, device: str) -> bool:
+        return True
+
+    def current_gpu(self) -> int:
+        return 0
+
+    def memory_for(self, kind: type) -> Memory:
+        return Memory.ANY
+
+    def allocate(self, form: Form, count: int, memory: Memory) -> list[Any]:
+        is_small = 0 < form.nbytes <= LARGEST_IN_SLAB
+        in_slabs = count > 1 and is_small and self.has_slabs and Memory.SLABS in memory
+        most = SLAB_BYTES // form.pitch if in_slabs else 1
+        may_pool = form.device == "cpu" and Memory.POOL in memory
+        results: list[Any] = []
+        for first in range(0, count, most):
+            together = min(most, count - first)
+            is_pooled = may_pool and together * form.nbytes >= SMALLEST_POOLED
+            results += self.allocate_together(form, together, is_pooled)
+        return results
+
+    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+        return _native.empty(form.device, form.dtype, form.shape, count, is_pooled)
+
+
+def pooled_bytes(count: int) -> _native.Tensor:
+    return _native.empty("cpu", "uint8", (count,), 1, True)[0]

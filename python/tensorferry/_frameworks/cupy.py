@@ -1,0 +1,63 @@
+"""CuPy."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cupy  # type: ignore[import-not-found, import-untyped, unused-ignore]
+
+from .. import _native
+from .._values import gpu_index
+from .base import Feeder, Form, Framework
+from .numpy import byte_strides, numpy_dtype
+
+_UNORDERED = -1
+
+
+def _capsule(array: Any) -> Any:
+    dtype = array.dtype
+    if dtype.isbuiltin == 2:  # one of ml_dtypes'
+        return _capsule(array.view(f"u{dtype.itemsize}")), dtype.name
+    return array.__dlpack__(stream=_UNORDERED)
+
+
+class _Feeder(Feeder):
+    """CuPy's pool reuses memory for the stream that allocated it, so that is the consumer's."""
+
+    def __init__(self, gpu: int) -> None:
+        self._gpu = gpu
+        self._stream = cupy.cuda.get_current_stream(gpu)
+
+    @contextlib.contextmanager
+    def producing(self) -> Iterator[None]:
+        with cupy.cuda.Device(self._gpu), self._stream:
+            yield
+
+
+class CuPy(Framework):
+    name = "cupy"
+    has_slabs = False
+
+    def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
+        return list(map(_capsule, tensors))
+
+    def follow(self, views: _native.Views, tensors: list[Any]) -> None:
+        for gpu in {array.device.id for array in tensors}:
+            views.follow(gpu, cupy.cuda.get_current_stream(gpu).ptr)
+
+    def feeder(self, device: str) -> Feeder:
+        return Feeder() if device == "cpu" else _Feeder(gpu_index(device))
+
+    def can_hold(self, device: str) -> bool:
+        return device != "cpu"
+
+    def current_gpu(self) -> int:
+        return int(cupy.cuda.runtime.getDevice())
+
+    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+        with cupy.cuda.Device(gpu_index(form.device)):
+            memory = cupy.cuda.alloc(form.nbytes)
+            return [cupy.ndarray(form.shape, numpy_dtype(form.dtype), memory, byte_strides(form))]
+
+
+FRAMEWORK = CuPy()

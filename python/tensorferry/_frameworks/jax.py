@@ -1,0 +1,52 @@
+"""JAX. Its arrays are immutable, so only new ones are written, before anyone else has them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax  # type: ignore[import-not-found, unused-ignore]
+import jax.experimental  # type: ignore[import-not-found, unused-ignore]
+
+from .base import Form, Framework
+from .numpy import numpy_dtype
+
+_enable_x64 = getattr(jax if hasattr(jax, "enable_x64") else jax.experimental, "enable_x64")  # noqa: B009
+
+
+@functools.cache
+def _find(device: str) -> Any:
+    platform, _, index = device.partition(":")
+    try:
+        candidates = jax.local_devices(backend=platform)
+    except RuntimeError:  # it has no such back end
+        return None
+    return next((d for d in candidates if not index or d.local_hardware_id == int(index)), None)
+
+
+class Jax(Framework):
+    name = "jax"
+    has_slabs = False
+
+    def why_unreadable(self, tensor: Any) -> str | None:
+        if isinstance(tensor, jax.core.Tracer):
+            return "JAX is tracing it"
+        if tensor.is_deleted():
+            return "it was deleted or donated"
+        return "it is spread over several devices" if len(tensor.devices()) > 1 else None
+
+    def why_unwritable(self) -> str | None:
+        return "JAX arrays are immutable"
+
+    def can_hold(self, device: str) -> bool:
+        return _find(device) is not None
+
+    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+        dtype = numpy_dtype(form.dtype)
+        with _enable_x64(True):  # or JAX would make 64 bits 32 without a word
+            if form.device == "cpu" and form.nbytes > 0:
+                memory = super().allocate_together(form, 1, is_pooled)[0]
+                return [jax.numpy.from_dlpack(memory)]
+            return [jax.numpy.zeros(form.shape, dtype, device=_find(form.device))]
+
+
+FRAMEWORK = Jax()

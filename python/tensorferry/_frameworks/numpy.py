@@ -1,0 +1,65 @@
+"""NumPy, with the floats of ml_dtypes if that is installed."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy  # type: ignore[import-not-found, unused-ignore]
+
+from .._errors import UnsupportedError
+from .._values import Shape
+from .base import Form, Framework, pooled_bytes
+
+
+@functools.cache
+def numpy_dtype(name: str) -> Any:
+    """CuPy and JAX use the same ones."""
+    if name.startswith(("float4_", "float6_")):
+        raise UnsupportedError(f'{name} is packed, which needs framework="ferry"')
+    if not name.startswith(("bfloat", "float8")):
+        return numpy.dtype(name)
+    with contextlib.suppress(ImportError, AttributeError):
+        return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+    raise UnsupportedError(f"NumPy has {name} only with ml_dtypes: install it, or give a dtype")
+
+
+def byte_strides(form: Form) -> Shape | None:
+    size = numpy_dtype(form.dtype).itemsize
+    return form.strides and tuple(stride * size for stride in form.strides)
+
+
+def as_integers(array: Any) -> Any:
+    """NumPy exports none of ml_dtypes' types, so those go as integers with a name."""
+    dtype = array.dtype
+    return (array.view(f"u{dtype.itemsize}"), dtype.name) if dtype.isbuiltin == 2 else array
+
+
+class NumPy(Framework):
+    name = "numpy"
+    has_slabs = False
+
+    def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
+        return list(map(as_integers, tensors))
+
+    def why_opaque(self, kind: type) -> str | None:
+        is_masked = issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+        return "it is a masked array: give its data and its mask" if is_masked else None
+
+    def why_unreadable(self, tensor: Any) -> str | None:
+        return f"its dtype is {tensor.dtype}" if tensor.dtype.kind in "mMOSTUV" else None
+
+    def without_numbers(self, tensors: list[Any]) -> Sequence[int]:
+        return [index for index, array in enumerate(tensors) if array.dtype.kind in "mMOSTU"]
+
+    def can_hold(self, device: str) -> bool:
+        return device == "cpu"
+
+    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+        buffer: Any = pooled_bytes(form.nbytes) if is_pooled else None
+        return [numpy.ndarray(form.shape, numpy_dtype(form.dtype), buffer, 0, byte_strides(form))]
+
+
+FRAMEWORK = NumPy()

@@ -1,0 +1,237 @@
+"""PyTorch's tensors."""
+
+import contextlib
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+from .. import _native
+from .._errors import UnsupportedError
+from .._values import Shape, read_device
+from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, pooled_bytes
+
+_Tensor = torch.Tensor
+_PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
+_DEVICE_TYPES = (str, torch.device)
+_HAS_EXCHANGE = hasattr(_Tensor, "__dlpack_c_exchange_api__")
+_UNCASTABLE = ("complex", "float4", "float8_e8m0", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_requires_grad = operator.attrgetter("requires_grad")
+_device = functools.cache(torch.device)
+_has_cuda: Callable[[], bool] = functools.cache(torch.cuda.is_available)
+
+
+@functools.cache
+def _dtype(name: str) -> Any:
+    dtype = getattr(torch, "float4_e2m1fn_x2" if name == "float4_e2m1fn" else name, None)
+    if dtype is None:
+        raise UnsupportedError(f'this PyTorch has no {name}, which needs framework="ferry"')
+    return dtype
+
+
+@functools.cache
+def _crossing(device: Any) -> tuple[Any, bool]:
+    name = read_device(device)
+    return torch.device(name), name != "cpu"
+
+
+def _shape(form: Form) -> Shape:
+    """PyTorch counts float4 in pairs."""
+    if form.dtype != "float4_e2m1fn":
+        return form.shape
+    if form.shape[-1] % 2 != 0:
+        raise UnsupportedError(f"PyTorch cannot hold float4 rows of length {form.shape[-1]}")
+    return (*form.shape[:-1], form.shape[-1] // 2)
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_castable(tensor: Any) -> bool:
+    return not str(tensor.dtype).removeprefix("torch.").startswith(_UNCASTABLE)
+
+
+def _has_tangents() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+class _Moved(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
+    """Puts a result into the graph as a copy of its source."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Any, boxed_result: list[Any]) -> Any:
+        ctx.origin = (source.device, source.dtype)
+        return boxed_result[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient.to(*ctx.origin), None
+
+
+class _Feeder(Feeder):
+    """Gives the prefetcher's thread the consumer's gradient mode."""
+
+    def __init__(self) -> None:
+        self._has_grad = torch.is_grad_enabled()
+
+    def producing(self) -> contextlib.AbstractContextManager[object]:
+        mode: contextlib.AbstractContextManager[object] = torch.set_grad_enabled(self._has_grad)
+        return mode
+
+
+@functools.cache
+def _side_stream(device: str) -> Any:
+    """Always the same one, because the allocator keeps a cache for each stream."""
+    return torch.cuda.Stream(device)
+
+
+class _GpuFeeder(_Feeder):
+    """Allocates on a stream of its own, so that an upload waits for none of the consumer's work."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self._device = _device(device)
+        self._stream = _side_stream(device)
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    @contextlib.contextmanager
+    def producing(self) -> Iterator[None]:
+        with super().producing(), torch.cuda.stream(self._stream):
+            yield
+
+    def finish(self) -> None:
+        self._stream.synchronize()  # for what PyTorch moved itself
+
+    def hand_over(self, leaves: list[Any]) -> Callable[[], object]:
+        stream = torch.cuda.current_stream(self._device)
+        for leaf in leaves:
+            if isinstance(leaf, _Tensor) and leaf.is_cuda:
+                try:
+                    leaf.record_stream(stream)
+                except NotImplementedError:  # sparse, say; then its next user must wait
+                    self._stream.wait_stream(stream)
+        event = torch.cuda.Event(blocking=True)
+        event.record(stream)
+        wait: Callable[[], object] = event.synchronize
+        return wait
+
+
+class Torch(Framework):
+    name = "torch"
+
+    def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
+        if any(map(_Tensor.is_neg, tensors)) or any(map(_Tensor.is_conj, tensors)):
+            tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
+        if is_async or not _HAS_EXCHANGE:  # an alias outlasts `tensor.data = ...`
+            return list(map(_Tensor.detach, tensors))
+        return tensors
+
+    def expose_new(self, tensors: list[Any]) -> list[Any]:
+        return tensors
+
+    def follow(self, views: _native.Views, tensors: list[Any]) -> None:
+        if torch.cuda.is_initialized():  # a copy with non_blocking may be filling pinned memory
+            stream = torch.cuda.current_stream()
+            views.follow(stream.device_index, stream.cuda_stream, True)
+
+    def why_opaque(self, kind: type) -> str | None:
+        dispatch = getattr(kind, "__torch_dispatch__", None)
+        if dispatch is _Tensor.__torch_dispatch__:
+            return None
+        return f"it is a {kind.__name__}, whose values only PyTorch can reach"
+
+    def why_unreadable(self, tensor: Any) -> str | None:
+        if tensor.is_meta:
+            return "it is on the meta device, and so has no values"
+        if tensor.is_quantized or tensor.is_nested:
+            return "it is quantized" if tensor.is_quantized else "it is nested"
+        return f"its layout is {tensor.layout}" if tensor.layout != torch.strided else None
+
+    def stand_in(self, tensor: Any) -> tuple[Any, Callable[[], object]] | None:
+        if not (tensor.is_neg() or tensor.is_conj()):
+            return None
+        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return plain, lambda: tensor.detach().copy_(plain)
+
+    def note_written(self, tensors: list[Any]) -> None:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                torch.autograd.graph.increment_version(tensor)
+
+    def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
+        is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)
+        if is_odd_cast or type(tensors[0]) not in _PLAIN_TYPES or _has_tangents():
+            return range(len(tensors))
+        return [i for i, t in enumerate(tensors) if not _is_castable(t)] if cast_to else ()
+
+    def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
+        if tensor.is_meta:
+            return NotImplemented
+        return tensor.to(device, tensor.dtype if dtype is None else _dtype(dtype), copy=copy)
+
+    def move_small(self, tensor: Any, device: Any) -> Any:
+        if not (isinstance(device, _DEVICE_TYPES) and _HAS_EXCHANGE and _has_cuda()):
+            return None
+        try:
+            target, is_gpu = _crossing(device)
+            if (
+                not (tensor.is_cpu if is_gpu else tensor.is_cuda)
+                or tensor.nbytes >= SMALLEST_POOLED
+            ):
+                return None
+            if tensor.requires_grad or tensor.is_neg() or tensor.is_conj() or _has_tangents():
+                return None
+            result = torch.empty_like(tensor, device=target)
+            _native.copy_one(result, tensor)
+        except (RuntimeError, BufferError):  # the long way either copes or explains
+            return None
+        return result
+
+    def is_float(self, tensor: Any) -> bool:
+        return bool(tensor.is_floating_point()) and _is_castable(tensor)
+
+    def needing_grad(self, tensors: list[Any]) -> Sequence[int]:
+        if not (torch.is_grad_enabled() and any(map(_requires_grad, tensors))):
+            return ()
+        return [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+
+    def link_grad(self, source: Any, result: Any) -> Any:
+        return _Moved.apply(source, [result])  # type: ignore[no-untyped-call, unused-ignore]
+
+    def feeder(self, device: str) -> Feeder:
+        return _GpuFeeder(device) if device != "cpu" and self.can_hold(device) else _Feeder()
+
+    def can_hold(self, device: str) -> bool:
+        return device == "cpu" or _has_cuda()
+
+    def current_gpu(self) -> int:
+        return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+    def memory_for(self, kind: type) -> Memory:
+        return Memory.OWN if kind is torch.nn.Parameter else super().memory_for(kind)
+
+    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+        dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
+        if count == 1 and not is_pooled:
+            if form.strides is None:
+                return [torch.empty(shape, dtype=dtype, device=device)]
+            return [torch.empty_strided(shape, form.strides, dtype=dtype, device=device)]
+
+        pitch = (form.pitch if count > 1 else form.nbytes) // dtype.itemsize
+        if is_pooled:
+            slab = torch.frombuffer(pooled_bytes(count * pitch * dtype.itemsize), dtype=dtype)
+        else:
+            slab = torch.empty(count * pitch, dtype=dtype, device=device)
+        # Unlike plain views, those of unsafe_split and `.data` have their own version counters.
+        if shape and form.strides is None and form.pitch == form.nbytes:
+            parts: Sequence[Any] = slab.view(-1, *shape[1:]).unsafe_split(shape[0])
+            return parts
+        rows = slab.as_strided((count, *shape), (pitch, *(form.strides or _row_major(shape))))
+        return [row.data for row in rows.unbind()]
+
+
+FRAMEWORK = Torch()

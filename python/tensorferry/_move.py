@@ -1,0 +1,174 @@
+"""Planning the move of a tree: what becomes of each leaf, as one transfer."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from . import _frameworks, _native, _views
+from ._conversion import UNCHANGED, Conversion, Fitter
+from ._errors import InvalidError, UnsupportedError, about, abridge
+from ._frameworks.base import Framework, Memory
+from ._results import Destination, Results
+from ._tree import Tree
+from ._values import read_device
+
+Choice: TypeAlias = str | int | Iterable[str | int]
+
+
+class Request(NamedTuple):
+    device: str
+    conversion: Conversion
+    only: tuple[str, ...] | None
+    memory: Memory
+    framework: Framework | None
+    copy: bool
+
+
+def read_request(
+    device: object,
+    conversion: Conversion,
+    only: Choice | None,
+    slabs: bool,
+    framework: str | None,
+    copy: bool,
+) -> Request:
+    keys = [only] if isinstance(only, str | int) else only
+    return Request(
+        read_device(device),
+        conversion,
+        None if keys is None else tuple(map(str, keys)),
+        Memory.ANY if slabs else Memory.POOL,
+        None if framework is None else _frameworks.named(framework),
+        copy,
+    )
+
+
+def _choose(only: tuple[str, ...], names: list[str]) -> set[int]:
+    chosen: set[int] = set()
+    for key in only:
+        found = {index for index, name in enumerate(names) if f"{name}.".startswith(f"{key}.")}
+        if not found:
+            raise InvalidError(f"only= has {key!r}, but the tree has {abridge(names)}")
+        chosen |= found
+    return chosen
+
+
+def _without(indexes: list[int], positions: Sequence[int]) -> list[int]:
+    gone = set(positions)
+    return [index for at, index in enumerate(indexes) if at not in gone] if gone else indexes
+
+
+def _is_readable(tensor: Any) -> bool:
+    try:
+        _views.read([tensor], None)
+    except Exception:  # noqa: BLE001 (each framework has its own)
+        return False
+    return True
+
+
+class Move:
+    """`leaves` holds the results, whose values have arrived once `transfer` is done."""
+
+    def __init__(self, tree: Any, request: Request, is_async: bool = False) -> None:
+        self._tree = Tree(tree)
+        self._request, self._is_async = request, is_async
+        self._fitter = Fitter(self._tree.is_leaf or request.only is not None)
+        # For messages. A plain move can hardly fail, so it does without until it does.
+        self._names = None if request.conversion == UNCHANGED else self._tree.names()
+        self.leaves = list(self._tree.leaves)
+        self.transfer = _native.Transfer()
+
+        chosen = None if request.only is None else _choose(request.only, self._tree.names())
+        for kind, indexes in _views.group_by_type(self._tree.leaves).items():
+            source = _frameworks.of_type(kind)
+            if source is None and not (kind is bytes and self._tree.is_leaf):
+                continue
+            source = source or _frameworks.FERRY
+            if chosen is None:
+                self._add(source, indexes, request.conversion)
+            else:
+                self._add(source, [i for i in indexes if i in chosen], request.conversion)
+                self._add(source, [i for i in indexes if i not in chosen], UNCHANGED)
+        self._fitter.check()
+
+    def result(self) -> Any:
+        return self._tree.rebuild(self.leaves)
+
+    def _at(self, indexes: list[int]) -> list[Any]:
+        return _views.pick(self._tree.leaves, indexes)
+
+    def _names_at(self, indexes: list[int]) -> list[str] | None:
+        return self._names and _views.pick(self._names, indexes)
+
+    def _add(self, source: Framework, indexes: list[int], asked: Conversion) -> None:
+        """For leaves of one type."""
+        indexes = _without(indexes, source.without_numbers(self._at(indexes)))
+        if not indexes:
+            return
+        to = Destination.choose(self._request.framework or source, self._request.device)
+        may_delegate = to.framework is source and asked.is_only_a_cast
+        if may_delegate:
+            cast_to = asked.dtype if self._fitter.is_singled_out else None
+            beyond = source.beyond_library(self._at(indexes), cast_to)
+            indexes = self._delegate(to, indexes, beyond, asked.dtype)
+        try:
+            views = _views.read(self._at(indexes), self._names_at(indexes), self._is_async)
+        except Exception:  # noqa: BLE001 (to ask each tensor first would slow down every tree)
+            views = None
+        if views is None:
+            self._names = self._tree.names()
+            if may_delegate:
+                odd = [at for at, leaf in enumerate(self._at(indexes)) if not _is_readable(leaf)]
+                indexes = self._delegate(to, indexes, odd, asked.dtype)
+            views = _views.read(self._at(indexes), self._names_at(indexes), self._is_async)
+        if indexes:
+            _views.scatter(self.leaves, indexes, self._place(source, to, views, indexes, asked))
+
+    def _delegate(
+        self, to: Destination, indexes: list[int], positions: Sequence[int], dtype: str | None
+    ) -> list[int]:
+        """Has the framework move some, and gives the indexes that are left."""
+        moved = []
+        for at in positions:
+            tensor = self._tree.leaves[indexes[at]]
+            is_cast = self._fitter.is_singled_out or to.framework.is_float(tensor)
+            result = to.framework.move_itself(
+                tensor, to.device, dtype if is_cast else None, self._request.copy
+            )
+            if result is not NotImplemented:
+                self.leaves[indexes[at]] = result
+                moved.append(at)
+        return _without(indexes, moved)
+
+    def _place(
+        self,
+        source: Framework,
+        to: Destination,
+        views: _native.Views,
+        indexes: list[int],
+        asked: Conversion,
+    ) -> list[Any]:
+        tensors = self._at(indexes)
+        memory = self._request.memory & source.memory_for(type(tensors[0]))
+        new = Results(views, self._names_at(indexes), to, memory)
+        may_stay = to.framework is source and not self._request.copy
+        twins = dict(views.twins())
+        needing_grad = set(source.needing_grad(tensors))
+        results = list(tensors)
+        for alike, dtype, shape, strides, device in views.kinds():
+            how = self._fitter.fit(asked, dtype, shape)
+            if may_stay and device == to.device and how == UNCHANGED:
+                continue
+            linked = needing_grad.intersection(alike) if needing_grad else ()
+            if linked and not (to.framework is source and how.is_only_a_cast):
+                raise UnsupportedError(
+                    f"{about(self._tree.names()[indexes[min(linked)]])} needs a gradient, which "
+                    "cannot pass a layout, scale, bias or other framework: detach it first"
+                )
+            firsts = [at for at in alike if at not in twins] if twins else alike
+            _views.scatter(results, firsts, new.place(firsts, dtype, shape, strides, how))
+            for at in twins.keys() & alike if twins else ():
+                results[at] = results[twins[at]]
+            for at in linked:
+                results[at] = source.link_grad(tensors[at], results[at])
+        new.add_to(self.transfer)
+        return results

@@ -1,0 +1,121 @@
+"""Tickets, and seeing to the ones that nobody waits for."""
+
+import atexit
+import math
+import os
+import queue
+import threading
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from . import _native
+from ._errors import CancelledError, Error, TimedOutError
+
+T = TypeVar("T")
+
+
+class _Keeper:
+    """Holds work until its outcome is claimed. If it never is, a failure becomes a warning."""
+
+    def __init__(self) -> None:
+        self.unclaimed: dict[_native.Ticket, str] = {}
+        self.dropped: queue.SimpleQueue[_native.Ticket] = queue.SimpleQueue()  # safe in __del__
+        self._has_thread = False
+        self._lock = threading.Lock()
+
+    def add(self, work: _native.Ticket, what: str) -> None:
+        self.unclaimed[work] = what
+        if not self._has_thread:
+            self._has_thread = _start_thread(self._settle_dropped, daemon=True)
+
+    def _settle_dropped(self) -> None:
+        while True:
+            self._settle(self.dropped.get())
+
+    def _settle(self, work: _native.Ticket) -> None:
+        failure = _await_failure(work)
+        with self._lock:  # so that exit waits for a warning that the other thread has begun
+            what = self.unclaimed.get(work)
+            if what and failure is not None and not isinstance(failure, CancelledError):
+                message = f"{what} failed, and nobody asked for its result: {failure}"
+                try:
+                    warnings.warn(message, RuntimeWarning, stacklevel=1)
+                except RuntimeWarning as warning:  # a filter made it an error, with no caller
+                    traceback.print_exception(warning)
+            self.unclaimed.pop(work, None)
+
+    def settle_all(self) -> None:
+        for work in list(self.unclaimed):
+            self._settle(work)
+
+
+def _await_failure(work: _native.Ticket) -> Error | None:
+    try:
+        work.wait(math.inf)
+    except Error as error:
+        return error.with_traceback(None)
+    return None
+
+
+def _start_thread(run: Callable[[], object], daemon: bool) -> bool:
+    try:
+        threading.Thread(target=run, name="tensorferry-keeper", daemon=daemon).start()
+    except RuntimeError:  # at exit there are no new threads, and none is needed
+        return False
+    return True
+
+
+# The last is this process's. A forked child must neither wait for nor free its parent's work.
+_keepers = [_Keeper()]
+os.register_at_fork(after_in_child=lambda: _keepers.append(_Keeper()))
+atexit.register(lambda: _keepers[-1].settle_all())
+
+
+def hold_up_exit(work: _native.Ticket) -> None:
+    """A process of multiprocessing's runs no exit handlers, but does wait for its threads."""
+    _start_thread(lambda: _await_failure(work), daemon=False)
+
+
+class Ticket(Generic[T]):
+    """Work that is under way. It goes on, and keeps its tensors alive, even if this is dropped."""
+
+    __module__ = "tensorferry"
+
+    def __init__(self, work: _native.Ticket, what: str, finish: Callable[[], T]) -> None:
+        self._work, self._what, self._keeper = work, what, _keepers[-1]
+        self._finish: Callable[[], T] | None = finish
+        self._lock = threading.Lock()
+        self._keeper.add(work, what)
+
+    def done(self) -> bool:
+        """Whether it has ended, well or not. It never blocks."""
+        try:
+            return self._work.wait(0)
+        except Error:
+            return True
+
+    def result(self, timeout: float | None = None) -> T:
+        """Waits, and gives the result or raises the failure. After a TimeoutError it goes on."""
+        try:
+            has_ended = self._work.wait(math.inf if timeout is None else timeout)
+        except Error:
+            self._keeper.unclaimed.pop(self._work, None)
+            raise
+        if not has_ended:
+            raise TimedOutError(f"{self._what} is still under way after {timeout} s")
+        self._keeper.unclaimed.pop(self._work, None)
+        with self._lock:
+            if self._finish is not None:
+                self._result = self._finish()
+                self._finish = None  # and with it go the sources
+        return self._result
+
+    def cancel(self) -> None:
+        """Asks it to stop, without waiting. If that was in time, `result` raises an Error."""
+        self._work.cancel()
+
+    def __del__(self) -> None:
+        if self._work in self._keeper.unclaimed:
+            self._keeper.dropped.put(self._work)

@@ -1,0 +1,80 @@
+"""`to` and `to_async`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import _frameworks, _native
+from ._conversion import read_conversion
+from ._move import Choice, Move, Request, read_request
+from ._ticket import Ticket
+from ._values import Layout
+
+
+def _plan(
+    tree: Any, request: Request, is_async: bool
+) -> tuple[_native.Transfer, Callable[[], Any]]:
+    if _frameworks.is_module(tree):
+        from ._module import plan_move
+
+        return plan_move(tree, request, is_async)
+    move = Move(tree, request, is_async)
+    return move.transfer, move.result
+
+
+def to(
+    tree: Any,
+    device: Any,
+    *,
+    dtype: Any = None,
+    layout: str | Layout | None = None,
+    scale: Any = None,
+    bias: Any = None,
+    channel_axis: int = 1,
+    only: Choice | None = None,
+    slabs: bool = True,
+    framework: str | None = None,
+    copy: bool = False,
+) -> Any:
+    """Moves a tensor or a tree to `device` as one batch. A PyTorch module moves in place.
+
+    Each element becomes `x * scale + bias`, cast to `dtype` and stored in `layout`. For a single
+    tensor, and for the leaves that `only` names, all of that applies. Elsewhere in a tree, `dtype`
+    applies to floats, `scale` and `bias` to floats or uint8, and `layout` to the shapes it takes.
+
+    A result is of its source's framework, or of `framework`, if that can hold the device, and
+    otherwise a `Tensor`. A tensor that needs no change is returned itself, unless `copy` is set.
+    With `slabs`, small results of one shape share allocations of a few MiB.
+    """
+    if (
+        type(tree) is getattr(sys.modules.get("torch"), "Tensor", None)
+        and dtype is layout is scale is bias is only is framework is None
+        and (moved := _frameworks.named("torch").move_small(tree, device)) is not None
+    ):
+        return moved
+    conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
+    request = read_request(device, conversion, only, slabs, framework, copy)
+    transfer, finish = _plan(tree, request, is_async=False)
+    transfer.run()
+    return finish()
+
+
+def to_async(
+    tree: Any,
+    device: Any,
+    *,
+    dtype: Any = None,
+    layout: str | Layout | None = None,
+    scale: Any = None,
+    bias: Any = None,
+    channel_axis: int = 1,
+    only: Choice | None = None,
+    slabs: bool = True,
+    framework: str | None = None,
+    copy: bool = False,
+) -> Ticket[Any]:
+    """Starts `to`. The sources may be dropped, but must not be written until the ticket is done."""
+    conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
+    request = read_request(device, conversion, only, slabs, framework, copy)
+    transfer, finish = _plan(tree, request, is_async=True)
+    return Ticket(transfer.start(), f"a move to {request.device}", finish)

@@ -1,0 +1,115 @@
+"""Describing tensors of any mix of frameworks to the library."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from . import _frameworks, _native
+from ._errors import InvalidError, UnsupportedError, about, abridge
+from ._frameworks.base import Framework
+from ._tree import Tree
+
+
+def group_by_type(leaves: list[Any]) -> dict[type, list[int]]:
+    kinds = set(map(type, leaves))
+    if len(kinds) == 1:
+        return {kinds.pop(): list(range(len(leaves)))}
+    groups: dict[type, list[int]] = {}
+    for index, leaf in enumerate(leaves):
+        groups.setdefault(type(leaf), []).append(index)
+    return groups
+
+
+def pick(items: list[Any], indexes: list[int]) -> list[Any]:
+    """The indexes are in ascending order, so as many as there are items means all."""
+    return items if len(indexes) == len(items) else [items[index] for index in indexes]
+
+
+def scatter(items: list[Any], indexes: list[int], values: list[Any]) -> None:
+    """The reverse of `pick`."""
+    if len(indexes) == len(items):
+        items[:] = values
+    else:
+        for index, value in zip(indexes, values, strict=True):
+            items[index] = value
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    names = tree.names()
+    leaves = dict(zip(names, tree.leaves, strict=True))
+    if len(leaves) < len(names):
+        twice = [name for name, count in Counter(names).items() if count > 1]
+        raise InvalidError(f"several leaves of the tree have the name {abridge(twice)}")
+    return leaves
+
+
+def named_tensors(tensors: Any) -> dict[str, Any]:
+    tree = Tree(tensors)
+    if tree.is_leaf:
+        raise UnsupportedError(f"tensors need names: give a dict, not a {type(tensors).__name__}")
+    return by_name(tree)
+
+
+def _framework_of(tensor: Any, name: str) -> Framework:
+    framework = _frameworks.FERRY if isinstance(tensor, bytes) else _frameworks.of(tensor)
+    if framework is None:
+        raise UnsupportedError(f"{about(name)} is not one, but of type {type(tensor).__name__}")
+    return framework
+
+
+def _check(reason: str | None, name: str) -> None:
+    if reason is not None:
+        raise UnsupportedError(f"{about(name)} is not supported here: {reason}")
+
+
+def _expose(framework: Framework, alike: list[Any], name: str, is_async: bool) -> list[Any]:
+    _check(framework.why_opaque(type(alike[0])), name)
+    return framework.expose(alike, is_async)
+
+
+def read(tensors: list[Any], names: list[str] | None, is_async: bool = False) -> _native.Views:
+    shown = names or [""] * len(tensors)
+    groups = [
+        (_framework_of(tensors[indexes[0]], shown[indexes[0]]), indexes, pick(tensors, indexes))
+        for indexes in group_by_type(tensors).values()
+    ]
+    try:
+        exposed = list(tensors)
+        for framework, indexes, alike in groups:
+            scatter(exposed, indexes, _expose(framework, alike, shown[indexes[0]], is_async))
+        views = _native.Views(exposed, names)
+    except Exception:
+        for tensor, name in zip(tensors, shown, strict=True):
+            _check(_framework_of(tensor, name).why_unreadable(tensor), name)
+        raise
+    for framework, _, alike in groups:
+        framework.follow(views, alike)
+    return views
+
+
+class Destinations:
+    """Existing tensors that are about to be written."""
+
+    def __init__(self, tensors: list[Any], names: list[str], is_async: bool = False) -> None:
+        self._tensors = tensors
+        self.follow_ups: list[Callable[[], object]] = []
+        written = list(tensors)
+        for index, (tensor, name) in enumerate(zip(tensors, names, strict=True)):
+            framework = _framework_of(tensor, name)
+            if reason := framework.why_unwritable():
+                raise InvalidError(f"{about(name)} cannot be written: {reason}")
+            if stand_in := framework.stand_in(tensor):
+                written[index] = stand_in[0]
+                self.follow_ups.append(stand_in[1])
+        self.views = read(written, names, is_async)
+
+    def note_written(self) -> None:
+        for indexes in group_by_type(self._tensors).values():
+            alike = pick(self._tensors, indexes)
+            _framework_of(alike[0], "").note_written(alike)
+
+    def fill(self, transfer: _native.Transfer) -> None:
+        self.note_written()  # first, since a failure may come halfway
+        transfer.run()
+        for follow_up in self.follow_ups:
+            follow_up()

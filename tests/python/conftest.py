@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+
+import tensorferry as ferry
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    ferry.warm_up("cuda")
+    yield "cuda"
+    torch.cuda.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def _afresh(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,128 @@
+"""tensorferry.torch and tensorferry.numpy, beside the safetensors package and transformers."""
+
+import inspect
+import itertools
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+from support import DTYPES, assert_same, assert_same_dicts, random_bits
+
+import tensorferry as ferry
+import tensorferry.numpy
+import tensorferry.torch
+
+PATH = "weights"  # a file, though it has no extension
+TORCH = list(itertools.permutations([safetensors.torch, tensorferry.torch]))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "torch.load_file",
+        "torch.save_file",
+        "torch.load_model",
+        "torch.save_model",
+        "numpy.load_file",
+        "numpy.save_file",
+    ],
+)
+def test_the_signatures_are_the_same(name):
+    def parameters(package):
+        module, function = name.split(".")
+        signature = inspect.signature(getattr(getattr(package, module), function))
+        return [(p.name, p.kind, p.default) for p in signature.parameters.values()]
+
+    assert parameters(ferry) == parameters(safetensors)
+
+
+@pytest.mark.parametrize(("writer", "reader"), TORCH)
+def test_each_reads_the_others_torch_files(writer, reader, device):
+    saved = {str(dtype): random_bits(dtype, 2, 6) for dtype in DTYPES}
+    writer.save_file(saved, PATH)
+    assert_same_dicts(reader.load_file(PATH, device=0 if device == "cuda" else device), saved)
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader"), list(itertools.permutations([safetensors.numpy, tensorferry.numpy]))
+)
+def test_each_reads_the_others_numpy_files(writer, reader):
+    saved = {dtype: np.arange(6).astype(dtype).reshape(2, 3) for dtype in ("?", "u2", "i8", "f2")}
+    writer.save_file(saved, PATH)
+    for name, loaded in reader.load_file(PATH).items():
+        np.testing.assert_array_equal(loaded, saved.pop(name), strict=True)
+    assert not saved
+
+
+@pytest.mark.parametrize(("writer", "reader"), TORCH)
+def test_each_reads_the_others_tied_models(writer, reader):
+    def tied():
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+        return model
+
+    saved, loaded = tied(), tied()
+    writer.save_model(saved, PATH, metadata={"k": "v"})
+    missing, unexpected = reader.load_model(loaded, PATH)
+    assert not missing and not unexpected
+    assert_same_dicts(loaded.state_dict(), saved.state_dict())
+    assert ferry.safe_open(PATH, "pt").metadata() == {"1.weight": "0.weight", "k": "v"}
+    with pytest.raises(RuntimeError):
+        reader.load_model(loaded[0], PATH)
+
+
+@pytest.mark.parametrize("framework", ["pt", "np"])
+def test_safe_open_answers_as_theirs_does(framework):
+    safetensors.torch.save_file({"b": torch.randn(4, 6), "a": torch.ones(2).half()}, PATH)
+    with ferry.safe_open(PATH, framework) as ours, safetensors.safe_open(PATH, framework) as theirs:
+        answers = [
+            [
+                f.keys(),
+                f.offset_keys(),
+                f.metadata(),
+                f.get_tensor("b").tolist(),
+                type(f.get_tensor("a")),
+            ]
+            + [f.get_slice("a").get_dtype(), f.get_slice("b").get_shape()]
+            + [f.get_slice("b")[key].tolist() for key in (np.s_[1:3, 2:], 2, np.s_[..., :1])]
+            for f in (ours, theirs)
+        ]
+        assert answers[0] == answers[1]
+        with pytest.raises(ferry.Error, match='no tensor "c"'):
+            ours.get_slice("c")
+    with pytest.raises(ferry.Error, match="closed"):
+        ours.keys()
+
+
+def test_transformers_opens_our_shards(device):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=99, n_positions=16)
+    config.save_pretrained("model")
+    for size in ("20KB", "20KB", None, "50KB"):  # the second gets names of its own
+        model = transformers.GPT2LMHeadModel(config).to(device)
+        ferry.save(model, "model", max_shard_size=size, metadata={"format": "pt"})
+        opened = transformers.GPT2LMHeadModel.from_pretrained("model")
+        assert_same_dicts(opened.state_dict(), model.state_dict())
+
+
+def test_gpt2_gives_the_logits_that_transformers_own_loading_does(device):
+    transformers = pytest.importorskip("transformers")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        folder = hub.snapshot_download(
+            "openai-community/gpt2", allow_patterns=["config.json", "model.safetensors"]
+        )
+    except Exception as error:  # noqa: BLE001 (whatever the network's library raises)
+        pytest.skip(f"cannot get GPT-2: {error}")
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(folder).to(device).eval()
+    with torch.device("meta"):
+        ours = transformers.GPT2LMHeadModel(theirs.config).eval()
+
+    def rename(name):
+        return None if name.endswith(".attn.bias") else f"transformer.{name}"
+
+    assert ferry.load_into(ours, folder, rename=rename, device=device) == ([], [])
+    ids = torch.randint(50_000, (2, 16), device=device)
+    assert_same(ours(ids).logits, theirs(ids).logits)

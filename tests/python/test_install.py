@@ -1,0 +1,46 @@
+"""pip installs the package, with the command, into an environment that has nothing else."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+import tensorferry
+
+ROOT = pathlib.Path(__file__).parents[2]
+USE = """
+import tensorferry as ferry
+ferry.save({"x": ferry.to(bytearray(b"ab"), "cpu", dtype="float16")}, "m")
+assert ferry.load("m", framework="ferry")["x"].dtype == "float16"
+try:
+    ferry.load("m")
+except ferry.Error as error:
+    print(error)
+"""
+
+
+def run(*command):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["CMAKE_ARGS"] = "-DFERRY_CUDA=OFF"  # the kernels are most of the build's time
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_wheel_from_the_checkout():
+    try:
+        run(
+            sys.executable, "-m", "pip", "download", "--retries=0", "--no-deps", "scikit-build-core"
+        )
+    except AssertionError:
+        pytest.skip("pip cannot reach a package index")
+    run(sys.executable, "-m", "pip", "wheel", "--wheel-dir=dist", ROOT)
+    (wheel,) = pathlib.Path("dist").iterdir()
+    assert wheel.name.startswith(f"tensorferry-{tensorferry.__version__}-cp311-abi3-")
+    run(sys.executable, "-m", "venv", "--without-pip", "env")
+    run(sys.executable, "-m", "pip", "--python=env", "install", "--no-index", wheel)
+    assert "cannot import torch" in run("env/bin/python", "-c", USE)
+    assert "float16" in run("env/bin/tensorferry", "inspect", "m")
+    assert list(pathlib.Path("env").glob("lib/*/site-packages/tensorferry/py.typed"))

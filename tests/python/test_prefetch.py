@@ -1,0 +1,115 @@
+"""`prefetch`."""
+
+import itertools
+import threading
+
+import numpy as np
+import pytest
+import torch
+from support import as_numpy, assert_same, make, stall
+from torch.utils.data import DataLoader, TensorDataset
+
+import tensorferry as ferry
+
+
+def is_running():
+    return any(thread.name == "tensorferry-prefetch" for thread in threading.enumerate())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_data_loader_with_workers_over_several_epochs(device, persistent):
+    images, labels = torch.randint(256, (50, 3, 8, 8), dtype=torch.uint8), torch.arange(50)
+    loader = DataLoader(
+        TensorDataset(images, labels), batch_size=8, num_workers=2, persistent_workers=persistent
+    )
+    batches = ferry.prefetch(loader, device, dtype="float16", scale=0.5)
+    assert len(batches) == 7
+    for _ in batches:
+        break
+    for _ in range(2):
+        xs, ys = zip(*batches, strict=True)
+        assert xs[0].device.type == ys[0].device.type == device
+        assert_same(torch.cat(xs), images.half() / 2)
+        assert_same(torch.cat(ys), labels)
+
+
+@pytest.mark.parametrize("framework", ["torch", "numpy", "cupy", "jax"])
+def test_the_iterable_may_reuse_its_buffer(device, framework):
+    buffer = np.zeros(300_000, "f4")
+    make(framework, buffer, device)
+
+    def refill():
+        for value in range(9):
+            buffer[:] = value
+            yield {"x": buffer, "step": value}
+
+    batches = list(ferry.prefetch(refill(), device, framework=framework))
+    assert [batch["step"] for batch in batches] == list(range(9))
+    assert all((as_numpy(batch["x"]) == batch["step"]).all() for batch in batches)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_it_runs_ahead_by_its_depth_and_no_further(depth):
+    asked = threading.Semaphore(0)
+
+    def count():
+        for value in itertools.count():
+            asked.release()
+            yield value
+
+    with ferry.prefetch(count(), "cpu", depth=depth) as batches:
+        assert [next(batches), next(batches)] == [0, 1]
+        assert all(asked.acquire(timeout=60) for _ in range(2 + depth))
+        assert not asked.acquire(timeout=0.05)
+    assert not is_running()
+
+
+def test_an_exception_comes_out_in_its_turn():
+    def fail():
+        yield from (None, [])
+        raise KeyError("no such sample")
+
+    seen = []
+    with pytest.raises(KeyError, match="no such sample"):
+        seen.extend(ferry.prefetch(fail(), "cpu"))
+    assert seen == [None, []] and not is_running()
+    with pytest.raises(ferry.Error, match="meta"):
+        list(ferry.prefetch([torch.empty(1, device="meta")], "cpu"))
+    with pytest.raises(ferry.Error, match="depth"):
+        ferry.prefetch([], "cpu", depth=0)
+
+
+def test_the_iterable_has_the_consumers_gradient_mode():
+    with torch.no_grad():
+        assert list(ferry.prefetch((torch.is_grad_enabled() for _ in "a"), "cpu")) == [False]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("form", ["dense", "slabs", "sparse", "side stream"])
+def test_a_batch_is_not_reused_while_a_kernel_still_reads_it(gpu, form):
+    def make_batch(value):
+        x = torch.full((4, 4096), value + 1.0)
+        return [x.to_sparse()] if form == "sparse" else list(x) if form == "slabs" else [x]
+
+    stream = torch.cuda.Stream() if form == "side stream" else torch.cuda.default_stream()
+    seen = []
+    with torch.cuda.stream(stream):
+        for batch in ferry.prefetch(map(make_batch, range(16)), gpu):
+            stall(10)
+            seen.append((batch[-1]._values() if form == "sparse" else batch[-1]).mean())
+        assert torch.stack(seen).tolist() == list(range(1, 17))
+
+
+def test_uploads_pass_the_consumers_kernels_and_memory_stays_bounded(gpu):
+    items = [torch.ones(4 << 20).pin_memory()] * 40
+    batches = iter(ferry.prefetch(items, gpu, depth=2))
+    next(batches)
+    stall(1000)
+    next(batches)
+    next(batches)
+    assert not torch.cuda.current_stream().query()
+    reserved = torch.cuda.memory_reserved()
+    for _ in batches:
+        stall(5)
+    assert torch.cuda.memory_reserved() - reserved <= 4 * items[0].nbytes

@@ -1,0 +1,162 @@
+"""Trees, and which of their tensors a conversion applies to."""
+
+import collections
+import dataclasses
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same
+
+import tensorferry as ferry
+
+
+class Pair(NamedTuple):
+    left: Any
+    right: Any
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Batch:
+    images: Any
+    note: str = dataclasses.field(init=False, default="kept")
+
+
+def test_every_container_keeps_its_type_and_other_leaves_pass_through(device):
+    x = torch.randn(3)
+    state = collections.OrderedDict(w=x)
+    state._metadata = {"version": 2}
+    others = [None, 3, "text", b"raw", np.float32(2), np.array(["a"]), Batch, range(3)]
+    tree = {
+        "list": [x, (x, []), {}],
+        7: Pair(x, 1),
+        "batch": Batch(x),
+        "state": state,
+        "default": collections.defaultdict(list, a=x),
+        "user": collections.UserDict(a=x),
+        "proxy": types.MappingProxyType({"a": x}),
+        "sorted": torch.sort(x),
+        "others": others,
+    }
+    moved = ferry.to(tree, device, copy=True)
+
+    assert list(moved) == list(tree)
+    assert all(type(moved[key]) is type(tree[key]) for key in tree if key != "proxy")
+    assert all(new is old for new, old in zip(moved["others"], others, strict=True))
+    assert moved["state"]._metadata == {"version": 2}
+    assert moved["default"].default_factory is list
+    assert moved["batch"].note == "kept"
+    found = [moved["list"][1][0], moved[7].left, moved["batch"].images, moved["state"]["w"]]
+    for result in found + [moved[key]["a"] for key in ("default", "user", "proxy")]:
+        assert result is not x and result.device.type == device
+        assert_same(result, x)
+    assert tree["user"]["a"] is x and state["w"] is x and tree["batch"].images is x
+
+
+def test_a_tensor_that_needs_no_change_is_returned_itself(device):
+    x = torch.randn(3, device=device)
+    assert ferry.to(x, device, dtype="float32") is x
+    assert ferry.to([x], x.device)[0] is x
+    assert ferry.to(x, device, copy=True).data_ptr() != x.data_ptr()
+
+
+def test_shared_tensors_stay_shared_and_different_views_do_not(device):
+    x = torch.randn(4, 4)
+    moved = ferry.to([x, x.detach(), x.t(), x[:2]], device, copy=True)
+    assert moved[0] is moved[1]
+    assert len({t.data_ptr() for t in moved}) == 3
+    assert_same(moved[2], x.t())
+
+
+def test_a_dtype_for_a_tree_changes_floats_only_and_for_a_tensor_always_applies(device):
+    tree = {"x": torch.randn(5), "ids": torch.arange(5), "z": torch.randn(2, dtype=torch.complex64)}
+    moved = ferry.to(tree, device, dtype=torch.bfloat16)
+    assert_same(moved["x"], tree["x"].bfloat16())
+    assert_same(moved["ids"], tree["ids"])
+    assert_same(moved["z"], tree["z"])
+    assert_same(ferry.to(tree["ids"], device, dtype="float16"), tree["ids"].half())
+    assert_same(ferry.to(tree["x"], device, dtype=torch.complex128), tree["x"].cdouble())
+    assert_same(ferry.to(tree["z"], device, dtype="complex128"), tree["z"].cdouble())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "F16", torch.half, np.float16, np.dtype("f2")])
+def test_the_ways_to_name_a_dtype(dtype):
+    assert ferry.to(torch.ones(1), "cpu", dtype=dtype).dtype == torch.float16
+
+
+def test_images_are_normalised_and_their_labels_left_alone(device):
+    images = torch.randint(256, (2, 5, 7, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    labels = torch.tensor([3, 900])
+    scale, bias = torch.tensor([0.5, 0.25, 2.0]).view(3, 1, 1), [1, 2, 3]
+    wanted = images * scale + torch.tensor(bias).view(3, 1, 1)
+    x, y = ferry.to((images, labels), device, dtype="float16", scale=scale, bias=bias)
+    assert_same(x, wanted.half())
+    assert_same(y, labels)
+    last = ferry.to(images.permute(0, 2, 3, 1), device, scale=scale, bias=bias, channel_axis=-1)
+    assert_same(last, wanted.permute(0, 2, 3, 1))
+
+
+def test_only_chooses_the_tensors_to_convert(device):
+    tree = {"in": {"pixels": torch.ones(2, dtype=torch.uint8)}, "inner": torch.ones(2)}
+    with pytest.raises(ferry.Error, match="both uint8 and floats"):
+        ferry.to(tree, device, scale=2)
+    moved = ferry.to(tree, device, scale=2, only="in")
+    assert_same(moved["in"]["pixels"], torch.full((2,), 2.0))
+    assert_same(moved["inner"], torch.ones(2))
+    assert ferry.to([torch.arange(2)] * 2, device, dtype="int8", only=[1])[1].dtype == torch.int8
+    with pytest.raises(ferry.Error, match="only= has 'pixels'"):
+        ferry.to(tree, device, scale=2, only=["pixels"])
+
+
+def test_a_layout_gives_the_physical_shape_and_copy_undoes_it(device):
+    x = torch.randn(2, 19, 3, 5)
+    nhwc, bias = ferry.to([x, x[0, 0, 0]], device, layout="NHWC")
+    assert nhwc.is_contiguous()
+    assert_same(nhwc, x.permute(0, 2, 3, 1))
+    assert_same(bias, x[0, 0, 0])
+
+    blocked = ferry.to(x, device, layout="NC1HWC0", dtype="float16")
+    padded = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 13)).half()
+    assert_same(blocked, padded.view(2, 2, 16, 3, 5).permute(0, 1, 3, 4, 2))
+    assert_same(ferry.copy(torch.empty_like(x), blocked, src_layout="NC1HWC0"), x.half().float())
+    again = torch.empty_like(blocked)
+    assert_same(ferry.copy(again, nhwc, src_layout="NHWC", dst_layout="NC1HWC0"), blocked)
+
+    both = {"src_layout": "NC1HWC0", "dst_layout": "NCHW4"}
+    with pytest.raises(ferry.Error, match="shape="):
+        ferry.copy(torch.empty(2, 5, 3, 5, 4), blocked, **both)
+    fours = ferry.copy(torch.empty(2, 5, 3, 5, 4).half(), blocked, shape=x.shape, **both)
+    assert_same(fours, ferry.to(x, "cpu", layout="NCHW4", dtype="float16"))
+    with pytest.raises(ferry.Error, match=r"needs a contiguous tensor of \(2, 3, 5, 19\)"):
+        ferry.copy(torch.empty_like(x), x, dst_layout="NHWC")
+    with pytest.raises(ferry.Error, match="needs a contiguous tensor"):
+        ferry.copy(torch.empty_like(x).permute(0, 2, 3, 1), x, dst_layout="NHWC")
+
+
+def test_a_layout_with_options_packs_bits():
+    packed = ferry.to(np.arange(4, dtype="u1"), "cpu", layout=ferry.Layout("ND", bits=4))
+    assert packed.tolist() == [0x10, 0x32]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"device": "tpu"}, "tpu"),
+        ({"device": "cuda:99"}, "(?i)cuda"),
+        ({"device": None}, "None"),
+        ({"dtype": "float17"}, "float17"),
+        ({"dtype": float}, "float"),
+        ({"layout": "WXYZ"}, "WXYZ"),
+        ({"layout": "NCHW"}, "no tensor of the tree can take the layout"),
+        ({"layout": torch.channels_last}, "a layout is a name"),
+        ({"scale": [1, 2]}, 'tensor "x"'),
+        ({"scale": "2"}, "scale is a number"),
+        ({"bias": []}, "bias is a number"),
+        ({"framework": "theano"}, "no framework 'theano'"),
+    ],
+)
+def test_bad_arguments_name_their_cause(keywords, words):
+    with pytest.raises(ferry.Error, match=words):
+        ferry.to({"x": torch.ones(2, 3)}, **{"device": "cpu", **keywords})
