@@ -42,19 +42,10 @@ def by_fastsafetensors(path: str, threads: int, buffer_mib: int) -> Any:
     )
     loader.add_filenames({0: [path]})
     buffers = loader.copy_files_to_device(max_copy_block_size=256 * MIB)
-    return _Owning({name: buffers.get_tensor(name) for name in loader.get_keys()}, buffers, loader)
-
-
-class _Owning(dict[str, Any]):
-    """Tensors that point into buffers, which are closed with them."""
-
-    def __init__(self, tensors: dict[str, Any], *owners: Any) -> None:
-        super().__init__(tensors)
-        self._owners = owners
-
-    def __del__(self) -> None:
-        for owner in self._owners:
-            owner.close()
+    tensors = {name: buffers.get_tensor(name) for name in loader.get_keys()}
+    buffers.close()
+    loader.close()
+    return tensors
 
 
 def by_instanttensor(path: str, backend: str, threads: int | None, chunk_mib: int | None) -> Any:
@@ -86,17 +77,17 @@ def loading(state: dict[str, Any], nbytes: int, path: str) -> None:
     for backend in ("mmap", "pread"):
         load = functools.partial(safetensors.torch.load_file, path, "cuda", backend=backend)
         ways[f"safetensors {backend}"] = load
+    os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # or it would pass by the page cache
     fast = list(itertools.product((8, 16), (16, 64, 256)))
-    instant = [
-        (backend, *setting)
-        for backend in ("MMAP", "URING_BUFFERED", "AIO_BUFFERED")
-        for setting in ((None, None), (8, 2), (16, 2), (12, 8))
+    instant: list[tuple[Any, ...]] = [
+        ("MMAP", *s) for s in ((None, None), (8, 2), (16, 2), (12, 8))
     ]
+    instant += itertools.product(("URING_BUFFERED", "AIO_BUFFERED"), [None], (None, 1, 2, 4))
     ways |= best_of("fastsafetensors", by_fastsafetensors, path, fast)
     ways |= best_of("instanttensor", by_instanttensor, path, instant)
     check = expect_equal(state)
-    report("a cached checkpoint to the GPU", race(ways, check, 2, 3), nbytes)
-    ways = {name: way for name, way in ways.items() if not name.startswith("safetensors")}
+    slow = {name: ways.pop(name) for name in list(ways) if name.startswith("safetensors")}
+    report("a cached checkpoint to the GPU", race(ways, check) | race(slow, check, 1), nbytes)
     times = race(ways, check, 1, 3, before=torch.cuda.empty_cache)
     report("the same, with PyTorch's allocator emptied first", times, nbytes)
 

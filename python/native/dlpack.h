@@ -87,7 +87,7 @@ typedef struct dl_exchange {
     void (*allocate)(void);
     int (*export_object)(void *object, dl_managed **tensor);
     void (*wrap)(void);
-    void (*borrow)(void);
+    int (*borrow)(void *object, dl_tensor *tensor); /* may be NULL */
     int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } dl_exchange;
 

@@ -24,10 +24,12 @@ void operand_clear(operand *o)
     PyMem_Free((void *)o->view.layout);
     if (o->release == NULL)
         return;
-    PyObject *pending[3]; /* a producer's deleter may run Python code */
-    PyErr_Fetch(&pending[0], &pending[1], &pending[2]);
+    PyObject *pending[3] = {NULL}; /* a producer's deleter may run Python code */
+    if (PyErr_Occurred())
+        PyErr_Fetch(&pending[0], &pending[1], &pending[2]);
     o->release(o->owner);
-    PyErr_Restore(pending[0], pending[1], pending[2]);
+    if (pending[0] != NULL)
+        PyErr_Restore(pending[0], pending[1], pending[2]);
 }
 
 static bool check_rank(int rank)
@@ -140,6 +142,8 @@ static bool read_capsule(operand *o, PyObject *capsule)
     return read_tensor(o, &legacy->tensor, false);
 }
 
+static const dl_exchange *borrowable_api;
+
 /* NULL, with no exception, if the type offers none that we know. */
 static const dl_exchange *exchange_of(PyTypeObject *type)
 {
@@ -161,17 +165,38 @@ static const dl_exchange *exchange_of(PyTypeObject *type)
     return api;
 }
 
+PyObject *allow_borrowing(PyObject *Py_UNUSED(module), PyObject *type)
+{
+    borrowable_api = PyType_Check(type) ? exchange_of((PyTypeObject *)type) : NULL;
+    Py_RETURN_NONE;
+}
+
+static void release_object(void *owner)
+{
+    Py_DECREF(owner);
+}
+
+static bool read_borrowed(operand *o, PyObject *object, const dl_exchange *api)
+{
+    dl_tensor borrowed;
+    o->owner = Py_NewRef(object);
+    o->release = release_object;
+    return api->borrow(object, &borrowed) == 0 && read_tensor(o, &borrowed, true);
+}
+
 static bool read_by_exchange(operand *o, PyObject *object, const dl_exchange *api,
                              stream_set *streams)
 {
     dl_managed *managed = NULL;
-    if (api->export_object(object, &managed) != 0 || !read_managed(o, managed))
+    if (api == borrowable_api && api->borrow != NULL
+            ? !read_borrowed(o, object, api)
+            : api->export_object(object, &managed) != 0 || !read_managed(o, managed))
         return false;
-    const dl_device where = managed->tensor.device;
+    if (!ferry_device_describe(o->device)->is_gpu)
+        return true;
     stream_ref current = {o->device, NULL};
-    return !is_on_gpu(where.device_type) ||
-           (api->current_stream(DL_CUDA, where.device_id, &current.stream) == 0 &&
-            streams_add(streams, current));
+    return api->current_stream(DL_CUDA, device_index(o->device), &current.stream) == 0 &&
+           streams_add(streams, current);
 }
 
 static PyObject *call_with(PyObject *method, PyObject *keywords)

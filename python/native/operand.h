@@ -29,6 +29,12 @@ bool operand_index(operand *o, PyObject *key);
 /* Takes the memory for a tensor of logical `shape`, stored in `layout`; see layout.c. */
 bool operand_lay_out(operand *o, PyObject *layout, PyObject *shape);
 
+/*
+ * Says of a type that an object keeps its memory for as long as it lives. DLPack promises that of
+ * an exported tensor only, but borrowing takes a fraction of the time.
+ */
+PyObject *allow_borrowing(PyObject *module, PyObject *type);
+
 void operand_clear(operand *o);
 
 static inline element operand_element(const operand *o)

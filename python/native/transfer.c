@@ -178,6 +178,7 @@ static PyObject *copy_one(PyObject *Py_UNUSED(module), PyObject *arguments)
 }
 
 PyMethodDef transfer_functions[] = {
+    {"allow_borrowing", allow_borrowing, METH_O, NULL},
     {"copy_one", copy_one, METH_VARARGS, NULL},
     {0},
 };

@@ -157,11 +157,59 @@ static PyObject *treat_as_new(PyObject *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
+static bool take_row(operand *row, const operand *stack, int64_t index)
+{
+    const ferry_view *whole = &stack->view;
+    *row = (operand){.device = stack->device, .is_complex128 = stack->is_complex128};
+    row->view = (ferry_view){.data = whole->data,
+                             .offset = whole->offset + (uint64_t)(index * whole->strides[0]),
+                             .dtype = whole->dtype};
+    return operand_reshape(row, whole->rank - 1, whole->shape + 1, whole->strides + 1);
+}
+
+static PyObject *unstack(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const views *stacks = (views *)self;
+    const operand *end = stacks->items + stacks->count;
+    Py_ssize_t count = 0;
+    for (const operand *stack = stacks->items; stack < end; stack++) {
+        if (stack->view.rank == 0 || stack->view.strides == NULL)
+            return PyErr_Format(PyExc_ValueError, "a stack needs an axis, and strides");
+        count += stack->view.shape[0];
+    }
+    views *rows = views_create(count, Py_None);
+    if (rows == NULL)
+        return NULL;
+    rows->owner = Py_NewRef(self);
+    rows->streams = stacks->streams;
+    operand *row = rows->items;
+    for (const operand *stack = stacks->items; stack < end; stack++) {
+        for (int64_t index = 0; index < stack->view.shape[0]; index++) {
+            if (!take_row(row++, stack, index)) {
+                Py_DECREF(rows);
+                return NULL;
+            }
+        }
+    }
+    return (PyObject *)rows;
+}
+
+static PyObject *has_complex(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const views *v = (views *)self;
+    for (const operand *o = v->items; o < v->items + v->count; o++) {
+        if (o->is_complex128 || o->view.dtype == FERRY_C64)
+            Py_RETURN_TRUE;
+    }
+    Py_RETURN_FALSE;
+}
+
 static PyMethodDef methods[] = {
-    {"describe", describe, METH_VARARGS, NULL}, {"follow", follow, METH_VARARGS, NULL},
-    {"kinds", views_kinds, METH_NOARGS, NULL},  {"lay_out", lay_out, METH_VARARGS, NULL},
-    {"narrow", narrow, METH_VARARGS, NULL},     {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
-    {"twins", views_twins, METH_NOARGS, NULL},  {0},
+    {"describe", describe, METH_VARARGS, NULL},        {"follow", follow, METH_VARARGS, NULL},
+    {"has_complex", has_complex, METH_NOARGS, NULL},   {"kinds", views_kinds, METH_NOARGS, NULL},
+    {"lay_out", lay_out, METH_VARARGS, NULL},          {"narrow", narrow, METH_VARARGS, NULL},
+    {"treat_as_new", treat_as_new, METH_NOARGS, NULL}, {"twins", views_twins, METH_NOARGS, NULL},
+    {"unstack", unstack, METH_NOARGS, NULL},           {0},
 };
 
 static PyType_Slot slots[] = {

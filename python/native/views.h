@@ -9,7 +9,7 @@ typedef struct views {
     Py_ssize_t count;
     operand *items;
     PyObject *names; /* a tuple of strings, or NULL */
-    PyObject *owner; /* of the files that they are in, or NULL */
+    PyObject *owner; /* what keeps their files or memory, if they do not */
     stream_set streams;
     stream_ref pinned_stream; /* it counts only if one of them is in pinned memory */
 } views;

@@ -67,10 +67,11 @@ def read_tensors(
         views = _open_views(checkpoint, group, slices)
         new = Results(views, group, Destination.choose(framework, place), Memory.OWN)
         for indexes, stored, shape, _, _ in views.kinds():
-            how = fitter.fit(Conversion(dtype), stored, shape)
-            tensors = new.place(indexes, stored, shape, None, how)
-            loaded.update(zip(_views.pick(group, indexes), tensors, strict=True))
+            new.place(indexes, stored, shape, None, fitter.fit(Conversion(dtype), stored, shape))
         new.add_to(transfer)
+        tensors = [None] * len(group)
+        new.collect(tensors)
+        loaded.update(zip(group, tensors, strict=True))
     transfer.run()
     return loaded
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from . import _frameworks, _native
+from . import _frameworks
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Memory
 from ._move import Move, Request
@@ -26,9 +26,7 @@ def _torch_device(device: str) -> str:
     return to.device
 
 
-def plan_move(
-    module: Any, request: Request, is_async: bool
-) -> tuple[_native.Transfer, Callable[[], Any]]:
+def plan_move(module: Any, request: Request, is_async: bool) -> tuple[Move, Callable[[], Any]]:
     """The module changes only at the end, so a failure leaves it whole."""
     if not request.conversion.is_only_a_cast or request.only or request.framework:
         raise InvalidError("a module takes a device and a dtype only")
@@ -51,7 +49,7 @@ def plan_move(
         module._apply(convert)  # as Module.to does, so overrides such as an RNN's run
         return module
 
-    return move.transfer, finish
+    return move, finish
 
 
 def own_state(module: Any) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """Planning the move of a tree: what becomes of each leaf, as one transfer."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import gc
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
@@ -12,6 +15,9 @@ from ._tree import Tree
 from ._values import read_device
 
 Choice: TypeAlias = str | int | Iterable[str | int]
+
+
+_WORTH_OVERLAPPING = 64
 
 
 class Request(NamedTuple):
@@ -65,8 +71,31 @@ def _is_readable(tensor: Any) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of new tensors would set it off again and again, and none of them is garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Placement(NamedTuple):
+    """What becomes of some leaves of one type. `twins` and `linked` count among those."""
+
+    framework: Framework
+    indexes: list[int]
+    sources: list[Any]
+    new: Results
+    twins: dict[int, int]
+    linked: list[int]  # whose results join the graph
+
+
 class Move:
-    """`leaves` holds the results, whose values have arrived once `transfer` is done."""
+    """After `run` or `start`, `leaves` holds the results."""
 
     def __init__(self, tree: Any, request: Request, is_async: bool = False) -> None:
         self._tree = Tree(tree)
@@ -75,7 +104,8 @@ class Move:
         # For messages. A plain move can hardly fail, so it does without until it does.
         self._names = None if request.conversion == UNCHANGED else self._tree.names()
         self.leaves = list(self._tree.leaves)
-        self.transfer = _native.Transfer()
+        self._transfer = _native.Transfer()
+        self._placements: list[_Placement] = []
 
         chosen = None if request.only is None else _choose(request.only, self._tree.names())
         for kind, indexes in _views.group_by_type(self._tree.leaves).items():
@@ -89,6 +119,35 @@ class Move:
                 self._add(source, [i for i in indexes if i in chosen], request.conversion)
                 self._add(source, [i for i in indexes if i not in chosen], UNCHANGED)
         self._fitter.check()
+
+    def run(self) -> None:
+        if sum(p.new.count_in_slabs for p in self._placements) < _WORTH_OVERLAPPING:
+            self._collect()
+            self._transfer.run()
+            return
+        work = self.start()
+        try:
+            work.wait(math.inf)
+        except BaseException:
+            work.cancel()
+            raise
+
+    def start(self) -> _native.Ticket:
+        work = self._transfer.start()
+        with _collector_paused():
+            self._collect()
+        return work
+
+    def _collect(self) -> None:
+        for placed in self._placements:
+            results = list(placed.sources)
+            placed.new.collect(results)
+            for at, first in placed.twins.items():
+                if results[first] is not placed.sources[first]:
+                    results[at] = results[first]
+            for at in placed.linked:
+                results[at] = placed.framework.link_grad(placed.sources[at], results[at])
+            _views.scatter(self.leaves, placed.indexes, results)
 
     def result(self) -> Any:
         return self._tree.rebuild(self.leaves)
@@ -121,7 +180,7 @@ class Move:
                 indexes = self._delegate(to, indexes, odd, asked.dtype)
             views = _views.read(self._at(indexes), self._names_at(indexes), self._is_async)
         if indexes:
-            _views.scatter(self.leaves, indexes, self._place(source, to, views, indexes, asked))
+            self._place(source, to, views, indexes, asked)
 
     def _delegate(
         self, to: Destination, indexes: list[int], positions: Sequence[int], dtype: str | None
@@ -146,14 +205,14 @@ class Move:
         views: _native.Views,
         indexes: list[int],
         asked: Conversion,
-    ) -> list[Any]:
+    ) -> None:
         tensors = self._at(indexes)
         memory = self._request.memory & source.memory_for(type(tensors[0]))
         new = Results(views, self._names_at(indexes), to, memory)
         may_stay = to.framework is source and not self._request.copy
         twins = dict(views.twins())
         needing_grad = set(source.needing_grad(tensors))
-        results = list(tensors)
+        placed = _Placement(source, indexes, tensors, new, twins, [])
         for alike, dtype, shape, strides, device in views.kinds():
             how = self._fitter.fit(asked, dtype, shape)
             if may_stay and device == to.device and how == UNCHANGED:
@@ -165,10 +224,7 @@ class Move:
                     "cannot pass a layout, scale, bias or other framework: detach it first"
                 )
             firsts = [at for at in alike if at not in twins] if twins else alike
-            _views.scatter(results, firsts, new.place(firsts, dtype, shape, strides, how))
-            for at in twins.keys() & alike if twins else ():
-                results[at] = results[twins[at]]
-            for at in linked:
-                results[at] = source.link_grad(tensors[at], results[at])
-        new.add_to(self.transfer)
-        return results
+            new.place(firsts, dtype, shape, strides, how)
+            placed.linked.extend(linked)
+        new.add_to(self._transfer)
+        self._placements.append(placed)

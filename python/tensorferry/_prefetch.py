@@ -78,7 +78,7 @@ class _Pass:
         for wait in waits:  # or memory would fill up as far as the host runs ahead of the GPU
             wait()
         move = Move(item, self._request)
-        move.transfer.run()
+        move.run()
         for feeder in self._feeders:
             feeder.finish()
         self._ready.put((move.result(), move.leaves))

@@ -1,12 +1,16 @@
 """Allocating new tensors for sources, and adding the copies into them to a transfer."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import _frameworks, _native
-from ._conversion import Conversion, Scaling
+from ._conversion import UNCHANGED, Conversion, Scaling
 from ._errors import Error, about
-from ._frameworks.base import Form, Framework, Memory
+from ._frameworks.base import SMALLEST_POOLED, Form, Framework, Memory, Slab
 from ._values import Shape
+
+_SLAB_BYTES = 4 << 20
+_LARGEST_IN_SLAB = _SLAB_BYTES // 16
 
 
 class Destination(NamedTuple):
@@ -20,49 +24,33 @@ class Destination(NamedTuple):
         return Destination(framework if framework.can_hold(device) else _frameworks.FERRY, device)
 
 
-class Results:
-    """The new tensors for one `Views`. Each kind of tensor in it is placed by one call."""
+class _Lot:
+    """Results that are converted alike, each with the index of its source."""
 
-    def __init__(
-        self, sources: _native.Views, names: list[str] | None, to: Destination, memory: Memory
-    ) -> None:
-        self._sources, self._names, self._to, self._memory = sources, names, to, memory
-        self._plain: tuple[list[int], list[Any]] = ([], [])
-        self._converted: list[tuple[list[int], list[Any], Shape, Conversion]] = []
+    def __init__(self, how: Conversion, logical_shape: Shape = ()) -> None:
+        self.how, self.logical_shape = how, logical_shape
+        self.tensors: list[Any] = []
+        self.tensor_sources: list[int] = []
+        self.slabs: list[Slab] = []
+        self.slab_sources: list[int] = []
 
-    def place(
-        self, indexes: list[int], dtype: str, shape: Shape, strides: Shape | None, how: Conversion
-    ) -> list[Any]:
-        try:
-            dtype = how.dtype or dtype
-            stored = shape
-            if how.layout is not None:
-                stored, strides = _native.stored_shape(how.layout, dtype, shape), None
-            form = Form(self._to.device, dtype, stored, strides, _native.count_bytes(dtype, stored))
-            tensors = self._to.framework.allocate(form, len(indexes), self._memory)
-        except Error as error:
-            name = self._names[indexes[0]] if self._names else ""
-            raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
-        if how.is_only_a_cast:
-            self._plain[0].extend(indexes)
-            self._plain[1].extend(tensors)
+    def add(self, made: list[Any] | Slab, sources: list[int]) -> None:
+        if isinstance(made, Slab):
+            self.slabs.append(made)
+            self.slab_sources += sources
         else:
-            self._converted.append((indexes, tensors, shape, how))
-        return tensors
+            self.tensors += made
+            self.tensor_sources += sources
 
-    def add_to(self, transfer: _native.Transfer) -> None:
-        if self._plain[0]:
-            transfer.add(_read_new(self._plain[1]), self._sources, self._plain[0])
-        for indexes, tensors, shape, how in self._converted:
-            views = _read_new(tensors)
-            if how.layout is not None:
-                for index in range(len(tensors)):
-                    views.lay_out(index, how.layout, shape)
-            transfer.add(views, self._sources, indexes, _for_rank(how.scaling, len(shape)))
+    def read(self, framework: Framework) -> Iterator[tuple[_native.Views, list[int]]]:
+        if self.tensors:
+            yield _read_new(framework, self.tensors), self.tensor_sources
+        if self.slabs:
+            stacks = [slab.stack for slab in self.slabs]
+            yield _read_new(framework, stacks).unstack(), self.slab_sources
 
 
-def _read_new(tensors: list[Any]) -> _native.Views:
-    framework = _frameworks.of(tensors[0]) or _frameworks.FERRY
+def _read_new(framework: Framework, tensors: list[Any]) -> _native.Views:
     views = _native.Views(framework.expose_new(tensors))
     framework.follow(views, tensors)
     views.treat_as_new()
@@ -74,3 +62,61 @@ def _for_rank(scaling: Scaling | None, rank: int) -> Scaling | None:
         return None
     scale, bias, axis = scaling
     return scale, bias, axis + rank if -rank <= axis < 0 else axis
+
+
+class Results:
+    """The new tensors for one `Views`: `place` each kind, `add_to` a transfer, then `collect`."""
+
+    def __init__(
+        self, sources: _native.Views, names: list[str] | None, to: Destination, memory: Memory
+    ) -> None:
+        self._sources, self._names, self._to = sources, names, to
+        self._has_slabs = Memory.SLABS in memory and to.framework.has_slabs
+        self._may_pool = Memory.POOL in memory and to.device == "cpu"
+        self._lots = [_Lot(UNCHANGED)]  # the first is for all that need no more than a cast
+
+    @property
+    def count_in_slabs(self) -> int:
+        return sum(len(lot.slab_sources) for lot in self._lots)
+
+    def place(
+        self, indexes: list[int], dtype: str, shape: Shape, strides: Shape | None, how: Conversion
+    ) -> None:
+        dtype = how.dtype or dtype
+        if not how.is_only_a_cast:
+            self._lots.append(_Lot(how, shape))
+        try:
+            if how.layout is not None:
+                shape, strides = _native.stored_shape(how.layout, dtype, shape), None
+            form = Form(self._to.device, dtype, shape, strides, _native.count_bytes(dtype, shape))
+            self._allocate(self._lots[0 if how.is_only_a_cast else -1], form, indexes)
+        except Error as error:
+            name = self._names[indexes[0]] if self._names else ""
+            raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
+
+    def _allocate(self, lot: _Lot, form: Form, indexes: list[int]) -> None:
+        in_slabs = self._has_slabs and 0 < form.nbytes <= _LARGEST_IN_SLAB
+        most = _SLAB_BYTES // form.pitch if in_slabs else 1
+        for first in range(0, len(indexes), most):
+            sources = indexes[first : first + most]
+            is_pooled = self._may_pool and len(sources) * form.nbytes >= SMALLEST_POOLED
+            lot.add(self._to.framework.allocate(form, len(sources), is_pooled), sources)
+
+    def add_to(self, transfer: _native.Transfer) -> None:
+        for lot in self._lots:
+            scaling = _for_rank(lot.how.scaling, len(lot.logical_shape))
+            for views, sources in lot.read(self._to.framework):
+                if lot.how.layout is not None:
+                    for index in range(len(sources)):
+                        views.lay_out(index, lot.how.layout, lot.logical_shape)
+                transfer.add(views, self._sources, sources, scaling)
+
+    def collect(self, results: list[Any]) -> None:
+        """Puts each new tensor at the index of its source."""
+        for lot in self._lots:
+            carved: list[Any] = []
+            for slab in lot.slabs:
+                carved += slab.carve()
+            for sources, tensors in ((lot.tensor_sources, lot.tensors), (lot.slab_sources, carved)):
+                for index, tensor in zip(sources, tensors, strict=True):
+                    results[index] = tensor

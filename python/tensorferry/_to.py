@@ -4,22 +4,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import _frameworks, _native
+from . import _frameworks
 from ._conversion import read_conversion
 from ._move import Choice, Move, Request, read_request
 from ._ticket import Ticket
 from ._values import Layout
 
 
-def _plan(
-    tree: Any, request: Request, is_async: bool
-) -> tuple[_native.Transfer, Callable[[], Any]]:
+def _plan(tree: Any, request: Request, is_async: bool) -> tuple[Move, Callable[[], Any]]:
     if _frameworks.is_module(tree):
         from ._module import plan_move
 
         return plan_move(tree, request, is_async)
     move = Move(tree, request, is_async)
-    return move.transfer, move.result
+    return move, move.result
 
 
 def to(
@@ -54,8 +52,8 @@ def to(
         return moved
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
     request = read_request(device, conversion, only, slabs, framework, copy)
-    transfer, finish = _plan(tree, request, is_async=False)
-    transfer.run()
+    move, finish = _plan(tree, request, is_async=False)
+    move.run()
     return finish()
 
 
@@ -76,5 +74,5 @@ def to_async(
     """Starts `to`. The sources may be dropped, but must not be written until the ticket is done."""
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
     request = read_request(device, conversion, only, slabs, framework, copy)
-    transfer, finish = _plan(tree, request, is_async=True)
-    return Ticket(transfer.start(), f"a move to {request.device}", finish)
+    move, finish = _plan(tree, request, is_async=True)
+    return Ticket(move.start(), f"a move to {request.device}", finish)

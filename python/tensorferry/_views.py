@@ -1,5 +1,6 @@
 """Describing tensors of any mix of frameworks to the library."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -82,6 +83,10 @@ def read(tensors: list[Any], names: list[str] | None, is_async: bool = False) ->
         for tensor, name in zip(tensors, shown, strict=True):
             _check(_framework_of(tensor, name).why_unreadable(tensor), name)
         raise
+    if views.has_complex():
+        plain = [_framework_of(tensor, "").unconjugated(tensor) for tensor in tensors]
+        if not all(map(operator.is_, plain, tensors)):
+            return read(plain, names, is_async)
     for framework, _, alike in groups:
         framework.follow(views, alike)
     return views

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._values import Shape
 
-SLAB_BYTES = 4 << 20
-LARGEST_IN_SLAB = SLAB_BYTES // 16
 SMALLEST_POOLED = 1 << 20
 ALIGNMENT = 256
 
@@ -37,6 +35,13 @@ class Form(NamedTuple):
         return -(-self.nbytes // ALIGNMENT) * ALIGNMENT
 
 
+class Slab(NamedTuple):
+    """Results whose objects take so long to make that the copy had better run meanwhile."""
+
+    stack: Any  # a tensor with the results along its first axis
+    carve: Callable[[], Sequence[Any]]
+
+
 class Feeder:
     """How a prefetcher's thread makes results that another thread is to use."""
 
@@ -52,7 +57,6 @@ class Feeder:
 
 
 class Framework:
-    name = "ferry"
     has_slabs = True
 
     # Reading and writing its tensors
@@ -60,6 +64,10 @@ class Framework:
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         """Objects that `Views` can read, and that hold the tensors' values."""
         return tensors
+
+    def unconjugated(self, tensor: Any) -> Any:
+        """Asked only if there are complex tensors, since it takes time."""
+        return tensor
 
     def expose_new(self, tensors: list[Any]) -> list[Any]:
         """The same for those from `allocate`, which need no checks."""
@@ -127,19 +135,8 @@ class Framework:
     def memory_for(self, kind: type) -> Memory:
         return Memory.ANY
 
-    def allocate(self, form: Form, count: int, memory: Memory) -> list[Any]:
-        is_small = 0 < form.nbytes <= LARGEST_IN_SLAB
-        in_slabs = count > 1 and is_small and self.has_slabs and Memory.SLABS in memory
-        most = SLAB_BYTES // form.pitch if in_slabs else 1
-        may_pool = form.device == "cpu" and Memory.POOL in memory
-        results: list[Any] = []
-        for first in range(0, count, most):
-            together = min(most, count - first)
-            is_pooled = may_pool and together * form.nbytes >= SMALLEST_POOLED
-            results += self.allocate_together(form, together, is_pooled)
-        return results
-
-    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+    def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any] | Slab:
+        """Makes `count` tensors in one allocation. More than one is asked only if it has slabs."""
         return _native.empty(form.device, form.dtype, form.shape, count, is_pooled)
 
 

@@ -1,7 +1,7 @@
 """CuPy."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import cupy  # type: ignore[import-not-found, import-untyped, unused-ignore]
@@ -35,7 +35,6 @@ class _Feeder(Feeder):
 
 
 class CuPy(Framework):
-    name = "cupy"
     has_slabs = False
 
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
@@ -54,7 +53,7 @@ class CuPy(Framework):
     def current_gpu(self) -> int:
         return int(cupy.cuda.runtime.getDevice())
 
-    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+    def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any]:
         with cupy.cuda.Device(gpu_index(form.device)):
             memory = cupy.cuda.alloc(form.nbytes)
             return [cupy.ndarray(form.shape, numpy_dtype(form.dtype), memory, byte_strides(form))]

@@ -1,12 +1,12 @@
 """JAX. Its arrays are immutable, so only new ones are written, before anyone else has them."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax  # type: ignore[import-not-found, unused-ignore]
 import jax.experimental  # type: ignore[import-not-found, unused-ignore]
 
+from .. import _native
 from .base import Form, Framework
 from .numpy import numpy_dtype
 
@@ -24,7 +24,6 @@ def _find(device: str) -> Any:
 
 
 class Jax(Framework):
-    name = "jax"
     has_slabs = False
 
     def why_unreadable(self, tensor: Any) -> str | None:
@@ -40,11 +39,11 @@ class Jax(Framework):
     def can_hold(self, device: str) -> bool:
         return _find(device) is not None
 
-    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+    def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any]:
         dtype = numpy_dtype(form.dtype)
         with _enable_x64(True):  # or JAX would make 64 bits 32 without a word
             if form.device == "cpu" and form.nbytes > 0:
-                memory = super().allocate_together(form, 1, is_pooled)[0]
+                (memory,) = _native.empty("cpu", form.dtype, form.shape, 1, is_pooled)
                 return [jax.numpy.from_dlpack(memory)]
             return [jax.numpy.zeros(form.shape, dtype, device=_find(form.device))]
 

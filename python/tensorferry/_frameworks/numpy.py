@@ -38,7 +38,6 @@ def as_integers(array: Any) -> Any:
 
 
 class NumPy(Framework):
-    name = "numpy"
     has_slabs = False
 
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
@@ -57,7 +56,7 @@ class NumPy(Framework):
     def can_hold(self, device: str) -> bool:
         return device == "cpu"
 
-    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+    def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any]:
         buffer: Any = pooled_bytes(form.nbytes) if is_pooled else None
         return [numpy.ndarray(form.shape, numpy_dtype(form.dtype), buffer, 0, byte_strides(form))]
 

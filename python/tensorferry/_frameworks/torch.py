@@ -12,7 +12,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .. import _native
 from .._errors import UnsupportedError
 from .._values import Shape, read_device
-from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, pooled_bytes
+from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Slab, pooled_bytes
 
 _Tensor = torch.Tensor
 _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
@@ -121,14 +121,15 @@ class _GpuFeeder(_Feeder):
 
 
 class Torch(Framework):
-    name = "torch"
-
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
-        if any(map(_Tensor.is_neg, tensors)) or any(map(_Tensor.is_conj, tensors)):
+        if any(map(_Tensor.is_neg, tensors)) or not _HAS_EXCHANGE:
             tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
         if is_async or not _HAS_EXCHANGE:  # an alias outlasts `tensor.data = ...`
             return list(map(_Tensor.detach, tensors))
         return tensors
+
+    def unconjugated(self, tensor: Any) -> Any:
+        return tensor.resolve_conj() if tensor.is_conj() else tensor
 
     def expose_new(self, tensors: list[Any]) -> list[Any]:
         return tensors
@@ -214,7 +215,7 @@ class Torch(Framework):
     def memory_for(self, kind: type) -> Memory:
         return Memory.OWN if kind is torch.nn.Parameter else super().memory_for(kind)
 
-    def allocate_together(self, form: Form, count: int, is_pooled: bool) -> Sequence[Any]:
+    def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any] | Slab:
         dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
         if count == 1 and not is_pooled:
             if form.strides is None:
@@ -226,12 +227,13 @@ class Torch(Framework):
             slab = torch.frombuffer(pooled_bytes(count * pitch * dtype.itemsize), dtype=dtype)
         else:
             slab = torch.empty(count * pitch, dtype=dtype, device=device)
-        # Unlike plain views, those of unsafe_split and `.data` have their own version counters.
-        if shape and form.strides is None and form.pitch == form.nbytes:
-            parts: Sequence[Any] = slab.view(-1, *shape[1:]).unsafe_split(shape[0])
-            return parts
-        rows = slab.as_strided((count, *shape), (pitch, *(form.strides or _row_major(shape))))
-        return [row.data for row in rows.unbind()]
+        stack = slab.as_strided((count, *shape), (pitch, *(form.strides or _row_major(shape))))
+        # Unlike plain views, the unsafe ones and `.data` have their own version counters.
+        if count > 1 and shape and form.strides is None and form.pitch == form.nbytes:
+            rows = slab.view(-1, *shape[1:])
+            return Slab(stack, lambda: rows.unsafe_split_with_sizes([shape[0]] * count))
+        return Slab(stack, lambda: [part.data for part in stack.unbind()])
 
 
+_native.allow_borrowing(_Tensor)
 FRAMEWORK = Torch()
