@@ -69,9 +69,7 @@ def read_tensors(
         for indexes, stored, shape, _, _ in views.kinds():
             new.place(indexes, stored, shape, None, fitter.fit(Conversion(dtype), stored, shape))
         new.add_to(transfer)
-        tensors = [None] * len(group)
-        new.collect(tensors)
-        loaded.update(zip(group, tensors, strict=True))
+        loaded.update(zip(group, new.collect(group), strict=True))
     transfer.run()
     return loaded
 

@@ -103,7 +103,7 @@ class Move:
         self._fitter = Fitter(self._tree.is_leaf or request.only is not None)
         # For messages. A plain move can hardly fail, so it does without until it does.
         self._names = None if request.conversion == UNCHANGED else self._tree.names()
-        self.leaves = list(self._tree.leaves)
+        self.leaves = self._tree.leaves
         self._transfer = _native.Transfer()
         self._placements: list[_Placement] = []
 
@@ -139,15 +139,15 @@ class Move:
         return work
 
     def _collect(self) -> None:
-        for placed in self._placements:
-            results = list(placed.sources)
-            placed.new.collect(results)
+        while self._placements:  # what is let go now, the collector need not visit
+            placed = self._placements.pop()
+            results = placed.new.collect(placed.sources)
             for at, first in placed.twins.items():
                 if results[first] is not placed.sources[first]:
                     results[at] = results[first]
             for at in placed.linked:
                 results[at] = placed.framework.link_grad(placed.sources[at], results[at])
-            _views.scatter(self.leaves, placed.indexes, results)
+            self.leaves = _views.replaced(self.leaves, placed.indexes, results)
 
     def result(self) -> Any:
         return self._tree.rebuild(self.leaves)
@@ -186,7 +186,7 @@ class Move:
         self, to: Destination, indexes: list[int], positions: Sequence[int], dtype: str | None
     ) -> list[int]:
         """Has the framework move some, and gives the indexes that are left."""
-        moved = []
+        moved: dict[int, Any] = {}
         for at in positions:
             tensor = self._tree.leaves[indexes[at]]
             is_cast = self._fitter.is_singled_out or to.framework.is_float(tensor)
@@ -194,9 +194,10 @@ class Move:
                 tensor, to.device, dtype if is_cast else None, self._request.copy
             )
             if result is not NotImplemented:
-                self.leaves[indexes[at]] = result
-                moved.append(at)
-        return _without(indexes, moved)
+                moved[at] = result
+        places = [indexes[at] for at in moved]
+        self.leaves = _views.replaced(self.leaves, places, list(moved.values()))
+        return _without(indexes, list(moved))
 
     def _place(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import _frameworks, _native
+from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED, Conversion, Scaling
 from ._errors import Error, about
 from ._frameworks.base import SMALLEST_POOLED, Form, Framework, Memory, Slab
@@ -111,12 +111,13 @@ class Results:
                         views.lay_out(index, lot.how.layout, lot.logical_shape)
                 transfer.add(views, self._sources, sources, scaling)
 
-    def collect(self, results: list[Any]) -> None:
-        """Puts each new tensor at the index of its source."""
+    def collect(self, others: list[Any]) -> list[Any]:
+        """`others`, with each new tensor at the index of its source."""
+        sources: list[int] = []
+        tensors: list[Any] = []
         for lot in self._lots:
-            carved: list[Any] = []
+            sources += lot.tensor_sources + lot.slab_sources
+            tensors += lot.tensors
             for slab in lot.slabs:
-                carved += slab.carve()
-            for sources, tensors in ((lot.tensor_sources, lot.tensors), (lot.slab_sources, carved)):
-                for index, tensor in zip(sources, tensors, strict=True):
-                    results[index] = tensor
+                tensors += slab.carve()
+        return _views.replaced(others, sources, tensors)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import operator
 from collections import UserDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -18,23 +18,23 @@ def _fields(node: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
 
 
-def _keys(node: Any) -> Iterable[Any]:
+def _keys(node: Any) -> Sequence[Any]:
     if isinstance(node, Mapping):
-        return node.keys()
+        return list(node.keys())
     if isinstance(node, list | tuple):
         return getattr(node, "_fields", range(len(node)))
     return _fields(node)
 
 
-def _children(node: Any) -> list[Any]:
+def _children(node: Any) -> Collection[Any]:
     if isinstance(node, Mapping):
-        return list(node.values())
+        return node.values()
     if isinstance(node, list | tuple):
-        return list(node)
+        return node
     return [getattr(node, name) for name in _fields(node)]
 
 
-def _remake(node: Any, keys: list[Any], children: list[Any]) -> Any:
+def _remake(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     """A copy keeps what else a container holds, such as a state dict's versions."""
     kind = type(node)
     if kind is list:
@@ -56,8 +56,8 @@ def _remake(node: Any, keys: list[Any], children: list[Any]) -> Any:
 
 class _Branch(NamedTuple):
     node: Any
-    keys: list[Any]
-    children: list[Any]
+    keys: Sequence[Any]
+    children: list[Any] | None  # None for a dict or a list, which is always rebuilt
     branches: "list[_Branch | None] | None"  # None if every child is a leaf
 
 
@@ -75,11 +75,14 @@ class Tree:
         if not _is_branch(kind):
             self.leaves.append(node)
             return None
-        keys, children = list(_keys(node)), _children(node)
+        keys, children = _keys(node), _children(node)
+        kept = None
+        if not isinstance(node, dict | list):
+            children = kept = list(children)  # a mapping may make its values anew each time
         if any(map(_is_branch, set(map(type, children)))):
-            return _Branch(node, keys, children, [self._walk(child) for child in children])
+            return _Branch(node, keys, kept, [self._walk(child) for child in children])
         self.leaves += children
-        return _Branch(node, keys, children, None)
+        return _Branch(node, keys, kept, None)
 
     def names(self) -> list[str]:
         """For each leaf, the keys that lead to it, joined by dots."""
@@ -107,7 +110,6 @@ def _rebuild(branch: _Branch, leaves: list[Any], at: int) -> tuple[Any, int]:
             child, at = (leaves[at], at + 1) if below is None else _rebuild(below, leaves, at)
             children.append(child)
     # One that only happens to be a container, such as a configuration, passes through.
-    is_plain = isinstance(branch.node, dict | list)
-    if not is_plain and all(map(operator.is_, children, branch.children)):
+    if branch.children is not None and all(map(operator.is_, children, branch.children)):
         return branch.node, at
     return _remake(branch.node, branch.keys, children), at

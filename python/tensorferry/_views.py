@@ -26,13 +26,14 @@ def pick(items: list[Any], indexes: list[int]) -> list[Any]:
     return items if len(indexes) == len(items) else [items[index] for index in indexes]
 
 
-def scatter(items: list[Any], indexes: list[int], values: list[Any]) -> None:
-    """The reverse of `pick`."""
-    if len(indexes) == len(items):
-        items[:] = values
-    else:
-        for index, value in zip(indexes, values, strict=True):
-            items[index] = value
+def replaced(items: list[Any], indexes: list[int], values: list[Any]) -> list[Any]:
+    """`items` with `values` at those distinct indexes. Neither list is changed."""
+    if not indexes or (len(indexes) == len(items) and indexes == sorted(indexes)):
+        return values if indexes else items  # each copy of a list has to visit every tensor
+    merged = list(items)
+    for index, value in zip(indexes, values, strict=True):
+        merged[index] = value
+    return merged
 
 
 def by_name(tree: Tree) -> dict[str, Any]:
@@ -75,9 +76,10 @@ def read(tensors: list[Any], names: list[str] | None, is_async: bool = False) ->
         for indexes in group_by_type(tensors).values()
     ]
     try:
-        exposed = list(tensors)
+        exposed = tensors
         for framework, indexes, alike in groups:
-            scatter(exposed, indexes, _expose(framework, alike, shown[indexes[0]], is_async))
+            objects = _expose(framework, alike, shown[indexes[0]], is_async)
+            exposed = replaced(exposed, indexes, objects)
         views = _native.Views(exposed, names)
     except Exception:
         for tensor, name in zip(tensors, shown, strict=True):
