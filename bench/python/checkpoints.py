@@ -120,12 +120,12 @@ def saving(state: dict[str, Any], nbytes: int, path: str) -> None:
         "the disk, direct": lambda: write_plainly(path, nbytes, block, True),
         "the disk, buffered": lambda: write_plainly(path, nbytes, block, False),
     }
-    report("a durable save from the GPU", race(ways, check, 1, 3, before=remove), nbytes)
+    report("a durable save from the GPU", race(ways, check, 4, 1, before=remove), nbytes)
     ways = {
         OURS: lambda: ferry.save(state, path, durable=False),
         "safetensors": lambda: safetensors.torch.save_file(state, path),
     }
-    report("the same, not durable", race(ways, check, 1, 3, before=remove), nbytes)
+    report("the same, not durable", race(ways, check, 3, 1, before=remove), nbytes)
 
     pauses = []
     for _ in range(6):

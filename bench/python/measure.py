@@ -31,12 +31,13 @@ def race(
     burst: int = 3,
     before: Way = int,
 ) -> dict[str, float]:
-    """Medians. In each round every way has one run that is checked, then `burst` that are timed."""
+    """Medians. In each round every way has `burst` runs; before its first, one that is checked."""
     times: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(rounds):
+    for turn in range(rounds):
         for name, way in ways.items():
-            before()
-            seconds(way, check)
+            if turn == 0:
+                before()
+                seconds(way, check)
             time.sleep(0.03)  # lets the last one's threads stop spinning
             for _ in range(burst):
                 before()

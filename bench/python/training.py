@@ -56,10 +56,14 @@ def compare(title: str, model: Any, shape: tuple[int, ...], steps: int) -> None:
         for name, feed in feeds.items():
             times[name].append(step_seconds(model.cuda(), feed(), labels_sum))  # type: ignore[no-untyped-call, unused-ignore]
     report(title, {name: statistics.median(taken) for name, taken in times.items()})
+    print(
+        "  ranges:", ", ".join(f"{min(t) * 1e3:.2f} to {max(t) * 1e3:.2f}" for t in times.values())
+    )
 
 
 def main() -> None:
     nn = torch.nn
+    torch.backends.cudnn.benchmark = True
     resnet = torchvision.models.resnet50().to(memory_format=torch.channels_last)
     compare("ResNet-50, batches of 77 MB", resnet, (128, 3, 224, 224), 25)
     probe = nn.Sequential(nn.AvgPool2d(8), nn.Flatten(), nn.Linear(3 * 28 * 28, 10))

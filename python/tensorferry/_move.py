@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,6 +19,7 @@ Choice: TypeAlias = str | int | Iterable[str | int]
 
 
 _WORTH_OVERLAPPING = 64
+_VALUES = (type(None), numbers.Number, str)
 
 
 class Request(NamedTuple):
@@ -110,9 +112,12 @@ class Move:
         chosen = None if request.only is None else _choose(request.only, self._tree.names())
         for kind, indexes in _views.group_by_type(self._tree.leaves).items():
             source = _frameworks.of_type(kind)
-            if source is None and not (kind is bytes and self._tree.is_leaf):
+            if source is None and self._tree.is_leaf and not isinstance(tree, _VALUES):
+                if kind is not bytes:
+                    raise UnsupportedError(f"a {kind.__name__} is neither a tensor nor a tree")
+                source = _frameworks.FERRY
+            if source is None:
                 continue
-            source = source or _frameworks.FERRY
             if chosen is None:
                 self._add(source, indexes, request.conversion)
             else:

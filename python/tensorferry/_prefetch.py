@@ -27,14 +27,7 @@ os.register_at_fork(after_in_child=_passes.clear)
 class _Pass:
     """One run through the iterable."""
 
-    _iterable: Iterable[Any]
-    _is_stopped: bool
-    _thread: threading.Thread
-
     def __init__(self, iterable: Iterable[Any], request: Request, depth: int) -> None:
-        for earlier in list(_passes):  # a DataLoader with persistent workers has one iterator
-            if earlier._iterable is iterable and earlier._is_stopped:
-                earlier._thread.join()
         frameworks = _frameworks.in_use()
         device = Destination.choose(
             request.framework or next(iter(frameworks), _frameworks.FERRY), request.device
@@ -42,6 +35,8 @@ class _Pass:
         self._iterable, self._request = iterable, request._replace(device=device)
         self._feeders = [framework.feeder(device) for framework in frameworks]
         self._is_stopped = False
+        self._pulling = threading.Lock()
+        self._items: Iterator[Any] | None = self._begin(iterable)
         self._ready: queue.SimpleQueue[tuple[Any, list[Any]] | BaseException | None]
         self._ready = queue.SimpleQueue()
         # Each lets one more item move, after the work that its functions wait for.
@@ -50,29 +45,45 @@ class _Pass:
             self._permits.put([])
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._run, iter(iterable)),
+            args=(self._run,),
             name="tensorferry-prefetch",
             daemon=True,
         )
         _passes.add(self)
         self._thread.start()
 
-    def _run(self, items: Iterator[Any]) -> None:
+    @staticmethod
+    def _begin(iterable: Iterable[Any]) -> Iterator[Any]:
+        """A DataLoader with persistent workers has only one iterator, which this takes over."""
+        others = [other for other in list(_passes) if other._iterable is iterable]
+        with contextlib.ExitStack() as locks:
+            for other in sorted(others, key=id):
+                locks.enter_context(other._pulling)
+            items = iter(iterable)
+            for other in others:
+                other._items = None if other._items is items else other._items
+        return items
+
+    def _run(self) -> None:
         try:
             with contextlib.ExitStack() as contexts:
                 for feeder in self._feeders:
                     contexts.enter_context(feeder.producing())
-                while self._move_next(items):
+                while self._move_next():
                     pass
             self._ready.put(None)
         except BaseException as error:  # noqa: BLE001 (the consumer raises it)
             self._ready.put(error)
         finally:
             _passes.discard(self)
+            self._items = None
 
-    def _move_next(self, items: Iterator[Any]) -> bool:
+    def _move_next(self) -> bool:
         waits = self._permits.get()
-        item = self if self._is_stopped else next(items, self)
+        with self._pulling:
+            if self._items is None:
+                raise InvalidError("a later loop has taken over the iterable's only iterator")
+            item = self if self._is_stopped else next(self._items, self)
         if item is self or self._is_stopped:
             return False
         for wait in waits:  # or memory would fill up as far as the host runs ahead of the GPU
@@ -136,8 +147,10 @@ class Prefetcher:
         return loop
 
     def __next__(self) -> Any:
-        self._begun = iter(self)
-        return next(self._begun)
+        loop = iter(self)
+        item = next(loop)
+        self._begun = loop
+        return item
 
     def __len__(self) -> int:
         return len(self._iterable)  # type: ignore[arg-type]
@@ -147,6 +160,7 @@ class Prefetcher:
 
     def close(self) -> None:
         """Stops the loops that are under way. Leaving a loop does that too."""
+        self._begun = None
         for loop in list(self._loops):
             loop.close()
 
@@ -173,8 +187,9 @@ def prefetch(
 ) -> Prefetcher:
     """Gives `to(item, device, ...)` for each item, with up to `depth` moved ahead of their use.
 
-    The iterable runs on another thread, and its exceptions come out in their turn. Tensors are
-    always copied, so it may reuse its buffers, and the items may be kept.
+    Tensors are always copied, so the iterable may reuse its buffers, and the items may be kept. It
+    runs on another thread, so it must not share state with the loop, such as a global random
+    generator. Its exceptions come out in their turn.
     """
     if not isinstance(depth, int) or depth < 1:
         raise InvalidError(f"depth must be 1 or more, not {depth!r}")

@@ -71,7 +71,7 @@ class Results:
         self, sources: _native.Views, names: list[str] | None, to: Destination, memory: Memory
     ) -> None:
         self._sources, self._names, self._to = sources, names, to
-        self._has_slabs = Memory.SLABS in memory and to.framework.has_slabs
+        self._has_slabs = Memory.SLABS in memory and to.framework.has_slabs(to.device)
         self._may_pool = Memory.POOL in memory and to.device == "cpu"
         self._lots = [_Lot(UNCHANGED)]  # the first is for all that need no more than a cast
 

@@ -1,10 +1,12 @@
 """Tickets, and seeing to the ones that nobody waits for."""
 
 import atexit
+import contextlib
 import math
 import os
 import queue
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -31,8 +33,21 @@ class _Keeper:
             self._has_thread = _start_thread(self._settle_dropped, daemon=True)
 
     def _settle_dropped(self) -> None:
+        """It polls, so that a slow save does not hold the memory of the copies dropped after it."""
+        pending: list[_native.Ticket] = []
         while True:
-            self._settle(self.dropped.get())
+            if pending:
+                time.sleep(0.005)
+            while not pending or not self.dropped.empty():
+                pending.append(self.dropped.get())
+            pending = [work for work in pending if not self._settle_if_ended(work)]
+
+    def _settle_if_ended(self, work: _native.Ticket) -> bool:
+        with contextlib.suppress(Error):
+            if not work.wait(0):
+                return False
+        self._settle(work)
+        return True
 
     def _settle(self, work: _native.Ticket) -> None:
         failure = _await_failure(work)
@@ -83,7 +98,10 @@ class Ticket(Generic[T]):
 
     __module__ = "tensorferry"
 
-    def __init__(self, work: _native.Ticket, what: str, finish: Callable[[], T]) -> None:
+    def __init__(
+        self, work: _native.Ticket, what: str, finish: Callable[[], T], must_finish: bool = False
+    ) -> None:
+        self._must_finish = must_finish
         self._work, self._what, self._keeper = work, what, _keepers[-1]
         self._finish: Callable[[], T] | None = finish
         self._lock = threading.Lock()
@@ -92,9 +110,12 @@ class Ticket(Generic[T]):
     def done(self) -> bool:
         """Whether it has ended, well or not. It never blocks."""
         try:
-            return self._work.wait(0)
+            if not self._work.wait(0):
+                return False
         except Error:
             return True
+        self.result()
+        return True
 
     def result(self, timeout: float | None = None) -> T:
         """Waits, and gives the result or raises the failure. After a TimeoutError it goes on."""
@@ -119,3 +140,6 @@ class Ticket(Generic[T]):
     def __del__(self) -> None:
         if self._work in self._keeper.unclaimed:
             self._keeper.dropped.put(self._work)
+            if self._must_finish:
+                message = f"{self._what} has no effect, since its ticket was dropped unfinished"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)

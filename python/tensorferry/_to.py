@@ -42,7 +42,8 @@ def to(
 
     A result is of its source's framework, or of `framework`, if that can hold the device, and
     otherwise a `Tensor`. A tensor that needs no change is returned itself, unless `copy` is set.
-    With `slabs`, small results of one shape share allocations of a few MiB.
+    With `slabs`, small GPU results of one shape are views of shared allocations of a few MiB, so
+    they must not be resized.
     """
     if (
         type(tree) is getattr(sys.modules.get("torch"), "Tensor", None)
@@ -71,8 +72,11 @@ def to_async(
     framework: str | None = None,
     copy: bool = False,
 ) -> Ticket[Any]:
-    """Starts `to`. The sources may be dropped, but must not be written until the ticket is done."""
+    """Starts `to`. The sources may be dropped, but must not be written until the ticket is done.
+
+    A module changes when `result` returns, or `done` gives True.
+    """
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
     request = read_request(device, conversion, only, slabs, framework, copy)
     move, finish = _plan(tree, request, is_async=True)
-    return Ticket(move.start(), f"a move to {request.device}", finish)
+    return Ticket(move.start(), f"a move to {request.device}", finish, _frameworks.is_module(tree))

@@ -141,6 +141,23 @@ static ferry_status end(ferry_status status, ferry_checkpoint *opened,
     return status;
 }
 
+static ferry_status try_to_open(const char *path, ferry_read_mode read_mode,
+                                ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    ferry_checkpoint *opened = NULL;
+    ferry_status status = begin(path, &opened, err);
+    if (status == FERRY_OK) {
+        opened->file_options.struct_size = sizeof(opened->file_options);
+        opened->file_options.read_mode = read_mode;
+        status = add_path(opened, path, err);
+    }
+    return end(status, opened, checkpoint, err);
+}
+
+enum {
+    MOST_TRIES = 16
+};
+
 ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
                                    ferry_checkpoint **checkpoint, ferry_error *err)
 {
@@ -151,14 +168,18 @@ ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_opti
     if (chosen.reserved != 0)
         return ferry_fail(err, FERRY_E_INVALID, "ferry_checkpoint_options: reserved must be 0");
 
-    ferry_checkpoint *opened = NULL;
-    ferry_status status = begin(path, &opened, err);
-    if (status == FERRY_OK) {
-        opened->file_options.struct_size = sizeof(opened->file_options);
-        opened->file_options.read_mode = chosen.read_mode;
-        status = add_path(opened, path, err);
+    /* A save may replace the files between our reading the index and opening its shards. Then the
+     * next try either succeeds, or fails on other names. */
+    ferry_error failure = {0};
+    for (int tries = 0; tries < MOST_TRIES; tries++) {
+        const ferry_error before = failure;
+        if (try_to_open(path, chosen.read_mode, checkpoint, &failure) == FERRY_OK)
+            return FERRY_OK;
+        if ((failure.status != FERRY_E_NOT_FOUND && failure.status != FERRY_E_INVALID) ||
+            strcmp(failure.message, before.message) == 0)
+            break;
     }
-    return end(status, opened, checkpoint, err);
+    return ferry_error_forward(err, &failure);
 }
 
 ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,

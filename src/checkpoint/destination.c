@@ -54,12 +54,11 @@ static bool sync_folder(int fd)
     return fsync(fd) == 0 || errno == EINVAL;
 }
 
-static ferry_status make_folder(ferry_destination *d, const char *path, ferry_error *err)
+static ferry_status make_folder(const ferry_destination *d, const char *path, ferry_error *err)
 {
     if (access(path, F_OK) == 0)
         return FERRY_OK;
-    d->made_folder = mkdir(path, 0777) == 0;
-    if (!d->made_folder && errno != EEXIST)
+    if (mkdir(path, 0777) != 0 && errno != EEXIST)
         return ferry_fail_errno(err, errno, "cannot create the folder %s", path);
     if (!d->is_durable)
         return FERRY_OK;
@@ -76,7 +75,7 @@ static ferry_status make_folder(ferry_destination *d, const char *path, ferry_er
 }
 
 /* `path` is cut at each slash in turn, and restored. */
-static ferry_status make_folders(ferry_destination *d, char *path, ferry_error *err)
+static ferry_status make_folders(const ferry_destination *d, char *path, ferry_error *err)
 {
     for (char *slash = strchr(path + 1, '/'); slash != NULL; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
@@ -147,8 +146,6 @@ ferry_status ferry_destination_fail(const ferry_destination *destination, const 
 
 void ferry_destination_close(ferry_destination *destination)
 {
-    if (destination->made_folder && destination->folder_path != NULL)
-        rmdir(destination->folder_path);
     if (destination->folder >= 0)
         close(destination->folder);
     ferry_free(destination->folder_path);

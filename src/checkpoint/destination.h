@@ -17,7 +17,6 @@ typedef struct ferry_destination {
     char *folder_path; /* absolute, since the working directory may change meanwhile */
     int folder;        /* or -1 */
     struct stat folder_facts;
-    bool made_folder;
     ferry_file_name single; /* what the checkpoint is called as one file */
     ferry_file_name index;
     int stem_length; /* of what its shards' names take from `single` */

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -14,6 +15,60 @@ enum {
     MOST_BYTES = 64 << 20,
     OPEN_FLAGS = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK,
 };
+
+/* A lock belongs to an open file, so a forked child that kept its copy would keep it locked. */
+static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
+static ferry_journal *first_open;
+
+static void lock_list(void)
+{
+    pthread_mutex_lock(&list_lock);
+}
+
+static void unlock_list(void)
+{
+    pthread_mutex_unlock(&list_lock);
+}
+
+static void close_all_in_child(void)
+{
+    for (; first_open != NULL; first_open = first_open->next_open) {
+        close(first_open->fd);
+        first_open->fd = -1;
+    }
+    unlock_list();
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(lock_list, unlock_list, close_all_in_child);
+}
+
+static bool open_file(ferry_journal *journal)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    lock_list();
+    journal->fd = openat(journal->folder, journal->name.text, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
+    if (journal->fd >= 0) {
+        journal->next_open = first_open;
+        first_open = journal;
+    }
+    unlock_list();
+    return journal->fd >= 0;
+}
+
+static void close_file(ferry_journal *journal)
+{
+    lock_list();
+    ferry_journal **link = &first_open;
+    while (*link != journal)
+        link = &(*link)->next_open;
+    *link = journal->next_open;
+    close(journal->fd);
+    journal->fd = -1;
+    unlock_list();
+}
 
 ferry_file_name ferry_hidden_name(const char *name, const char *ending)
 {
@@ -61,22 +116,20 @@ static bool is_still_there(const ferry_journal *journal, int fd)
 
 ferry_status ferry_journal_open(ferry_journal *journal, const char *folder_path, ferry_error *err)
 {
-    const int fd = openat(journal->folder, journal->name.text, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
-    if (fd < 0)
+    if (!open_file(journal))
         return fail(journal, "create", folder_path, err);
-    /* Unlike flock(), this lock does not live on in a forked child. */
-    journal->is_locked = fcntl(fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0;
+    const int fd = journal->fd;
+    /* F_SETLK's would end as soon as a reader in this process closed the file. */
+    journal->is_locked = fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0;
     const bool is_busy =
         journal->is_locked ? !is_still_there(journal, fd) : errno == EAGAIN || errno == EACCES;
     const ferry_status status =
         is_busy ? FERRY_E_BUSY : read_records(journal, fd, folder_path, err);
-    if (status == FERRY_OK) {
-        journal->fd = fd;
+    if (status == FERRY_OK)
         return FERRY_OK;
-    }
     if (!is_busy && lseek(fd, 0, SEEK_END) == 0)
         unlinkat(journal->folder, journal->name.text, 0);
-    close(fd);
+    close_file(journal);
     return status;
 }
 
@@ -122,9 +175,8 @@ void ferry_journal_close(ferry_journal *journal, size_t kept_bytes)
         /* If either fails, it goes on naming files that are gone, which does no harm. */
         (void)!(kept_bytes > 0 ? ftruncate(journal->fd, (off_t)kept_bytes)
                                : unlinkat(journal->folder, journal->name.text, 0));
-        close(journal->fd);
+        close_file(journal);
     }
     ferry_free(journal->records);
     journal->records = NULL;
-    journal->fd = -1;
 }

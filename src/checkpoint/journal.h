@@ -26,6 +26,7 @@ typedef struct ferry_journal {
     int folder; /* borrowed */
     ferry_file_name name;
     int fd;
+    struct ferry_journal *next_open;
     bool is_locked; /* some file systems have no locks */
     char *records;
     size_t bytes;

@@ -112,12 +112,24 @@ static ferry_status survey(change *c, ferry_error *err)
     return status;
 }
 
-/* The usual names if all are free, and otherwise the first free set with "-v2", "-v3" and so on. */
+/* It need only differ from those of the saves before. */
+static void choose_mark(char *mark, size_t room)
+{
+    const uint64_t stirred = (ferry_now_ns() + (uint64_t)getpid()) * UINT64_C(0x9e3779b97f4a7c15);
+    snprintf(mark, room, "-%08" PRIx64, stirred >> 32);
+}
+
+/*
+ * Only the first checkpoint at a path gets the usual names. If a name came back, a reader that
+ * still had the index from two saves ago would mix the shards of both.
+ */
 static ferry_status name_shards(change *c, ferry_error *err)
 {
+    const ferry_destination *to = c->to;
     const size_t count = c->manifest->shard_count;
-    char mark[16] = "";
-    unsigned version = 1;
+    char mark[24] = "";
+    if (ferry_destination_has(to, to->index.text) || ferry_destination_has(to, to->single.text))
+        choose_mark(mark, sizeof(mark));
     for (size_t named = 0; named < count;) {
         char *name = c->drafts[named++].name.text;
         if (snprintf(name, NAME_MAX + 1, "%.*s%s-%05zu-of-%05zu" FERRY_WEIGHTS_SUFFIX,
@@ -125,7 +137,7 @@ static ferry_status name_shards(change *c, ferry_error *err)
             return ferry_fail_errno(err, ENAMETOOLONG, "cannot name the shards of %s",
                                     c->to->index.text);
         if (ferry_destination_has(c->to, name)) {
-            snprintf(mark, sizeof(mark), "-v%u", ++version);
+            choose_mark(mark, sizeof(mark));
             named = 0;
         }
     }

@@ -158,6 +158,18 @@ def test_arrays_that_would_come_out_wrong_are_refused(values, words):
         ferry.to({"fine": VALUES, "odd": values}, "cpu", copy=True)
 
 
+def test_jax_keys_move_and_tracers_are_refused():
+    jax = pytest.importorskip("jax")
+    state = {"key": jax.random.key(7), "w": jax.numpy.ones(2)}
+    moved = ferry.to(state, "cpu", dtype="float16")
+    assert ferry.to(jax.random.key_data(moved["key"]), "cpu").tolist() == [0, 7]
+    assert moved["w"].dtype == np.float16
+    with pytest.raises(ferry.Error, match=r'"key".*key_data'):
+        ferry.save(state, "m")
+    with pytest.raises(ferry.Error, match="tracing"):
+        jax.jit(lambda x: ferry.to(x, "cpu"))(state["w"])
+
+
 def test_importing_the_package_imports_no_framework():
     run_python("""
         import sys

@@ -27,11 +27,25 @@ def test_a_data_loader_with_workers_over_several_epochs(device, persistent):
     assert len(batches) == 7
     for _ in batches:
         break
+    unfinished = iter(batches)
+    next(unfinished)
     for _ in range(2):
         xs, ys = zip(*batches, strict=True)
         assert xs[0].device.type == ys[0].device.type == device
         assert_same(torch.cat(xs), images.half() / 2)
         assert_same(torch.cat(ys), labels)
+    if persistent:
+        with pytest.raises(ferry.Error, match="taken over"):
+            list(unfinished)
+    else:
+        assert len(list(unfinished)) == 6
+
+
+def test_a_loop_starts_anew_after_next_has_reached_the_end():
+    items = ferry.prefetch([1, 2], "cpu")
+    assert [next(items), *items] == [1, 2]
+    assert [next(items, None) for _ in range(3)] == [1, 2, None]
+    assert list(items) == [1, 2]
 
 
 @pytest.mark.parametrize("framework", ["torch", "numpy", "cupy", "jax"])
@@ -113,3 +127,10 @@ def test_uploads_pass_the_consumers_kernels_and_memory_stays_bounded(gpu):
     for _ in batches:
         stall(5)
     assert torch.cuda.memory_reserved() - reserved <= 4 * items[0].nbytes
+
+
+def test_downloads_follow_the_consumers_stream(gpu):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(9, device=gpu).fill_(0)
+        stall()
+        assert next(ferry.prefetch([x.fill_(1)], "cpu")).all()

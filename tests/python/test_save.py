@@ -11,6 +11,7 @@ import struct
 import subprocess
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -179,3 +180,44 @@ def test_processes_that_save_to_one_path_take_turns():
     ]
     assert [saver.wait() for saver in savers] == [0, 0, 0]
     assert read_step() >= 87 and len(os.listdir("model")) in (1, 4, 7)
+
+
+def test_a_reader_beside_a_saver_always_gets_a_whole_checkpoint():
+    with subprocess.Popen(python(SAVE_FOR_EVER.format(seed=0)), stdout=subprocess.PIPE) as saver:
+        try:
+            saver.stdout.readline()
+            steps = [read_step()]
+            while steps[-1] < 200 and saver.poll() is None:
+                steps.append(read_step())
+        finally:
+            saver.kill()
+    assert steps == sorted(steps) and steps[-1] >= 200
+
+
+def test_a_child_that_outlives_a_killed_saver_does_not_keep_its_lock():
+    code = """
+        import os, sys
+        while True:
+            ticket = ferry.save_async({"x": np.ones(8_000_000)}, "m.safetensors")
+            while not ticket.done():
+                if os.path.exists(".m.safetensors.journal"):
+                    if os.fork() == 0:
+                        sys.stdin.read()
+                    os._exit(0)
+    """
+    with subprocess.Popen(python(code), stdin=subprocess.PIPE) as saver:
+        assert saver.wait() == 0
+        ferry.save_async({"y": b"1"}, PATH).result(timeout=60)
+    assert list(ferry.load(PATH)) == ["y"]
+
+
+def test_a_dropped_save_holds_up_no_other_dropped_ticket():
+    source = np.ones(1_000_000)
+    freed = threading.Event()
+    weakref.finalize(source, freed.set)
+    with saves_held_up():
+        ferry.save_async({"x": b"1"}, PATH)
+        ferry.copy_async(np.empty_like(source), source)
+        del source
+        assert freed.wait(60)
+    ferry.save({}, PATH)

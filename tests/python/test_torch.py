@@ -10,6 +10,7 @@ from support import assert_same, assert_same_dicts
 from torch import nn
 
 import tensorferry as ferry
+from tensorferry._frameworks.torch import Torch
 
 
 class Tagged(torch.Tensor):
@@ -45,6 +46,18 @@ def test_strides_are_kept_as_pytorch_keeps_them(device):
             assert_same(result, source)
 
 
+@pytest.fixture
+def _slabs_anywhere(monkeypatch):
+    """So that they are tested where there is no GPU."""
+    monkeypatch.setattr(Torch, "has_slabs", lambda *_: True)
+
+
+def test_results_on_the_host_have_a_storage_each(device):
+    moved = ferry.to(list(torch.ones(3, 64, device=device)), "cpu", copy=True)
+    assert all(t.untyped_storage().nbytes() == t.nbytes for t in moved)
+
+
+@pytest.mark.usefixtures("_slabs_anywhere")
 def test_random_views_there_and_back(device):
     dice = random.Random(1)
     tree = []
@@ -78,6 +91,7 @@ def test_conjugate_and_negative_views(device):
 
 
 @pytest.mark.parametrize("size", [1024, 100])
+@pytest.mark.usefixtures("_slabs_anywhere")
 def test_slabs_are_small_and_their_tensors_independent(device, size):
     tree = list(torch.randn(9000, size))
     moved = ferry.to(tree, device, copy=True)
@@ -215,6 +229,16 @@ def test_a_module_moves_in_place(device, is_async):
     assert_same_dicts(model.state_dict(), wanted.state_dict())
     assert_same(model.embed.weight.grad, gradient.double())
     assert_same(model(ids.to(device)), wanted(ids.to(device)))
+
+
+def test_a_module_changes_once_its_ticket_is_seen_to_be_done():
+    model = nn.Linear(2, 2)
+    with pytest.warns(RuntimeWarning, match="no effect"):
+        ferry.to_async(model, "cpu", dtype="float16")
+    ticket = ferry.to_async(model, "cpu", dtype="float16")
+    while not ticket.done():
+        assert model.weight.dtype == torch.float32
+    assert model.weight.dtype == torch.float16
 
 
 def test_a_module_that_cannot_move_stays_whole():

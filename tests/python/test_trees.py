@@ -55,6 +55,12 @@ def test_every_container_keeps_its_type_and_other_leaves_pass_through(device):
     assert tree["user"]["a"] is x and state["w"] is x and tree["batch"].images is x
 
 
+def test_what_is_neither_a_tensor_nor_a_tree_nor_a_value_is_refused():
+    assert [ferry.to(value, "cpu") for value in (None, 3, "a")] == [None, 3, "a"]
+    with pytest.raises(TypeError, match="deque is neither"):
+        ferry.to(collections.deque([torch.ones(1)]), "cpu")
+
+
 def test_a_tensor_that_needs_no_change_is_returned_itself(device):
     x = torch.randn(3, device=device)
     assert ferry.to(x, device, dtype="float32") is x

@@ -1,4 +1,5 @@
 /* What a save writes, and where. */
+#include <fnmatch.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -9,6 +10,16 @@
 
 #define INDEX "model.safetensors.index.json"
 #define TWO_SHARDS "model-00001-of-00002.safetensors model-00002-of-00002.safetensors"
+#define TWO_MARKED_SHARDS                                                                          \
+    "model-*-00001-of-00002.safetensors "                                                          \
+    "model-*-00002-of-00002.safetensors"
+#define OTHERS "adapter.safetensors config.json "
+
+static void expect_folder(const char *path, const char *pattern)
+{
+    if (fnmatch(pattern, list_folder(path), 0) != 0)
+        fail_msg("%s holds %s", path, list_folder(path));
+}
 
 static ferry_checkpoint *open_checkpoint(const char *path)
 {
@@ -149,24 +160,21 @@ TEST(a_save_sees_what_the_stream_wrote_before_it)
 
 TEST(a_folder_changes_between_one_file_and_many_and_keeps_its_other_files)
 {
-    const struct {
-        size_t per_shard;
-        const char *files;
-    } steps[] = {
-        {0, "adapter.safetensors config.json model.safetensors"},
-        {2, "adapter.safetensors config.json " TWO_SHARDS " " INDEX},
-        {3, "adapter.safetensors config.json model-v2-00001-of-00002.safetensors "
-            "model-v2-00002-of-00002.safetensors " INDEX},
-        {2, "adapter.safetensors config.json " TWO_SHARDS " " INDEX},
-        {4, "adapter.safetensors config.json model.safetensors"},
-    };
+    const size_t per_shard[] = {2, 2, 3, 0, 2, 4};
+    char sets[FERRY_COUNT_OF(per_shard)][200];
     mkdir("m", 0777);
     write_json("m/config.json", "{}");
     free(write_vectors("m/adapter.safetensors", (size_t[]){5}, 1));
-    for (size_t i = 0; i < FERRY_COUNT_OF(steps); i++) {
+    for (size_t i = 0; i < FERRY_COUNT_OF(per_shard); i++) {
         weights *w = weights_create(FERRY_PLACE_DEVICE, 4, 1000);
-        OK(weights_save(w, "m", steps[i].per_shard));
-        assert_string_equal(list_folder("m"), steps[i].files);
+        OK(weights_save(w, "m", per_shard[i]));
+        snprintf(sets[i], sizeof(sets[i]), "%.199s", list_folder("m"));
+        const bool is_sharded = per_shard[i] % 4 != 0;
+        expect_folder("m", !is_sharded ? OTHERS "model.safetensors"
+                           : i == 0    ? OTHERS TWO_SHARDS " " INDEX
+                                       : OTHERS TWO_MARKED_SHARDS " " INDEX);
+        for (size_t earlier = 0; earlier < i && is_sharded; earlier++)
+            assert_string_not_equal(sets[i], sets[earlier]);
         assert_true(weights_are_at(w, "m"));
         weights_destroy(w);
     }
@@ -183,7 +191,7 @@ TEST(a_checkpoint_can_be_resharded_onto_itself)
     const ferry_save_options options = weights_options(w, 2);
     OK(ferry_checkpoint_save("m", stored, 4, &options, &error));
     ferry_checkpoint_close(checkpoint);
-    assert_string_equal(list_folder("m"), TWO_SHARDS " " INDEX);
+    expect_folder("m", TWO_MARKED_SHARDS " " INDEX);
     assert_true(weights_are_at(w, "m"));
     weights_destroy(w);
 }
@@ -261,7 +269,7 @@ TEST(a_refused_save_changes_nothing)
     setrlimit(RLIMIT_FSIZE, &before);
     FAILS(status, FERRY_E_IO, "cannot reserve");
 
-    assert_string_equal(list_folder("."), "m");
+    assert_string_equal(list_folder("new"), "");
     assert_string_equal(list_folder("m"), "model.safetensors");
     assert_true(weights_are_at(w, "m"));
     weights_destroy(w);

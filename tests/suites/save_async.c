@@ -144,6 +144,49 @@ TEST(a_cancelled_save_leaves_the_old_checkpoint)
     weights_destroy(w);
 }
 
+TEST(cancelling_the_save_that_made_a_folder_does_not_harm_the_next)
+{
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 4, 2 * MIB);
+    ferry_save *first = start(w, "new", 1);
+    ferry_save *second = start(w, "new", 0);
+    ferry_save_cancel(first);
+    ferry_save_release(first);
+    OK(finish(second));
+    assert_true(weights_are_at(w, "new"));
+    weights_destroy(w);
+}
+
+static bool is_locked(void)
+{
+    struct flock wanted = {.l_type = F_WRLCK};
+    const int fd = open("m/.model.safetensors.journal", O_RDWR);
+    const bool is_held = fcntl(fd, F_OFD_GETLK, &wanted) == 0 && wanted.l_type != F_UNLCK;
+    close(fd);
+    return is_held;
+}
+
+static bool read_meanwhile(void *old, uint64_t done, uint64_t total)
+{
+    if (done == total)
+        return true;
+    assert_true(weights_are_at(old, "m") && is_locked() && is_locked());
+    return true;
+}
+
+TEST(the_lock_outlasts_a_reader_in_the_same_process)
+{
+    weights *old = weights_create(FERRY_PLACE_PAGEABLE, 2, 1000);
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 1000);
+    OK(weights_save(old, "m", 0));
+    const ferry_copy_options copy = {sizeof(copy), NULL, read_meanwhile, old};
+    ferry_save_options options = weights_options(w, 1);
+    options.copy = &copy;
+    OK(ferry_checkpoint_save("m", w->entries, 2, &options, &error));
+    assert_true(weights_are_at(w, "m") && !is_locked());
+    weights_destroy(old);
+    weights_destroy(w);
+}
+
 TEST(exit_waits_for_a_save_but_not_for_the_parents)
 {
     skip_unless(!UNDER_SANITIZER && rig == &cpu_rig);
@@ -167,4 +210,6 @@ SUITE(save_async, CASE(the_file_holds_the_values_from_before_a_late_change),
       CASE(a_snapshot_may_pass_the_pools_cap),
       CASE(saves_to_one_path_take_effect_in_the_order_of_their_calls),
       CASE(a_late_failure_reaches_every_wait), CASE(a_cancelled_save_leaves_the_old_checkpoint),
+      CASE(cancelling_the_save_that_made_a_folder_does_not_harm_the_next),
+      CASE(the_lock_outlasts_a_reader_in_the_same_process),
       CASE(exit_waits_for_a_save_but_not_for_the_parents))

@@ -9,12 +9,12 @@ import sys
 from typing import Any
 
 from .._errors import Error, InvalidError
-from .base import Framework
+from .base import Ferry, Framework
 
 _TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
 _BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array)
 
-FERRY = Framework()
+FERRY: Framework = Ferry()
 
 
 @functools.cache
@@ -42,6 +42,8 @@ def of_type(kind: type) -> Framework | None:
     for name, tensor_type in _TENSOR_TYPES.items():
         if issubclass(kind, getattr(sys.modules.get(name), tensor_type, ())):
             return named(name)
+    if issubclass(kind, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        return named("jax")
     if issubclass(kind, (bytes, getattr(sys.modules.get("numpy"), "generic", bytes))):
         return None
     protocols = ("__dlpack__", "__dlpack_c_exchange_api__", "__buffer__")

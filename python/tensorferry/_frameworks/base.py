@@ -57,8 +57,6 @@ class Feeder:
 
 
 class Framework:
-    has_slabs = True
-
     # Reading and writing its tensors
 
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
@@ -132,12 +130,21 @@ class Framework:
     def current_gpu(self) -> int:
         return 0
 
+    def has_slabs(self, device: str) -> bool:
+        """On the host, allocating is cheap, and a pickle of each result would hold its slab."""
+        return False
+
     def memory_for(self, kind: type) -> Memory:
         return Memory.ANY
 
     def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any] | Slab:
         """Makes `count` tensors in one allocation. More than one is asked only if it has slabs."""
         return _native.empty(form.device, form.dtype, form.shape, count, is_pooled)
+
+
+class Ferry(Framework):
+    def has_slabs(self, device: str) -> bool:
+        return device != "cpu"
 
 
 def pooled_bytes(count: int) -> _native.Tensor:

@@ -35,8 +35,6 @@ class _Feeder(Feeder):
 
 
 class CuPy(Framework):
-    has_slabs = False
-
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         return list(map(_capsule, tensors))
 
@@ -45,7 +43,11 @@ class CuPy(Framework):
             views.follow(gpu, cupy.cuda.get_current_stream(gpu).ptr)
 
     def feeder(self, device: str) -> Feeder:
-        return Feeder() if device == "cpu" else _Feeder(gpu_index(device))
+        if device != "cpu":
+            return _Feeder(gpu_index(device))
+        with contextlib.suppress(RuntimeError):  # it has no GPU, and so no arrays
+            return _Feeder(self.current_gpu())
+        return Feeder()
 
     def can_hold(self, device: str) -> bool:
         return device != "cpu"

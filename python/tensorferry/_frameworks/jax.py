@@ -23,18 +23,26 @@ def _find(device: str) -> Any:
     return next((d for d in candidates if not index or d.local_hardware_id == int(index)), None)
 
 
-class Jax(Framework):
-    has_slabs = False
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
+
+class Jax(Framework):
     def why_unreadable(self, tensor: Any) -> str | None:
         if isinstance(tensor, jax.core.Tracer):
             return "JAX is tracing it"
+        if _is_key(tensor):
+            return "it is a random key: give its jax.random.key_data"
         if tensor.is_deleted():
             return "it was deleted or donated"
         return "it is spread over several devices" if len(tensor.devices()) > 1 else None
 
     def why_unwritable(self) -> str | None:
         return "JAX arrays are immutable"
+
+    def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
+        is_plain_key = _is_key(tensor) and dtype is None
+        return jax.device_put(tensor, _find(device)) if is_plain_key else NotImplemented
 
     def can_hold(self, device: str) -> bool:
         return _find(device) is not None

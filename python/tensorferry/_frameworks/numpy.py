@@ -38,8 +38,6 @@ def as_integers(array: Any) -> Any:
 
 
 class NumPy(Framework):
-    has_slabs = False
-
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         return list(map(as_integers, tensors))
 

@@ -73,14 +73,18 @@ class _Moved(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
 
 
 class _Feeder(Feeder):
-    """Gives the prefetcher's thread the consumer's gradient mode."""
+    """Gives the prefetcher's thread the consumer's gradient mode and stream."""
 
     def __init__(self) -> None:
         self._has_grad = torch.is_grad_enabled()
+        self._stream: Any = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
-    def producing(self) -> contextlib.AbstractContextManager[object]:
-        mode: contextlib.AbstractContextManager[object] = torch.set_grad_enabled(self._has_grad)
-        return mode
+    @contextlib.contextmanager
+    def producing(self) -> Iterator[None]:
+        with torch.set_grad_enabled(self._has_grad):
+            if self._stream is not None:
+                torch.cuda.set_stream(self._stream)
+            yield
 
 
 @functools.cache
@@ -97,11 +101,6 @@ class _GpuFeeder(_Feeder):
         self._device = _device(device)
         self._stream = _side_stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
-
-    @contextlib.contextmanager
-    def producing(self) -> Iterator[None]:
-        with super().producing(), torch.cuda.stream(self._stream):
-            yield
 
     def finish(self) -> None:
         self._stream.synchronize()  # for what PyTorch moved itself
@@ -211,6 +210,9 @@ class Torch(Framework):
 
     def current_gpu(self) -> int:
         return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+    def has_slabs(self, device: str) -> bool:
+        return device != "cpu"
 
     def memory_for(self, kind: type) -> Memory:
         return Memory.OWN if kind is torch.nn.Parameter else super().memory_for(kind)
