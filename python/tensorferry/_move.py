@@ -14,6 +14,7 @@ from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
 from ._tree import Tree
 from ._values import read_device
+from ._views import Indexes
 
 Choice: TypeAlias = str | int | Iterable[str | int]
 
@@ -60,7 +61,7 @@ def _choose(only: tuple[str, ...], names: list[str]) -> set[int]:
     return chosen
 
 
-def _without(indexes: list[int], positions: Sequence[int]) -> list[int]:
+def _without(indexes: Indexes, positions: Sequence[int]) -> Indexes:
     gone = set(positions)
     return [index for at, index in enumerate(indexes) if at not in gone] if gone else indexes
 
@@ -89,7 +90,7 @@ class _Placement(NamedTuple):
     """What becomes of some leaves of one type. `twins` and `linked` count among those."""
 
     framework: Framework
-    indexes: list[int]
+    indexes: Indexes
     sources: list[Any]
     new: Results
     twins: dict[int, int]
@@ -110,7 +111,7 @@ class Move:
         self._placements: list[_Placement] = []
 
         chosen = None if request.only is None else _choose(request.only, self._tree.names())
-        for kind, indexes in _views.group_by_type(self._tree.leaves).items():
+        for kind, indexes in _views.group_by_type(self._tree.leaves, self._tree.types).items():
             source = _frameworks.of_type(kind)
             if source is None and self._tree.is_leaf and not isinstance(tree, _VALUES):
                 if kind is not bytes:
@@ -157,13 +158,17 @@ class Move:
     def result(self) -> Any:
         return self._tree.rebuild(self.leaves)
 
-    def _at(self, indexes: list[int]) -> list[Any]:
+    def _at(self, indexes: Indexes) -> list[Any]:
         return _views.pick(self._tree.leaves, indexes)
 
-    def _names_at(self, indexes: list[int]) -> list[str] | None:
+    def _names_at(self, indexes: Indexes) -> list[str] | None:
         return self._names and _views.pick(self._names, indexes)
 
-    def _add(self, source: Framework, indexes: list[int], asked: Conversion) -> None:
+    def _read(self, indexes: Indexes) -> _native.Views:
+        alike = self._at(indexes)
+        return _views.read(alike, self._names_at(indexes), self._is_async, {*map(type, alike[:1])})
+
+    def _add(self, source: Framework, indexes: Indexes, asked: Conversion) -> None:
         """For leaves of one type."""
         indexes = _without(indexes, source.without_numbers(self._at(indexes)))
         if not indexes:
@@ -175,7 +180,7 @@ class Move:
             beyond = source.beyond_library(self._at(indexes), cast_to)
             indexes = self._delegate(to, indexes, beyond, asked.dtype)
         try:
-            views = _views.read(self._at(indexes), self._names_at(indexes), self._is_async)
+            views = self._read(indexes)
         except Exception:  # noqa: BLE001 (to ask each tensor first would slow down every tree)
             views = None
         if views is None:
@@ -183,13 +188,13 @@ class Move:
             if may_delegate:
                 odd = [at for at, leaf in enumerate(self._at(indexes)) if not _is_readable(leaf)]
                 indexes = self._delegate(to, indexes, odd, asked.dtype)
-            views = _views.read(self._at(indexes), self._names_at(indexes), self._is_async)
+            views = self._read(indexes)
         if indexes:
             self._place(source, to, views, indexes, asked)
 
     def _delegate(
-        self, to: Destination, indexes: list[int], positions: Sequence[int], dtype: str | None
-    ) -> list[int]:
+        self, to: Destination, indexes: Indexes, positions: Sequence[int], dtype: str | None
+    ) -> Indexes:
         """Has the framework move some, and gives the indexes that are left."""
         moved: dict[int, Any] = {}
         for at in positions:
@@ -209,7 +214,7 @@ class Move:
         source: Framework,
         to: Destination,
         views: _native.Views,
-        indexes: list[int],
+        indexes: Indexes,
         asked: Conversion,
     ) -> None:
         tensors = self._at(indexes)

@@ -64,6 +64,7 @@ class _Branch(NamedTuple):
 class Tree:
     def __init__(self, tree: Any) -> None:
         self.leaves: list[Any] = []
+        self.types: set[type] = set()  # of the leaves
         self._root = self._walk(tree)
 
     @property
@@ -74,14 +75,17 @@ class Tree:
         kind: type = type(node)
         if not _is_branch(kind):
             self.leaves.append(node)
+            self.types.add(kind)
             return None
         keys, children = _keys(node), _children(node)
         kept = None
         if not isinstance(node, dict | list):
             children = kept = list(children)  # a mapping may make its values anew each time
-        if any(map(_is_branch, set(map(type, children)))):
+        types: set[type] = set(map(type, children))
+        if any(map(_is_branch, types)):
             return _Branch(node, keys, kept, [self._walk(child) for child in children])
         self.leaves += children
+        self.types |= types
         return _Branch(node, keys, kept, None)
 
     def names(self) -> list[str]:

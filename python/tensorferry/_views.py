@@ -2,33 +2,37 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from . import _frameworks, _native
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework
 from ._tree import Tree
 
+Indexes: TypeAlias = Sequence[int]
 
-def group_by_type(leaves: list[Any]) -> dict[type, list[int]]:
-    kinds = set(map(type, leaves))
-    if len(kinds) == 1:
-        return {kinds.pop(): list(range(len(leaves)))}
+
+def group_by_type(leaves: list[Any], types: set[type] | None = None) -> Mapping[type, Indexes]:
+    """Giving the `types` that occur saves a visit to every leaf."""
+    types = types or set(map(type, leaves))
+    if len(types) == 1:
+        return dict.fromkeys(types, range(len(leaves)))
     groups: dict[type, list[int]] = {}
     for index, leaf in enumerate(leaves):
         groups.setdefault(type(leaf), []).append(index)
     return groups
 
 
-def pick(items: list[Any], indexes: list[int]) -> list[Any]:
+def pick(items: list[Any], indexes: Indexes) -> list[Any]:
     """The indexes are in ascending order, so as many as there are items means all."""
     return items if len(indexes) == len(items) else [items[index] for index in indexes]
 
 
-def replaced(items: list[Any], indexes: list[int], values: list[Any]) -> list[Any]:
+def replaced(items: list[Any], indexes: Indexes, values: list[Any]) -> list[Any]:
     """`items` with `values` at those distinct indexes. Neither list is changed."""
-    if not indexes or (len(indexes) == len(items) and indexes == sorted(indexes)):
+    is_in_order = isinstance(indexes, range) or indexes == sorted(indexes)
+    if not indexes or (len(indexes) == len(items) and is_in_order):
         return values if indexes else items  # each copy of a list has to visit every tensor
     merged = list(items)
     for index, value in zip(indexes, values, strict=True):
@@ -69,11 +73,16 @@ def _expose(framework: Framework, alike: list[Any], name: str, is_async: bool) -
     return framework.expose(alike, is_async)
 
 
-def read(tensors: list[Any], names: list[str] | None, is_async: bool = False) -> _native.Views:
+def read(
+    tensors: list[Any],
+    names: list[str] | None,
+    is_async: bool = False,
+    types: set[type] | None = None,
+) -> _native.Views:
     shown = names or [""] * len(tensors)
     groups = [
         (_framework_of(tensors[indexes[0]], shown[indexes[0]]), indexes, pick(tensors, indexes))
-        for indexes in group_by_type(tensors).values()
+        for indexes in group_by_type(tensors, types).values()
     ]
     try:
         exposed = tensors

@@ -9,7 +9,7 @@
 #include "base/sort.h"
 #include "memory/pin.h"
 
-#define CACHE_ALLOWANCE (2048 * FERRY_MIB)
+#define CACHE_ALLOWANCE (1024 * FERRY_MIB)
 
 /* Each is a mapping of its own, so that any one can go back to the system. */
 typedef struct buffer {
@@ -139,8 +139,11 @@ static ferry_status create(buffer *b, ferry_error *err)
 {
     void *memory = NULL;
     FERRY_TRY(ferry_pages_map(b->bytes, b->device->info.numa_node, &memory, err));
-    const ferry_status status =
-        b->device->info.is_gpu ? ferry_pages_pin(b->device, memory, b->bytes, err) : FERRY_OK;
+    ferry_status status = FERRY_OK;
+    if (b->device->info.is_gpu)
+        status = ferry_pages_pin(b->device, memory, b->bytes, err);
+    else /* or the threads that unpack a download would each clear the same huge page */
+        ferry_pages_populate(memory, b->bytes);
     if (status == FERRY_OK)
         b->memory = memory;
     else

@@ -145,15 +145,16 @@ TEST(the_pools_memory_cannot_be_registered_or_unregistered)
 
 TEST(sizes_that_never_come_again_do_not_pile_up)
 {
+    skip_unless(rig == &cpu_rig);
     OK(ferry_configure(&(ferry_config){sizeof(ferry_config), 0, 0, 65536 * MIB}, &error));
-    for (size_t bytes = 100 * MIB; bytes < 300 * MIB; bytes += 4 * MIB) {
+    for (size_t bytes = 200 * MIB; bytes < 230 * MIB; bytes += 4 * MIB) {
         void *memory = NULL;
-        OK(ferry_pinned_alloc(cpu, bytes, &memory, &error)); /* untouched, so it costs nothing */
+        OK(ferry_pinned_alloc(cpu, bytes, &memory, &error));
         OK(ferry_pinned_free(memory, &error));
     }
     ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
     OK(ferry_pinned_get_stats(&pool, &error));
-    assert_in_range(pool.cached_bytes, 1500 * MIB, (2048 + 300) * MIB);
+    assert_in_range(pool.cached_bytes, 1000 * MIB, (1024 + 230) * MIB);
 }
 
 SUITE(pinned, CASE(sizes_that_never_come_again_do_not_pile_up),
