@@ -95,12 +95,16 @@ class Results:
             raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
 
     def _allocate(self, lot: _Lot, form: Form, indexes: list[int]) -> None:
-        in_slabs = self._has_slabs and 0 < form.nbytes <= _LARGEST_IN_SLAB
+        framework = self._to.framework
+        in_slabs = self._has_slabs and len(indexes) > 1 and 0 < form.nbytes <= _LARGEST_IN_SLAB
+        is_pooled = self._may_pool and form.nbytes >= SMALLEST_POOLED
+        if not in_slabs and not is_pooled:
+            lot.add(framework.allocate_each(form, len(indexes)), indexes)
+            return
         most = _SLAB_BYTES // form.pitch if in_slabs else 1
         for first in range(0, len(indexes), most):
             sources = indexes[first : first + most]
-            is_pooled = self._may_pool and len(sources) * form.nbytes >= SMALLEST_POOLED
-            lot.add(self._to.framework.allocate(form, len(sources), is_pooled), sources)
+            lot.add(framework.allocate(form, len(sources), is_pooled), sources)
 
     def add_to(self, transfer: _native.Transfer) -> None:
         for lot in self._lots:

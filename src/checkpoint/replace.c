@@ -250,7 +250,7 @@ static size_t clear_up(const change *c, ferry_status status)
         return c->to->kind != FERRY_TO_FILE ? c->journal.bytes : 0;
 
     bool is_clean = true;
-    for (size_t i = 0; i < c->draft_count; i++) {
+    for (size_t i = 0; c->drafts != NULL && i < c->draft_count; i++) {
         const ferry_draft *draft = &c->drafts[i];
         is_clean &= remove_file(c, i < c->renamed ? draft->name.text : draft->hidden.text);
     }

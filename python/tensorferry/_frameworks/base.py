@@ -137,6 +137,12 @@ class Framework:
     def memory_for(self, kind: type) -> Memory:
         return Memory.ANY
 
+    def allocate_each(self, form: Form, count: int) -> list[Any]:
+        made = [self.allocate(form, 1, False) for _ in range(count)]
+        return [
+            tensor for one in made for tensor in (one.carve() if isinstance(one, Slab) else one)
+        ]
+
     def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any] | Slab:
         """Makes `count` tensors in one allocation. More than one is asked only if it has slabs."""
         return _native.empty(form.device, form.dtype, form.shape, count, is_pooled)

@@ -217,13 +217,16 @@ class Torch(Framework):
     def memory_for(self, kind: type) -> Memory:
         return Memory.OWN if kind is torch.nn.Parameter else super().memory_for(kind)
 
-    def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any] | Slab:
+    def allocate_each(self, form: Form, count: int) -> list[Any]:
         dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
-        if count == 1 and not is_pooled:
-            if form.strides is None:
-                return [torch.empty(shape, dtype=dtype, device=device)]
-            return [torch.empty_strided(shape, form.strides, dtype=dtype, device=device)]
+        if form.strides is None:
+            first = torch.empty(shape, dtype=dtype, device=device)
+        else:
+            first = torch.empty_strided(shape, form.strides, dtype=dtype, device=device)
+        return [first, *map(torch.empty_like, [first] * (count - 1))]
 
+    def allocate(self, form: Form, count: int, is_pooled: bool) -> Slab:
+        dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
         pitch = (form.pitch if count > 1 else form.nbytes) // dtype.itemsize
         if is_pooled:
             slab = torch.frombuffer(pooled_bytes(count * pitch * dtype.itemsize), dtype=dtype)
