@@ -61,7 +61,7 @@ sanitize:
 	$(call build,$(BUILD)-asan,-DFERRY_TESTS=ON -DFERRY_CUDA=OFF -DFERRY_SANITIZE='address;undefined')
 	cd $(BUILD)-asan && setarch -R ctest -j $(JOBS) --output-on-failure
 	$(call build,$(BUILD)-tsan,-DFERRY_TESTS=ON -DFERRY_CUDA=OFF -DFERRY_SANITIZE=thread)
-	cd $(BUILD)-tsan && setarch -R ctest -j $(JOBS) --output-on-failure
+	cd $(BUILD)-tsan && TSAN_OPTIONS=atexit_sleep_ms=50 setarch -R ctest -j $(JOBS) --output-on-failure
 
 mutants:
 	@scripts/packages.sh build test
