@@ -68,7 +68,8 @@ def own_state(module: Any) -> dict[str, Any]:
 
 def _is_part_of(tensor: Any, whole: Any) -> bool:
     is_plain = type(tensor) is torch.Tensor and tensor.layout == whole.layout == torch.strided
-    return is_plain and not tensor.is_meta and bool(torch._C._is_alias_of(tensor, whole))
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined, unused-ignore]
+    return is_plain and not tensor.is_meta and bool(is_alias(tensor, whole))
 
 
 class Materialiser:
