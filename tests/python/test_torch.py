@@ -176,6 +176,15 @@ def test_odd_tensors_move_through_pytorch(device):
     assert ferry.to(tree["coo"], device).is_sparse
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_nested_and_quantized_tensors_move_through_pytorch():
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    quantized = torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8)
+    moved = ferry.to([nested, quantized], "cpu", dtype="float16", copy=True)
+    assert [part.tolist() for part in moved[0].unbind()] == [[1, 1], [1, 1, 1]]
+    assert moved[0].dtype == torch.float16 and moved[1].dequantize().tolist() == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
