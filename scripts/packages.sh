@@ -32,7 +32,6 @@ for group; do
             'import sysconfig; open(sysconfig.get_path("include") + "/Python.h")'
         ;;
     test)
-        need git command -v git
         need libcmocka-dev pkg-config --exists cmocka
         ;;
     lint)

@@ -58,8 +58,7 @@ static Py_ssize_t *find_firsts(const views *v, bool by_address)
     return firsts;
 }
 
-/* The strides, in elements, of a dense tensor with its axes in this one's order. None: row-major.
- */
+/* The element strides of a dense tensor with its axes in this one's order; None if row-major. */
 static PyObject *order_of(const operand *o)
 {
     const ferry_view *view = &o->view;

@@ -157,8 +157,9 @@ def load_into(
     else:
         targets = _views.named_tensors(tensors_or_module)
     checkpoint = _native.Checkpoint(path)
-    _check_slices(slices or {}, checkpoint.names())
-    origins = _apply_rename(checkpoint.names(), rename)
+    stored = checkpoint.names()
+    _check_slices(slices or {}, stored)
+    origins = _apply_rename(stored, rename)
 
     filled, missing = [], []
     for tied in find_ties(targets):

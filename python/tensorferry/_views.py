@@ -31,9 +31,10 @@ def pick(items: list[Any], indexes: Indexes) -> list[Any]:
 
 def replaced(items: list[Any], indexes: Indexes, values: list[Any]) -> list[Any]:
     """`items` with `values` at those distinct indexes. Neither list is changed."""
-    is_in_order = isinstance(indexes, range) or indexes == sorted(indexes)
-    if not indexes or (len(indexes) == len(items) and is_in_order):
-        return values if indexes else items  # each copy of a list has to visit every tensor
+    if not indexes:
+        return items
+    if len(indexes) == len(items) and (isinstance(indexes, range) or indexes == sorted(indexes)):
+        return values  # each copy of a list has to visit every tensor
     merged = list(items)
     for index, value in zip(indexes, values, strict=True):
         merged[index] = value

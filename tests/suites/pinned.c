@@ -1,13 +1,6 @@
 /* The pinned pool, and registering the caller's memory. */
 #include "support/buffer.h"
 
-static ferry_pinned_stats pool(void)
-{
-    ferry_pinned_stats stats = {.struct_size = sizeof(stats)};
-    OK(ferry_pinned_get_stats(&stats, &error));
-    return stats;
-}
-
 static void *take(size_t bytes)
 {
     void *memory = NULL;
@@ -33,15 +26,15 @@ TEST(sizes_are_exact_and_a_trim_gives_them_back)
     const size_t bytes = 129 * MIB + 512 * KIB;
     char *memory = take(bytes);
     memory[bytes - 1] = 1;
-    assert_in_range(pool().used_bytes, bytes, bytes + 2 * MIB);
+    assert_in_range(pool_stats().used_bytes, bytes, bytes + 2 * MIB);
     assert_int_equal(place_of(memory + bytes - 1),
                      rig->is_gpu ? FERRY_PLACE_PINNED : FERRY_PLACE_PAGEABLE);
 
     OK(ferry_pinned_free(memory, &error));
-    assert_true(pool().used_bytes == 0 && pool().cached_bytes >= bytes &&
-                pool().peak_bytes >= bytes);
+    assert_true(pool_stats().used_bytes == 0 && pool_stats().cached_bytes >= bytes &&
+                pool_stats().peak_bytes >= bytes);
     ferry_pinned_trim(0);
-    assert_int_equal(pool().cached_bytes, 0);
+    assert_int_equal(pool_stats().cached_bytes, 0);
     assert_int_equal(place_of(memory), FERRY_PLACE_PAGEABLE);
 }
 
@@ -49,17 +42,17 @@ TEST(freed_memory_is_reused_only_where_it_fits_snugly)
 {
     void *first = take(8 * MIB);
     OK(ferry_pinned_free(first, &error));
-    const ferry_pinned_stats before = pool();
+    const ferry_pinned_stats before = pool_stats();
     void *small = take(5 * MIB);
     assert_ptr_not_equal(small, first);
     assert_ptr_equal(take(8 * MIB - 1000), first);
-    assert_int_equal(pool().reuses - before.reuses, 1);
-    assert_int_equal(pool().allocations - before.allocations, 2);
+    assert_int_equal(pool_stats().reuses - before.reuses, 1);
+    assert_int_equal(pool_stats().allocations - before.allocations, 2);
 
     OK(ferry_pinned_free(first, &error));
     OK(ferry_pinned_free(small, &error));
     ferry_pinned_trim(7 * MIB);
-    assert_int_equal(pool().cached_bytes, 6 * MIB); /* the older one went */
+    assert_int_equal(pool_stats().cached_bytes, 6 * MIB); /* the older one went */
 }
 
 TEST(the_cap_evicts_cached_memory_and_then_refuses)
@@ -71,13 +64,13 @@ TEST(the_cap_evicts_cached_memory_and_then_refuses)
     FAILS(ferry_pinned_alloc(device, 8 * MIB, &more, &error), FERRY_E_NOMEM,
           "4194304 are in use, and its cap is 10485760");
     FAILS(ferry_pinned_alloc(device, SIZE_MAX, &more, &error), FERRY_E_NOMEM, "its cap");
-    assert_int_equal(pool().cached_bytes, 2 * MIB);
+    assert_int_equal(pool_stats().cached_bytes, 2 * MIB);
     more = take(6 * MIB);
-    assert_int_equal(pool().cached_bytes, 0);
+    assert_int_equal(pool_stats().cached_bytes, 0);
 
     set_cap(5 * MIB);
     OK(ferry_pinned_free(more, &error));
-    assert_int_equal(pool().cached_bytes, 0);
+    assert_int_equal(pool_stats().cached_bytes, 0);
     OK(ferry_pinned_free(kept, &error));
 }
 
@@ -152,9 +145,7 @@ TEST(sizes_that_never_come_again_do_not_pile_up)
         OK(ferry_pinned_alloc(cpu, bytes, &memory, &error));
         OK(ferry_pinned_free(memory, &error));
     }
-    ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
-    OK(ferry_pinned_get_stats(&pool, &error));
-    assert_in_range(pool.cached_bytes, 1000 * MIB, (1024 + 230) * MIB);
+    assert_in_range(pool_stats().cached_bytes, 1000 * MIB, (1024 + 230) * MIB);
 }
 
 SUITE(pinned, CASE(sizes_that_never_come_again_do_not_pile_up),

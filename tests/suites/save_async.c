@@ -35,18 +35,11 @@ static void expect_unfinished(ferry_save *save)
     FAILS(ferry_save_wait(save, 20 * FERRY_MILLISECOND, &error), FERRY_E_TIMEOUT, "under way");
 }
 
-static ferry_pinned_stats pool(void)
-{
-    ferry_pinned_stats stats = {.struct_size = sizeof(stats)};
-    OK(ferry_pinned_get_stats(&stats, &error));
-    return stats;
-}
-
 TEST(the_file_holds_the_values_from_before_a_late_change)
 {
     for (int place = 0; place < FERRY_PLACE_FILE; place++) {
         weights *w = weights_create((ferry_place)place, 3, 2000001);
-        const uint64_t reuses = pool().reuses;
+        const uint64_t reuses = pool_stats().reuses;
         const int lock = hold_up_saves();
         ferry_save *save = start(w, "m", 2);
         unsigned char *later = random_bytes(w->b.bytes);
@@ -58,7 +51,7 @@ TEST(the_file_holds_the_values_from_before_a_late_change)
 
         memcpy(w->b.model, later, w->b.bytes);
         OK(finish(start(w, "m", 0)));
-        assert_true(weights_are_at(w, "m") && pool().reuses > reuses);
+        assert_true(weights_are_at(w, "m") && pool_stats().reuses > reuses);
         free(later);
         weights_destroy(w);
     }
@@ -71,7 +64,7 @@ TEST(a_snapshot_may_pass_the_pools_cap)
     ferry_save *first = start(w, "a", 0);
     ferry_save *second = start(w, "b", 0);
     OK(ferry_save_wait(first, 0, &error)); /* two such snapshots are never held at once */
-    assert_in_range(pool().used_bytes, 0, 2 * MIB);
+    assert_in_range(pool_stats().used_bytes, 0, 2 * MIB);
     OK(finish(first));
     OK(finish(second));
     assert_true(weights_are_at(w, "a") && weights_are_at(w, "b"));

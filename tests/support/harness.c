@@ -65,8 +65,7 @@ int tear_down_test(void **state)
     OK(ferry_configure(NULL, &error));
     ferry_scratch_trim(device);
     ferry_pinned_trim(0);
-    ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
-    OK(ferry_pinned_get_stats(&pool, &error));
+    const ferry_pinned_stats pool = pool_stats();
     assert_int_equal(pool.used_bytes + pool.cached_bytes, 0);
     assert_int_equal(count_descriptors(), descriptors_before);
     const char *fault = rig->audit();
@@ -126,6 +125,13 @@ ferry_stats engine_stats(void)
 {
     ferry_stats stats = {.struct_size = sizeof(stats)};
     OK(ferry_get_stats(&stats, &error));
+    return stats;
+}
+
+ferry_pinned_stats pool_stats(void)
+{
+    ferry_pinned_stats stats = {.struct_size = sizeof(stats)};
+    OK(ferry_pinned_get_stats(&stats, &error));
     return stats;
 }
 

@@ -63,6 +63,8 @@ void use_small_staging(void);
 
 ferry_stats engine_stats(void);
 
+ferry_pinned_stats pool_stats(void);
+
 ferry_copy_options on_stream(ferry_stream stream);
 
 #endif
