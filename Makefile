@@ -8,7 +8,7 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export PYTHON ?= python3
 
-SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]' -o -name '*.cu')
+SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 WITH_PYTHON = -DFERRY_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 TEST_ENV = $(BUILD)-venv/test
 LINT_ENV = $(BUILD)-venv/lint
@@ -55,12 +55,13 @@ test-python: test-env
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)
 
-# Both are CPU-only builds, since the CUDA driver does not run under the sanitizers.
+# Neither the CUDA driver nor MPI runs cleanly under the sanitizers.
+ON_CPU_ALONE = -DFERRY_CUDA=OFF -DFERRY_MPI=OFF
 sanitize:
 	@scripts/packages.sh build test
-	$(call build,$(BUILD)-asan,-DFERRY_TESTS=ON -DFERRY_CUDA=OFF -DFERRY_SANITIZE='address;undefined')
+	$(call build,$(BUILD)-asan,-DFERRY_TESTS=ON $(ON_CPU_ALONE) -DFERRY_SANITIZE='address;undefined')
 	cd $(BUILD)-asan && setarch -R ctest -j $(JOBS) --output-on-failure
-	$(call build,$(BUILD)-tsan,-DFERRY_TESTS=ON -DFERRY_CUDA=OFF -DFERRY_SANITIZE=thread)
+	$(call build,$(BUILD)-tsan,-DFERRY_TESTS=ON $(ON_CPU_ALONE) -DFERRY_SANITIZE=thread)
 	cd $(BUILD)-tsan && TSAN_OPTIONS=atexit_sleep_ms=50 setarch -R ctest -j $(JOBS) --output-on-failure
 
 mutants:
@@ -74,7 +75,7 @@ lint:
 	$(LINT_ENV)/bin/python -m ruff format --check --quiet
 	$(LINT_ENV)/bin/python -m ruff check --quiet
 	$(LINT_ENV)/bin/python -m mypy python/tensorferry
-	$(call build,$(BUILD)-lint,$(WITH_PYTHON) -DFERRY_TESTS=ON -DFERRY_WERROR=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
+	$(call build,$(BUILD)-lint,$(WITH_PYTHON) -DFERRY_TESTS=ON -DFERRY_WERROR=ON -DFERRY_ARCHITECTURES=75 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
 	grep -oP '"file": "\K.*(?<!fatbin)\.c(?=")' $(BUILD)-lint/compile_commands.json | \
 		xargs -d '\n' -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)-lint
 

@@ -1,7 +1,6 @@
 /* Single copies between the host and the device. */
 #include "bench/suite.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -170,33 +169,17 @@ void bench_sizes(bench *b)
 }
 
 /* The engine then sizes itself anew, with its default settings. */
-static void confine(bench *b, const cpu_set_t *allowed, int cores)
-{
-    cpu_set_t chosen;
-    CPU_ZERO(&chosen);
-    for (size_t cpu = 0; cpu < CPU_SETSIZE && CPU_COUNT(&chosen) < cores; cpu++) {
-        if (CPU_ISSET(cpu, allowed))
-            CPU_SET(cpu, &chosen);
-    }
-    if (sched_setaffinity(0, sizeof(chosen), &chosen) != 0)
-        bench_die("cannot confine the process to %d cores", cores);
-    bench_check(b, ferry_configure(NULL, &b->error));
-}
-
 void bench_cores(bench *b)
 {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
-        bench_die("cannot tell which cores the process may use");
     arena a = open_arena(b, GIB, false);
-    for (int cores = 2; cores <= 8 && cores <= CPU_COUNT(&allowed); cores *= 2) {
+    for (int cores = 2; cores <= 8 && cores <= bench_core_count(); cores *= 2) {
         char work[32];
         snprintf(work, sizeof(work), ", %d cores", cores);
-        confine(b, &allowed, cores);
+        bench_confine(b, cores);
         for (int is_upload = 1; is_upload >= 0; is_upload--)
             compare((trial){.a = &a, .is_upload = is_upload}, (bench_schedule){1, 5, false},
                     (bench_row){.work = work, .bytes = GIB});
     }
-    confine(b, &allowed, CPU_SETSIZE);
+    bench_confine(b, bench_core_count());
     close_arena(&a);
 }

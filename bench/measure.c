@@ -1,6 +1,7 @@
 /* Timing, and checking what was timed. */
 #include "bench/suite.h"
 
+#include <sched.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,32 @@ void *bench_malloc(size_t bytes)
     if (memory == NULL)
         bench_die("out of memory: cannot allocate %zu bytes", bytes);
     return memory;
+}
+
+static const cpu_set_t *allowed_cores(void)
+{
+    static cpu_set_t allowed;
+    if (CPU_COUNT(&allowed) == 0 && sched_getaffinity(0, sizeof(allowed), &allowed) != 0)
+        bench_die("cannot tell which cores the process may use");
+    return &allowed;
+}
+
+int bench_core_count(void)
+{
+    return CPU_COUNT(allowed_cores());
+}
+
+void bench_confine(bench *b, int cores)
+{
+    cpu_set_t chosen;
+    CPU_ZERO(&chosen);
+    for (size_t cpu = 0; cpu < CPU_SETSIZE && CPU_COUNT(&chosen) < cores; cpu++) {
+        if (CPU_ISSET(cpu, allowed_cores()))
+            CPU_SET(cpu, &chosen);
+    }
+    if (sched_setaffinity(0, sizeof(chosen), &chosen) != 0)
+        bench_die("cannot confine the process to %d cores", cores);
+    bench_check(b, ferry_configure(NULL, &b->error));
 }
 
 static double time_once(const bench_entrant *entrant, bool is_rested)

@@ -17,3 +17,13 @@ void bench_randomise(void *memory, size_t bytes, uint64_t seed)
         memcpy((char *)memory + at, &(uint64_t){mix(counter++)}, sizeof(uint64_t));
     memcpy((char *)memory + at, &(uint64_t){mix(counter)}, bytes - at);
 }
+
+void bench_randomise_floats(float *values, size_t count, uint64_t seed)
+{
+    bench_randomise(values, count * sizeof(*values), seed);
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = 0;
+        memcpy(&bits, &values[i], sizeof(bits));
+        values[i] = (float)((bits & 0x7ff) + (bits >> 11 & 0x7ff) + (bits >> 21)) / 1024 - 3;
+    }
+}

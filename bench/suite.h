@@ -63,6 +63,11 @@ void bench_race(bench_entrant *entrants, size_t count, bench_schedule schedule);
 
 double bench_now(void);
 
+/* Restarts the library's threads on that many of the cores that the process began with. */
+void bench_confine(bench *b, int cores);
+
+int bench_core_count(void);
+
 /* Sorts the values, and gives the one that `share` of them are below. */
 double bench_quantile(double *values, size_t count, double share);
 
@@ -136,6 +141,9 @@ void bench_lanes(bench *b);
 void bench_latency(bench *b);
 void bench_plans(bench *b);
 void bench_scratch(bench *b);
+void bench_quantizer(bench *b);
+void bench_quantized_link(bench *b);
+void bench_host_quantizer(bench *b);
 void bench_idle(bench *b);
 
 #endif

@@ -14,7 +14,9 @@ endif()
 
 # Machine code for each major architecture, and PTX for those to come.
 set(ferry_architectures 75 80 90)
-if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+if(FERRY_ARCHITECTURES)
+  set(ferry_architectures ${FERRY_ARCHITECTURES})
+elseif(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
   list(APPEND ferry_architectures 100 120)
 endif()
 set(ferry_nvcc_flags -O3 -std=c++17 -gencode=arch=compute_75,code=compute_75)
@@ -49,13 +51,13 @@ function(ferry_embed_kernels target source)
   get_filename_component(name ${source} NAME_WE)
   set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   add_custom_command(
-    OUTPUT ${fatbin}.c
+    OUTPUT ${fatbin}
     COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin --no-compress -fmad=false ${ferry_nvcc_flags}
             -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
             -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/${source}
-    COMMAND ${CMAKE_COMMAND} -DINPUT=${fatbin} -DSYMBOL=ferry_${name}_fatbin
-            -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
-    DEPENDS ${source} ${ARGN} ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
+    DEPENDS ${source} ${ARGN}
     VERBATIM)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/fatbin.c.in ${fatbin}.c @ONLY)
+  set_source_files_properties(${fatbin}.c PROPERTIES OBJECT_DEPENDS ${fatbin} COMPILE_OPTIONS -fno-lto)
   target_sources(${target} PRIVATE ${fatbin}.c)
 endfunction()

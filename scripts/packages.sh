@@ -33,6 +33,7 @@ for group; do
         ;;
     test)
         need libcmocka-dev pkg-config --exists cmocka
+        need 'libopenmpi-dev openmpi-bin' sh -c 'mpicc -show && command -v mpirun'
         ;;
     lint)
         need clang-format command -v clang-format

@@ -4,8 +4,7 @@ add_library(ferry_objects OBJECT
   base/size.c base/sized.c base/sort.c base/team.c base/thread.c base/trace.c base/writer.c
   tensor/box.c tensor/dtype.c tensor/form.c tensor/formats.c tensor/lattice.c tensor/layout.c
   tensor/mapping.c tensor/slice.c tensor/view.c
-  kernels/cast.c kernels/convert.c kernels/copy.c kernels/loops_portable.c kernels/move.c
-  kernels/pack.c
+  kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c
   memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
@@ -16,6 +15,7 @@ add_library(ferry_objects OBJECT
   transfer/prefetcher.c transfer/rails.c transfer/reuse.c transfer/route.c transfer/scheduler.c
   transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/sync.c transfer/ticket.c
   transfer/transferer.c transfer/tuner.c
+  codec/on_gpu.c codec/on_host.c codec/quantize.c codec/sheaf.c
   checkpoint/checkpoint.c checkpoint/destination.c checkpoint/draft.c checkpoint/folder.c
   checkpoint/foreign.c checkpoint/header.c checkpoint/index.c checkpoint/journal.c checkpoint/load.c
   checkpoint/manifest.c checkpoint/replace.c checkpoint/save.c checkpoint/snapshot.c
@@ -26,21 +26,26 @@ target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 # The compiler vectorises these. Fusing a multiply and an add would change the bits.
-set_property(SOURCE kernels/loops_portable.c kernels/loops_avx2.c kernels/loops_avx512.c
-             kernels/pack.c PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=off -fno-trapping-math -fno-lto)
+function(add_loops isa)
+  set(sources kernels/loops_${isa}.c kernels/quantizer/${isa}_32.c kernels/quantizer/${isa}_64.c)
+  target_sources(ferry_objects PRIVATE ${sources})
+  set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${loop_options} ${ARGN})
+endfunction()
+
+set(loop_options -O3 -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-lto)
+set_property(SOURCE kernels/pack.c PROPERTY COMPILE_OPTIONS ${loop_options})
+add_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c
-                 kernels/loops_avx2.c kernels/loops_avx512.c)
-  set_property(SOURCE kernels/loops_avx2.c APPEND PROPERTY COMPILE_OPTIONS -mavx2 -mf16c)
-  set_property(SOURCE kernels/loops_avx512.c APPEND PROPERTY COMPILE_OPTIONS
-               -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c)
+  add_loops(avx2 -mavx2 -mf16c)
+  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 
 if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
     backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/event.c
     backend/cuda/kernels.c backend/cuda/memory.c backend/cuda/pool.c backend/cuda/stream.c
-    backend/cuda/strips.c backend/cuda/tiles.c)
+    backend/cuda/quantize.c backend/cuda/strips.c backend/cuda/tiles.c)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA
                              $<$<BOOL:${FERRY_NVTX_DIR}>:FERRY_WITH_NVTX>)
@@ -49,6 +54,11 @@ if(FERRY_WITH_CUDA)
                       backend/cuda/divisor.h kernels/element.h tensor/affine.h)
   ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h
                       backend/cuda/divisor.h)
+  file(GLOB quantizer_headers backend/cuda/quantize*h kernels/quantizer/*.h)
+  foreach(width 32 64)
+    ferry_embed_kernels(ferry_objects backend/cuda/quantize${width}.cu ${quantizer_headers}
+                        backend/cuda/divisor.h kernels/element.h)
+  endforeach()
 endif()
 
 add_library(tensorferry SHARED)
@@ -57,3 +67,18 @@ target_include_directories(tensorferry INTERFACE ../include)
 # nodelete: the engine's threads must not outlive their code.
 target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+# The tests run the all-reduce between threads too, so only its transport needs MPI.
+add_library(ferry_collective OBJECT collective/accord.c collective/allreduce.c collective/reducer.c
+            collective/residuals.c collective/stripes.c)
+target_include_directories(ferry_collective PUBLIC . ../include)
+if(MPI_C_FOUND)
+  add_library(tensorferry_mpi SHARED collective/mpi.c base/alloc.c base/error.c base/sized.c
+              base/thread.c)
+  target_link_libraries(tensorferry_mpi PUBLIC tensorferry MPI::MPI_C
+                        PRIVATE ferry_collective Threads::Threads)
+  target_link_options(tensorferry_mpi PRIVATE
+                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/collective/exports.map)
+  set_target_properties(tensorferry_mpi PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                        INSTALL_RPATH "$ORIGIN")
+endif()

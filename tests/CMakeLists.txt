@@ -1,13 +1,13 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
-set(device_suites batch capture cast convert copy counters faults fork formats forms lane_order
-                  lanes load order pinned placement prefetch refusal reuse save save_async scratch
-                  slices strided sync threads)
+set(device_suites batch capture cast cntk convert copy counters faults fork formats forms lane_order
+                  lanes load order pinned placement prefetch quantize quantize_calls reduce refusal
+                  reuse save save_async scratch slices strided sync threads)
 set(format_suites crash folder header)
 
-add_executable(ferry_tests main.c support/arithmetic.c support/buffer.c support/disk.c
-               support/feed.c support/files.c support/harness.c support/rig_cpu.c
+add_executable(ferry_tests main.c reduce/scenarios.c support/arithmetic.c support/buffer.c support/disk.c
+               support/feed.c support/files.c support/gradient.c support/harness.c support/rig_cpu.c
                support/rig_strict.c support/sample.c support/schedule.c support/strict_backend.c
                support/strict_memory.c support/strict_queue.c support/weights.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
@@ -16,7 +16,7 @@ endforeach()
 target_include_directories(ferry_tests PRIVATE .)
 list(JOIN FERRY_SANITIZE , sanitizers)
 target_compile_definitions(ferry_tests PRIVATE SANITIZERS="${sanitizers}")
-target_link_libraries(ferry_tests PRIVATE ferry_objects PkgConfig::cmocka)
+target_link_libraries(ferry_tests PRIVATE ferry_objects ferry_collective PkgConfig::cmocka)
 foreach(call fallocate64 fsync linkat openat64 pwrite64 renameat unlinkat) # see support/disk.c
   target_link_options(ferry_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
@@ -44,6 +44,19 @@ if(FERRY_WITH_CUDA AND FERRY_NVTX_DIR)
   target_include_directories(test_profiler SYSTEM PRIVATE ${FERRY_NVTX_DIR})
   add_test(NAME ranges COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/ranges.sh $<TARGET_FILE:test_profiler>
                                $<TARGET_FILE:ferry_tests>)
+endif()
+
+if(TARGET tensorferry_mpi)
+  add_executable(ferry_mpi_tests reduce/over_mpi.c reduce/scenarios.c)
+  target_include_directories(ferry_mpi_tests PRIVATE .)
+  target_link_libraries(ferry_mpi_tests PRIVATE tensorferry_mpi)
+  foreach(run cpu.1 cpu.2 cpu.3 cpu.4 cuda.2)
+    string(REPLACE . ";" parts ${run})
+    list(POP_FRONT parts device ranks)
+    add_test(NAME mpi.${run} COMMAND ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh ${ranks}
+                                     $<TARGET_FILE:ferry_mpi_tests> ${device})
+    set_tests_properties(mpi.${run} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 120)
+  endforeach()
 endif()
 
 add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command.sh $<TARGET_FILE:tensorferry_cli>

@@ -7,9 +7,9 @@ if ! command -v $compiler >/dev/null; then
     exit 77
 fi
 cd "$(dirname "$0")/.."
-for source in src/base/isa.c src/kernels/*.c; do
+for source in src/base/isa.c src/kernels/*.c src/kernels/*/*.c; do
     case $source in
-    *_avx*) ;;
+    *avx*) ;;
     *) $compiler -std=c11 -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -Iinclude -Isrc -c "$source" -o /dev/null ;;
     esac
 done

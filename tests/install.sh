@@ -24,3 +24,12 @@ done
 diff <(nm -D --defined-only "$library" | awk '{print $3}' | sort) \
     <(cc -E "${flags[0]}" "$prefix/include/tensorferry/ferry.h" | grep -oP '\bferry_\w+(?=\()' | sort -u)
 if readelf -d "$library" | grep -i 'NEEDED.*cuda'; then exit 1; fi
+
+# So does the all-reduce's, if it was built. Only that one links to MPI.
+if readelf -d "$library" | grep -i 'NEEDED.*mpi'; then exit 1; fi
+if pkg-config --exists tensorferry_mpi; then
+    diff <(nm -D --defined-only "${library%.so}_mpi.so" | awk '{print $3}' | sort) \
+        <(grep -oP '\bferry_\w+(?=\([^)])' "$prefix/include/tensorferry/reduce.h" | sort -u)
+    read -ra flags < <(pkg-config --cflags --libs tensorferry_mpi)
+    mpicc -std=c11 "$source/examples/train_digits.c" "${flags[@]}" -lm -o "$prefix/example"
+fi

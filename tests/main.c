@@ -7,7 +7,8 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_lanes(void), run_lane_order(void), run_reuse(void), run_prefetch(void), run_scratch(void),
     run_placement(void), run_capture(void), run_counters(void), run_cast(void), run_convert(void),
     run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_save(void),
-    run_save_async(void), run_crash(void), run_cuda(void);
+    run_save_async(void), run_crash(void), run_quantize(void), run_quantize_calls(void),
+    run_cntk(void), run_reduce(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -45,6 +46,10 @@ static const struct {
     {"save", run_save},
     {"save_async", run_save_async},
     {"crash", run_crash},
+    {"quantize", run_quantize},
+    {"quantize_calls", run_quantize_calls},
+    {"cntk", run_cntk},
+    {"reduce", run_reduce},
 #ifdef TESTS_WITH_CUDA
     {"cuda", run_cuda},
 #endif

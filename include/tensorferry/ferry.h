@@ -24,6 +24,7 @@
 #include <tensorferry/placement.h>
 #include <tensorferry/plan.h>
 #include <tensorferry/prefetch.h>
+#include <tensorferry/quantize.h>
 #include <tensorferry/save.h>
 #include <tensorferry/scratch.h>
 #include <tensorferry/stats.h>

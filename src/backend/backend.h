@@ -8,6 +8,7 @@
 
 #include "backend/move.h"
 #include "base/error.h"
+#include "kernels/quantizer/columns.h"
 #include "tensor/box.h"
 
 enum {
@@ -38,7 +39,7 @@ struct ferry_device {
     int index;
     ferry_device_info info;
     atomic_bool is_open;
-    bool has_kernels; /* whether `convert` works; set by `open` */
+    bool has_kernels; /* whether `convert` and `code_columns` work; set by `open` */
     bool can_move;    /* the same for `move`, which also has to reach pinned memory */
     bool has_pools;   /* likewise */
     _Atomic uint64_t peers_tried;
@@ -115,6 +116,11 @@ struct ferry_backend {
     /* Both ends are in this GPU's memory. The box and its affines are read during the call. */
     ferry_status (*convert)(ferry_device *device, ferry_stream stream, const ferry_box *box,
                             ferry_error *err);
+    /* Likewise. The workspace is of the size that the second entry gives, or more. */
+    ferry_status (*code_columns)(ferry_device *device, ferry_stream stream,
+                                 const ferry_columns *columns, uint64_t workspace,
+                                 ferry_error *err);
+    size_t (*columns_workspace)(ferry_device *device, const ferry_columns *columns);
 };
 
 extern const ferry_backend ferry_cpu_backend;

@@ -189,6 +189,14 @@ bool ferry_has_kernels(ferry_device *gpu)
     return ferry_device_open(gpu, NULL) != FERRY_OK || gpu->has_kernels;
 }
 
+ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                      "%s on %s takes kernels, which need compute capability 7.5 and a driver as "
+                      "new as the CUDA toolkit that built TensorFerry",
+                      what, gpu->info.name);
+}
+
 /* With no driver to ask, the kernel can still say whether touching the address would crash. */
 static ferry_status check_readable(uint64_t address, ferry_error *err)
 {

@@ -24,6 +24,9 @@ bool ferry_are_peers(ferry_device *a, ferry_device *b);
 /* It opens the GPU. If that fails it is true, and leaves the failure for the transfer to report. */
 bool ferry_has_kernels(ferry_device *gpu);
 
+/* Says why a GPU that has none cannot do `what`. */
+ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err);
+
 ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err);
 
 /* The GPU of one of the caller's streams, or NULL if the handle stands for one on every GPU. */

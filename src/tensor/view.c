@@ -142,7 +142,7 @@ bool ferry_view_is_dense(const ferry_view *view)
     return true;
 }
 
-static bool have_same_shape(const ferry_view *a, const ferry_view *b)
+bool ferry_views_have_same_shape(const ferry_view *a, const ferry_view *b)
 {
     if (a->rank != b->rank || (a->rank > 0 && a->shape == NULL))
         return false;
@@ -167,7 +167,7 @@ ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src,
 {
     FERRY_TRY(measure(src, "source", &bytes->src, err));
     bytes->dst = bytes->src;
-    const bool same_shape = have_same_shape(dst, src);
+    const bool same_shape = ferry_views_have_same_shape(dst, src);
     if (same_shape && ferry_views_are_alike(dst, src))
         return FERRY_OK;
 

@@ -27,6 +27,8 @@ static inline bool ferry_views_are_alike(const ferry_view *a, const ferry_view *
                                     (uintptr_t)a->layout | (uintptr_t)b->layout) == 0;
 }
 
+bool ferry_views_have_same_shape(const ferry_view *a, const ferry_view *b);
+
 /* Checks the dtype and shape alone, and counts the elements. */
 ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_error *err);
 

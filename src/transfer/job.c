@@ -70,6 +70,21 @@ static bool poll_awaited(ferry_job *job)
     return true;
 }
 
+static void dismiss_errand(ferry_job *job)
+{
+    if (job->errand != NULL)
+        job->errand->dismiss(job->errand);
+    job->errand = NULL;
+}
+
+static bool poll_errand(ferry_job *job)
+{
+    if (job->errand != NULL && !job->errand->advance(job->errand, job))
+        return false;
+    dismiss_errand(job);
+    return true;
+}
+
 bool ferry_job_poll_gates(ferry_job *job)
 {
     while (job->gate_count > 0 && !job->has_failed) {
@@ -83,7 +98,7 @@ bool ferry_job_poll_gates(ferry_job *job)
         drop_last_gate(job);
     }
     drop_gates(job);
-    return poll_awaited(job);
+    return poll_awaited(job) && poll_errand(job);
 }
 
 void ferry_job_fail(ferry_job *job, const ferry_error *failure)
@@ -105,6 +120,7 @@ void ferry_ticket_release(ferry_ticket *ticket)
     if (ticket == NULL || atomic_fetch_sub(&ticket->references, 1) != 1)
         return;
     drop_gates(ticket); /* there are some only if it was never submitted */
+    dismiss_errand(ticket);
     ferry_plan_free(&ticket->own_plan);
     ferry_copy_plan_destroy(ticket->shared);
     ferry_free(ticket);

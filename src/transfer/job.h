@@ -25,6 +25,18 @@ typedef struct ferry_gate {
 
 typedef struct ferry_ticket ferry_job;
 
+/* Work other than copying, for a job that has no chunks. Such a job cannot be cancelled. */
+typedef struct ferry_errand ferry_errand;
+struct ferry_errand {
+    /*
+     * Is polled under the scheduler's lock once the gates have passed or the job has failed, until
+     * it says that the work is over. It must not wait.
+     */
+    bool (*advance)(ferry_errand *errand, ferry_job *job);
+    /* Frees it, as soon as it is over, or if the job was never submitted. */
+    void (*dismiss)(ferry_errand *errand);
+};
+
 struct ferry_ticket {
     atomic_uint references;
     atomic_uint moments; /* that it and all its leaders have reached */
@@ -41,6 +53,7 @@ struct ferry_ticket {
     ferry_plan own_plan;
     ferry_copy_plan *shared;
     ferry_shift shift;
+    bool has_errand;
     size_t chunk_count;    /* for the engine to move: none if the copies took the shortcut */
     unsigned starts_after; /* which moment of its leader; 0 outside a lane */
 
@@ -53,6 +66,7 @@ struct ferry_ticket {
     ferry_stopwatch on_gpu;
 
     /* The scheduler's own: */
+    ferry_errand *errand; /* NULL once it is over */
     ferry_job *next;
     ferry_job *leader;   /* the job before it in its lane, held until that is done */
     ferry_job *follower; /* the one after it */
@@ -120,6 +134,13 @@ void ferry_job_renew(ferry_job *job);
 /* Makes the job wait for the work now on `stream`. */
 ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream stream,
                                 ferry_error *err);
+
+/* The job owns it from then on. */
+static inline void ferry_job_give_errand(ferry_job *job, ferry_errand *errand)
+{
+    job->errand = errand;
+    job->has_errand = true;
+}
 
 /* Drops what need not be waited for any more, which is all once it has failed. True if all is. */
 bool ferry_job_poll_gates(ferry_job *job);

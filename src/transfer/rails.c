@@ -10,7 +10,8 @@ enum {
     ACROSS = 6,
     /* Kernels may wait for busy multiprocessors, so they keep out of the DMAs' way. */
     KERNEL = 7,
-    RAIL_COUNT = 9,
+    SIDING = 9,
+    RAIL_COUNT = 10,
 };
 
 /*
@@ -39,6 +40,8 @@ static struct rails {
     pace down;
     dock_pair docks[2]; /* by whether they are for data from the GPU */
 } rails[FERRY_MAX_GPUS];
+
+static _Atomic(ferry_stream) spare_streams[FERRY_MAX_GPUS];
 
 bool ferry_rails_are_open(const ferry_device *gpu)
 {
@@ -92,8 +95,11 @@ static void close_rails(ferry_device *gpu, const struct rails *r)
 void ferry_rails_close_all(void)
 {
     for (int index = 0; index < FERRY_MAX_GPUS; index++) {
-        if (!ferry_device_is_lost(ferry_gpu(index)))
+        ferry_stream spare = atomic_exchange(&spare_streams[index], NULL);
+        if (!ferry_device_is_lost(ferry_gpu(index))) {
             close_rails(ferry_gpu(index), &rails[index]);
+            destroy_streams(ferry_gpu(index), &spare, 1);
+        }
         rails[index] = (struct rails){0};
     }
 }
@@ -135,6 +141,23 @@ ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uin
 ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn)
 {
     return rails[gpu->index].streams[KERNEL + turn % 2];
+}
+
+ferry_stream ferry_siding(const ferry_device *gpu)
+{
+    return rails[gpu->index].streams[SIDING];
+}
+
+ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
+{
+    *stream = atomic_exchange(&spare_streams[gpu->index], NULL);
+    return create_streams(gpu, stream, 1, err);
+}
+
+void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream)
+{
+    ferry_stream displaced = atomic_exchange(&spare_streams[gpu->index], stream);
+    destroy_streams(gpu, &displaced, 1);
 }
 
 ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu)

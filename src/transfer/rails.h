@@ -32,6 +32,13 @@ ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uin
 /* Two are used in turn, so that one kernel starts while the last one ends. */
 ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn);
 
+/* No rail, since it does wait for the caller's work: the quantizer's dedicated stream. */
+ferry_stream ferry_siding(const ferry_device *gpu);
+
+/* A stream with no work, for one user. It must have none when it is given back either. */
+ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err);
+void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream);
+
 /* Two are used in turn, so that a DMA runs beside the last one's kernel. Needs the same lock. */
 ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu);
 

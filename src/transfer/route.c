@@ -1,5 +1,6 @@
 #include "transfer/route.h"
 
+#include "backend/device.h"
 #include "base/alloc.h"
 #include "transfer/conversion.h"
 
@@ -194,10 +195,7 @@ static ferry_status do_without_kernels(ferry_planner *p, const ferry_box *box,
     uint64_t run_bytes = 0;
     if (ferry_box_is_raw(box) && p->plan.run_count + count_runs(box, &run_bytes) <= MOST_RUNS)
         return add_runs(p, box, err);
-    return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                      "converting it on %s takes kernels, which need compute capability 7.5 and a "
-                      "driver as new as the CUDA toolkit that built TensorFerry",
-                      gpu->info.name);
+    return ferry_fail_for_kernels(gpu, "converting it", err);
 }
 
 ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err)

@@ -89,7 +89,7 @@ ferry_status ferry_ticket_on_done(ferry_ticket *ticket, ferry_done_fn callback, 
 
 void ferry_ticket_cancel(ferry_ticket *ticket)
 {
-    if (ticket == NULL || ferry_job_is_done(ticket) ||
+    if (ticket == NULL || ticket->has_errand || ferry_job_is_done(ticket) ||
         ferry_engine_check_job(ticket, NULL) != FERRY_OK)
         return;
     ferry_scheduler_cancel_through(ticket);

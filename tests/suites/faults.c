@@ -4,6 +4,7 @@
 #include "base/alloc.h"
 #include "support/feed.h"
 #include "support/files.h"
+#include "support/gradient.h"
 #include "support/sample.h"
 #include "support/strict.h"
 #include "support/weights.h"
@@ -329,6 +330,48 @@ TEST(placing_and_scratch)
     buffer_destroy(&source);
 }
 
+static gradient *quantized;
+static bool is_decoding;
+
+static ferry_status code_a_matrix(void)
+{
+    const ferry_matrix *matrix = &quantized->matrix;
+    const ferry_quantize_options *options = &quantized->options;
+    ferry_ticket *ticket = NULL;
+    ferry_status status = FERRY_OK;
+    if (is_async)
+        status = (is_decoding ? ferry_unquantize_async : ferry_quantize_async)(matrix, 1, options,
+                                                                               &ticket, &error);
+    else
+        status = (is_decoding ? ferry_unquantize : ferry_quantize)(matrix, 1, options, &error);
+    if (ticket != NULL)
+        status = ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error);
+    ferry_ticket_release(ticket);
+    if (rig->is_gpu)
+        rig->stream_sync(NULL);
+    if (status == FERRY_OK)
+        buffer_check(is_decoding ? &quantized->values.b : &quantized->packed.b);
+    return status;
+}
+
+TEST(quantizing)
+{
+    for (int i = 0; i < 2; i++) {
+        quantized =
+            gradient_create((gradient_kind){FERRY_F32, 16, FERRY_RANGE_MINMAX, 70000, 140000,
+                                            (ferry_place)i, .residual = RESIDUAL_ONLY_READ});
+        gradient_quantize(quantized);
+        for (int way = 0; way < 4; way++) {
+            is_decoding = way / 2;
+            is_async = way % 2;
+            if (is_decoding)
+                gradient_unquantize(quantized, false, 1);
+            fail_each_call(code_a_matrix);
+        }
+        gradient_destroy(quantized);
+    }
+}
+
 TEST(a_file_that_cannot_grow)
 {
     static const int64_t bytes = 3000000;
@@ -350,4 +393,4 @@ TEST(a_file_that_cannot_grow)
 
 SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading), CASE(saving),
       CASE(allocating), CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
-      CASE(a_file_that_cannot_grow))
+      CASE(quantizing), CASE(a_file_that_cannot_grow))

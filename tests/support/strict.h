@@ -59,6 +59,7 @@ typedef struct strict_op {
         STRICT_COPY,
         STRICT_MOVE,
         STRICT_CONVERT,
+        STRICT_CODE,
         STRICT_FILL,
         STRICT_ALLOC,
         STRICT_FREE,
@@ -67,9 +68,10 @@ typedef struct strict_op {
         STRICT_STALL
     } kind;
     uint64_t dst;
-    uint64_t src;   /* a fill's value; a move's table */
-    size_t count;   /* of bytes, or of moves */
-    ferry_box *box; /* followed by its affines; the operation owns it */
+    uint64_t src;          /* a fill's value; a move's table */
+    size_t count;          /* of bytes, or of moves */
+    ferry_box *box;        /* followed by its affines; the operation owns it */
+    ferry_columns columns; /* with `count` bytes of workspace at `dst` */
     strict_event *event;
     struct strict_op *next;
 } strict_op;

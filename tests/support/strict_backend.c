@@ -369,6 +369,30 @@ static ferry_status convert(ferry_device *gpu, ferry_stream stream, const ferry_
     return leave(ok, err);
 }
 
+static size_t columns_workspace(ferry_device *gpu, const ferry_columns *columns)
+{
+    (void)gpu;
+    return columns->is_decoding ? 0 : (size_t)(ferry_column_count(columns) * (columns->rows >> 13));
+}
+
+static ferry_status code_columns(ferry_device *gpu, ferry_stream stream,
+                                 const ferry_columns *columns, uint64_t workspace, ferry_error *err)
+{
+    ferry_region region;
+    strict_lock();
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
+    strict_locate(columns->packed, &region);
+    strict_require(region.place == FERRY_PLACE_DEVICE && region.gpu == gpu->index &&
+                       columns->packed % (uint64_t)ferry_word_bytes(columns->dtype) == 0,
+                   "a packed matrix is unaligned, or outside its GPU");
+    strict_unlock();
+    const strict_op op = {.kind = STRICT_CODE,
+                          .dst = workspace,
+                          .count = columns_workspace(gpu, columns),
+                          .columns = *columns};
+    return push(gpu, stream, op, err);
+}
+
 const ferry_backend strict_backend = {
     .describe = describe,
     .alloc = alloc,
@@ -398,4 +422,6 @@ const ferry_backend strict_backend = {
     .copy = copy,
     .move = move,
     .convert = convert,
+    .code_columns = code_columns,
+    .columns_workspace = columns_workspace,
 };

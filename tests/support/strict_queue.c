@@ -1,12 +1,14 @@
 /* The strict device's streams. Nothing runs until someone calls the device, and often not then. */
 #include "support/strict.h"
 
+#include <fenv.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/numbers.h"
 #include "kernels/convert.h"
+#include "kernels/quantizer/host.h"
 
 bool strict_is_stalled;
 
@@ -135,6 +137,28 @@ static void run_conversion(ferry_box *box)
     ferry_host_convert(FERRY_ISA_PORTABLE, FERRY_STORE_CACHED, box);
 }
 
+/* Puts the real address in place of one that is not 0. */
+static bool resolve(uint64_t *address, int64_t bytes)
+{
+    return *address == 0 || (*address = (uintptr_t)touch(*address, (size_t)bytes)) != 0;
+}
+
+static void run_coding(strict_op *op)
+{
+    ferry_columns *c = &op->columns;
+    const int64_t residual_bytes = c->count * ferry_word_bytes(c->dtype);
+    fenv_t callers;
+    fegetenv(&callers);
+    fesetenv(FE_DFL_ENV);
+    if (op->count > 0)
+        run_fill(op);
+    if (resolve(&c->values, c->count * ferry_value_bytes(c->dtype)) &&
+        resolve(&c->residual, residual_bytes) && resolve(&c->new_residual, residual_bytes) &&
+        resolve(&c->packed, ferry_column_count(c) * ferry_column_bytes(c)))
+        ferry_column_loops_for(ferry_isa_best(), c->dtype)->code(c);
+    fesetenv(&callers);
+}
+
 static void step(strict_stream *stream)
 {
     strict_op *op = stream->first;
@@ -147,6 +171,8 @@ static void step(strict_stream *stream)
         run_moves(op);
     else if (op->kind == STRICT_CONVERT)
         run_conversion(op->box);
+    else if (op->kind == STRICT_CODE)
+        run_coding(op);
     else if (op->kind == STRICT_FILL)
         run_fill(op);
     else if (op->kind == STRICT_ALLOC)

@@ -104,4 +104,6 @@ const ferry_backend ferry_cuda_backend = {
     .copy = ferry_cuda_copy,
     .move = ferry_cuda_move,
     .convert = ferry_cuda_convert,
+    .code_columns = ferry_cuda_code_columns,
+    .columns_workspace = ferry_cuda_columns_workspace,
 };

@@ -27,6 +27,7 @@
     X(EventQuery, 2000)                                                                            \
     X(EventRecord, 2000)                                                                           \
     X(EventSynchronize, 2000)                                                                      \
+    X(FuncSetAttribute, 9000)                                                                      \
     X(GetErrorName, 6000)                                                                          \
     X(GetErrorString, 6000)                                                                        \
     X(Init, 2000)                                                                                  \

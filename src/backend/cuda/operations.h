@@ -53,4 +53,10 @@ ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const fe
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,
                                 ferry_error *err);
 
+/* quantize.c */
+ferry_status ferry_cuda_code_columns(ferry_device *device, ferry_stream stream,
+                                     const ferry_columns *columns, uint64_t workspace,
+                                     ferry_error *err);
+size_t ferry_cuda_columns_workspace(ferry_device *device, const ferry_columns *columns);
+
 #endif

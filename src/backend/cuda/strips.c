@@ -115,7 +115,7 @@ static ferry_status launch(ferry_device *device, ferry_stream stream, const ferr
         device, stream,
         (ferry_launch){is_wide ? FERRY_KERNEL_WIDE_STRIPS : FERRY_KERNEL_NARROW_STRIPS,
                        (unsigned)ferry_divide_up(s.strip_count, FERRY_STRIP_THREADS),
-                       FERRY_STRIP_THREADS, &s},
+                       FERRY_STRIP_THREADS, &s, 0},
         err);
 }
 

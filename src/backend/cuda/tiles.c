@@ -200,6 +200,6 @@ ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
         device, stream,
         (ferry_launch){(ferry_kernel)kernel,
                        (unsigned)ferry_divide_up(tiles.tile_count, tiles_a_block),
-                       FERRY_TILE_THREADS, &tiles},
+                       FERRY_TILE_THREADS, &tiles, 0},
         err);
 }

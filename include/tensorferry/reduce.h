@@ -1,0 +1,113 @@
+/**
+ * Compressed all-reduce over MPI: every rank's tensors become the sum or the mean of all, sent at a
+ * few bits a value. It is in libtensorferry_mpi, so ferry.h leaves it out.
+ *
+ * All ranks must make the collective calls in the same order. A bad argument or a lack of memory on
+ * one rank is an error on all, which names that rank. A reducer is for one thread at a time.
+ */
+#ifndef TENSORFERRY_REDUCE_H
+#define TENSORFERRY_REDUCE_H
+
+#include <tensorferry/checkpoint.h>
+#include <tensorferry/quantize.h>
+
+FERRY_BEGIN_DECLS
+
+/** Holds the residuals and buffers for one list of tensors. */
+typedef struct ferry_reducer ferry_reducer;
+
+enum ferry_reducer_flags {
+    FERRY_REDUCE_MEAN = 1,       /**< The default is the sum. */
+    FERRY_REDUCE_NO_FEEDBACK = 2 /**< Keep no residuals: what a step's codes miss is lost. */
+};
+
+/** All ranks must give the same. */
+typedef struct ferry_reducer_options {
+    size_t struct_size;
+    int bits; /**< These three are as in quantize.h. */
+    ferry_range_rule range;
+    int64_t block_size;
+    unsigned flags;
+    int reserved; /**< Must be 0. */
+} ferry_reducer_options;
+
+typedef struct ferry_reducer_stats {
+    size_t struct_size;
+    uint64_t steps;
+    uint64_t bytes_sent; /**< Of packed matrices, by this rank. */
+} ferry_reducer_stats;
+
+/**
+ * Collective. Makes a reducer for tensors of these dtypes and shapes on `device`, which may differ
+ * between ranks. `communicator` points to an MPI_Comm, which is duplicated, or is NULL for
+ * MPI_COMM_WORLD. MPI need not know about GPUs.
+ *
+ * Errors: FERRY_E_INVALID also if the ranks disagree on an option, a dtype or a shape.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_create(
+    const void *communicator, ferry_device *device, const ferry_view *tensors, size_t count,
+    const ferry_reducer_options *options, ferry_reducer **reducer, ferry_error *err);
+
+/** Collective. It first waits for a step that is under way. */
+FERRY_API void ferry_reducer_destroy(ferry_reducer *reducer);
+
+/**
+ * Collective. One step, in place, on dense tensors like those that the reducer was made for. On a
+ * GPU it follows the work now on `stream`. All ranks get the same bits, and so does a second run.
+ *
+ * Blocking: until the tensors hold the result.
+ * Errors:   a bad argument changes nothing on any rank. After any other failure the residuals may
+ *           have taken in the step; after FERRY_E_IO, which is MPI's, other ranks may not know.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce(ferry_reducer *reducer,
+                                                       const ferry_view *tensors, size_t count,
+                                                       ferry_stream stream, ferry_error *err);
+
+/**
+ * Collective. Starts the same step on a thread of the library's, which needs MPI_THREAD_MULTIPLE.
+ * Until ferry_allreduce_wait() has ended it, the tensors must be left alone, and the reducer's
+ * other calls give FERRY_E_BUSY.
+ *
+ * Blocking: only if it fails, until the other ranks have been told.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_start(ferry_reducer *reducer,
+                                                             const ferry_view *tensors,
+                                                             size_t count, ferry_stream stream,
+                                                             ferry_error *err);
+
+/**
+ * Waits for the step that was started, if any. A time-out of 0 polls.
+ * Errors: FERRY_E_TIMEOUT, after which the step goes on; or the step's failure, once.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_wait(ferry_reducer *reducer,
+                                                            uint64_t timeout_ns, ferry_error *err);
+
+/**
+ * This rank's residuals, to read or write between steps. They last as long as the reducer. For each
+ * tensor N there is "residual.N", and the flat "stripe_residual.N" for the columns that it sums.
+ */
+FERRY_API const ferry_entry *ferry_reducer_residuals(const ferry_reducer *reducer, size_t *count);
+
+/** Sets this rank's residuals to zero. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_reset(ferry_reducer *reducer,
+                                                           ferry_error *err);
+
+/** Saves this rank's residuals as a safetensors file. Each rank needs a path of its own. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_save(const ferry_reducer *reducer,
+                                                          const char *path, ferry_error *err);
+
+/**
+ * Reads them back, after which the steps go on exactly as they would have.
+ * Errors: FERRY_E_INVALID, with nothing changed, for another rank's file or other tensors'.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_restore(ferry_reducer *reducer,
+                                                             const char *path, ferry_error *err);
+
+/** Fills `stats`, whose `struct_size` the caller sets. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_get_stats(const ferry_reducer *reducer,
+                                                               ferry_reducer_stats *stats,
+                                                               ferry_error *err);
+
+FERRY_END_DECLS
+
+#endif

@@ -1,0 +1,154 @@
+/* Making a reducer that all ranks agree on, and ending it. */
+#include "collective/reducer.h"
+
+#include <string.h>
+
+#include <tensorferry/pinned.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+#include "base/sized.h"
+#include "collective/accord.h"
+
+static void discard(ferry_reducer *r)
+{
+    if (r == NULL)
+        return;
+    ferry_tensor_release(r->memory);
+    ferry_pinned_free(r->packed, NULL);
+    void *const arrays[] = {r->members, r->stripes, r->matrices, r->sums,      r->residuals,
+                            r->spans,   r->regions, r->arrivals, r->broadcasts};
+    for (size_t i = 0; i < FERRY_COUNT_OF(arrays); i++)
+        ferry_free(arrays[i]);
+    ferry_free(r);
+}
+
+static ferry_status read_options(ferry_reducer_options *o, const ferry_reducer_options *options,
+                                 ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_reducer_options, o, options, err));
+    o->bits = o->bits != 0 ? o->bits : 1;
+    if ((o->flags & ~(unsigned)(FERRY_REDUCE_MEAN | FERRY_REDUCE_NO_FEEDBACK)) || o->reserved != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the options have flags that this version lacks");
+    const ferry_quantize_options coding = {sizeof(coding), o->bits, .range = o->range};
+    return ferry_quantize(NULL, 0, &coding, err); /* which only checks them */
+}
+
+static ferry_status read_member(ferry_member *m, const ferry_view *tensor,
+                                const ferry_reducer_options *o, ferry_error *err)
+{
+    FERRY_TRY(ferry_packed_shape(tensor, o->bits, o->block_size, m->packed_shape, err));
+    m->like = (ferry_view){.shape = m->shape, .rank = tensor->rank, .dtype = tensor->dtype};
+    m->count = m->packed_shape[0] > 0;
+    m->rows = 1;
+    for (int axis = 0; axis < tensor->rank; axis++) {
+        m->rows = m->shape[axis] = tensor->shape[axis];
+        m->count *= m->rows;
+    }
+    m->rows = o->block_size > 0 ? o->block_size : m->rows;
+    return FERRY_OK;
+}
+
+static ferry_status build(ferry_reducer *r, const ferry_view *tensors,
+                          const ferry_reducer_options *options, ferry_error *err)
+{
+    FERRY_TRY(read_options(&r->options, options, err));
+    if (r->count == 0)
+        return ferry_fail(err, FERRY_E_INVALID, "a reducer needs at least one tensor");
+    r->members = ferry_calloc(r->count, sizeof(*r->members), err);
+    if (r->members == NULL)
+        return FERRY_E_NOMEM;
+    for (size_t i = 0; i < r->count; i++) {
+        const ferry_status status = read_member(&r->members[i], &tensors[i], &r->options, err);
+        if (status != FERRY_OK) {
+            ferry_error_blame_tensor(err, NULL, i);
+            return status;
+        }
+    }
+    FERRY_TRY(ferry_reducer_lay_out(r, err));
+    return ferry_reducer_reset(r, err);
+}
+
+static uint64_t digest_of_shape(const ferry_member *m)
+{
+    uint64_t digest = (uint64_t)m->like.rank;
+    for (int axis = 0; axis < m->like.rank; axis++)
+        digest = (digest ^ digest >> 32 ^ (uint64_t)m->shape[axis]) * UINT64_C(0x9e3779b97f4a7c15);
+    return digest;
+}
+
+static ferry_status compare_ranks(const ferry_reducer *r, ferry_error *err)
+{
+    const ferry_reducer_options *o = &r->options;
+    const ferry_term_of_accord settings[] = {
+        {"the bits", (uint64_t)o->bits, true},
+        {"the range rule", o->range, true},
+        {"the block size", (uint64_t)o->block_size, true},
+        {"the flags", o->flags, true},
+        {"the number of tensors", r->count, true},
+    };
+    FERRY_TRY(ferry_agree_on(&r->transport, settings, FERRY_COUNT_OF(settings), err));
+    for (const ferry_member *m = r->members; m < r->members + r->count; m++) {
+        const ferry_term_of_accord facts[] = {
+            {"its dtype", m->like.dtype, false},
+            {"the number of values in its shape", (uint64_t)m->count, true},
+            {"its shape", digest_of_shape(m), false},
+        };
+        const ferry_status status =
+            ferry_agree_on(&r->transport, facts, FERRY_COUNT_OF(facts), err);
+        if (status != FERRY_OK) {
+            ferry_error_blame_tensor(err, NULL, (size_t)(m - r->members));
+            return status;
+        }
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_reducer_open(const ferry_transport *transport, ferry_device *device,
+                                const ferry_view *tensors, size_t count,
+                                const ferry_reducer_options *options, ferry_reducer **reducer,
+                                ferry_error *err)
+{
+    ferry_error failure;
+    ferry_status own = FERRY_E_NOMEM;
+    ferry_reducer *r = ferry_calloc(1, sizeof(*r), &failure);
+    if (device == NULL || reducer == NULL || (tensors == NULL && count > 0)) {
+        own = ferry_fail(&failure, FERRY_E_INVALID, "ferry_reducer_create: %s is NULL",
+                         device == NULL    ? "device"
+                         : reducer == NULL ? "reducer"
+                                           : "tensors");
+    } else if (r != NULL) {
+        r->transport = *transport;
+        r->device = device;
+        r->count = count;
+        own = build(r, tensors, options, &failure);
+    }
+    ferry_status status = ferry_agree_to_go_on(transport, own, &failure);
+    if (own == FERRY_OK && status == FERRY_OK &&
+        (status = compare_ranks(r, &failure)) == FERRY_OK) {
+        *reducer = r;
+        return FERRY_OK;
+    }
+    discard(r);
+    transport->close(transport);
+    return ferry_report(status, &failure, err);
+}
+
+void ferry_reducer_destroy(ferry_reducer *reducer)
+{
+    if (reducer == NULL)
+        return;
+    if (reducer->is_busy)
+        pthread_join(reducer->thread, NULL);
+    reducer->transport.close(&reducer->transport);
+    discard(reducer);
+}
+
+ferry_status ferry_reducer_get_stats(const ferry_reducer *reducer, ferry_reducer_stats *stats,
+                                     ferry_error *err)
+{
+    FERRY_REQUIRE(reducer, err);
+    FERRY_REQUIRE(stats, err);
+    FERRY_TRY(ferry_reducer_check_idle(reducer, err));
+    return FERRY_WRITE_RESULT(ferry_reducer_stats, stats, &reducer->stats, err);
+}
