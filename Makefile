@@ -50,7 +50,7 @@ test-python: test-env
 	@scripts/packages.sh build test
 	$(call build,$(BUILD),$(WITH_PYTHON))
 	@rm -rf $(BUILD)/site && cmake --install $(BUILD) --component python --prefix $(BUILD)/site >/dev/null
-	PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q
+	FERRY_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)

@@ -22,8 +22,8 @@
 extern PyType_Spec checkpoint_spec, tensor_spec, ticket_spec, transfer_spec, views_spec;
 extern PyTypeObject *checkpoint_type, *tensor_type, *ticket_type, *transfer_type, *views_type;
 
-extern PyMethodDef layout_functions[], save_functions[], settings_functions[], tensor_functions[],
-    transfer_functions[];
+extern PyMethodDef layout_functions[], quantize_functions[], save_functions[], settings_functions[],
+    tensor_functions[], transfer_functions[];
 
 /* A zeroed instance, and the last step of its tp_dealloc. */
 void *object_create(PyTypeObject *type);

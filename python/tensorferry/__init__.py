@@ -12,6 +12,7 @@ from ._errors import Error
 from ._load import LoadReport, load, load_into
 from ._native import Tensor
 from ._prefetch import Prefetcher, prefetch
+from ._quantize import quantize, quantize_async, unquantize, unquantize_async
 from ._safe_open import safe_open
 from ._save import save, save_async
 from ._settings import configure, stats, trim, warm_up
@@ -34,6 +35,8 @@ __all__ = [
     "load",
     "load_into",
     "prefetch",
+    "quantize",
+    "quantize_async",
     "safe_open",
     "save",
     "save_async",
@@ -41,5 +44,7 @@ __all__ = [
     "to",
     "to_async",
     "trim",
+    "unquantize",
+    "unquantize_async",
     "warm_up",
 ]

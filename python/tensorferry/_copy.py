@@ -2,39 +2,10 @@
 
 from typing import Any
 
-from . import _frameworks, _native, _views
-from ._errors import InvalidError, UnsupportedError, about, abridge
+from . import _native, _views
+from ._errors import InvalidError
 from ._ticket import Ticket
-from ._tree import Tree
 from ._values import Layout, Shape, read_layout
-
-
-def _match(dst: Any, src: Any) -> tuple[list[Any], list[Any], list[str]]:
-    """Pairs tensors by their place in the trees, so the order of a dict does not matter."""
-    targets, sources = Tree(dst), Tree(src)
-    if targets.is_leaf and sources.is_leaf:
-        return [dst], [src], [""]
-    to, of = _views.by_name(targets), _views.by_name(sources)
-    names = [name for name in to | of if _is_tensor(to.get(name)) or _is_tensor(of.get(name))]
-    for side, leaves in (("destination", to), ("source", of)):
-        if lacking := [name for name in names if name not in leaves]:
-            raise InvalidError(f"the trees differ: the {side} lacks {abridge(lacking)}")
-    return [to[name] for name in names], [of[name] for name in names], names
-
-
-def _is_tensor(leaf: Any) -> bool:
-    framework = _frameworks.of(leaf)
-    return framework is not None and not framework.without_numbers([leaf])
-
-
-def _refuse_graphs(tensors: list[Any], names: list[str]) -> None:
-    for kind, indexes in _views.group_by_type(tensors).items():
-        framework = _frameworks.of_type(kind) or _frameworks.FERRY
-        for at in framework.needing_grad(_views.pick(tensors, indexes)):
-            raise UnsupportedError(
-                f"{about(names[indexes[at]])} needs a gradient, which a copy does not record: "
-                "use torch.no_grad(), or tensorferry.to"
-            )
 
 
 def _logical_shape(sides: list[tuple[_native.Views, Layout | None]], index: int) -> Shape:
@@ -49,9 +20,9 @@ def _logical_shape(sides: list[tuple[_native.Views, Layout | None]], index: int)
 def _plan(
     dst: Any, src: Any, layouts: tuple[object, object], shape: Shape | None, is_async: bool
 ) -> tuple[_views.Destinations, _native.Transfer]:
-    targets, sources, names = _match(dst, src)
-    _refuse_graphs(targets, names)
-    _refuse_graphs(sources, names)
+    targets, sources, names = _views.match(dst, src, ("destination", "source"))
+    _views.refuse_graphs(targets, names)
+    _views.refuse_graphs(sources, names)
     to = _views.Destinations(targets, names, is_async)
     of = _views.read(sources, names, is_async)
     sides = [(to.views, read_layout(layouts[0])), (of, read_layout(layouts[1]))]

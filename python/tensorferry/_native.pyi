@@ -109,6 +109,16 @@ def save_async(
     is_one_file: bool,
     /,
 ) -> Ticket: ...
+def packed_shape(dtype: str, shape: _Shape, bits: int, block_size: int, /) -> _Shape: ...
+def code_matrices(
+    matrices: tuple[tuple[Views | None, ...], ...],
+    is_decoding: bool,
+    how: tuple[int, int, int, bool, float],
+    is_async: bool,
+    /,
+) -> Ticket | None:
+    """A matrix is values, packed, residual and new residual. `how` is a `Coding`."""
+
 def configure(threads: int, staging_bytes: int, pinned_cap_bytes: int, /) -> None: ...
 def device_name(name: str, /) -> str: ...
 def dtype_name(name: str, /) -> str: ...

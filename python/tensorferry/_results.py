@@ -106,6 +106,10 @@ class Results:
             sources = indexes[first : first + most]
             lot.add(framework.allocate(form, len(sources), is_pooled), sources)
 
+    def views(self) -> list[_native.Views]:
+        """For filling them by other means than a transfer."""
+        return [views for lot in self._lots for views, _ in lot.read(self._to.framework)]
+
     def add_to(self, transfer: _native.Transfer) -> None:
         for lot in self._lots:
             scaling = _for_rank(lot.how.scaling, len(lot.logical_shape))

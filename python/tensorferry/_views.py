@@ -50,6 +50,34 @@ def by_name(tree: Tree) -> dict[str, Any]:
     return leaves
 
 
+def match(dst: Any, src: Any, sides: tuple[str, str]) -> tuple[list[Any], list[Any], list[str]]:
+    """Pairs tensors by their place in the trees, so the order of a dict does not matter."""
+    targets, sources = Tree(dst), Tree(src)
+    if targets.is_leaf and sources.is_leaf:
+        return [dst], [src], [""]
+    to, of = by_name(targets), by_name(sources)
+    names = [name for name in to | of if is_tensor(to.get(name)) or is_tensor(of.get(name))]
+    for side, leaves in zip(sides, (to, of), strict=True):
+        if lacking := [name for name in names if name not in leaves]:
+            raise InvalidError(f"the trees differ: the {side} lacks {abridge(lacking)}")
+    return [to[name] for name in names], [of[name] for name in names], names
+
+
+def is_tensor(leaf: Any) -> bool:
+    framework = _frameworks.of(leaf)
+    return framework is not None and not framework.without_numbers([leaf])
+
+
+def refuse_graphs(tensors: list[Any], names: list[str]) -> None:
+    for kind, indexes in group_by_type(tensors).items():
+        framework = _frameworks.of_type(kind) or _frameworks.FERRY
+        for at in framework.needing_grad(pick(tensors, indexes)):
+            raise UnsupportedError(
+                f"{about(names[indexes[at]])} needs a gradient, which this call does not record: "
+                "use torch.no_grad(), or tensorferry.to"
+            )
+
+
 def named_tensors(tensors: Any) -> dict[str, Any]:
     tree = Tree(tensors)
     if tree.is_leaf:

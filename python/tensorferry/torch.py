@@ -1,14 +1,37 @@
-"""safetensors.torch's functions. Saves are atomic and durable, and `backend` is ignored."""
+"""safetensors.torch's functions, and `compression_hook` with its `CompressionState`.
+
+Saves are atomic and durable, and `backend` is ignored.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._load import find_ties, load, load_into
 from ._safe_open import safe_open
 from ._save import save_one_file
 from ._values import FilePath
 
-__all__ = ["load_file", "load_model", "safe_open", "save_file", "save_model"]
+if TYPE_CHECKING:
+    from ._ddp import CompressionState, compression_hook
+
+__all__ = [
+    "CompressionState",
+    "compression_hook",
+    "load_file",
+    "load_model",
+    "safe_open",
+    "save_file",
+    "save_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """These two import PyTorch, which the package must not do unasked."""
+    if name not in ("CompressionState", "compression_hook"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import _ddp
+
+    return getattr(_ddp, name)
 
 
 def load_file(filename: FilePath, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
