@@ -16,19 +16,12 @@
 #include <tensorferry/pinned.h>
 #include <tensorferry/scratch.h>
 
-#include <stdlib.h>
-static long tune(const char *name, long otherwise)
-{
-    const char *s = getenv(name);
-    return s ? atol(s) : otherwise;
-}
-
 enum {
     RING_SLOTS = 4,
     MOST_SLICES_IN_SLOT = 32,
     SLICE_ALIGNMENT = 16,
     /* What the first or last slot takes is not overlapped, but each slot costs a gap. */
-    WANTED_TURNS = 12,
+    WANTED_TURNS = 8,
     LEAST_SLOT_BYTES = 256 << 10,
     USUAL_MOST_SLOT_BYTES = 8 << 20, /* unless one column is larger */
 };
@@ -121,7 +114,7 @@ static ferry_status equip(pipeline *p, ferry_error *err)
         pageable_bytes += l->reach == FERRY_REACH_BY_STAGING ? ferry_packed_bytes(&l->columns) : 0;
         column_bytes = ferry_max(column_bytes, (uint64_t)ferry_column_bytes(&l->columns));
     }
-    const uint64_t wanted = ferry_clamp(crossing_bytes / (uint64_t)tune("T_TURNS", WANTED_TURNS),
+    const uint64_t wanted = ferry_clamp(crossing_bytes / WANTED_TURNS,
                                         LEAST_SLOT_BYTES, USUAL_MOST_SLOT_BYTES);
     p->slot_bytes = ferry_align_up(ferry_max(ferry_min(wanted, crossing_bytes), column_bytes),
                                    FERRY_DEVICE_ALIGNMENT);
