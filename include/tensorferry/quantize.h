@@ -1,7 +1,7 @@
 /**
  * The column quantizer: lossy codes of 1 bit and up, in CNTK's format, with error feedback. What a
- * step's codes miss is kept in a residual and added to the next step, so that nothing is lost over
- * time. docs/compression.md gives the bytes.
+ * step's codes miss is kept in a residual and added to the next step, so that errors do not add
+ * up. docs/compression.md gives the bytes.
  */
 #ifndef TENSORFERRY_QUANTIZE_H
 #define TENSORFERRY_QUANTIZE_H
@@ -20,7 +20,7 @@ typedef enum ferry_range_rule {
     FERRY_RANGE_RMS = 0,
     /** The same, except that at 1 bit a code is the side of the column's mean. */
     FERRY_RANGE_RMS_MEAN_THRESHOLD = 1,
-    /** From the least value to the greatest. No value is off by more than half a step. */
+    /** From the least value to the greatest. A code misses by half a step at most. */
     FERRY_RANGE_MINMAX = 2
 } ferry_range_rule;
 
@@ -72,8 +72,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_packed_shape(const ferry_view *valu
                                                           ferry_error *err);
 
 /**
- * Writes each matrix's `packed` and `new_residual`, and returns when all is done. The same input on
- * the same kind of device always gives the same bytes.
+ * Writes each matrix's `packed` and `new_residual`, and returns when all is done. The same input,
+ * as aligned and on the same kind of device, always gives the same bytes.
  *
  * A column with a NaN or an infinity unquantizes to NaNs, and its residual stays as it was. With a
  * whole word for each value, only that value is affected.

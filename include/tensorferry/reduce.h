@@ -56,8 +56,8 @@ FERRY_API void ferry_reducer_destroy(ferry_reducer *reducer);
  * GPU it follows the work now on `stream`. All ranks get the same bits, and so does a second run.
  *
  * Blocking: until the tensors hold the result.
- * Errors:   a bad argument changes nothing on any rank. After any other failure the residuals may
- *           have taken in the step; after FERRY_E_IO, which is MPI's, other ranks may not know.
+ * Errors:   a bad argument changes nothing on any rank. After any other failure the tensors and
+ *           residuals may have changed; after FERRY_E_IO, which is MPI's, other ranks may not know.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce(ferry_reducer *reducer,
                                                        const ferry_view *tensors, size_t count,

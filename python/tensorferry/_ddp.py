@@ -1,7 +1,7 @@
 """The two-stage striped all-reduce as a communication hook for DistributedDataParallel.
 
-All collectives start on the thread that runs the hook, so every rank has them in one order. A
-bucket's stripes travel while the next bucket's gradients are computed, and its sums after that.
+All collectives start on the thread that runs the hook, bucket by bucket, so every rank has them in
+one order. A bucket's stripes travel while the next one's gradients are computed, and then its sums.
 """
 
 import contextlib
@@ -48,14 +48,22 @@ class _Bucket:
 class _Flight:
     """One bucket in one step."""
 
-    def __init__(self, state: "CompressionState", bucket: _Bucket, gradients: Any) -> None:
+    def __init__(
+        self, state: "CompressionState", bucket: _Bucket, gradients: Any, unused: list[int]
+    ) -> None:
         self._state, self._bucket, self._gradients = state, bucket, gradients
+        parts = bucket.split(gradients) if unused else []
+        self._unused = {index: parts[index][1].clone() for index in unused}
+        self._users = gradients.new_ones(len(bucket.parameters), dtype=torch.int32)
+        for index in unused:
+            self._users[index].zero_()
         self.future = torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else [])
         shape = (state.ranks * bucket.width, bucket.column_bytes)
         self._packed = gradients.new_zeros(shape, dtype=torch.uint8)
         self._quantize(gradients, bucket.residual, self._packed[: bucket.columns])
         self._work = None
         if state.ranks > 1:
+            self._counting = dist.all_reduce(self._users, group=state.group, async_op=True)
             self._arrivals = torch.empty_like(self._packed)
             self._work = dist.all_to_all_single(
                 self._arrivals, self._packed, group=state.group, async_op=True
@@ -85,11 +93,25 @@ class _Flight:
             self._packed, stripes[0], group=self._state.group, async_op=True
         )
 
+    def _spare_unused(self) -> None:
+        """DDP drops the result for a parameter that no rank used, so that must stay owed."""
+        results = self._bucket.split(self._gradients)
+        residuals = self._bucket.split(self._bucket.residual)
+        for index, given in self._unused.items():
+            result, residual = results[index][1], residuals[index][1]
+            kept = torch.where(self._users[index] > 0, result, given)
+            if self._state.error_feedback:
+                residual += (result.to(residual.dtype) - kept).nan_to_num(0, 0, 0)
+            result.copy_(kept)
+
     def land(self) -> None:
         if self._work is not None:
+            self._counting.wait()
             self._work.wait()
         packed = self._packed[: self._bucket.columns]
         self._unquantize(packed, self._gradients, scale=1 / self._state.ranks)
+        if self._unused:
+            self._spare_unused()
         self.future.set_result(self._gradients)
 
 
@@ -126,6 +148,7 @@ class CompressionState:
         self._buckets: dict[tuple[int, ...], _Bucket] = {}
         self._owed: dict[Any, Any] = {}  # by parameter, for those that are in no bucket
         self._flights: list[_Flight] = []
+        self._was_used: dict[Any, bool] = {}  # by parameter, since it was last reduced
 
     def reset(self) -> None:
         """Sets this rank's residuals to zero."""
@@ -168,6 +191,16 @@ class CompressionState:
                     residual.copy_(self._owed.pop(parameter))
         return self._buckets[key]
 
+    def _find_unused(self, parameters: list[Any]) -> list[int]:
+        was_used = self._was_used
+        for parameter in parameters:
+            if parameter not in was_used:
+                was_used[parameter] = parameter.grad is not None
+                parameter.register_post_accumulate_grad_hook(lambda p: was_used.update({p: True}))
+        unused = [index for index, parameter in enumerate(parameters) if not was_used[parameter]]
+        was_used.update(dict.fromkeys(parameters, False))
+        return unused
+
     def _land_all(self) -> None:
         flights, self._flights = self._flights, []
         if flights:
@@ -176,17 +209,18 @@ class CompressionState:
             flight.land()
 
     def _reduce(self, bucket: Any) -> Any:
-        gradients = bucket.buffer()
-        if gradients.is_sparse or any(p.is_complex() for p in bucket.parameters()):
+        parameters, gradients = bucket.parameters(), bucket.buffer()
+        if gradients.is_sparse or any(p.is_complex() for p in parameters):
             raise UnsupportedError("sparse and complex gradients cannot be compressed")
         if not self._has_compared_ranks:
             self._compare_ranks(gradients.device)
-        flight = _Flight(self, self._bucket_for(bucket.parameters(), gradients), gradients)
         if self._flights:
             self._flights[-1].send_sums()
         else:  # in case DDP skips its last bucket. Under `join` there is no backward pass.
             with contextlib.suppress(RuntimeError):
                 torch.autograd.Variable._execution_engine.queue_callback(self._land_all)
+        residuals = self._bucket_for(parameters, gradients)
+        flight = _Flight(self, residuals, gradients, self._find_unused(parameters))
         self._flights.append(flight)
         if bucket.is_last():
             self._land_all()

@@ -183,6 +183,12 @@ void ferry_team_post(ferry_team_id id, ferry_task *task)
         run_piece(task, piece);
 }
 
+bool ferry_copiers_are_swamped(void)
+{
+    const uint64_t claimed = atomic_load(&copiers->claimed);
+    return atomic_load(&copiers->posted) - claimed > FERRY_RING_SIZE / 4;
+}
+
 void ferry_team_post_first(ferry_task *task)
 {
     ferry_task *none = NULL;

@@ -50,6 +50,9 @@ void ferry_teams_prefer_node(int node);
 /* Copier tasks need a guest or a watch to be sure of running; see ferry_team_rouse(). */
 void ferry_team_post(ferry_team_id id, ferry_task *task);
 
+/* Whether more should wait. What the queue cannot hold, ferry_team_post() runs at once. */
+bool ferry_copiers_are_swamped(void);
+
 /* Posts a short task to the copiers, ahead of their backlog if they have one. */
 void ferry_team_post_first(ferry_task *task);
 

@@ -90,12 +90,12 @@ static bool advance(ferry_errand *errand, ferry_job *job)
 static ferry_status choose_kernel_stream(pipeline *p, ferry_error *err)
 {
     ferry_stream callers = p->sheaf->options.stream;
+    const bool is_dedicated = (p->sheaf->options.flags & FERRY_QUANTIZE_DEDICATED_STREAM) != 0;
     if (callers == FERRY_STREAM_NONE) {
-        p->kernel_stream = ferry_rail_for_kernel(p->gpu, 0);
+        p->kernel_stream = is_dedicated ? ferry_siding(p->gpu) : ferry_rail_for_kernel(p->gpu, 0);
         return FERRY_OK;
     }
     FERRY_TRY(ferry_stream_check(p->gpu, callers, err));
-    const bool is_dedicated = (p->sheaf->options.flags & FERRY_QUANTIZE_DEDICATED_STREAM) != 0;
     p->kernel_stream = is_dedicated ? ferry_siding(p->gpu) : callers;
     return is_dedicated ? ferry_stream_follow(p->gpu, p->kernel_stream, callers, err) : FERRY_OK;
 }
@@ -114,8 +114,8 @@ static ferry_status equip(pipeline *p, ferry_error *err)
         pageable_bytes += l->reach == FERRY_REACH_BY_STAGING ? ferry_packed_bytes(&l->columns) : 0;
         column_bytes = ferry_max(column_bytes, (uint64_t)ferry_column_bytes(&l->columns));
     }
-    const uint64_t wanted = ferry_clamp(crossing_bytes / WANTED_TURNS,
-                                        LEAST_SLOT_BYTES, USUAL_MOST_SLOT_BYTES);
+    const uint64_t wanted =
+        ferry_clamp(crossing_bytes / WANTED_TURNS, LEAST_SLOT_BYTES, USUAL_MOST_SLOT_BYTES);
     p->slot_bytes = ferry_align_up(ferry_max(ferry_min(wanted, crossing_bytes), column_bytes),
                                    FERRY_DEVICE_ALIGNMENT);
     p->slots = crossing_bytes > p->slot_bytes ? RING_SLOTS : 1;

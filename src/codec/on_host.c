@@ -134,6 +134,8 @@ static bool advance(ferry_errand *errand, ferry_job *job)
         return c->is_over;
     if (job->has_failed)
         return true;
+    if (ferry_copiers_are_swamped())
+        return false;
     c->has_begun = true;
     ferry_team_post(FERRY_COPIERS, &c->task);
     ferry_team_rouse();

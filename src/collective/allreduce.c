@@ -138,7 +138,8 @@ static ferry_status reduce(ferry_reducer *r, ferry_error *err)
     }
     FERRY_TRY(ferry_agree_to_go_on(&r->transport, status, err));
     coding.scale = (r->options.flags & FERRY_REDUCE_MEAN) != 0 ? 1.0 / r->transport.ranks : 1;
-    FERRY_TRY(ferry_unquantize(r->matrices, stripes, &coding, err));
+    status = ferry_unquantize(r->matrices, stripes, &coding, err);
+    FERRY_TRY(ferry_agree_to_go_on(&r->transport, status, err));
     r->stats.steps++;
     return FERRY_OK;
 }

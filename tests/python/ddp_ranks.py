@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import tensorferry as ferry
 from tensorferry.torch import CompressionState, compression_hook
@@ -19,10 +20,20 @@ class Weighing(torch.nn.Module):
 
     def __init__(self, sizes=(3000, 7, 900, 1, 5000)):
         super().__init__()
+        self.checkpoints = False
         self.weights = torch.nn.ParameterList(torch.ones(size) for size in sizes)
 
     def forward(self, inputs):
-        return sum((self.weights[i] * inputs[i]).sum() for i in (2, 4, 0, 3, 1) if i < len(inputs))
+        return sum(self.weigh(i, inputs[i]) for i in (2, 4, 0, 3, 1) if i < len(inputs))
+
+    def weigh(self, index, x):
+        if not self.checkpoints:
+            return (self.weights[index] * x).sum()
+        return checkpoint(
+            lambda y: (self.weights[index] * y).sum(),
+            x.clone().requires_grad_(),
+            use_reentrant=True,
+        )
 
 
 class Trial:
@@ -38,10 +49,10 @@ class Trial:
         self.layouts.add((bucket.index(), *map(id, bucket.parameters())))
         return compression_hook(state, bucket)
 
-    def step(self, used=5, spoil=False):
+    def step(self, used=5, spoil=False, set_to_none=True):
         inputs = [torch.randn_like(weight) for weight in self.model.weights]
         inputs[0][5] *= float("inf") if spoil else 1
-        self.model.zero_grad()
+        self.model.zero_grad(set_to_none)
         self.ddp(inputs[:used]).backward()
         got = [w.grad if w.grad is not None else torch.zeros_like(w) for w in self.model.weights]
         given = [x if i < used else torch.zeros_like(x) for i, x in enumerate(inputs)]
@@ -79,6 +90,16 @@ def check_many_bits_give_the_mean(device):
             assert (gather(trial.given).mean(0) - trial.got).abs().max() < allowed
 
 
+def check_nothing_is_lost_or_invented_for_unused_parameters(device):
+    for has_views in (False, True):
+        ddp = {"find_unused_parameters": True, "gradient_as_bucket_view": has_views}
+        trial = Trial(device, ddp=ddp)
+        for used in (5, 3, 5, 3, 3 + dist.get_rank() % 2, 5):
+            trial.step(used, set_to_none=not has_views)
+            assert gather(trial.balance - trial.owed()).sum(0).abs().max() < 1e-4
+            assert used == 5 or not trial.got[-5000:].any()
+
+
 def check_residuals_are_restored_and_reset(device):
     first, second = Trial(device), Trial(device, bits=4, block_size=64)
     first.step()
@@ -102,6 +123,7 @@ def check_an_infinity_reaches_all_once(device):
 
 def check_a_rank_may_run_out_of_data(device):
     trial = Trial(device)
+    trial.model.checkpoints = True  # each weight then has a backward pass of its own
     with trial.ddp.join():
         for _ in range(2 + dist.get_rank()):
             trial.step()

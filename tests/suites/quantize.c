@@ -209,6 +209,25 @@ TEST(huge_values_overflow_nothing)
     for_each_rule(check_huge_values);
 }
 
+TEST(float16_overflows_only_where_the_values_did)
+{
+    for (int bits = 2; bits <= 16; bits *= 2) {
+        gradient_kind kind = plain(FERRY_F16, bits, FERRY_RANGE_MINMAX, bits == 4 ? 4096 : 40, 2);
+        kind.residual = RESIDUAL_NONE;
+        gradient *g = gradient_create(kind);
+        set_number(&g->values, 1, 65504);
+        publish(&g->values);
+        gradient_quantize(g);
+        for (int scale = 1; scale <= 2; scale++) {
+            g->options.scale = scale;
+            OK(ferry_unquantize(&g->matrix, 1, &g->options, &error));
+            adopt(&g->values);
+            assert_true(number_at(&g->values, 1) == (scale == 1 ? 65504 : INFINITY));
+        }
+        gradient_destroy(g);
+    }
+}
+
 static void check_spoilt_columns(gradient *g)
 {
     const int64_t rows = g->kind.rows;
@@ -316,6 +335,7 @@ SUITE(quantize, CASE(the_bytes_of_a_small_column), CASE(short_columns_of_every_k
       CASE(tall_columns_of_every_kind), CASE(all_instruction_sets_and_thread_counts_agree),
       CASE(the_callers_rounding_mode_does_not_matter), CASE(nothing_is_lost_in_a_thousand_steps),
       CASE(sums_stay_accurate_on_a_very_tall_column), CASE(huge_values_overflow_nothing),
+      CASE(float16_overflows_only_where_the_values_did),
       CASE(a_nan_or_infinity_shows_once_and_spares_the_residual),
       CASE(zeros_constants_and_tiny_values), CASE(minmax_misses_by_half_a_step_at_most),
       CASE(many_matrices_in_one_call_some_of_them_empty))

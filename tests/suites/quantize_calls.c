@@ -92,16 +92,22 @@ TEST(calls_back_to_back_keep_their_order_and_their_scratch)
 static void quantize_beside_the_stream(gradient *g, ferry_stream stream)
 {
     buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, g->residual.b.bytes);
+    gradient *next = create(FERRY_PLACE_DEVICE, false);
     ferry_stream other = rig->stream_create();
     stall_then_fill(other, &g->values.b);
     ferry_ticket *ticket = start(g, false, other, FERRY_QUANTIZE_DEDICATED_STREAM);
     expect_pending(ticket);
+    ferry_ticket *behind = start(next, false, FERRY_STREAM_NONE, FERRY_QUANTIZE_DEDICATED_STREAM);
+    expect_pending(behind);
     const pthread_t resumer = resume_soon();
     OK(ferry_ticket_order_stream(ticket, stream, &error));
     rig->queue_copy(stream, snapshot.memory, g->residual.b.memory, snapshot.bytes);
     rig->stream_sync(stream);
     pthread_join(resumer, NULL);
     finish(ticket);
+    finish(behind);
+    gradient_model_quantizing(next);
+    gradient_destroy(next);
     gradient_model_quantizing(g);
     memcpy(snapshot.model, g->residual.b.model, snapshot.bytes);
     buffer_destroy(&snapshot);

@@ -133,7 +133,6 @@ static bool refuse(void)
     return calls_left-- == 0;
 }
 
-/* Only the last decoding comes after the ranks' last word, so a success must still be right. */
 TEST(any_failure_on_one_rank_ends_the_step_on_all)
 {
     float ones[100];
@@ -152,13 +151,14 @@ TEST(any_failure_on_one_rank_ends_the_step_on_all)
         play(reduce_once, 2);
         ferry_alloc_set_hook(NULL);
         strict_set_hook(NULL);
-        shared_failures += outcomes[0] != FERRY_OK && outcomes[1] != FERRY_OK;
+        assert_int_equal(outcomes[0], outcomes[1]);
+        shared_failures += outcomes[0] != FERRY_OK;
         for (int rank = 0; rank < 2; rank++) {
             if (outcomes[rank] == FERRY_OK)
                 expect_bytes(gradients[rank].memory, twos, sizeof(twos));
         }
     }
-    assert_true(shared_failures > 0 && outcomes[0] == FERRY_OK && outcomes[1] == FERRY_OK);
+    assert_true(shared_failures > 0 && outcomes[0] == FERRY_OK);
 
     allows_threads = false;
     play(reduce_once, 2);

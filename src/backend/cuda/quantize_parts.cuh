@@ -120,10 +120,17 @@ template <typename stored> struct outputs {
 
     __device__ void put(const ferry_columns &c, int i, real decoded)
     {
-        const real scaled = decoded * (real)c.scale;
-        narrow(values.at[i], c.adds ? scaled + widen(values.at[i], c.dtype) : scaled, c.dtype);
+        narrow(values.at[i], c.adds ? decoded + widen(values.at[i], c.dtype) : decoded, c.dtype);
     }
 };
+
+/* The code is in the low bits. */
+template <typename stored>
+DEVICE real decode_low(const ferry_columns &c, const coder &k, word codes)
+{
+    return decode_scaled(&k, coding_of(c.bits), codes & top_code(c.bits), (real)c.scale,
+                         sizeof(stored) == 2 && c.dtype == FERRY_F16);
+}
 
 DEVICE word *column_at(const ferry_columns &c, int64_t column)
 {

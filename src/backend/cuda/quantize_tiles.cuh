@@ -147,13 +147,12 @@ template <typename stored, bool IS_ALIGNED>
 DEVICE void unquantize_tile(const ferry_column_launch &l)
 {
     const ferry_columns tile = own_tile(l);
-    const coding how = coding_of(tile.bits);
     each_word(l, tile, [&](uint32_t column, const word *from, uint32_t at, uint32_t end) {
         word packed = *from;
         const coder k = stored_coder(tile, column_at(tile, column));
 #pragma unroll 4
         for (; at < end; at += l.words.value, packed >>= tile.bits % FERRY_WORD_BITS)
-            in_tile(at) = decode(&k, how, packed & top_code(tile.bits));
+            in_tile(at) = decode_low<stored>(tile, k, packed);
     });
     __syncthreads();
     each_quad<IS_ALIGNED, outputs<stored>>((uint32_t)tile.count,

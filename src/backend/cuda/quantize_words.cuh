@@ -3,10 +3,6 @@
  * warp touches at each step are side by side. Quantizing takes one pass to tally and one to encode.
  */
 
-enum {
-    SLOTS_IN_FLIGHT = 16 / sizeof(real)
-};
-
 template <bool IS_ALIGNED> struct share {
     ferry_columns column;
     places<IS_ALIGNED, int64_t> words;
@@ -26,6 +22,8 @@ template <bool IS_ALIGNED> struct share {
     template <typename state, typename B, typename E>
     __device__ void each_slot(bool is_backwards, B begin, E end) const
     {
+        /* Enough loads in flight to keep memory busy, and too few to spill registers. */
+        constexpr int AT_ONCE = sizeof(state) > 16 ? 2 : 4;
         const int slots = FERRY_WORD_BITS >> (__ffs(column.bits) - 1);
         const auto rows_of = [&](int slot) {
             auto rows = words.moved(slot * column.words);
@@ -33,14 +31,14 @@ template <bool IS_ALIGNED> struct share {
             return rows;
         };
 #pragma unroll 1
-        for (int done = 0; done < slots; done += SLOTS_IN_FLIGHT) {
-            const int first = is_backwards ? max(slots - SLOTS_IN_FLIGHT - done, 0) : done;
-            state states[SLOTS_IN_FLIGHT];
+        for (int done = 0; done < slots; done += AT_ONCE) {
+            const int first = is_backwards ? max(slots - AT_ONCE - done, 0) : done;
+            state states[AT_ONCE];
 #pragma unroll
-            for (int s = 0; s < SLOTS_IN_FLIGHT; s++)
+            for (int s = 0; s < AT_ONCE; s++)
                 begin(states[s], rows_of(first + s));
 #pragma unroll
-            for (int s = 0; s < SLOTS_IN_FLIGHT; s++)
+            for (int s = 0; s < AT_ONCE; s++)
                 end(states[s], rows_of(first + s), (first + s) * column.bits % FERRY_WORD_BITS);
         }
     }
@@ -154,8 +152,7 @@ template <typename stored, bool IS_ALIGNED> DEVICE void decode_words(const ferry
         [&](auto &out, auto rows, int shift) {
             EACH_OF_QUAD(i)
             {
-                const word code = packed.at[i] >> shift & top_code(c.bits);
-                out.put(c, i, decode(&k, coding_of(c.bits), code));
+                out.put(c, i, decode_low<stored>(c, k, packed.at[i] >> shift));
             }
             rows.store(c.values, out.values);
         });

@@ -98,6 +98,24 @@ FERRY_INLINE real decode(const coder *k, coding how, word code)
     return value_of_level(k, real_of(code | bits_of(REAL_WHOLE)) - REAL_WHOLE);
 }
 
+/*
+ * A level may lie past the greatest float16 though the value that it stands for did not. Only what
+ * is past it by more than a step overflows, as a sum of gradients must.
+ */
+FERRY_INLINE real fit_float16(const coder *k, coding how, real scale, real value)
+{
+    const real greatest = 65504;
+    const real excess = real_abs(value) - greatest;
+    const bool is_near = how != CODING_RAW && excess > 0 && excess <= real_abs(k->step * scale);
+    return is_near ? (value < 0 ? -greatest : greatest) : value;
+}
+
+FERRY_INLINE real decode_scaled(const coder *k, coding how, word code, real scale, bool is_float16)
+{
+    const real value = decode(k, how, code) * scale;
+    return is_float16 ? fit_float16(k, how, scale, value) : value;
+}
+
 FERRY_INLINE word encode(const coder *k, coding how, real value, real *residual)
 {
     if (how == CODING_RAW) {

@@ -71,12 +71,18 @@ static void load(const ferry_columns *c, int64_t row, int64_t count, real *sums)
 
 /*
  * A column is read in one burst and then worked on twice, so each of those passes asks for a part
- * of the next. Inlined, or the compiler takes it for a function with no effect and drops the call.
+ * of what follows. It takes the lines of four pages in turn: the hardware runs ahead in each, and
+ * one core gets more. Inlined, or the compiler takes it for a function with no effect and drops it.
  */
 FERRY_INLINE void prefetch(uint64_t address, int64_t reals)
 {
-    for (uint64_t at = 0; at < (uint64_t)reals * sizeof(real); at += FERRY_CACHE_LINE)
-        ferry_prefetch_to_l2(address + at);
+    const uint64_t page = 4096;
+    const uint64_t group = 4 * page;
+    for (uint64_t at = 0; at < (uint64_t)reals * sizeof(real); at += FERRY_CACHE_LINE) {
+        const uint64_t line = (address + at) % group / FERRY_CACHE_LINE;
+        ferry_prefetch_to_l2(ferry_align_down(address + at, group) + group + line % 4 * page +
+                             line / 4 * FERRY_CACHE_LINE);
+    }
 }
 
 /* ---- Ranges ---- */
@@ -227,17 +233,18 @@ static void encode_run(const ferry_columns *c, const coder *k, const real *stage
     }
 }
 
-FERRY_INLINE void decode_as(coding how, const ferry_columns *c, coder k, const word *restrict codes,
-                            int shift, int64_t count, real *restrict values)
+FERRY_INLINE void decode_as(coding how, bool is_float16, const ferry_columns *c, coder k,
+                            const word *restrict codes, int shift, int64_t count,
+                            real *restrict values)
 {
     const word mask = top_code(c->bits);
     const real scale = (real)c->scale;
     if (c->adds) {
         for (int64_t i = 0; i < count; i++)
-            values[i] += decode(&k, how, codes[i] >> shift & mask) * scale;
+            values[i] += decode_scaled(&k, how, codes[i] >> shift & mask, scale, is_float16);
     } else {
         for (int64_t i = 0; i < count; i++)
-            values[i] = decode(&k, how, codes[i] >> shift & mask) * scale;
+            values[i] = decode_scaled(&k, how, codes[i] >> shift & mask, scale, is_float16);
     }
 }
 
@@ -250,9 +257,11 @@ static void decode_run(const ferry_columns *c, const coder *k, int64_t row, int6
     if (has_halves(c) && c->adds)
         ferry_loops_for(LOOPS_ISA)->to_floats[c->dtype]((char *)widened, stored, (size_t)count);
     if (coding_of(c->bits) == CODING_RAW)
-        decode_as(CODING_RAW, c, *k, codes, shift, count, values);
+        decode_as(CODING_RAW, false, c, *k, codes, shift, count, values);
+    else if (c->dtype == FERRY_F16)
+        decode_as(CODING_LEVELS, true, c, *k, codes, shift, count, values);
     else
-        decode_as(CODING_LEVELS, c, *k, codes, shift, count, values);
+        decode_as(CODING_LEVELS, false, c, *k, codes, shift, count, values);
     if (has_halves(c))
         ferry_loops_for(LOOPS_ISA)->from_floats[c->dtype](stored, (char *)widened, (size_t)count);
 }
