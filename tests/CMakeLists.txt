@@ -21,8 +21,14 @@ foreach(call fallocate64 fsync linkat openat64 pwrite64 renameat unlinkat) # see
   target_link_options(ferry_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
 
+# These are about arithmetic and parsing. The threads that they use, other suites use too.
+set(unthreaded_suites cast cntk folder formats forms header plan view)
+
 function(add_suites rig)
   foreach(suite ${ARGN})
+    if("thread" IN_LIST FERRY_SANITIZE AND suite IN_LIST unthreaded_suites)
+      continue()
+    endif()
     add_test(NAME ${rig}.${suite} COMMAND ferry_tests ${rig} ${suite})
     set_tests_properties(${rig}.${suite} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
   endforeach()
