@@ -4,8 +4,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(ferry_native MODULE
   native/blocking.c native/checkpoint.c native/elements.c native/errors.c native/export.c
   native/index.c native/kinds.c native/layout.c native/module.c native/operand.c native/quantize.c
-  native/save.c native/settings.c native/streams.c native/tensor.c native/ticket.c
-  native/transfer.c native/values.c native/views.c)
+  native/save.c native/settings.c native/stash.c native/streams.c native/tensor.c
+  native/ticket.c native/transfer.c native/values.c native/views.c)
 target_link_libraries(ferry_native PRIVATE tensorferry Python::Module)
 target_compile_definitions(ferry_native PRIVATE Py_LIMITED_API=0x030B0000)
 # The stable ABI's type slots hold functions as `void *`, which POSIX allows and ISO C does not.

@@ -15,7 +15,8 @@ add_library(ferry_objects OBJECT
   transfer/prefetcher.c transfer/rails.c transfer/reuse.c transfer/route.c transfer/scheduler.c
   transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/sync.c transfer/ticket.c
   transfer/transferer.c transfer/tuner.c
-  codec/on_gpu.c codec/on_host.c codec/quantize.c codec/sheaf.c
+  codec/bales.c codec/chore.c codec/conveyor.c codec/dense.c codec/offload.c codec/quantize.c
+  codec/quantize_gpu.c codec/quantize_host.c codec/restore.c codec/sheaf.c codec/stash.c
   checkpoint/checkpoint.c checkpoint/destination.c checkpoint/draft.c checkpoint/folder.c
   checkpoint/foreign.c checkpoint/header.c checkpoint/index.c checkpoint/journal.c checkpoint/load.c
   checkpoint/manifest.c checkpoint/replace.c checkpoint/save.c checkpoint/snapshot.c
@@ -27,7 +28,8 @@ target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 # The compiler vectorises these. Fusing a multiply and an add would change the bits.
 function(add_loops isa)
-  set(sources kernels/loops_${isa}.c kernels/quantizer/${isa}_32.c kernels/quantizer/${isa}_64.c)
+  set(sources kernels/loops_${isa}.c kernels/packing/${isa}.c kernels/quantizer/${isa}_32.c
+              kernels/quantizer/${isa}_64.c)
   target_sources(ferry_objects PRIVATE ${sources})
   set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${loop_options} ${ARGN})
 endfunction()
@@ -54,6 +56,8 @@ if(FERRY_WITH_CUDA)
                       backend/cuda/divisor.h kernels/element.h tensor/affine.h)
   ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h
                       backend/cuda/divisor.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/packing.cu backend/cuda/packing.h
+                      kernels/packing/bale.h)
   file(GLOB quantizer_headers backend/cuda/quantize*h kernels/quantizer/*.h)
   foreach(width 32 64)
     ferry_embed_kernels(ferry_objects backend/cuda/quantize${width}.cu ${quantizer_headers}

@@ -2,8 +2,8 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
 set(device_suites batch capture cast cntk convert copy counters faults fork formats forms lane_order
-                  lanes load order pinned placement prefetch quantize quantize_calls reduce refusal
-                  reuse save save_async scratch slices strided sync threads)
+                  lanes load offload order pinned placement prefetch quantize quantize_calls reduce
+                  refusal reuse save save_async scratch slices strided sync threads)
 set(format_suites crash folder header)
 
 add_executable(ferry_tests main.c reduce/scenarios.c support/arithmetic.c support/buffer.c support/disk.c

@@ -112,20 +112,22 @@ remove transfer/footprint.c 'i < plan->claim_count;' 'i < 0;' \
 remove transfer/rails.c 'memory + turn * docks->bytes' 'memory' \
     convert.views_of_many_chunks
 
-remove codec/on_gpu.c 'is_dedicated ? ferry_stream_follow' 'false ? ferry_stream_follow' \
+remove codec/conveyor.c 'follow(c, c->kernel_stream, c->callers_stream, err)' 'FERRY_OK' \
     quantize_calls.the_dedicated_stream_follows_the_callers
-remove codec/on_gpu.c 'return p->sheaf->is_decoding' 'return false' \
+remove codec/conveyor.c 'FERRY_TRY(follow(c, c->dma_stream, c->kernel_stream, err));' '' \
     quantize_calls.calls_back_to_back_keep_their_order_and_their_scratch
-remove codec/on_gpu.c 'FERRY_TRY(backend->stream_wait(p->gpu, filler, *emptied, err));' '' \
+remove codec/conveyor.c 'FERRY_TRY(backend->stream_wait(c->gpu, filler, *emptied, err));' '' \
     quantize_calls.every_way_of_starting_gives_the_same
-remove codec/on_gpu.c 'FERRY_TRY(ferry_stream_follow(p->gpu, emptier, filler, err));' ';' \
+remove codec/conveyor.c 'FERRY_TRY(follow(c, emptier, filler, err));' '' \
     quantize_calls.quantizing_is_work_on_the_stream
-remove codec/on_gpu.c 'p->dma_stream != p->kernel_stream && !p->sheaf->is_decoding' 'false' \
+remove codec/conveyor.c 'FERRY_TRY(follow(c, c->kernel_stream, c->dma_stream, err));' '' \
     quantize_calls.quantizing_is_work_on_the_stream
-remove codec/on_gpu.c 'ferry_job_add_gate(job, p->gpu, p->dma_stream, err)' 'FERRY_OK' \
+remove codec/quantize_gpu.c 'ferry_job_add_gate(job, c->gpu, c->dma_stream, err)' 'FERRY_OK' \
     quantize_calls.quantizing_is_work_on_the_stream
-remove codec/on_host.c 'ferry_engine_start(job, streams, err)' 'ferry_engine_start(job, NULL, err)' \
+remove codec/quantize_host.c 'start(job, streams, err)' 'start(job, NULL, err)' \
     quantize_calls.the_host_waits_for_a_stream_that_fills_pinned_values
+remove codec/chore.c 'start(job, streams, err)' 'start(job, NULL, err)' \
+    offload.offloading_follows_the_stream
 remove collective/allreduce.c 'ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, err)' 'FERRY_OK' \
     reduce.a_step_in_the_background_follows_the_stream
 

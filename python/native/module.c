@@ -1,7 +1,7 @@
 /* tensorferry._native: the library, on Python's stable ABI. _native.pyi describes it. */
 #include "native.h"
 
-PyTypeObject *checkpoint_type, *tensor_type, *ticket_type, *transfer_type, *views_type;
+PyTypeObject *checkpoint_type, *stash_type, *tensor_type, *ticket_type, *transfer_type, *views_type;
 
 void *object_create(PyTypeObject *type)
 {
@@ -38,12 +38,14 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 static bool fill(PyObject *module)
 {
     PyMethodDef *tables[] = {layout_functions,   quantize_functions, save_functions,
-                             settings_functions, tensor_functions,   transfer_functions};
+                             settings_functions, stash_functions,    tensor_functions,
+                             transfer_functions};
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         if (PyModule_AddFunctions(module, tables[i]) != 0)
             return false;
     }
     return add_type(module, &checkpoint_spec, &checkpoint_type) &&
+           add_type(module, &stash_spec, &stash_type) &&
            add_type(module, &tensor_spec, &tensor_type) &&
            add_type(module, &ticket_spec, &ticket_type) &&
            add_type(module, &transfer_spec, &transfer_type) &&

@@ -19,11 +19,12 @@
 #define SEALED_TYPE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE)
 #define OPAQUE_TYPE (SEALED_TYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION)
 
-extern PyType_Spec checkpoint_spec, tensor_spec, ticket_spec, transfer_spec, views_spec;
-extern PyTypeObject *checkpoint_type, *tensor_type, *ticket_type, *transfer_type, *views_type;
+extern PyType_Spec checkpoint_spec, stash_spec, tensor_spec, ticket_spec, transfer_spec, views_spec;
+extern PyTypeObject *checkpoint_type, *stash_type, *tensor_type, *ticket_type, *transfer_type,
+    *views_type;
 
 extern PyMethodDef layout_functions[], quantize_functions[], save_functions[], settings_functions[],
-    tensor_functions[], transfer_functions[];
+    stash_functions[], tensor_functions[], transfer_functions[];
 
 /* A zeroed instance, and the last step of its tp_dealloc. */
 void *object_create(PyTypeObject *type);

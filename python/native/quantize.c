@@ -79,11 +79,12 @@ static ferry_status find_stand_ins(const request *r, part *parts, ferry_error *e
 {
     const ferry_placement_options options = {sizeof(options), .is_temporary = true,
                                              .stream = r->options.stream};
+    const ferry_device *home = parts[VALUES].given->device;
     for (int role = 0; role < ROLES; role++) {
         const operand *o = parts[role].given;
         if (o == NULL)
             continue;
-        const bool is_astray = role == PACKED && o->device != parts[VALUES].given->device;
+        const bool is_astray = role == PACKED && o->device != home;
         const ferry_status status = ferry_ensure_on_device(
             is_astray ? device_at(-1) : o->device, &o->view, &options, &parts[role].stand_in, err);
         if (status != FERRY_OK)
@@ -104,7 +105,7 @@ static ferry_status run(const request *r, ferry_error *err)
                                                                       &r->options, err);
     for (size_t at = 0; at < ROLES * r->count; at++) {
         const part *p = &r->parts[at / ROLES][at % ROLES];
-        if (status == FERRY_OK && p->given != NULL && is_written(r, at % ROLES))
+        if (status == FERRY_OK && p->given != NULL && is_written(r, (int)(at % ROLES)))
             status = ferry_copy_out(&p->given->view, p->stand_in, &copying, err);
         ferry_tensor_release(p->stand_in);
     }
@@ -128,12 +129,9 @@ static PyObject *run_or_start(request *r, PyObject *matrices, bool is_async)
     if (!is_async)
         return blocking_end(&call, run(r, &call.err)) ? Py_NewRef(Py_None) : NULL;
     describe_matrices(r);
-    if (blocking_end(&call, (r->is_decoding ? ferry_unquantize_async : ferry_quantize_async)(
-                                r->matrices, r->count, &r->options, &started->copy, &call.err)))
-        started->held = Py_NewRef(matrices);
-    else
-        Py_CLEAR(started);
-    return (PyObject *)started;
+    const ferry_status status = (r->is_decoding ? ferry_unquantize_async : ferry_quantize_async)(
+        r->matrices, r->count, &r->options, &started->copy, &call.err);
+    return ticket_finish(started, blocking_end(&call, status), matrices);
 }
 
 static PyObject *code_matrices(PyObject *Py_UNUSED(module), PyObject *arguments)

@@ -31,6 +31,18 @@ static PyObject *ticket_wait(PyObject *self, PyObject *arguments)
     return is_well ? PyBool_FromLong(has_ended) : NULL;
 }
 
+PyObject *ticket_finish(ticket *started, bool is_well, PyObject *held)
+{
+    if (!is_well) {
+        Py_XDECREF((PyObject *)started);
+        return NULL;
+    }
+    if (started == NULL)
+        Py_RETURN_NONE;
+    started->held = Py_NewRef(held);
+    return (PyObject *)started;
+}
+
 static PyObject *ticket_cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const ticket *t = (ticket *)self;

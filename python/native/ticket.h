@@ -12,4 +12,7 @@ typedef struct ticket {
     PyObject *held; /* the memory that a copy uses, until it ends */
 } ticket;
 
+/* Ends a call that may have started a copy: gives its ticket, None if it has none, or NULL. */
+PyObject *ticket_finish(ticket *started, bool is_well, PyObject *held);
+
 #endif

@@ -148,12 +148,9 @@ static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
         return NULL;
     blocking_call call;
     blocking_begin(&call, stream);
-    if (blocking_end(
-            &call, ferry_copy_async(t->pairs, t->count, &call.options, &started->copy, &call.err)))
-        started->held = Py_NewRef(self);
-    else
-        Py_CLEAR(started);
-    return (PyObject *)started;
+    const ferry_status status =
+        ferry_copy_async(t->pairs, t->count, &call.options, &started->copy, &call.err);
+    return ticket_finish(started, blocking_end(&call, status), self);
 }
 
 /* A Transfer of one pair, for which making the objects would take longer than the copy. */

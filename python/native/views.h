@@ -26,6 +26,7 @@ bool views_add_pinned_stream(const views *v, stream_set *streams);
 /* ---- kinds.c ---- */
 
 PyObject *views_kinds(PyObject *self, PyObject *unused);
+PyObject *views_scattered(PyObject *self, PyObject *unused);
 PyObject *views_twins(PyObject *self, PyObject *unused);
 
 #endif

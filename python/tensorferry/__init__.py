@@ -11,6 +11,7 @@ from ._copy import copy, copy_async
 from ._errors import Error
 from ._load import LoadReport, load, load_into
 from ._native import Tensor
+from ._offload import Offloaded, offload, offload_async, offload_checkpoint
 from ._prefetch import Prefetcher, prefetch
 from ._quantize import quantize, quantize_async, unquantize, unquantize_async
 from ._safe_open import safe_open
@@ -26,6 +27,7 @@ __all__ = [
     "Error",
     "Layout",
     "LoadReport",
+    "Offloaded",
     "Prefetcher",
     "Tensor",
     "Ticket",
@@ -34,6 +36,9 @@ __all__ = [
     "copy_async",
     "load",
     "load_into",
+    "offload",
+    "offload_async",
+    "offload_checkpoint",
     "prefetch",
     "quantize",
     "quantize_async",

@@ -19,7 +19,7 @@ def _named_tensors(module: Any) -> dict[str, Any]:
     return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
-def _torch_device(device: str) -> str:
+def torch_device(device: str) -> str:
     to = Destination.choose(_frameworks.named("torch"), device)
     if to.framework is _frameworks.FERRY:
         raise UnsupportedError(f"this PyTorch cannot use {to.device}")
@@ -31,7 +31,7 @@ def plan_move(module: Any, request: Request, is_async: bool) -> tuple[Move, Call
     if not request.conversion.is_only_a_cast or request.only or request.framework:
         raise InvalidError("a module takes a device and a dtype only")
     dtype = read_float_dtype(request.conversion.dtype, "a module")
-    device = _torch_device(request.device)
+    device = torch_device(request.device)
     tensors = _named_tensors(module)
     tensors |= {f"{n}.grad": p.grad for n, p in module.named_parameters() if p.grad is not None}
     with torch.no_grad():
@@ -77,7 +77,7 @@ class Materialiser:
 
     def __init__(self, module: Any, device: str) -> None:
         self._module = module
-        self._device = _torch_device(device)
+        self._device = torch_device(device)
         self._real: dict[int, Any] = {}
 
     def real(self, tensor: Any) -> Any:

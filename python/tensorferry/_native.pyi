@@ -46,6 +46,9 @@ class Views:
         """The parts of each along its first axis."""
 
     def kinds(self) -> list[_Kind]: ...
+    def scattered(self) -> list[int]:
+        """Those that are not dense, row-major and aligned."""
+
     def twins(self) -> list[tuple[int, int]]:
         """Each tensor that is the same view of the same memory as an earlier one, with that one."""
 
@@ -71,6 +74,18 @@ class Transfer:
 
     def run(self) -> None: ...
     def start(self) -> Ticket: ...
+
+@final
+class Stash:
+    def nbytes(self) -> int: ...
+    def restore(
+        self,
+        lots: tuple[tuple[Views, list[int]], ...],
+        is_async: bool,
+        route: tuple[int, int, int] = ...,
+        /,
+    ) -> Ticket | None:
+        """`route` is a stream to use in place of the views', and a workspace's address and size."""
 
 @final
 class Checkpoint:
@@ -109,6 +124,9 @@ def save_async(
     is_one_file: bool,
     /,
 ) -> Ticket: ...
+def offload(
+    tensors: Views, packs: bool, pin_for: str | None, is_async: bool, /
+) -> tuple[Stash, Ticket | None]: ...
 def packed_shape(dtype: str, shape: _Shape, bits: int, block_size: int, /) -> _Shape: ...
 def code_matrices(
     matrices: tuple[tuple[Views | None, ...], ...],

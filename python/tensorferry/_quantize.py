@@ -86,7 +86,7 @@ def _allocate_packed(
     to = Destination.choose(framework, home if device is None else read_device(device))
     new = Results(views, [name], to, Memory.POOL)
     new.place([0], "uint8", shape, None, UNCHANGED)
-    (packed,) = new.views()
+    ((packed, _),) = new.views()
     return new.collect([None])[0], packed
 
 

@@ -106,9 +106,9 @@ class Results:
             sources = indexes[first : first + most]
             lot.add(framework.allocate(form, len(sources), is_pooled), sources)
 
-    def views(self) -> list[_native.Views]:
+    def views(self) -> list[tuple[_native.Views, list[int]]]:
         """For filling them by other means than a transfer."""
-        return [views for lot in self._lots for views, _ in lot.read(self._to.framework)]
+        return [read for lot in self._lots for read in lot.read(self._to.framework)]
 
     def add_to(self, transfer: _native.Transfer) -> None:
         for lot in self._lots:

@@ -50,6 +50,11 @@ def by_name(tree: Tree) -> dict[str, Any]:
     return leaves
 
 
+def require_names(leaves: Mapping[str, Any], names: list[str], side: str) -> None:
+    if lacking := [name for name in names if name not in leaves]:
+        raise InvalidError(f"the trees differ: the {side} lacks {abridge(lacking)}")
+
+
 def match(dst: Any, src: Any, sides: tuple[str, str]) -> tuple[list[Any], list[Any], list[str]]:
     """Pairs tensors by their place in the trees, so the order of a dict does not matter."""
     targets, sources = Tree(dst), Tree(src)
@@ -58,8 +63,7 @@ def match(dst: Any, src: Any, sides: tuple[str, str]) -> tuple[list[Any], list[A
     to, of = by_name(targets), by_name(sources)
     names = [name for name in to | of if is_tensor(to.get(name)) or is_tensor(of.get(name))]
     for side, leaves in zip(sides, (to, of), strict=True):
-        if lacking := [name for name in names if name not in leaves]:
-            raise InvalidError(f"the trees differ: the {side} lacks {abridge(lacking)}")
+        require_names(leaves, names, side)
     return [to[name] for name in names], [of[name] for name in names], names
 
 

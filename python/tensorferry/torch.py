@@ -1,8 +1,9 @@
-"""safetensors.torch's functions, and `compression_hook` with its `CompressionState`.
+"""safetensors.torch's functions, the DDP hook `compression_hook`, and `stream_layers`.
 
 Saves are atomic and durable, and `backend` is ignored.
 """
 
+import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,25 +14,34 @@ from ._values import FilePath
 
 if TYPE_CHECKING:
     from ._ddp import CompressionState, compression_hook
+    from ._streaming import LayerStream, stream_layers
 
 __all__ = [
     "CompressionState",
+    "LayerStream",
     "compression_hook",
     "load_file",
     "load_model",
     "safe_open",
     "save_file",
     "save_model",
+    "stream_layers",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """These two import PyTorch, which the package must not do unasked."""
-    if name not in ("CompressionState", "compression_hook"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import _ddp
+_NEEDING_TORCH = {
+    "CompressionState": "._ddp",
+    "compression_hook": "._ddp",
+    "LayerStream": "._streaming",
+    "stream_layers": "._streaming",
+}
 
-    return getattr(_ddp, name)
+
+def __getattr__(name: str) -> Any:
+    """The package must not import PyTorch unasked."""
+    if name not in _NEEDING_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_NEEDING_TORCH[name], __package__), name)
 
 
 def load_file(filename: FilePath, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:

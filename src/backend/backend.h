@@ -8,6 +8,7 @@
 
 #include "backend/move.h"
 #include "base/error.h"
+#include "kernels/packing/bale.h"
 #include "kernels/quantizer/columns.h"
 #include "tensor/box.h"
 
@@ -39,7 +40,7 @@ struct ferry_device {
     int index;
     ferry_device_info info;
     atomic_bool is_open;
-    bool has_kernels; /* whether `convert` and `code_columns` work; set by `open` */
+    bool has_kernels; /* whether `convert` and the codecs work; set by `open` */
     bool can_move;    /* the same for `move`, which also has to reach pinned memory */
     bool has_pools;   /* likewise */
     _Atomic uint64_t peers_tried;
@@ -121,6 +122,9 @@ struct ferry_backend {
                                  const ferry_columns *columns, uint64_t workspace,
                                  ferry_error *err);
     size_t (*columns_workspace)(ferry_device *device, const ferry_columns *columns);
+    /* Both sides of each are in this GPU's memory. The list is read during the call. */
+    ferry_status (*code_bales)(ferry_device *device, ferry_stream stream, ferry_bale_step step,
+                               const ferry_bale *bales, size_t count, ferry_error *err);
 };
 
 extern const ferry_backend ferry_cpu_backend;

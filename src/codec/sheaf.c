@@ -5,8 +5,7 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "base/sized.h"
-#include "base/sort.h"
-#include "transfer/locator.h"
+#include "codec/dense.h"
 
 enum {
     KNOWN_FLAGS = FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_DEDICATED_STREAM | FERRY_QUANTIZE_SYNCHRONOUS
@@ -22,12 +21,6 @@ typedef enum role {
 
 static const char *const role_names[ROLES] = {"the values", "the packed matrix", "the residual",
                                               "the new residual"};
-
-/* The memory of one role of one matrix. It is empty if the call does not touch it. */
-typedef struct use {
-    ferry_extent extent;
-    bool is_written;
-} use;
 
 /* ---- Shapes ---- */
 
@@ -112,19 +105,9 @@ static const char *place_name(const ferry_device *gpu)
 static ferry_status locate(ferry_sheaf *s, const ferry_view *view, role r, ferry_extent *extent,
                            ferry_error *err)
 {
-    uint64_t bytes = 0;
-    FERRY_TRY(ferry_view_bytes(view, &bytes, err));
-    if (view->file != NULL || view->layout != NULL || !ferry_view_is_dense(view))
-        return ferry_fail(err, FERRY_E_INVALID, "it must be dense, row-major and in memory");
-    FERRY_TRY(ferry_view_extent(view, bytes, extent, err));
-    if (extent->begin % (uint64_t)ferry_view_unit_bytes(view) != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "its address is not aligned for %s",
-                          ferry_dtype_name(view->dtype));
-
     ferry_region region;
-    FERRY_TRY(ferry_find_region(extent->begin, &region, err));
-    FERRY_TRY(ferry_region_check(&region, extent, err));
-    ferry_device *gpu = region.place == FERRY_PLACE_DEVICE ? ferry_gpu(region.gpu) : NULL;
+    FERRY_TRY(ferry_dense_locate(view, extent, &region, err));
+    ferry_device *gpu = ferry_region_gpu(&region);
     if (s->count == 0 && r == VALUES)
         s->gpu = gpu;
     if (gpu != s->gpu && (r != PACKED || gpu != NULL))
@@ -145,7 +128,7 @@ static ferry_status locate(ferry_sheaf *s, const ferry_view *view, role r, ferry
 }
 
 static ferry_status read_role(ferry_sheaf *s, const ferry_matrix *m, const ferry_view *view, role r,
-                              use *used, ferry_error *err)
+                              ferry_use *used, ferry_error *err)
 {
     const ferry_columns *c = &s->leaves[s->count].columns;
     if (r != VALUES)
@@ -161,7 +144,8 @@ static ferry_statistic statistic_for(ferry_range_rule rule, int bits)
     return bits > 1 ? FERRY_SQUARES : rule == FERRY_RANGE_RMS ? FERRY_SIDES : FERRY_DEVIATIONS;
 }
 
-static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, use *uses, ferry_error *err)
+static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, ferry_use *uses,
+                                ferry_error *err)
 {
     ferry_columns *c = &s->leaves[s->count].columns;
     FERRY_TRY(measure(c, &m->values, s->options.bits, m->block_size, err));
@@ -179,7 +163,7 @@ static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, use *uses
     c->residual = uses[RESIDUAL].extent.begin;
     c->new_residual = uses[NEW_RESIDUAL].extent.begin;
     if (c->residual == c->new_residual)
-        uses[RESIDUAL] = (use){0};
+        uses[RESIDUAL] = (ferry_use){0};
     c->statistic = statistic_for(s->options.range, c->bits);
     c->scale = s->options.scale != 0 ? s->options.scale : 1;
     c->is_decoding = s->is_decoding;
@@ -196,36 +180,21 @@ static void blame(const ferry_matrix *matrices, size_t count, size_t index, ferr
         ferry_error_blame_tensor(err, matrices[index].name, index);
 }
 
-static ferry_status check_overlaps(const ferry_matrix *matrices, size_t count, const use *uses,
-                                   ferry_keyed *order, ferry_error *err)
+static ferry_status check_overlaps(const ferry_matrix *matrices, size_t count,
+                                   const ferry_use *uses, ferry_error *err)
 {
-    size_t used = 0;
-    for (size_t i = 0; i < ROLES * count; i++) {
-        if (uses[i].extent.end != 0)
-            order[used++] = (ferry_keyed){uses[i].extent.begin, i};
-    }
-    ferry_sort(order, order + used, used);
-    const use *furthest[2] = {NULL, NULL}; /* by whether it is written */
-    for (size_t i = 0; i < used; i++) {
-        const use *u = &uses[order[i].index];
-        for (int is_written = !u->is_written; is_written < 2; is_written++) {
-            const use *other = furthest[is_written];
-            if (other == NULL || other->extent.end <= u->extent.begin)
-                continue;
-            ferry_error_set(err, FERRY_E_INVALID, "%s and %s of matrix %td overlap",
-                            role_names[order[i].index % ROLES], role_names[(other - uses) % ROLES],
-                            (other - uses) / ROLES);
-            blame(matrices, count, order[i].index / ROLES, err);
-            return FERRY_E_INVALID;
-        }
-        if (furthest[u->is_written] == NULL || furthest[u->is_written]->extent.end < u->extent.end)
-            furthest[u->is_written] = u;
-    }
-    return FERRY_OK;
+    size_t clash[2];
+    FERRY_TRY(ferry_find_clash(uses, ROLES * count, clash, err));
+    if (clash[0] == clash[1])
+        return FERRY_OK;
+    ferry_error_set(err, FERRY_E_INVALID, "%s and %s of matrix %zu overlap",
+                    role_names[clash[0] % ROLES], role_names[clash[1] % ROLES], clash[1] / ROLES);
+    blame(matrices, count, clash[0] / ROLES, err);
+    return FERRY_E_INVALID;
 }
 
 static ferry_status read_matrices(ferry_sheaf *s, const ferry_matrix *matrices, size_t count,
-                                  use *uses, ferry_keyed *order, ferry_error *err)
+                                  ferry_use *uses, ferry_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         const ferry_status status = read_matrix(s, &matrices[i], &uses[i * ROLES], err);
@@ -234,7 +203,7 @@ static ferry_status read_matrices(ferry_sheaf *s, const ferry_matrix *matrices, 
             return status;
         }
     }
-    return check_overlaps(matrices, count, uses, order, err);
+    return check_overlaps(matrices, count, uses, err);
 }
 
 static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *options,
@@ -263,12 +232,10 @@ ferry_status ferry_sheaf_read(ferry_sheaf *sheaf, const ferry_matrix *matrices, 
         return FERRY_OK;
     FERRY_REQUIRE(matrices, err);
     sheaf->leaves = ferry_calloc(count, sizeof(*sheaf->leaves), err);
-    use *uses = ferry_calloc(count, ROLES * sizeof(*uses), err);
-    ferry_keyed *order = ferry_malloc(count, sizeof(*order) * 2 * ROLES, err);
-    const ferry_status status = sheaf->leaves != NULL && uses != NULL && order != NULL
-                                    ? read_matrices(sheaf, matrices, count, uses, order, err)
+    ferry_use *uses = ferry_calloc(count, ROLES * sizeof(*uses), err);
+    const ferry_status status = sheaf->leaves != NULL && uses != NULL
+                                    ? read_matrices(sheaf, matrices, count, uses, err)
                                     : FERRY_E_NOMEM;
-    ferry_free(order);
     ferry_free(uses);
     if (status != FERRY_OK)
         ferry_free(sheaf->leaves);

@@ -66,6 +66,7 @@ static ferry_status exchange_part(const ferry_transport *t, const ferry_message 
     }
     *messages = count;
     /* Even after a failure, so that MPI is left holding none of the memory. */
+    // NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): it ignores the count
     const int waited = MPI_Waitall(count, requests, MPI_STATUSES_IGNORE);
     FERRY_TRY(check(code, "MPI_Isend or MPI_Irecv", err));
     return check(waited, "MPI_Waitall", err);

@@ -12,6 +12,7 @@ enum {
     KERNEL = 7,
     SIDING = 9,
     RAIL_COUNT = 10,
+    SPARE_STREAMS = 4,
 };
 
 /*
@@ -41,7 +42,7 @@ static struct rails {
     dock_pair docks[2]; /* by whether they are for data from the GPU */
 } rails[FERRY_MAX_GPUS];
 
-static _Atomic(ferry_stream) spare_streams[FERRY_MAX_GPUS];
+static _Atomic(ferry_stream) spare_streams[FERRY_MAX_GPUS][SPARE_STREAMS];
 
 bool ferry_rails_are_open(const ferry_device *gpu)
 {
@@ -95,11 +96,13 @@ static void close_rails(ferry_device *gpu, const struct rails *r)
 void ferry_rails_close_all(void)
 {
     for (int index = 0; index < FERRY_MAX_GPUS; index++) {
-        ferry_stream spare = atomic_exchange(&spare_streams[index], NULL);
-        if (!ferry_device_is_lost(ferry_gpu(index))) {
-            close_rails(ferry_gpu(index), &rails[index]);
-            destroy_streams(ferry_gpu(index), &spare, 1);
+        const bool is_lost = ferry_device_is_lost(ferry_gpu(index));
+        for (size_t i = 0; i < SPARE_STREAMS; i++) {
+            ferry_stream spare = atomic_exchange(&spare_streams[index][i], NULL);
+            destroy_streams(ferry_gpu(index), &spare, !is_lost);
         }
+        if (!is_lost)
+            close_rails(ferry_gpu(index), &rails[index]);
         rails[index] = (struct rails){0};
     }
 }
@@ -150,14 +153,17 @@ ferry_stream ferry_siding(const ferry_device *gpu)
 
 ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
 {
-    *stream = atomic_exchange(&spare_streams[gpu->index], NULL);
+    *stream = NULL;
+    for (size_t i = 0; i < SPARE_STREAMS && *stream == NULL; i++)
+        *stream = atomic_exchange(&spare_streams[gpu->index][i], NULL);
     return create_streams(gpu, stream, 1, err);
 }
 
 void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream)
 {
-    ferry_stream displaced = atomic_exchange(&spare_streams[gpu->index], stream);
-    destroy_streams(gpu, &displaced, 1);
+    for (size_t i = 0; i < SPARE_STREAMS && stream != NULL; i++)
+        stream = atomic_exchange(&spare_streams[gpu->index][i], stream);
+    destroy_streams(gpu, &stream, 1);
 }
 
 ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu)

@@ -372,6 +372,42 @@ TEST(quantizing)
     }
 }
 
+static ferry_status offload_and_restore(void)
+{
+    const int64_t count = (int64_t)source.bytes / 2;
+    ferry_entry entry = {.view = buffer_view(&source, 0, &count)};
+    entry.view.dtype = FERRY_BF16;
+    const ferry_offload_options options = {sizeof(options), .pin_for = device};
+    ferry_stash *stash = NULL;
+    ferry_ticket *ticket = NULL;
+    ferry_tensor *tensor = NULL;
+    ferry_status status = is_async
+                              ? ferry_offload_async(&entry, 1, &options, &stash, &ticket, &error)
+                              : ferry_offload(&entry, 1, &options, &stash, &error);
+    if (ticket != NULL)
+        status = ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error);
+    if (status == FERRY_OK)
+        status = ferry_restore_new(stash, is_async ? cpu : device, NULL, &tensor, &error);
+    if (status == FERRY_OK)
+        expect_bytes(ferry_tensor_view(tensor)->data, source.model, source.bytes);
+    ferry_tensor_release(tensor);
+    ferry_ticket_release(ticket);
+    ferry_stash_release(stash);
+    return status;
+}
+
+TEST(offloading)
+{
+    for (int i = 0; i < 2; i++) {
+        source = buffer_create(i ? FERRY_PLACE_FILE : FERRY_PLACE_DEVICE, i ? 5000 : MIB + 5000);
+        for (int way = 0; way < 2; way++) {
+            is_async = way;
+            fail_each_call(offload_and_restore);
+        }
+        buffer_destroy(&source);
+    }
+}
+
 TEST(a_file_that_cannot_grow)
 {
     static const int64_t bytes = 3000000;
@@ -393,4 +429,4 @@ TEST(a_file_that_cannot_grow)
 
 SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading), CASE(saving),
       CASE(allocating), CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
-      CASE(quantizing), CASE(a_file_that_cannot_grow))
+      CASE(quantizing), CASE(offloading), CASE(a_file_that_cannot_grow))

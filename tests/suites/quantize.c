@@ -36,7 +36,7 @@ static gradient_kind random_kind(int64_t rows, int64_t most_values)
                                1 + (int64_t)random_below((uint64_t)(most_values / rows)));
     kind.count -= random_below(3) == 0 ? (int64_t)random_below((uint64_t)rows) : 0;
     kind.packed_in = (ferry_place)random_below(3);
-    kind.residual = random_below(2) ? RESIDUAL_IN_PLACE : random_below(4);
+    kind.residual = random_below(2) ? RESIDUAL_IN_PLACE : (unsigned)random_below(4);
     kind.is_skewed = random_below(4) == 0;
     return kind;
 }

@@ -40,6 +40,7 @@ static ferry_status take_greatest(const ferry_transport *t, uint64_t *numbers, s
         numbers[i % count] =
             ferry_max(numbers[i % count], ((const uint64_t *)posted[i / count])[i % count]);
     pthread_barrier_wait(&barrier);
+    posted[t->rank] = NULL;
     return FERRY_OK;
 }
 

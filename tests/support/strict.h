@@ -60,6 +60,7 @@ typedef struct strict_op {
         STRICT_MOVE,
         STRICT_CONVERT,
         STRICT_CODE,
+        STRICT_BALE,
         STRICT_FILL,
         STRICT_ALLOC,
         STRICT_FREE,
@@ -72,6 +73,7 @@ typedef struct strict_op {
     size_t count;          /* of bytes, or of moves */
     ferry_box *box;        /* followed by its affines; the operation owns it */
     ferry_columns columns; /* with `count` bytes of workspace at `dst` */
+    ferry_bale bale;       /* with its step in `src` */
     strict_event *event;
     struct strict_op *next;
 } strict_op;

@@ -393,6 +393,20 @@ static ferry_status code_columns(ferry_device *gpu, ferry_stream stream,
     return push(gpu, stream, op, err);
 }
 
+static ferry_status code_bales(ferry_device *gpu, ferry_stream stream, ferry_bale_step step,
+                               const ferry_bale *bales, size_t count, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
+    for (const ferry_bale *bale = bales; ok && bale < bales + count; bale++) {
+        require_reach(gpu, bale->values, false);
+        strict_require(bale->packed % 16 == 0, "a bale is unaligned");
+        strict_push(strict_stream_of(gpu->index, stream),
+                    (strict_op){.kind = STRICT_BALE, .src = step, .bale = *bale});
+    }
+    return leave(ok, err);
+}
+
 const ferry_backend strict_backend = {
     .describe = describe,
     .alloc = alloc,
@@ -424,4 +438,5 @@ const ferry_backend strict_backend = {
     .convert = convert,
     .code_columns = code_columns,
     .columns_workspace = columns_workspace,
+    .code_bales = code_bales,
 };

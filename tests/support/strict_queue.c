@@ -8,6 +8,7 @@
 
 #include "base/numbers.h"
 #include "kernels/convert.h"
+#include "kernels/packing/host.h"
 #include "kernels/quantizer/host.h"
 
 bool strict_is_stalled;
@@ -159,6 +160,12 @@ static void run_coding(strict_op *op)
     fesetenv(&callers);
 }
 
+static void run_bale(ferry_bale_step what, ferry_bale *bale)
+{
+    if (resolve(&bale->values, bale->bytes) && resolve(&bale->packed, bale->packed_bytes))
+        ferry_code_bale(ferry_isa_best(), what, bale);
+}
+
 static void step(strict_stream *stream)
 {
     strict_op *op = stream->first;
@@ -173,6 +180,8 @@ static void step(strict_stream *stream)
         run_conversion(op->box);
     else if (op->kind == STRICT_CODE)
         run_coding(op);
+    else if (op->kind == STRICT_BALE)
+        run_bale((ferry_bale_step)op->src, &op->bale);
     else if (op->kind == STRICT_FILL)
         run_fill(op);
     else if (op->kind == STRICT_ALLOC)

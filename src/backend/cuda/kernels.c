@@ -1,11 +1,13 @@
 #include "backend/cuda/kernels.h"
 
+#include "backend/cuda/packing.h"
 #include "backend/cuda/quantize.h"
 #include "base/numbers.h"
 
 extern const unsigned char ferry_move_fatbin[];
 extern const unsigned char ferry_strips_fatbin[];
 extern const unsigned char ferry_tiles_fatbin[];
+extern const unsigned char ferry_packing_fatbin[];
 extern const unsigned char ferry_quantize32_fatbin[];
 extern const unsigned char ferry_quantize64_fatbin[];
 
@@ -33,6 +35,9 @@ static const struct {
     {ferry_tiles_fatbin, "ferry_vector_tiles_4"},
     {ferry_tiles_fatbin, "ferry_vector_tiles_8"},
     {ferry_tiles_fatbin, "ferry_vector_tiles_16"},
+    {ferry_packing_fatbin, "ferry_measure_bales"},
+    {ferry_packing_fatbin, "ferry_pack_bales"},
+    {ferry_packing_fatbin, "ferry_unpack_bales"},
     COLUMN_SOURCES(ferry_quantize32_fatbin, "2", "4"),
     COLUMN_SOURCES(ferry_quantize32_fatbin, "2_aligned", "4"),
     COLUMN_SOURCES(ferry_quantize32_fatbin, "4", "4"),
@@ -98,6 +103,21 @@ ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const fe
         device, stream,
         (ferry_launch){FERRY_KERNEL_MOVE, (unsigned)count, FERRY_MOVE_THREADS, (void *)&table, 0},
         err);
+}
+
+ferry_status ferry_cuda_code_bales(ferry_device *device, ferry_stream stream, ferry_bale_step step,
+                                   const ferry_bale *bales, size_t count, ferry_error *err)
+{
+    ferry_bale_launch listed;
+    for (size_t done = 0; done < count; done += FERRY_BALES_IN_LAUNCH) {
+        const size_t here = ferry_min(count - done, FERRY_BALES_IN_LAUNCH);
+        memcpy(listed.bales, bales + done, here * sizeof(*bales));
+        const ferry_launch launch = {(ferry_kernel)(FERRY_KERNEL_BALES + (int)step),
+                                     (unsigned)here * FERRY_MOST_BLOCKS, FERRY_PACKING_THREADS,
+                                     &listed, 0};
+        FERRY_TRY(ferry_cuda_launch(device, stream, launch, err));
+    }
+    return FERRY_OK;
 }
 
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,

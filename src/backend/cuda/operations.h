@@ -52,6 +52,8 @@ ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const fe
                              size_t count, ferry_error *err);
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,
                                 ferry_error *err);
+ferry_status ferry_cuda_code_bales(ferry_device *device, ferry_stream stream, ferry_bale_step step,
+                                   const ferry_bale *bales, size_t count, ferry_error *err);
 
 /* quantize.c */
 ferry_status ferry_cuda_code_columns(ferry_device *device, ferry_stream stream,

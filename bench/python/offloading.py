@@ -1,0 +1,123 @@
+"""offloading.py CHECKPOINT: times `offload`, `restore` and layer streaming on its weights, repeated.
+
+Streaming needs transformers and accelerate.
+"""
+
+import gc
+import sys
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+from measure import OURS, expect_equal, link, race, report
+
+import tensorferry as ferry
+from tensorferry.torch import stream_layers
+
+GIB = 1 << 30
+BUDGET = 2_000_000_000
+PASSES = 3  # for each wait, since a pass begins to bring in the next one's first blocks
+
+
+def bits(tree: Any) -> list[Any]:
+    return [x.view(torch.uint8) for x in tree]
+
+
+def there_and_back(title: str, tree: list[Any]) -> None:
+    nbytes = sum(x.nbytes for x in tree)
+    handle, into = ferry.offload(tree), [torch.empty_like(x) for x in tree]
+    print(f"{title}: packed to {handle.nbytes / nbytes:.4f}")
+    equal = expect_equal(bits(tree))
+
+    def check(got: Any) -> None:
+        if got is not False:
+            equal(bits(got.restore() if isinstance(got, ferry.Offloaded) else got))
+
+    ways = {OURS: lambda: ferry.offload(tree), "the link": link(nbytes, is_upload=False)}
+    report("  offload", race(ways, check), nbytes)
+    ways = {
+        OURS: lambda: handle.restore(into=into),
+        "into new tensors": handle.restore,
+        "the link": link(nbytes, is_upload=True),
+    }
+    report("  restore", race(ways, check), nbytes)
+
+
+def on_the_host(weights: Any) -> None:
+    handle, into = ferry.offload(weights), torch.empty_like(weights)
+    ways = {
+        OURS: lambda: handle.restore(into=into),
+        "offload": lambda: ferry.offload(weights),
+        "Tensor.copy_": lambda: into.copy_(weights),
+    }
+    report("restore on the CPU", race(ways), weights.nbytes)
+    expect_equal(weights)(handle.restore())
+
+
+def repeated(weights: Any, count: int) -> Any:
+    return weights.repeat(-(-count // len(weights)))[:count].clone()
+
+
+def llama(weights: Any) -> Any:
+    """Llama 2 7B's layers, as many as make 8 GB, filled from the real weights."""
+    import transformers  # type: ignore[import-not-found, unused-ignore]
+
+    config = transformers.LlamaConfig(num_hidden_layers=19, use_cache=False)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for matrix in (p for p in model.parameters() if p.dim() == 2):
+        matrix.data = repeated(weights, matrix.numel()).view_as(matrix) / 8  # keeps it finite
+    return model
+
+
+@torch.no_grad()  # type: ignore[misc, untyped-decorator, unused-ignore]
+def streaming(weights: Any) -> None:
+    import accelerate  # type: ignore[import-not-found, unused-ignore]
+
+    model = llama(weights)
+    ids = torch.randint(32000, (1, 128), device="cuda")
+    logits = model(ids).logits
+    assert logits.isfinite().all()
+    nbytes = sum(p.nbytes for p in model.parameters())
+    ferry.to(model, "cpu")
+    times = {}
+
+    def time_passes(name: str, passes: int) -> None:
+        ways = {name: lambda: [model(ids).logits for _ in range(passes)]}
+        times[name] = race(ways, expect_equal([logits] * passes), 1)[name] / passes
+
+    for name, compress in ((OURS, True), ("with compression off", False)):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        allocated, free = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
+        with stream_layers(model, BUDGET, compress=compress) as stream:
+            time_passes(name, PASSES)
+            print(
+                f"{name}: {stream.resident_bytes / 1e9:.2f} GB resident and "
+                f"{stream.streamed_bytes / 1e9:.2f} streamed; PyTorch's peak is "
+                f"{(torch.cuda.max_memory_allocated() - allocated) / 1e9:.3f} GB, and the driver's "
+                f"count {(free - torch.cuda.mem_get_info()[0]) / 1e9:.3f}"
+            )
+    accelerate.cpu_offload(model, "cuda")
+    time_passes("accelerate.cpu_offload", 1)
+    report(f"a forward pass of 128 tokens, {nbytes / 1e9:.2f} GB in a budget of 2", times, nbytes)
+
+
+def main() -> None:
+    state = list(ferry.load(sys.argv[1], "cuda", dtype="bfloat16").values())
+    weights = torch.cat([x.flatten() for x in state])
+    there_and_back("1 GiB of bf16", [repeated(weights, GIB // 2)])
+    copies = -(-GIB // weights.nbytes)
+    there_and_back(
+        f"the same as {copies * len(state)} tensors", [x.clone() for x in state * copies]
+    )
+    noise = torch.randint(256, (GIB,), dtype=torch.uint8, device="cuda")
+    there_and_back("random bits", [noise.view(torch.bfloat16)])
+    for dtype in (torch.float16, torch.float32):
+        there_and_back(f"as {dtype}", [repeated(weights.to(dtype), GIB // dtype.itemsize)])
+    on_the_host(repeated(weights, GIB // 2).cpu())
+    streaming(weights)
+
+
+if __name__ == "__main__":
+    main()

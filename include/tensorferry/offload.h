@@ -1,0 +1,113 @@
+/**
+ * Offloading: tensors wait in pinned host memory, packed without loss, and come back any number of
+ * times. A GPU packs and unpacks while the bytes cross, so real bfloat16 weights travel faster than
+ * the link. F16, BF16 and F32 are packed, wherever that pays; other dtypes are kept as they are.
+ */
+#ifndef TENSORFERRY_OFFLOAD_H
+#define TENSORFERRY_OFFLOAD_H
+
+#include <tensorferry/checkpoint.h>
+
+FERRY_BEGIN_DECLS
+
+/** Offloaded tensors. They never change, so threads may share them. */
+typedef struct ferry_stash ferry_stash;
+
+enum ferry_offload_flags {
+    FERRY_OFFLOAD_RAW = 1 /**< Pack nothing. */
+};
+
+typedef struct ferry_offload_options {
+    size_t struct_size;
+    ferry_stream stream; /**< Followed as by a copy. */
+    /**
+     * The memory lies near this device. The default is a GPU that has some of the tensors, or else
+     * as for ferry_device_get(NULL). For the CPU it is not pinned, and no GPU can restore from it.
+     */
+    ferry_device *pin_for;
+    unsigned flags;
+    int reserved; /**< Must be 0. */
+} ferry_offload_options;
+
+typedef struct ferry_restore_options {
+    size_t struct_size;
+    ferry_stream stream; /**< Followed as by a copy. */
+    /**
+     * GPU memory for the packed bytes to pass through, in place of up to 64 MiB of scratch. It is
+     * 16-byte aligned, and in use for as long as the destinations, which must all be on its GPU. It
+     * needs room for the largest tensor rounded up to 16 bytes, or 1 MiB if that is less. From four
+     * times that, unpacking overlaps the link.
+     */
+    void *workspace;
+    uint64_t workspace_bytes;
+} ferry_restore_options;
+
+/**
+ * Makes a stash of dense tensors, which may be on any devices or in files. An entry's name may be
+ * NULL, and its `bytes` is not read. A file passes through 128 MiB of host memory at a time. The
+ * caller must release the stash.
+ *
+ * Blocking: until the tensors have been read, and may be freed.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_offload(const ferry_entry *tensors, size_t count,
+                                                     const ferry_offload_options *options,
+                                                     ferry_stash **stash, ferry_error *err);
+
+/**
+ * Starts the same, and also gives a ticket to release, which cannot be cancelled. Restoring gives
+ * FERRY_E_BUSY until that is done, and afterwards its failure, if it had one.
+ *
+ * Lifetime: the tensors' memory must stay unchanged, and their files open, until FERRY_DONE.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_offload_async(const ferry_entry *tensors, size_t count,
+                                                           const ferry_offload_options *options,
+                                                           ferry_stash **stash,
+                                                           ferry_ticket **ticket, ferry_error *err);
+
+/** Gives the memory back to the pinned pool, once the work that uses it is over. It does not wait.
+ */
+FERRY_API void ferry_stash_release(ferry_stash *stash);
+
+FERRY_API size_t ferry_stash_count(const ferry_stash *stash);
+
+/** A tensor's name, dtype, shape and unpacked size, for as long as the stash. NULL past the end. */
+FERRY_API const ferry_entry *ferry_stash_entry(const ferry_stash *stash, size_t index);
+
+/** The packed size, or 0 until the stash is whole. The pool rounds up what it gives. */
+FERRY_API uint64_t ferry_stash_bytes(const ferry_stash *stash);
+
+/**
+ * Writes every tensor of the stash, in order, to dense memory of its dtype and shape on any device.
+ *
+ * Blocking: until the data has arrived.
+ * Errors:   the whole list is checked first, and no two destinations may overlap.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_restore(ferry_stash *stash,
+                                                     const ferry_view *destinations, size_t count,
+                                                     const ferry_restore_options *options,
+                                                     ferry_error *err);
+
+/**
+ * Starts the same and gives a ticket to release, which cannot be cancelled.
+ *
+ * Order:    if the destinations are all on one GPU, this is work on the stream, and later work
+ *           there follows it. Otherwise wait for the ticket.
+ * Blocking: waits for no stream.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_restore_async(ferry_stash *stash,
+                                                           const ferry_view *destinations,
+                                                           size_t count,
+                                                           const ferry_restore_options *options,
+                                                           ferry_ticket **ticket, ferry_error *err);
+
+/**
+ * ferry_restore() into new tensors, which share one block on `device` and have no names. The caller
+ * must release all ferry_stash_count() of them.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_restore_new(ferry_stash *stash, ferry_device *device,
+                                                         const ferry_restore_options *options,
+                                                         ferry_tensor **tensors, ferry_error *err);
+
+FERRY_END_DECLS
+
+#endif

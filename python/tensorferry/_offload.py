@@ -1,0 +1,220 @@
+"""`offload`, and the handle that restores."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+from . import _frameworks, _native, _views
+from ._conversion import UNCHANGED
+from ._errors import InvalidError, UnsupportedError, about
+from ._frameworks.base import Framework, Memory
+from ._results import Destination, Results
+from ._ticket import Ticket
+from ._tree import Tree
+from ._values import FilePath, Shape, read_device
+
+# Destinations, with the index in the stash of each, or -1 for one that is filled otherwise.
+_Lot: TypeAlias = tuple[_native.Views, list[int]]
+
+
+class _Kind(NamedTuple):
+    framework: Framework
+    device: str
+    dtype: str
+    shape: Shape
+    indexes: list[int]  # in the stash
+
+
+class _Hole:
+    """Stands in a tree for a tensor, so that the tree does not keep that alive."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _stand_in(device: str, dtype: str, shape: Shape) -> _native.Tensor:
+    return _native.empty(device, dtype, shape, 1, False)[0]
+
+
+class Offloaded:
+    """Tensors that wait in pinned host memory, until this is dropped."""
+
+    __module__ = "tensorferry"
+
+    def __init__(self, stash: _native.Stash, skeleton: Any, kinds: list[_Kind]) -> None:
+        self._stash, self._tree, self._kinds = stash, Tree(skeleton), kinds
+        self._kind_at = {index: kind for kind in kinds for index in kind.indexes}
+        leaves = zip(self._tree.names(), self._tree.leaves, strict=True)
+        self._indexes = {name: leaf.index for name, leaf in leaves if isinstance(leaf, _Hole)}
+
+    @property
+    def nbytes(self) -> int:
+        """The packed size."""
+        return self._stash.nbytes()
+
+    @property
+    def unpacked_nbytes(self) -> int:
+        return sum(len(k.indexes) * _native.count_bytes(k.dtype, k.shape) for k in self._kinds)
+
+    def restore(self, device: Any = None, *, into: Any = None, framework: str | None = None) -> Any:
+        """Gives the tree, with new row-major tensors on `device`, or each on the one it came from.
+
+        With `into`, a tree of the same names and shapes, it fills and returns that.
+        """
+        return self._restore(device, into, framework, is_async=False)[1]
+
+    def restore_async(
+        self, device: Any = None, *, into: Any = None, framework: str | None = None
+    ) -> Ticket[Any]:
+        """Starts `restore`. It blocks if `into` needs casts, strides or copies of tied tensors."""
+        work, result = self._restore(device, into, framework, is_async=True)
+        return Ticket(work or _native.Transfer().start(), "a restore", lambda: result)
+
+    def _restore(
+        self, device: Any, into: Any, framework: str | None, is_async: bool
+    ) -> tuple[_native.Ticket | None, Any]:
+        if into is None:
+            lots, tensors = self._allocate(device, framework)
+            leaves = [tensors[x.index] if isinstance(x, _Hole) else x for x in self._tree.leaves]
+            return self._stash.restore(tuple(lots), is_async), self._tree.rebuild(leaves)
+        if device is not None or framework is not None:
+            raise InvalidError("into= decides the device and the framework: give neither")
+        return self._fill(into, is_async), into
+
+    def _allocate(self, device: Any, framework: str | None) -> tuple[list[_Lot], list[Any]]:
+        place = None if device is None else read_device(device)
+        maker = None if framework is None else _frameworks.named(framework)
+        results: dict[Destination, Results] = {}
+        for kind in self._kinds:
+            to = Destination.choose(maker or kind.framework, place or kind.device)
+            new = results.setdefault(to, Results(_native.Views([]), None, to, Memory.POOL))
+            new.place(kind.indexes, kind.dtype, kind.shape, None, UNCHANGED)
+        lots = [lot for new in results.values() for lot in new.views()]
+        tensors: list[Any] = [None] * len(self._kind_at)
+        for new in results.values():
+            tensors = new.collect(tensors)
+        return lots, tensors
+
+    def _fill(self, into: Any, is_async: bool) -> _native.Ticket | None:
+        given = _views.by_name(Tree(into))
+        names = list(self._indexes)
+        _views.require_names(given, names, "destination")
+        extra = [n for n in given if n not in self._indexes and _views.is_tensor(given[n])]
+        _views.require_names(self._indexes, extra, "offloaded tree")
+        targets, indexes = [given[name] for name in names], list(self._indexes.values())
+        _views.refuse_graphs(targets, names)
+        to = _views.Destinations(targets, names, is_async)
+
+        # What the library cannot write as it is gets a stand-in, and a copy from that.
+        awkward, twins = set(to.views.scattered()), dict(to.views.twins())
+        filled: set[int] = set()
+        order = [-1] * len(names)
+        stand_ins: dict[int, _native.Tensor] = {}
+        for alike, dtype, shape, _, place in to.views.kinds():
+            for at in alike:
+                index, kind = indexes[at], self._kind_at[indexes[at]]
+                if shape != kind.shape:
+                    raise InvalidError(f"{about(names[at])} has shape {shape}, not {kind.shape}")
+                if at in twins and indexes[twins[at]] == index:
+                    continue
+                if at in awkward or dtype != kind.dtype or index in filled:
+                    stand_ins[index] = _stand_in(place, kind.dtype, shape)
+                order[at] = index
+                filled.add(index)
+        if not stand_ins and not to.follow_ups:
+            to.note_written()
+            return self._stash.restore(((to.views, order),), is_async)
+
+        copied = [at for at, index in enumerate(order) if index in stand_ins]
+        sources = _native.Views(list(stand_ins.values()))
+        later = _views.Destinations([targets[at] for at in copied], [names[at] for at in copied])
+        transfer = _native.Transfer()
+        places = {index: at for at, index in enumerate(stand_ins)}
+        transfer.add(later.views, sources, [places[order[at]] for at in copied])
+        direct = [-1 if index in stand_ins else index for index in order]
+        to.note_written()
+        self._stash.restore(((to.views, direct), (sources, list(stand_ins))), False)
+        for follow_up in to.follow_ups:
+            follow_up()
+        later.fill(transfer)
+        return None
+
+
+def _read_dense(tensors: list[Any], names: list[str], is_async: bool) -> _native.Views:
+    """Strided tensors are first copied, on their own devices."""
+    views = _views.read(tensors, names, is_async)
+    if not (scattered := set(views.scattered())):
+        return views
+    copies = {
+        at: _stand_in(place, dtype, shape)
+        for alike, dtype, shape, _, place in views.kinds()
+        for at in scattered.intersection(alike)
+    }
+    transfer = _native.Transfer()
+    transfer.add(_native.Views(list(copies.values())), views, list(copies))
+    transfer.run()
+    return _views.read(
+        _views.replaced(tensors, list(copies), list(copies.values())), names, is_async
+    )
+
+
+def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket | None, Offloaded]:
+    if _frameworks.is_module(tree):
+        raise UnsupportedError(
+            "give a module's state_dict(), or use tensorferry.torch.stream_layers"
+        )
+    whole = Tree(tree)
+    names = list(_views.by_name(whole))
+    places = [at for at, leaf in enumerate(whole.leaves) if whole.is_leaf or _views.is_tensor(leaf)]
+    twins = dict(_views.read(_views.pick(whole.leaves, places), _views.pick(names, places)).twins())
+    leaves = list(whole.leaves)
+    stored: list[int] = []
+    for at, place in enumerate(places):
+        if at in twins:
+            leaves[place] = leaves[places[twins[at]]]
+        else:
+            leaves[place] = _Hole(len(stored))
+            stored.append(place)
+
+    tensors = _views.pick(whole.leaves, stored)
+    views = _read_dense(tensors, _views.pick(names, stored), is_async)
+    kinds = []
+    for alike, dtype, shape, _, device in views.kinds():
+        for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
+            framework = _frameworks.of_type(kind) or _frameworks.FERRY
+            kinds.append(_Kind(framework, device, dtype, shape, _views.pick(alike, among)))
+    stash, work = _native.offload(views, compress, None, is_async)
+    return work, Offloaded(stash, whole.rebuild(leaves), kinds)
+
+
+def offload(tree: Any, *, compress: bool = True) -> Offloaded:
+    """Copies a tree's tensors to pinned host memory, packed without loss unless `compress` is off.
+
+    The handle does not hold the tensors, so dropping them frees their memory.
+    """
+    return _offload(tree, compress, is_async=False)[1]
+
+
+def offload_async(tree: Any, *, compress: bool = True) -> Ticket[Offloaded]:
+    """Starts `offload`. The tensors may be dropped, but not written until the ticket is done."""
+    work, handle = _offload(tree, compress, is_async=True)
+    assert work is not None
+    return Ticket(work, "an offload", lambda: handle)
+
+
+def offload_checkpoint(
+    path: FilePath,
+    *,
+    names: Iterable[str] | None = None,
+    compress: bool = True,
+    framework: str = "torch",
+) -> Offloaded:
+    """Offloads a checkpoint's tensors, or `names`, holding little of it unpacked at any time."""
+    maker = _frameworks.named(framework)
+    checkpoint = _native.Checkpoint(path)
+    wanted = checkpoint.names() if names is None else [names] if isinstance(names, str) else names
+    skeleton = {name: _Hole(index) for index, name in enumerate(dict.fromkeys(wanted))}
+    views = checkpoint.views(list(skeleton))
+    kinds = [
+        _Kind(maker, "cpu", dtype, shape, alike) for alike, dtype, shape, _, _ in views.kinds()
+    ]
+    return Offloaded(_native.offload(views, compress, None, False)[0], skeleton, kinds)

@@ -1,0 +1,134 @@
+"""Dividing a module into blocks, and a budget among them."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+from .. import _frameworks
+from .._errors import InvalidError, UnsupportedError, about
+
+ALIGNMENT = 512  # as PyTorch's allocator gives, since libraries choose kernels by it
+BALE_BYTES = 1 << 20  # see ferry_restore_options
+_BEST_WORKSPACE_BYTES = 64 << 20
+_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """One tensor, with every parameter that is it and every place that holds one of those."""
+
+    name: str
+    like: Any  # on the meta device, with its axes in the same order and no gaps
+    home: Any  # the device that it came from
+    places: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def room(self) -> int:
+        return -(-int(self.like.nbytes) // ALIGNMENT) * ALIGNMENT
+
+
+class Block(NamedTuple):
+    module: Any
+    weights: frozenset[Weight]
+
+
+def room_of(weights: Iterable[Weight]) -> int:
+    return sum(weight.room for weight in weights)
+
+
+def find_weights(model: Any) -> dict[int, Weight]:
+    """By the id of each parameter."""
+    framework = _frameworks.named("torch")
+    by_memory: dict[object, Weight] = {}
+    found = {}
+    for prefix, module in model.named_modules():
+        for name, p in module._parameters.items():
+            if p is None:
+                continue
+            full = f"{prefix}.{name}".removeprefix(".")
+            if reason := framework.why_opaque(type(p)) or framework.why_unreadable(p):
+                raise UnsupportedError(f"{about(full)} cannot be streamed: {reason}")
+            key = (p.device, p.data_ptr() or id(p), p.dtype, p.shape, p.stride())
+            if key not in by_memory:
+                by_memory[key] = Weight(full, torch.empty_like(p.detach(), device="meta"), p.device)
+            found[id(p)] = by_memory[key]
+            by_memory[key].places.append((module, name, p))
+    return found
+
+
+def natural_blocks(module: Any) -> Iterator[Any]:
+    """The members of its outermost lists of layers, and the other modules that have weights."""
+    has_layers = any(isinstance(m, (*_LISTS, torch.nn.Sequential)) for m in module.modules())
+    if isinstance(module, (*_LISTS, torch.nn.Sequential)):
+        for member in module.children():
+            is_group = isinstance(member, (*_LISTS, torch.nn.Sequential))
+            yield from natural_blocks(member) if is_group else [member]
+    elif isinstance(module, torch.nn.ParameterList | torch.nn.ParameterDict):
+        return  # it has no forward pass to bring them in for
+    elif has_layers or next(module.parameters(recurse=False), None) is None:
+        for child in module.children():
+            yield from natural_blocks(child)
+    else:  # it may use its children's weights without calling them
+        yield module
+
+
+class Plan(NamedTuple):
+    resident: set[Weight]
+    buffers: int
+    buffer_bytes: int
+    workspace_bytes: int
+
+
+def _largest(blocks: list[Block], resident: set[Weight]) -> int:
+    return max((room_of(block.weights - resident) for block in blocks), default=0)
+
+
+def _fill(blocks: list[Block], resident: set[Weight], room: int) -> set[Weight]:
+    """The smallest first, since they are the least worth a transfer of their own."""
+    resident = set(resident)
+    for block in reversed(blocks):
+        if (more := room_of(block.weights - resident)) <= room:
+            resident |= block.weights
+            room -= more
+    return resident
+
+
+def divide(
+    blocks: list[Block], fixed: set[Weight], other_bytes: int, budget: int, is_gpu: bool
+) -> Plan:
+    """`fixed` must be resident, and so must `other_bytes`. A sixteenth is spared if it can be."""
+    everything = fixed.union(*(block.weights for block in blocks))
+    largest = _largest(blocks, fixed)
+    least_workspace = min(max((w.room for w in everything - fixed), default=0), BALE_BYTES) * is_gpu
+    taken = other_bytes + room_of(fixed)
+    minimum = min(taken + largest + least_workspace, other_bytes + room_of(everything))
+    if budget < minimum:
+        raise InvalidError(
+            f"the budget is {budget} bytes, and the minimum is {minimum}: the largest block takes "
+            f"{largest}, and what must stay resident {taken}"
+        )
+    room = budget - budget // 16 - other_bytes
+    if room_of(everything) <= max(room, minimum - other_bytes):
+        return Plan(everything, 0, 0, 0)
+
+    # Keeping the largest blocks resident makes the buffers smaller, so each number of them is tried.
+    blocks = sorted(blocks, key=lambda block: room_of(block.weights - fixed), reverse=True)
+    plans, resident = [], set(fixed)
+    for block in blocks:
+        size = _largest(blocks, resident)
+        spare = room - room_of(resident) - 2 * size
+        wanted = min(max(size // 4, 4 * least_workspace), _BEST_WORKSPACE_BYTES, size) * is_gpu
+        if spare >= least_workspace and size > 0:
+            workspace = min(wanted, spare) // ALIGNMENT * ALIGNMENT
+            plans.append(Plan(_fill(blocks, resident, spare - workspace), 2, size, workspace))
+        resident = resident | block.weights
+        if room_of(resident) > room:
+            break
+    spare = min(room - room_of(fixed) - largest, _BEST_WORKSPACE_BYTES, largest) * is_gpu
+    workspace = max(spare // ALIGNMENT * ALIGNMENT, least_workspace)
+    alone = Plan(
+        _fill(blocks, fixed, room - room_of(fixed) - largest - workspace), 1, largest, workspace
+    )
+    return max(plans, key=lambda plan: room_of(plan.resident), default=alone)

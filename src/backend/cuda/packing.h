@@ -1,0 +1,17 @@
+/* What kernels.c and packing.cu agree on. */
+#ifndef FERRY_BACKEND_CUDA_PACKING_H
+#define FERRY_BACKEND_CUDA_PACKING_H
+
+#include "kernels/packing/bale.h"
+
+enum {
+    FERRY_PACKING_THREADS = FERRY_BLOCK_VALUES / FERRY_SAMPLE_STEP,
+    FERRY_BALES_IN_LAUNCH = 120, /* a kernel's arguments may take 4 KiB */
+};
+
+/* Each bale gets FERRY_MOST_BLOCKS blocks of threads, and those beyond its end do nothing. */
+typedef struct ferry_bale_launch {
+    ferry_bale bales[FERRY_BALES_IN_LAUNCH];
+} ferry_bale_launch;
+
+#endif

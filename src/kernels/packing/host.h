@@ -1,0 +1,25 @@
+/* Packing on one thread of the host. Every instruction set gives the same bytes. */
+#ifndef FERRY_KERNELS_PACKING_HOST_H
+#define FERRY_KERNELS_PACKING_HOST_H
+
+#include "base/isa.h"
+#include "kernels/packing/bale.h"
+
+/* Here FERRY_PACK measures too. */
+void ferry_portable_code_bale(ferry_bale_step step, const ferry_bale *bale);
+void ferry_avx2_code_bale(ferry_bale_step step, const ferry_bale *bale);
+void ferry_avx512_code_bale(ferry_bale_step step, const ferry_bale *bale);
+
+static inline void ferry_code_bale(ferry_isa isa, ferry_bale_step step, const ferry_bale *bale)
+{
+#ifdef __x86_64__
+    if (isa != FERRY_ISA_PORTABLE) {
+        (isa == FERRY_ISA_AVX2 ? ferry_avx2_code_bale : ferry_avx512_code_bale)(step, bale);
+        return;
+    }
+#endif
+    (void)isa;
+    ferry_portable_code_bale(step, bale);
+}
+
+#endif

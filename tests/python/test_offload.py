@@ -1,0 +1,124 @@
+"""Offloading from Python. The C tests see to the packing itself."""
+
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from support import (
+    DTYPES,
+    FRAMEWORKS,
+    as_numpy,
+    assert_same,
+    assert_same_dicts,
+    make,
+    random_bits,
+    stall,
+    tensor_type,
+)
+
+import tensorferry as ferry
+
+
+def weights(*shape, device="cpu"):
+    return (torch.randn(shape) * 0.02).to(device, torch.bfloat16)
+
+
+def test_weights_shrink_and_come_back_any_number_of_times(device):
+    tree = {"layers": [weights(700, 1000, device=device), weights(9, device=device)], "step": 3}
+    wanted = [x.clone() for x in tree["layers"]]
+    handle, raw = ferry.offload(tree), ferry.offload(tree, compress=False)
+    source = weakref.ref(tree["layers"][0])
+    del tree
+    assert source() is None
+    assert handle.unpacked_nbytes == 1_400_018
+    assert (handle.nbytes < 0.71 * raw.nbytes, raw.nbytes) == (True, 1_400_032)
+    for back in (handle.restore(), handle.restore_async(device).result(), raw.restore()):
+        assert back["step"] == 3
+        for got, x in zip(back["layers"], wanted, strict=True):
+            assert got.device == x.device
+            assert_same(got, x)
+    assert handle.restore("cpu")["layers"][0].is_cpu
+
+
+def test_every_dtype_and_odd_shapes(device):
+    tree = {str(dtype): random_bits(dtype, 5, 6).to(device) for dtype in DTYPES}
+    tree["wide"] = torch.randn(3, dtype=torch.complex128, device=device).conj()
+    tree |= {"scalar": torch.tensor(1.5), "empty": torch.empty(0, 3, device=device)}
+    tree |= {"turned": weights(40, 300, device=device).T, "repeated": torch.ones(1).expand(4)}
+    back = ferry.offload_async(tree).result().restore()
+    assert_same_dicts(back, {name: x.contiguous() for name, x in tree.items()})
+    assert back["scalar"].is_cpu
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_result_is_of_its_sources_framework(device, framework):
+    values = np.random.default_rng(0).standard_normal((50, 300), np.float32)
+    handle = ferry.offload(make(framework, values, device))
+    assert isinstance(handle.restore(), tensor_type(framework))
+    assert np.array_equal(as_numpy(handle.restore()), values)
+    assert np.array_equal(handle.restore("cpu", framework="numpy"), values)
+
+
+def test_tied_tensors_are_kept_once(device):
+    x = weights(100, 100, device=device)
+    handle = ferry.offload({"a": x, "b": x.detach()})
+    assert handle.unpacked_nbytes == x.nbytes
+    back = handle.restore()
+    assert back["a"] is back["b"]
+    for into in (dict.fromkeys("ab", torch.empty_like(x)), {k: torch.empty_like(x) for k in "ab"}):
+        assert_same_dicts(handle.restore(into=into), {"a": x, "b": x})
+
+
+def test_into_tensors_of_other_strides_dtypes_and_places(device):
+    tree = {name: weights(30, 500, device=device) for name in "abc"}
+    into = {
+        "c": torch.empty(30, 500, device=device),
+        "b": torch.empty(500, 30, dtype=torch.bfloat16, device=device).T,
+        "a": torch.empty(30, 500, dtype=torch.bfloat16),
+    }
+    assert ferry.offload(tree).restore_async(into=into).result() is into
+    for name, x in tree.items():
+        assert torch.equal(into[name].to(x), x)
+
+
+def test_a_checkpoint_goes_straight_into_the_packed_form(device):
+    state = {"w": weights(600, 1000), "ids": torch.arange(7), "b": torch.randn(5000)}
+    ferry.save(state, "model", max_shard_size="1MB")
+    handle = ferry.offload_checkpoint("model")
+    assert handle.nbytes == ferry.offload(state).nbytes
+    assert_same_dicts(handle.restore(device), state)
+    assert list(ferry.offload_checkpoint("model", names=["b"]).restore()) == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda h, x: h.restore(into={"b": x}), "the destination lacks 'a'"),
+        (lambda h, x: h.restore(into={"a": x, "b": x}), "the offloaded tree lacks 'b'"),
+        (lambda h, x: h.restore(into={"a": x[:2]}), r'"a" has shape \(2,\), not \(4,\)'),
+        (lambda h, x: h.restore(into={"a": x.requires_grad_()}), "needs a gradient"),
+        (lambda h, x: h.restore("cpu", into={"a": x}), "give neither"),
+        (lambda h, x: h.restore("tpu"), "not a device"),
+        (lambda h, x: ferry.offload(torch.nn.ReLU()), "state_dict"),
+        (lambda h, x: ferry.offload({"s": x.to_sparse()}), '"s".*sparse'),
+    ],
+)
+def test_refusals_change_nothing(call, words):
+    x = torch.zeros(4)
+    with pytest.raises(ferry.Error, match=words):
+        call(ferry.offload({"a": torch.ones(4)}), x)
+    assert not x.any()
+
+
+def test_both_follow_the_current_stream(gpu):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x, y = torch.zeros(2, 5_000_000, device=gpu)
+        for value in (1, 3):  # the first time round loads kernels, which waits
+            stall()
+            handle = ferry.offload(x.fill_(value))
+            stall()
+            ticket = handle.restore_async(into=y.fill_(9))
+            was_done = ticket.done()
+            assert (y == value).all()
+        assert not was_done

@@ -1,0 +1,354 @@
+/* Lossless offloading. Every tensor is packed on the device and on the host, and unpacked on both.
+ */
+#include "base/isa.h"
+#include "codec/stash.h"
+#include "support/schedule.h"
+#include "support/strict.h"
+
+typedef enum content {
+    WEIGHTS,
+    EVERY_PATTERN, /* in order, so that even NaNs and subnormals get codes */
+    EVERY_ESCAPE,  /* the same, one in every 8 weights */
+    WEIGHTS_AND_NOISE,
+    NOISE,
+    MISLEADING, /* what the base is chosen by is unlike all the rest */
+    BORDERLINE, /* about as many escapes as packing can bear */
+    CONTENTS
+} content;
+
+typedef struct specimen {
+    int64_t count;
+    buffer b;
+    ferry_entry entry;
+} specimen;
+
+static uint16_t high_half(ferry_dtype dtype, content kind, uint32_t index)
+{
+    const uint16_t noise = (uint16_t)random_below(1 << 16);
+    const int shift = dtype == FERRY_F16 ? 10 : 7;
+    const unsigned exponent = 24 - (unsigned)__builtin_ctzll(random_below(1 << 20) | 1 << 20);
+    const uint16_t weight =
+        (uint16_t)((noise & (0x8000U | ((1U << shift) - 1))) | exponent << shift);
+    const uint32_t place = index % FERRY_BLOCK_VALUES;
+    switch (kind) {
+    case EVERY_PATTERN:
+        return (uint16_t)(index / 16 | index << 15);
+    case EVERY_ESCAPE:
+        return index % 8 == 3 ? (uint16_t)(index / 8) : weight;
+    case WEIGHTS_AND_NOISE:
+        return index / FERRY_BLOCK_VALUES % 3 == 1 || index % 7 == 0 ? noise : weight;
+    case MISLEADING:
+        return place == ferry_sample_at(place / FERRY_SAMPLE_STEP) ? 0xffff : weight;
+    case BORDERLINE:
+        return random_below(1000) < (dtype == FERRY_F16 ? 320 : 635) ? noise : weight;
+    default:
+        return kind == NOISE ? noise : weight;
+    }
+}
+
+/* `skew` is in elements. */
+static specimen *create(ferry_place place, ferry_dtype dtype, int64_t count, content kind,
+                        size_t skew)
+{
+    const size_t width = (size_t)ferry_dtype_bits(dtype) / 8;
+    specimen *s = malloc(sizeof(*s));
+    const bool is_float = dtype == FERRY_F16 || dtype == FERRY_BF16 || dtype == FERRY_F32;
+    *s = (specimen){count, .b = buffer_create(place, (skew + (size_t)count) * width + 16)};
+    s->entry =
+        (ferry_entry){"w", buffer_view(&s->b, skew * width, &s->count), (size_t)count * width};
+    s->entry.view.dtype = dtype;
+    if (kind == NOISE || !is_float)
+        return s;
+    for (uint32_t i = 0; i < count; i++) {
+        const uint16_t half = high_half(dtype, kind, i);
+        memcpy(s->b.model + (skew + i + 1) * width - 2, &half, 2);
+    }
+    const int64_t bytes = (int64_t)s->b.bytes;
+    const ferry_view whole = buffer_view(&s->b, 0, &bytes);
+    OK(ferry_copy(&whole, &(ferry_view){s->b.model, .shape = &bytes, .rank = 1}, NULL, &error));
+    return s;
+}
+
+static void destroy(specimen *s)
+{
+    buffer_destroy(&s->b);
+    free(s);
+}
+
+/* Noise, whose model is what restoring `s` there must leave. */
+static specimen *destination_for(const specimen *s, ferry_place place, size_t skew)
+{
+    specimen *d = create(place, s->entry.view.dtype, s->count, NOISE, skew);
+    memcpy(d->b.model + d->entry.view.offset, s->b.model + s->entry.view.offset, s->entry.bytes);
+    return d;
+}
+
+static ferry_stash *offload(const ferry_entry *entries, size_t count, unsigned flags)
+{
+    const ferry_offload_options options = {sizeof(options), .pin_for = device, .flags = flags};
+    ferry_stash *stash = NULL;
+    OK(ferry_offload(entries, count, &options, &stash, &error));
+    return stash;
+}
+
+static void expect_restored(ferry_stash *stash, const specimen *s, ferry_place place)
+{
+    specimen *d = destination_for(s, place, random_below(2) * random_below(8));
+    OK(ferry_restore(stash, &d->entry.view, 1, NULL, &error));
+    destroy(d);
+}
+
+/* Gives the packed size over the plain one. */
+static double check_all_ways(ferry_dtype dtype, int64_t count, content kind)
+{
+    specimen *s = create(FERRY_PLACE_DEVICE, dtype, count, kind, random_below(2) * random_below(8));
+    ferry_stash *stash = offload(&s->entry, 1, 0);
+    const uint64_t bytes = ferry_stash_bytes(stash);
+    assert_true(bytes <= ferry_align_up(s->entry.bytes, 16));
+    expect_restored(stash, s, FERRY_PLACE_DEVICE);
+
+    ferry_entry on_host = s->entry;
+    on_host.view.data = s->b.model;
+    for (ferry_isa isa = FERRY_ISA_PORTABLE; isa < FERRY_ISA_COUNT; isa++) {
+        ferry_isa_set_limit(isa);
+        ferry_stash *twin = offload(&on_host, 1, 0);
+        assert_int_equal(ferry_stash_bytes(twin), bytes);
+        assert_true(memcmp(twin->parts[0], stash->parts[0], bytes) == 0);
+        expect_restored(stash, s, FERRY_PLACE_PAGEABLE);
+        ferry_stash_release(twin);
+    }
+    ferry_isa_set_limit(FERRY_ISA_COUNT);
+    const double ratio = (double)bytes / (double)s->entry.bytes;
+    ferry_stash_release(stash);
+    destroy(s);
+    return ratio;
+}
+
+static const ferry_dtype floats[] = {FERRY_BF16, FERRY_F16, FERRY_F32};
+
+TEST(every_pattern_of_16_bits_comes_back)
+{
+    for (size_t i = 0; i < (UNDER_SANITIZER ? 2 : 6); i++)
+        assert_true(check_all_ways(floats[i / 2], 8 << 16, i % 2 ? EVERY_ESCAPE : EVERY_PATTERN) <
+                    0.96);
+}
+
+TEST(weights_shrink_and_noise_does_not_grow)
+{
+    static const double limits[] = {0.70, 0.89, 0.85};
+    for (size_t i = 0; i < 3; i++) {
+        assert_true(check_all_ways(floats[i], UNDER_SANITIZER ? 40000 : 600001, WEIGHTS) <
+                    limits[i]);
+        assert_true(check_all_ways(floats[i], 40000, NOISE) == 1);
+        assert_true(check_all_ways(floats[i], 40000, MISLEADING) == 1);
+    }
+    assert_true(check_all_ways(FERRY_F64, 4000, WEIGHTS) == 1);
+}
+
+TEST(ragged_lengths_and_the_worst_blocks)
+{
+    static const int64_t edges[] = {0, 16, 128, 256, 4096, 8192, 40960};
+    const int rounds = UNDER_SANITIZER ? 40 : rig->is_gpu && rig != &strict_rig ? 1500 : 400;
+    for (int round = 0; round < rounds; round++) {
+        const int64_t edge = edges[random_below(FERRY_COUNT_OF(edges))];
+        const int64_t beyond = (int64_t)random_below(random_below(2) ? 3 : 4096);
+        check_all_ways(round % 10 ? floats[round % 3] : FERRY_I8, edge + beyond + (edge ? -1 : 1),
+                       (content)random_below(CONTENTS));
+    }
+}
+
+enum {
+    MANY = 300
+};
+
+/* Large and small, packed and raw, and some empty. A place of PLACES means any. */
+static void check_many(unsigned from, unsigned to, unsigned flags, bool is_async)
+{
+    specimen *sources[MANY];
+    specimen *targets[MANY];
+    ferry_entry entries[MANY];
+    ferry_view views[MANY];
+    for (int i = 0; i < MANY; i++) {
+        const int64_t count = i % 100 == 7 ? 1100000 : (int64_t)random_below(i % 9 ? 2000 : 2);
+        const uint64_t source = from < PLACES ? from : random_below(i % 10 == 7 ? PLACES : 3);
+        sources[i] = create((ferry_place)source, i % 4 < 3 ? floats[i % 4] : FERRY_BF16, count,
+                            i == 107 || i % 5 == 0 ? NOISE : WEIGHTS, (size_t)i % 2);
+        targets[i] =
+            destination_for(sources[i], (ferry_place)(to < PLACES ? to : random_below(3)), 0);
+        entries[i] = sources[i]->entry;
+        views[i] = targets[i]->entry.view;
+    }
+    const ferry_offload_options options = {sizeof(options), .pin_for = device, .flags = flags};
+    ferry_stash *stash = NULL;
+    ferry_ticket *ticket = NULL;
+    OK(is_async ? ferry_offload_async(entries, MANY, &options, &stash, &ticket, &error)
+                : ferry_offload(entries, MANY, &options, &stash, &error));
+    if (is_async)
+        finish(ticket);
+    for (int i = 0; i < MANY; i++)
+        destroy(sources[i]);
+    OK(is_async ? ferry_restore_async(stash, views, MANY, NULL, &ticket, &error)
+                : ferry_restore(stash, views, MANY, NULL, &error));
+    ferry_stash_release(stash);
+    if (is_async)
+        finish(ticket);
+    for (int i = 0; i < MANY; i++)
+        destroy(targets[i]);
+}
+
+TEST(many_tensors_from_and_to_anywhere)
+{
+    check_many(FERRY_PLACE_DEVICE, FERRY_PLACE_DEVICE, 0, true);
+    check_many(PLACES, PLACES, 0, true);
+    if (UNDER_SANITIZER)
+        return;
+    check_many(PLACES, FERRY_PLACE_DEVICE, 0, false);
+    check_many(FERRY_PLACE_DEVICE, PLACES, FERRY_OFFLOAD_RAW, false);
+}
+
+TEST(a_file_passes_through_a_window)
+{
+    enum {
+        PARTS = 1500, /* more than a window lists */
+        LENGTH = 300
+    };
+    static ferry_entry entries[PARTS];
+    static ferry_tensor *tensors[PARTS];
+    static const int64_t length = LENGTH;
+    specimen *s = create(FERRY_PLACE_FILE, FERRY_BF16, PARTS * LENGTH, WEIGHTS, 1);
+    for (size_t i = 0; i < PARTS; i++) {
+        entries[i] = s->entry;
+        entries[i].view.shape = &length;
+        entries[i].view.offset += i * LENGTH * 2;
+    }
+    ferry_stash *stash = offload(entries, PARTS, 0);
+    assert_int_equal(stash->part_count, 2);
+    assert_int_equal(ferry_stash_count(stash), PARTS);
+    assert_string_equal(ferry_stash_entry(stash, 0)->name, "w");
+    assert_null(ferry_stash_entry(stash, PARTS));
+    OK(ferry_restore_new(stash, device, NULL, tensors, &error));
+    ferry_stash_release(stash);
+    for (size_t i = 0; i < PARTS; i++) {
+        expect_bytes(ferry_tensor_view(tensors[i])->data, s->b.model + entries[i].view.offset,
+                     LENGTH * 2);
+        ferry_tensor_release(tensors[i]);
+    }
+
+    ferry_ticket *ticket = NULL;
+    entries[0].view.offset = s->b.bytes - 2;
+    OK(ferry_offload_async(entries, 1, NULL, &stash, &ticket, &error));
+    FAILS(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_INVALID, "\"w\"");
+    FAILS(ferry_restore_new(stash, cpu, NULL, tensors, &error), FERRY_E_INVALID, "\"w\"");
+    ferry_ticket_release(ticket);
+    ferry_stash_release(stash);
+    destroy(s);
+}
+
+TEST(offloading_follows_the_stream)
+{
+    skip_unless(rig->is_gpu);
+    specimen *s = create(FERRY_PLACE_DEVICE, FERRY_BF16, 100000, WEIGHTS, 0);
+    ferry_stash_release(offload(&s->entry, 1, 0));
+    const ferry_offload_options options = {sizeof(options), .stream = rig->stream_create()};
+    ferry_stash *stash = NULL;
+    ferry_ticket *ticket = NULL;
+    stall_then_fill(options.stream, &s->b);
+    OK(ferry_offload_async(&s->entry, 1, &options, &stash, &ticket, &error));
+    for (int i = 0; i < 10; i++)
+        expect_pending(ticket);
+    FAILS(ferry_restore(stash, &s->entry.view, 1, NULL, &error), FERRY_E_BUSY,
+          "still being filled");
+    assert_int_equal(ferry_stash_bytes(stash), 0);
+    rig->resume();
+    finish(ticket);
+    expect_restored(stash, s, FERRY_PLACE_PAGEABLE);
+    ferry_stash_release(stash);
+    rig->stream_destroy(options.stream);
+    destroy(s);
+}
+
+TEST(restoring_is_work_on_the_stream_in_any_workspace)
+{
+    skip_unless(rig->is_gpu);
+    specimen *s = create(FERRY_PLACE_PAGEABLE, FERRY_BF16, 3000000, WEIGHTS, 0);
+    ferry_stash *stash = offload(&s->entry, 1, 0);
+    buffer workspace = buffer_create(FERRY_PLACE_DEVICE, 4 * MIB);
+    ferry_stream stream = rig->stream_create();
+    expect_restored(stash, s, FERRY_PLACE_DEVICE);
+    for (size_t room = 4 * MIB; room >= MIB / 4; room /= 4) {
+        specimen *d = destination_for(s, FERRY_PLACE_DEVICE, 0);
+        buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, d->b.bytes);
+        const ferry_restore_options options = {sizeof(options), stream,
+                                               room < MIB ? NULL : workspace.memory, room};
+        ferry_ticket *ticket = NULL;
+        rig->stall(stream);
+        rig->queue_fill(stream, d->b.memory, 0, d->entry.bytes);
+        for (int i = 0; i < 2; i++) {
+            ferry_ticket_release(ticket);
+            OK(ferry_restore_async(stash, &d->entry.view, 1, &options, &ticket, &error));
+        }
+        queue_snapshot(stream, &snapshot, &d->b);
+        expect_pending(ticket);
+        rig->resume();
+        finish(ticket);
+        rig->stream_sync(stream);
+        buffer_destroy(&snapshot);
+        destroy(d);
+    }
+    rig->copy(workspace.model, workspace.memory, workspace.bytes);
+    buffer_destroy(&workspace);
+    rig->stream_destroy(stream);
+    ferry_stash_release(stash);
+    destroy(s);
+}
+
+TEST(bad_requests_are_refused)
+{
+    specimen *s = create(FERRY_PLACE_DEVICE, FERRY_F32, 1000, WEIGHTS, 0);
+    ferry_stash *stash = NULL;
+    ferry_entry odd = s->entry;
+    odd.view.strides = (int64_t[]){0};
+    FAILS(ferry_offload(&odd, 1, NULL, &stash, &error), FERRY_E_INVALID, "\"w\": it must be dense");
+    odd = s->entry;
+    odd.view.offset = 2;
+    FAILS(ferry_offload(&odd, 1, NULL, &stash, &error), FERRY_E_INVALID, "not aligned");
+    FAILS(ferry_offload(NULL, 1, NULL, &stash, &error), FERRY_E_INVALID, "tensors is NULL");
+
+    stash = offload((ferry_entry[]){s->entry, s->entry}, 2, 0);
+    specimen *d = create(FERRY_PLACE_DEVICE, FERRY_F32, 1000, NOISE, 0);
+    ferry_view views[] = {d->entry.view, d->entry.view};
+    FAILS(ferry_restore(stash, views, 1, NULL, &error), FERRY_E_INVALID, "has 2 tensors, not 1");
+    FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "overlaps another");
+    views[1].dtype = FERRY_I32;
+    FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "destination differs");
+    views[1] = s->entry.view;
+    ferry_restore_options options = {sizeof(options), NULL, d->b.model, 16};
+    FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "on the GPU of all");
+    if (rig->is_gpu) {
+        options.workspace = d->b.memory;
+        FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "the workspace");
+        options.workspace = d->b.memory + 4000;
+        FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "has 16 bytes");
+        ferry_stash_release(stash);
+
+        const ferry_offload_options unpinned = {sizeof(unpinned), .pin_for = cpu};
+        odd = s->entry;
+        FAILS(ferry_offload(&odd, 1, &unpinned, &stash, &error), FERRY_E_INVALID, "pinned");
+        odd.view.data = s->b.model;
+        OK(ferry_offload(&odd, 1, &unpinned, &stash, &error));
+        FAILS(ferry_restore(stash, views, 1, NULL, &error), FERRY_E_INVALID, "not pinned");
+    }
+    ferry_stash_release(stash);
+    destroy(d);
+    destroy(s);
+
+    stash = offload(NULL, 0, 0);
+    OK(ferry_restore(stash, NULL, 0, NULL, &error));
+    ferry_stash_release(stash);
+}
+
+SUITE(offload, CASE(every_pattern_of_16_bits_comes_back),
+      CASE(weights_shrink_and_noise_does_not_grow), CASE(ragged_lengths_and_the_worst_blocks),
+      CASE(many_tensors_from_and_to_anywhere), CASE(a_file_passes_through_a_window),
+      CASE(offloading_follows_the_stream), CASE(restoring_is_work_on_the_stream_in_any_workspace),
+      CASE(bad_requests_are_refused))
