@@ -149,13 +149,12 @@ def test_choosing_blocks_and_residents(net, device):
 def test_a_failure_to_start_leaves_the_module_whole(net, device):
     state = copy.deepcopy(net.state_dict())
     ferry.trim()
-    cap = ferry.stats()["pool_cap_bytes"]
     ferry.configure(pinned_cap_bytes=3 * LAYER_BYTES)
     try:
         with pytest.raises(MemoryError, match="pinned pool"):
             stream_layers(net, 3 * LAYER_BYTES, device)
     finally:
-        ferry.configure(pinned_cap_bytes=cap)
+        ferry.configure(pinned_cap_bytes=0)
     assert all(torch.equal(x, state[name]) for name, x in net.state_dict().items())
 
 
