@@ -85,7 +85,38 @@ static PyObject *parse_size(PyObject *Py_UNUSED(module), PyObject *size)
                : NULL;
 }
 
+static PyObject *trim_scratch(PyObject *Py_UNUSED(module), PyObject *name)
+{
+    ferry_device *device = NULL;
+    if (!parse_device(name, &device))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    ferry_scratch_trim(device);
+    PyEval_RestoreThread(thread);
+    Py_RETURN_NONE;
+}
+
+/* It is a lane's, and lasts as long as the process. */
+static PyObject *lasting_stream(PyObject *Py_UNUSED(module), PyObject *name)
+{
+    ferry_device *device = NULL;
+    ferry_transferer *transferer = NULL;
+    ferry_stream stream = NULL;
+    if (!parse_device(name, &device))
+        return NULL;
+    blocking_call call;
+    blocking_begin(&call, NULL);
+    ferry_status status = ferry_transferer_create(device, &transferer, &call.err);
+    if (status == FERRY_OK)
+        status = ferry_lane_stream(ferry_transferer_uploads(transferer), &stream, &call.err);
+    if (status != FERRY_OK)
+        ferry_transferer_destroy(transferer);
+    return blocking_end(&call, status) ? PyLong_FromVoidPtr(stream) : NULL;
+}
+
 PyMethodDef settings_functions[] = {
+    {"lasting_stream", lasting_stream, METH_O, NULL},
+    {"trim_scratch", trim_scratch, METH_O, NULL},
     {"configure", configure, METH_VARARGS, NULL},
     {"device_name", device_name, METH_O, NULL},
     {"dtype_name", dtype_name, METH_O, NULL},

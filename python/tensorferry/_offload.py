@@ -1,5 +1,6 @@
 """`offload`, and the handle that restores."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,9 +43,15 @@ class Offloaded:
 
     def __init__(self, stash: _native.Stash, skeleton: Any, kinds: list[_Kind]) -> None:
         self._stash, self._tree, self._kinds = stash, Tree(skeleton), kinds
-        self._kind_at = {index: kind for kind in kinds for index in kind.indexes}
+
+    @functools.cached_property
+    def _kind_at(self) -> dict[int, _Kind]:
+        return {index: kind for kind in self._kinds for index in kind.indexes}
+
+    @functools.cached_property
+    def _indexes(self) -> dict[str, int]:
         leaves = zip(self._tree.names(), self._tree.leaves, strict=True)
-        self._indexes = {name: leaf.index for name, leaf in leaves if isinstance(leaf, _Hole)}
+        return {name: leaf.index for name, leaf in leaves if isinstance(leaf, _Hole)}
 
     @property
     def nbytes(self) -> int:
@@ -86,8 +93,9 @@ class Offloaded:
         results: dict[Destination, Results] = {}
         for kind in self._kinds:
             to = Destination.choose(maker or kind.framework, place or kind.device)
-            new = results.setdefault(to, Results(_native.Views([]), None, to, Memory.POOL))
-            new.place(kind.indexes, kind.dtype, kind.shape, None, UNCHANGED)
+            if to not in results:
+                results[to] = Results(_native.Views([]), None, to, Memory.POOL)
+            results[to].place(kind.indexes, kind.dtype, kind.shape, None, UNCHANGED)
         lots = [lot for new in results.values() for lot in new.views()]
         tensors: list[Any] = [None] * len(self._kind_at)
         for new in results.values():
@@ -164,8 +172,9 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
         )
     whole = Tree(tree)
     names = list(_views.by_name(whole))
-    places = [at for at, leaf in enumerate(whole.leaves) if whole.is_leaf or _views.is_tensor(leaf)]
-    twins = dict(_views.read(_views.pick(whole.leaves, places), _views.pick(names, places)).twins())
+    places = [0] if whole.is_leaf else _views.tensors_among(whole.leaves)
+    views = _views.read(_views.pick(whole.leaves, places), _views.pick(names, places), is_async)
+    twins = dict(views.twins())
     leaves = list(whole.leaves)
     stored: list[int] = []
     for at, place in enumerate(places):
@@ -176,7 +185,8 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
             stored.append(place)
 
     tensors = _views.pick(whole.leaves, stored)
-    views = _read_dense(tensors, _views.pick(names, stored), is_async)
+    if twins or views.scattered():
+        views = _read_dense(tensors, _views.pick(names, stored), is_async)
     kinds = []
     for alike, dtype, shape, _, device in views.kinds():
         for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():

@@ -72,6 +72,16 @@ def is_tensor(leaf: Any) -> bool:
     return framework is not None and not framework.without_numbers([leaf])
 
 
+def tensors_among(leaves: list[Any]) -> list[int]:
+    """The indexes of those that pass `is_tensor`, found a type at a time."""
+    found: set[int] = set()
+    for kind, indexes in group_by_type(leaves).items():
+        if framework := _frameworks.of_type(kind):
+            found.update(indexes)
+            found -= {indexes[at] for at in framework.without_numbers(pick(leaves, indexes))}
+    return sorted(found)
+
+
 def refuse_graphs(tensors: list[Any], names: list[str]) -> None:
     for kind, indexes in group_by_type(tensors).items():
         framework = _frameworks.of_type(kind) or _frameworks.FERRY
@@ -143,13 +153,14 @@ class Destinations:
         self._tensors = tensors
         self.follow_ups: list[Callable[[], object]] = []
         written = list(tensors)
-        for index, (tensor, name) in enumerate(zip(tensors, names, strict=True)):
-            framework = _framework_of(tensor, name)
+        for indexes in group_by_type(tensors).values():
+            framework = _framework_of(tensors[indexes[0]], names[indexes[0]])
             if reason := framework.why_unwritable():
-                raise InvalidError(f"{about(name)} cannot be written: {reason}")
-            if stand_in := framework.stand_in(tensor):
-                written[index] = stand_in[0]
-                self.follow_ups.append(stand_in[1])
+                raise InvalidError(f"{about(names[indexes[0]])} cannot be written: {reason}")
+            for index in indexes:
+                if stand_in := framework.stand_in(tensors[index]):
+                    written[index] = stand_in[0]
+                    self.follow_ups.append(stand_in[1])
         self.views = read(written, names, is_async)
 
     def note_written(self) -> None:

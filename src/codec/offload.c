@@ -34,10 +34,15 @@ typedef struct offloading {
 
 static void take_measure(ferry_bale *bale, const ferry_block_entry *directory)
 {
-    uint32_t bytes = ferry_directory_bytes(bale);
-    for (uint32_t block = 0; block < ferry_block_count(bale); block++)
-        bytes += ferry_block_bytes(bale->dtype, ferry_block_length(bale, block),
-                                   directory[block].escapes);
+    const uint32_t last = ferry_block_count(bale) - 1;
+    const uint32_t raw = ferry_block_bytes(bale->dtype, FERRY_BLOCK_VALUES, FERRY_RAW_BLOCK);
+    const uint32_t least = ferry_block_bytes(bale->dtype, FERRY_BLOCK_VALUES, 0);
+    uint32_t bytes =
+        ferry_directory_bytes(bale) +
+        ferry_block_bytes(bale->dtype, ferry_block_length(bale, last), directory[last].escapes);
+    /* The link is idle meanwhile, so this is kept short. FERRY_RAW_BLOCK is more than `raw`. */
+    for (uint32_t block = 0; block < last; block++)
+        bytes += (uint32_t)ferry_min(least + ferry_pad(directory[block].escapes), raw);
     if (bytes < bale->packed_bytes)
         bale->packed_bytes = bytes;
     else

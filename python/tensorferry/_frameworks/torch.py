@@ -158,9 +158,7 @@ class Torch(Framework):
         return plain, lambda: tensor.detach().copy_(plain)
 
     def note_written(self, tensors: list[Any]) -> None:
-        for tensor in tensors:
-            if not tensor.is_inference():
-                torch.autograd.graph.increment_version(tensor)
+        torch.autograd.graph.increment_version([x for x in tensors if not x.is_inference()])
 
     def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)

@@ -28,6 +28,13 @@ class Weight:
     def room(self) -> int:
         return -(-int(self.like.nbytes) // ALIGNMENT) * ALIGNMENT
 
+    def values(self) -> Any:
+        """What the parameters hold now, laid out as `like` is."""
+        held = self.places[0][2].detach()
+        if held.stride() == self.like.stride():
+            return held
+        return torch.empty_like(self.like, device=held.device).copy_(held)
+
 
 class Block(NamedTuple):
     module: Any

@@ -8,13 +8,15 @@ from typing import Any, Self
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
+from .. import _native
+from .._copy import copy
 from .._errors import InvalidError, UnsupportedError, abridge
 from .._module import torch_device
 from .._tree import Tree
 from .._values import read_device, read_size
 from .absent import Absent, barred
 from .blocks import ALIGNMENT, Block, Plan, Weight, divide, find_weights, natural_blocks, room_of
-from .ring import Bundle, Cargo, Ring, lay_out
+from .ring import Bundle, Cargo, Ring, flat, lay_out
 
 _streamed: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -88,11 +90,14 @@ class LayerStream:
         bundle = Bundle(weights, compress, self._device)
         self._bundles.append(bundle)
         for weight in weights:
-            self._absent[weight] = Absent.of(weight.name, weight.like, self._device)
-            _place(weight, self._absent[weight])
-            for _, _, parameter in weight.places:
-                parameter.data = parameter.new_empty(0)
+            self._take_away(weight)
         return bundle
+
+    def _take_away(self, weight: Weight) -> None:
+        self._absent[weight] = Absent.of(weight.name, weight.like, self._device)
+        _place(weight, self._absent[weight])
+        for _, _, parameter in weight.places:
+            parameter.data = parameter.new_empty(0)
 
     def _settle(self, weight: Weight, tensor: Any) -> None:
         self._absent.pop(weight, None)
@@ -127,19 +132,22 @@ class LayerStream:
                 users[weight].append(index)
         for weight in weights:
             groups.setdefault(tuple(users[weight]), []).append(weight)
-        # Resident weights go to the host too, since their old memory may be on the device.
         staying = groups.pop((), [])
         bundles = {indexes: self._stow(group, compress) for indexes, group in groups.items()}
         self.streamed_bytes = sum(bundle.stash.nbytes() for bundle in bundles.values())
-        passing = self._stow(staying, compress=False)
+        for weight in staying:  # by way of the host, since its old memory may be on the device
+            self._resident[weight] = weight.values().cpu()
+            self._take_away(weight)
+        if any(weight.home == self._device for weight in weights) and self._device.type == "cuda":
+            _native.trim_scratch(str(self._device))
+            torch.cuda.empty_cache()
 
         self.resident_bytes = room_of(staying)
         sizes = [self.resident_bytes, plan.workspace_bytes, *[plan.buffer_bytes] * plan.buffers]
         arena = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
         memory, workspace, *buffers = arena.split(sizes)
         tensors = lay_out(staying, memory)
-        passing.stash.restore(passing.lots(tensors), False)
-        self._bundles.pop()
+        copy([flat(tensors[w]) for w in staying], [flat(self._resident[w]) for w in staying])
         self._resident = tensors
         for weight, tensor in tensors.items():
             _place(weight, torch.nn.Parameter(tensor, False))

@@ -4,6 +4,7 @@ A block is used only after its upload, and its buffer is refilled only after the
 consumer's stream had when the block was let go. On a GPU the host waits for neither.
 """
 
+import functools
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -13,6 +14,12 @@ from .._errors import UnsupportedError
 from .._ticket import Ticket
 from .absent import barred
 from .blocks import Weight
+
+
+@functools.cache
+def _upload_stream(device: Any) -> Any:
+    """For its first stream PyTorch makes a whole pool, which takes 70 MB of the budget."""
+    return torch.cuda.ExternalStream(_native.lasting_stream(str(device)), device)
 
 
 def flat(tensor: Any) -> Any:
@@ -35,13 +42,7 @@ class Bundle:
 
     def __init__(self, weights: list[Weight], compress: bool, device: Any) -> None:
         self.weights = weights
-        sources = [weight.places[0][2].detach() for weight in weights]
-        dense = [
-            x
-            if x.stride() == w.like.stride()
-            else torch.empty_like(w.like, device=x.device).copy_(x)
-            for w, x in zip(weights, sources, strict=True)
-        ]
+        dense = [weight.values() for weight in weights]
         views = _views.read(list(map(flat, dense)), [weight.name for weight in weights])
         is_all_on_host = device.type == "cpu" and all(x.is_cpu for x in dense)
         self.stash = _native.offload(views, compress, "cpu" if is_all_on_host else None, False)[0]
@@ -85,7 +86,7 @@ class Ring:
         self._stream: Any = None
         self._last: Cargo | None = None
         if workspace.is_cuda:  # the allocator's last user of this memory may still be at work
-            self._stream = torch.cuda.Stream(self._device, priority=-1)
+            self._stream = _upload_stream(self._device)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             workspace.record_stream(self._stream)
             self._route = (self._stream.cuda_stream, workspace.data_ptr(), len(workspace))

@@ -42,6 +42,21 @@ DEVICE sums add_up(uint32_t own)
     return all;
 }
 
+/* Quicker, for one call in a kernel. Only the first thread gets it. */
+DEVICE uint32_t total_of(uint32_t own)
+{
+    __shared__ uint32_t of_warps[WARPS];
+#pragma unroll
+    for (unsigned apart = 1; apart < 32; apart *= 2)
+        own += __shfl_xor_sync(~0U, own, apart);
+    if (threadIdx.x % 32 == 0)
+        of_warps[threadIdx.x / 32] = own;
+    __syncthreads();
+    for (unsigned warp = 1; threadIdx.x == 0 && warp < WARPS; warp++)
+        own += of_warps[warp];
+    return own;
+}
+
 DEVICE uint8_t choose_base(bool has_sample, uint32_t exponent)
 {
     __shared__ uint32_t counts[EXPONENTS + FERRY_ESCAPE];
@@ -170,8 +185,10 @@ template <ferry_dtype DTYPE> DEVICE void measure(const ferry_bale &bale, uint32_
     uint32_t escapes = 0;
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-        escapes += (own.code(i, base) & FERRY_ESCAPE) == FERRY_ESCAPE;
-    escapes = add_up(escapes).total;
+        escapes += (uint8_t)((ferry_top_of(own.high(i)) >> own.SPARE_BITS) - base) >= FERRY_ESCAPE;
+    if (own.count < OWN && (uint8_t)-base >= FERRY_ESCAPE) /* absent values were read as zeros */
+        escapes -= OWN - max(own.count, 0);
+    escapes = total_of(escapes);
 
     ferry_block_entry *directory = (ferry_block_entry *)bale.packed;
     const uint32_t entry = block + threadIdx.x;
