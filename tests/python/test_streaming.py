@@ -1,8 +1,10 @@
 """Layer streaming. On the CPU device, the budget is of host memory."""
 
 import copy
+import pickle
 import re
 import threading
+import weakref
 
 import pytest
 import torch
@@ -59,7 +61,7 @@ def expect_same_logits(net, reference, device, **how):
 
 def minimum_for(net, device, **how):
     with pytest.raises(ferry.Error, match="the minimum is") as refusal:
-        stream_layers(net, LAYER_BYTES - 1, device, **how)
+        stream_layers(net, 1, device, **how)
     return int(re.search(r"minimum is (\d+)", str(refusal.value))[1])
 
 
@@ -84,17 +86,19 @@ def test_undo_gives_back_the_same_parameters(net, device):
     before = {name: (p, p.device, p.stride()) for name, p in net.named_parameters()}
     state = copy.deepcopy(net.state_dict())
     stream = stream_layers(net, 5 * LAYER_BYTES, device)
-    assert all(p.device.type == device and not p.requires_grad for p in net.parameters())
-    with pytest.raises(ferry.Error, match="streamed already"):
-        stream_layers(nn.Sequential(net), "1GB", device)
+    assert all(p.device.type == device for p in net.parameters())
     stream.undo()
-    stream.undo()
+    with stream_layers(net, "1GB", device):
+        stream.undo()
+        for overlapping in (nn.Sequential(net), net.layers):
+            with pytest.raises(ferry.Error, match="streamed already"):
+                stream_layers(overlapping, "1GB", device)
     for name, p in net.named_parameters():
         assert p is before[name][0]
         assert (p.device, p.stride(), p.requires_grad) == (*before[name][1:], name != "gain")
     assert net.head.weight is net.embed.weight
     assert net.shift.is_cpu
-    assert not any("forward" in vars(module) for module in net.modules())
+    assert not any({"forward", "_apply"} & vars(module).keys() for module in net.modules())
     contiguous = [{n: x.contiguous() for n, x in d.items()} for d in (net.state_dict(), state)]
     assert_same_dicts(*contiguous)
 
@@ -130,6 +134,10 @@ def test_streamed_weights_are_frozen_and_say_so(net, device):
                 ask()
         with pytest.raises(ferry.Error, match=r'"layers\.0\.weight" is streamed.*resident='):
             weight @ x
+        with pytest.raises(ferry.Error, match="is streamed"):
+            pickle.dumps(weight)
+    with stream_layers(net, "1GB", device), pytest.raises(RuntimeError, match="are frozen"):
+        net.layers[0](x).sum().backward()
 
 
 def test_choosing_blocks_and_residents(net, device):
@@ -156,6 +164,151 @@ def test_a_failure_to_start_leaves_the_module_whole(net, device):
     finally:
         ferry.configure(pinned_cap_bytes=0)
     assert all(torch.equal(x, state[name]) for name, x in net.state_dict().items())
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * getattr(self.weight, "scale", 1)
+
+
+def scaled():
+    layer = Scaled(64, 64)
+    layer.weight.scale = 2
+    return layer
+
+
+def stack(make):
+    return nn.Sequential(*(make() for _ in range(4)))
+
+
+def sharing():
+    shared = nn.Linear(64, 64)
+    model = nn.Sequential(shared, *(nn.Linear(64, 64) for _ in range(3)))
+    for layer in model[1:]:
+        layer.shared = shared
+        layer.register_forward_pre_hook(lambda module, inputs: module.shared(*inputs))
+    return model
+
+
+def linear():
+    return nn.Linear(64, 64)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: stack(linear),
+        lambda: stack(scaled),
+        lambda: stack(lambda: nn.utils.weight_norm(linear())),
+        lambda: stack(lambda: nn.utils.parametrizations.weight_norm(linear())),
+        sharing,
+    ],
+    ids=["plain", "attributes", "hooks", "parametrized", "nested"],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_layers_choose_the_same_kernels_and_see_the_same_weights(device, make, mode):
+    model = make().to(device)
+    x = torch.randn(3, 7, 64, device=device).transpose(0, 1)  # matmul asks for requires_grad
+    with mode():
+        wanted = model(x).detach()
+        for budget in (minimum_for(model, device), "1GB"):
+            with stream_layers(model, budget, device):
+                assert torch.equal(model(x), wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_keeps_its_fast_path(device):
+    layer = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
+    model = nn.TransformerEncoder(layer, 3).to(device).eval()
+    x = torch.randn(2, 3, 64, device=device)
+    padding = torch.tensor([[False, False, False], [False, True, True]], device=device)
+    with torch.no_grad():
+        wanted = model(x, src_key_padding_mask=padding)
+    with stream_layers(model, minimum_for(model, device), device):
+        with torch.no_grad():
+            assert torch.equal(model(x, src_key_padding_mask=padding), wanted)
+        assert torch.equal(model.requires_grad_(False)(x, src_key_padding_mask=padding), wanted)
+
+
+def test_autocast_keeps_no_casts_of_streamed_weights():
+    class Casts(torch.utils._python_dispatch.TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += func is torch.ops.aten._to_copy.default and args[0].shape == (64, 64)
+            return func(*args, **(kwargs or {}))
+
+    model = stack(linear)
+    stream = stream_layers(model, minimum_for(model, "cpu"), "cpu")
+    with stream, torch.no_grad(), torch.autocast("cpu"), Casts() as casts:
+        model(model(torch.ones(1, 64)))
+    assert casts.count == 8
+
+
+def test_a_module_made_in_inference_mode(device):
+    with torch.inference_mode():
+        model, x = stack(linear).to(device), torch.randn(2, 64, device=device)
+        wanted = model(x)
+    for budget in (minimum_for(model, device), "1GB"):
+        with torch.no_grad():
+            with stream_layers(model, budget, device):
+                assert torch.equal(model(x), wanted)
+            assert torch.equal(model(x), wanted)
+
+
+@pytest.mark.parametrize("budget", [4 * LAYER_BYTES, "1GB"])
+def test_casts_moves_and_copies_are_refused_whole(net, device, budget):
+    reference = copy.deepcopy(net).to(device)
+    with stream_layers(net, budget, device):
+        with torch.inference_mode():
+            assert net.to(device).float() is net
+        for change in (
+            net.half,
+            net.layers.double,
+            lambda: nn.Sequential(net).to("meta"),
+            lambda: copy.deepcopy(net),
+            lambda: pickle.dumps(net),
+        ):
+            with pytest.raises(ferry.Error, match="undo the streaming"):
+                change()
+        expect_same_logits(net, reference, device)
+    expect_same_logits(net.to(device), reference, device)
+
+
+def test_undo_frees_the_memory_that_a_recurrent_layer_has_seen():
+    model = nn.ModuleList(nn.LSTM(64, 64) for _ in range(3))
+    with stream_layers(model, minimum_for(model, "cpu"), "cpu"), torch.no_grad():
+        model[0](torch.ones(2, 64))
+        arena = weakref.ref(model[0]._flat_weights[0].untyped_storage())
+    assert arena() is None
+
+
+def test_a_failed_upload_or_undo_can_be_tried_again(net, monkeypatch):
+    def fail(*_, **__):
+        raise ferry.Error("no luck")
+
+    reference = copy.deepcopy(net)
+    with stream_layers(net, minimum_for(net, "cpu"), "cpu") as stream:
+        expect_same_logits(net, reference, "cpu")
+        (buffer,) = stream._ring._buffers
+        buffer.uploads[-1].result()
+        buffer.uploads[-1].result = fail
+        buffer.memory.zero_()
+        with pytest.raises(ferry.Error, match="no luck"):
+            net.positions(3)
+        expect_same_logits(net, reference, "cpu")
+
+        buffer.uploads[-1].result()
+        buffer.uploads[-1].result = fail
+        homecomings = iter([stream._bring_home, stream._bring_home, fail])
+        with monkeypatch.context() as patch:
+            patch.setattr(stream, "_bring_home", lambda bundle: next(homecomings)(bundle))
+            with pytest.raises(ferry.Error, match="no luck"):
+                stream.undo()
+        with pytest.raises(ferry.Error, match="undo the streaming"):
+            net(torch.arange(3))
+    expect_same_logits(net, reference, "cpu")
 
 
 def test_threads_take_turns(net, device):

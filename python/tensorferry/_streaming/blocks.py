@@ -28,9 +28,18 @@ class Weight:
     def room(self) -> int:
         return -(-int(self.like.nbytes) // ALIGNMENT) * ALIGNMENT
 
+    @property
+    def original(self) -> Any:
+        return self.places[0][2]
+
+    def new_at_home(self, like: Any) -> Any:
+        """For the parameters' `data`. One made in inference mode is broken by any other kind."""
+        with torch.inference_mode(self.original.is_inference()):
+            return torch.empty_like(like, device=self.home)
+
     def values(self) -> Any:
         """What the parameters hold now, laid out as `like` is."""
-        held = self.places[0][2].detach()
+        held = self.original.detach()
         if held.stride() == self.like.stride():
             return held
         return torch.empty_like(self.like, device=held.device).copy_(held)

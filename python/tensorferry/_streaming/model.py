@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
@@ -14,11 +14,11 @@ from .._errors import InvalidError, UnsupportedError, abridge
 from .._module import torch_device
 from .._tree import Tree
 from .._values import read_device, read_size
-from .absent import Absent, barred
+from .absent import Absent, present
 from .blocks import ALIGNMENT, Block, Plan, Weight, divide, find_weights, natural_blocks, room_of
 from .ring import Bundle, Cargo, Ring, flat, lay_out
 
-_streamed: weakref.WeakSet[Any] = weakref.WeakSet()
+_streamed: weakref.WeakSet[Any] = weakref.WeakSet()  # modules with tensors, at any depth
 
 
 def _place(weight: Weight, tensor: Any) -> None:
@@ -31,6 +31,10 @@ def _map_tensors(tree: Any, change: Callable[[Any], Any]) -> Any:
     leaves = [change(leaf) if torch.is_tensor(leaf) else leaf for leaf in whole.leaves]
     is_same = all(new is old for new, old in zip(leaves, whole.leaves, strict=True))
     return tree if is_same else whole.rebuild(leaves)
+
+
+def _tensors_of(module: Any) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
 
 
 class LayerStream:
@@ -51,10 +55,13 @@ class LayerStream:
         self._bundles: list[Bundle] = []
         self._resident: dict[Weight, Any] = {}
         self._absent: dict[Weight, Any] = {}
-        self._running: list[dict[Weight, Any]] = []
+        self._running: list[tuple[Cargo, dict[Weight, Any]]] = []
         self._buffer_homes: list[tuple[Any, str, Any]] = []
-        self._forwards: list[tuple[Any, Any]] = []
-        self._had_gradients = any(p.requires_grad for p in model.parameters())
+        self._wrapped: list[tuple[Any, str, Any]] = []
+        self._modules = [module for module in model.modules() if _tensors_of(module)]
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a streamed module cannot be copied or pickled: undo the streaming")
 
     def __enter__(self) -> Self:
         return self
@@ -69,20 +76,28 @@ class LayerStream:
                 raise InvalidError("streaming cannot be undone from inside a block")
             if self._ring is not None:
                 self._ring.close()
+                self._ring = None
             while self._bundles:  # one by one, so that it can be tried again if memory runs out
                 self._bring_home(self._bundles[-1])
                 del self._bundles.pop().stash  # its cargo is in a cycle, and so may linger
             for weight in list(self._resident):
-                self._settle(weight, self._resident[weight].to(weight.home, copy=True))
+                tensor = weight.new_at_home(weight.like)
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.copy_(self._resident[weight])
+                self._settle(weight, tensor)
                 del self._resident[weight]
             self._move_buffers(self._buffer_homes)
-            for module, forward in reversed(self._forwards):
-                vars(module).pop("forward")
-                if forward is not None:
-                    module.forward = forward
-            self._ring, self._forwards, self._buffer_homes = None, [], []
+            for module, name, method in reversed(self._wrapped):
+                vars(module).pop(name, None)
+                if method is not None:
+                    vars(module)[name] = method
+            for module in self._modules:
+                _streamed.discard(module)
+                if isinstance(module, torch.nn.RNNBase):  # its list of weights holds the arena
+                    names = module._flat_weights_names
+                    module._flat_weights = [getattr(module, name, None) for name in names]
+            self._wrapped, self._buffer_homes, self._modules = [], [], []
             self.resident_bytes = self.streamed_bytes = self.device_bytes = 0
-            _streamed.discard(self._model)
 
     # Taking the weights, and giving them back
 
@@ -94,10 +109,10 @@ class LayerStream:
         return bundle
 
     def _take_away(self, weight: Weight) -> None:
-        self._absent[weight] = Absent.of(weight.name, weight.like, self._device)
+        self._absent[weight] = Absent.of(weight, self._device)
         _place(weight, self._absent[weight])
         for _, _, parameter in weight.places:
-            parameter.data = parameter.new_empty(0)
+            parameter.data = weight.new_at_home(weight.like.new_empty(0))
 
     def _settle(self, weight: Weight, tensor: Any) -> None:
         self._absent.pop(weight, None)
@@ -106,7 +121,7 @@ class LayerStream:
             module._parameters[name] = parameter
 
     def _bring_home(self, bundle: Bundle) -> None:
-        tensors = {w: torch.empty_like(w.like, device=w.home) for w in bundle.weights}
+        tensors = {w: w.new_at_home(w.like) for w in bundle.weights}
         bundle.stash.restore(bundle.lots(tensors), False)
         for weight, tensor in tensors.items():
             self._settle(weight, tensor)
@@ -124,7 +139,7 @@ class LayerStream:
     def _begin(
         self, weights: list[Weight], blocks: list[Block], plan: Plan, compress: bool
     ) -> None:
-        _streamed.add(self._model)
+        _streamed.update(self._modules)
         groups: dict[tuple[int, ...], list[Weight]] = {}
         users: dict[Weight, list[int]] = {weight: [] for weight in weights}
         for index, block in enumerate(blocks):
@@ -150,7 +165,7 @@ class LayerStream:
         copy([flat(tensors[w]) for w in staying], [flat(self._resident[w]) for w in staying])
         self._resident = tensors
         for weight, tensor in tensors.items():
-            _place(weight, torch.nn.Parameter(tensor, False))
+            _place(weight, present(weight, tensor))
 
         self._buffer_homes = [
             (module, name, buffer.device)
@@ -166,24 +181,34 @@ class LayerStream:
         for index, block in enumerate(blocks):
             if own := [bundle for indexes, bundle in bundles.items() if index in indexes]:
                 cargoes.append(Cargo(own))
-                self._wrap(block.module, functools.partial(self._run_block, cargoes[-1]))
+                run = functools.partial(self._run_block, cargoes[-1])
+                self._wrap(block.module, "forward", run)
+                if block.module._forward_pre_hooks or block.module._forward_hooks:
+                    self._wrap(block.module, "_call_impl", run)  # weight_norm's reads weights
         for cargo, successor in zip(cargoes, cargoes[1:] + cargoes[:1], strict=True):
             cargo.successor = successor
-        self._wrap(self._model, self._run_model)
+        for module in self._modules:
+            self._wrap(module, "_apply", functools.partial(self._apply, module))
 
     # Running
 
-    def _wrap(self, module: Any, around: Callable[..., Any]) -> None:
+    def _wrap(self, module: Any, name: str, around: Callable[..., Any]) -> None:
         """Unlike a hook, this sees direct calls of `forward`, and every exception."""
-        forward = module.forward
-        self._forwards.append((module, vars(module).get("forward")))
-        module.forward = functools.update_wrapper(functools.partial(around, forward), forward)
+        method = getattr(module, name)
+        self._wrapped.append((module, name, vars(module).get(name)))
+        vars(module)[name] = functools.update_wrapper(functools.partial(around, method), method)
 
-    def _run_model(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        if not (self._had_gradients and torch.is_grad_enabled()):
-            return output
-        return _map_tensors(output, lambda x: barred(x) if x.is_floating_point() else x)
+    def _apply(
+        self, module: Any, _: Any, change: Callable[[Any], Any], recurse: bool = True
+    ) -> Any:
+        """In place of the module's, which is behind `to` and its like, and would stop halfway."""
+        for dtype, device, rank in {(x.dtype, x.device, x.ndim) for x in _tensors_of(module)}:
+            sample = torch.empty((2,) * rank, dtype=dtype, device=device)
+            if change(sample) is not sample:
+                raise UnsupportedError(
+                    "a streamed module cannot be moved or cast: undo the streaming"
+                )
+        return module
 
     def _run_block(
         self, cargo: Cargo, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -192,18 +217,23 @@ class LayerStream:
             ring = self._ring
             if ring is None:  # someone kept the wrapper
                 return forward(*args, **kwargs)
+            # A block that is part of a running one has been brought in with it.
+            cargo = next((c for c, _ in self._running if {*cargo.bundles} <= {*c.bundles}), cargo)
             buffer = ring.take(cargo)
             try:
-                self._running.append(buffer.parameters[cargo])
+                self._running.append((cargo, buffer.parameters[cargo]))
                 ring.look_ahead()
                 for weight, parameter in buffer.parameters[cargo].items():
+                    if parameter.requires_grad and not self._absent[weight].requires_grad:
+                        parameter.requires_grad = False
                     _place(weight, parameter)
                 output = _map_tensors(forward(*args, **kwargs), buffer.keep)
             finally:
-                for weight in self._running.pop():
-                    outer = (lent[weight] for lent in reversed(self._running) if weight in lent)
+                for weight in self._running.pop()[1]:
+                    outer = (lent[weight] for _, lent in reversed(self._running) if weight in lent)
                     _place(weight, next(outer, self._absent[weight]))
                 ring.give_back(buffer)
+                torch.clear_autocast_cache()  # or it would come to hold the whole model
             ring.look_ahead()
             return output
 

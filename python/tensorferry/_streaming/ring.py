@@ -4,15 +4,16 @@ A block is used only after its upload, and its buffer is refilled only after the
 consumer's stream had when the block was let go. On a GPU the host waits for neither.
 """
 
+import contextlib
 import functools
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .. import _native, _views
-from .._errors import UnsupportedError
+from .._errors import Error, UnsupportedError
 from .._ticket import Ticket
-from .absent import barred
+from .absent import barred, present
 from .blocks import Weight
 
 
@@ -131,19 +132,27 @@ class Ring:
 
     def close(self) -> None:
         for buffer in self._buffers:
-            self._await_uploads(buffer)
+            self._abandon_uploads(buffer)
             if buffer.passed is not None:
                 buffer.passed.synchronize()
 
     def _await_uploads(self, buffer: Buffer) -> None:
-        while buffer.uploads:
-            buffer.uploads[-1].result()
-            buffer.uploads.pop()
+        cargo, buffer.cargo = buffer.cargo, None  # after a failure, it is filled anew
+        for upload in buffer.uploads:
+            upload.result()
+        buffer.cargo, buffer.uploads = cargo, []
+
+    def _abandon_uploads(self, buffer: Buffer) -> None:
+        """Nobody will read what they wrote, so their failures do not matter."""
+        for upload in buffer.uploads:
+            with contextlib.suppress(Error):
+                upload.result()
+        buffer.uploads = []
 
     def _fill(self, buffer: Buffer, cargo: Cargo) -> None:
         buffer.cargo = None
         if self._stream is None:
-            self._await_uploads(buffer)
+            self._abandon_uploads(buffer)
         else:
             self._stream.wait_event(buffer.passed)
             buffer.uploads = [upload for upload in buffer.uploads if not upload.done()]
@@ -161,7 +170,5 @@ class Ring:
         weights = [weight for bundle in cargo.bundles for weight in bundle.weights]
         with torch.inference_mode(False):
             tensors = lay_out(weights, buffer.memory)
-            buffer.parameters[cargo] = {
-                weight: torch.nn.Parameter(tensor, False) for weight, tensor in tensors.items()
-            }
+            buffer.parameters[cargo] = {w: present(w, tensor) for w, tensor in tensors.items()}
             buffer.lots[cargo] = [bundle.lots(tensors) for bundle in cargo.bundles]
