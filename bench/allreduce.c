@@ -99,12 +99,11 @@ int main(int argc, char **argv)
     ferry_reducer_stats stats = {.struct_size = sizeof(stats)};
     bench_check(&s.b, ferry_reducer_get_stats(s.reducer, &stats, err));
     if (rank == 0)
-        printf("%d ranks on %s: %.1f ms, MPI_Allreduce %.1f ms, %.2fx; each rank sent %.2f MB, "
-               "where floats take %.1f MB\n",
-               ranks, ferry_device_describe(s.b.device)->name, 1e3 * entrants[0].seconds,
-               1e3 * entrants[1].seconds, entrants[1].seconds / entrants[0].seconds,
-               (double)stats.bytes_sent / (double)stats.steps * 1e-6,
-               2.0 * (ranks - 1) / ranks * VALUES * sizeof(float) * 1e-6);
+        printf("{\"ranks\": %d, \"device\": \"%s\", \"seconds\": %.6f, \"mpi_seconds\": %.6f, "
+               "\"bytes_sent\": %.0f, \"bytes_as_floats\": %.0f}\n",
+               ranks, ferry_device_describe(s.b.device)->name, entrants[0].seconds,
+               entrants[1].seconds, (double)stats.bytes_sent / (double)stats.steps,
+               2.0 * (ranks - 1) / ranks * VALUES * sizeof(float));
     ferry_reducer_destroy(s.reducer);
     ferry_tensor_release(tensor);
     free(s.inputs);

@@ -87,7 +87,7 @@ void bench_plans(bench *b)
                                          (uint64_t)TENSORS * PAGE_BYTES, entrants[0].seconds,
                                          peer == 1 ? "ferry_copy_many" : "a copy loop",
                                          entrants[peer].seconds, .metric = BENCH_SPEEDUP});
-    ferry_copy_plan_destroy(c.plan);
+    ferry_copy_plan_release(c.plan);
     for (size_t i = 0; i < TENSORS; i++)
         b->peer->free(c.on_device[i]);
     b->peer->free_pinned(c.on_host);

@@ -40,7 +40,7 @@ static ferry_status produce(void *context, ferry_minibatch *minibatch, ferry_err
     if (f->produced == STEPS)
         return FERRY_END;
     const ferry_view src = {.data = batch_at(f, f->produced++), .shape = &size, .rank = 1};
-    return ferry_minibatch_add(minibatch, "input", &src, err);
+    return ferry_minibatch_add(minibatch, "input", &src, NULL, err);
 }
 
 static void open_prefetcher(void *context)
@@ -69,7 +69,7 @@ static void consume(void *context)
         if (f->kernel_seconds > 0)
             b->peer->compute(ferry_minibatch_view(minibatch, 0)->data, BATCH_BYTES,
                              f->kernel_seconds, f->sum);
-        bench_check(b, ferry_prefetcher_release(f->prefetcher, minibatch, &b->error));
+        bench_check(b, ferry_prefetcher_give_back(f->prefetcher, minibatch, &b->error));
     }
     b->peer->sync();
 }

@@ -58,8 +58,9 @@ static void ensure_and_release(void *context)
     const subject *s = context;
     bench *b = s->b;
     const ferry_view src = {.data = s->resident, .shape = &size, .rank = 1};
-    const ferry_placement_options options = {
-        .struct_size = sizeof(options), .is_temporary = true, .stream = b->options.stream};
+    const ferry_placement_options options = {.struct_size = sizeof(options),
+                                             .flags = FERRY_PLACEMENT_TEMPORARY,
+                                             .stream = b->options.stream};
     for (int i = 0; i < CALLS; i++) {
         ferry_tensor *tensor = NULL;
         bench_check(b, ferry_ensure_on_device(b->device, &src, &options, &tensor, &b->error));

@@ -55,7 +55,7 @@ static ferry_status next_page(void *context, ferry_minibatch *page, ferry_error 
     const ferry_view rows = rows_at(left->queries, shape);
     left->queries += shape[0] * DIMENSIONS;
     left->count -= shape[0];
-    return ferry_minibatch_add(page, "queries", &rows, err);
+    return ferry_minibatch_add(page, "queries", &rows, NULL, err);
 }
 
 static ferry_status label_in_pages(search s, ferry_error *err)
@@ -71,7 +71,7 @@ static ferry_status label_in_pages(search s, ferry_error *err)
         s.count = rows->shape[0];
         status = label(&s, err);
         if (status == FERRY_OK)
-            status = ferry_prefetcher_release(pages, page, err);
+            status = ferry_prefetcher_give_back(pages, page, err);
         s.labels += s.count;
     }
     ferry_prefetcher_destroy(pages);
@@ -85,8 +85,9 @@ static ferry_status find_nearest(search s, ferry_error *err)
     const ferry_view base = rows_at(s.base, base_shape);
     const ferry_view labels = {
         .data = s.labels, .shape = (int64_t[]){s.count}, .rank = 1, .dtype = FERRY_I32};
-    const ferry_placement_options input = {sizeof(input), true, false, s.stream};
-    const ferry_placement_options output = {sizeof(output), true, true, s.stream};
+    const ferry_placement_options input = {sizeof(input), s.stream, FERRY_PLACEMENT_TEMPORARY, 0};
+    const ferry_placement_options output = {sizeof(output), s.stream,
+                                            FERRY_PLACEMENT_TEMPORARY | FERRY_PLACEMENT_OUTPUT, 0};
     const ferry_copy_options after_kernels = {.struct_size = sizeof(after_kernels),
                                               .stream = s.stream};
 

@@ -18,5 +18,8 @@ install(DIRECTORY tensorferry DESTINATION . ${component} PATTERN __pycache__ EXC
 install(TARGETS ferry_native DESTINATION tensorferry ${component})
 install(TARGETS tensorferry_cli DESTINATION tensorferry/bin ${component})
 # A wheel cannot hold links, so the library goes in under its soname.
-install(PROGRAMS $<TARGET_FILE:tensorferry> DESTINATION tensorferry/lib RENAME libtensorferry.so.0
+install(PROGRAMS $<TARGET_FILE:tensorferry> DESTINATION tensorferry/lib RENAME libtensorferry.so.1
         ${component})
+# auditwheel puts jansson in the wheel, and its licence asks that this goes with it.
+install(FILES /usr/share/doc/libjansson4/copyright DESTINATION tensorferry/lib
+        RENAME jansson-copyright OPTIONAL ${component})

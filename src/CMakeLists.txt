@@ -1,7 +1,8 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ferry_objects OBJECT
-  base/alloc.c base/error.c base/file.c base/isa.c base/machine.c base/pages.c base/roster.c
-  base/size.c base/sized.c base/sort.c base/team.c base/thread.c base/trace.c base/writer.c
+  base/alloc.c base/error.c base/exit.c base/file.c base/isa.c base/machine.c base/pages.c
+  base/roster.c base/size.c base/sized.c base/sort.c base/team.c base/thread.c base/trace.c
+  base/writer.c
   tensor/box.c tensor/dtype.c tensor/form.c tensor/formats.c tensor/lattice.c tensor/layout.c
   tensor/mapping.c tensor/slice.c tensor/view.c
   kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
@@ -65,24 +66,30 @@ if(FERRY_WITH_CUDA)
   endforeach()
 endif()
 
-add_library(tensorferry SHARED)
+# A shared library that exports what `map` lists. Its soname changes only if compatibility breaks.
+function(add_public_library name map)
+  add_library(${name} SHARED ${ARGN})
+  target_include_directories(${name} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  target_link_options(${name} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${map}
+                                      LINKER:--no-undefined-version)
+  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1
+                        LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${map})
+endfunction()
+
+add_public_library(tensorferry exports.map)
 target_link_libraries(tensorferry PRIVATE ferry_objects)
-target_include_directories(tensorferry INTERFACE ../include)
 # nodelete: the engine's threads must not outlive their code.
 target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
-set_target_properties(tensorferry PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 # The tests run the all-reduce between threads too, so only its transport needs MPI.
 add_library(ferry_collective OBJECT collective/accord.c collective/allreduce.c collective/reducer.c
             collective/residuals.c collective/stripes.c)
 target_include_directories(ferry_collective PUBLIC . ../include)
 if(MPI_C_FOUND)
-  add_library(tensorferry_mpi SHARED collective/mpi.c base/alloc.c base/error.c base/sized.c
-              base/thread.c)
+  add_public_library(tensorferry_mpi collective/exports.map collective/mpi.c base/alloc.c
+                     base/error.c base/sized.c base/thread.c)
   target_link_libraries(tensorferry_mpi PUBLIC tensorferry MPI::MPI_C
                         PRIVATE ferry_collective Threads::Threads)
-  target_link_options(tensorferry_mpi PRIVATE
-                      LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/collective/exports.map)
-  set_target_properties(tensorferry_mpi PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
-                        INSTALL_RPATH "$ORIGIN")
+  set_target_properties(tensorferry_mpi PROPERTIES INSTALL_RPATH "$ORIGIN" EXPORT_NAME mpi)
 endif()

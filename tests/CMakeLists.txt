@@ -1,15 +1,17 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
-set(device_suites batch capture cast cntk convert copy counters faults fork formats forms lane_order
-                  lanes load offload order pinned placement prefetch quantize quantize_calls reduce
-                  refusal reuse save save_async scratch slices strided sync threads)
+set(device_suites batch capture cast cntk convert copy counters faults fork formats forms hardship
+                  lane_order lanes load offload order pinned placement prefetch quantize
+                  quantize_calls reduce refusal reuse save save_async scratch slices soak strided
+                  sync threads)
 set(format_suites crash folder header)
 
-add_executable(ferry_tests main.c reduce/scenarios.c support/arithmetic.c support/buffer.c support/disk.c
-               support/feed.c support/files.c support/gradient.c support/harness.c support/rig_cpu.c
-               support/rig_strict.c support/sample.c support/schedule.c support/strict_backend.c
-               support/strict_memory.c support/strict_queue.c support/weights.c)
+add_executable(ferry_tests
+  main.c reduce/scenarios.c soak/worker.c support/arithmetic.c support/buffer.c support/disk.c
+  support/failure.c support/feed.c support/files.c support/gradient.c support/harness.c
+  support/rig_cpu.c support/rig_strict.c support/sample.c support/schedule.c
+  support/strict_backend.c support/strict_memory.c support/strict_queue.c support/weights.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()
@@ -17,7 +19,8 @@ target_include_directories(ferry_tests PRIVATE .)
 list(JOIN FERRY_SANITIZE , sanitizers)
 target_compile_definitions(ferry_tests PRIVATE SANITIZERS="${sanitizers}")
 target_link_libraries(ferry_tests PRIVATE ferry_objects ferry_collective PkgConfig::cmocka)
-foreach(call fallocate64 fsync linkat openat64 pwrite64 renameat unlinkat) # see support/disk.c
+# See support/disk.c.
+foreach(call fallocate64 fsync linkat openat64 pread64 pwrite64 renameat unlinkat)
   target_link_options(ferry_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
 

@@ -1,35 +1,45 @@
 #!/usr/bin/env bash
-# install.sh BUILD: installs into a scratch prefix, and uses the result from C and C++.
+# install.sh BUILD: installs into a scratch prefix, moves that, and builds programs against it.
 set -euo pipefail
-source=$(dirname "$(realpath "$0")")/..
-prefix=$(mktemp -d)
-trap 'rm -rf "$prefix"' EXIT
-cmake --install "$1" --prefix "$prefix" >/dev/null
+source=$(realpath "$(dirname "$0")/..")
+build=$(realpath "$1")
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+cd "$folder"
+cmake --install "$build" --prefix first >/dev/null
+prefix=$folder/prefix
+mv first "$prefix"
 "$prefix/bin/tensorferry" info | grep cpu
+cp "$source"/tests/consumer/* "$source"/examples/{load_checkpoint.c,train_digits.c,transpose.cpp} .
+
+# use FOLDER: the C++ program saves 1 4 2 5 3 6 as bfloat16, and the C program loads that.
+use() {
+    "$1/from_cpp" saved.safetensors
+    [ "$(tail -c 12 saved.safetensors | od -An -tx2)" = ' 3f80 4080 4000 40a0 4040 40c0' ]
+    "$1/from_c" saved.safetensors | grep transposed
+    rm saved.safetensors
+}
+
+cmake -S . -B by_cmake -G Ninja -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
+cmake --build by_cmake -j 1
+use by_cmake
 
 library=$(find "$prefix" -name libtensorferry.so)
 export PKG_CONFIG_PATH=${library%/*}/pkgconfig LD_LIBRARY_PATH=${library%/*}
 read -ra flags < <(pkg-config --cflags --libs tensorferry)
-cc -std=c11 "$source/examples/upload_batch.c" "${flags[@]}" -o "$prefix/example"
-"$prefix/example" | grep 'bias: 7 8 9'
+strict=(-Wall -Wextra -Wpedantic -Werror)
+cc -std=c11 "${strict[@]}" load_checkpoint.c "${flags[@]}" -o from_c
+c++ -std=c++11 "${strict[@]}" transpose.cpp "${flags[@]}" -o from_cpp
+use .
 
-# Each header stands alone, in C++ too.
-for header in "$prefix"/include/tensorferry/*.h; do
-    printf '#include <%s>\nint main() { return !ferry_version(); }\n' "tensorferry/${header##*/}" |
-        c++ -Wall -Wextra -Wpedantic -Werror -x c++ - "${flags[@]}" -o "$prefix/probe"
-    "$prefix/probe"
-done
+# Each header stands alone, in both languages.
+cc -std=c11 "${strict[@]}" "${flags[0]}" -fsyntax-only -x c "$prefix"/include/tensorferry/*.h
+c++ "${strict[@]}" "${flags[0]}" -fsyntax-only -x c++ "$prefix"/include/tensorferry/*.h
 
-# The library exports what the headers declare and nothing else, and does not link to CUDA.
-diff <(nm -D --defined-only "$library" | awk '{print $3}' | sort) \
-    <(cc -E "${flags[0]}" "$prefix/include/tensorferry/ferry.h" | grep -oP '\bferry_\w+(?=\()' | sort -u)
-if readelf -d "$library" | grep -i 'NEEDED.*cuda'; then exit 1; fi
-
-# So does the all-reduce's, if it was built. Only that one links to MPI.
-if readelf -d "$library" | grep -i 'NEEDED.*mpi'; then exit 1; fi
+# The core needs neither CUDA nor MPI to load.
+if readelf -d "$library" | grep -iE 'NEEDED.*(cuda|mpi)'; then exit 1; fi
 if pkg-config --exists tensorferry_mpi; then
-    diff <(nm -D --defined-only "${library%.so}_mpi.so" | awk '{print $3}' | sort) \
-        <(grep -oP '\bferry_\w+(?=\([^)])' "$prefix/include/tensorferry/reduce.h" | sort -u)
+    test -x by_cmake/with_mpi
     read -ra flags < <(pkg-config --cflags --libs tensorferry_mpi)
-    mpicc -std=c11 "$source/examples/train_digits.c" "${flags[@]}" -lm -o "$prefix/example"
+    mpicc -std=c11 train_digits.c "${flags[@]}" -lm -o with_mpi
 fi

@@ -8,13 +8,6 @@ FERRY_BEGIN_DECLS
 
 typedef struct ferry_checkpoint ferry_checkpoint;
 
-/** A stored tensor. It belongs to the checkpoint, and lasts until that is closed. */
-typedef struct ferry_entry {
-    const char *name;
-    ferry_view view; /**< Where it is stored: a source for any copy or batch. */
-    uint64_t bytes;
-} ferry_entry;
-
 typedef struct ferry_checkpoint_options {
     size_t struct_size;
     ferry_read_mode read_mode;
@@ -41,7 +34,9 @@ typedef struct ferry_target {
 
 /**
  * Opens a safetensors file, a shard index or a model folder, and checks every header in full.
- * Errors: FERRY_E_NOT_FOUND, FERRY_E_IO or FERRY_E_FORMAT, naming the file and the fault.
+ *
+ * Blocking: reads the headers, and no tensor.
+ * Errors:   FERRY_E_NOT_FOUND, FERRY_E_IO or FERRY_E_FORMAT, naming the file and the fault.
  */
 FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
@@ -57,7 +52,10 @@ FERRY_API void ferry_checkpoint_close(ferry_checkpoint *checkpoint);
 
 FERRY_API size_t ferry_checkpoint_count(const ferry_checkpoint *checkpoint);
 
-/** Entries come in the order they are stored. NULL past the end. */
+/**
+ * Entries come in the order they are stored, and last until the checkpoint is closed. An entry's
+ * view is a source for any copy or batch. NULL past the end.
+ */
 FERRY_API const ferry_entry *ferry_checkpoint_entry(const ferry_checkpoint *checkpoint,
                                                     size_t index);
 
@@ -83,7 +81,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
     const ferry_checkpoint *checkpoint, ferry_device *device, const char *const *names,
     size_t count, const ferry_load_options *options, ferry_tensor **tensors, ferry_error *err);
 
-/** Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many(). */
+/**
+ * Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many().
+ * Blocking: until the data has arrived.
+ */
 FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint, const ferry_target *targets,
                            size_t count, const ferry_copy_options *options, ferry_error *err);

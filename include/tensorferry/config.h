@@ -19,22 +19,12 @@ typedef struct ferry_config {
     uint64_t pinned_cap_bytes;
 } ferry_config;
 
-/** Byte counts are since the process began, and cover what arrived. */
-typedef struct ferry_stats {
-    size_t struct_size;
-    uint64_t threads;           /**< The setting in force. */
-    uint64_t staging_bytes;     /**< Staging memory held now. */
-    uint64_t staged_bytes;      /**< Moved to or from a GPU through staging memory. */
-    uint64_t unstaged_bytes;    /**< Moved by a GPU straight from source to destination. */
-    uint64_t host_bytes;        /**< Moved among host memory and files. */
-    uint64_t direct_read_bytes; /**< Of all those, read from files around the page cache. */
-} ferry_stats;
-
 /**
  * Replaces all the settings. It stops the engine's threads and frees its staging and GPU memory, so
  * with NULL it is also the way to give those back. The next transfer starts the engine again.
  *
- * Errors: FERRY_E_BUSY if a transfer is in flight, with nothing changed.
+ * Blocking: until the threads have ended. Freeing GPU memory waits for that GPU's kernels.
+ * Errors:   FERRY_E_BUSY if a transfer is in flight, with nothing changed.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_configure(const ferry_config *config,
                                                        ferry_error *err);
@@ -42,11 +32,14 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_configure(const ferry_config *confi
 /**
  * Does now what the first transfers would: the device's context, kernels, threads and staging
  * memory. The GPU memory that conversions pass through is left for the first one in each direction.
+ *
+ * Blocking: until that is done, which the driver may make wait for running kernels.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_warm_up(ferry_device *device, ferry_error *err);
 
-/** Fills `stats`, whose `struct_size` the caller sets. */
-FERRY_API FERRY_NODISCARD ferry_status ferry_get_stats(ferry_stats *stats, ferry_error *err);
+/** Reads a size of one byte or more, such as "5GB", "1.5 GiB" or "4096". A kB is 1000 bytes. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_size_parse(const char *text, uint64_t *bytes,
+                                                        ferry_error *err);
 
 FERRY_END_DECLS
 

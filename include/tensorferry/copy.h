@@ -38,7 +38,10 @@ typedef struct ferry_copy_options {
     void *progress_context;
 } ferry_copy_options;
 
-/** Copies every pair as one transfer, in no fixed order, and returns when all have arrived. */
+/**
+ * Copies every pair as one transfer, in no fixed order.
+ * Blocking: until all have arrived, as for the next two. The calling thread helps to copy.
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many(const ferry_pair *pairs, size_t count,
                                                        const ferry_copy_options *options,
                                                        ferry_error *err);
@@ -60,7 +63,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_bytes(void *dst, const void *s
  *           call ferry_ticket_wait() or ferry_ticket_order_stream().
  * Lifetime: the pairs are read during the call. The sources must stay valid and unchanged until
  *           FERRY_SOURCE_FREE, and the destinations valid until FERRY_DONE.
- * Blocking: waits for no copy and no stream. The first use sets things up; see ferry_warm_up().
+ * Blocking: waits for no copy and no stream.
  * Errors:   on failure nothing is in flight; after FERRY_E_DEVICE, making sure of that may have
  *           waited for the stream. Later failures come from the ticket.
  */

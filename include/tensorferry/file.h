@@ -14,18 +14,25 @@ typedef enum ferry_read_mode {
     FERRY_READ_DIRECT = 2    /**< Around the page cache, where the file system allows it. */
 } ferry_read_mode;
 
+enum ferry_file_flags {
+    FERRY_FILE_WRITABLE = 1 /**< Allow writes, and create the file if needed. Never truncates. */
+};
+
 typedef struct ferry_file_options {
     size_t struct_size;
     ferry_read_mode read_mode;
-    int writable; /**< Nonzero: allow writes, and create the file if needed. Never truncates. */
+    unsigned flags;
 } ferry_file_options;
 
-/** Opens a regular file. Writes go to the page cache: they are neither atomic nor durable. */
+/**
+ * Opens a regular file. Writes go to the page cache: they are neither atomic nor durable.
+ * Blocking: as open().
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_file_open(const char *path,
                                                        const ferry_file_options *options,
                                                        ferry_file **file, ferry_error *err);
 
-/** Gives up the handle. Tickets and batches that use the file keep it open while they last. */
+/** Tickets and batches that use the file keep it open while they last. */
 FERRY_API void ferry_file_close(ferry_file *file);
 
 /** The path as it was given, valid until the file is closed. */

@@ -6,7 +6,8 @@
 #ifndef TENSORFERRY_OFFLOAD_H
 #define TENSORFERRY_OFFLOAD_H
 
-#include <tensorferry/checkpoint.h>
+#include <tensorferry/tensor.h>
+#include <tensorferry/ticket.h>
 
 FERRY_BEGIN_DECLS
 
@@ -44,8 +45,7 @@ typedef struct ferry_restore_options {
 
 /**
  * Makes a stash of dense tensors, which may be on any devices or in files. An entry's name may be
- * NULL, and its `bytes` is not read. A file passes through 128 MiB of host memory at a time. The
- * caller must release the stash.
+ * NULL. A file passes through 128 MiB of host memory at a time.
  *
  * Blocking: until the tensors have been read, and may be freed.
  */
@@ -57,6 +57,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_offload(const ferry_entry *tensors,
  * Starts the same, and also gives a ticket to release, which cannot be cancelled. Restoring gives
  * FERRY_E_BUSY until that is done, and afterwards its failure, if it had one.
  *
+ * Blocking: waits for no stream.
  * Lifetime: the tensors' memory must stay unchanged, and their files open, until FERRY_DONE.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_offload_async(const ferry_entry *tensors, size_t count,
@@ -64,8 +65,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_offload_async(const ferry_entry *te
                                                            ferry_stash **stash,
                                                            ferry_ticket **ticket, ferry_error *err);
 
-/** Gives the memory back to the pinned pool, once the work that uses it is over. It does not wait.
- */
+/** The memory goes back to the pinned pool once the work that uses it is over. */
 FERRY_API void ferry_stash_release(ferry_stash *stash);
 
 FERRY_API size_t ferry_stash_count(const ferry_stash *stash);
@@ -92,6 +92,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_restore(ferry_stash *stash,
  *
  * Order:    if the destinations are all on one GPU, this is work on the stream, and later work
  *           there follows it. Otherwise wait for the ticket.
+ * Lifetime: the destinations are in use until FERRY_DONE. The stash may be released meanwhile.
  * Blocking: waits for no stream.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_restore_async(ferry_stash *stash,

@@ -20,7 +20,8 @@ typedef struct ferry_pinned_stats {
  * Takes page-aligned memory from the pool. Every GPU can use it; it lies near `device`. For the CPU
  * device it is pooled but not pinned. The size is rounded up by less than 2 MiB, and 0 gives NULL.
  *
- * Errors: FERRY_E_NOMEM if the pool would pass its cap even after dropping what it has cached.
+ * Blocking: pinning new memory, and unpinning cached memory to make room, may wait for the GPU.
+ * Errors:   FERRY_E_NOMEM if the pool would pass its cap even after dropping what it has cached.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_alloc(ferry_device *device, size_t bytes,
                                                           void **memory, ferry_error *err);
@@ -31,7 +32,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_alloc(ferry_device *device, 
  */
 FERRY_API ferry_status ferry_pinned_free(void *memory, ferry_error *err);
 
-/** Returns cached memory to the system until at most `keep_bytes` of it are left. */
+/**
+ * Returns cached memory to the system until at most `keep_bytes` of it are left.
+ * Blocking: may wait for the GPU.
+ */
 FERRY_API void ferry_pinned_trim(uint64_t keep_bytes);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */
@@ -42,12 +46,16 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_get_stats(ferry_pinned_stats
  * Pins the caller's own writable memory, of any alignment, outside the pool and its cap. It must be
  * unregistered before it is freed. For the CPU device this does nothing.
  *
- * Errors: FERRY_E_INVALID if any of the range is pinned already, or is the pool's.
+ * Blocking: may wait for the GPU.
+ * Errors:   FERRY_E_INVALID if any of the range is pinned already, or is the pool's.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_register(ferry_device *device, void *memory,
                                                              size_t bytes, ferry_error *err);
 
-/** Undoes ferry_pinned_register() for the same device and pointer. It may wait for the GPU. */
+/**
+ * Undoes ferry_pinned_register() for the same device and pointer.
+ * Blocking: may wait for the GPU.
+ */
 FERRY_API ferry_status ferry_pinned_unregister(ferry_device *device, void *memory,
                                                ferry_error *err);
 

@@ -11,18 +11,23 @@
 
 FERRY_BEGIN_DECLS
 
-typedef struct ferry_placement_options {
-    size_t struct_size;
+enum ferry_placement_flags {
     /**
      * A copy on a GPU is scratch memory: quick to get, and released in the order of `stream`, as by
      * ferry_scratch_free(). Where that would fail, the memory stays taken. The default is lasting
      * memory.
      */
-    bool is_temporary;
+    FERRY_PLACEMENT_TEMPORARY = 1,
     /** The result is about to be overwritten, so a copy is left uninitialised. */
-    bool is_output;
+    FERRY_PLACEMENT_OUTPUT = 2
+};
+
+typedef struct ferry_placement_options {
+    size_t struct_size;
     /** The stream that you will use the result on. A copy follows it as ferry_copy() does. */
     ferry_stream stream;
+    unsigned flags;
+    int reserved; /**< Must be 0. */
 } ferry_placement_options;
 
 /**
@@ -36,8 +41,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_device(
     ferry_tensor **tensor, ferry_error *err);
 
 /**
- * The same for the CPU device. The result is ready for the host to use: for pinned memory, which a
- * GPU may be working on, even an alias first waits for the stream.
+ * The same for the CPU device. The result is ready for the host to use.
+ * Blocking: for pinned memory, which a GPU may be working on, even an alias waits for the stream.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_host(const ferry_view *src,
                                                             const ferry_placement_options *options,
@@ -45,8 +50,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_host(const ferry_view *sr
                                                             ferry_error *err);
 
 /**
- * Copies the tensor to `dst`, which may be anywhere, as ferry_copy() does. If it is an alias of
- * `dst`, this does nothing, and waits for nothing.
+ * Copies the tensor to `dst`, which may be anywhere.
+ * Blocking: as ferry_copy(). If it is an alias of `dst`, this does nothing, and waits for nothing.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_copy_out(const ferry_view *dst,
                                                       const ferry_tensor *tensor,

@@ -33,19 +33,19 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_plan_create(
     const ferry_pair *pairs, size_t count, const ferry_copy_plan_options *options,
     ferry_copy_plan **plan, ferry_error *err);
 
-/** Copies as ferry_copy_many() does. Any number of runs of one plan may be under way at once. */
+/** Copies and blocks as ferry_copy_many() does. Runs of one plan may overlap in time. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_copy_plan_run(ferry_copy_plan *plan,
                                                            uint64_t dst_offset, uint64_t src_offset,
                                                            const ferry_copy_options *options,
                                                            ferry_error *err);
 
 /** Starts a run as ferry_copy_async() does. See also ferry_lane_run(). */
-FERRY_API FERRY_NODISCARD ferry_status
-ferry_copy_plan_start(ferry_copy_plan *plan, uint64_t dst_offset, uint64_t src_offset,
-                      const ferry_copy_options *options, ferry_ticket **ticket, ferry_error *err);
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_plan_run_async(
+    ferry_copy_plan *plan, uint64_t dst_offset, uint64_t src_offset,
+    const ferry_copy_options *options, ferry_ticket **ticket, ferry_error *err);
 
 /** Runs that are under way go on. */
-FERRY_API void ferry_copy_plan_destroy(ferry_copy_plan *plan);
+FERRY_API void ferry_copy_plan_release(ferry_copy_plan *plan);
 
 FERRY_END_DECLS
 

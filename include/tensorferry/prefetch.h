@@ -33,7 +33,8 @@ typedef struct ferry_prefetch_options {
     size_t depth;
     /**
      * Nonzero: the memory of each minibatch is this size and never grows, so the producer
-     * cannot add more. Each tensor counts as its size rounded up to 256 bytes.
+     * cannot add more. Each tensor counts as its size in the consumer's form, rounded up to 256
+     * bytes; one from ferry_minibatch_alloc(), in the larger of its two forms.
      */
     uint64_t max_minibatch_bytes;
 } ferry_prefetch_options;
@@ -53,7 +54,12 @@ typedef struct ferry_prefetch_stats {
     uint64_t host_bytes;       /**< ...and on the host, for ferry_minibatch_alloc(). */
 } ferry_prefetch_stats;
 
-/** Starts the thread, which calls `produce` straight away. */
+/**
+ * Starts the thread, which calls `produce` straight away.
+ *
+ * Lifetime: `context` must last until the prefetcher is destroyed.
+ * Blocking: as ferry_warm_up().
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_prefetcher_create(
     ferry_device *device, ferry_produce_fn produce, void *context,
     const ferry_prefetch_options *options, ferry_prefetcher **prefetcher, ferry_error *err);
@@ -82,8 +88,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_prefetcher_next(ferry_prefetcher *p
  * Threads: any; but for cudaStreamPerThread, only the one that took it.
  * Errors:  it stays yours, and ferry_prefetcher_destroy() takes it.
  */
-FERRY_API ferry_status ferry_prefetcher_release(ferry_prefetcher *prefetcher,
-                                                ferry_minibatch *minibatch, ferry_error *err);
+FERRY_API ferry_status ferry_prefetcher_give_back(ferry_prefetcher *prefetcher,
+                                                  ferry_minibatch *minibatch, ferry_error *err);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_prefetcher_get_stats(ferry_prefetcher *prefetcher,
@@ -97,7 +103,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_prefetcher_get_stats(ferry_prefetch
 FERRY_API void ferry_prefetcher_stop(ferry_prefetcher *prefetcher);
 
 /**
- * Stops it, and frees it with all its minibatches, also those that were not released, whose
+ * Stops it, and frees it with all its minibatches, also those that were not given back, whose
  * streams must still exist.
  *
  * Blocking: until the producer's function has returned, and the consumer's streams are past the
@@ -105,18 +111,23 @@ FERRY_API void ferry_prefetcher_stop(ferry_prefetcher *prefetcher);
  */
 FERRY_API void ferry_prefetcher_destroy(ferry_prefetcher *prefetcher);
 
-/* ---- For the producer, during its call. `name` is copied, and may be NULL. ---- */
+/*
+ * ---- For the producer, during its call and on one thread at a time. `name` is copied, and the
+ * consumer gets the tensor in `form`. Both may be NULL. ----
+ */
 
 /**
  * Adds a dense tensor, and gives pinned memory to write it to before the producer returns. This is
  * the faster way: no thread copies it, and producing the next minibatch overlaps the upload.
  *
- * Errors: the minibatch is as it was. FERRY_E_CANCELLED once the prefetcher is stopped.
+ * Blocking: may pin more memory.
+ * Errors:   the minibatch is as it was. FERRY_E_CANCELLED once the prefetcher is stopped.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch,
                                                              const char *name, ferry_dtype dtype,
                                                              int rank, const int64_t *shape,
-                                                             void **data, ferry_error *err);
+                                                             const ferry_form *form, void **data,
+                                                             ferry_error *err);
 
 /**
  * Adds a copy of `src`, which may live anywhere. Errors are as above.
@@ -126,27 +137,13 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_alloc(ferry_minibatch *mi
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_add(ferry_minibatch *minibatch,
                                                            const char *name, const ferry_view *src,
+                                                           const ferry_form *form,
                                                            ferry_error *err);
-
-/**
- * The same two for a tensor that the consumer gets in another form. `max_minibatch_bytes` counts it
- * in that form, or for the first call, in the larger of the two.
- */
-FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_alloc_as(ferry_minibatch *minibatch,
-                                                                const char *name, ferry_dtype dtype,
-                                                                int rank, const int64_t *shape,
-                                                                const ferry_form *form, void **data,
-                                                                ferry_error *err);
-FERRY_API FERRY_NODISCARD ferry_status ferry_minibatch_add_as(ferry_minibatch *minibatch,
-                                                              const char *name,
-                                                              const ferry_view *src,
-                                                              const ferry_form *form,
-                                                              ferry_error *err);
 
 /** False once the prefetcher is stopped. For a producer that takes long between tensors. */
 FERRY_API bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch);
 
-/* ---- For the consumer, until it releases the minibatch. ---- */
+/* ---- For the consumer. All that these give lasts until the minibatch is given back. ---- */
 
 FERRY_API size_t ferry_minibatch_count(const ferry_minibatch *minibatch);
 

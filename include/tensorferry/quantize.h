@@ -72,14 +72,15 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_packed_shape(const ferry_view *valu
                                                           ferry_error *err);
 
 /**
- * Writes each matrix's `packed` and `new_residual`, and returns when all is done. The same input,
- * as aligned and on the same kind of device, always gives the same bytes.
+ * Writes each matrix's `packed` and `new_residual`. The same input, as aligned and on the same kind
+ * of device, always gives the same bytes.
  *
  * A column with a NaN or an infinity unquantizes to NaNs, and its residual stays as it was. With a
  * whole word for each value, only that value is affected.
  *
- * Errors: the whole list is checked first. Nothing that the call writes may overlap anything else
- *         in it, except for a residual that is updated in place.
+ * Blocking: until all is done, as for the next one.
+ * Errors:   the whole list is checked first. Nothing that the call writes may overlap anything else
+ *           in it, except for a residual that is updated in place.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_quantize(const ferry_matrix *matrices, size_t count,
                                                       const ferry_quantize_options *options,
@@ -95,11 +96,11 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_unquantize(const ferry_matrix *matr
  * cancelled.
  *
  * Order:    on a GPU, later work on the stream that it runs on follows it. Everything else must
- * wait for the ticket, and so must all use of a pageable `packed` that is being written. Lifetime:
- * the matrices are read during the call. Their memory is in use until FERRY_DONE. Blocking: waits
- * for no stream. A pageable `packed` that a GPU is to read is first copied to pinned memory, during
- * the call. Errors:   on failure nothing is in flight, and making sure of that may have waited for
- * the stream.
+ *           wait for the ticket, and so must all use of a pageable `packed` that is being written.
+ * Lifetime: the matrices are read during the call. Their memory is in use until FERRY_DONE.
+ * Blocking: waits for no stream. A pageable `packed` that a GPU is to read is first copied to
+ *           pinned memory, during the call.
+ * Errors:   on failure nothing is in flight; making sure of that may have waited for the stream.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_quantize_async(const ferry_matrix *matrices,
                                                             size_t count,

@@ -2,13 +2,13 @@
  * Compressed all-reduce over MPI: every rank's tensors become the sum or the mean of all, sent at a
  * few bits a value. It is in libtensorferry_mpi, so ferry.h leaves it out.
  *
- * All ranks must make the collective calls in the same order. A bad argument or a lack of memory on
- * one rank is an error on all, which names that rank. A reducer is for one thread at a time.
+ * All ranks must make the collective calls in the same order, and wait for each other there. A bad
+ * argument or a lack of memory on one rank is an error on all, which names that rank. A reducer is
+ * for one thread at a time.
  */
 #ifndef TENSORFERRY_REDUCE_H
 #define TENSORFERRY_REDUCE_H
 
-#include <tensorferry/checkpoint.h>
 #include <tensorferry/quantize.h>
 
 FERRY_BEGIN_DECLS
@@ -68,16 +68,16 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce(ferry_reducer *reducer,
  * Until ferry_allreduce_wait() has ended it, the tensors must be left alone, and the reducer's
  * other calls give FERRY_E_BUSY.
  *
- * Blocking: only if it fails, until the other ranks have been told.
+ * Blocking: only if it fails: for the stream, and until the other ranks have been told.
  */
-FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_start(ferry_reducer *reducer,
+FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_async(ferry_reducer *reducer,
                                                              const ferry_view *tensors,
                                                              size_t count, ferry_stream stream,
                                                              ferry_error *err);
 
 /**
- * Waits for the step that was started, if any. A time-out of 0 polls.
- * Errors: FERRY_E_TIMEOUT, after which the step goes on; or the step's failure, once.
+ * Blocking: until the step that was started, if any, is over, or the time-out. 0 polls.
+ * Errors:   FERRY_E_TIMEOUT, after which the step goes on; or the step's failure, once.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_wait(ferry_reducer *reducer,
                                                             uint64_t timeout_ns, ferry_error *err);
@@ -88,7 +88,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_wait(ferry_reducer *reduc
  */
 FERRY_API const ferry_entry *ferry_reducer_residuals(const ferry_reducer *reducer, size_t *count);
 
-/** Sets this rank's residuals to zero. */
+/**
+ * Sets this rank's residuals to zero.
+ * Blocking: until that is done, as for the next two.
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_reset(ferry_reducer *reducer,
                                                            ferry_error *err);
 
@@ -100,8 +103,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_save(const ferry_reducer *r
  * Reads them back, after which the steps go on exactly as they would have.
  * Errors: FERRY_E_INVALID, with nothing changed, for another rank's file or other tensors'.
  */
-FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_restore(ferry_reducer *reducer,
-                                                             const char *path, ferry_error *err);
+FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_load(ferry_reducer *reducer, const char *path,
+                                                          ferry_error *err);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_get_stats(const ferry_reducer *reducer,

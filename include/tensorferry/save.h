@@ -46,7 +46,7 @@ typedef struct ferry_save_options {
 
 /**
  * Saves tensors that may live anywhere, other checkpoints included, and have any strides or layout.
- * They fill the shards in order. An entry's `bytes` is not read.
+ * They fill the shards in order.
  *
  * Blocking: until the checkpoint is in place.
  * Errors:   FERRY_E_INVALID also if a path that names one file would need several. FERRY_E_BUSY if
@@ -71,8 +71,8 @@ ferry_checkpoint_save_async(const char *path, const ferry_entry *tensors, size_t
                             const ferry_save_options *options, ferry_save **save, ferry_error *err);
 
 /**
- * Waits until the checkpoint is in place. A time-out of 0 polls.
- * Errors: FERRY_E_TIMEOUT, after which the save goes on; or its failure, which every waiter gets.
+ * Blocking: until the checkpoint is in place, or the time-out. A time-out of 0 polls.
+ * Errors:   FERRY_E_TIMEOUT, after which it goes on; or the save's failure, which all waiters get.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns,
                                                        ferry_error *err);
@@ -82,10 +82,6 @@ FERRY_API void ferry_save_cancel(ferry_save *save);
 
 /** Gives up the handle without waiting. An unfinished save goes on. */
 FERRY_API void ferry_save_release(ferry_save *save);
-
-/** Reads a size of one byte or more, such as "5GB", "1.5 GiB" or "4096". A kB is 1000 bytes. */
-FERRY_API FERRY_NODISCARD ferry_status ferry_size_parse(const char *text, uint64_t *bytes,
-                                                        ferry_error *err);
 
 FERRY_END_DECLS
 

@@ -45,11 +45,16 @@ FERRY_API ferry_status ferry_scratch_free(ferry_device *device, void *memory, fe
  * Sets how much the device's scratch pool may hold on to, and trims it. What does not fit is an
  * ordinary stream-ordered allocation, which goes back to the driver after it is freed. The default
  * is an eighth of the device's memory, up to 1 GiB.
+ *
+ * Blocking: as ferry_scratch_trim().
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_scratch_set_capacity(ferry_device *device,
                                                                   uint64_t bytes, ferry_error *err);
 
-/** Gives the pool's free memory back to the driver. It may wait for the streams that freed it. */
+/**
+ * Gives the pool's free memory back to the driver.
+ * Blocking: may wait for the streams that freed it.
+ */
 FERRY_API void ferry_scratch_trim(ferry_device *device);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */
@@ -77,8 +82,7 @@ typedef struct ferry_allocator {
  * Makes the library take all its memory on `device` from `allocator`: tensors, batches, prefetch
  * buffers and scratch, which then has no capacity of its own. NULL restores the built-in one.
  *
- * Lifetime: memory goes back to the allocator that it came from, whose context must last until
- * then.
+ * Lifetime: memory goes back to the allocator that it came from, whose context must last that long.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_device_set_allocator(ferry_device *device,
                                                                   const ferry_allocator *allocator,

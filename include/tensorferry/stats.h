@@ -6,6 +6,17 @@
 
 FERRY_BEGIN_DECLS
 
+/** Byte counts are since the process began, and cover what arrived. */
+typedef struct ferry_stats {
+    size_t struct_size;
+    uint64_t threads;           /**< The setting in force. */
+    uint64_t staging_bytes;     /**< Staging memory held now. */
+    uint64_t staged_bytes;      /**< Moved to or from a GPU through staging memory. */
+    uint64_t unstaged_bytes;    /**< Moved by a GPU straight from source to destination. */
+    uint64_t host_bytes;        /**< Moved among host memory and files. */
+    uint64_t direct_read_bytes; /**< Of all those, read from files around the page cache. */
+} ferry_stats;
+
 /** Numbered without gaps. Later versions may add more. */
 typedef enum ferry_route {
     FERRY_ROUTE_HOST = 0,     /**< Among host memory and files, by the CPU. */
@@ -44,6 +55,9 @@ typedef struct ferry_route_stats {
 FERRY_API const char *ferry_route_name(ferry_route route);
 
 /** Fills `stats`, whose `struct_size` the caller sets. */
+FERRY_API FERRY_NODISCARD ferry_status ferry_get_stats(ferry_stats *stats, ferry_error *err);
+
+/** Likewise. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_route_get_stats(ferry_route route,
                                                              ferry_route_stats *stats,
                                                              ferry_error *err);

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define FERRY_VERSION "0.1.0"
+#define FERRY_VERSION "1.0.0"
 
 #define FERRY_API __attribute__((visibility("default")))
 #define FERRY_NODISCARD __attribute__((warn_unused_result))
@@ -29,7 +29,7 @@ typedef enum ferry_status {
     FERRY_E_IO = 4,          /**< A file could not be opened, read or written. */
     FERRY_E_FORMAT = 5,      /**< Not a well-formed checkpoint. */
     FERRY_E_UNSUPPORTED = 6, /**< A meaningful request that the library cannot serve. */
-    FERRY_E_UNAVAILABLE = 7, /**< No such GPU or driver, or none after fork(). */
+    FERRY_E_UNAVAILABLE = 7, /**< No such GPU or driver, or none after fork() or in exit(). */
     FERRY_E_DEVICE = 8,      /**< The driver reported a failure. */
     FERRY_E_BUSY = 9,        /**< Not now: transfers are in flight, or all minibatches are taken. */
     FERRY_E_TIMEOUT = 10,    /**< The wait ended; the transfer goes on. */

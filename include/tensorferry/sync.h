@@ -1,6 +1,6 @@
 /**
  * The synchronizer: one blocking call each way between a dense tensor on the host and its form on a
- * device. It takes a format by name, and needs no views.
+ * device. It takes a layout by name, and needs no views.
  */
 #ifndef TENSORFERRY_SYNC_H
 #define TENSORFERRY_SYNC_H
@@ -26,29 +26,29 @@ struct ferry_sync_request {
     size_t bytes; /**< Of `host`. If anything is converted, exactly those of the shape and dtype. */
     ferry_device *device;
     void *device_memory;
-    size_t
-        device_bytes; /**< Nonzero: the room at `device_memory`, which may be more than needed. */
+    size_t device_bytes; /**< Nonzero: the room there, which may be more than is needed. */
     /**
      * A name for ferry_layout_get(). NULL, "" and the row-major layouts need no shape, unless there
-     * is a cast. Where the shape's rank is too low and `format_options` names no axes, they are
+     * is a cast. Where the shape's rank is too low and `layout_options` names no axes, they are
      * taken from C on: [a, b] is [1, a, b, 1].
      */
-    const char *format;
-    const ferry_layout_options *format_options;
+    const char *layout_name;
+    const ferry_layout_options *layout_options;
     const int64_t *shape;
     int rank;
     ferry_dtype dtype;               /**< On the host. */
     const ferry_dtype *device_dtype; /**< NULL if it is the same. */
     ferry_stream stream;             /**< The only one that the call follows and waits for. */
     ferry_sync_hook hook;            /**< May be NULL. */
-    void *user_data;                 /**< For the hook. */
+    void *hook_context;
 };
 
 /**
- * Both return when the data has arrived. With no shape, or an empty one, a size of 0 does nothing.
+ * With no shape, or an empty one, a size of 0 does nothing.
  *
- * Errors: FERRY_E_INVALID, with nothing written, if either buffer is too small, `device_memory` is
- *         not on `device`, or the format does not suit the shape.
+ * Blocking: until the data has arrived.
+ * Errors:   FERRY_E_INVALID, with nothing written, if either buffer is too small, `device_memory`
+ *           is not on `device`, or the layout does not suit the shape.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_sync_to_device(const ferry_sync_request *request,
                                                             ferry_error *err);

@@ -12,7 +12,10 @@ FERRY_BEGIN_DECLS
 
 typedef struct ferry_tensor ferry_tensor;
 
-/** Makes a tensor with memory of its own, 256-byte aligned and uninitialised. */
+/**
+ * Makes a tensor with memory of its own, 256-byte aligned and uninitialised.
+ * Blocking: as cudaMalloc().
+ */
 FERRY_API FERRY_NODISCARD ferry_status ferry_tensor_create(ferry_device *device, ferry_dtype dtype,
                                                            int rank, const int64_t *shape,
                                                            ferry_tensor **tensor, ferry_error *err);
@@ -33,7 +36,9 @@ FERRY_API ferry_tensor *ferry_tensor_retain(ferry_tensor *tensor);
 
 /**
  * Drops a reference. Memory is freed with the last tensor that shares it, and no transfer may then
- * be using it. Freeing lasting GPU memory waits for that GPU's kernels, as cudaFree() does.
+ * be using it.
+ *
+ * Blocking: freeing lasting GPU memory waits for that GPU's kernels, as cudaFree() does.
  */
 FERRY_API void ferry_tensor_release(ferry_tensor *tensor);
 

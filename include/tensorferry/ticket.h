@@ -59,8 +59,9 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_order_stream(ferry_ticket *t
  * Has `callback` called once, after the ticket is done or has failed, even if it is so already. The
  * ticket may be released meanwhile. A wait for the ticket does not wait for its callbacks.
  *
- * Threads: all callbacks run one at a time on one thread of the library's, in the order that they
- *          fell due. They may call the library and CUDA; a slow one delays only the others.
+ * Lifetime: `context` must last until then.
+ * Threads:  all callbacks run one at a time on one thread of the library's, in the order that they
+ *           fell due. They may call the library and CUDA; a slow one delays only the others.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_on_done(ferry_ticket *ticket,
                                                             ferry_done_fn callback, void *context,

@@ -20,8 +20,8 @@ typedef struct ferry_transferer ferry_transferer;
 typedef struct ferry_lane ferry_lane;
 
 /**
- * Also calls ferry_warm_up(), so that the first copy is queued as quickly as the rest. A transferer
- * has no thread or staging memory of its own. `device` may be the CPU.
+ * A transferer has no thread or staging memory of its own. `device` may be the CPU.
+ * Blocking: calls ferry_warm_up(), so that the first copy is queued as quickly as the rest.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_transferer_create(ferry_device *device,
                                                                ferry_transferer **transferer,
@@ -33,7 +33,10 @@ FERRY_API ferry_lane *ferry_transferer_uploads(ferry_transferer *transferer);
 /** The lane for copies from the device, to anywhere. */
 FERRY_API ferry_lane *ferry_transferer_downloads(ferry_transferer *transferer);
 
-/** Waits for both lanes first, and drops their errors. Tickets and marks outlive it. */
+/**
+ * Tickets and marks outlive it.
+ * Blocking: waits for both lanes first, and drops their errors.
+ */
 FERRY_API void ferry_transferer_destroy(ferry_transferer *transferer);
 
 /**
@@ -72,10 +75,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_lane_follow(ferry_lane *lane, ferry
                                                          ferry_error *err);
 
 /**
- * Waits for everything queued so far, marked or not, and for your kernels on the lane's stream. A
- * time-out of 0 polls.
+ * Waits for everything queued so far, marked or not, and for your kernels on the lane's stream.
  *
- * Errors: FERRY_E_TIMEOUT; or the failure that stopped the lane, once all of that has ended.
+ * Blocking: until then, or the time-out. A time-out of 0 polls.
+ * Errors:   FERRY_E_TIMEOUT; or the failure that stopped the lane, once all of that has ended.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns,
                                                        ferry_error *err);
@@ -84,8 +87,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_lane_wait(ferry_lane *lane, uint64_
 FERRY_API void ferry_lane_cancel(ferry_lane *lane);
 
 /**
- * Waits for the lane's copies, and then clears its failure, if it has one. Waits that had not been
- * met by then are dropped too, so repeat ferry_lane_follow() before you repeat a copy.
+ * Clears the lane's failure, if it has one. Waits that have not been met are dropped too, so repeat
+ * ferry_lane_follow() before you repeat a copy.
+ *
+ * Blocking: first waits for the lane's copies.
  */
 FERRY_API void ferry_lane_reset(ferry_lane *lane);
 

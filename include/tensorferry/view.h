@@ -55,6 +55,13 @@ typedef struct ferry_view {
     const ferry_layout *layout; /**< In place of strides; see layout.h. May be NULL. */
 } ferry_view;
 
+/** A tensor with its name, as a checkpoint or a stash lists it. */
+typedef struct ferry_entry {
+    const char *name;
+    ferry_view view;
+    uint64_t bytes; /**< When stored densely. Calls that take entries do not read it. */
+} ferry_entry;
+
 /** The indexes of one axis from `start` up to, but not including, `stop`. */
 typedef struct ferry_slice {
     int axis;

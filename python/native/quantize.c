@@ -77,7 +77,7 @@ static void describe_matrices(const request *r)
 /* Aliases of what the library can take as it is, and dense copies of the rest. */
 static ferry_status find_stand_ins(const request *r, part *parts, ferry_error *err)
 {
-    const ferry_placement_options options = {sizeof(options), .is_temporary = true,
+    const ferry_placement_options options = {sizeof(options), .flags = FERRY_PLACEMENT_TEMPORARY,
                                              .stream = r->options.stream};
     const ferry_device *home = parts[VALUES].given->device;
     for (int role = 0; role < ROLES; role++) {

@@ -8,7 +8,7 @@ from . import _native
 from . import numpy as numpy
 from . import torch as torch
 from ._copy import copy, copy_async
-from ._errors import Error
+from ._errors import BusyError, CancelledError, Error
 from ._load import LoadReport, load, load_into
 from ._native import Tensor
 from ._offload import Offloaded, offload, offload_async, offload_checkpoint
@@ -24,6 +24,8 @@ from ._values import Layout
 __version__: str = _native.VERSION
 
 __all__ = [
+    "BusyError",
+    "CancelledError",
     "Error",
     "Layout",
     "LoadReport",

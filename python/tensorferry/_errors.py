@@ -32,11 +32,15 @@ class TimedOutError(Error, TimeoutError):
 
 
 class BusyError(Error):
-    pass
+    """Not now: a transfer is in flight."""
+
+    __module__ = "tensorferry"
 
 
 class CancelledError(Error):
-    pass
+    """The work was cancelled in time."""
+
+    __module__ = "tensorferry"
 
 
 _BY_STATUS: dict[str, type[Error]] = {

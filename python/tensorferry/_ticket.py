@@ -134,7 +134,7 @@ class Ticket(Generic[T]):
         return self._result
 
     def cancel(self) -> None:
-        """Asks it to stop, without waiting. If that was in time, `result` raises an Error."""
+        """Asks it to stop, without waiting. If that was in time, `result` raises CancelledError."""
         self._work.cancel()
 
     def __del__(self) -> None:

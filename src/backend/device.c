@@ -9,6 +9,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "base/exit.h"
 #include "base/numbers.h"
 
 #ifdef FERRY_WITH_CUDA
@@ -74,6 +75,7 @@ static ferry_status list_gpus_locked(ferry_error *err)
     int count = 0;
     FERRY_TRY(gpu_backend->count(&count, err));
     driver_is_in_use = true;
+    ferry_exit_guard_driver();
     count = count < FERRY_MAX_GPUS ? count : FERRY_MAX_GPUS;
     for (int i = 0; i < count; i++) {
         FERRY_TRY(gpu_backend->describe(i, &gpus[i].info, err));

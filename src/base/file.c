@@ -72,7 +72,7 @@ ferry_status ferry_file_adopt(int fd, const char *path, const ferry_file_options
     atomic_init(&opened->direct_fd, DIRECT_UNTRIED);
     atomic_init(&opened->size, (uint64_t)facts.st_size);
     opened->fd = fd;
-    opened->writable = options->writable;
+    opened->writable = (options->flags & FERRY_FILE_WRITABLE) != 0;
     opened->read_mode = options->read_mode;
     opened->filesystem = facts.st_dev;
     opened->inode = facts.st_ino;
@@ -92,9 +92,10 @@ ferry_status ferry_file_open(const char *path, const ferry_file_options *options
     if ((unsigned)chosen.read_mode > FERRY_READ_DIRECT)
         return ferry_fail(err, FERRY_E_INVALID, "%s: %d is not a read mode", path,
                           (int)chosen.read_mode);
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_file_options, chosen.flags, FERRY_FILE_WRITABLE, 0, err));
 
     /* Without O_NONBLOCK, opening a pipe would hang. */
-    const int access = chosen.writable ? O_RDWR | O_CREAT : O_RDONLY;
+    const int access = (chosen.flags & FERRY_FILE_WRITABLE) != 0 ? O_RDWR | O_CREAT : O_RDONLY;
     const int fd = open(path, access | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
     if (fd < 0)
         return ferry_fail_errno(err, errno, "cannot open %s", path);

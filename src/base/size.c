@@ -1,5 +1,5 @@
 /* Sizes as people write them. strtod() would follow the locale. */
-#include <tensorferry/save.h>
+#include <tensorferry/config.h>
 
 #include <ctype.h>
 #include <string.h>

@@ -60,3 +60,13 @@ ferry_status ferry_sized_write(void *theirs, const void *ours, size_t our_size, 
     memcpy(theirs, &size, sizeof(size));
     return FERRY_OK;
 }
+
+ferry_status ferry_flags_check(unsigned flags, unsigned known, int reserved, const char *type,
+                               ferry_error *err)
+{
+    if ((flags & ~known) != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "%s: %#x is an unknown flag", type, flags & ~known);
+    if (reserved != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "%s: reserved must be 0", type);
+    return FERRY_OK;
+}

@@ -97,7 +97,8 @@ ferry_status ferry_draft_write(const ferry_draft *draft, const ferry_destination
     char path[PATH_MAX + sizeof(draft->name)];
     snprintf(path, sizeof(path), "%s/%s", destination->folder_path, draft->name.text);
     ferry_file *file = NULL;
-    FERRY_TRY(ferry_file_adopt(fd, path, &(ferry_file_options){.writable = true}, &file, err));
+    FERRY_TRY(ferry_file_adopt(fd, path, &(ferry_file_options){.flags = FERRY_FILE_WRITABLE}, &file,
+                               err));
     ferry_status status = fill(file, destination, contents, options, err);
     if (status == FERRY_OK && is_nameless &&
         linkat(AT_FDCWD, ferry_path_of_fd(fd).text, folder, draft->hidden.text, AT_SYMLINK_FOLLOW))

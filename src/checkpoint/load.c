@@ -58,9 +58,7 @@ static ferry_status read_options(ferry_load_options *chosen, const ferry_load_op
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, chosen, options, err));
     FERRY_TRY(ferry_float_dtype_check(chosen->float_dtype, err));
-    if (chosen->reserved != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "ferry_load_options: reserved must be 0");
-    return FERRY_OK;
+    return FERRY_CHECK_FLAGS(ferry_load_options, 0, 0, chosen->reserved, err);
 }
 
 ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_device *device,

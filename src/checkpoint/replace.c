@@ -105,9 +105,12 @@ static ferry_status survey(change *c, ferry_error *err)
     snprintf(path, sizeof(path), "%s/%s", to->folder_path, has_index ? to->index.text : "");
     ferry_checkpoint *old = NULL;
     ferry_error failure;
-    if (ferry_checkpoint_open(path, NULL, &old, &failure) != FERRY_OK)
-        return failure.status == FERRY_E_NOMEM ? ferry_error_forward(err, &failure) : FERRY_OK;
-    const ferry_status status = note_old_shards(c, old, has_index, err);
+    ferry_status status = ferry_checkpoint_open(path, NULL, &old, &failure);
+    if (status == FERRY_E_IO) /* a passing fault would strand them for good */
+        status = ferry_checkpoint_open(path, NULL, &old, &failure);
+    if (status != FERRY_OK)
+        return status == FERRY_E_NOMEM ? ferry_error_forward(err, &failure) : FERRY_OK;
+    status = note_old_shards(c, old, has_index, err);
     ferry_checkpoint_close(old);
     return status;
 }

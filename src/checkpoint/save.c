@@ -28,9 +28,8 @@ static ferry_status read_options(ferry_save_options *chosen, ferry_copy_options 
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, copy, chosen->copy, err));
-    if ((chosen->flags & ~(unsigned)(FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE)) != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "ferry_save_options: the flags %#x are unknown",
-                          chosen->flags);
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_save_options, chosen->flags,
+                                FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE, 0, err));
     return ferry_float_dtype_check(chosen->float_dtype, err);
 }
 

@@ -1,11 +1,11 @@
 #include "checkpoint/turns.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include <tensorferry/pinned.h>
 
 #include "base/bell.h"
+#include "base/exit.h"
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -13,7 +13,6 @@ static struct turns {
     pthread_mutex_t lock; /* for all below */
     ferry_bell bell;      /* rung when a turn ends */
     ferry_turn *first;
-    bool waits_at_exit;
 } state;
 
 /* Also runs in a forked child, whose parent finishes the saves. */
@@ -112,10 +111,8 @@ static ferry_status join(ferry_turn *turn, const ferry_destination *destination,
             return ferry_fail(err, FERRY_E_BUSY, "this thread is already saving to %s/%s",
                               destination->folder_path, destination->single.text);
     }
-    /* Registered this late, it runs before the handlers of the GPU's driver. */
-    if (turn->is_background && !state.waits_at_exit && atexit(finish_before_exit) != 0)
+    if (turn->is_background && !ferry_exit_finish_with(finish_before_exit))
         return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot have exit() wait");
-    state.waits_at_exit |= turn->is_background;
     *end = turn;
     return FERRY_OK;
 }

@@ -264,8 +264,8 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
 {
     ferry_offload_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_offload_options, &chosen, options, err));
-    if ((chosen.flags & ~(unsigned)FERRY_OFFLOAD_RAW) != 0 || chosen.reserved != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the options have flags that this version lacks");
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_offload_options, chosen.flags, FERRY_OFFLOAD_RAW,
+                                chosen.reserved, err));
     FERRY_REQUIRE(stash, err);
     if (count > 0)
         FERRY_REQUIRE(tensors, err);

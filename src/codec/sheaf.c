@@ -213,8 +213,7 @@ static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *o
     const ferry_quantize_options *o = &s->options;
     if ((unsigned)o->range > FERRY_RANGE_MINMAX)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a range rule", (int)o->range);
-    if ((o->flags & ~(unsigned)KNOWN_FLAGS) != 0 || o->reserved != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the options have flags that this version lacks");
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_quantize_options, o->flags, KNOWN_FLAGS, o->reserved, err));
     if (!isfinite(o->scale))
         return ferry_fail(err, FERRY_E_INVALID, "the scale is %g", o->scale);
     if (!s->is_decoding && (o->scale != 0 || (o->flags & FERRY_QUANTIZE_ADD) != 0))

@@ -149,6 +149,8 @@ static ferry_status step(ferry_reducer *r, ferry_status status, ferry_error *err
 {
     if (status == FERRY_OK)
         status = ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, err);
+    else if (r->mark != NULL) /* a failure leaves nothing in flight */
+        (void)!ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, NULL);
     ferry_ticket_release(r->mark);
     r->mark = NULL;
     FERRY_TRY(ferry_agree_to_go_on(&r->transport, status, err));
@@ -176,7 +178,7 @@ static void *step_in_background(void *reducer)
     return NULL;
 }
 
-ferry_status ferry_allreduce_start(ferry_reducer *reducer, const ferry_view *tensors, size_t count,
+ferry_status ferry_allreduce_async(ferry_reducer *reducer, const ferry_view *tensors, size_t count,
                                    ferry_stream stream, ferry_error *err)
 {
     FERRY_REQUIRE(reducer, err);

@@ -28,8 +28,8 @@ static ferry_status read_options(ferry_reducer_options *o, const ferry_reducer_o
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_reducer_options, o, options, err));
     o->bits = o->bits != 0 ? o->bits : 1;
-    if ((o->flags & ~(unsigned)(FERRY_REDUCE_MEAN | FERRY_REDUCE_NO_FEEDBACK)) || o->reserved != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the options have flags that this version lacks");
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_reducer_options, o->flags,
+                                FERRY_REDUCE_MEAN | FERRY_REDUCE_NO_FEEDBACK, o->reserved, err));
     const ferry_quantize_options coding = {sizeof(coding), o->bits, .range = o->range};
     return ferry_quantize(NULL, 0, &coding, err); /* which only checks them */
 }

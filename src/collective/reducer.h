@@ -8,6 +8,7 @@
 #include <pthread.h>
 
 #include <tensorferry/reduce.h>
+#include <tensorferry/tensor.h>
 
 #include "base/bell.h"
 #include "collective/transport.h"

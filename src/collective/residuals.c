@@ -94,7 +94,7 @@ static ferry_status load(const ferry_reducer *r, const ferry_checkpoint *file, f
     return status;
 }
 
-ferry_status ferry_reducer_restore(ferry_reducer *reducer, const char *path, ferry_error *err)
+ferry_status ferry_reducer_load(ferry_reducer *reducer, const char *path, ferry_error *err)
 {
     FERRY_REQUIRE(reducer, err);
     FERRY_TRY(ferry_reducer_check_idle(reducer, err));

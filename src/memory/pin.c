@@ -1,13 +1,21 @@
 /* Pinning: our own pages, and the caller's. */
 #include "memory/pin.h"
 
+#include <sys/resource.h>
+
 #include "base/pages.h"
 #include "memory/pool.h"
 
 static ferry_status pin(ferry_device *gpu, void *memory, size_t bytes, ferry_error *err)
 {
     const ferry_status status = gpu->backend->pin(gpu, memory, bytes, err);
-    if (status != FERRY_OK)
+    struct rlimit limit;
+    if (status != FERRY_OK && status != FERRY_E_INVALID && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 &&
+        limit.rlim_cur != RLIM_INFINITY)
+        ferry_error_prefix(
+            err, "cannot pin %zu bytes, with locked memory limited to %" PRIu64 " (ulimit -l)",
+            bytes, (uint64_t)limit.rlim_cur);
+    else if (status != FERRY_OK)
         ferry_error_prefix(err, "cannot pin %zu bytes at %p", bytes, memory);
     return status;
 }

@@ -122,6 +122,6 @@ void ferry_ticket_release(ferry_ticket *ticket)
     drop_gates(ticket); /* there are some only if it was never submitted */
     dismiss_errand(ticket);
     ferry_plan_free(&ticket->own_plan);
-    ferry_copy_plan_destroy(ticket->shared);
+    ferry_copy_plan_release(ticket->shared);
     ferry_free(ticket);
 }

@@ -176,9 +176,9 @@ static ferry_status add_by_name(ferry_minibatch *minibatch, const char *name, co
     return status;
 }
 
-ferry_status ferry_minibatch_alloc_as(ferry_minibatch *minibatch, const char *name,
-                                      ferry_dtype dtype, int rank, const int64_t *shape,
-                                      const ferry_form *form, void **data, ferry_error *err)
+ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name, ferry_dtype dtype,
+                                   int rank, const int64_t *shape, const ferry_form *form,
+                                   void **data, ferry_error *err)
 {
     FERRY_REQUIRE(minibatch, err);
     FERRY_REQUIRE(data, err);
@@ -186,24 +186,12 @@ ferry_status ferry_minibatch_alloc_as(ferry_minibatch *minibatch, const char *na
                        form, data, err);
 }
 
-ferry_status ferry_minibatch_add_as(ferry_minibatch *minibatch, const char *name,
-                                    const ferry_view *src, const ferry_form *form, ferry_error *err)
+ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,
+                                 const ferry_view *src, const ferry_form *form, ferry_error *err)
 {
     FERRY_REQUIRE(minibatch, err);
     FERRY_REQUIRE(src, err);
     return add_by_name(minibatch, name, src, form, NULL, err);
-}
-
-ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name, ferry_dtype dtype,
-                                   int rank, const int64_t *shape, void **data, ferry_error *err)
-{
-    return ferry_minibatch_alloc_as(minibatch, name, dtype, rank, shape, NULL, data, err);
-}
-
-ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,
-                                 const ferry_view *src, ferry_error *err)
-{
-    return ferry_minibatch_add_as(minibatch, name, src, NULL, err);
 }
 
 bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch)

@@ -52,12 +52,15 @@ static ferry_status fill(ferry_tensor *tensor, const ferry_view *src, uint64_t b
         return FERRY_OK;
 
     ferry_block *block = NULL;
-    FERRY_TRY(options->is_temporary && options->stream != FERRY_STREAM_NONE
+    FERRY_TRY((options->flags & FERRY_PLACEMENT_TEMPORARY) != 0 &&
+                      options->stream != FERRY_STREAM_NONE
                   ? ferry_block_borrow(device, options->stream, bytes, &block, err)
                   : ferry_block_create(device, NULL, bytes, FERRY_DEVICE_ALIGNMENT, &block, err));
     ferry_placeholder_bind(tensor, block, 0);
+    if ((options->flags & FERRY_PLACEMENT_OUTPUT) != 0)
+        return FERRY_OK;
     const ferry_copy_options copy = {.struct_size = sizeof(copy), .stream = options->stream};
-    return options->is_output ? FERRY_OK : ferry_copy(&tensor->view, src, &copy, err);
+    return ferry_copy(&tensor->view, src, &copy, err);
 }
 
 ferry_status ferry_ensure_on_device(ferry_device *device, const ferry_view *src,
@@ -69,6 +72,9 @@ ferry_status ferry_ensure_on_device(ferry_device *device, const ferry_view *src,
     FERRY_REQUIRE(tensor, err);
     ferry_placement_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_placement_options, &chosen, options, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_placement_options, chosen.flags,
+                                FERRY_PLACEMENT_TEMPORARY | FERRY_PLACEMENT_OUTPUT, chosen.reserved,
+                                err));
     ferry_recipe dense;
     FERRY_TRY(ferry_recipe_read(&dense, src, NULL, err));
     ferry_tensor *made = NULL;

@@ -247,7 +247,7 @@ static ferry_status give_back(ferry_prefetcher *p, const ferry_minibatch *miniba
         s++;
     if (s == p->slots + p->slot_count || s->state != SLOT_TAKEN)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the minibatch is not this prefetcher's, or was released before");
+                          "the minibatch is not this prefetcher's, or was given back before");
     if (s->stream != FERRY_STREAM_NONE) {
         FERRY_TRY(ferry_stream_recognise(p->device, s->stream, s->stream_id, err));
         FERRY_TRY(
@@ -259,8 +259,8 @@ static ferry_status give_back(ferry_prefetcher *p, const ferry_minibatch *miniba
     return FERRY_OK;
 }
 
-ferry_status ferry_prefetcher_release(ferry_prefetcher *prefetcher, ferry_minibatch *minibatch,
-                                      ferry_error *err)
+ferry_status ferry_prefetcher_give_back(ferry_prefetcher *prefetcher, ferry_minibatch *minibatch,
+                                        ferry_error *err)
 {
     if (minibatch == NULL)
         return FERRY_OK;

@@ -38,11 +38,11 @@ ferry_status ferry_copy_plan_create(const ferry_pair *pairs, size_t count,
     if (status == FERRY_OK)
         *plan = created;
     else
-        ferry_copy_plan_destroy(created);
+        ferry_copy_plan_release(created);
     return status;
 }
 
-void ferry_copy_plan_destroy(ferry_copy_plan *plan)
+void ferry_copy_plan_release(ferry_copy_plan *plan)
 {
     if (plan == NULL || atomic_fetch_sub(&plan->references, 1) != 1)
         return;
@@ -77,9 +77,9 @@ ferry_status ferry_copy_plan_run(ferry_copy_plan *plan, uint64_t dst_offset, uin
     return ferry_work_run(&work, options, err);
 }
 
-ferry_status ferry_copy_plan_start(ferry_copy_plan *plan, uint64_t dst_offset, uint64_t src_offset,
-                                   const ferry_copy_options *options, ferry_ticket **ticket,
-                                   ferry_error *err)
+ferry_status ferry_copy_plan_run_async(ferry_copy_plan *plan, uint64_t dst_offset,
+                                       uint64_t src_offset, const ferry_copy_options *options,
+                                       ferry_ticket **ticket, ferry_error *err)
 {
     FERRY_REQUIRE(plan, err);
     FERRY_REQUIRE(ticket, err);

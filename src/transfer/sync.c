@@ -40,12 +40,12 @@ static ferry_status find_layout(const ferry_sync_request *r, const char *all_axe
                                 const ferry_view *view, ferry_layout *layout, ferry_error *err)
 {
     ferry_layout_options options;
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_layout_options, &options, r->format_options, err));
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_layout_options, &options, r->layout_options, err));
     options.struct_size = sizeof(options);
     char axes[FERRY_MAX_RANK] = "";
     if (options.axes == NULL && all_axes != NULL && (size_t)view->rank < strlen(all_axes))
         options.axes = memcpy(axes, all_axes + 1, (size_t)view->rank);
-    return ferry_layout_get(r->format, view, &options, layout, err);
+    return ferry_layout_get(r->layout_name, view, &options, layout, err);
 }
 
 static ferry_status copy(const ferry_sync_request *r, const ferry_view *on_host,
@@ -82,7 +82,7 @@ static ferry_status convert(const ferry_sync_request *r, const ferry_format_fact
     on_device.data = r->device_memory;
     on_device.dtype = r->device_dtype != NULL ? *r->device_dtype : r->dtype;
     ferry_layout layout = {.struct_size = sizeof(layout)};
-    if (r->format != NULL) {
+    if (r->layout_name != NULL) {
         FERRY_TRY(find_layout(r, format->axes, &on_device, &layout, err));
         on_device.layout = &layout;
     }
@@ -103,14 +103,14 @@ static ferry_status synchronize(const ferry_sync_request *request, bool is_to_de
         return ferry_fail(err, FERRY_E_INVALID, "device is NULL");
 
     ferry_format_facts format = {.is_row_major = true};
-    const bool is_named = r.format != NULL && r.format[0] != '\0';
+    const bool is_named = r.layout_name != NULL && r.layout_name[0] != '\0';
     if (is_named)
-        FERRY_TRY(ferry_format_describe(r.format, &format, err));
-    if (!is_named || (format.is_row_major && r.format_options == NULL))
-        r.format = NULL;
+        FERRY_TRY(ferry_format_describe(r.layout_name, &format, err));
+    if (!is_named || (format.is_row_major && r.layout_options == NULL))
+        r.layout_name = NULL;
     if (r.bytes == 0 && r.shape == NULL)
         return FERRY_OK;
-    if (r.format != NULL || (r.device_dtype != NULL && *r.device_dtype != r.dtype))
+    if (r.layout_name != NULL || (r.device_dtype != NULL && *r.device_dtype != r.dtype))
         return convert(&r, &format, is_to_device, err);
 
     ferry_pair pair;

@@ -189,7 +189,7 @@ static void take_step(trial *t, int step)
     if ((step + t->w->rank) % 2 == 0) {
         OK(ferry_allreduce(t->reducer, t->views, TENSORS, NULL, &error));
     } else {
-        OK(ferry_allreduce_start(t->reducer, t->views, TENSORS, NULL, &error));
+        OK(ferry_allreduce_async(t->reducer, t->views, TENSORS, NULL, &error));
         FAILS(ferry_reducer_reset(t->reducer, &error), FERRY_E_BUSY, "yet to be waited for");
     }
     double wanted[TENSORS][MOST_VALUES];
@@ -240,11 +240,11 @@ void scenario_residuals_are_saved_restored_and_reset(const world *w)
     OK(ferry_reducer_save(first.reducer, path, &error));
 
     begin(&second, w, (ferry_reducer_options){.bits = 2, .block_size = 10});
-    FAILS(ferry_reducer_restore(second.reducer, path, &error), FERRY_E_INVALID,
+    FAILS(ferry_reducer_load(second.reducer, path, &error), FERRY_E_INVALID,
           "block size 0, not for rank");
     end(&second);
     begin(&second, w, first.options);
-    OK(ferry_reducer_restore(second.reducer, path, &error));
+    OK(ferry_reducer_load(second.reducer, path, &error));
     memcpy(second.residuals, first.residuals, sizeof(first.residuals));
     take_step(&second, 1);
     end(&second);
@@ -314,7 +314,7 @@ void scenario_mistakes_reach_all(const world *w)
         views[0].strides = made == 1 ? (const int64_t[]){4, 28} : NULL;
         views[4].data = made == 2 ? views[0].data : views[4].data;
         write_inputs(&t, 0);
-        ferry_status status = (mistake % 2 ? ferry_allreduce : ferry_allreduce_start)(
+        ferry_status status = (mistake % 2 ? ferry_allreduce : ferry_allreduce_async)(
             t.reducer, views, TENSORS - (made == 3), NULL, &error);
         if (status == FERRY_OK)
             status = ferry_allreduce_wait(t.reducer, FERRY_FOREVER, &error);

@@ -16,7 +16,8 @@ TEST(every_call_refuses_a_capturing_stream_and_leaves_its_capture_whole)
     const lanes l = lanes_create(device);
     ferry_stream stream = lane_stream(l.up);
     const ferry_copy_options options = on_stream(stream);
-    const ferry_placement_options temporary = {sizeof(temporary), true, false, stream};
+    const ferry_placement_options temporary = {sizeof(temporary), stream, FERRY_PLACEMENT_TEMPORARY,
+                                               0};
     feed f = feed_create(FERRY_PLACE_PAGEABLE, 1000, 2);
     ferry_prefetcher *p = NULL;
     ferry_minibatch *minibatch = NULL;
@@ -42,15 +43,15 @@ TEST(every_call_refuses_a_capturing_stream_and_leaves_its_capture_whole)
     REFUSED(ferry_scratch_alloc(device, 1, stream, &scratch, &error));
     REFUSED(ferry_scratch_free(device, scratch, stream, &error));
     REFUSED(ferry_prefetcher_next(p, stream, 0, &minibatch, &error));
-    REFUSED(ferry_prefetcher_release(p, minibatch, &error));
+    REFUSED(ferry_prefetcher_give_back(p, minibatch, &error));
     OK(ferry_ensure_on_device(device, &pair.dst, &temporary, &tensor, &error)); /* an alias */
     rig->capture_end(stream);
 
-    OK(ferry_prefetcher_release(p, minibatch, &error));
+    OK(ferry_prefetcher_give_back(p, minibatch, &error));
     OK(ferry_scratch_free(device, scratch, stream, &error));
     ferry_tensor_release(tensor);
     finish(ticket);
-    ferry_copy_plan_destroy(plan);
+    ferry_copy_plan_release(plan);
     ferry_prefetcher_destroy(p);
     ferry_transferer_destroy(l.transferer);
     feed_destroy(&f);
@@ -81,7 +82,7 @@ TEST(a_capture_elsewhere_survives_the_librarys_threads)
     for (size_t number = 0; number < f.count; number++) {
         ferry_minibatch *minibatch = NULL;
         OK(ferry_prefetcher_next(p, compute, FERRY_FOREVER, &minibatch, &error));
-        OK(ferry_prefetcher_release(p, minibatch, &error));
+        OK(ferry_prefetcher_give_back(p, minibatch, &error));
     }
     ferry_prefetcher_destroy(p);
 

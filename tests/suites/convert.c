@@ -331,7 +331,7 @@ TEST(a_plan_keeps_its_scaling_and_takes_offsets)
         memset(scales, 0, sizeof(scales));
         use_small_staging();
         OK(ferry_copy_plan_run(plan, 32, 7, NULL, &error));
-        ferry_copy_plan_destroy(plan);
+        ferry_copy_plan_release(plan);
         sample_destroy(dst);
         sample_destroy(src);
     }

@@ -197,7 +197,8 @@ TEST(a_file_grows_to_take_a_copy)
     buffer src = buffer_create(FERRY_PLACE_DEVICE, (size_t)bytes);
     buffer back = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
     ferry_view stored = {.offset = 5, .shape = &bytes, .rank = 1};
-    const ferry_file_options options = {.struct_size = sizeof(options), .writable = true};
+    const ferry_file_options options = {.struct_size = sizeof(options),
+                                        .flags = FERRY_FILE_WRITABLE};
     OK(ferry_file_open("new", &options, &stored.file, &error));
     const ferry_pair pair = buffer_pair(&back, 0, &src, 0, &bytes);
     OK(ferry_copy(&stored, &pair.src, NULL, &error));

@@ -124,7 +124,7 @@ static void *give_back(void *context)
 {
     holdings *h = context;
     h->freed = ferry_scratch_free(device, h->scratch, cudaStreamPerThread, NULL);
-    h->released = ferry_prefetcher_release(h->prefetcher, h->minibatch, NULL);
+    h->released = ferry_prefetcher_give_back(h->prefetcher, h->minibatch, NULL);
     return NULL;
 }
 

@@ -1,52 +1,13 @@
-/* Fails the Nth allocation, thread start or device call of an operation, for every N. */
+/* Each public operation, with each of its calls failing in turn. */
 #include <sys/resource.h>
 
-#include "base/alloc.h"
+#include "base/error.h"
+#include "support/failure.h"
 #include "support/feed.h"
 #include "support/files.h"
 #include "support/gradient.h"
 #include "support/sample.h"
-#include "support/strict.h"
 #include "support/weights.h"
-
-static atomic_long calls_left;
-
-static bool refuse(void)
-{
-    return calls_left-- == 0;
-}
-
-static void set_hooks(bool (*hook)(void))
-{
-    ferry_alloc_set_hook(hook);
-    strict_set_hook(hook);
-}
-
-/* The operation checks its own result if it succeeds. The teardown finds what it leaks. */
-static void fail_each_call(ferry_status (*operation)(void))
-{
-    int failures = 0;
-    for (long n = 0;; n++) {
-        use_small_staging();
-        ferry_pinned_trim(0);
-        error = (ferry_error){0};
-        calls_left = n;
-        set_hooks(refuse);
-        const ferry_status status = operation();
-        set_hooks(NULL);
-        if (calls_left >= 0) {
-            OK(status);
-            break;
-        }
-        if (status != FERRY_OK) {
-            assert_true(status == FERRY_E_NOMEM || status == FERRY_E_DEVICE);
-            assert_true(error.status == status && error.message[0] != '\0');
-            failures++;
-            OK(operation()); /* with whatever the failure left half set up */
-        }
-    }
-    assert_true(failures > 0);
-}
 
 enum {
     PARTS = 12,
@@ -119,6 +80,7 @@ static ferry_status convert_in_a_batch(void)
         status = ferry_batch_set_form(batch, tensor, &form, &error);
     if (status == FERRY_OK)
         status = ferry_batch_apply(batch, NULL, &error);
+    stop_failing();
     if (status == FERRY_OK)
         expect_converted(ferry_tensor_view(tensor), unconverted, &halve);
     ferry_tensor_release(tensor);
@@ -167,6 +129,61 @@ TEST(opening_and_loading)
     free(stored);
 }
 
+static ferry_status load_from_memory_into_place(void)
+{
+    static const int64_t bytes = 500;
+    const ferry_target part = {"t1", buffer_view(&target, 0, &bytes), &(ferry_slice){0, 100, 600}};
+    ferry_checkpoint *checkpoint = NULL;
+    FERRY_TRY(ferry_checkpoint_open_memory(source.model, source.bytes, &checkpoint, &error));
+    const ferry_status status = ferry_checkpoint_load_into(checkpoint, &part, 1, NULL, &error);
+    ferry_checkpoint_close(checkpoint);
+    if (status == FERRY_OK)
+        buffer_check(&target);
+    return status;
+}
+
+TEST(loading_from_memory_into_place)
+{
+    stored = write_vectors("a.safetensors", (size_t[]){10, 1000}, 2);
+    source.model = read_file("a.safetensors", &source.bytes);
+    target = buffer_create(FERRY_PLACE_DEVICE, 500);
+    memcpy(target.model, stored + 110, 500);
+    fail_each_call(load_from_memory_into_place);
+    buffer_destroy(&target);
+    free(source.model);
+    free(stored);
+}
+
+static ferry_status synchronize(void)
+{
+    unsigned char back[5 * 7];
+    ferry_sync_request request = {
+        .struct_size = sizeof(request),
+        .host = source.memory,
+        .bytes = sizeof(back),
+        .device = device,
+        .device_memory = target.memory,
+        .layout_name = "FRACTAL_NZ",
+        .shape = (int64_t[]){5, 7},
+        .rank = 2,
+    };
+    FERRY_TRY(ferry_sync_to_device(&request, &error));
+    request.host = memset(back, 0, sizeof(back));
+    FERRY_TRY(ferry_sync_to_host(&request, &error));
+    assert_memory_equal(back, source.model, sizeof(back));
+    return FERRY_OK;
+}
+
+TEST(synchronizing)
+{
+    source = buffer_create(FERRY_PLACE_PAGEABLE, 100);
+    target = buffer_create(FERRY_PLACE_DEVICE, 1000);
+    fail_each_call(synchronize);
+    rig->copy(target.model, target.memory, target.bytes);
+    buffer_destroy(&target);
+    buffer_destroy(&source);
+}
+
 static weights *saved;
 
 static ferry_status save_shards(void)
@@ -180,7 +197,7 @@ static ferry_status save_shards(void)
     if (save != NULL)
         status = ferry_save_wait(save, FERRY_FOREVER, &error);
     ferry_save_release(save);
-    set_hooks(NULL);
+    stop_failing();
     assert_true(weights_are_at(saved, "m"));
     return status;
 }
@@ -206,6 +223,10 @@ static ferry_status allocate(void)
     OK(ferry_pinned_free(pinned, &error));
     FERRY_TRY(ferry_tensor_create(device, FERRY_F32, 0, NULL, &tensor, &error));
     ferry_tensor_release(tensor);
+    static char own[10000];
+    FERRY_TRY(ferry_pinned_register(device, own, sizeof(own), &error));
+    OK(ferry_pinned_unregister(device, own, &error));
+    FERRY_TRY(ferry_scratch_set_capacity(device, 64 * MIB, &error));
     return ferry_warm_up(device, &error);
 }
 
@@ -226,6 +247,7 @@ static ferry_status queue_on_lanes(ferry_transferer *t, ferry_copy_plan *plan,
     ferry_lane *up = ferry_transferer_uploads(t);
     ferry_lane *down = ferry_transferer_downloads(t);
     ferry_stream stream = NULL;
+    FERRY_TRY(ferry_copy_plan_run(plan, 0, 0, NULL, &error));
     FERRY_TRY(ferry_stream_mark(device, NULL, &marks[0], &error));
     FERRY_TRY(ferry_lane_follow(up, marks[0], &error));
     FERRY_TRY(ferry_lane_run(up, plan, 0, 0, &marks[1], &error));
@@ -249,7 +271,7 @@ static ferry_status use_lanes(void)
     if (status == FERRY_OK)
         status = queue_on_lanes(t, plan, marks);
     ferry_transferer_destroy(t);
-    ferry_copy_plan_destroy(plan);
+    ferry_copy_plan_release(plan);
     ferry_ticket_release(marks[0]);
     ferry_ticket_release(marks[1]);
     if (rig->is_gpu)
@@ -285,7 +307,7 @@ static ferry_status prefetch(void)
             rig->stream_sync(NULL);
         if (status == FERRY_OK) {
             feed_check(&minibatches, number, minibatch);
-            status = ferry_prefetcher_release(p, minibatch, &error);
+            status = ferry_prefetcher_give_back(p, minibatch, &error);
         }
     }
     ferry_prefetcher_destroy(p);
@@ -309,11 +331,14 @@ static ferry_status place(void)
     void *scratch = NULL;
     FERRY_TRY(ferry_ensure_on_device(device, &src, NULL, &tensor, &error));
     expect_bytes(ferry_tensor_view(tensor)->data, source.model, source.bytes);
+    const ferry_status copied = ferry_copy_out(&src, tensor, NULL, &error);
     ferry_tensor_release(tensor);
+    FERRY_TRY(copied);
 
     FERRY_TRY(ferry_scratch_alloc(device, 1000, NULL, &scratch, &error));
     ferry_stream other = rig->is_gpu ? rig->stream_create() : NULL;
     const ferry_status status = ferry_scratch_free(device, scratch, other, &error);
+    stop_failing();
     if (status != FERRY_OK)
         OK(ferry_scratch_free(device, scratch, NULL, NULL));
     if (rig->is_gpu) {
@@ -414,8 +439,9 @@ TEST(a_file_that_cannot_grow)
     buffer src = buffer_create(FERRY_PLACE_DEVICE, (size_t)bytes);
     const ferry_view from = buffer_view(&src, 0, &bytes);
     ferry_view to = {.shape = &bytes, .rank = 1};
-    OK(ferry_file_open("full", &(ferry_file_options){sizeof(ferry_file_options), 0, true}, &to.file,
-                       &error));
+    OK(ferry_file_open("full",
+                       &(ferry_file_options){sizeof(ferry_file_options), 0, FERRY_FILE_WRITABLE},
+                       &to.file, &error));
 
     struct rlimit before;
     getrlimit(RLIMIT_FSIZE, &before);
@@ -427,6 +453,7 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading), CASE(saving),
-      CASE(allocating), CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
-      CASE(quantizing), CASE(offloading), CASE(a_file_that_cannot_grow))
+SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading),
+      CASE(loading_from_memory_into_place), CASE(synchronizing), CASE(saving), CASE(allocating),
+      CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch), CASE(quantizing),
+      CASE(offloading), CASE(a_file_that_cannot_grow))

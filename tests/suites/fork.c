@@ -119,7 +119,7 @@ TEST(lanes_and_prefetchers_stay_with_the_parent)
         REQUIRE(strstr(error.message, "forked") != NULL);
         ferry_lane_cancel(l.up);
         ferry_transferer_destroy(l.transferer);
-        REQUIRE(ferry_prefetcher_release(p, minibatch, &error) == FERRY_OK);
+        REQUIRE(ferry_prefetcher_give_back(p, minibatch, &error) == FERRY_OK);
         ferry_prefetcher_destroy(p);
         REQUIRE(ferry_scratch_free(device, scratch, NULL, &error) == FERRY_OK);
         ferry_scratch_trim(device);

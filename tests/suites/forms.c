@@ -93,12 +93,12 @@ static ferry_status produce(void *context, ferry_minibatch *minibatch, ferry_err
     const ferry_form forms[] = {
         {sizeof(ferry_form), &(ferry_dtype){FERRY_F16}, &c->layout, &normalise},
         {sizeof(ferry_form), &(ferry_dtype){FERRY_F32}, NULL, &normalise}};
-    const ferry_status status = ferry_minibatch_alloc_as(
-        minibatch, "written", FERRY_U8, images.rank, images.sizes, &forms[0], &data, err);
+    const ferry_status status = ferry_minibatch_alloc(minibatch, "written", FERRY_U8, images.rank,
+                                                      images.sizes, &forms[0], &data, err);
     if (status != FERRY_OK)
         return status;
     memcpy(data, c->dense->b.model + c->dense->view.offset, (size_t)count_elements(&images));
-    return ferry_minibatch_add_as(minibatch, "viewed", &c->strided->view, &forms[1], err);
+    return ferry_minibatch_add(minibatch, "viewed", &c->strided->view, &forms[1], err);
 }
 
 TEST(a_prefetcher_converts)
@@ -119,7 +119,7 @@ TEST(a_prefetcher_converts)
                     viewed->dtype == FERRY_F32);
         expect_converted(written, c.dense, &normalise);
         expect_converted(viewed, c.strided, &normalise);
-        OK(ferry_prefetcher_release(p, minibatch, &error));
+        OK(ferry_prefetcher_give_back(p, minibatch, &error));
     }
     FAILS(ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error), FERRY_END, "");
     ferry_prefetcher_destroy(p);

@@ -107,7 +107,7 @@ TEST(a_failure_stops_the_lane_and_its_followers_until_it_is_reset)
     lane_wait(l.down);
     ferry_ticket_release(failed);
     ferry_ticket_release(later);
-    ferry_copy_plan_destroy(plan);
+    ferry_copy_plan_release(plan);
     ferry_transferer_destroy(l.transferer);
     buffer_destroy(&there);
     buffer_destroy(&here);

@@ -3,8 +3,9 @@
 
 static ferry_placement_options placed(ferry_stream stream, bool is_temporary, bool is_output)
 {
-    return (ferry_placement_options){sizeof(ferry_placement_options), is_temporary, is_output,
-                                     stream};
+    const unsigned flags =
+        (is_temporary ? FERRY_PLACEMENT_TEMPORARY : 0U) | (is_output ? FERRY_PLACEMENT_OUTPUT : 0U);
+    return (ferry_placement_options){sizeof(ferry_placement_options), stream, flags, 0};
 }
 
 static uint64_t bytes_moved(void)

@@ -33,7 +33,7 @@ static void check_next(ferry_prefetcher *p, const feed *f, size_t number)
 {
     ferry_minibatch *minibatch = next(p, FERRY_STREAM_NONE);
     feed_check(f, number, minibatch);
-    OK(ferry_prefetcher_release(p, minibatch, &error));
+    OK(ferry_prefetcher_give_back(p, minibatch, &error));
 }
 
 static ferry_prefetch_stats stats_of(ferry_prefetcher *p)
@@ -87,7 +87,7 @@ static void read_on_a_stream(feed *f, bool is_stalled)
         }
         if (!is_stalled)
             rig->stream_sync(stream);
-        OK(ferry_prefetcher_release(p, minibatch, &error));
+        OK(ferry_prefetcher_give_back(p, minibatch, &error));
     }
     ferry_prefetcher_destroy(p);
     if (is_stalled)
@@ -147,7 +147,7 @@ static void destroy_under_a_reader(void)
         rig->queue_copy(stream, seen.memory, ferry_minibatch_view(minibatch, 0)->data, seen.bytes);
         memcpy(seen.model, feed_model(&f, 0, 0, &seen.bytes), seen.bytes);
         if (is_released)
-            OK(ferry_prefetcher_release(p, minibatch, &error));
+            OK(ferry_prefetcher_give_back(p, minibatch, &error));
         usleep((useconds_t)random_below(2) * 2000); /* the next upload may be waiting by then */
         const pthread_t resumer = resume_soon();
         ferry_prefetcher_destroy(p);
@@ -168,7 +168,7 @@ static ferry_status write_number(void *calls, ferry_minibatch *minibatch, ferry_
 {
     void *data = NULL;
     const ferry_status status =
-        ferry_minibatch_alloc(minibatch, "n", FERRY_U64, 0, NULL, &data, err);
+        ferry_minibatch_alloc(minibatch, "n", FERRY_U64, 0, NULL, NULL, &data, err);
     if (status == FERRY_OK)
         *(uint64_t *)data = (*(uint64_t *)calls)++;
     return status;
@@ -185,7 +185,7 @@ static void refill_early(void)
         rig->queue_copy(stream, seen.memory + number * sizeof(number),
                         ferry_minibatch_find(minibatch, "n")->data, sizeof(number));
         memcpy(seen.model + number * sizeof(number), &number, sizeof(number));
-        OK(ferry_prefetcher_release(p, minibatch, &error));
+        OK(ferry_prefetcher_give_back(p, minibatch, &error));
     }
     ferry_prefetcher_destroy(p);
     rig->stream_destroy(stream);
@@ -210,8 +210,8 @@ TEST(the_depth_bounds_the_producer_and_minibatches_come_back_in_any_order)
     assert_int_equal(stats_of(p).device_bytes, 3 * 16 * KIB);
     assert_int_equal(stats_of(p).host_bytes, 3 * 16 * KIB);
 
-    OK(ferry_prefetcher_release(p, held[1], &error));
-    FAILS(ferry_prefetcher_release(p, held[1], &error), FERRY_E_INVALID, "released before");
+    OK(ferry_prefetcher_give_back(p, held[1], &error));
+    FAILS(ferry_prefetcher_give_back(p, held[1], &error), FERRY_E_INVALID, "given back before");
     for (size_t number = 3; number < f.count; number++)
         check_next(p, &f, number);
     ferry_prefetcher_stop(p);
@@ -245,7 +245,7 @@ TEST(the_steady_state_allocates_nothing)
                 warm = stats_of(p);
                 ferry_alloc_set_hook(count_allocation);
             }
-            OK(ferry_prefetcher_release(p, next(p, NULL), &error));
+            OK(ferry_prefetcher_give_back(p, next(p, NULL), &error));
         }
         ferry_alloc_set_hook(NULL);
         assert_int_equal(allocations, 0);
@@ -293,7 +293,7 @@ TEST(a_producers_failure_comes_after_its_minibatches)
 
 static ferry_status add_view(void *view, ferry_minibatch *minibatch, ferry_error *err)
 {
-    return ferry_minibatch_add(minibatch, "x", view, err);
+    return ferry_minibatch_add(minibatch, "x", view, NULL, err);
 }
 
 TEST(bad_tensors_and_options_are_named)
@@ -348,7 +348,8 @@ static ferry_status produce_slowly(void *context, ferry_minibatch *minibatch, fe
     sem_wait(&s->permits);
     void *data = NULL;
     s->was_wanted = ferry_minibatch_is_wanted(minibatch);
-    s->last_add = ferry_minibatch_alloc(minibatch, "x", FERRY_U8, 1, (int64_t[]){0}, &data, err);
+    s->last_add =
+        ferry_minibatch_alloc(minibatch, "x", FERRY_U8, 1, (int64_t[]){0}, NULL, &data, err);
     return s->last_add;
 }
 
@@ -400,7 +401,7 @@ TEST(a_consumer_may_destroy_it_as_soon_as_another_thread_has_stopped_it)
         pthread_create(&stopper, NULL, stop, p);
         ferry_minibatch *minibatch = NULL;
         while (ferry_prefetcher_next(p, NULL, FERRY_FOREVER, &minibatch, &error) == FERRY_OK)
-            OK(ferry_prefetcher_release(p, minibatch, &error));
+            OK(ferry_prefetcher_give_back(p, minibatch, &error));
         assert_int_equal(error.status, FERRY_E_CANCELLED);
         ferry_prefetcher_destroy(p);
         pthread_join(stopper, NULL);
@@ -425,7 +426,7 @@ TEST(each_side_reports_its_waiting)
         sem_post(&s.permits);
         ferry_minibatch *minibatch = next(p, NULL);
         usleep(2000);
-        OK(ferry_prefetcher_release(p, minibatch, &error));
+        OK(ferry_prefetcher_give_back(p, minibatch, &error));
     }
     assert_true(stats_of(p).produce_ns >= 3 * FERRY_MILLISECOND);
     ferry_prefetcher_stop(p);

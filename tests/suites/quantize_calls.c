@@ -236,7 +236,7 @@ TEST(bad_options_are_refused)
     REFUSED(o.bits = 64, "bits is 64");
     REFUSED(o.bits = -1, "bits is -1");
     REFUSED(o.range = 3, "3 is not a range rule");
-    REFUSED(o.flags = 8, "flags");
+    REFUSED(o.flags = 8, "0x8 is an unknown flag");
     REFUSED(o.flags = FERRY_QUANTIZE_ADD, "for unquantizing");
     REFUSED(o.scale = NAN, "the scale is nan");
 #undef REFUSED

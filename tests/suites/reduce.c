@@ -120,7 +120,7 @@ static void reduce_once(const world *w)
     ferry_reducer *reducer = NULL;
     ferry_status status = create(w, &tensor, 1, &options, &reducer, NULL);
     if (status == FERRY_OK)
-        status = ferry_allreduce_start(reducer, &tensor, 1, NULL, NULL);
+        status = ferry_allreduce_async(reducer, &tensor, 1, NULL, NULL);
     if (status == FERRY_OK)
         status = ferry_allreduce_wait(reducer, FERRY_FOREVER, NULL);
     ferry_reducer_destroy(reducer);
@@ -184,7 +184,7 @@ TEST(a_step_in_the_background_follows_the_stream)
     OK(create(&alone, &tensor, 1, &whole_words, &reducer, &error));
 
     stall_then_fill(stream, &gradients[0]);
-    OK(ferry_allreduce_start(reducer, &tensor, 1, stream, &error));
+    OK(ferry_allreduce_async(reducer, &tensor, 1, stream, &error));
     FAILS(ferry_allreduce_wait(reducer, 3 * FERRY_MILLISECOND, &error), FERRY_E_TIMEOUT,
           "under way");
     rig->resume();

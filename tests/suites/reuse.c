@@ -37,7 +37,7 @@ static cache open_cache(ferry_place to, ferry_place from, size_t layers, int64_t
 
 static void close_cache(cache *c)
 {
-    ferry_copy_plan_destroy(c->plan);
+    ferry_copy_plan_release(c->plan);
     buffer_destroy(&c->dst);
     buffer_destroy(&c->src);
 }
@@ -61,7 +61,7 @@ static void move_pages(cache *c, const lanes *l)
     OK(ferry_copy_plan_run(c->plan, at[0], at[1], NULL, &error));
     buffer_check(&c->dst);
     pick_pages(c, 1, at);
-    OK(ferry_copy_plan_start(c->plan, at[0], at[1], NULL, &ticket, &error));
+    OK(ferry_copy_plan_run_async(c->plan, at[0], at[1], NULL, &ticket, &error));
     finish(ticket);
     buffer_check(&c->dst);
 
@@ -112,9 +112,9 @@ TEST(runs_go_on_together_after_their_plan_is_destroyed)
     for (size_t page = 0; page < PAGES; page++) {
         uint64_t at[2];
         pick_pages(&c, page, at);
-        OK(ferry_copy_plan_start(c.plan, at[0], at[1], NULL, &tickets[page], &error));
+        OK(ferry_copy_plan_run_async(c.plan, at[0], at[1], NULL, &tickets[page], &error));
     }
-    ferry_copy_plan_destroy(c.plan);
+    ferry_copy_plan_release(c.plan);
     c.plan = NULL;
     for (size_t page = 0; page < PAGES; page++)
         finish(tickets[page]);
@@ -126,7 +126,7 @@ static ferry_status try_plan(ferry_pair pair, uint64_t max_dst_offset, uint64_t 
     const ferry_copy_plan_options options = {sizeof(options), max_dst_offset, max_src_offset};
     ferry_copy_plan *plan = NULL;
     const ferry_status status = ferry_copy_plan_create(&pair, 1, &options, &plan, &error);
-    ferry_copy_plan_destroy(plan);
+    ferry_copy_plan_release(plan);
     return status;
 }
 
@@ -166,7 +166,7 @@ TEST(a_run_past_the_checked_offsets_is_refused)
 
     OK(ferry_copy_plan_create(NULL, 0, NULL, &c.plan, &error));
     OK(ferry_copy_plan_run(c.plan, 0, 0, NULL, &error));
-    ferry_copy_plan_destroy(c.plan);
+    ferry_copy_plan_release(c.plan);
 }
 
 SUITE(reuse, CASE(a_plan_moves_any_page_to_any_other_on_every_route),

@@ -13,7 +13,7 @@ static ferry_sync_request request_for(const sample *on_host, const sample *on_de
         .bytes = bytes,
         .device = device,
         .device_memory = on_device->b.memory + on_device->view.offset,
-        .format = format,
+        .layout_name = format,
         .shape = on_host->shape.sizes,
         .rank = on_host->shape.rank,
         .dtype = on_host->view.dtype,
@@ -55,7 +55,7 @@ TEST(plain_bytes_need_no_shape)
     buffer host = buffer_create(FERRY_PLACE_PAGEABLE, 1000);
     buffer stored = buffer_create(FERRY_PLACE_DEVICE, 2000);
     ferry_sync_request request = {
-        .struct_size = sizeof(request), .device = device, .format = "DefaultFormat"};
+        .struct_size = sizeof(request), .device = device, .layout_name = "DefaultFormat"};
     OK(ferry_sync_to_device(&request, &error));
     request.host = host.memory;
     request.bytes = host.bytes;
@@ -82,7 +82,7 @@ TEST(bad_requests_write_nothing)
     bad[1].bytes--;
     bad[2].bytes++;
     bad[7].bytes = 0;
-    bad[3].format = "NC1HWC1";
+    bad[3].layout_name = "NC1HWC1";
     bad[4].host = NULL;
     bad[5].device = NULL;
     bad[6].rank = 5;
@@ -116,7 +116,7 @@ typedef struct table {
 static ferry_status use_table(const ferry_sync_request *request, bool is_to_device,
                               bool *is_handled, ferry_error *err)
 {
-    table *t = request->user_data;
+    table *t = request->hook_context;
     t->calls[is_to_device]++;
     *is_handled = t->takes_over;
     snprintf(err->message, sizeof(err->message), "the table is full");
@@ -131,11 +131,11 @@ TEST(a_hook_can_take_over_decline_or_fail)
     table t = {.takes_over = true};
     ferry_sync_request request = request_for(host, stored, "only the hook knows this");
     request.hook = use_table;
-    request.user_data = &t;
+    request.hook_context = &t;
     OK(ferry_sync_to_device(&request, &error));
     OK(ferry_sync_to_host(&request, &error));
 
-    request.format = "";
+    request.layout_name = "";
     t.takes_over = false;
     t.status = FERRY_E_NOMEM;
     FAILS(ferry_sync_to_device(&request, &error), FERRY_E_NOMEM,

@@ -12,7 +12,8 @@ buffer buffer_create(ferry_place place, size_t bytes)
         char path[32];
         snprintf(path, sizeof(path), "buffer-%d", files_made++);
         write_file(path, b.model, bytes);
-        const ferry_file_options options = {.struct_size = sizeof(options), .writable = true};
+        const ferry_file_options options = {.struct_size = sizeof(options),
+                                            .flags = FERRY_FILE_WRITABLE};
         OK(ferry_file_open(path, &options, &b.file, &error));
         return b;
     }

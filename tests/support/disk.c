@@ -17,6 +17,13 @@ void disk_set_hook(int (*hook)(disk_call call))
     watcher = hook;
 }
 
+static bool (*_Atomic refuse_read)(void);
+
+void disk_set_read_hook(bool (*refuse)(void))
+{
+    refuse_read = refuse;
+}
+
 static bool may(disk_call call)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -33,6 +40,7 @@ static bool may(disk_call call)
 
 __typeof__(openat64) __real_openat64, __wrap_openat64;
 __typeof__(fallocate64) __real_fallocate64, __wrap_fallocate64;
+__typeof__(pread64) __real_pread64, __wrap_pread64;
 __typeof__(pwrite64) __real_pwrite64, __wrap_pwrite64;
 __typeof__(linkat) __real_linkat, __wrap_linkat;
 __typeof__(fsync) __real_fsync, __wrap_fsync;
@@ -56,6 +64,15 @@ int __wrap_openat64(int folder, const char *name, int flags, ...)
 int __wrap_fallocate64(int fd, int mode, off_t offset, off_t bytes)
 {
     return may(DISK_RESERVE) ? __real_fallocate64(fd, mode, offset, bytes) : -1;
+}
+
+ssize_t __wrap_pread64(int fd, void *data, size_t bytes, off_t offset)
+{
+    bool (*const refuse)(void) = refuse_read;
+    if (refuse == NULL || !refuse())
+        return __real_pread64(fd, data, bytes, offset);
+    errno = EIO;
+    return -1;
 }
 
 ssize_t __wrap_pwrite64(int fd, const void *data, size_t bytes, off_t offset)

@@ -1,4 +1,4 @@
-/* Watches, or fails, the calls by which the library changes the disk. */
+/* Watches, or fails, the calls by which the library reads and changes the disk. */
 #ifndef TESTS_DISK_H
 #define TESTS_DISK_H
 
@@ -18,5 +18,8 @@ typedef enum disk_call {
 
 /* Runs before each call, one at a time. It returns an errno to fail the call with, or 0. */
 void disk_set_hook(int (*hook)(disk_call call));
+
+/* The same for reads, which may be on many threads at once. True fails one with EIO. */
+void disk_set_read_hook(bool (*refuse)(void));
 
 #endif

@@ -36,11 +36,11 @@ static ferry_status add(feed *f, size_t number, size_t index, ferry_minibatch *m
     if (index == 1)
         src = (ferry_view){.data = memcpy(f->reused, model, bytes), .shape = &size, .rank = 1};
     if (index < 2)
-        return ferry_minibatch_add(minibatch, names[index], &src, err);
+        return ferry_minibatch_add(minibatch, names[index], &src, NULL, err);
 
     void *data = NULL;
     const ferry_status status =
-        ferry_minibatch_alloc(minibatch, names[index], FERRY_U8, 1, &size, &data, err);
+        ferry_minibatch_alloc(minibatch, names[index], FERRY_U8, 1, &size, NULL, &data, err);
     if (status == FERRY_OK && bytes > 0)
         memcpy(data, model, bytes);
     return status;

@@ -38,8 +38,10 @@ int set_up_test(void **state)
     /* Not /tmp, which is often in memory and has no cold files. */
     const char *parent = getenv("TMPDIR");
     snprintf(folder, sizeof(folder), "%s/ferry-test-XXXXXX", parent != NULL ? parent : "/var/tmp");
-    assert_non_null(mkdtemp(folder));
-    assert_int_equal(chdir(folder), 0);
+    if (getenv("FERRY_TEST_ALONE") == NULL) { /* see child.h */
+        assert_non_null(mkdtemp(folder));
+        assert_int_equal(chdir(folder), 0);
+    }
     descriptors_before = count_descriptors();
     OK(ferry_device_get("cpu", &cpu, &error));
     OK(ferry_device_get(rig->is_gpu ? "cuda" : "cpu", &device, &error));

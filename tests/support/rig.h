@@ -5,6 +5,7 @@
 #include <tensorferry/ferry.h>
 
 typedef struct test_rig {
+    const char *name;
     bool is_gpu;
     bool (*start)(void); /* false if the machine lacks the device */
     void *(*alloc)(size_t bytes);
@@ -24,6 +25,7 @@ typedef struct test_rig {
     void (*queue_copy)(ferry_stream stream, void *dst, const void *src, size_t bytes);
     void (*capture_begin)(ferry_stream stream);
     void (*capture_end)(ferry_stream stream); /* the capture must be unharmed */
+    void (*ruin)(void); /* a sticky error: the GPU is of no more use to this process */
 } test_rig;
 
 extern const test_rig cpu_rig;

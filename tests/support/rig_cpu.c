@@ -19,4 +19,4 @@ static const char *audit(void)
 }
 
 const test_rig cpu_rig = {
-    .start = start, .alloc = malloc, .free = free, .copy = copy, .audit = audit};
+    .name = "cpu", .start = start, .alloc = malloc, .free = free, .copy = copy, .audit = audit};

@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
+#include "backend/cuda/driver.h"
 #include "support/harness.h"
 
 #define CUDA(call) assert_int_equal((call), cudaSuccess)
@@ -92,6 +93,20 @@ static void capture_end(ferry_stream stream)
     CUDA(cudaGraphDestroy(graph));
 }
 
+/* As a failed assertion in somebody's kernel does. */
+static void ruin(void)
+{
+    static const char trap[] =
+        ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry fail() { trap; }\n";
+    CUmodule module = NULL;
+    CUfunction kernel = NULL;
+    assert_int_equal(ferry_cu.ModuleLoadData(&module, trap), CUDA_SUCCESS);
+    assert_int_equal(ferry_cu.ModuleGetFunction(&kernel, module, "fail"), CUDA_SUCCESS);
+    assert_int_equal(ferry_cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, own_stream, NULL, NULL),
+                     CUDA_SUCCESS);
+    assert_int_not_equal(cudaStreamSynchronize(own_stream), cudaSuccess);
+}
+
 static const char *audit(void)
 {
     const cudaError_t result = cudaDeviceSynchronize();
@@ -106,6 +121,7 @@ static bool start(void)
 }
 
 const test_rig cuda_rig = {
+    .name = "cuda",
     .is_gpu = true,
     .start = start,
     .alloc = alloc,
@@ -121,4 +137,5 @@ const test_rig cuda_rig = {
     .queue_copy = queue_copy,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
+    .ruin = ruin,
 };

@@ -126,6 +126,7 @@ static void capture_end(ferry_stream stream)
 }
 
 const test_rig strict_rig = {
+    .name = "strict",
     .is_gpu = true,
     .start = start,
     .alloc = alloc,
@@ -141,4 +142,5 @@ const test_rig strict_rig = {
     .queue_copy = queue_copy,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
+    .ruin = strict_break,
 };

@@ -24,6 +24,12 @@ void strict_seed(uint64_t seed);
 /* Each call that can fail first asks `refuse`, which may be NULL. */
 void strict_set_hook(bool (*refuse)(void));
 
+/* From now on every call fails, as after a kernel's fault. */
+void strict_break(void);
+
+/* Whether it refuses to pin more than RLIMIT_MEMLOCK at a time, as some systems' drivers do. */
+void strict_heed_memlock(bool heeds);
+
 size_t strict_live_allocations(void);
 
 /* A stream on any of the GPUs. The rig's other calls take it. */

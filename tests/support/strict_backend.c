@@ -5,11 +5,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
+
+#include "base/alloc.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic pid_t owner;
 static _Atomic(bool (*)(void)) hook;
+static atomic_bool is_broken;
+static atomic_bool heeds_memlock;
 static const char *first_violation;
 
 void strict_lock(void)
@@ -47,13 +52,28 @@ void strict_set_hook(bool (*refuse)(void))
     hook = refuse;
 }
 
+void strict_break(void)
+{
+    is_broken = true;
+}
+
+void strict_heed_memlock(bool heeds)
+{
+    heeds_memlock = heeds;
+}
+
+static bool is_refused(void)
+{
+    bool (*const refuse)(void) = hook;
+    return is_broken || (refuse != NULL && refuse());
+}
+
 /* Begins a call, and says whether it is to succeed. */
 static bool enter(void)
 {
     strict_lock();
     strict_tick();
-    bool (*const refuse)(void) = hook;
-    return refuse == NULL || !refuse();
+    return !is_refused();
 }
 
 static ferry_status leave(bool succeeded, ferry_error *err)
@@ -89,17 +109,18 @@ static bool connect_peer(ferry_device *gpu, ferry_device *peer)
 
 static ferry_status locate(uint64_t address, ferry_region *region, ferry_error *err)
 {
-    const bool ok = enter();
+    const bool ok = enter() || is_broken; /* it asks no GPU */
     strict_locate(address, region);
     return leave(ok, err);
 }
 
 static ferry_status alloc(ferry_device *gpu, size_t bytes, void **memory, ferry_error *err)
 {
-    void *allocated = enter() ? strict_alloc(gpu->index, bytes) : NULL;
-    strict_unlock();
+    void *allocated = enter() && !ferry_alloc_refused() ? strict_alloc(gpu->index, bytes) : NULL;
+    FERRY_TRY(leave(!is_broken, err));
     if (allocated == NULL)
-        return ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory: %zu bytes are needed",
+        return ferry_fail(err, FERRY_E_NOMEM,
+                          "%s is out of memory: %zu bytes are needed, and fewer are free",
                           gpu->info.name, bytes);
     *memory = allocated;
     return FERRY_OK;
@@ -117,6 +138,9 @@ static void release(ferry_device *gpu, void *memory, size_t bytes)
 static ferry_status pin(ferry_device *gpu, void *memory, size_t bytes, ferry_error *err)
 {
     (void)gpu;
+    struct rlimit limit;
+    if (heeds_memlock && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && bytes > limit.rlim_cur)
+        return ferry_fail(err, FERRY_E_NOMEM, "the strict device is out of memory to pin");
     const bool ok = enter();
     const bool is_new = ok && strict_pin((uintptr_t)memory, bytes);
     FERRY_TRY(leave(ok, err));
@@ -222,8 +246,7 @@ static ferry_status event_query(ferry_device *gpu, ferry_event event, bool *has_
     strict_tick();
     *has_happened = ((const strict_event *)event)->has_happened;
     /* Only the last query can fail, so that a test's count of calls does not depend on timing. */
-    bool (*const refuse)(void) = hook;
-    return leave(!*has_happened || refuse == NULL || !refuse(), err);
+    return leave(!*has_happened || !is_refused(), err);
 }
 
 static void event_sync(ferry_device *gpu, ferry_event event)

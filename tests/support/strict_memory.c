@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include "base/numbers.h"
+#include "base/pages.h"
 
 #define ARENA_BYTES (UINT64_C(16) << 30)
 
@@ -16,17 +17,18 @@ enum {
 typedef struct range {
     uint64_t begin;
     uint64_t end;
-    bool is_live;
     bool is_early;
 } range;
 
-/* Addresses are not reused while any allocation is live, so a late access to a freed one shows. */
+/* Addresses go round the whole arena before one is reused, so a late access to a freed one shows.
+ */
 typedef struct arena {
     uint64_t base;
+    uint64_t next;
     char *shadow;
-    range *allocations;
+    range *allocations; /* by address */
     size_t count;
-    size_t live;
+    size_t capacity;
 } arena;
 
 static arena arenas[STRICT_GPUS];
@@ -42,23 +44,41 @@ static void *reserve(int protection)
     return ferry_pointer(ferry_align_up((uintptr_t)memory, FERRY_GRANULE));
 }
 
-/* Small allocations lie side by side, as the real driver's do. */
+/* The first free address from `begin` on, and the index of the allocation that follows it. */
+static uint64_t find_gap(const arena *a, uint64_t begin, size_t bytes, size_t *index)
+{
+    /* Small allocations lie side by side, as the real driver's do. */
+    const uint64_t alignment = bytes >= FERRY_MIB ? FERRY_GRANULE : 512;
+    begin = ferry_align_up(begin, alignment);
+    size_t at = a->count;
+    while (at > 0 && a->allocations[at - 1].end > begin)
+        at--;
+    for (; at < a->count && a->allocations[at].begin < begin + bytes; at++)
+        begin = ferry_align_up(a->allocations[at].end, alignment);
+    *index = at;
+    return begin;
+}
+
 void *strict_alloc(int gpu, size_t bytes)
 {
     arena *a = &arenas[gpu];
+    if (bytes > ARENA_BYTES)
+        return NULL;
     if (a->base == 0)
         *a = (arena){.base = (uintptr_t)reserve(PROT_NONE),
                      .shadow = reserve(PROT_READ | PROT_WRITE)};
-    if (a->live == 0)
-        a->count = 0;
-    const uint64_t begin = ferry_align_up(a->count > 0 ? a->allocations[a->count - 1].end : a->base,
-                                          bytes >= FERRY_MIB ? FERRY_GRANULE : 512);
-    if (bytes > a->base + ARENA_BYTES - begin)
+    size_t at = 0;
+    uint64_t begin = find_gap(a, a->count > 0 ? a->next : a->base, bytes, &at);
+    if (begin + bytes > a->base + ARENA_BYTES)
+        begin = find_gap(a, a->base, bytes, &at);
+    if (begin + bytes > a->base + ARENA_BYTES)
         return NULL;
-    if ((a->count & (a->count - 1)) == 0)
-        a->allocations = reallocarray(a->allocations, 2 * a->count + 1, sizeof(range));
-    a->allocations[a->count++] = (range){begin, begin + bytes, true, false};
-    a->live++;
+    if (a->count == a->capacity)
+        a->allocations =
+            reallocarray(a->allocations, a->capacity = 2 * a->count + 1, sizeof(range));
+    memmove(a->allocations + at + 1, a->allocations + at, (a->count++ - at) * sizeof(range));
+    a->allocations[at] = (range){begin, begin + bytes, false};
+    a->next = begin + bytes;
     memset(a->shadow + (begin - a->base), 0xcd, ferry_min(bytes, 64 * FERRY_MIB));
     return ferry_pointer(begin);
 }
@@ -81,10 +101,8 @@ static int compare_address(const void *key, const void *item)
 static range *find_allocation(uint64_t address)
 {
     const arena *a = arena_of(address);
-    range *found = a != NULL
-                       ? bsearch(&address, a->allocations, a->count, sizeof(range), compare_address)
-                       : NULL;
-    return found != NULL && found->is_live ? found : NULL;
+    return a != NULL ? bsearch(&address, a->allocations, a->count, sizeof(range), compare_address)
+                     : NULL;
 }
 
 void strict_free(void *memory)
@@ -95,10 +113,17 @@ void strict_free(void *memory)
         return;
     }
     arena *a = arena_of(found->begin);
-    found->is_live = false;
-    a->live--;
-    madvise(a->shadow + (found->begin - a->base),
-            ferry_align_down(found->end - found->begin, FERRY_GRANULE), MADV_DONTNEED);
+    const range *last = a->allocations + --a->count;
+    const uint64_t page = ferry_page_size();
+    const uint64_t begin =
+        ferry_max(ferry_align_down(found->begin, page),
+                  found > a->allocations ? ferry_align_up(found[-1].end, page) : 0);
+    const uint64_t end =
+        ferry_min(ferry_align_up(found->end, page),
+                  found < last ? ferry_align_down(found[1].begin, page) : UINT64_MAX);
+    if (begin < end) /* the pages that it shared with no other */
+        madvise(a->shadow + (begin - a->base), end - begin, MADV_DONTNEED);
+    memmove(found, found + 1, (size_t)(last - found) * sizeof(range));
 }
 
 void strict_set_early(uint64_t address, bool is_early)
@@ -116,7 +141,7 @@ bool strict_is_early(uint64_t address)
 
 size_t strict_live_allocations(void)
 {
-    return arenas[0].live + arenas[1].live + arenas[2].live;
+    return arenas[0].count + arenas[1].count + arenas[2].count;
 }
 
 static range *find_pin(uint64_t begin, uint64_t end)
@@ -132,7 +157,7 @@ bool strict_pin(uint64_t address, size_t bytes)
 {
     if (pin_count == MOST_PINS || find_pin(address, address + bytes) != NULL)
         return false;
-    pins[pin_count++] = (range){address, address + bytes, true, false};
+    pins[pin_count++] = (range){address, address + bytes, false};
     return true;
 }
 

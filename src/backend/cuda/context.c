@@ -1,5 +1,7 @@
 #include "backend/cuda/context.h"
 
+#include "base/exit.h"
+
 static _Atomic(CUcontext) contexts[FERRY_MAX_GPUS];
 
 CUresult ferry_cuda_context(int gpu, CUcontext *context)
@@ -20,17 +22,39 @@ CUresult ferry_cuda_context(int gpu, CUcontext *context)
     return result;
 }
 
+int ferry_cuda_primary_owner(CUcontext context)
+{
+    for (int gpu = 0; gpu < FERRY_MAX_GPUS; gpu++) {
+        if (context == atomic_load(&contexts[gpu]))
+            return gpu;
+    }
+    return -1;
+}
+
+static CUresult make_current(ferry_cuda_scope *scope, int gpu)
+{
+    CUcontext wanted = NULL;
+    CUcontext current = NULL;
+    CUresult result = ferry_cuda_context(gpu, &wanted);
+    if (result == CUDA_SUCCESS)
+        result = ferry_cu.CtxGetCurrent(&current);
+    scope->has_pushed = current != wanted;
+    return result == CUDA_SUCCESS && scope->has_pushed ? ferry_cu.CtxPushCurrent(wanted) : result;
+}
+
 void ferry_cuda_enter(ferry_cuda_scope *scope, const ferry_device *device)
 {
-    CUcontext context = NULL;
-    scope->result = ferry_cuda_context(device->index, &context);
-    if (scope->result == CUDA_SUCCESS)
-        scope->result = ferry_cu.CtxPushCurrent(context);
-    scope->is_entered = scope->result == CUDA_SUCCESS;
     /* In the default mode, our calls would break a graph capture on any other thread. */
-    scope->capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    *scope = (ferry_cuda_scope){.result = CUDA_ERROR_DEINITIALIZED,
+                                .capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED};
+    if (!ferry_driver_enter())
+        return;
+    scope->result = make_current(scope, device->index);
+    scope->is_entered = scope->result == CUDA_SUCCESS;
     if (scope->is_entered)
         ferry_cu.ThreadExchangeStreamCaptureMode(&scope->capture_mode);
+    else
+        ferry_driver_leave();
 }
 
 CUresult ferry_cuda_leave(ferry_cuda_scope *scope)
@@ -38,7 +62,9 @@ CUresult ferry_cuda_leave(ferry_cuda_scope *scope)
     CUcontext popped = NULL;
     if (scope->is_entered) {
         ferry_cu.ThreadExchangeStreamCaptureMode(&scope->capture_mode);
-        ferry_cu.CtxPopCurrent(&popped);
+        if (scope->has_pushed)
+            ferry_cu.CtxPopCurrent(&popped);
+        ferry_driver_leave();
     }
     return scope->result;
 }

@@ -8,9 +8,13 @@
 /* Retains the context on first use, and for good: the last release would reset it for everyone. */
 CUresult ferry_cuda_context(int gpu, CUcontext *context);
 
+/* The GPU for which we have retained this context, which is not NULL, or else -1. */
+int ferry_cuda_primary_owner(CUcontext context);
+
 typedef struct ferry_cuda_scope {
     CUresult result; /* of entering, and then of the call */
     bool is_entered;
+    bool has_pushed;
     CUstreamCaptureMode capture_mode;
 } ferry_cuda_scope;
 

@@ -67,6 +67,8 @@ static bool is_sticky(CUresult result)
 
 ferry_status ferry_cuda_fail(ferry_error *err, const char *who, const char *call, CUresult result)
 {
+    if (result == CUDA_ERROR_DEINITIALIZED)
+        return ferry_fail(err, FERRY_E_UNAVAILABLE, "%s: the process is exiting", who);
     const char *name = NULL;
     const char *meaning = NULL;
     if (ferry_cu.GetErrorName(result, &name) != CUDA_SUCCESS ||

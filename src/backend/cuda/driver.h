@@ -10,6 +10,7 @@
 /* Each call, less its "cu", with the version that selects the signature we were written for. */
 #define FERRY_CUDA_CALLS(X)                                                                        \
     X(CtxEnablePeerAccess, 4000)                                                                   \
+    X(CtxGetCurrent, 4000)                                                                         \
     X(CtxGetDevice, 2000)                                                                          \
     X(CtxGetStreamPriorityRange, 5050)                                                             \
     X(CtxPopCurrent, 4000)                                                                         \

@@ -1,5 +1,6 @@
 /* Device memory, pinning, and asking where a pointer lives. */
 #include "backend/cuda/operations.h"
+#include "base/exit.h"
 #include "base/numbers.h"
 
 static ferry_status check_context(CUcontext owner, int gpu, ferry_error *err)
@@ -32,8 +33,12 @@ ferry_status ferry_cuda_locate(uint64_t address, ferry_region *region, ferry_err
         CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
     };
     void *answers[] = {&type, &gpu, &owner, &begin, &bytes, &mapped_begin, &mapped_bytes};
-    const CUresult result =
-        ferry_cu.PointerGetAttributes(FERRY_COUNT_OF(questions), questions, answers, address);
+    CUresult result = CUDA_ERROR_DEINITIALIZED;
+    if (ferry_driver_enter()) {
+        result =
+            ferry_cu.PointerGetAttributes(FERRY_COUNT_OF(questions), questions, answers, address);
+        ferry_driver_leave();
+    }
     /* A pointer that the driver does not know gives success, and a type of 0. */
     if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
         result == CUDA_ERROR_STUB_LIBRARY || (result == CUDA_SUCCESS && type == 0))

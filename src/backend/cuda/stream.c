@@ -1,5 +1,6 @@
 /* Streams, and copies on them. */
 #include "backend/cuda/operations.h"
+#include "base/exit.h"
 
 ferry_status ferry_cuda_stream_create(ferry_device *device, ferry_stream *stream, ferry_error *err)
 {
@@ -19,25 +20,32 @@ void ferry_cuda_stream_destroy(ferry_device *device, ferry_stream stream)
     FERRY_CUDA_CALL(device, StreamDestroy, stream);
 }
 
+static CUresult ask_owner(ferry_stream stream, int *gpu)
+{
+    CUcontext context = NULL;
+    CUresult result = ferry_cu.StreamGetCtx(stream, &context);
+    if (result != CUDA_SUCCESS || (*gpu = ferry_cuda_primary_owner(context)) >= 0)
+        return result;
+    result = ferry_cu.CtxPushCurrent(context);
+    if (result == CUDA_SUCCESS) {
+        result = ferry_cu.CtxGetDevice(gpu); /* a device's handle is its ordinal */
+        ferry_cu.CtxPopCurrent(&context);
+    }
+    return result;
+}
+
 ferry_status ferry_cuda_stream_owner(ferry_stream stream, int *gpu, ferry_error *err)
 {
     *gpu = -1;
     if (stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD)
         return FERRY_OK;
-
-    CUcontext context = NULL;
-    CUdevice handle = 0;
-    CUresult result = ferry_cu.StreamGetCtx(stream, &context);
-    if (result == CUDA_SUCCESS)
-        result = ferry_cu.CtxPushCurrent(context);
-    if (result == CUDA_SUCCESS) {
-        result = ferry_cu.CtxGetDevice(&handle);
-        ferry_cu.CtxPopCurrent(&context);
+    CUresult result = CUDA_ERROR_DEINITIALIZED;
+    if (ferry_driver_enter()) {
+        result = ask_owner(stream, gpu);
+        ferry_driver_leave();
     }
-    if (result != CUDA_SUCCESS)
-        return ferry_cuda_fail(err, "the stream", "StreamGetCtx", result);
-    *gpu = handle; /* a device's handle is its ordinal */
-    return FERRY_OK;
+    return result == CUDA_SUCCESS ? FERRY_OK
+                                  : ferry_cuda_fail(err, "the stream", "StreamGetCtx", result);
 }
 
 ferry_status ferry_cuda_stream_identify(ferry_device *device, ferry_stream stream, uint64_t *id,

@@ -1,0 +1,22 @@
+# find_package(tensorferry) gives tensorferry::tensorferry. The component `mpi` gives
+# tensorferry::mpi, and needs the C language to be enabled.
+include(${CMAKE_CURRENT_LIST_DIR}/tensorferry_targets.cmake)
+
+foreach(_ferry_component IN LISTS tensorferry_FIND_COMPONENTS)
+  set(_ferry_targets ${CMAKE_CURRENT_LIST_DIR}/tensorferry_${_ferry_component}_targets.cmake)
+  set(tensorferry_${_ferry_component}_FOUND FALSE)
+  if(NOT EXISTS ${_ferry_targets})
+    set(_ferry_reason "this installation has no component \"${_ferry_component}\"")
+  else()
+    set(_ferry_reason "MPI for C was not found")
+    find_package(MPI QUIET COMPONENTS C)
+    if(MPI_C_FOUND)
+      include(${_ferry_targets})
+      set(tensorferry_${_ferry_component}_FOUND TRUE)
+    endif()
+  endif()
+  if(tensorferry_FIND_REQUIRED_${_ferry_component} AND NOT tensorferry_${_ferry_component}_FOUND)
+    set(tensorferry_FOUND FALSE)
+    set(tensorferry_NOT_FOUND_MESSAGE "${_ferry_reason}")
+  endif()
+endforeach()

@@ -1,0 +1,207 @@
+/* A machine that turns against the process, and a process that leaves without tidying up. */
+#include <pthread.h>
+#include <sys/resource.h>
+
+#include "base/exit.h"
+#include "support/child.h"
+#include "support/feed.h"
+#include "support/lanes.h"
+#include "support/strict.h"
+#include "support/weights.h"
+
+enum {
+    LARGE = 6000000
+};
+
+static const int64_t large = LARGE;
+
+TEST(the_gpu_runs_out_of_memory)
+{
+    skip_unless(rig->is_gpu);
+    const int64_t bytes = (int64_t)ferry_device_describe(device)->memory_bytes + (1 << 20);
+    char need[64];
+    snprintf(need, sizeof(need), "%" PRId64 " bytes are needed, and ", bytes);
+    ferry_tensor *tensor = NULL;
+    FAILS(ferry_tensor_create(device, FERRY_U8, 1, &bytes, &tensor, &error), FERRY_E_NOMEM, need);
+    assert_non_null(strstr(error.message, " are free"));
+    FAILS(ferry_scratch_alloc(device, (size_t)bytes, NULL, &(void *){NULL}, &error), FERRY_E_NOMEM,
+          need);
+
+    const ferry_view repeated = {
+        .data = need, .shape = &bytes, .strides = (int64_t[]){0}, .rank = 1};
+    FAILS(ferry_ensure_on_device(device, &repeated, NULL, &tensor, &error), FERRY_E_NOMEM, need);
+    ferry_batch *batch = NULL;
+    OK(ferry_batch_create(NULL, &batch, &error));
+    OK(ferry_batch_add(batch, device, &repeated, NULL, &tensor, &error));
+    FAILS(ferry_batch_apply(batch, NULL, &error), FERRY_E_NOMEM, need);
+    ferry_batch_destroy(batch);
+    ferry_tensor_release(tensor);
+
+    const ferry_view text = {.data = need, .shape = (int64_t[]){8}, .rank = 1};
+    OK(ferry_ensure_on_device(device, &text, NULL, &tensor, &error));
+    expect_bytes(ferry_tensor_view(tensor)->data, need, 8);
+    ferry_tensor_release(tensor);
+}
+
+/* NVIDIA's driver pins past the limit on most systems, and then the copy must be right. */
+TEST(little_memory_may_be_locked)
+{
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, LARGE);
+    buffer dst = buffer_create(FERRY_PLACE_DEVICE, LARGE);
+    const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &large);
+    struct rlimit before;
+    getrlimit(RLIMIT_MEMLOCK, &before);
+    assert_int_equal(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){4096, before.rlim_max}), 0);
+    strict_heed_memlock(true);
+    const ferry_status status = ferry_copy_many(&pair, 1, NULL, &error);
+    strict_heed_memlock(false);
+    setrlimit(RLIMIT_MEMLOCK, &before);
+
+    if (status != FERRY_OK || rig == &strict_rig) {
+        FAILS(status, FERRY_E_NOMEM, "locked memory limited to 4096 (ulimit -l)");
+        OK(ferry_copy_many(&pair, 1, NULL, &error));
+    }
+    buffer_destroy(&dst);
+    buffer_destroy(&src);
+}
+
+/* Work of every kind. It is static, since it may outlast the test's function. */
+static struct {
+    buffer host[2];
+    buffer there[2];
+    ferry_entry halves;
+    feed minibatches;
+    ferry_prefetcher *prefetcher;
+    lanes lanes;
+    ferry_stash *stash;
+    ferry_ticket *tickets[3];
+} busy;
+
+/* On a GPU, it follows the default stream. */
+static void get_busy(void)
+{
+    static const int64_t count = LARGE / 2;
+    for (int i = 0; i < 2; i++) {
+        busy.host[i] = buffer_create(FERRY_PLACE_PAGEABLE, LARGE);
+        busy.there[i] = buffer_create(FERRY_PLACE_DEVICE, LARGE);
+    }
+    busy.lanes = lanes_create(device);
+    busy.minibatches = feed_create(FERRY_PLACE_PAGEABLE, MIB, SIZE_MAX);
+    OK(ferry_prefetcher_create(device, feed_produce, &busy.minibatches, NULL, &busy.prefetcher,
+                               &error));
+    busy.halves.view = buffer_view(&busy.there[1], 0, &count);
+    busy.halves.view.dtype = FERRY_BF16;
+}
+
+static void start_transfers(void)
+{
+    const ferry_pair up = buffer_pair(&busy.there[0], 0, &busy.host[0], 0, &large);
+    const ferry_offload_options options = {sizeof(options), .pin_for = device};
+    OK(ferry_copy_async(&up, 1, NULL, &busy.tickets[0], &error));
+    OK(ferry_offload_async(&busy.halves, 1, &options, &busy.stash, &busy.tickets[1], &error));
+    lane_follow(busy.lanes.down, stream_mark(NULL));
+    lane_copy(busy.lanes.down, &busy.host[1], &busy.there[1]);
+    busy.tickets[2] = lane_mark(busy.lanes.down);
+}
+
+/* After the driver's own handlers, as the destructor of a C++ program's global runs. */
+__attribute__((destructor)) static void end_handles(void)
+{
+    for (size_t i = 0; i < FERRY_COUNT_OF(busy.tickets); i++)
+        ferry_ticket_release(busy.tickets[i]);
+    ferry_stash_release(busy.stash);
+    ferry_prefetcher_destroy(busy.prefetcher);
+    ferry_transferer_destroy(busy.lanes.transferer);
+}
+
+TEST(a_sticky_error_reaches_every_waiter_and_spares_the_cpu)
+{
+    skip_unless(rig->is_gpu);
+    if (!IS_ALONE(hardship))
+        return;
+    const char *words = rig == &strict_rig ? "failed" : "unusable until the process restarts";
+    get_busy();
+    rig->stall(NULL);
+    start_transfers();
+    rig->ruin();
+    rig->resume();
+
+    for (size_t i = 0; i < FERRY_COUNT_OF(busy.tickets); i++)
+        FAILS(ferry_ticket_wait(busy.tickets[i], FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_DEVICE,
+              words);
+    FAILS(ferry_lane_wait(busy.lanes.down, FERRY_FOREVER, &error), FERRY_E_DEVICE, words);
+    FAILS(ferry_prefetcher_next(busy.prefetcher, NULL, FERRY_FOREVER, &(ferry_minibatch *){NULL},
+                                &error),
+          FERRY_E_DEVICE, words);
+    FAILS(ferry_restore(busy.stash, &busy.halves.view, 1, NULL, &error), FERRY_E_DEVICE, words);
+    for (size_t bytes = 100; bytes < LARGE; bytes *= 200)
+        FAILS(ferry_copy_bytes(busy.host[1].memory, busy.there[0].memory, bytes, NULL, &error),
+              FERRY_E_DEVICE, words);
+    FAILS(ferry_tensor_create(device, FERRY_U8, 1, &large, &(ferry_tensor *){NULL}, &error),
+          FERRY_E_DEVICE, words);
+
+    weights *rescued = weights_create(FERRY_PLACE_PAGEABLE, 2, MIB);
+    OK(weights_save(rescued, "rescued", 0));
+    assert_true(weights_are_at(rescued, "rescued"));
+    weights_destroy(rescued);
+    exit(0);
+}
+
+static void *keep_copying(void *memory)
+{
+    buffer *ends = memory;
+    while (ferry_copy_bytes(ends[0].memory, ends[1].memory, LARGE, NULL, NULL) == FERRY_OK)
+        continue;
+    pause();
+    return NULL;
+}
+
+TEST(exit_with_transfers_in_flight)
+{
+    static weights *saved;
+    static buffer ends[2];
+    saved = weights_create(FERRY_PLACE_DEVICE, 2, MIB);
+    if (IS_ALONE(hardship)) {
+        ferry_save *save = NULL;
+        pthread_t thread;
+        ends[0] = buffer_create(FERRY_PLACE_DEVICE, LARGE);
+        ends[1] = buffer_create(FERRY_PLACE_PAGEABLE, LARGE);
+        get_busy();
+        assert_int_equal(pthread_create(&thread, NULL, keep_copying, ends), 0);
+        OK(ferry_checkpoint_save_async("last", saved->entries, 2, NULL, &save, &error));
+        ferry_save_release(save);
+        start_transfers();
+        exit(0);
+    }
+    assert_true(weights_are_at(saved, "last")); /* both drew the same random numbers */
+    weights_destroy(saved);
+}
+
+static void *try_driver(void *may_call)
+{
+    *(bool *)may_call = ferry_driver_enter();
+    return NULL;
+}
+
+static void expect_others_shut_out(void)
+{
+    pthread_t thread;
+    bool may_call = true;
+    REQUIRE(pthread_create(&thread, NULL, try_driver, &may_call) == 0);
+    pthread_join(thread, NULL);
+    REQUIRE(!may_call && ferry_driver_enter());
+}
+
+TEST(only_the_exiting_thread_meets_the_drivers_handler)
+{
+    skip_unless(!rig->is_gpu); /* with a GPU, the guard is up already */
+    if (!IS_ALONE(hardship))
+        return;
+    atexit(expect_others_shut_out);
+    ferry_exit_guard_driver();
+    exit(0);
+}
+
+SUITE(hardship, CASE(the_gpu_runs_out_of_memory), CASE(little_memory_may_be_locked),
+      CASE(a_sticky_error_reaches_every_waiter_and_spares_the_cpu),
+      CASE(exit_with_transfers_in_flight), CASE(only_the_exiting_thread_meets_the_drivers_handler))
