@@ -1,6 +1,7 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
-#   make [all] | demo [MODEL=path] | test | test-c | test-python | bench [NAMES=...] | lint
-#   make format | sanitize | mutants | install [PREFIX=dir] | clean
+#   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
+#   make bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
+#   make lint | format | sanitize | mutants | clean
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -8,10 +9,12 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 export PYTHON ?= python3
 
-SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 WITH_PYTHON = -DFERRY_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 TEST_ENV = $(BUILD)-venv/test
 LINT_ENV = $(BUILD)-venv/lint
+BENCH_ENV = $(BUILD)-venv/bench
+WHEEL_ENV = $(BUILD)-venv/wheel
 DEMO_MODEL = $(BUILD)/demo.safetensors
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
@@ -22,7 +25,8 @@ define build
 	@cmake --build $(1) -j $(JOBS)
 endef
 
-.PHONY: all demo test test-c test-python test-env bench lint format sanitize mutants install clean
+.PHONY: all demo test test-c test-python test-env package bench report soak wheel
+.PHONY: lint format sanitize mutants install clean
 
 all:
 	@scripts/packages.sh build
@@ -46,14 +50,31 @@ test-env:
 	@scripts/packages.sh python
 	@scripts/venv.sh $(TEST_ENV) tests/python/requirements.txt
 
-test-python: test-env
-	@scripts/packages.sh build test
+package:
+	@scripts/packages.sh build test python
 	$(call build,$(BUILD),$(WITH_PYTHON))
 	@rm -rf $(BUILD)/site && cmake --install $(BUILD) --component python --prefix $(BUILD)/site >/dev/null
+
+test-python: test-env package
 	FERRY_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)
+
+report: package
+	@scripts/venv.sh $(BENCH_ENV) bench/python/requirements.txt
+	PYTHONPATH=$(abspath $(BUILD)/site) $(BENCH_ENV)/bin/python bench/python/report.py \
+		--build $(BUILD) --json $(BUILD)/benchmarks.json $(if $(MODEL),--model "$(MODEL)") $(NAMES)
+
+soak:
+	@scripts/packages.sh build test
+	$(call build,$(BUILD),-DFERRY_TESTS=ON)
+	FERRY_SOAK_SECONDS=$(or $(SECONDS),600) $(BUILD)/ferry_tests $(or $(RIG),strict) soak
+
+wheel:
+	@scripts/packages.sh build python
+	@scripts/venv.sh $(WHEEL_ENV) scripts/wheel-requirements.txt
+	scripts/wheel.sh $(abspath $(WHEEL_ENV))/bin/python dist
 
 # Neither the CUDA driver nor MPI runs cleanly under the sanitizers.
 ON_CPU_ALONE = -DFERRY_CUDA=OFF -DFERRY_MPI=OFF

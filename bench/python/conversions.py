@@ -1,13 +1,11 @@
 """Times conversions beside PyTorch's, on the same tensors and with the same threads."""
 
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import Way
+from measure import OURS, Way, race, report
 
 import tensorferry as ferry
 from tensorferry import _native
@@ -50,7 +48,7 @@ def our_way(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> Way:
     return transfer.run
 
 
-def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[Way]:
+def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> dict[str, Way]:
     """Converts in one call, before crossing, or after. The fastest is the one that counts."""
 
     def converter(device: torch.device) -> Callable[[torch.Tensor, torch.Tensor], object]:
@@ -61,30 +59,18 @@ def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> list[W
 
     near, far = converter(src.device), converter(dst.device)
     if src.device == dst.device:
-        return [lambda: near(dst, src)]
+        return {"PyTorch": lambda: near(dst, src)}
     converted = torch.empty_like(dst, device=src.device)
 
     def before() -> None:
         near(converted, src)
         dst.copy_(converted)
 
-    ways = [before, lambda: far(dst, src.to(dst.device))]
-    return ways if normalises else [*ways, lambda: far(dst, src)]
-
-
-def race(ways: Sequence[Way], uses_gpu: bool, burst: int) -> list[float]:
-    times: list[list[float]] = [[] for _ in ways]
-    for _ in range(2):
-        for way, taken in zip(ways, times, strict=True):
-            time.sleep(0.03)  # lets the other's threads stop spinning
-            for run in range(burst + 1):
-                began = time.perf_counter()
-                way()
-                if uses_gpu and way is not ways[0]:  # ours has already waited
-                    torch.cuda.current_stream().synchronize()
-                if run > 0:
-                    taken.append(time.perf_counter() - began)
-    return [statistics.median(taken) for taken in times]
+    ways: dict[str, Way] = {
+        "PyTorch, before crossing": before,
+        "PyTorch, after crossing": lambda: far(dst, src.to(dst.device)),
+    }
+    return ways if normalises else {**ways, "PyTorch, in one call": lambda: far(dst, src)}
 
 
 def main() -> None:
@@ -93,22 +79,17 @@ def main() -> None:
     if torch.cuda.is_available():
         routes += [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")]
 
-    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads. Medians, in ms.")
+    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads.")
     for work in list_work():
         for start, end in routes:
             src = work.view(work.whole.to(start))
             ours, theirs = (torch.zeros(src.shape, dtype=work.dtype, device=end) for _ in range(2))
-            ways = [our_way(ours, src, work.normalises)]
-            ways += their_ways(theirs, src, work.normalises)
-            seconds = race(ways, "cuda" in (start, end), 9 if start == end == "cuda" else 2)
+            ways = {OURS: our_way(ours, src, work.normalises)}
+            ways |= their_ways(theirs, src, work.normalises)
+            times = race(ways, rounds=2, burst=9 if start == end == "cuda" else 2)
             if not torch.equal(ours, theirs):
                 sys.exit(f"wrong result: {work.name}, {start} to {end}")
-            best = min(seconds[1:])
-            print(
-                f"{work.name:22} {start:>4} to {end:4}  TensorFerry {seconds[0] * 1e3:8.3f}"
-                f"  PyTorch {best * 1e3:8.3f}  {best / seconds[0]:5.2f}x",
-                flush=True,
-            )
+            report(f"{work.name}, {start} to {end}", times, src.nbytes)
 
 
 if __name__ == "__main__":

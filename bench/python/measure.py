@@ -1,5 +1,7 @@
 """What the Python benchmarks share: timing rivals in turns, and the link's rate."""
 
+import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -69,7 +71,20 @@ def expect_equal(wanted: Any) -> Callable[[Any], None]:
     return check
 
 
+def _record(result: Mapping[str, object]) -> None:
+    """For report.py, which names a file to add lines to."""
+    if path := os.environ.get("FERRY_BENCH_RECORD"):
+        with open(path, "a", encoding="utf-8") as file:
+            print(json.dumps(result), file=file)
+
+
+def report_amount(title: str, value: float, unit: str) -> None:
+    _record({"work": title, "value": value, "unit": unit})
+    print(f"{title}: {value:.4f} {unit}", flush=True)
+
+
 def report(title: str, times: Mapping[str, float], nbytes: int = 0) -> None:
+    _record({"work": title, "bytes": nbytes, "seconds": dict(times)})
     print(title)
     for name, taken in times.items():
         rate = f"{nbytes / taken / 1e9:7.2f} GB/s" if nbytes else ""

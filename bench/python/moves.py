@@ -24,7 +24,7 @@ def large() -> None:
         "the link": link(GIB, is_upload=False),
         "non_blocking, warm pinned cache": lambda: there.to("cpu", non_blocking=True),
     }
-    report("the same, warm", race(ways, check), GIB)
+    report("1 GiB to a new host tensor, warm", race(ways, check), GIB)
 
     here = there.cpu()
     ways = {
@@ -44,7 +44,8 @@ def many() -> None:
         "loop, non_blocking": lambda: [tensor.cuda(non_blocking=True) for tensor in tensors],
         "cat and split": lambda: torch.cat(tensors).cuda().split(1024),
     }
-    report("10,000 tensors of 4 KiB, up", race(ways, expect_equal(tensors), burst=5))
+    nbytes = sum(tensor.nbytes for tensor in tensors)
+    report("10,000 tensors of 4 KiB, up", race(ways, expect_equal(tensors), burst=5), nbytes)
 
     state = torchvision.models.resnet50().state_dict()
     ways = {

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, expect_equal, link, race, report
+from measure import OURS, expect_equal, link, race, report, report_amount
 
 import tensorferry as ferry
 from tensorferry.torch import stream_layers
@@ -25,7 +25,7 @@ def bits(tree: Any) -> list[Any]:
 def there_and_back(title: str, tree: list[Any]) -> None:
     nbytes = sum(x.nbytes for x in tree)
     handle, into = ferry.offload(tree), [torch.empty_like(x) for x in tree]
-    print(f"{title}: packed to {handle.nbytes / nbytes:.4f}")
+    report_amount(f"{title}, packed", handle.nbytes / nbytes, "of its size")
     equal = expect_equal(bits(tree))
 
     def check(got: Any) -> None:
@@ -33,13 +33,13 @@ def there_and_back(title: str, tree: list[Any]) -> None:
             equal(bits(got.restore() if isinstance(got, ferry.Offloaded) else got))
 
     ways = {OURS: lambda: ferry.offload(tree), "the link": link(nbytes, is_upload=False)}
-    report("  offload", race(ways, check), nbytes)
+    report(f"{title}, offloaded", race(ways, check), nbytes)
     ways = {
         OURS: lambda: handle.restore(into=into),
         "into new tensors": handle.restore,
         "the link": link(nbytes, is_upload=True),
     }
-    report("  restore", race(ways, check), nbytes)
+    report(f"{title}, restored", race(ways, check), nbytes)
 
 
 def on_the_host(weights: Any) -> None:
@@ -92,12 +92,14 @@ def streaming(weights: Any) -> None:
         allocated, free = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
         with stream_layers(model, BUDGET, compress=compress) as stream:
             time_passes(name, PASSES)
-            print(
-                f"{name}: {stream.resident_bytes / 1e9:.2f} GB resident and "
-                f"{stream.streamed_bytes / 1e9:.2f} streamed; PyTorch's peak is "
-                f"{(torch.cuda.max_memory_allocated() - allocated) / 1e9:.3f} GB, and the driver's "
-                f"count {(free - torch.cuda.mem_get_info()[0]) / 1e9:.3f}"
-            )
+            amounts = {
+                "resident": stream.resident_bytes,
+                "streamed": stream.streamed_bytes,
+                "PyTorch's peak": torch.cuda.max_memory_allocated() - allocated,
+                "the driver's count": free - torch.cuda.mem_get_info()[0],
+            }
+            for what, amount in amounts.items():
+                report_amount(f"{name}, {what}", amount / 1e9, "GB")
     accelerate.cpu_offload(model, "cuda")
     time_passes("accelerate.cpu_offload", 1)
     report(f"a forward pass of 128 tokens, {nbytes / 1e9:.2f} GB in a budget of 2", times, nbytes)

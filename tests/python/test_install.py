@@ -36,11 +36,16 @@ def test_a_wheel_from_the_checkout():
         )
     except AssertionError:
         pytest.skip("pip cannot reach a package index")
-    run(sys.executable, "-m", "pip", "wheel", "--wheel-dir=dist", ROOT)
+    pytest.importorskip("auditwheel")
+    run(ROOT / "scripts/wheel.sh", sys.executable, "dist")
     (wheel,) = pathlib.Path("dist").iterdir()
-    assert wheel.name.startswith(f"tensorferry-{tensorferry.__version__}-cp311-abi3-")
+    assert wheel.name.startswith(f"tensorferry-{tensorferry.__version__}-cp311-abi3-manylinux")
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     run(sys.executable, "-m", "pip", "--python=env", "install", "--no-index", wheel)
     assert "cannot import torch" in run("env/bin/python", "-c", USE)
     assert "float16" in run("env/bin/tensorferry", "inspect", "m")
     assert list(pathlib.Path("env").glob("lib/*/site-packages/tensorferry/py.typed"))
+    maps = run("env/bin/python", "-c", "import tensorferry; print(open('/proc/self/maps').read())")
+    janssons = [line for line in maps.splitlines() if "jansson" in line]
+    assert janssons
+    assert all("/env/" in line for line in janssons)
