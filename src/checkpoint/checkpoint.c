@@ -24,8 +24,9 @@ static ferry_status add_entry(ferry_checkpoint *checkpoint, const ferry_entry *e
 {
     const ferry_entry *twin = ferry_checkpoint_find(checkpoint, entry->name);
     if (twin != NULL)
-        return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" is in both %s and %s", entry->name,
-                          twin->view.file->path, entry->view.file->path);
+        return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" is in both %s and %s",
+                          ferry_shorten(entry->name).text, twin->view.file->path,
+                          entry->view.file->path);
     // NOLINTNEXTLINE(bugprone-sizeof-expression): it is an array of pointers
     FERRY_TRY(FERRY_RESERVE(checkpoint->entries, checkpoint->entry_capacity,
                             checkpoint->entry_count + 1, err));
@@ -37,10 +38,9 @@ static ferry_status add_entry(ferry_checkpoint *checkpoint, const ferry_entry *e
 }
 
 static ferry_status read_shard(ferry_checkpoint *checkpoint, ferry_shard *shard,
-                               const ferry_source *source, const json_t *weight_map,
-                               ferry_error *err)
+                               const json_t *weight_map, ferry_error *err)
 {
-    FERRY_TRY(ferry_header_read(source, &shard->header, err));
+    FERRY_TRY(ferry_header_read(&shard->source, shard->header_bytes, &shard->header, err));
     for (size_t i = 0; i < shard->header.count; i++) {
         const ferry_entry *entry = &shard->header.entries[i];
         const char *home = json_string_value(json_object_get(weight_map, entry->name));
@@ -53,10 +53,21 @@ static ferry_status read_shard(ferry_checkpoint *checkpoint, ferry_shard *shard,
     return FERRY_OK;
 }
 
+ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const json_t *weight_map,
+                                          ferry_error *err)
+{
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        FERRY_TRY(read_shard(checkpoint, &checkpoint->shards[i], weight_map, err));
+    return FERRY_OK;
+}
+
 /* The checkpoint owns the shard at once, so closing it cleans up after any later failure. */
 static ferry_status new_shard(ferry_checkpoint *checkpoint, const char *name, ferry_shard **shard,
                               ferry_error *err)
 {
+    if (checkpoint->shard_count == FERRY_MAX_SHARDS)
+        return ferry_fail(err, FERRY_E_FORMAT, "%s has over %d shards, which is the limit",
+                          checkpoint->name, FERRY_MAX_SHARDS);
     FERRY_TRY(FERRY_RESERVE(checkpoint->shards, checkpoint->shard_capacity,
                             checkpoint->shard_count + 1, err));
     *shard = &checkpoint->shards[checkpoint->shard_count++];
@@ -65,19 +76,38 @@ static ferry_status new_shard(ferry_checkpoint *checkpoint, const char *name, fe
 }
 
 ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char *folder,
-                                        const char *name, const json_t *weight_map,
-                                        ferry_error *err)
+                                        const char *name, ferry_error *err)
 {
     ferry_shard *shard = NULL;
     FERRY_TRY(new_shard(checkpoint, name, &shard, err));
     char *path = ferry_format(err, "%s%s", folder, name);
     if (path == NULL)
         return FERRY_E_NOMEM;
-    const ferry_status status = ferry_file_open(path, &checkpoint->file_options, &shard->file, err);
+    ferry_file *file = NULL;
+    const ferry_status status = ferry_file_open(path, &checkpoint->file_options, &file, err);
     ferry_free(path);
     FERRY_TRY(status);
-    const ferry_source source = ferry_file_source(shard->file);
-    return read_shard(checkpoint, shard, &source, weight_map, err);
+    shard->source = ferry_file_source(file);
+    return ferry_header_survey(&shard->source, &checkpoint->census, &shard->header_bytes, err);
+}
+
+ferry_status ferry_checkpoint_add_file(ferry_checkpoint *checkpoint, const char *folder,
+                                       const char *name, ferry_error *err)
+{
+    FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, folder, name, err));
+    return ferry_checkpoint_read_shards(checkpoint, NULL, err);
+}
+
+/* A save that is told to write one file does so under any name. */
+static ferry_status add_json_named(ferry_checkpoint *checkpoint, const char *path, ferry_error *err)
+{
+    ferry_file *file = NULL;
+    FERRY_TRY(ferry_file_open(path, NULL, &file, err));
+    const ferry_source source = ferry_file_source(file);
+    const bool has_header = ferry_header_is_present(&source);
+    ferry_file_close(file);
+    return has_header ? ferry_checkpoint_add_file(checkpoint, "", path, err)
+                      : ferry_checkpoint_add_index(checkpoint, path, err);
 }
 
 static ferry_status add_path(ferry_checkpoint *checkpoint, const char *path, ferry_error *err)
@@ -86,8 +116,8 @@ static ferry_status add_path(ferry_checkpoint *checkpoint, const char *path, fer
     if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode))
         return ferry_checkpoint_add_folder(checkpoint, path, err);
     if (ferry_has_suffix(path, ".json"))
-        return ferry_checkpoint_add_index(checkpoint, path, err);
-    return ferry_checkpoint_add_shard(checkpoint, "", path, NULL, err);
+        return add_json_named(checkpoint, path, err);
+    return ferry_checkpoint_add_file(checkpoint, "", path, err);
 }
 
 static ferry_status add_memory(ferry_checkpoint *checkpoint, const void *data, size_t bytes,
@@ -99,8 +129,9 @@ static ferry_status add_memory(ferry_checkpoint *checkpoint, const void *data, s
         return ferry_fail(err, FERRY_E_INVALID, "a checkpoint cannot be opened in GPU memory");
     ferry_shard *shard = NULL;
     FERRY_TRY(new_shard(checkpoint, checkpoint->name, &shard, err));
-    const ferry_source source = {.memory = data, .bytes = bytes, .name = checkpoint->name};
-    return read_shard(checkpoint, shard, &source, NULL, err);
+    shard->source = (ferry_source){.memory = data, .bytes = bytes, .name = checkpoint->name};
+    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->census, &shard->header_bytes, err));
+    return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
 static ferry_status begin(const char *name, ferry_checkpoint **checkpoint, ferry_error *err)
@@ -200,7 +231,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
         return;
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
         ferry_header_free(&checkpoint->shards[i].header);
-        ferry_file_close(checkpoint->shards[i].file);
+        ferry_file_close(checkpoint->shards[i].source.file);
         ferry_free(checkpoint->shards[i].name);
     }
     json_decref(checkpoint->places);

@@ -13,8 +13,9 @@
 #define FERRY_MODEL_INDEX FERRY_MODEL_FILE FERRY_INDEX_SUFFIX
 
 typedef struct ferry_shard {
-    ferry_file *file; /* NULL in memory */
-    char *name;       /* as the index or the folder has it */
+    ferry_source source; /* it owns the file, if there is one */
+    char *name;          /* as the index or the folder has it */
+    uint64_t header_bytes;
     ferry_header header;
 } ferry_shard;
 
@@ -22,6 +23,7 @@ struct ferry_checkpoint {
     char *name; /* for messages */
     ferry_file_options file_options;
     bool has_index;
+    ferry_census census;
     ferry_shard *shards;
     size_t shard_count;
     size_t shard_capacity;
@@ -33,13 +35,20 @@ struct ferry_checkpoint {
     ferry_metadata_item *metadata_items;
 };
 
-/*
- * Opens the file `name` in `folder`, which is "" or ends in a slash, and adds its tensors, except
- * those that `weight_map` (which may be NULL) puts in another shard.
- */
+/* Opens the file `name` in `folder`, which is "" or ends in a slash, and takes its census. */
 ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char *folder,
-                                        const char *name, const json_t *weight_map,
-                                        ferry_error *err);
+                                        const char *name, ferry_error *err);
+
+/*
+ * Parses the shards once all are added, so that no time goes into a checkpoint that is past a
+ * limit. It leaves out the tensors that `weight_map` (which may be NULL) puts in another shard.
+ */
+ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const json_t *weight_map,
+                                          ferry_error *err);
+
+/* Both steps, for a checkpoint of one file. */
+ferry_status ferry_checkpoint_add_file(ferry_checkpoint *checkpoint, const char *folder,
+                                       const char *name, ferry_error *err);
 
 /* index.c */
 ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char *path,

@@ -33,10 +33,12 @@ static bool is_weights(const char *name)
     return ferry_has_suffix(name, FERRY_WEIGHTS_SUFFIX);
 }
 
+#define INDEX_MARK FERRY_WEIGHTS_SUFFIX ".index."
+
 /* A variant's is "model.safetensors.index.fp16.json". */
 static bool is_index(const char *name)
 {
-    return strstr(name, ".safetensors.index.") != NULL && ferry_has_suffix(name, ".json");
+    return strstr(name, INDEX_MARK) != NULL && ferry_has_suffix(name, ".json");
 }
 
 static bool is_model_file(const char *name)
@@ -123,6 +125,17 @@ bool ferry_checkpoint_has_shard(const ferry_checkpoint *checkpoint, const char *
     return false;
 }
 
+/* Of "model.safetensors.index.json", that is "model-*" or "model.safetensors-*", but no
+ * "model.fp16-*". */
+static bool is_named_as_shard_of(const char *index, const char *name)
+{
+    const size_t stem = (size_t)(strstr(index, INDEX_MARK) - index);
+    const size_t file = stem + strlen(FERRY_WEIGHTS_SUFFIX);
+    return ferry_is_numbered_shard(name) &&
+           ((strncmp(name, index, stem) == 0 && name[stem] != '.') ||
+            strncmp(name, index, file) == 0);
+}
+
 /* Files that the index does not list are ignored, unless one is named as a variant of its model. */
 static ferry_status add_indexed(ferry_checkpoint *checkpoint, const listing *folder,
                                 const char *index, ferry_error *err)
@@ -137,7 +150,7 @@ static ferry_status add_indexed(ferry_checkpoint *checkpoint, const listing *fol
     int at = 0;
     for (const char *name = NULL; (name = next_name(folder, &at, is_weights)) != NULL;) {
         /* A save that changes between one file and many has both for a moment. */
-        const bool is_leftover = ferry_is_numbered_shard(name) ||
+        const bool is_leftover = is_named_as_shard_of(index, name) ||
                                  (is_model_file(name) && folder->journal.records != NULL);
         if (strncmp(name, index, strcspn(index, ".") + 1) == 0 && !is_leftover &&
             !ferry_checkpoint_has_shard(checkpoint, name))
@@ -204,9 +217,8 @@ static ferry_status add_model(ferry_checkpoint *checkpoint, const listing *folde
                                     : add_indexed(checkpoint, folder, index, err);
     if (single != NULL) {
         const char *variant = next_name(folder, &(int){0}, is_model_variant);
-        return variant != NULL
-                   ? refuse_ambiguous(folder, variant, single, err)
-                   : ferry_checkpoint_add_shard(checkpoint, folder->prefix, single, NULL, err);
+        return variant != NULL ? refuse_ambiguous(folder, variant, single, err)
+                               : ferry_checkpoint_add_file(checkpoint, folder->prefix, single, err);
     }
 
     hide_new_shards(folder);
@@ -216,8 +228,8 @@ static ferry_status add_model(ferry_checkpoint *checkpoint, const listing *folde
         return refuse_empty(folder, err);
     FERRY_TRY(check_one_model(folder, name, err));
     for (; name != NULL; name = next_name(folder, &at, is_weights))
-        FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, folder->prefix, name, NULL, err));
-    return FERRY_OK;
+        FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, folder->prefix, name, err));
+    return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
 /* Leaves out the "._name" files that macOS puts beside the real ones. */

@@ -40,6 +40,12 @@ static ferry_status read_length(const ferry_source *source, uint64_t *length, fe
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s is not a safetensors file: it has only %" PRIu64 " bytes",
                           source->name, source->bytes);
+    if (start[0] == '{' && strnlen(start, sizeof(start)) == sizeof(start))
+        return ferry_fail(
+            err, FERRY_E_FORMAT,
+            "%s is not a safetensors file: it looks like JSON, and is read as a shard "
+            "index only if its name ends in .json",
+            source->name);
     if (*length <= FERRY_MAX_JSON_BYTES)
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s is not a safetensors file: its header does not start with '{'",
@@ -48,6 +54,24 @@ static ferry_status read_length(const ferry_source *source, uint64_t *length, fe
                       "%s is not a safetensors file: its header would be %" PRIu64
                       " bytes long, and the limit is %d",
                       source->name, *length, FERRY_MAX_JSON_BYTES);
+}
+
+static ferry_excerpt json_of(const ferry_source *source, uint64_t length)
+{
+    return (ferry_excerpt){source, LENGTH_BYTES, length, "the header"};
+}
+
+bool ferry_header_is_present(const ferry_source *source)
+{
+    return read_length(source, &(uint64_t){0}, NULL) == FERRY_OK;
+}
+
+ferry_status ferry_header_survey(const ferry_source *source, ferry_census *census, uint64_t *length,
+                                 ferry_error *err)
+{
+    FERRY_TRY(read_length(source, length, err));
+    const ferry_excerpt json = json_of(source, *length);
+    return ferry_census_add_header(census, &json, err);
 }
 
 static bool read_sizes(const json_t *list, int64_t *sizes)
@@ -69,9 +93,10 @@ static ferry_status read_entry(const json_t *fields, ferry_entry *entry, cursor 
     if (dtype == NULL)
         return ferry_fail(err, FERRY_E_FORMAT, "it has no \"dtype\" string");
     if (!ferry_dtype_from_safetensors(dtype, &entry->view.dtype))
-        return ferry_fail(err, FERRY_E_FORMAT, "the dtype \"%s\" is unknown", dtype);
+        return ferry_fail(err, FERRY_E_FORMAT, "the dtype \"%s\" is unknown",
+                          ferry_shorten(dtype).text);
 
-    const json_t *shape = json_object_get(fields, "shape");
+    const json_t *shape = json_object_get(fields, FERRY_SHAPE_KEY);
     if (!read_sizes(shape, at->shape))
         return ferry_fail(err, FERRY_E_FORMAT, "\"shape\" must be a list of integers, 0 or more");
     entry->view.shape = at->shape;
@@ -100,7 +125,7 @@ static ferry_status read_entries(json_t *root, ferry_header *header, ferry_error
     size_t axes = 0;
     size_t name_bytes = 0;
     json_object_foreach (root, name, fields) {
-        axes += json_array_size(json_object_get(fields, "shape"));
+        axes += json_array_size(json_object_get(fields, FERRY_SHAPE_KEY));
         name_bytes += strlen(name) + 1;
     }
     header->entries = ferry_calloc(json_object_size(root), sizeof(*header->entries), err);
@@ -114,7 +139,7 @@ static ferry_status read_entries(json_t *root, ferry_header *header, ferry_error
         entry->name = at.name;
         at.name = stpcpy(at.name, name) + 1;
         if (read_entry(fields, entry, &at, err) != FERRY_OK) {
-            ferry_error_prefix(err, "tensor \"%s\"", name);
+            ferry_error_prefix(err, "tensor \"%s\"", ferry_shorten(name).text);
             return FERRY_E_FORMAT;
         }
     }
@@ -132,7 +157,7 @@ static ferry_status take_metadata(json_t *root, ferry_header *header, ferry_erro
     json_object_foreach (metadata, key, value) {
         if (!json_is_string(value))
             return ferry_fail(err, FERRY_E_FORMAT, FERRY_METADATA_KEY " \"%s\" is not a string",
-                              key);
+                              ferry_shorten(key).text);
     }
     header->metadata = json_is_object(metadata) ? json_incref(metadata) : NULL;
     json_object_del(root, FERRY_METADATA_KEY);
@@ -158,11 +183,11 @@ static ferry_status check_coverage(const ferry_header *header, uint64_t data_byt
         const ferry_entry *entry = &header->entries[i];
         if (entry->view.offset < end)
             return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" overlaps tensor \"%s\"",
-                              entry->name, entry[-1].name);
+                              ferry_shorten(entry->name).text, ferry_shorten(entry[-1].name).text);
         if (entry->view.offset > end)
             return ferry_fail(err, FERRY_E_FORMAT,
                               "%" PRIu64 " bytes before tensor \"%s\" belong to no tensor",
-                              entry->view.offset - end, entry->name);
+                              entry->view.offset - end, ferry_shorten(entry->name).text);
         end += entry->bytes;
     }
     if (end > data_bytes)
@@ -190,12 +215,12 @@ static ferry_status interpret(json_t *root, const ferry_source *source, uint64_t
     return FERRY_OK;
 }
 
-ferry_status ferry_header_read(const ferry_source *source, ferry_header *header, ferry_error *err)
+ferry_status ferry_header_read(const ferry_source *source, uint64_t length, ferry_header *header,
+                               ferry_error *err)
 {
-    uint64_t length = 0;
+    const ferry_excerpt json = json_of(source, length);
     json_t *root = NULL;
-    FERRY_TRY(read_length(source, &length, err));
-    FERRY_TRY(ferry_source_parse(source, LENGTH_BYTES, length, "the header", &root, err));
+    FERRY_TRY(ferry_excerpt_parse(&json, &root, err));
 
     *header = (ferry_header){0};
     const ferry_status status = interpret(root, source, LENGTH_BYTES + length, header, err);

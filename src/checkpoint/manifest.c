@@ -10,7 +10,6 @@
 enum {
     LENGTH_BYTES = sizeof(uint64_t),
     WIDEST_BYTES = 8,
-    VALUES_PER_TENSOR = 7, /* as the reader counts them, besides the shape's */
 };
 
 static ferry_status refuse_for_memory(ferry_error *err)
@@ -69,6 +68,10 @@ typedef struct dealer {
 static ferry_status open_shard(dealer *d, ferry_error *err)
 {
     ferry_manifest *m = d->manifest;
+    if (m->shard_count == FERRY_MAX_SHARDS)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the shard size makes over %d shards, which is the limit",
+                          FERRY_MAX_SHARDS);
     FERRY_TRY(FERRY_RESERVE(m->shards, d->shard_capacity, m->shard_count + 1, err));
     m->shards[m->shard_count++] = (ferry_contents){.pairs = m->pairs + m->pair_count};
     return FERRY_OK;
@@ -167,22 +170,17 @@ static json_t *describe(const ferry_view *view, uint64_t end)
             return NULL;
         }
     }
-    return json_pack("{ss so s[II]}", "dtype", ferry_dtype_safetensors_name(view->dtype), "shape",
-                     shape, "data_offsets", (json_int_t)view->offset, (json_int_t)end);
+    return json_pack("{ss so s[II]}", "dtype", ferry_dtype_safetensors_name(view->dtype),
+                     FERRY_SHAPE_KEY, shape, "data_offsets", (json_int_t)view->offset,
+                     (json_int_t)end);
 }
 
-/* The JSON goes after `lead` bytes, padded with spaces. The reader's limits hold here too. */
+/* The JSON goes after `lead` bytes, padded with spaces. */
 static ferry_status set_text(ferry_contents *contents, const json_t *root, size_t flags,
-                             size_t lead, size_t values, ferry_error *err)
+                             size_t lead, ferry_error *err)
 {
     const size_t bytes = json_dumpb(root, NULL, 0, flags);
-    const size_t padded = ferry_align_up(bytes, WIDEST_BYTES);
-    if (padded > FERRY_MAX_JSON_BYTES || values > FERRY_MAX_JSON_VALUES)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "the names and metadata make %zu bytes of JSON with %zu values, and the "
-                          "limits for one file are %d and %d",
-                          padded, values, FERRY_MAX_JSON_BYTES, FERRY_MAX_JSON_VALUES);
-    contents->text_bytes = lead + padded;
+    contents->text_bytes = lead + ferry_align_up(bytes, WIDEST_BYTES);
     contents->text = ferry_malloc(1, contents->text_bytes, err);
     if (contents->text == NULL)
         return FERRY_E_NOMEM;
@@ -192,21 +190,38 @@ static ferry_status set_text(ferry_contents *contents, const json_t *root, size_
                : refuse_for_memory(err);
 }
 
+/* The reader's own census, so that nothing is saved that it would refuse. An index has no `total`.
+ */
+static ferry_status check_limits(const ferry_contents *contents, ferry_census *total,
+                                 ferry_error *err)
+{
+    const size_t lead = total != NULL ? LENGTH_BYTES : 0;
+    const ferry_source source = {
+        .memory = contents->text, .bytes = contents->text_bytes, .name = "cannot save"};
+    const ferry_excerpt json = {&source, lead, source.bytes - lead,
+                                total != NULL ? "one file's header" : "the index"};
+    const ferry_status status = total != NULL ? ferry_census_add_header(total, &json, err)
+                                              : ferry_census_check_index(&json, err);
+    if (status != FERRY_E_FORMAT)
+        return status;
+    if (err != NULL)
+        err->status = FERRY_E_INVALID; /* what makes a bad file there is a bad argument here */
+    return FERRY_E_INVALID;
+}
+
 static ferry_status lay_out(ferry_contents *shard, json_t *header, json_t *metadata,
                             ferry_error *err)
 {
     FERRY_TRY(put_widest_first(shard, err));
     if (json_object_size(metadata) > 0)
         FERRY_TRY(set(header, FERRY_METADATA_KEY, json_incref(metadata), err));
-    size_t values = json_object_size(metadata) + 2;
     uint64_t end = 0;
     for (ferry_pair *pair = shard->pairs; pair < shard->pairs + shard->pair_count; pair++) {
         pair->dst.offset = end;
         end += ferry_stored_bytes(pair);
-        values += VALUES_PER_TENSOR + (size_t)pair->dst.rank;
         FERRY_TRY(set(header, pair->name, describe(&pair->dst, end), err));
     }
-    FERRY_TRY(set_text(shard, header, JSON_COMPACT, LENGTH_BYTES, values, err));
+    FERRY_TRY(set_text(shard, header, JSON_COMPACT, LENGTH_BYTES, err));
 
     const uint64_t length = htole64(shard->text_bytes - LENGTH_BYTES);
     memcpy(shard->text, &length, LENGTH_BYTES);
@@ -222,10 +237,13 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
     json_t *metadata = json_object();
     ferry_status status =
         metadata != NULL ? read_metadata(options, metadata, err) : refuse_for_memory(err);
+    ferry_census census = {0};
     for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
         json_t *header = json_object();
         status = lay_out(&manifest->shards[i], header, metadata, err);
         json_decref(header);
+        if (status == FERRY_OK)
+            status = check_limits(&manifest->shards[i], &census, err);
     }
     json_decref(metadata);
     return status;
@@ -235,19 +253,20 @@ static ferry_status fill_index(const ferry_manifest *manifest, char *const *shar
                                json_t *root, ferry_contents *index, ferry_error *err)
 {
     FERRY_TRY(check_text(shard_names[0], "the name of the index", err));
-    json_t *weight_map = json_object_get(root, "weight_map");
+    json_t *weight_map = json_object_get(root, FERRY_WEIGHT_MAP_KEY);
     const char *name = NULL;
     json_t *home = NULL;
     json_object_foreach (manifest->homes, name, home)
         FERRY_TRY(set(weight_map, name, json_string(shard_names[json_integer_value(home)]), err));
-    return set_text(index, root, JSON_INDENT(2), 0, manifest->pair_count + 4, err);
+    FERRY_TRY(set_text(index, root, JSON_INDENT(2), 0, err));
+    return check_limits(index, NULL, err);
 }
 
 ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *shard_names,
                                   ferry_contents *index, ferry_error *err)
 {
     json_t *root = json_pack("{s{sI} s{}}", "metadata", "total_size",
-                             (json_int_t)manifest->data_bytes, "weight_map");
+                             (json_int_t)manifest->data_bytes, FERRY_WEIGHT_MAP_KEY);
     const ferry_status status = fill_index(manifest, shard_names, root, index, err);
     json_decref(root);
     return status;

@@ -1,17 +1,13 @@
 #include "checkpoint/source.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/numbers.h"
 
 typedef struct reader {
-    const ferry_source *source;
-    const char *what;
-    uint64_t offset;
-    uint64_t end;
-    size_t values;
-    bool is_in_string;
-    bool is_escaped;
+    const ferry_excerpt *excerpt;
+    uint64_t done;
     ferry_status status;
     ferry_error *err;
 } reader;
@@ -25,70 +21,63 @@ ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void
     return FERRY_OK;
 }
 
-/* Three bytes of text can cost the parser hundreds, so a limit on bytes alone bounds nothing. */
-static void count_values(reader *r, const char *text, size_t bytes)
-{
-    for (const char *at = text; at < text + bytes; at++) {
-        if (r->is_escaped)
-            r->is_escaped = false;
-        else if (*at == '"')
-            r->is_in_string = !r->is_in_string;
-        else if (r->is_in_string)
-            r->is_escaped = *at == '\\';
-        else
-            r->values += *at == ',' || *at == '[' || *at == '{';
-    }
-}
-
 static size_t feed(void *buffer, size_t capacity, void *context)
 {
     reader *r = context;
-    const size_t bytes = ferry_min(capacity, r->end - r->offset);
-    r->status = ferry_source_read(r->source, r->offset, buffer, bytes, r->err);
-    if (r->status != FERRY_OK)
-        return SIZE_MAX;
-    r->offset += bytes;
-    count_values(r, buffer, bytes);
-    if (r->values > FERRY_MAX_JSON_VALUES) {
-        r->status =
-            ferry_fail(r->err, FERRY_E_FORMAT, "%s: %s has over %d values, which is the limit",
-                       r->source->name, r->what, FERRY_MAX_JSON_VALUES);
-        return SIZE_MAX;
-    }
-    return bytes;
+    const ferry_excerpt *e = r->excerpt;
+    const size_t bytes = ferry_min(capacity, e->bytes - r->done);
+    r->status = ferry_source_read(e->source, e->offset + r->done, buffer, bytes, r->err);
+    r->done += bytes;
+    return r->status == FERRY_OK ? bytes : SIZE_MAX;
 }
 
-static ferry_status explain(const reader *r, const json_error_t *fault, uint64_t offset)
+/* The parser quotes the text up to its fault, which may be the first byte of a character. */
+static void drop_broken_quote(json_error_t *fault)
+{
+    json_t *as_utf8 = json_string(fault->text);
+    char *quote = strstr(fault->text, " near '");
+    if (as_utf8 == NULL && quote != NULL)
+        *quote = '\0';
+    json_decref(as_utf8);
+}
+
+static ferry_status explain(const ferry_excerpt *e, json_error_t *fault, ferry_error *err)
 {
     /* Where an allocation fails, the parser often reports nothing at all. */
     if (fault->text[0] == '\0' || json_error_code(fault) == json_error_out_of_memory)
-        return ferry_fail(r->err, FERRY_E_NOMEM, "%s: out of memory while parsing %s",
-                          r->source->name, r->what);
+        return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->source->name,
+                          e->what);
+    drop_broken_quote(fault);
     const bool has_nul = json_error_code(fault) == json_error_null_character;
-    return ferry_fail(r->err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": %s",
-                      r->source->name, r->what, offset + (uint64_t)fault->position,
+    return ferry_fail(err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": %s",
+                      e->source->name, e->what, e->offset + (uint64_t)fault->position,
                       has_nul ? "a string holds a NUL character" : fault->text);
 }
 
-ferry_status ferry_source_parse(const ferry_source *source, uint64_t offset, uint64_t bytes,
-                                const char *what, json_t **object, ferry_error *err)
+ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, ferry_error *err)
 {
-    if (bytes > FERRY_MAX_JSON_BYTES)
-        return ferry_fail(err, FERRY_E_FORMAT, "%s: %s is %" PRIu64 " bytes long; the limit is %d",
-                          source->name, what, bytes, FERRY_MAX_JSON_BYTES);
-
-    reader r = {
-        .source = source, .what = what, .offset = offset, .end = offset + bytes, .err = err};
+    reader r = {.excerpt = excerpt, .err = err};
     json_error_t fault;
     json_t *root = json_load_callback(feed, &r, JSON_REJECT_DUPLICATES, &fault);
     if (r.status == FERRY_OK && root == NULL)
-        r.status = explain(&r, &fault, offset);
+        r.status = explain(excerpt, &fault, err);
     if (r.status == FERRY_OK && !json_is_object(root))
-        r.status =
-            ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object", source->name, what);
+        r.status = ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object",
+                              excerpt->source->name, excerpt->what);
     if (r.status == FERRY_OK)
         *object = root;
     else
         json_decref(root);
     return r.status;
+}
+
+ferry_short_name ferry_shorten(const char *name)
+{
+    ferry_short_name shortened;
+    size_t kept = strnlen(name, sizeof(shortened.text) - sizeof("..."));
+    while (kept > 0 && ((unsigned char)name[kept] & 0xc0) == 0x80) /* within a character */
+        kept--;
+    snprintf(shortened.text, sizeof(shortened.text), "%.*s%s", (int)kept, name,
+             name[kept] != '\0' ? "..." : "");
+    return shortened;
 }

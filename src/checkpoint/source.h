@@ -6,17 +6,20 @@
 
 #include "base/file.h"
 
-enum {
-    FERRY_MAX_JSON_BYTES = 100000000, /* the safetensors format's own limit */
-    FERRY_MAX_JSON_VALUES = 1 << 22,  /* about half a million tensors */
-};
-
 typedef struct ferry_source {
     ferry_file *file; /* or else `memory` */
     const char *memory;
     uint64_t bytes;
     const char *name; /* for messages */
 } ferry_source;
+
+/* A range of a source that should hold one JSON object. */
+typedef struct ferry_excerpt {
+    const ferry_source *source;
+    uint64_t offset;
+    uint64_t bytes;
+    const char *what; /* for messages, such as "the header" */
+} ferry_excerpt;
 
 static inline ferry_source ferry_file_source(ferry_file *file)
 {
@@ -27,11 +30,14 @@ static inline ferry_source ferry_file_source(ferry_file *file)
 ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void *memory,
                                size_t bytes, ferry_error *err);
 
-/*
- * Parses a range that holds one JSON object with no key twice. It is streamed, so junk is refused
- * at its first bad byte. `what` names the range in messages.
- */
-ferry_status ferry_source_parse(const ferry_source *source, uint64_t offset, uint64_t bytes,
-                                const char *what, json_t **object, ferry_error *err);
+/* No key may occur twice. Its census comes first: nothing here bounds the time or the memory. */
+ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, ferry_error *err);
+
+typedef struct ferry_short_name {
+    char text[200];
+} ferry_short_name;
+
+/* A name from a file, cut short so that a message still has room for its cause. */
+ferry_short_name ferry_shorten(const char *name);
 
 #endif

@@ -45,6 +45,12 @@ TEST(an_index_as_people_save_it)
     expect_names("./", "ab");
     write_json(INDEX, "\xef\xbb\xbf{\r\n'extra':[1],\r\n" WEIGHT_MAP "}\r\n");
     expect_names(".", "ab");
+    write_json(INDEX, "\n\t{" WEIGHT_MAP ",'metadata':{'total_size':2.0,'weight_map':null}}\n\n");
+    expect_names(".", "ab");
+
+    write_shard("part \xc3\xa9 \xe5\xb1\x82", "c");
+    write_json(INDEX, "{'weight_map':{'c':'part \\u00e9 \xe5\xb1\x82'}}");
+    expect_names(".", "c");
 }
 
 TEST(the_index_decides_between_copies_and_unlisted_tensors_are_kept)
@@ -120,6 +126,44 @@ TEST(broken_indexes)
     }
 }
 
+/* It maps `tensors` names to the shards "0", "1" and so on, in turn. */
+static void write_long_index(int tensors, int shards)
+{
+    FILE *out = fopen(INDEX, "w");
+    fputs("{\"metadata\":{\"format\":\"pt\"},\"weight_map\":{", out);
+    for (int i = 0; i < tensors; i++)
+        fprintf(out, "\"%d\":\"%d\"%s", i, i % shards, i + 1 < tensors ? "," : "}}");
+    assert_int_equal(fclose(out), 0);
+}
+
+TEST(an_index_past_a_limit_opens_no_shard)
+{
+    write_long_index(20000, 10000);
+    REFUSES(INDEX, FERRY_E_NOT_FOUND, "cannot open 0");
+    write_long_index(10001, 10001);
+    REFUSES(INDEX, FERRY_E_FORMAT, "the index has over 10000 shards");
+    write_long_index(1000001, 1);
+    REFUSES(INDEX, FERRY_E_FORMAT, "the index has over 1000000 tensors");
+    assert_int_equal(truncate(INDEX, 100000001), 0);
+    REFUSES(INDEX, FERRY_E_FORMAT, "the index has over 100000000 bytes");
+}
+
+/* These headers are malformed, so parsing any of them would give another error. */
+TEST(all_shards_are_counted_before_any_is_parsed)
+{
+    const char item[] = "'':0,";
+    const size_t count = 250001;
+    char *json = malloc(count * strlen(item) + 2);
+    char *at = stpcpy(json, "{");
+    for (size_t i = 0; i < count; i++)
+        at = stpcpy(at, item);
+    write_safetensors("0", json, NULL, 0);
+    free(json);
+    assert_int_equal(link("0", "1") | link("0", "2") | link("0", "3"), 0);
+    write_long_index(4, 4);
+    REFUSES(INDEX, FERRY_E_FORMAT, "3: the checkpoint's headers have over 1000000 tensors in all");
+}
+
 TEST(a_folder_without_an_index)
 {
     REFUSES("absent", FERRY_E_NOT_FOUND, "cannot open absent");
@@ -136,6 +180,8 @@ TEST(a_folder_without_an_index)
     REFUSES(".", FERRY_E_NOT_FOUND, "lacks shard 1 of 2");
     write_shard(FIRST, "a");
     expect_names(".", "ab");
+    write_shard("model.fp16-00001-of-00001.safetensors", "h");
+    REFUSES(".", FERRY_E_INVALID, "both " FIRST " and model.fp16-00001-of-00001.safetensors");
 }
 
 TEST(two_variants_of_a_model_are_ambiguous)
@@ -143,10 +189,14 @@ TEST(two_variants_of_a_model_are_ambiguous)
     write_model();
     write_shard("consolidated.safetensors", "c");
     write_shard("model-00001-of-00009.safetensors", "s");
+    write_shard("model.safetensors-00001-of-00009.safetensors", "s");
     expect_names(".", "ab");
-    write_shard("model.fp16.safetensors", "h");
-    REFUSES(".", FERRY_E_INVALID, "both " INDEX " and model.fp16.safetensors");
-    unlink("model.fp16.safetensors");
+    const char *variants[] = {"model.fp16.safetensors", "model.fp16-00001-of-00002.safetensors"};
+    for (size_t i = 0; i < FERRY_COUNT_OF(variants); i++) {
+        write_shard(variants[i], "h");
+        REFUSES(".", FERRY_E_INVALID, "is ambiguous: it holds both " INDEX " and model.fp16");
+        unlink(variants[i]);
+    }
     write_json("model.safetensors.index.fp16.json", "{}");
     REFUSES(".", FERRY_E_INVALID, "is ambiguous");
 }
@@ -173,6 +223,7 @@ TEST(an_index_may_list_the_lone_file)
 SUITE(folder, CASE(an_index_as_people_save_it),
       CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
       CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder),
-      CASE(broken_indexes), CASE(a_folder_without_an_index),
+      CASE(broken_indexes), CASE(an_index_past_a_limit_opens_no_shard),
+      CASE(all_shards_are_counted_before_any_is_parsed), CASE(a_folder_without_an_index),
       CASE(two_variants_of_a_model_are_ambiguous), CASE(what_is_called_model_comes_first),
       CASE(an_index_may_list_the_lone_file))

@@ -1,4 +1,9 @@
 /* What the header of one safetensors file may and may not hold. */
+#include <unistd.h>
+
+#include <tensorferry/save.h>
+
+#include "checkpoint/header.h"
 #include "support/files.h"
 
 #define PATH "m.safetensors"
@@ -158,6 +163,8 @@ TEST(other_kinds_of_file_are_named_for_what_they_are)
          "a Python pickle"},
         {BYTES("PK\x03\x04\0\0\x08\x08\0\0"), "a PyTorch pickle"},
         {BYTES("GGUF\x03\0\0\0\x23\x01\0\0"), "a GGUF file"},
+        {BYTES("{\"weight_map\":{}}"), "as a shard index only if its name ends in .json"},
+        {BYTES("\x08\0\0\0\0\0\0\0{\"x\":1\0}"), "bad JSON at byte 14: a NUL"},
         {BYTES(""), "it is empty"},
         {BYTES("abc"), "it has only 3 bytes"},
         {BYTES("\xff\xff\xff\xff\xff\xff\xff\x7f{}"), "the limit is 100000000"},
@@ -170,20 +177,169 @@ TEST(other_kinds_of_file_are_named_for_what_they_are)
     }
 }
 
-TEST(a_header_that_would_swamp_the_parser)
+/* `count` items between `start` and `end`. In an item, # stands for its number. */
+static void write_repeated(const char *start, const char *item, size_t count, const char *end)
 {
-    const size_t values = 5000000;
-    char *json = calloc(2 * values + 16, 1);
-    char *at = stpcpy(json, "{'x':[");
-    for (size_t i = 0; i < values; i++)
-        at = stpcpy(at, "1,");
+    const char *mark = strchr(item, '#');
+    char *json = malloc(strlen(start) + count * (strlen(item) + 8) + strlen(end) + 1);
+    char *at = stpcpy(json, start);
+    for (size_t i = 0; i < count; i++)
+        at = mark != NULL ? at + sprintf(at, "%.*s%zu%s", (int)(mark - item), item, i, mark + 1)
+                          : stpcpy(at, item);
+    stpcpy(at, end);
     write_safetensors(PATH, json, NULL, 0);
-    REFUSES(PATH, FERRY_E_FORMAT, "has over 4194304 values");
-
-    memset(json + 6, '[', 100000);
-    write_safetensors(PATH, json, NULL, 0);
-    REFUSES(PATH, FERRY_E_FORMAT, "depth");
     free(json);
+}
+
+/* What happens before the parser sees the header, given the shards before it. */
+static ferry_status survey(ferry_census *census)
+{
+    ferry_file *file = NULL;
+    OK(ferry_file_open(PATH, NULL, &file, &error));
+    const ferry_source source = ferry_file_source(file);
+    const ferry_status status = ferry_header_survey(&source, census, &(uint64_t){0}, &error);
+    ferry_file_close(file);
+    return status;
+}
+
+TEST(each_limit_is_exact_and_holds_before_parsing)
+{
+    const struct {
+        const char *start;
+        const char *item;
+        size_t most;
+        const char *words;
+    } limits[] = {
+        {"{'x':", "[", 63, "has over 64 levels of nesting"},
+        {"{'x':{'extra':", "{'':", 62, "has over 64 levels of nesting"},
+        {"{'x':{'shape':[1", ",1", 31, "has over 32 axes in one shape"},
+        {"{'x':{'\\u0073hape':[1", ",1", 31, "has over 32 axes in one shape"},
+        {"{'\\u005F_metadata\\u005f_':{}", ",'':0", 300000, "has over 300000 tensors"},
+        {"{'__metadata__':{", "'':0,", 1000000, "have over 1000000 metadata items"},
+        {"{'x':[", ",", 4000000 - 3, "has over 4000000 keys and values"},
+    };
+    for (size_t i = 0; i < FERRY_COUNT_OF(limits); i++) {
+        write_repeated(limits[i].start, limits[i].item, limits[i].most, "");
+        OK(survey(&(ferry_census){0}));
+        write_repeated(limits[i].start, limits[i].item, limits[i].most + 1, "");
+        REFUSES(PATH, FERRY_E_FORMAT, limits[i].words);
+    }
+
+    write_file(PATH, "\x01\xe1\xf5\x05\0\0\0\0{", 9);
+    assert_int_equal(truncate(PATH, 8 + 100000001), 0);
+    REFUSES(PATH, FERRY_E_FORMAT, "100000001 bytes long, and the limit is 100000000");
+}
+
+TEST(the_limits_hold_for_the_sum_of_the_headers)
+{
+    const char json[] = "{'__metadata__':{'a':'b'},'x':" FOUR_BYTES "}";
+    write_safetensors(PATH, json, NULL, 4);
+    const ferry_census nearly_full = {.bytes = 200000000 - strlen(json),
+                                      .values = 16000000 - 15,
+                                      .tensors = 1000000 - 1,
+                                      .metadata_items = 1000000 - 1};
+    ferry_census census = nearly_full;
+    OK(survey(&census));
+    FAILS(survey(&(ferry_census){.bytes = nearly_full.bytes + 1}), FERRY_E_FORMAT,
+          "over 200000000 bytes in all");
+    FAILS(survey(&(ferry_census){.values = nearly_full.values + 1}), FERRY_E_FORMAT,
+          "over 16000000 keys and values in all");
+    FAILS(survey(&(ferry_census){.tensors = nearly_full.tensors + 1}), FERRY_E_FORMAT,
+          "over 1000000 tensors in all");
+    FAILS(survey(&(ferry_census){.metadata_items = nearly_full.metadata_items + 1}), FERRY_E_FORMAT,
+          "over 1000000 metadata items in all");
+}
+
+#define EMPTY "'dtype':'U8','data_offsets':[0,0]"
+
+TEST(only_structure_counts_against_the_limits)
+{
+    const char *cases[][3] = {
+        {"{'x':{" EMPTY ",'shape':[0],'note':'\\\\','more':'\\'", "[{,:", "'}}"},
+        {"{'x':{" EMPTY ",'shape':[0],'other':[", "1,", "1]}}"},
+        {"{'x':{" EMPTY ",'shape':[0],'shapes':[", "1,", "1],'shap':0}}"},
+        {"{'x':{" EMPTY ",'shape':[0],'other':{'shape':[", "1,", "1]}}}"},
+        {"{", "'#':{" EMPTY ",'shape':[0,1,1]},", "'__metadata__':null}"},
+    };
+    for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
+        write_repeated(cases[i][0], cases[i][1], 100, cases[i][2]);
+        ferry_checkpoint *checkpoint = NULL;
+        OK(ferry_checkpoint_open(PATH, NULL, &checkpoint, &error));
+        ferry_checkpoint_close(checkpoint);
+    }
+}
+
+TEST(a_save_is_held_to_the_same_limits)
+{
+    enum {
+        COUNT = 10001,
+        ITEMS = 1000
+    };
+    char(*names)[8] = calloc(COUNT, sizeof(*names));
+    ferry_entry *tensors = calloc(COUNT, sizeof(*tensors));
+    ferry_metadata_item items[ITEMS];
+    for (size_t i = 0; i < COUNT; i++) {
+        snprintf(names[i], sizeof(names[i]), "%zu", i);
+        tensors[i] = (ferry_entry){.name = names[i], .view = {.data = names, .dtype = FERRY_U8}};
+        items[i % ITEMS] = (ferry_metadata_item){names[i % ITEMS], ""};
+    }
+    ferry_save_options options = {.struct_size = sizeof(options), .max_shard_bytes = 1};
+    FAILS(ferry_checkpoint_save("saved", tensors, COUNT, &options, &error), FERRY_E_INVALID,
+          "over 10000 shards");
+    options.metadata = items; /* each shard repeats them */
+    options.metadata_count = ITEMS;
+    FAILS(ferry_checkpoint_save("saved", tensors, 1001, &options, &error), FERRY_E_INVALID,
+          "over 1000000 metadata items");
+    assert_int_not_equal(access("saved", F_OK), 0);
+    free(tensors);
+    free(names);
+}
+
+TEST(names_in_any_script_survive_a_save_under_any_file_name)
+{
+    const char *names[] = {"poids é", "вес", "وزن",       "重み",
+                           "भार",     "😀",   "e\xcc\x81", "\x1b\n\x7f\"\\"};
+    ferry_entry tensors[FERRY_COUNT_OF(names)];
+    for (size_t i = 0; i < FERRY_COUNT_OF(names); i++)
+        tensors[i] = (ferry_entry){.name = names[i], .view = {.data = names, .dtype = FERRY_U8}};
+    const struct {
+        const char *path;
+        ferry_save_options options;
+    } saves[] = {
+        {"mon modèle/模型", {.struct_size = sizeof(ferry_save_options), .max_shard_bytes = 4}},
+        {"un été.json", {.struct_size = sizeof(ferry_save_options), .max_shard_bytes = 4}},
+        {"one.json", {.struct_size = sizeof(ferry_save_options), .flags = FERRY_SAVE_ONE_FILE}},
+    };
+    for (size_t s = 0; s < FERRY_COUNT_OF(saves); s++) {
+        OK(ferry_checkpoint_save(saves[s].path, tensors, FERRY_COUNT_OF(names), &saves[s].options,
+                                 &error));
+        ferry_checkpoint *checkpoint = NULL;
+        OK(ferry_checkpoint_open(saves[s].path, NULL, &checkpoint, &error));
+        for (size_t i = 0; i < FERRY_COUNT_OF(names); i++)
+            assert_non_null(ferry_checkpoint_find(checkpoint, names[i]));
+        ferry_checkpoint_close(checkpoint);
+    }
+
+    ferry_checkpoint *escaped = open_header("{'\\u91cd\\ud83d\\ude00':" FOUR_BYTES "}", 4);
+    assert_non_null(ferry_checkpoint_find(escaped, "重😀"));
+    ferry_checkpoint_close(escaped);
+}
+
+TEST(a_name_neither_controls_a_message_nor_crowds_out_its_cause)
+{
+    write_safetensors(PATH, "{'\\u001b[2J\\n\\u007f\\u009b':3}", NULL, 0);
+    REFUSES(PATH, FERRY_E_FORMAT, "tensor \"\\x1b[2J\\x0a\\x7f\\x9b\": it has no");
+    write_repeated("{'__metadata__':{'", "重", 1000, "':3}}");
+    REFUSES(PATH, FERRY_E_FORMAT, "重...\" is not a string");
+    write_repeated("{'x':{'dtype':'", "重", 1000, "'}}");
+    REFUSES(PATH, FERRY_E_FORMAT, "重...\" is unknown");
+}
+
+TEST(a_message_quotes_no_half_of_a_character)
+{
+    write_safetensors(PATH, "{'\\é':3}", NULL, 0);
+    REFUSES(PATH, FERRY_E_FORMAT, "invalid escape");
+    assert_null(strchr(error.message, "é"[0]));
 }
 
 TEST(a_damaged_file_is_refused_or_stays_in_bounds)
@@ -217,5 +373,10 @@ SUITE(header, CASE(every_dtype_of_the_format), CASE(what_real_writers_produce),
       CASE(entries_come_in_stored_order_with_metadata),
       CASE(broken_headers_name_the_file_and_the_fault),
       CASE(other_kinds_of_file_are_named_for_what_they_are),
-      CASE(a_header_that_would_swamp_the_parser),
+      CASE(each_limit_is_exact_and_holds_before_parsing),
+      CASE(the_limits_hold_for_the_sum_of_the_headers),
+      CASE(only_structure_counts_against_the_limits), CASE(a_save_is_held_to_the_same_limits),
+      CASE(names_in_any_script_survive_a_save_under_any_file_name),
+      CASE(a_name_neither_controls_a_message_nor_crowds_out_its_cause),
+      CASE(a_message_quotes_no_half_of_a_character),
       CASE(a_damaged_file_is_refused_or_stays_in_bounds))

@@ -1,0 +1,44 @@
+/*
+ * The limits on a checkpoint's JSON, and counting a text against them before it is parsed. Three
+ * bytes of text can cost the parser hundreds, so a limit on bytes alone would bound nothing.
+ */
+#ifndef FERRY_CHECKPOINT_CENSUS_H
+#define FERRY_CHECKPOINT_CENSUS_H
+
+#include "checkpoint/source.h"
+
+#define FERRY_METADATA_KEY "__metadata__"
+#define FERRY_SHAPE_KEY "shape"
+#define FERRY_WEIGHT_MAP_KEY "weight_map"
+
+/* Of one header or index. */
+enum {
+    FERRY_MAX_JSON_BYTES = 100000000, /* the safetensors format's own limit */
+    FERRY_MAX_JSON_VALUES = 4000000,  /* keys count too, so a matrix has 12 */
+    FERRY_MAX_JSON_DEPTH = 64,
+    FERRY_MAX_HEADER_TENSORS = 300000,
+};
+
+/* Of a checkpoint. */
+enum {
+    FERRY_MAX_TOTAL_BYTES = 200000000,
+    FERRY_MAX_TOTAL_VALUES = 16000000,
+    FERRY_MAX_TENSORS = 1000000,
+    FERRY_MAX_METADATA_ITEMS = 1000000,
+    FERRY_MAX_SHARDS = 10000,
+};
+
+/* What a checkpoint's headers hold between them. Zero is empty. */
+typedef struct ferry_census {
+    uint64_t bytes;
+    uint64_t values;
+    uint64_t tensors;
+    uint64_t metadata_items;
+} ferry_census;
+
+/* Both fail with FERRY_E_FORMAT past a limit, and leave the syntax to the parser. */
+ferry_status ferry_census_add_header(ferry_census *total, const ferry_excerpt *header,
+                                     ferry_error *err);
+ferry_status ferry_census_check_index(const ferry_excerpt *index, ferry_error *err);
+
+#endif
