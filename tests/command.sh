@@ -24,12 +24,15 @@ expect() {
     fi
 }
 
+# safetensors JSON DATA_BYTES: prints a file with that header, which is ASCII and under 256 bytes.
+safetensors() {
+    printf "\\x$(printf %02x ${#1})\\0\\0\\0\\0\\0\\0\\0%s" "$1"
+    head -c "$2" /dev/urandom
+}
+
 header='{"w":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},"e\u001b[2J":{"dtype":"U8","shape":[5000000],"data_offsets":[24,5000024]},"__metadata__":{"format":"pt"}}'
 mkdir model
-{
-    printf "\\x$(printf %02x ${#header})\\0\\0\\0\\0\\0\\0\\0%s" "$header"
-    head -c 5000024 /dev/urandom
-} >model/model.safetensors
+safetensors "$header" 5000024 >model/model.safetensors
 head -c -4 model/model.safetensors >short.safetensors
 
 expect 0 out 'threads' "$ferry" info
@@ -42,6 +45,20 @@ expect 0 out '24 B  [2, 3]' "$ferry" inspect model
 expect 0 out 'e\x1b[2J' "$ferry" inspect model
 expect 0 out 'metadata format = pt' "$ferry" inspect model
 expect 0 out '"name": "e\u001B[2J"' "$ferry" inspect model --json
+
+named='mon modèle/重み.safetensors'
+mkdir 'mon modèle'
+safetensors '{"\u91cd\u307f":{"dtype":"U8","shape":[],"data_offsets":[0,1]},"\n\u007f\u009b\u202e":{"dtype":"I8","shape":[],"data_offsets":[1,2]},"__metadata__":{"\u0007":"\r"}}' 2 >"$named"
+expect 0 out '重み     uint8' env LC_ALL=C "$ferry" inspect 'mon modèle' # each is two columns wide
+expect 0 out '\x0a\x7f\x9b\u202e  int8' "$ferry" inspect "$named"
+expect 0 out 'metadata \x07 = \x0d' "$ferry" inspect "$named"
+expect 0 out '"name": "\n\u007F\u009B\u202E"' "$ferry" inspect "$named" --json
+expect 0 out 'in 2 files' "$ferry" convert "$named" 'à part' --max-shard-size 1
+expect 0 out 'verified' "$ferry" load 'à part' --verify
+rm 'à part/model.safetensors.index.json'
+expect 0 out '2 tensors, 2 B, in 2 files' "$ferry" inspect 'à part'
+cp "$named" 'à part/model.fp16.safetensors'
+expect 1 err 'à part is ambiguous' "$ferry" load 'à part'
 
 expect 0 out 'loaded 2 tensors, 5.00 MB, onto cpu' "$ferry" load model --device cpu
 expect 0 out 'verified' "$ferry" load --verify model/model.safetensors
