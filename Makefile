@@ -1,7 +1,7 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
 #   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
 #   make bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
-#   make lint | format | sanitize | mutants | clean
+#   make lint | format | sanitize | mutants | fuzz [SECONDS=600] | clean
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -19,14 +19,14 @@ DEMO_MODEL = $(BUILD)/demo.safetensors
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 
-# $(call build,folder,CMake flags)
+# $(call build,folder,CMake flags[,build flags])
 define build
 	@cmake -S . -B $(1) -G Ninja $(2) $(CMAKE_FLAGS) --log-level=NOTICE
-	@cmake --build $(1) -j $(JOBS)
+	@cmake --build $(1) -j $(JOBS) $(3)
 endef
 
 .PHONY: all demo test test-c test-python test-env package bench report soak wheel
-.PHONY: lint format sanitize mutants install clean
+.PHONY: lint format sanitize mutants fuzz install clean
 
 all:
 	@scripts/packages.sh build
@@ -89,6 +89,13 @@ mutants:
 	@scripts/packages.sh build test
 	tests/remove_waits.sh
 
+SECONDS ?= 600
+FOR_LIBFUZZER = -DCMAKE_C_COMPILER=clang -DFERRY_SANITIZE='address;undefined;fuzzer-no-link'
+fuzz:
+	@scripts/packages.sh build test fuzz
+	$(call build,$(BUILD)-fuzz,-DFERRY_TESTS=ON $(ON_CPU_ALONE) $(FOR_LIBFUZZER),--target fuzz_header fuzz_index)
+	tests/fuzz/run.sh $(BUILD)-fuzz $(SECONDS)
+
 lint:
 	@scripts/packages.sh build test lint python
 	@scripts/venv.sh $(LINT_ENV) scripts/lint-requirements.txt
@@ -111,4 +118,4 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-lint $(BUILD)-venv
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint $(BUILD)-venv

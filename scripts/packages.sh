@@ -1,6 +1,6 @@
 #!/bin/sh
-# packages.sh GROUP...: installs what is missing for `build`, `wheel`, `test`, `python` or `lint`,
-# and names it.
+# packages.sh GROUP...: installs what is missing for `build`, `wheel`, `test`, `python`, `lint` or
+# `fuzz`, and names it.
 set -eu
 missing=
 may_sudo=true
@@ -34,6 +34,10 @@ for group; do
     test)
         need libcmocka-dev pkg-config --exists cmocka
         need 'libopenmpi-dev openmpi-bin' sh -c 'mpicc -show && command -v mpirun'
+        ;;
+    fuzz)
+        need clang command -v clang
+        need libclang-rt-dev sh -c 'ls "$(clang -print-runtime-dir)"/libclang_rt.fuzzer*'
         ;;
     lint)
         need clang-format command -v clang-format

@@ -24,6 +24,8 @@ foreach(call fallocate64 fsync linkat openat64 pread64 pwrite64 renameat unlinka
   target_link_options(ferry_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
 
+add_subdirectory(fuzz)
+
 # These are about arithmetic and parsing. The threads that they use, other suites use too.
 set(unthreaded_suites cast cntk folder formats forms header plan view)
 

@@ -1,0 +1,59 @@
+#include "fuzz/invariants.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void breach(const char *condition, const char *file, int line)
+{
+    fprintf(stderr, "%s:%d: this does not hold: %s\n", file, line, condition);
+    abort();
+}
+
+void check_refusal(ferry_status status, const ferry_error *error, const char *subject)
+{
+    HOLDS(error->status == status);
+    HOLDS(strstr(error->message, subject) != NULL);
+    for (const unsigned char *at = (const unsigned char *)error->message; *at != '\0'; at++)
+        HOLDS(*at >= ' ' && *at != 0x7f && !(at[0] == 0xc2 && at[1] < 0xa0));
+    json_t *as_utf8 = json_string(error->message);
+    HOLDS(as_utf8 != NULL);
+    json_decref(as_utf8);
+}
+
+static void check_entry(const ferry_checkpoint *checkpoint, const ferry_entry *entry)
+{
+    const ferry_view *view = &entry->view;
+    HOLDS(ferry_checkpoint_find(checkpoint, entry->name) == entry);
+    HOLDS(strcmp(entry->name, FERRY_METADATA_KEY) != 0);
+    HOLDS(view->rank >= 0 && view->rank <= FERRY_MAX_RANK);
+
+    uint64_t bits = (uint64_t)ferry_dtype_bits(view->dtype);
+    HOLDS(bits > 0);
+    for (int axis = 0; axis < view->rank; axis++)
+        HOLDS(view->shape[axis] >= 0 && !__builtin_mul_overflow(bits, view->shape[axis], &bits));
+    HOLDS(bits % 8 == 0 && bits / 8 == entry->bytes);
+
+    const uint64_t size = view->file != NULL ? view->file->size : checkpoint->shards->source.bytes;
+    HOLDS(view->offset <= size && entry->bytes <= size - view->offset);
+}
+
+void check_entries(const ferry_checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < ferry_checkpoint_count(checkpoint); i++)
+        check_entry(checkpoint, ferry_checkpoint_entry(checkpoint, i));
+}
+
+void check_alike(const ferry_checkpoint *a, const ferry_checkpoint *b)
+{
+    HOLDS(ferry_checkpoint_count(a) == ferry_checkpoint_count(b));
+    for (size_t i = 0; i < ferry_checkpoint_count(a); i++) {
+        const ferry_entry *one = ferry_checkpoint_entry(a, i);
+        const ferry_entry *other = ferry_checkpoint_find(b, one->name);
+        HOLDS(other != NULL);
+        HOLDS(one->view.dtype == other->view.dtype && one->view.rank == other->view.rank);
+        for (int axis = 0; axis < one->view.rank; axis++)
+            HOLDS(one->view.shape[axis] == other->view.shape[axis]);
+    }
+    HOLDS(json_equal(a->metadata, b->metadata));
+}
