@@ -1,8 +1,10 @@
 #include "checkpoint/source.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/alloc.h"
 #include "base/numbers.h"
 
 typedef struct reader {
@@ -21,12 +23,36 @@ ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void
     return FERRY_OK;
 }
 
+static ferry_status refuse_for_memory(const ferry_excerpt *e, ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->source->name,
+                      e->what);
+}
+
+/*
+ * If the parser cannot double its buffer for a long string, it carries on, and overruns the buffer
+ * at the closing quote. malloc() may set errno and yet succeed, so the shortage is confirmed.
+ */
+static bool is_parser_starved(const reader *r)
+{
+    if (errno != ENOMEM)
+        return false;
+    void *room = ferry_malloc(2, r->done, NULL);
+    const bool is_starved = room == NULL;
+    ferry_free(room);
+    errno = 0;
+    return is_starved;
+}
+
 static size_t feed(void *buffer, size_t capacity, void *context)
 {
     reader *r = context;
     const ferry_excerpt *e = r->excerpt;
     const size_t bytes = ferry_min(capacity, e->bytes - r->done);
-    r->status = ferry_source_read(e->source, e->offset + r->done, buffer, bytes, r->err);
+    if (is_parser_starved(r))
+        r->status = refuse_for_memory(e, r->err);
+    else
+        r->status = ferry_source_read(e->source, e->offset + r->done, buffer, bytes, r->err);
     r->done += bytes;
     return r->status == FERRY_OK ? bytes : SIZE_MAX;
 }
@@ -43,10 +69,10 @@ static void drop_broken_quote(json_error_t *fault)
 
 static ferry_status explain(const ferry_excerpt *e, json_error_t *fault, ferry_error *err)
 {
-    /* Where an allocation fails, the parser often reports nothing at all. */
-    if (fault->text[0] == '\0' || json_error_code(fault) == json_error_out_of_memory)
-        return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->source->name,
-                          e->what);
+    /* Where an allocation fails, the parser often reports nothing at all, or blames the text. */
+    if (errno == ENOMEM || fault->text[0] == '\0' ||
+        json_error_code(fault) == json_error_out_of_memory)
+        return refuse_for_memory(e, err);
     drop_broken_quote(fault);
     const bool has_nul = json_error_code(fault) == json_error_null_character;
     return ferry_fail(err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": %s",
@@ -58,6 +84,7 @@ ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, 
 {
     reader r = {.excerpt = excerpt, .err = err};
     json_error_t fault;
+    errno = 0;
     json_t *root = json_load_callback(feed, &r, JSON_REJECT_DUPLICATES, &fault);
     if (r.status == FERRY_OK && root == NULL)
         r.status = explain(excerpt, &fault, err);

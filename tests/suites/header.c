@@ -1,8 +1,10 @@
 /* What the header of one safetensors file may and may not hold. */
+#include <errno.h>
 #include <unistd.h>
 
 #include <tensorferry/save.h>
 
+#include "base/alloc.h"
 #include "checkpoint/header.h"
 #include "support/files.h"
 
@@ -342,6 +344,37 @@ TEST(a_message_quotes_no_half_of_a_character)
     assert_null(strchr(error.message, "é"[0]));
 }
 
+static bool is_memory_short;
+
+static void *malloc_up_to_16_kib(size_t bytes)
+{
+    if (bytes <= 16 * KIB)
+        return malloc(bytes);
+    is_memory_short = true;
+    errno = ENOMEM;
+    return NULL;
+}
+
+static bool refuse_once_short(void)
+{
+    return is_memory_short;
+}
+
+TEST(a_string_too_long_for_the_memory_left_is_blamed_on_memory)
+{
+    write_repeated("{'__metadata__':{'a':'", "b", 100 * KIB, "'}}");
+    json_malloc_t usual_malloc = NULL;
+    json_free_t usual_free = NULL;
+    json_get_alloc_funcs(&usual_malloc, &usual_free);
+    json_set_alloc_funcs(malloc_up_to_16_kib, free);
+    ferry_alloc_set_hook(refuse_once_short);
+    const ferry_status status =
+        ferry_checkpoint_open(PATH, NULL, &(ferry_checkpoint *){NULL}, &error);
+    ferry_alloc_set_hook(NULL);
+    json_set_alloc_funcs(usual_malloc, usual_free);
+    FAILS(status, FERRY_E_NOMEM, "out of memory while parsing the header");
+}
+
 TEST(a_damaged_file_is_refused_or_stays_in_bounds)
 {
     free(write_vectors(PATH, (size_t[]){10, 0, 33}, 3));
@@ -379,4 +412,5 @@ SUITE(header, CASE(every_dtype_of_the_format), CASE(what_real_writers_produce),
       CASE(names_in_any_script_survive_a_save_under_any_file_name),
       CASE(a_name_neither_controls_a_message_nor_crowds_out_its_cause),
       CASE(a_message_quotes_no_half_of_a_character),
+      CASE(a_string_too_long_for_the_memory_left_is_blamed_on_memory),
       CASE(a_damaged_file_is_refused_or_stays_in_bounds))
