@@ -38,7 +38,7 @@ head -c -4 model/model.safetensors >short.safetensors
 expect 0 out 'threads' "$ferry" info
 expect 0 out '"name": "cpu"' "$ferry" info --json
 expect 0 out 'tensorferry load PATH' "$ferry" --help
-expect 0 out 'tensorferry 0.' "$ferry" --version
+expect 0 out 'tensorferry 1.' "$ferry" --version
 
 expect 0 out '2 tensors, 5.00 MB' "$ferry" inspect model
 expect 0 out '24 B  [2, 3]' "$ferry" inspect model
