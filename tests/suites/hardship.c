@@ -87,6 +87,7 @@ static void get_busy(void)
     }
     busy.lanes = lanes_create(device);
     busy.minibatches = feed_create(FERRY_PLACE_PAGEABLE, MIB, SIZE_MAX);
+    busy.minibatches.keeps_sizes = true;
     OK(ferry_prefetcher_create(device, feed_produce, &busy.minibatches, NULL, &busy.prefetcher,
                                &error));
     busy.halves.view = buffer_view(&busy.there[1], 0, &count);
@@ -121,9 +122,14 @@ TEST(a_sticky_error_reaches_every_waiter_and_spares_the_cpu)
         return;
     const char *words = rig == &strict_rig ? "failed" : "unusable until the process restarts";
     get_busy();
-    rig->stall(NULL);
+    /* An allocation of the prefetcher's might wait for the stall, and hold up this thread. */
+    for (int i = 0; i < 3; i++) {
+        ferry_minibatch *minibatch = NULL;
+        OK(ferry_prefetcher_next(busy.prefetcher, NULL, FERRY_FOREVER, &minibatch, &error));
+        OK(ferry_prefetcher_give_back(busy.prefetcher, minibatch, &error));
+    }
+    rig->stall_and_fail(NULL);
     start_transfers();
-    rig->ruin();
     rig->resume();
 
     for (size_t i = 0; i < FERRY_COUNT_OF(busy.tickets); i++)

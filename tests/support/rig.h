@@ -25,7 +25,8 @@ typedef struct test_rig {
     void (*queue_copy)(ferry_stream stream, void *dst, const void *src, size_t bytes);
     void (*capture_begin)(ferry_stream stream);
     void (*capture_end)(ferry_stream stream); /* the capture must be unharmed */
-    void (*ruin)(void); /* a sticky error: the GPU is of no more use to this process */
+    /* `stall`, and then a kernel that fails. After that the GPU is of no use to this process. */
+    void (*stall_and_fail)(ferry_stream stream);
 } test_rig;
 
 extern const test_rig cpu_rig;

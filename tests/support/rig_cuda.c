@@ -94,7 +94,7 @@ static void capture_end(ferry_stream stream)
 }
 
 /* As a failed assertion in somebody's kernel does. */
-static void ruin(void)
+static void stall_and_fail(ferry_stream stream)
 {
     static const char trap[] =
         ".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry fail() { trap; }\n";
@@ -102,9 +102,9 @@ static void ruin(void)
     CUfunction kernel = NULL;
     assert_int_equal(ferry_cu.ModuleLoadData(&module, trap), CUDA_SUCCESS);
     assert_int_equal(ferry_cu.ModuleGetFunction(&kernel, module, "fail"), CUDA_SUCCESS);
-    assert_int_equal(ferry_cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, own_stream, NULL, NULL),
+    stall(stream);
+    assert_int_equal(ferry_cu.LaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, NULL, NULL),
                      CUDA_SUCCESS);
-    assert_int_not_equal(cudaStreamSynchronize(own_stream), cudaSuccess);
 }
 
 static const char *audit(void)
@@ -137,5 +137,5 @@ const test_rig cuda_rig = {
     .queue_copy = queue_copy,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
-    .ruin = ruin,
+    .stall_and_fail = stall_and_fail,
 };

@@ -89,8 +89,18 @@ static void stall(ferry_stream stream)
     push(stream, (strict_op){.kind = STRICT_STALL});
 }
 
+static bool fails_on_resuming;
+
+static void stall_and_fail(ferry_stream stream)
+{
+    stall(stream);
+    fails_on_resuming = true;
+}
+
 static void resume(void)
 {
+    if (fails_on_resuming)
+        strict_break();
     strict_lock();
     strict_is_stalled = false;
     strict_unlock();
@@ -142,5 +152,5 @@ const test_rig strict_rig = {
     .queue_copy = queue_copy,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
-    .ruin = strict_break,
+    .stall_and_fail = stall_and_fail,
 };

@@ -70,9 +70,10 @@ static void load(const ferry_columns *c, int64_t row, int64_t count, real *sums)
 }
 
 /*
- * A column is read in one burst and then worked on twice, so each of those passes asks for a part
- * of what follows. It takes the lines of four pages in turn: the hardware runs ahead in each, and
- * one core gets more. Inlined, or the compiler takes it for a function with no effect and drops it.
+ * A column is read, tallied and encoded, and so that memory never rests, each pass asks for a part
+ * of the next: half of its values, the other half, and its residual. This takes the lines of four
+ * pages in turn: the hardware runs ahead in each, and one core gets more. Inlined, or the compiler
+ * takes it for a function with no effect and drops it.
  */
 FERRY_INLINE void prefetch(uint64_t address, int64_t reals)
 {
@@ -80,8 +81,18 @@ FERRY_INLINE void prefetch(uint64_t address, int64_t reals)
     const uint64_t group = 4 * page;
     for (uint64_t at = 0; at < (uint64_t)reals * sizeof(real); at += FERRY_CACHE_LINE) {
         const uint64_t line = (address + at) % group / FERRY_CACHE_LINE;
-        ferry_prefetch_to_l2(ferry_align_down(address + at, group) + group + line % 4 * page +
-                             line / 4 * FERRY_CACHE_LINE);
+        const uint64_t in_group = line % 4 * page + line / 4 * FERRY_CACHE_LINE;
+        __builtin_prefetch(ferry_pointer(ferry_align_down(address + at, group) + group + in_group),
+                           0, 1);
+    }
+}
+
+static void load_stage(const ferry_columns *c, int64_t row, int64_t count, stage *staged)
+{
+    for (int64_t done = 0; done < count; done += BURST_VALUES) {
+        const int64_t here = ferry_least(count - done, BURST_VALUES);
+        prefetch((uintptr_t)values_at(c, row + count + done / 2), here / 2);
+        load(c, row + done, here, staged->values + done);
     }
 }
 
@@ -128,7 +139,7 @@ FERRY_INLINE partial gather_as(ferry_statistic statistic, const real *values, in
         lane_set(&l, i, partial_of_none(statistic));
     int64_t done = 0;
     for (; done + LANES <= count; done += LANES) {
-        prefetch(next + (uint64_t)done * sizeof(real), LANES);
+        prefetch(next + (uint64_t)done / 2 * sizeof(real), LANES / 2);
         add_to_lanes(statistic, &l, values + done, LANES, mean, shrink);
     }
     add_to_lanes(statistic, &l, values + done, count - done, mean, shrink);
@@ -164,7 +175,7 @@ static ferry_tally tally_staged(const ferry_columns *column, ferry_statistic sta
                                 const real *values, int64_t row, int64_t count)
 {
     const real mean = mean_for(column, statistic);
-    const uint64_t next = (uintptr_t)values_at(column, row + count);
+    const uint64_t next = (uintptr_t)values_at(column, row + count + count / 2);
     const partial plain = gather(statistic, values, count, mean, 1, next);
     if (!may_have_overflowed(plain))
         return tally_of(statistic, plain, false);
@@ -178,7 +189,7 @@ static ferry_tally tally(const ferry_columns *column, ferry_statistic statistic,
     ferry_tally total = tally_of(statistic, partial_of_none(statistic), false);
     for (int64_t row = first_row; row < end_row; row += STAGE_VALUES) {
         const int64_t count = ferry_least(end_row - row, STAGE_VALUES);
-        load(column, row, count, staged.values);
+        load_stage(column, row, count, &staged);
         total = ferry_tally_join(statistic, total,
                                  tally_staged(column, statistic, staged.values, row, count));
     }
@@ -344,7 +355,7 @@ static void quantize(const ferry_columns *column, stage *room)
 {
     real *staged = column->count <= STAGE_VALUES ? room->values : NULL;
     if (staged != NULL)
-        load(column, 0, column->count, staged);
+        load_stage(column, 0, column->count, room);
     if (column->statistic == FERRY_DEVIATIONS)
         survey(column, FERRY_SUM, staged);
     survey(column, column->statistic, staged);
