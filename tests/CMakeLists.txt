@@ -2,7 +2,7 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
 set(device_suites batch capture cast cntk convert copy counters faults fork formats forms hardship
-                  lane_order lanes load offload order pinned placement prefetch quantize
+                  lane_order lanes load manual offload order pinned placement prefetch quantize
                   quantize_calls reduce refusal reuse save save_async scratch slices soak strided
                   sync threads)
 set(format_suites crash folder header)
@@ -15,7 +15,8 @@ add_executable(ferry_tests
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()
-target_include_directories(ferry_tests PRIVATE .)
+include(manual.cmake)
+target_include_directories(ferry_tests PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
 list(JOIN FERRY_SANITIZE , sanitizers)
 target_compile_definitions(ferry_tests PRIVATE SANITIZERS="${sanitizers}")
 target_link_libraries(ferry_tests PRIVATE ferry_objects ferry_collective PkgConfig::cmocka)
@@ -59,7 +60,7 @@ endif()
 
 if(TARGET tensorferry_mpi)
   add_executable(ferry_mpi_tests reduce/over_mpi.c reduce/scenarios.c)
-  target_include_directories(ferry_mpi_tests PRIVATE .)
+  target_include_directories(ferry_mpi_tests PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
   target_link_libraries(ferry_mpi_tests PRIVATE tensorferry_mpi)
   foreach(run cpu.1 cpu.2 cpu.3 cpu.4 cuda.2)
     string(REPLACE . ";" parts ${run})

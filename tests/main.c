@@ -9,7 +9,7 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_save(void),
     run_save_async(void), run_crash(void), run_quantize(void), run_quantize_calls(void),
     run_cntk(void), run_reduce(void), run_offload(void), run_hardship(void), run_soak(void),
-    run_cuda(void);
+    run_manual(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -54,6 +54,7 @@ static const struct {
     {"offload", run_offload},
     {"hardship", run_hardship},
     {"soak", run_soak},
+    {"manual", run_manual},
 #ifdef TESTS_WITH_CUDA
     {"cuda", run_cuda},
 #endif

@@ -5,7 +5,7 @@ set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -r "$root"/{CMakeLists.txt,bench,cli,cmake,examples,include,src,tests} "$copy"
+cp -r "$root"/{CMakeLists.txt,README.md,bench,cli,cmake,docs,examples,include,src,tests} "$copy"
 cd "$copy"
 cmake -S . -B build -G Ninja -DFERRY_TESTS=ON -DFERRY_CUDA=OFF -DFERRY_MPI=OFF -DCMAKE_BUILD_TYPE=Debug >/dev/null
 unnoticed=0

@@ -2,6 +2,8 @@
 #include <mpi.h>
 #include <stdio.h>
 
+#include <tensorferry/ferry.h>
+
 #include "reduce/scenarios.h"
 
 enum {
@@ -24,6 +26,29 @@ static bool needs_mpi_running(const world *w)
            FERRY_E_UNAVAILABLE;
 }
 
+#pragma GCC diagnostic ignored "-Wunused-result"
+
+/* The values are their own codes, so the mean is exact. */
+static bool the_manuals_example_works(ferry_device *device)
+{
+    static const float values[] = {1, -1, -1, 1};
+    float mean[4] = {0};
+    MPI_Comm communicator = MPI_COMM_WORLD;
+    ferry_error err = {0};
+    ferry_tensor *tensor = NULL;
+    ferry_reducer *reducer = NULL;
+    ferry_stream stream = NULL;
+    const size_t count = 1;
+    ferry_tensor_create(device, FERRY_F32, 1, (int64_t[]){4}, &tensor, &err);
+    const ferry_view *gradients = ferry_tensor_view(tensor);
+    ferry_copy_bytes(gradients->data, values, sizeof(values), NULL, &err);
+#include "manual/compression_1.inc"
+    ferry_copy_bytes(mean, gradients->data, sizeof(mean), NULL, &err);
+    ferry_reducer_destroy(reducer);
+    ferry_tensor_release(tensor);
+    return err.status == FERRY_OK && mean[0] == 1 && mean[2] == -1;
+}
+
 int main(int argc, char **argv)
 {
     world w = {.create = create};
@@ -44,6 +69,8 @@ int main(int argc, char **argv)
     scenario_residuals_are_saved_restored_and_reset(&w);
     scenario_a_nan_reaches_all_and_passes(&w);
     scenario_mistakes_reach_all(&w);
+    if (!the_manuals_example_works(w.device))
+        return 1;
     MPI_Comm_free(&backwards);
     MPI_Finalize();
     printf("rank %d of %d passed on %s\n", w.rank, w.ranks, ferry_device_describe(w.device)->name);

@@ -157,6 +157,7 @@ TEST(on_one_core)
     CPU_SET((size_t)sched_getcpu(), &one);
     assert_int_equal(sched_getaffinity(0, sizeof(before), &before), 0);
     assert_int_equal(sched_setaffinity(0, sizeof(one), &one), 0);
+    unsetenv("TENSORFERRY_THREADS");
     assert_int_equal(engine_stats().threads, 1);
     soak(3, 0);
     assert_int_equal(sched_setaffinity(0, sizeof(before), &before), 0);

@@ -1,0 +1,129 @@
+"""The Python examples of the README and docs/, each given the names that it takes for granted."""
+
+import pathlib
+import re
+
+import numpy
+import pytest
+import torch
+import transformers
+from support import assert_same, assert_same_dicts
+
+import tensorferry as ferry
+
+ROOT = pathlib.Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.stem}_{number}": code
+    for page in PAGES
+    for number, code in enumerate(
+        re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1
+    )
+}
+
+
+@pytest.fixture
+def run(device):
+    def run_example(name, **given):
+        names = {"ferry": ferry, "numpy": numpy, "torch": torch, **given}
+        exec(EXAMPLES[name].replace('"cuda"', f'"{device}"'), names)  # noqa: S102
+        return names
+
+    return run_example
+
+
+@pytest.fixture
+def stored():
+    state = {"wq": torch.randn(4, 3000), "lm_head.weight": torch.randn(5, 5)}
+    pathlib.Path("path/to").mkdir(parents=True)
+    ferry.save(state, "path/to/model")
+    return state
+
+
+def tiny_gpt2():
+    return transformers.GPT2Config(n_layer=8, n_embd=32, n_head=2, vocab_size=50, n_positions=16)
+
+
+def test_each_example_is_run():
+    assert set(re.findall(r'run\(\s*"(\w+)"', pathlib.Path(__file__).read_text())) == set(EXAMPLES)
+
+
+def test_the_readme(run, stored, device):
+    batch = {"x": torch.randn(3)}
+    moved = run("README_1", batch=batch)["batch"]
+    assert moved["x"].device.type == device
+    assert_same_dicts(moved, batch)
+    assert_same_dicts(ferry.load("checkpoint"), stored)
+
+
+def test_conversions(run):
+    images = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
+    mean, std = numpy.array([0.5, 0.4, 0.3]), numpy.array([0.2, 0.25, 0.3])
+    batch = {"pixels": torch.rand(3), "weights": torch.rand(3)}
+    got = run("python_1", images=images, mean=mean, std=std, batch=batch)
+    wanted = (images.numpy() / 255 - mean[:, None, None]) / std[:, None, None]
+    numpy.testing.assert_allclose(got["x"].cpu().numpy(), wanted, atol=2e-3)
+    assert [x.dtype for x in got["batch"].values()] == [torch.bfloat16, torch.float32]
+    assert got["blocked"].shape == (2, 1, 4, 4, 16)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
+def test_prefetching(run):
+    labels_seen = []
+    run(
+        "python_2",
+        DataLoader=torch.utils.data.DataLoader,
+        dataset=torch.utils.data.TensorDataset(torch.rand(600, 3), torch.arange(600)),
+        step=lambda _, labels: labels_seen.extend(labels.tolist()),
+    )
+    assert labels_seen == list(range(600))
+
+
+def test_loading_parts(run, stored):
+    got = run("python_3", path="path/to/model")
+    assert_same_dicts(got["state"], {name: x.bfloat16() for name, x in stored.items()})
+    assert_same_dicts(got["part"], {"wq": stored["wq"][:, 1024:2048]})
+
+
+def test_loading_into_a_module(run):
+    original = transformers.GPT2Model(tiny_gpt2())
+    ferry.save({**original.state_dict(), "h.0.attn.bias": torch.ones(2)}, "gpt2")
+    got = run("python_4", GPT2LMHeadModel=transformers.GPT2LMHeadModel, config=tiny_gpt2())
+    got["ticket"].result()
+    assert got["missing"] == got["unexpected"] == []
+    assert_same(ferry.load("checkpoint")["lm_head.weight"], original.wte.weight)
+
+
+def test_quantizing(run, device):
+    gradient, total = torch.randn(8, 64, device=device), torch.zeros(8, 64, device=device)
+    got = run("compression_1", gradient=gradient, total=total, weights=torch.randn(256))
+    torch.testing.assert_close(total + got["residual"], gradient)
+    assert got["int8"].shape == (2, 136)
+
+
+def test_the_hook(run, device, tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(device))
+        state = run("compression_2", model=model, rank=0)["state"]
+        state.load_state_dict(model, ferry.load("residuals-0.safetensors"))
+        model(torch.ones(4, device=device)).sum().backward()
+        assert model.module.bias.grad.tolist() == [1] * 4
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_offloading(run, stored, device):
+    state = {"w": torch.randn(9000, device=device).bfloat16()}
+    got = run("offloading_1", state=state)
+    assert_same_dicts(got["handle"].restore(), state)
+    assert_same_dicts(got["state"], stored)
+
+
+def test_streaming(run, device):
+    model = transformers.GPT2LMHeadModel(tiny_gpt2()).eval().to(device)
+    tokens = torch.arange(8, device=device)[None]
+    with torch.no_grad():
+        wanted = model(tokens).logits
+    got = run("offloading_2", model=model, tokens=tokens, budget="250kB")
+    assert_same(got["logits"], wanted)
