@@ -1,13 +1,16 @@
 /* A shard index: JSON whose "weight_map" gives each tensor's file. */
 #include "checkpoint/checkpoint.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "checkpoint/foreign.h"
+
+enum {
+    MOST_SHARD_NAME_BYTES = 512 /* twice what a file's name can have, and a message holds it */
+};
 
 static ferry_status read_weight_map(const ferry_source *source, json_t **weight_map,
                                     ferry_error *err)
@@ -31,7 +34,7 @@ static ferry_status read_weight_map(const ferry_source *source, json_t **weight_
 /* Judged by the name alone: in a Hugging Face cache, every shard is a link out of its folder. */
 static bool stays_in_folder(const char *name)
 {
-    if (name[0] == '\0' || name[0] == '/' || strnlen(name, PATH_MAX) == PATH_MAX)
+    if (name[0] == '\0' || name[0] == '/')
         return false;
     for (const char *part = name; *part != '\0'; part += strspn(part, "/")) {
         const size_t length = strcspn(part, "/");
@@ -59,6 +62,11 @@ static ferry_status list_shards(const char *path, json_t *weight_map, const char
         if (name == NULL)
             return ferry_fail(err, FERRY_E_FORMAT, "%s: the shard of tensor \"%s\" is not a string",
                               path, ferry_shorten(tensor).text);
+        if (json_string_length(shard) > MOST_SHARD_NAME_BYTES)
+            return ferry_fail(
+                err, FERRY_E_FORMAT,
+                "%s: the shard \"%s\" has a name of over %d bytes, which is the limit", path,
+                ferry_shorten(name).text, MOST_SHARD_NAME_BYTES);
         if (!stays_in_folder(name))
             return ferry_fail(
                 err, FERRY_E_FORMAT,

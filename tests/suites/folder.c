@@ -148,6 +148,17 @@ TEST(an_index_past_a_limit_opens_no_shard)
     REFUSES(INDEX, FERRY_E_FORMAT, "the index has over 100000000 bytes");
 }
 
+TEST(a_long_shard_name_is_refused_in_whole_characters)
+{
+    char json[4096];
+    char *at = stpcpy(json, "{'weight_map':{'a':'");
+    for (int i = 0; i < 1000; i++)
+        at = stpcpy(at, "層");
+    stpcpy(at, "'}}");
+    write_json(INDEX, json);
+    REFUSES(INDEX, FERRY_E_FORMAT, "層...\" has a name of over 512 bytes");
+}
+
 /* These headers are malformed, so parsing any of them would give another error. */
 TEST(all_shards_are_counted_before_any_is_parsed)
 {
@@ -224,6 +235,7 @@ SUITE(folder, CASE(an_index_as_people_save_it),
       CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
       CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder),
       CASE(broken_indexes), CASE(an_index_past_a_limit_opens_no_shard),
+      CASE(a_long_shard_name_is_refused_in_whole_characters),
       CASE(all_shards_are_counted_before_any_is_parsed), CASE(a_folder_without_an_index),
       CASE(two_variants_of_a_model_are_ambiguous), CASE(what_is_called_model_comes_first),
       CASE(an_index_may_list_the_lone_file))
