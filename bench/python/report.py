@@ -34,9 +34,10 @@ class Benchmarks:
         self.by_name: dict[str, Callable[[], Any]] = {
             "library": self.library,
             "moves": lambda: self._script("moves"),
-            "checkpoints": lambda: self._script("checkpoints", folder),
+            "loading": lambda: self._script("checkpoints", folder, "load"),
             "offloading": self._offloading,
             "conversions": lambda: self._script("conversions", needs_gpu=False),
+            "saving": lambda: self._script("checkpoints", folder, "save"),
             "quantizer": lambda: self._script("quantizer"),
             "training": lambda: self._script("training"),
             "allreduce": self._allreduce,
@@ -117,7 +118,7 @@ def main() -> None:
     if draw(report, options.chart):
         print(f"Drew {options.chart}.")
     else:
-        print("No chart: it needs moves, checkpoints and offloading, on a GPU.")
+        print("No chart: it needs moves, loading and offloading, on a GPU.")
     if report["failed"]:
         sys.exit(f"These failed: {', '.join(report['failed'])}")
 

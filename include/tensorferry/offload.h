@@ -41,6 +41,7 @@ typedef struct ferry_restore_options {
      */
     void *workspace;
     uint64_t workspace_bytes;
+    size_t first; /**< The index in the stash of the first tensor to restore. */
 } ferry_restore_options;
 
 /**
@@ -77,7 +78,8 @@ FERRY_API const ferry_entry *ferry_stash_entry(const ferry_stash *stash, size_t 
 FERRY_API uint64_t ferry_stash_bytes(const ferry_stash *stash);
 
 /**
- * Writes every tensor of the stash, in order, to dense memory of its dtype and shape on any device.
+ * Writes `count` consecutive tensors of the stash, each to dense memory of its dtype and shape on
+ * any device.
  *
  * Blocking: until the data has arrived.
  * Errors:   the whole list is checked first, and no two destinations may overlap.
@@ -103,9 +105,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_restore_async(ferry_stash *stash,
 
 /**
  * ferry_restore() into new tensors, which share one block on `device` and have no names. The caller
- * must release all ferry_stash_count() of them.
+ * must release each.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_restore_new(ferry_stash *stash, ferry_device *device,
+                                                         size_t count,
                                                          const ferry_restore_options *options,
                                                          ferry_tensor **tensors, ferry_error *err);
 

@@ -64,8 +64,16 @@ static PyObject *stash_nbytes(PyObject *self, PyObject *Py_UNUSED(unused))
     return PyLong_FromUnsignedLongLong(ferry_stash_bytes(((stash *)self)->handle));
 }
 
+/* Room for a view of each tensor, and the range of those that were given. */
+typedef struct targets {
+    ferry_view *views;
+    size_t room;
+    size_t first;
+    size_t end;
+} targets;
+
 /* A lot is Views, and for each of those its index in the stash, or -1 to leave it out. */
-static bool read_lot(PyObject *lot, ferry_view *destinations, size_t count, stream_set *streams)
+static bool read_lot(PyObject *lot, targets *to, stream_set *streams)
 {
     const views *v = NULL;
     PyObject *indexes = NULL;
@@ -74,20 +82,22 @@ static bool read_lot(PyObject *lot, ferry_view *destinations, size_t count, stre
     for (Py_ssize_t i = 0; i < v->count; i++) {
         PyObject *listed = PyList_GetItem(indexes, i);
         const Py_ssize_t index = listed != NULL ? PyLong_AsSsize_t(listed) : -1;
-        if (PyErr_Occurred() || index >= (Py_ssize_t)count)
+        if (PyErr_Occurred() || index >= (Py_ssize_t)to->room)
             return !PyErr_Occurred() && fail(FERRY_E_INVALID, "there is no tensor %zd", index);
         if (v->items[i].is_read_only) {
             fail(FERRY_E_INVALID, "the destination is read-only");
             return blame(views_name(v, i));
         }
-        if (index >= 0)
-            destinations[index] = v->items[i].view;
+        if (index < 0)
+            continue;
+        to->views[index] = v->items[i].view;
+        to->first = Py_MIN(to->first, (size_t)index);
+        to->end = Py_MAX(to->end, (size_t)index + 1);
     }
     return streams_add_all(streams, &v->streams) && views_add_pinned_stream(v, streams);
 }
 
-static PyObject *run_restore(PyObject *self, PyObject *arguments, ferry_view *destinations,
-                             size_t count)
+static PyObject *run_restore(PyObject *self, PyObject *arguments, targets *to)
 {
     PyObject *lots = NULL;
     int is_async = false;
@@ -97,7 +107,7 @@ static PyObject *run_restore(PyObject *self, PyObject *arguments, ferry_view *de
                           &options.workspace, &options.workspace_bytes))
         return NULL;
     for (Py_ssize_t i = 0; i < PyTuple_Size(lots); i++) {
-        if (!read_lot(PyTuple_GetItem(lots, i), destinations, count, &streams))
+        if (!read_lot(PyTuple_GetItem(lots, i), to, &streams))
             return NULL;
     }
     ticket *started = NULL;
@@ -105,6 +115,9 @@ static PyObject *run_restore(PyObject *self, PyObject *arguments, ferry_view *de
         (is_async && (started = object_create(ticket_type)) == NULL))
         return NULL;
     ferry_stash *handle = ((stash *)self)->handle;
+    options.first = Py_MIN(to->first, to->end);
+    const ferry_view *destinations = to->views + options.first;
+    const size_t count = to->end - options.first;
     blocking_call call;
     blocking_begin(&call, NULL);
     const ferry_status status =
@@ -117,10 +130,9 @@ static PyObject *run_restore(PyObject *self, PyObject *arguments, ferry_view *de
 static PyObject *stash_restore(PyObject *self, PyObject *arguments)
 {
     const size_t count = ferry_stash_count(((stash *)self)->handle);
-    ferry_view *destinations = allocate((Py_ssize_t)count, sizeof(*destinations));
-    PyObject *work =
-        destinations != NULL ? run_restore(self, arguments, destinations, count) : NULL;
-    PyMem_Free(destinations);
+    targets to = {allocate((Py_ssize_t)count, sizeof(ferry_view)), count, .first = count};
+    PyObject *work = to.views != NULL ? run_restore(self, arguments, &to) : NULL;
+    PyMem_Free(to.views);
     return work;
 }
 

@@ -1,8 +1,10 @@
 """`offload`, and the handle that restores."""
 
+import bisect
 import functools
+import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn
 
 from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED
@@ -13,8 +15,9 @@ from ._ticket import Ticket
 from ._tree import Tree
 from ._values import FilePath, Shape, read_device
 
-# Destinations, with the index in the stash of each, or -1 for one that is filled otherwise.
-_Lot: TypeAlias = tuple[_native.Views, list[int]]
+# Python takes some microseconds for each tensor. From here on, it does that while bytes cross.
+_MANY_TENSORS = 32
+_MANY_BYTES = 32 << 20
 
 
 class _Kind(NamedTuple):
@@ -22,7 +25,7 @@ class _Kind(NamedTuple):
     device: str
     dtype: str
     shape: Shape
-    indexes: list[int]  # in the stash
+    indexes: list[int]  # in the stash, ascending
 
 
 class _Hole:
@@ -43,6 +46,9 @@ class Offloaded:
 
     def __init__(self, stash: _native.Stash, skeleton: Any, kinds: list[_Kind]) -> None:
         self._stash, self._tree, self._kinds = stash, Tree(skeleton), kinds
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("offloaded tensors cannot be pickled or copied: restore them first")
 
     @functools.cached_property
     def _kind_at(self) -> dict[int, _Kind]:
@@ -80,27 +86,47 @@ class Offloaded:
         self, device: Any, into: Any, framework: str | None, is_async: bool
     ) -> tuple[_native.Ticket | None, Any]:
         if into is None:
-            lots, tensors = self._allocate(device, framework)
-            leaves = [tensors[x.index] if isinstance(x, _Hole) else x for x in self._tree.leaves]
-            return self._stash.restore(tuple(lots), is_async), self._tree.rebuild(leaves)
+            return self._create(device, framework, is_async)
         if device is not None or framework is not None:
             raise InvalidError("into= decides the device and the framework: give neither")
         return self._fill(into, is_async), into
 
-    def _allocate(self, device: Any, framework: str | None) -> tuple[list[_Lot], list[Any]]:
+    def _create(
+        self, device: Any, framework: str | None, is_async: bool
+    ) -> tuple[_native.Ticket | None, Any]:
+        """A large blocking call goes in growing ranges, each allocated while those before it cross."""
         place = None if device is None else read_device(device)
         maker = None if framework is None else _frameworks.named(framework)
-        results: dict[Destination, Results] = {}
-        for kind in self._kinds:
-            to = Destination.choose(maker or kind.framework, place or kind.device)
-            if to not in results:
-                results[to] = Results(_native.Views([]), None, to, Memory.POOL)
-            results[to].place(kind.indexes, kind.dtype, kind.shape, None, UNCHANGED)
-        lots = [lot for new in results.values() for lot in new.views()]
-        tensors: list[Any] = [None] * len(self._kind_at)
-        for new in results.values():
-            tensors = new.collect(tensors)
-        return lots, tensors
+        homes = [Destination.choose(maker or k.framework, place or k.device) for k in self._kinds]
+        count = len(self._kind_at)
+        tensors: list[Any] = [None] * count
+        step = count if is_async or self.nbytes < _MANY_BYTES else _MANY_TENSORS
+        under_way, first = [], 0
+        while True:
+            end = min(first + max(first // 2, step), count)
+            results = self._allocate(homes, first, end)
+            lots = tuple(lot for new in results for lot in new.views())
+            for new in results:
+                tensors = new.collect(tensors)
+            if end == count:
+                break
+            under_way.append(self._stash.restore(lots, True))
+            first = end
+        tree = self._tree.rebuild(
+            [tensors[x.index] if isinstance(x, _Hole) else x for x in self._tree.leaves]
+        )
+        work = self._stash.restore(lots, is_async)
+        for earlier in filter(None, under_way):
+            earlier.wait(math.inf)
+        return work, tree
+
+    def _allocate(self, homes: list[Destination], first: int, end: int) -> list[Results]:
+        results = {to: Results(_native.Views([]), None, to, Memory.POOL) for to in set(homes)}
+        for to, (_, _, dtype, shape, indexes) in zip(homes, self._kinds, strict=True):
+            among = indexes[bisect.bisect_left(indexes, first) : bisect.bisect_left(indexes, end)]
+            if among:
+                results[to].place(among, dtype, shape, None, UNCHANGED)
+        return list(results.values())
 
     def _fill(self, into: Any, is_async: bool) -> _native.Ticket | None:
         given = _views.by_name(Tree(into))
@@ -175,24 +201,27 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
     places = [0] if whole.is_leaf else _views.tensors_among(whole.leaves)
     views = _views.read(_views.pick(whole.leaves, places), _views.pick(names, places), is_async)
     twins = dict(views.twins())
-    leaves = list(whole.leaves)
-    stored: list[int] = []
-    for at, place in enumerate(places):
-        if at in twins:
-            leaves[place] = leaves[places[twins[at]]]
-        else:
-            leaves[place] = _Hole(len(stored))
-            stored.append(place)
-
+    stored = [place for at, place in enumerate(places) if at not in twins] if twins else places
     tensors = _views.pick(whole.leaves, stored)
     if twins or views.scattered():
         views = _read_dense(tensors, _views.pick(names, stored), is_async)
+    found = views.kinds()
+    nbytes = sum(
+        len(alike) * _native.count_bytes(dtype, shape) for alike, dtype, shape, *_ in found
+    )
+    overlaps = len(stored) > _MANY_TENSORS and nbytes >= _MANY_BYTES
+    stash, work = _native.offload(views, compress, None, is_async or overlaps)
+
+    leaves = list(whole.leaves)
+    for index, place in enumerate(stored):
+        leaves[place] = _Hole(index)
+    for at, original in twins.items():
+        leaves[places[at]] = leaves[places[original]]
     kinds = []
-    for alike, dtype, shape, _, device in views.kinds():
+    for alike, dtype, shape, _, device in found:
         for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
             framework = _frameworks.of_type(kind) or _frameworks.FERRY
             kinds.append(_Kind(framework, device, dtype, shape, _views.pick(alike, among)))
-    stash, work = _native.offload(views, compress, None, is_async)
     return work, Offloaded(stash, whole.rebuild(leaves), kinds)
 
 
@@ -201,7 +230,10 @@ def offload(tree: Any, *, compress: bool = True) -> Offloaded:
 
     The handle does not hold the tensors, so dropping them frees their memory.
     """
-    return _offload(tree, compress, is_async=False)[1]
+    work, handle = _offload(tree, compress, is_async=False)
+    if work is not None:
+        work.wait(math.inf)
+    return handle
 
 
 def offload_async(tree: Any, *, compress: bool = True) -> Ticket[Offloaded]:

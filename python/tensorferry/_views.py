@@ -157,10 +157,9 @@ class Destinations:
             framework = _framework_of(tensors[indexes[0]], names[indexes[0]])
             if reason := framework.why_unwritable():
                 raise InvalidError(f"{about(names[indexes[0]])} cannot be written: {reason}")
-            for index in indexes:
-                if stand_in := framework.stand_in(tensors[index]):
-                    written[index] = stand_in[0]
-                    self.follow_ups.append(stand_in[1])
+            for at, stand_in, follow_up in framework.stand_ins(pick(tensors, indexes)):
+                written[indexes[at]] = stand_in
+                self.follow_ups.append(follow_up)
         self.views = read(written, names, is_async)
 
     def note_written(self) -> None:

@@ -11,6 +11,8 @@
 typedef struct restoring {
     ferry_chore chore;
     ferry_stash *stash;
+    size_t first;
+    size_t count;
     uint64_t gpus; /* that have any destinations */
     uint64_t pinning_gpus;
     bool has_host_destinations;
@@ -30,20 +32,29 @@ static void discard(restoring *r)
 
 /* ---- Checking ---- */
 
-static ferry_status check_stash(const ferry_stash *s, size_t count, ferry_error *err)
+static ferry_status read_request(const ferry_stash *s, size_t count,
+                                 const ferry_restore_options *given, ferry_restore_options *options,
+                                 ferry_error *err)
 {
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_restore_options, options, given, err));
     if (!s->has_ended)
         return ferry_fail(err, FERRY_E_BUSY, "the stash is still being filled");
     FERRY_TRY(ferry_error_forward(err, &s->outcome));
-    if (count != s->count)
-        return ferry_fail(err, FERRY_E_INVALID, "the stash has %zu tensors, not %zu", s->count,
-                          count);
+    if (options->first > s->count || count > s->count - options->first)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the stash has %zu tensors, so not %zu from number %zu on", s->count,
+                          count, options->first);
     return FERRY_OK;
+}
+
+static void blame(const restoring *r, size_t index, ferry_error *err)
+{
+    ferry_error_blame_tensor(err, r->stash->entries[r->first + index].name, r->first + index);
 }
 
 static ferry_status locate(restoring *r, size_t index, const ferry_view *view, ferry_error *err)
 {
-    const ferry_entry *entry = &r->stash->entries[index];
+    const ferry_entry *entry = &r->stash->entries[r->first + index];
     if (view->dtype != entry->view.dtype || !ferry_views_have_same_shape(view, &entry->view)) {
         ferry_view_blame(&entry->view, "was offloaded, and its destination differs", err);
         return FERRY_E_INVALID;
@@ -70,10 +81,10 @@ static ferry_device *only_gpu(const restoring *r)
 
 static ferry_status locate_workspace(restoring *r, const ferry_restore_options *o, ferry_error *err)
 {
-    if (o->workspace == NULL || r->stash->bale_count == 0)
+    if (o->workspace == NULL || (r->gpus == 0 && !r->has_host_destinations))
         return FERRY_OK;
     const int64_t bytes = (int64_t)ferry_clamp(o->workspace_bytes, 1, INT64_MAX);
-    ferry_use *use = &r->uses[r->stash->count];
+    ferry_use *use = &r->uses[r->count];
     ferry_region region;
     use->is_written = true;
     const ferry_status status = ferry_dense_locate(
@@ -91,15 +102,15 @@ static ferry_status prepare(restoring *r, const ferry_view *destinations,
                             const ferry_restore_options *options, ferry_error *err)
 {
     const ferry_stash *s = r->stash;
-    r->uses = ferry_calloc(s->count + 1, sizeof(*r->uses), err);
-    r->homes = ferry_calloc(s->count + 1, sizeof(ferry_device *), err);
+    r->uses = ferry_calloc(r->count + 1, sizeof(*r->uses), err);
+    r->homes = ferry_calloc(r->count + 1, sizeof(ferry_device *), err);
     r->bales = ferry_malloc(s->bale_count + 1, sizeof(*r->bales), err);
     if (r->uses == NULL || r->homes == NULL || r->bales == NULL)
         return FERRY_E_NOMEM;
-    for (size_t i = 0; i < s->count; i++) {
+    for (size_t i = 0; i < r->count; i++) {
         const ferry_status status = locate(r, i, &destinations[i], err);
         if (status != FERRY_OK) {
-            ferry_error_blame_tensor(err, s->entries[i].name, i);
+            blame(r, i, err);
             return status;
         }
     }
@@ -107,13 +118,12 @@ static ferry_status prepare(restoring *r, const ferry_view *destinations,
         return ferry_fail(err, FERRY_E_INVALID, "the stash is not pinned, so no GPU can read it");
     FERRY_TRY(locate_workspace(r, options, err));
     size_t clash[2];
-    FERRY_TRY(ferry_find_clash(r->uses, s->count + 1, clash, err));
+    FERRY_TRY(ferry_find_clash(r->uses, r->count + 1, clash, err));
     if (clash[0] == clash[1])
         return FERRY_OK;
-    const size_t first = ferry_min(clash[0], clash[1]);
     ferry_error_set(err, FERRY_E_INVALID, "its destination overlaps %s",
-                    ferry_max(clash[0], clash[1]) < s->count ? "another" : "the workspace");
-    ferry_error_blame_tensor(err, s->entries[first].name, first);
+                    ferry_max(clash[0], clash[1]) < r->count ? "another" : "the workspace");
+    blame(r, ferry_min(clash[0], clash[1]), err);
     return FERRY_E_INVALID;
 }
 
@@ -124,13 +134,17 @@ static size_t list_bales(const restoring *r, const ferry_device *gpu)
 {
     const ferry_stash *s = r->stash;
     size_t count = 0;
+    bool follows_last = false;
     for (size_t i = 0; i < s->bale_count; i++) {
-        if (r->homes[s->owners[i]] != gpu)
-            continue;
-        ferry_bale *bale = &r->bales[count++];
-        *bale = s->bales[i];
-        bale->values += r->uses[s->owners[i]].extent.begin;
-        bale->joins_packed &= i > 0 && r->homes[s->owners[i - 1]] == gpu;
+        const size_t index = s->owners[i] - r->first; /* huge for an earlier tensor */
+        const bool is_wanted = index < r->count && r->homes[index] == gpu;
+        if (is_wanted) {
+            ferry_bale *bale = &r->bales[count++];
+            *bale = s->bales[i];
+            bale->values += r->uses[index].extent.begin;
+            bale->joins_packed &= follows_last;
+        }
+        follows_last = is_wanted;
     }
     return count;
 }
@@ -177,14 +191,15 @@ static ferry_status restore(ferry_stash *stash, const ferry_view *destinations, 
     FERRY_REQUIRE(stash, err);
     if (count > 0)
         FERRY_REQUIRE(destinations, err);
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_restore_options, &chosen, options, err));
-    FERRY_TRY(check_stash(stash, count, err));
+    FERRY_TRY(read_request(stash, count, options, &chosen, err));
     restoring *r = ferry_calloc(1, sizeof(*r), err);
     if (r == NULL)
         return FERRY_E_NOMEM;
     r->chore.work = work;
     r->chore.end = end;
     r->stash = ferry_stash_retain(stash);
+    r->first = chosen.first;
+    r->count = count;
     ferry_status status = prepare(r, destinations, &chosen, err);
     if (status == FERRY_OK && only_gpu(r) == NULL)
         return ferry_chore_run(&r->chore, chosen.stream, r->gpus != 0 ? r->gpus : r->pinning_gpus,
@@ -211,43 +226,45 @@ ferry_status ferry_restore_async(ferry_stash *stash, const ferry_view *destinati
 
 /* ---- New tensors ---- */
 
-static ferry_status create_tensors(const ferry_stash *s, ferry_device *device,
+static ferry_status create_tensors(const ferry_entry *entries, size_t count, ferry_device *device,
                                    ferry_tensor **tensors, ferry_view *views, ferry_error *err)
 {
     uint64_t bytes = FERRY_DEVICE_ALIGNMENT;
-    for (size_t i = 0; i < s->count; i++) {
-        FERRY_TRY(ferry_lone_placeholder_create(device, &s->entries[i].view, &tensors[i], err));
-        bytes += ferry_align_up(s->entries[i].bytes, FERRY_DEVICE_ALIGNMENT);
+    for (size_t i = 0; i < count; i++) {
+        FERRY_TRY(ferry_lone_placeholder_create(device, &entries[i].view, &tensors[i], err));
+        bytes += ferry_align_up(entries[i].bytes, FERRY_DEVICE_ALIGNMENT);
     }
     ferry_block *block = NULL;
     FERRY_TRY(ferry_block_create(device, NULL, bytes, FERRY_DEVICE_ALIGNMENT, &block, err));
-    for (size_t i = 0, offset = 0; i < s->count; i++) {
-        const bool is_empty = s->entries[i].bytes == 0;
+    for (size_t i = 0, offset = 0; i < count; i++) {
+        const bool is_empty = entries[i].bytes == 0;
         ferry_block_retain(block, !is_empty);
         ferry_placeholder_bind(tensors[i], is_empty ? NULL : block, offset);
-        offset += ferry_align_up(s->entries[i].bytes, FERRY_DEVICE_ALIGNMENT);
+        offset += ferry_align_up(entries[i].bytes, FERRY_DEVICE_ALIGNMENT);
         views[i] = tensors[i]->view;
     }
     ferry_block_release(block);
     return FERRY_OK;
 }
 
-ferry_status ferry_restore_new(ferry_stash *stash, ferry_device *device,
+ferry_status ferry_restore_new(ferry_stash *stash, ferry_device *device, size_t count,
                                const ferry_restore_options *options, ferry_tensor **tensors,
                                ferry_error *err)
 {
     FERRY_REQUIRE(stash, err);
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(tensors, err);
-    FERRY_TRY(check_stash(stash, stash->count, err));
-    ferry_tensor **made = ferry_calloc(stash->count + 1, sizeof(ferry_tensor *), err);
-    ferry_view *views = ferry_calloc(stash->count + 1, sizeof(*views), err);
-    ferry_status status = made != NULL && views != NULL
-                              ? create_tensors(stash, device, made, views, err)
-                              : FERRY_E_NOMEM;
+    ferry_restore_options chosen;
+    FERRY_TRY(read_request(stash, count, options, &chosen, err));
+    ferry_tensor **made = ferry_calloc(count + 1, sizeof(ferry_tensor *), err);
+    ferry_view *views = ferry_calloc(count + 1, sizeof(*views), err);
+    ferry_status status =
+        made != NULL && views != NULL
+            ? create_tensors(stash->entries + chosen.first, count, device, made, views, err)
+            : FERRY_E_NOMEM;
     if (status == FERRY_OK)
-        status = ferry_restore(stash, views, stash->count, options, err);
-    for (size_t i = 0; made != NULL && i < stash->count; i++) {
+        status = ferry_restore(stash, views, count, options, err);
+    for (size_t i = 0; made != NULL && i < count; i++) {
         if (status == FERRY_OK)
             tensors[i] = made[i];
         else

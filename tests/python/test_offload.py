@@ -1,5 +1,6 @@
 """Offloading from Python. The C tests see to the packing itself."""
 
+import pickle
 import weakref
 
 import numpy as np
@@ -122,3 +123,17 @@ def test_both_follow_the_current_stream(gpu):
             was_done = ticket.done()
             assert (y == value).all()
         assert not was_done
+
+
+def test_many_tensors_of_mixed_kinds_with_ties(device, monkeypatch):
+    monkeypatch.setattr(ferry._offload, "_MANY_BYTES", 0)
+    tree = [torch.randn(1 + n % 7, 50, device=device).to(DTYPES[9 + n % 3]) for n in range(200)]
+    tree += [tree[150], "a leaf", np.arange(5)]
+    handle = ferry.offload(tree)
+    for got in (handle.restore(), handle.restore_async().result()):
+        for restored, original in zip(got[:201], tree, strict=False):
+            assert_same(restored, original)
+        assert got[200] is got[150]
+        assert (got[201], got[202].tolist()) == ("a leaf", [0, 1, 2, 3, 4])
+    with pytest.raises(ferry.Error, match="cannot be pickled"):
+        pickle.dumps(handle)

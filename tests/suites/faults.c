@@ -412,7 +412,7 @@ static ferry_status offload_and_restore(void)
     if (ticket != NULL)
         status = ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error);
     if (status == FERRY_OK)
-        status = ferry_restore_new(stash, is_async ? cpu : device, NULL, &tensor, &error);
+        status = ferry_restore_new(stash, is_async ? cpu : device, 1, NULL, &tensor, &error);
     if (status == FERRY_OK)
         expect_bytes(ferry_tensor_view(tensor)->data, source.model, source.bytes);
     ferry_tensor_release(tensor);

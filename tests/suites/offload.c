@@ -226,7 +226,7 @@ TEST(a_file_passes_through_a_window)
     assert_int_equal(ferry_stash_count(stash), PARTS);
     assert_string_equal(ferry_stash_entry(stash, 0)->name, "w");
     assert_null(ferry_stash_entry(stash, PARTS));
-    OK(ferry_restore_new(stash, device, NULL, tensors, &error));
+    OK(ferry_restore_new(stash, device, ferry_stash_count(stash), NULL, tensors, &error));
     ferry_stash_release(stash);
     for (size_t i = 0; i < PARTS; i++) {
         expect_bytes(ferry_tensor_view(tensors[i])->data, s->b.model + entries[i].view.offset,
@@ -238,7 +238,8 @@ TEST(a_file_passes_through_a_window)
     entries[0].view.offset = s->b.bytes - 2;
     OK(ferry_offload_async(entries, 1, NULL, &stash, &ticket, &error));
     FAILS(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_INVALID, "\"w\"");
-    FAILS(ferry_restore_new(stash, cpu, NULL, tensors, &error), FERRY_E_INVALID, "\"w\"");
+    FAILS(ferry_restore_new(stash, cpu, ferry_stash_count(stash), NULL, tensors, &error),
+          FERRY_E_INVALID, "\"w\"");
     ferry_ticket_release(ticket);
     ferry_stash_release(stash);
     destroy(s);
@@ -279,7 +280,7 @@ TEST(restoring_is_work_on_the_stream_in_any_workspace)
         specimen *d = destination_for(s, FERRY_PLACE_DEVICE, 0);
         buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, d->b.bytes);
         const ferry_restore_options options = {sizeof(options), stream,
-                                               room < MIB ? NULL : workspace.memory, room};
+                                               room < MIB ? NULL : workspace.memory, room, 0};
         ferry_ticket *ticket = NULL;
         rig->stall(stream);
         rig->queue_fill(stream, d->b.memory, 0, d->entry.bytes);
@@ -317,12 +318,14 @@ TEST(bad_requests_are_refused)
     stash = offload((ferry_entry[]){s->entry, s->entry}, 2, 0);
     specimen *d = create(FERRY_PLACE_DEVICE, FERRY_F32, 1000, NOISE, 0);
     ferry_view views[] = {d->entry.view, d->entry.view};
-    FAILS(ferry_restore(stash, views, 1, NULL, &error), FERRY_E_INVALID, "has 2 tensors, not 1");
+    const ferry_restore_options from_last = {sizeof(from_last), .first = 1};
+    FAILS(ferry_restore(stash, views, 2, &from_last, &error), FERRY_E_INVALID,
+          "has 2 tensors, so not 2 from number 1");
     FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "overlaps another");
     views[1].dtype = FERRY_I32;
     FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "destination differs");
     views[1] = s->entry.view;
-    ferry_restore_options options = {sizeof(options), NULL, d->b.model, 16};
+    ferry_restore_options options = {sizeof(options), NULL, d->b.model, 16, 0};
     FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "on the GPU of all");
     if (rig->is_gpu) {
         options.workspace = d->b.memory;
@@ -347,8 +350,38 @@ TEST(bad_requests_are_refused)
     ferry_stash_release(stash);
 }
 
-SUITE(offload, CASE(every_pattern_of_16_bits_comes_back),
-      CASE(weights_shrink_and_noise_does_not_grow), CASE(ragged_lengths_and_the_worst_blocks),
-      CASE(many_tensors_from_and_to_anywhere), CASE(a_file_passes_through_a_window),
-      CASE(offloading_follows_the_stream), CASE(restoring_is_work_on_the_stream_in_any_workspace),
-      CASE(bad_requests_are_refused))
+TEST(any_range_of_a_stash_can_be_restored)
+{
+    enum {
+        COUNT = 4
+    };
+    specimen *originals[COUNT];
+    ferry_entry entries[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        originals[i] = create(i == 1 ? FERRY_PLACE_PAGEABLE : FERRY_PLACE_DEVICE, FERRY_BF16,
+                              200000 * (i + 1), WEIGHTS, 0);
+        entries[i] = originals[i]->entry;
+    }
+    ferry_stash *stash = offload(entries, COUNT, 0);
+    for (size_t first = 0; first <= COUNT; first++) {
+        for (size_t count = 0; first + count <= COUNT; count++) {
+            const ferry_restore_options options = {sizeof(options), .first = first};
+            ferry_tensor *tensors[COUNT];
+            OK(ferry_restore_new(stash, device, count, &options, tensors, &error));
+            for (size_t i = 0; i < count; i++) {
+                expect_bytes(ferry_tensor_view(tensors[i])->data, originals[first + i]->b.model,
+                             entries[first + i].bytes);
+                ferry_tensor_release(tensors[i]);
+            }
+        }
+    }
+    ferry_stash_release(stash);
+    for (int i = 0; i < COUNT; i++)
+        destroy(originals[i]);
+}
+
+SUITE(offload, CASE(any_range_of_a_stash_can_be_restored),
+      CASE(every_pattern_of_16_bits_comes_back), CASE(weights_shrink_and_noise_does_not_grow),
+      CASE(ragged_lengths_and_the_worst_blocks), CASE(many_tensors_from_and_to_anywhere),
+      CASE(a_file_passes_through_a_window), CASE(offloading_follows_the_stream),
+      CASE(restoring_is_work_on_the_stream_in_any_workspace), CASE(bad_requests_are_refused))

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -85,9 +85,9 @@ class Framework:
     def why_unwritable(self) -> str | None:
         return None
 
-    def stand_in(self, tensor: Any) -> tuple[Any, Callable[[], object]] | None:
-        """If it cannot be written directly: what to write instead, and what to do then."""
-        return None
+    def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
+        """For each that cannot be written: its index, what to write instead, and what to do then."""
+        yield from ()
 
     def note_written(self, tensors: list[Any]) -> None:
         pass

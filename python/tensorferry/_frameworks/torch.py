@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -151,11 +152,11 @@ class Torch(Framework):
             return "it is quantized" if tensor.is_quantized else "it is nested"
         return f"its layout is {tensor.layout}" if tensor.layout != torch.strided else None
 
-    def stand_in(self, tensor: Any) -> tuple[Any, Callable[[], object]] | None:
-        if not (tensor.is_neg() or tensor.is_conj()):
-            return None
-        plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        return plain, lambda: tensor.detach().copy_(plain)
+    def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
+        flags = map(operator.or_, map(_Tensor.is_neg, tensors), map(_Tensor.is_conj, tensors))
+        for index, tensor in itertools.compress(enumerate(tensors), flags):
+            plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            yield index, plain, functools.partial(tensor.detach().copy_, plain)
 
     def note_written(self, tensors: list[Any]) -> None:
         torch.autograd.graph.increment_version([x for x in tensors if not x.is_inference()])
