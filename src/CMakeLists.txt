@@ -4,7 +4,7 @@ add_library(ferry_objects OBJECT
   base/roster.c base/size.c base/sized.c base/sort.c base/team.c base/thread.c base/trace.c
   base/writer.c
   tensor/box.c tensor/dtype.c tensor/form.c tensor/formats.c tensor/lattice.c tensor/layout.c
-  tensor/mapping.c tensor/slice.c tensor/view.c
+  tensor/mapping.c tensor/padding.c tensor/slice.c tensor/view.c
   kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c

@@ -5,50 +5,10 @@
 #include "tensor/mapping.h"
 
 #include "base/numbers.h"
-#include "tensor/layout.h"
+#include "tensor/mapper.h"
 
 enum {
-    /* After the roles: for each view, how far its diagonal shifts the index across. */
-    SHIFT = FERRY_ROLES,
-    TRACKS = SHIFT + 2,
-    MOST_DIGITS = FERRY_MAX_LEVELS + FERRY_LAYOUT_AXES,
-    MOST_BOXES = 1 << 20,
-};
-
-typedef struct digit {
-    int64_t step;
-    int64_t stride;
-    int64_t size; /* in a layout */
-    bool is_last;
-    bool is_rigid; /* a box must keep to one value of it */
-} digit;
-
-/* The digits of one offset, axis after axis. */
-typedef struct track {
-    digit digits[MOST_DIGITS];
-    int count;
-    int firsts[FERRY_LAYOUT_AXES + 1];
-} track;
-
-/* For each track: the first digit that is not settled, the index that it divides, and the sum. */
-typedef struct position {
-    const digit *digits[TRACKS];
-    int64_t indexes[TRACKS];
-    int64_t offsets[TRACKS];
-} position;
-
-typedef struct mapper mapper;
-typedef ferry_status sequel(mapper *m, int axis, const position *at);
-
-struct mapper {
-    const ferry_mapping *mapping;
-    const ferry_geometry *geometries[2]; /* NULL for a view with no layout */
-    uint32_t merged_axes;
-    int axis_count;
-    track tracks[TRACKS];
-    ferry_box box; /* whose axes are a stack, outermost first */
-    size_t box_count;
-    ferry_error *err;
+    MOST_BOXES = 1 << 20
 };
 
 /* ---- Strides ---- */
@@ -133,12 +93,12 @@ static ferry_status map_strides(const ferry_mapping *mapping, ferry_error *err)
 
 /* ---- Digits ---- */
 
-static int64_t size_of(const mapper *m, int axis)
+int64_t ferry_mapper_size(const mapper *m, int axis)
 {
     return ferry_merged_size(m->mapping->views[FERRY_DST], m->merged_axes, axis);
 }
 
-static const ferry_diagonal *diagonal_of(const mapper *m, int role)
+const ferry_diagonal *ferry_mapper_diagonal(const mapper *m, int role)
 {
     const ferry_geometry *g = m->geometries[role];
     return g != NULL && g->layout.diagonal.groups != 0 ? &g->layout.diagonal : NULL;
@@ -154,7 +114,7 @@ static int64_t weight_of(const mapper *m, int axis, uint32_t own_merged_axes)
 {
     while (ferry_axis_is_merged(own_merged_axes, axis + 1))
         axis++;
-    return ferry_axis_is_merged(m->merged_axes, axis + 1) ? size_of(m, axis + 1) : 1;
+    return ferry_axis_is_merged(m->merged_axes, axis + 1) ? ferry_mapper_size(m, axis + 1) : 1;
 }
 
 static void add_levels(mapper *m, int role, int axis)
@@ -170,12 +130,12 @@ static void add_levels(mapper *m, int role, int axis)
 
 static void add_shift(mapper *m, int role, int axis)
 {
-    const ferry_diagonal *d = diagonal_of(m, role);
+    const ferry_diagonal *d = ferry_mapper_diagonal(m, role);
     track *t = &m->tracks[SHIFT + role];
     if (d == NULL || d->axis != axis)
         return;
     add_digit(t, d->groups * d->group_size, 0, 0);
-    add_digit(t, d->group_size, size_of(m, d->across), 0);
+    add_digit(t, d->group_size, ferry_mapper_size(m, d->across), 0);
     t->digits[t->count - 1].is_rigid = true;
     add_digit(t, 1, 0, 0);
 }
@@ -195,7 +155,7 @@ static void add_digits(mapper *m, int axis, int64_t strides[2][FERRY_MAX_RANK])
                   axis == m->mapping->channel_axis, 0);
 }
 
-static void lay_tracks(mapper *m)
+void ferry_mapper_lay_tracks(mapper *m)
 {
     int64_t strides[2][FERRY_MAX_RANK];
     for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
@@ -230,8 +190,7 @@ static ferry_status refuse_intricacy(const mapper *m)
         "the layouts cut it into too many parts: convert it by way of a dense tensor");
 }
 
-/* The caller restores the rank. */
-static ferry_status push(mapper *m, ferry_axis axis)
+ferry_status ferry_mapper_push(mapper *m, ferry_axis axis)
 {
     if (axis.size == 1)
         return FERRY_OK;
@@ -241,7 +200,7 @@ static ferry_status push(mapper *m, ferry_axis axis)
     return FERRY_OK;
 }
 
-static ferry_status emit(mapper *m, const int64_t *offsets)
+ferry_status ferry_mapper_emit(mapper *m, const int64_t *offsets)
 {
     if (++m->box_count > MOST_BOXES)
         return refuse_intricacy(m);
@@ -260,11 +219,11 @@ static int next_axis(const mapper *m, int axis)
     return axis;
 }
 
-static position enter(const mapper *m, int axis, const position *at)
+position ferry_mapper_enter(const mapper *m, int axis, const position *at)
 {
     position start = *at;
     for (int t = 0; t < TRACKS; t++) {
-        const ferry_diagonal *d = t <= FERRY_SRC ? diagonal_of(m, t) : NULL;
+        const ferry_diagonal *d = t <= FERRY_SRC ? ferry_mapper_diagonal(m, t) : NULL;
         start.digits[t] = &m->tracks[t].digits[m->tracks[t].firsts[axis]];
         start.indexes[t] = d != NULL && d->across == axis ? at->offsets[SHIFT + t] : 0;
     }
@@ -319,8 +278,7 @@ static ferry_axis repeat(const position *at, int64_t times, int64_t period)
     return axis;
 }
 
-/* Cuts `count` indexes into even ranges, and for each, goes on to the next axis with `then`. */
-static ferry_status split(mapper *m, int axis, position at, int64_t count, sequel *then)
+ferry_status ferry_mapper_split(mapper *m, int axis, position at, int64_t count, sequel *then)
 {
     const int rank = m->box.rank;
     for (int64_t done = 0; count > 0; count -= done, m->box.rank = rank) {
@@ -331,15 +289,15 @@ static ferry_status split(mapper *m, int axis, position at, int64_t count, seque
             done = count;
             for (int t = 0; t < TRACKS; t++)
                 at.offsets[t] += at.indexes[t] * at.digits[t]->stride;
-            FERRY_TRY(push(m, repeat(&at, count, 1)));
+            FERRY_TRY(ferry_mapper_push(m, repeat(&at, count, 1)));
             FERRY_TRY(then(m, next_axis(m, axis), &at));
         } else if (period > 0) {
             done = count / period * period;
-            FERRY_TRY(push(m, repeat(&at, count / period, period)));
-            FERRY_TRY(split(m, axis, at, period, then));
+            FERRY_TRY(ferry_mapper_push(m, repeat(&at, count / period, period)));
+            FERRY_TRY(ferry_mapper_split(m, axis, at, period, then));
         } else {
             done = boundary;
-            FERRY_TRY(split(m, axis, at, boundary, then));
+            FERRY_TRY(ferry_mapper_split(m, axis, at, boundary, then));
         }
         for (int t = 0; t < TRACKS; t++)
             at.indexes[t] += done;
@@ -350,122 +308,18 @@ static ferry_status split(mapper *m, int axis, position at, int64_t count, seque
 static ferry_status map_elements(mapper *m, int axis, const position *at)
 {
     if (axis == m->axis_count)
-        return emit(m, at->offsets);
-    return split(m, axis, enter(m, axis, at), size_of(m, axis), map_elements);
-}
-
-/* ---- Padding ---- */
-
-static ferry_status push_places(mapper *m, int64_t count, int64_t stride)
-{
-    return push(m, (ferry_axis){count, {[FERRY_DST] = stride}});
-}
-
-/* Fills every place of the destination's digits from `first` on, those of later axes included. */
-static ferry_status fill_from(mapper *m, const digit *first, int64_t offset)
-{
-    const track *t = &m->tracks[FERRY_DST];
-    const int rank = m->box.rank;
-    for (const digit *d = first; d < t->digits + t->count; d++)
-        FERRY_TRY(push_places(m, d->size, d->stride));
-    FERRY_TRY(emit(m, (int64_t[FERRY_ROLES]){[FERRY_DST] = offset}));
-    m->box.rank = rank;
-    return FERRY_OK;
-}
-
-static ferry_status fill_later_axes(mapper *m, int axis, const position *at)
-{
-    const track *t = &m->tracks[FERRY_DST];
-    return fill_from(m, t->digits + t->firsts[axis], at->offsets[FERRY_DST]);
-}
-
-/* Fills the places of a digit, and of those after it, that the indexes below `count` leave. */
-static ferry_status fill_beyond(mapper *m, const digit *d, int64_t count, int64_t offset)
-{
-    const int rank = m->box.rank;
-    const int64_t whole = count / d->step;
-    const int64_t used = ferry_divide_up(count, d->step);
-    if (whole > 0 && !d->is_last) {
-        FERRY_TRY(push_places(m, whole, d->stride));
-        FERRY_TRY(fill_beyond(m, d + 1, d->step, offset));
-        m->box.rank = rank;
-    }
-    if (used > whole)
-        FERRY_TRY(fill_beyond(m, d + 1, count % d->step, offset + whole * d->stride));
-    if (d->size > used) {
-        FERRY_TRY(push_places(m, d->size - used, d->stride));
-        FERRY_TRY(fill_from(m, d + 1, offset + used * d->stride));
-        m->box.rank = rank;
-    }
-    return FERRY_OK;
-}
-
-/* Each place of padding is filled for the first axis along which it holds no element. */
-static ferry_status map_padding(mapper *m, int axis, const position *at)
-{
-    if (axis == m->axis_count)
-        return FERRY_OK;
-    const position start = enter(m, axis, at);
-    const int64_t size = size_of(m, axis);
-    const ferry_diagonal *d = diagonal_of(m, FERRY_DST);
-    const int64_t length = d != NULL && d->across == axis ? size * d->groups : size;
-    const int64_t shift = start.indexes[FERRY_DST];
-
-    position beside = start;
-    beside.indexes[FERRY_DST] = 0;
-    FERRY_TRY(split(m, axis, beside, shift, fill_later_axes));
-    beside.indexes[FERRY_DST] = shift + size;
-    FERRY_TRY(split(m, axis, beside, length - shift - size, fill_later_axes));
-    FERRY_TRY(fill_beyond(m, start.digits[FERRY_DST], length, start.offsets[FERRY_DST]));
-    return split(m, axis, start, size, map_padding);
+        return ferry_mapper_emit(m, at->offsets);
+    return ferry_mapper_split(m, axis, ferry_mapper_enter(m, axis, at), ferry_mapper_size(m, axis),
+                              map_elements);
 }
 
 // NOLINTEND(misc-no-recursion)
-
-/* What rounds up the physical axes, and then the last byte. */
-static ferry_status map_margins(mapper *m)
-{
-    const ferry_geometry *g = m->geometries[FERRY_DST];
-    const int64_t step = ferry_end_step(&m->box.ends[FERRY_DST]);
-    const int64_t spare = (int64_t)g->bytes * 8 / g->bits - g->elements;
-    if (spare > 0) {
-        FERRY_TRY(push_places(m, spare, step));
-        FERRY_TRY(emit(m, (int64_t[FERRY_ROLES]){[FERRY_DST] = g->elements * step}));
-        m->box.rank = 0;
-    }
-    for (int i = 0; i < g->rank; i++) {
-        const int64_t used = g->axes[i].used;
-        const int64_t stride = g->axes[i].stride;
-        const int rank = m->box.rank;
-        if (g->axes[i].size > used) {
-            FERRY_TRY(push_places(m, (g->axes[i].size - used) * stride, step));
-            FERRY_TRY(emit(m, (int64_t[FERRY_ROLES]){[FERRY_DST] = used * stride * step}));
-            m->box.rank = rank;
-        }
-        FERRY_TRY(push_places(m, used, stride * step));
-    }
-    return FERRY_OK;
-}
-
-static ferry_status fill_padding(mapper *m)
-{
-    const ferry_layout *layout = &m->geometries[FERRY_DST]->layout;
-    m->geometries[FERRY_SRC] = NULL;
-    m->merged_axes = layout->merged_axes;
-    m->box.ends[FERRY_SRC] = (ferry_end){.dtype = m->box.ends[FERRY_DST].dtype};
-    m->box.affines = NULL;
-    m->box.is_fill = true;
-    m->box.fill = (uint64_t)layout->fill;
-    lay_tracks(m);
-    FERRY_TRY(map_padding(m, 0, &(position){0}));
-    return map_margins(m);
-}
 
 static ferry_status check_diagonals(const mapper *m)
 {
     const uint64_t involved = m->merged_axes | m->merged_axes >> 1;
     for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
-        const ferry_diagonal *d = diagonal_of(m, role);
+        const ferry_diagonal *d = ferry_mapper_diagonal(m, role);
         if (d != NULL && ((involved >> d->axis | involved >> d->across) & 1) != 0)
             return ferry_fail(m->err, FERRY_E_UNSUPPORTED,
                               "a layout's diagonal cannot run along an axis that is merged");
@@ -493,9 +347,9 @@ __attribute__((noinline)) static ferry_status map_layouts(const ferry_mapping *m
         m.box.ends[role] = end_of(mapping, role, geometries[role].bits);
     }
     FERRY_TRY(check_diagonals(&m));
-    lay_tracks(&m);
+    ferry_mapper_lay_tracks(&m);
     FERRY_TRY(map_elements(&m, 0, &(position){0}));
-    return m.geometries[FERRY_DST] != NULL ? fill_padding(&m) : FERRY_OK;
+    return m.geometries[FERRY_DST] != NULL ? ferry_mapper_fill_padding(&m) : FERRY_OK;
 }
 
 ferry_status ferry_map(const ferry_mapping *mapping, ferry_error *err)
