@@ -96,6 +96,7 @@ fuzz:
 	$(call build,$(BUILD)-fuzz,-DFERRY_TESTS=ON $(ON_CPU_ALONE) $(FOR_LIBFUZZER),--target fuzz_header fuzz_index)
 	tests/fuzz/run.sh $(BUILD)-fuzz $(SECONDS)
 
+# Given several files at once, clang-tidy 14 can mistake any function for va_start.
 lint:
 	@scripts/packages.sh build test lint python
 	@scripts/venv.sh $(LINT_ENV) scripts/lint-requirements.txt
@@ -105,7 +106,7 @@ lint:
 	$(LINT_ENV)/bin/python -m mypy python/tensorferry
 	$(call build,$(BUILD)-lint,$(WITH_PYTHON) -DFERRY_TESTS=ON -DFERRY_WERROR=ON -DFERRY_ARCHITECTURES=75 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
 	grep -oP '"file": "\K.*(?<!fatbin)\.c(?=")' $(BUILD)-lint/compile_commands.json | \
-		xargs -d '\n' -P $(JOBS) -n 8 clang-tidy --quiet -p $(BUILD)-lint
+		xargs -d '\n' -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)-lint
 
 format:
 	@scripts/packages.sh lint python

@@ -75,7 +75,7 @@ static void queue(const ends *e, bool is_upload)
     const char *src = is_upload ? e->host_source : e->device_source;
     for (size_t at = 0; at < e->bytes; at += e->piece_bytes)
         bench_check(e->b, ferry_lane_copy_bytes(lane_of(e, is_upload), dst + at, src + at,
-                                                e->piece_bytes, &e->b->error));
+                                                e->piece_bytes, NULL, &e->b->error));
 }
 
 static void finish(const ends *e, bool is_upload)

@@ -64,6 +64,7 @@ int cli_print_escaped(FILE *out, const char *text)
     int columns = 0;
     for (const char *end = text + strlen(text); text < end;) {
         wchar_t c = 0;
+        // NOLINTNEXTLINE(concurrency-mt-unsafe): it is given a state of its own
         const size_t bytes = mbrtowc(&c, text, (size_t)(end - text), &(mbstate_t){0});
         if (bytes > (size_t)(end - text)) { /* a path need not be UTF-8 */
             columns += fprintf(out, "\\x%02x", (unsigned char)*text++);

@@ -57,7 +57,7 @@ static void run(ferry_device *gpu, const float *inputs, float *outputs)
         if (emptied[step % 2] != nullptr)
             check(ferry_lane_follow(up, emptied[step % 2], &err));
         ferry_ticket_release(emptied[step % 2]);
-        check(ferry_lane_copy_bytes(up, buffer, inputs + step * COUNT, BYTES, &err));
+        check(ferry_lane_copy_bytes(up, buffer, inputs + step * COUNT, BYTES, NULL, &err));
         check(ferry_lane_mark(up, &filled, &err));
 
         /* The only call that holds the host back. The GPU has the last step's kernel meanwhile. */
@@ -67,7 +67,7 @@ static void run(ferry_device *gpu, const float *inputs, float *outputs)
         check(ferry_stream_mark(gpu, compute, &computed, &err));
 
         check(ferry_lane_follow(down, computed, &err));
-        check(ferry_lane_copy_bytes(down, outputs + step * COUNT, buffer, BYTES, &err));
+        check(ferry_lane_copy_bytes(down, outputs + step * COUNT, buffer, BYTES, NULL, &err));
         check(ferry_lane_mark(down, &emptied[step % 2], &err));
         ferry_ticket_release(filled);
         ferry_ticket_release(computed);

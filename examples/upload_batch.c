@@ -27,7 +27,7 @@ static ferry_status fetch(const ferry_tensor *tensor, void *result, ferry_error 
     ferry_pair pair = {.dst = *ferry_tensor_view(tensor), .src = *ferry_tensor_view(tensor)};
     pair.dst.data = result;
     ferry_ticket *ticket = NULL;
-    ferry_status status = ferry_copy_async(&pair, 1, NULL, &ticket, err);
+    ferry_status status = ferry_copy_many_async(&pair, 1, NULL, &ticket, err);
     /* Other work could go here. */
     if (status == FERRY_OK)
         status = ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err);

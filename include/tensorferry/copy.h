@@ -67,9 +67,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_bytes(void *dst, const void *s
  * Errors:   on failure nothing is in flight; after FERRY_E_DEVICE, making sure of that may have
  *           waited for the stream. Later failures come from the ticket.
  */
-FERRY_API FERRY_NODISCARD ferry_status ferry_copy_async(const ferry_pair *pairs, size_t count,
-                                                        const ferry_copy_options *options,
-                                                        ferry_ticket **ticket, ferry_error *err);
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many_async(const ferry_pair *pairs, size_t count,
+                                                             const ferry_copy_options *options,
+                                                             ferry_ticket **ticket,
+                                                             ferry_error *err);
 
 FERRY_END_DECLS
 

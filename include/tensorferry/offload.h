@@ -59,7 +59,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_offload(const ferry_entry *tensors,
  * FERRY_E_BUSY until that is done, and afterwards its failure, if it had one.
  *
  * Blocking: waits for no stream.
- * Lifetime: the tensors' memory must stay unchanged, and their files open, until FERRY_DONE.
+ * Lifetime: the tensors' memory must stay valid and unchanged until FERRY_DONE.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_offload_async(const ferry_entry *tensors, size_t count,
                                                            const ferry_offload_options *options,

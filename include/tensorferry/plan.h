@@ -39,7 +39,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_plan_run(ferry_copy_plan *plan
                                                            const ferry_copy_options *options,
                                                            ferry_error *err);
 
-/** Starts a run as ferry_copy_async() does. See also ferry_lane_run(). */
+/** Starts a run as ferry_copy_many_async() does. See also ferry_lane_run(). */
 FERRY_API FERRY_NODISCARD ferry_status ferry_copy_plan_run_async(
     ferry_copy_plan *plan, uint64_t dst_offset, uint64_t src_offset,
     const ferry_copy_options *options, ferry_ticket **ticket, ferry_error *err);

@@ -79,8 +79,9 @@ typedef struct ferry_allocator {
 } ferry_allocator;
 
 /**
- * Makes the library take all its memory on `device` from `allocator`: tensors, batches, prefetch
- * buffers and scratch, which then has no capacity of its own. NULL restores the built-in one.
+ * Makes the library take its memory on `device` from `allocator`: tensors, batches, prefetch
+ * buffers and scratch, which then has no capacity of its own. NULL restores the built-in one. Only
+ * the 16 MiB that conversions pass through in each direction still come from the driver.
  *
  * Lifetime: memory goes back to the allocator that it came from, whose context must last that long.
  */

@@ -47,9 +47,9 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_wait(ferry_ticket *ticket, f
  * stream of each GPU that the transfer touches. If that leaves no stream, the call itself waits.
  *
  * Blocking: THE HOST MAY WAIT, until FERRY_QUEUED. That is at once for the mark of a stream, and
- *           for ferry_copy_async() of up to 8 dense pairs between one GPU and itself or pinned
- *           memory. Anything else, and every copy on a lane, first waits for what it follows, and
- *           is queued only when its last 32 MiB or so are.
+ *           for ferry_copy_many_async() of up to 8 dense pairs between one GPU and itself or
+ *           pinned memory. Anything else, and every copy on a lane, first waits for what it
+ *           follows, and is queued only when its last 32 MiB or so are.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_order_stream(ferry_ticket *ticket,
                                                                  ferry_stream stream,

@@ -56,6 +56,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_lane_copy(ferry_lane *lane, const f
 /** ferry_lane_copy() for plain bytes. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_lane_copy_bytes(ferry_lane *lane, void *dst,
                                                              const void *src, size_t bytes,
+                                                             ferry_ticket **ticket,
                                                              ferry_error *err);
 
 /** ferry_lane_copy() for one run of a reusable plan. */

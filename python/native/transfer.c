@@ -149,7 +149,7 @@ static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
     blocking_call call;
     blocking_begin(&call, stream);
     const ferry_status status =
-        ferry_copy_async(t->pairs, t->count, &call.options, &started->copy, &call.err);
+        ferry_copy_many_async(t->pairs, t->count, &call.options, &started->copy, &call.err);
     return ticket_finish(started, blocking_end(&call, status), self);
 }
 

@@ -15,7 +15,7 @@ from ._ticket import Ticket
 from ._tree import Tree
 from ._values import FilePath, Shape, read_device
 
-# Python takes some microseconds for each tensor. From here on, it does that while bytes cross.
+# A new tensor takes some microseconds. From here on, a restore overlaps that with the link.
 _MANY_TENSORS = 32
 _MANY_BYTES = 32 << 20
 
@@ -205,12 +205,7 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
     tensors = _views.pick(whole.leaves, stored)
     if twins or views.scattered():
         views = _read_dense(tensors, _views.pick(names, stored), is_async)
-    found = views.kinds()
-    nbytes = sum(
-        len(alike) * _native.count_bytes(dtype, shape) for alike, dtype, shape, *_ in found
-    )
-    overlaps = len(stored) > _MANY_TENSORS and nbytes >= _MANY_BYTES
-    stash, work = _native.offload(views, compress, None, is_async or overlaps)
+    stash, work = _native.offload(views, compress, None, is_async)
 
     leaves = list(whole.leaves)
     for index, place in enumerate(stored):
@@ -218,7 +213,7 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
     for at, original in twins.items():
         leaves[places[at]] = leaves[places[original]]
     kinds = []
-    for alike, dtype, shape, _, device in found:
+    for alike, dtype, shape, _, device in views.kinds():
         for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
             framework = _frameworks.of_type(kind) or _frameworks.FERRY
             kinds.append(_Kind(framework, device, dtype, shape, _views.pick(alike, among)))
@@ -230,10 +225,7 @@ def offload(tree: Any, *, compress: bool = True) -> Offloaded:
 
     The handle does not hold the tensors, so dropping them frees their memory.
     """
-    work, handle = _offload(tree, compress, is_async=False)
-    if work is not None:
-        work.wait(math.inf)
-    return handle
+    return _offload(tree, compress, is_async=False)[1]
 
 
 def offload_async(tree: Any, *, compress: bool = True) -> Ticket[Offloaded]:

@@ -200,24 +200,27 @@ ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, f
 }
 
 /* With no driver to ask, the kernel can still say whether touching the address would crash. */
-static ferry_status check_readable(uint64_t address, ferry_error *err)
+static int error_of_reading(uint64_t address)
 {
     char byte = 0;
     const struct iovec to = {&byte, 1};
     const struct iovec from = {ferry_pointer(address), 1};
-    if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 && errno == EFAULT)
-        return refuse_after_fork(err);
-    return FERRY_OK;
+    return process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 ? errno : 0;
 }
 
 ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err)
 {
     *region = (ferry_region){.place = FERRY_PLACE_PAGEABLE};
     if (gpus_are_lost)
-        return check_readable(address, err);
+        return error_of_reading(address) == EFAULT ? refuse_after_fork(err) : FERRY_OK;
     if (gpu_backend == NULL)
         return FERRY_OK;
-    FERRY_TRY(gpu_backend->locate(address, region, err));
+    ferry_error failure;
+    const ferry_status status = gpu_backend->locate(address, region, &failure);
+    if (status == FERRY_E_UNAVAILABLE && error_of_reading(address) == 0)
+        return FERRY_OK; /* host memory still serves during exit */
+    if (status != FERRY_OK)
+        return ferry_error_forward(err, &failure);
     ferry_device *device = NULL;
     return region->place != FERRY_PLACE_PAGEABLE ? find_gpu(region->gpu, &device, err) : FERRY_OK;
 }

@@ -14,11 +14,26 @@ static bool is_continuation(char byte)
     return ((unsigned char)byte & 0xc0) == 0x80;
 }
 
-/* Names come from files, so they may hold terminal controls: C0, DEL, or C1 in UTF-8. */
+/* The code point of one that reorders the rest of the line, or else 0. */
+static unsigned direction_control_at(const unsigned char *at)
+{
+    if (at[0] != 0xe2 || !is_continuation((char)at[1]) || !is_continuation((char)at[2]))
+        return 0;
+    const unsigned c = 0x2000 | (at[1] & 0x3fU) << 6 | (at[2] & 0x3fU);
+    return (c >= 0x202a && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069) ? c : 0;
+}
+
+/* Names come from files, so they may hold those, or terminal controls: C0, DEL, or C1 in UTF-8. */
 static size_t escape(char *out, const char *text)
 {
     size_t length = 0;
     for (const unsigned char *at = (const unsigned char *)text; *at != '\0'; at++) {
+        if (direction_control_at(at) != 0) {
+            length += (size_t)snprintf(out + length, sizeof("\\u0000"), "\\u%04x",
+                                       direction_control_at(at));
+            at += 2;
+            continue;
+        }
         const bool is_c1 = at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0;
         if (is_c1)
             at++;
@@ -52,7 +67,12 @@ __attribute__((format(printf, 2, 0))) static void compose(ferry_error *err, cons
 {
     char text[3 * MESSAGE_BYTES];
     char escaped[4 * sizeof(text)];
-    vsnprintf(text, sizeof(text) - MESSAGE_BYTES - 2, format, arguments);
+    int cut = 2 * MESSAGE_BYTES - 3;
+    if (vsnprintf(text, sizeof(text), format, arguments) > cut) {
+        while (cut > 0 && is_continuation(text[cut]))
+            cut--;
+        text[cut] = '\0';
+    }
     if (cause != NULL) {
         const size_t length = strlen(text);
         snprintf(text + length, sizeof(text) - length, ": %s", cause);

@@ -196,8 +196,7 @@ ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_opti
     FERRY_REQUIRE(checkpoint, err);
     ferry_checkpoint_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_checkpoint_options, &chosen, options, err));
-    if (chosen.reserved != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "ferry_checkpoint_options: reserved must be 0");
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_checkpoint_options, 0, 0, chosen.reserved, err));
 
     /* A save may replace the files between our reading the index and opening its shards. Then the
      * next try either succeeds, or fails on other names. */

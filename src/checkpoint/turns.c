@@ -13,6 +13,8 @@ static struct turns {
     pthread_mutex_t lock; /* for all below */
     ferry_bell bell;      /* rung when a turn ends */
     ferry_turn *first;
+    bool is_exiting;
+    pthread_t exiting_thread;
 } state;
 
 /* Also runs in a forked child, whose parent finishes the saves. */
@@ -100,6 +102,10 @@ static bool has_room(const void *bytes)
 
 static void finish_before_exit(void)
 {
+    lock_turns();
+    state.is_exiting = true;
+    state.exiting_thread = pthread_self();
+    pthread_mutex_unlock(&state.lock);
     await(is_background_idle, NULL, UINT64_MAX);
 }
 
@@ -111,6 +117,10 @@ static ferry_status join(ferry_turn *turn, const ferry_destination *destination,
             return ferry_fail(err, FERRY_E_BUSY, "this thread is already saving to %s/%s",
                               destination->folder_path, destination->single.text);
     }
+    /* Or a thread that keeps saving would hold up the exit for ever. */
+    if (turn->is_background && state.is_exiting &&
+        !pthread_equal(state.exiting_thread, turn->caller))
+        return ferry_fail(err, FERRY_E_UNAVAILABLE, "cannot start a save: the process is exiting");
     if (turn->is_background && !ferry_exit_finish_with(finish_before_exit))
         return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot have exit() wait");
     *end = turn;

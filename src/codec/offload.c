@@ -5,6 +5,7 @@
 #include <tensorferry/pinned.h>
 
 #include "base/alloc.h"
+#include "base/file.h"
 #include "base/pages.h"
 #include "base/sized.h"
 #include "codec/bales.h"
@@ -211,13 +212,21 @@ static ferry_status work(ferry_chore *chore, ferry_error *err)
     return FERRY_OK;
 }
 
+static void discard(offloading *o)
+{
+    for (size_t i = 0; o != NULL && i < o->stash->count; i++)
+        ferry_file_close(o->sources[i].file);
+    ferry_free(o);
+}
+
 static void end(ferry_chore *chore, const ferry_error *outcome)
 {
     offloading *o = (offloading *)chore;
-    (void)ferry_error_forward(&o->stash->outcome, outcome);
-    o->stash->has_ended = true;
-    ferry_stash_release(o->stash);
-    ferry_free(o);
+    ferry_stash *s = o->stash;
+    discard(o);
+    (void)ferry_error_forward(&s->outcome, outcome);
+    s->has_ended = true;
+    ferry_stash_release(s);
 }
 
 /* ---- The calls ---- */
@@ -231,7 +240,7 @@ static ferry_status locate(offloading *o, const ferry_view *view, uint64_t bytes
         FERRY_TRY(ferry_view_extent(view, bytes, &extent, err));
     else
         FERRY_TRY(ferry_dense_locate(view, &extent, &region, err));
-    *from = (source){view->file, ferry_region_gpu(&region), extent.begin};
+    *from = (source){ferry_file_retain(view->file), ferry_region_gpu(&region), extent.begin};
     if (region.place == FERRY_PLACE_DEVICE || region.place == FERRY_PLACE_PINNED)
         *(from->gpu != NULL ? &o->gpus : &o->pinning_gpus) |= UINT64_C(1) << region.gpu;
     return FERRY_OK;
@@ -286,7 +295,7 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
         status = ferry_chore_run(&o->chore, chosen.stream, o->gpus != 0 ? o->gpus : o->pinning_gpus,
                                  ticket, err);
     } else {
-        ferry_free(o);
+        discard(o);
     }
     if (status == FERRY_OK)
         *stash = s;

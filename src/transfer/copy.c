@@ -140,9 +140,9 @@ ferry_status ferry_copy_many(const ferry_pair *pairs, size_t count,
     return status;
 }
 
-ferry_status ferry_copy_async(const ferry_pair *pairs, size_t count,
-                              const ferry_copy_options *options, ferry_ticket **ticket,
-                              ferry_error *err)
+ferry_status ferry_copy_many_async(const ferry_pair *pairs, size_t count,
+                                   const ferry_copy_options *options, ferry_ticket **ticket,
+                                   ferry_error *err)
 {
     if (count > 0)
         FERRY_REQUIRE(pairs, err);

@@ -141,12 +141,12 @@ ferry_status ferry_lane_copy(ferry_lane *lane, const ferry_pair *pairs, size_t c
 }
 
 ferry_status ferry_lane_copy_bytes(ferry_lane *lane, void *dst, const void *src, size_t bytes,
-                                   ferry_error *err)
+                                   ferry_ticket **ticket, ferry_error *err)
 {
     ferry_pair pair;
     int64_t size = 0;
     FERRY_TRY(ferry_pair_of_bytes(&pair, &size, dst, src, bytes, err));
-    return ferry_lane_copy(lane, &pair, 1, NULL, err);
+    return ferry_lane_copy(lane, &pair, 1, ticket, err);
 }
 
 ferry_status ferry_lane_run(ferry_lane *lane, ferry_copy_plan *plan, uint64_t dst_offset,

@@ -87,7 +87,7 @@ static ferry_status copy_in_parts(worker *w)
     }
     ferry_ticket *ticket = NULL;
     FERRY_TRY(fill(w, &from));
-    FERRY_TRY(ferry_copy_async(pairs, PARTS, &w->copy, &ticket, &w->error));
+    FERRY_TRY(ferry_copy_many_async(pairs, PARTS, &w->copy, &ticket, &w->error));
     FERRY_TRY(ferry_ticket_order_stream(ticket, w->stream, &w->error));
     FERRY_TRY(check(w, &to)); /* which only the stream keeps behind the copy */
     return finish(w, ticket);
@@ -104,7 +104,7 @@ static ferry_status cancel(worker *w)
     static atomic_uint calls;
     const ferry_pair pair = {.dst = matrix_anywhere(w), .src = matrix_at(w, w->values)};
     ferry_ticket *ticket = NULL;
-    FERRY_TRY(ferry_copy_async(&pair, 1, &w->copy, &ticket, &w->error));
+    FERRY_TRY(ferry_copy_many_async(&pair, 1, &w->copy, &ticket, &w->error));
     FERRY_TRY(ferry_ticket_on_done(ticket, count_call, &calls, &w->error));
     ferry_ticket_cancel(ticket);
     const ferry_status status = finish(w, ticket);
@@ -154,7 +154,7 @@ static ferry_status use_lanes_and_a_plan(worker *w)
     ferry_copy_plan_release(plan);
     FERRY_TRY(ferry_lane_follow(down, mark, &w->error));
     ferry_ticket_release(mark);
-    FERRY_TRY(ferry_lane_copy_bytes(down, back, w->spare.memory, w->bytes, &w->error));
+    FERRY_TRY(ferry_lane_copy_bytes(down, back, w->spare.memory, w->bytes, NULL, &w->error));
     FERRY_TRY(ferry_lane_wait(down, FERRY_FOREVER, &w->error));
     return compare(w, back);
 }

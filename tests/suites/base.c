@@ -60,6 +60,8 @@ TEST(messages_are_safe_to_print)
     ferry_error_set(&error, FERRY_E_IO, "a%sb", "\033[2J\n\xc2\x9b\xc3\xa9");
     assert_string_equal(error.message, "a\\x1b[2J\\x0a\\x9b\xc3\xa9"
                                        "b");
+    ferry_error_set(&error, FERRY_E_IO, "%c%c%c\xe2\x82\xac", 0xe2, 0x80, 0xae);
+    assert_string_equal(error.message, "\\u202e\xe2\x82\xac");
 }
 
 TEST(a_long_message_keeps_its_subject_and_its_cause)
@@ -69,6 +71,10 @@ TEST(a_long_message_keeps_its_subject_and_its_cause)
     FAILS(ferry_file_open(path, NULL, &(ferry_file *){NULL}, &error), FERRY_E_IO, "name too long");
     assert_non_null(strstr(error.message, "cannot open start"));
     REFUSES(path + 4000, FERRY_E_IO, "name too long");
+
+    for (size_t at = 0; at + 2 < sizeof(path); at += 2)
+        memcpy(path + at, "\xc3\xa9", 3);
+    FAILS(ferry_file_open(path, NULL, &(ferry_file *){NULL}, &error), FERRY_E_IO, "\xc3\xa9: File");
 }
 
 static void write_under(const char *path, const char *text)

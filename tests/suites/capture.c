@@ -33,7 +33,7 @@ TEST(every_call_refuses_a_capturing_stream_and_leaves_its_capture_whole)
 
     rig->capture_begin(stream);
     REFUSED(ferry_copy_many(&pair, 1, &options, &error));
-    REFUSED(ferry_copy_async(&pair, 1, &options, &ticket, &error));
+    REFUSED(ferry_copy_many_async(&pair, 1, &options, &ticket, &error));
     REFUSED(ferry_copy_plan_run(plan, 0, 0, &options, &error));
     REFUSED(ferry_lane_copy(l.up, &pair, 1, NULL, &error));
     REFUSED(ferry_lane_stream(l.up, &stream, &error));

@@ -382,7 +382,7 @@ TEST(a_conversion_follows_the_stream)
         stall_then_fill(stream, &src->b);
         const ferry_pair pair = sample_pair(dst, src, NULL);
         ferry_ticket *ticket = NULL;
-        OK(ferry_copy_async(&pair, 1, &options, &ticket, &error));
+        OK(ferry_copy_many_async(&pair, 1, &options, &ticket, &error));
         expect_pending(ticket);
         rig->resume();
         finish(ticket);

@@ -11,7 +11,7 @@ static void copy_pairs(const ferry_pair *pairs, size_t count, bool is_async)
         return;
     }
     ferry_ticket *ticket = NULL;
-    OK(ferry_copy_async(pairs, count, NULL, &ticket, &error));
+    OK(ferry_copy_many_async(pairs, count, NULL, &ticket, &error));
     OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));
     ferry_ticket_release(ticket);
 }
@@ -204,7 +204,8 @@ TEST(a_file_grows_to_take_a_copy)
     OK(ferry_copy(&stored, &pair.src, NULL, &error));
 
     ferry_ticket *ticket = NULL;
-    OK(ferry_copy_async(&(ferry_pair){.dst = pair.dst, .src = stored}, 1, NULL, &ticket, &error));
+    OK(ferry_copy_many_async(&(ferry_pair){.dst = pair.dst, .src = stored}, 1, NULL, &ticket,
+                             &error));
     ferry_file_close(stored.file); /* the transfer keeps it open */
     OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));
     ferry_ticket_release(ticket);

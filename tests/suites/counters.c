@@ -31,7 +31,7 @@ static void count_one(ferry_place to, ferry_place from, ferry_route on_gpu)
     const ferry_route_stats before = route_stats(route);
     const uint64_t began = ferry_now_ns();
     ferry_ticket *ticket = NULL;
-    OK(ferry_copy_async(&pair, 1, NULL, &ticket, &error));
+    OK(ferry_copy_many_async(&pair, 1, NULL, &ticket, &error));
     const ferry_ticket_stats stats = finish_with_stats(ticket);
     assert_int_equal(stats.bytes, bytes);
     assert_int_equal(stats.routes, UINT64_C(1) << route);

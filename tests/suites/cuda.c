@@ -64,7 +64,7 @@ TEST(the_default_stream_stands_for_all_blocking_streams)
 
     const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &large);
     ferry_ticket *ticket = NULL;
-    OK(ferry_copy_async(&pair, 1, NULL, &ticket, &error));
+    OK(ferry_copy_many_async(&pair, 1, NULL, &ticket, &error));
     const ferry_status early = ferry_ticket_wait(ticket, FERRY_DONE, 20000000, NULL);
     rig->resume();
     OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));

@@ -29,7 +29,7 @@ static ferry_status copy_parts(void)
             buffer_pair(&target, (part_count - 1 - i) * PART, &source, i * PART + skew, &bytes);
 
     ferry_ticket *ticket = NULL;
-    ferry_status status = is_async ? ferry_copy_async(pairs, part_count, NULL, &ticket, &error)
+    ferry_status status = is_async ? ferry_copy_many_async(pairs, part_count, NULL, &ticket, &error)
                                    : ferry_copy_many(pairs, part_count, NULL, &error);
     if (ticket != NULL) {
         const ferry_status ordered = ferry_ticket_order_stream(ticket, NULL, &error);
@@ -254,7 +254,8 @@ static ferry_status queue_on_lanes(ferry_transferer *t, ferry_copy_plan *plan,
     FERRY_TRY(ferry_ticket_on_done(marks[1], ignore, NULL, &error));
     FERRY_TRY(ferry_lane_follow(down, marks[1], &error));
     FERRY_TRY(ferry_lane_stream(down, &stream, &error));
-    FERRY_TRY(ferry_lane_copy_bytes(down, source.memory, target.memory, target.bytes, &error));
+    FERRY_TRY(
+        ferry_lane_copy_bytes(down, source.memory, target.memory, target.bytes, NULL, &error));
     return ferry_lane_wait(down, FERRY_FOREVER, &error);
 }
 

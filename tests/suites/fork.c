@@ -69,7 +69,7 @@ TEST(gpu_handles_give_errors_and_are_dropped_without_the_driver)
     const ferry_pair pair = {.dst = *ferry_tensor_view(there), .src = src};
     ferry_ticket *ticket = NULL;
     rig->stall(NULL);
-    OK(ferry_copy_async(&pair, 1, NULL, &ticket, &error));
+    OK(ferry_copy_many_async(&pair, 1, NULL, &ticket, &error));
 
     if (is_child()) {
         REQUIRE(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error) ==

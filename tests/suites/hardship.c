@@ -98,7 +98,7 @@ static void start_transfers(void)
 {
     const ferry_pair up = buffer_pair(&busy.there[0], 0, &busy.host[0], 0, &large);
     const ferry_offload_options options = {sizeof(options), .pin_for = device};
-    OK(ferry_copy_async(&up, 1, NULL, &busy.tickets[0], &error));
+    OK(ferry_copy_many_async(&up, 1, NULL, &busy.tickets[0], &error));
     OK(ferry_offload_async(&busy.halves, 1, &options, &busy.stash, &busy.tickets[1], &error));
     lane_follow(busy.lanes.down, stream_mark(NULL));
     lane_copy(busy.lanes.down, &busy.host[1], &busy.there[1]);
@@ -113,6 +113,12 @@ __attribute__((destructor)) static void end_handles(void)
     ferry_stash_release(busy.stash);
     ferry_prefetcher_destroy(busy.prefetcher);
     ferry_transferer_destroy(busy.lanes.transferer);
+    if (busy.host[0].memory != NULL) {
+        char last[100];
+        REQUIRE(ferry_copy_bytes(last, busy.host[0].memory, sizeof(last), NULL, &error) ==
+                FERRY_OK);
+        REQUIRE(memcmp(last, busy.host[0].model, sizeof(last)) == 0);
+    }
 }
 
 TEST(a_sticky_error_reaches_every_waiter_and_spares_the_cpu)
@@ -183,6 +189,34 @@ TEST(exit_with_transfers_in_flight)
     weights_destroy(saved);
 }
 
+static void *keep_saving(void *saved)
+{
+    const weights *w = saved;
+    ferry_save *saves[2] = {NULL, NULL};
+    for (size_t n = 0;
+         !ferry_checkpoint_save_async("last", w->entries, 1, NULL, &saves[n % 2], NULL); n++) {
+        (void)!ferry_save_wait(saves[1 - n % 2], FERRY_FOREVER, NULL);
+        ferry_save_release(saves[1 - n % 2]);
+    }
+    pause();
+    return NULL;
+}
+
+TEST(a_thread_that_keeps_saving_does_not_hold_up_exit)
+{
+    static weights *saved;
+    saved = weights_create(FERRY_PLACE_PAGEABLE, 1, 1000);
+    if (IS_ALONE(hardship)) {
+        pthread_t thread;
+        assert_int_equal(pthread_create(&thread, NULL, keep_saving, saved), 0);
+        while (access("last/model.safetensors", F_OK) != 0)
+            usleep(1000);
+        exit(0);
+    }
+    assert_true(weights_are_at(saved, "last"));
+    weights_destroy(saved);
+}
+
 static void *try_driver(void *may_call)
 {
     *(bool *)may_call = ferry_driver_enter();
@@ -210,4 +244,5 @@ TEST(only_the_exiting_thread_meets_the_drivers_handler)
 
 SUITE(hardship, CASE(the_gpu_runs_out_of_memory), CASE(little_memory_may_be_locked),
       CASE(a_sticky_error_reaches_every_waiter_and_spares_the_cpu),
-      CASE(exit_with_transfers_in_flight), CASE(only_the_exiting_thread_meets_the_drivers_handler))
+      CASE(exit_with_transfers_in_flight), CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
+      CASE(only_the_exiting_thread_meets_the_drivers_handler))

@@ -13,7 +13,7 @@ TEST(an_empty_lane_is_done)
     OK(ferry_lane_wait(l.up, 0, &error));
     ferry_lane_cancel(l.up);
     OK(ferry_lane_copy(l.up, NULL, 0, NULL, &error));
-    OK(ferry_lane_copy_bytes(l.down, NULL, NULL, 0, &error));
+    OK(ferry_lane_copy_bytes(l.down, NULL, NULL, 0, NULL, &error));
     assert_true((lane_stream(l.up) == FERRY_STREAM_NONE) == !rig->is_gpu);
     ferry_ticket *mark = lane_mark(l.down);
     ferry_transferer_destroy(l.transferer);
@@ -54,16 +54,16 @@ TEST(a_refused_copy_leaves_the_lane_going)
     const ferry_pair to_file = {buffer_view(&file, 0, &bytes), buffer_view(&there, 0, &bytes), "w",
                                 NULL};
     FAILS(ferry_lane_copy(l.up, &to_file, 1, NULL, &error), FERRY_E_INVALID, "copy to buffer-");
-    FAILS(ferry_lane_copy_bytes(l.up, there.memory + 1, there.memory, 9, &error), FERRY_E_INVALID,
-          "overlaps");
-    FAILS(ferry_lane_copy_bytes(NULL, there.memory, here.memory, 9, &error), FERRY_E_INVALID,
+    FAILS(ferry_lane_copy_bytes(l.up, there.memory + 1, there.memory, 9, NULL, &error),
+          FERRY_E_INVALID, "overlaps");
+    FAILS(ferry_lane_copy_bytes(NULL, there.memory, here.memory, 9, NULL, &error), FERRY_E_INVALID,
           "lane is NULL");
     FAILS(ferry_lane_follow(l.up, NULL, &error), FERRY_E_INVALID, "ticket is NULL");
     if (rig->is_gpu) {
-        FAILS(ferry_lane_copy_bytes(l.up, here.memory, there.memory, 9, &error), FERRY_E_INVALID,
-              "the upload lane of cuda:0 cannot copy to host memory");
-        FAILS(ferry_lane_copy_bytes(l.down, there.memory, here.memory, 9, &error), FERRY_E_INVALID,
-              "the download lane of cuda:0 cannot copy from host memory");
+        FAILS(ferry_lane_copy_bytes(l.up, here.memory, there.memory, 9, NULL, &error),
+              FERRY_E_INVALID, "the upload lane of cuda:0 cannot copy to host memory");
+        FAILS(ferry_lane_copy_bytes(l.down, there.memory, here.memory, 9, NULL, &error),
+              FERRY_E_INVALID, "the download lane of cuda:0 cannot copy from host memory");
     }
     lane_copy(l.up, &there, &here);
     lane_wait(l.up);
@@ -89,9 +89,9 @@ TEST(a_failure_stops_the_lane_and_its_followers_until_it_is_reset)
     ferry_ticket *failed = NULL;
     OK(ferry_lane_run(l.up, plan, 0, 0, &failed, &error));
     OK(ferry_lane_follow(l.down, failed, &error));
-    OK(ferry_lane_copy_bytes(l.down, here.memory, there.memory, here.bytes, &error));
+    OK(ferry_lane_copy_bytes(l.down, here.memory, there.memory, here.bytes, NULL, &error));
     FAILS(ferry_ticket_wait(failed, FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_IO, "buffer-");
-    OK(ferry_lane_copy_bytes(l.up, there.memory, here.memory, here.bytes, &error));
+    OK(ferry_lane_copy_bytes(l.up, there.memory, here.memory, here.bytes, NULL, &error));
     ferry_ticket *later = lane_mark(l.up);
     FAILS(ferry_ticket_order_stream(later, NULL, &error), FERRY_E_IO, "buffer-");
     FAILS(ferry_lane_wait(l.down, FERRY_FOREVER, &error), FERRY_E_IO, "buffer-");
@@ -323,7 +323,7 @@ static void run_errand(void *context, const ferry_error *failure)
     errand *e = context;
     e->status = failure != NULL ? failure->status
                                 : ferry_lane_copy_bytes(e->lanes.down, e->here.memory,
-                                                        e->there.memory, e->here.bytes, NULL);
+                                                        e->there.memory, e->here.bytes, NULL, NULL);
     ferry_transferer_destroy(e->lanes.transferer);
     sem_post(&calls.called);
 }
@@ -365,9 +365,9 @@ static ferry_status round_trip(client *c, unsigned char *back)
     const unsigned char *from = c->source.memory + rand_r(&c->seed) % 100;
     ferry_ticket *mark = NULL;
     ferry_error *err = &c->failure;
-    if (ferry_lane_copy_bytes(c->lanes.up, c->middle.memory, from, bytes, err) ||
+    if (ferry_lane_copy_bytes(c->lanes.up, c->middle.memory, from, bytes, NULL, err) ||
         ferry_lane_mark(c->lanes.up, &mark, err) || ferry_lane_follow(c->lanes.down, mark, err) ||
-        ferry_lane_copy_bytes(c->lanes.down, back, c->middle.memory, bytes, err) ||
+        ferry_lane_copy_bytes(c->lanes.down, back, c->middle.memory, bytes, NULL, err) ||
         ferry_lane_wait(c->lanes.down, FERRY_FOREVER, err))
         return err->status;
     ferry_ticket_release(mark);

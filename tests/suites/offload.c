@@ -380,8 +380,29 @@ TEST(any_range_of_a_stash_can_be_restored)
         destroy(originals[i]);
 }
 
-SUITE(offload, CASE(any_range_of_a_stash_can_be_restored),
-      CASE(every_pattern_of_16_bits_comes_back), CASE(weights_shrink_and_noise_does_not_grow),
-      CASE(ragged_lengths_and_the_worst_blocks), CASE(many_tensors_from_and_to_anywhere),
-      CASE(a_file_passes_through_a_window), CASE(offloading_follows_the_stream),
-      CASE(restoring_is_work_on_the_stream_in_any_workspace), CASE(bad_requests_are_refused))
+TEST(a_file_may_be_closed_while_it_is_offloaded)
+{
+    specimen *s = create(FERRY_PLACE_FILE, FERRY_BF16, 900000, WEIGHTS, 0);
+    ferry_entry entry = s->entry;
+    const ferry_offload_options options = {sizeof(options), .pin_for = device};
+    ferry_stash *stash = NULL;
+    ferry_ticket *ticket = NULL;
+    ferry_tensor *tensor = NULL;
+    OK(ferry_file_open(ferry_file_path(s->b.file), NULL, &entry.view.file, &error));
+    OK(ferry_offload_async(&entry, 1, &options, &stash, &ticket, &error));
+    ferry_file_close(entry.view.file);
+    OK(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error));
+    OK(ferry_restore_new(stash, device, 1, NULL, &tensor, &error));
+    expect_bytes(ferry_tensor_view(tensor)->data, s->b.model, entry.bytes);
+    ferry_tensor_release(tensor);
+    ferry_ticket_release(ticket);
+    ferry_stash_release(stash);
+    destroy(s);
+}
+
+SUITE(offload, CASE(a_file_may_be_closed_while_it_is_offloaded),
+      CASE(any_range_of_a_stash_can_be_restored), CASE(every_pattern_of_16_bits_comes_back),
+      CASE(weights_shrink_and_noise_does_not_grow), CASE(ragged_lengths_and_the_worst_blocks),
+      CASE(many_tensors_from_and_to_anywhere), CASE(a_file_passes_through_a_window),
+      CASE(offloading_follows_the_stream), CASE(restoring_is_work_on_the_stream_in_any_workspace),
+      CASE(bad_requests_are_refused))

@@ -11,7 +11,7 @@ static ferry_ticket *start(ferry_pair pair, ferry_stream stream)
 {
     const ferry_copy_options options = on_stream(stream);
     ferry_ticket *ticket = NULL;
-    OK(ferry_copy_async(&pair, 1, &options, &ticket, &error));
+    OK(ferry_copy_many_async(&pair, 1, &options, &ticket, &error));
     return ticket;
 }
 

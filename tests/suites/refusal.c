@@ -15,7 +15,7 @@ static ferry_status try_behind_a_good_pair(ferry_view dst, ferry_view src)
         {dst, src, "bad", NULL},
     };
     ferry_ticket *ticket = NULL;
-    const ferry_status status = ferry_copy_async(pairs, 2, NULL, &ticket, NULL);
+    const ferry_status status = ferry_copy_many_async(pairs, 2, NULL, &ticket, NULL);
     assert_null(ticket);
     assert_int_equal(ferry_copy_many(pairs, 2, NULL, &error), status);
     assert_non_null(strstr(error.message, "tensor \"bad\""));
@@ -204,7 +204,7 @@ TEST(bad_arguments)
     FAILS(ferry_device_get("cuda:99999999999999999999", &found, &error), FERRY_E_UNAVAILABLE, "");
     FAILS(ferry_copy_many(NULL, 1, NULL, &error), FERRY_E_INVALID, "pairs is NULL");
     FAILS(ferry_copy(NULL, NULL, NULL, &error), FERRY_E_INVALID, "dst is NULL");
-    FAILS(ferry_copy_async(NULL, 0, NULL, NULL, &error), FERRY_E_INVALID, "ticket is NULL");
+    FAILS(ferry_copy_many_async(NULL, 0, NULL, NULL, &error), FERRY_E_INVALID, "ticket is NULL");
     FAILS(ferry_copy_bytes(&found, names, SIZE_MAX, NULL, &error), FERRY_E_INVALID, "too large");
     FAILS(ferry_ticket_wait(NULL, FERRY_DONE, 0, &error), FERRY_E_INVALID, "ticket is NULL");
     assert_null(found);

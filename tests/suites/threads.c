@@ -36,7 +36,7 @@ static ferry_status round_trip(client *c, unsigned char *back)
 
     const ferry_copy_options options = on_stream(c->stream);
     ferry_ticket *ticket = NULL;
-    ferry_status status = ferry_copy_async(out, count, &options, &ticket, &c->failure);
+    ferry_status status = ferry_copy_many_async(out, count, &options, &ticket, &c->failure);
     if (status == FERRY_OK && rand_r(&c->seed) % 2 && c->middle.place == FERRY_PLACE_DEVICE)
         status = ferry_ticket_order_stream(ticket, c->stream, &c->failure);
     else if (status == FERRY_OK)
@@ -108,7 +108,7 @@ TEST(thousands_of_tickets_at_once_with_one_thread)
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     for (size_t i = 0; i < COUNT; i++) {
         const ferry_pair pair = buffer_pair(&dst, i * (size_t)bytes, &src, i * 7, &bytes);
-        OK(ferry_copy_async(&pair, 1, NULL, &tickets[i], &error));
+        OK(ferry_copy_many_async(&pair, 1, NULL, &tickets[i], &error));
     }
     for (size_t i = COUNT; i-- > 0;) {
         OK(ferry_ticket_wait(tickets[i], FERRY_DONE, FERRY_FOREVER, &error));

@@ -129,7 +129,8 @@ void strict_free(void *memory)
 void strict_set_early(uint64_t address, bool is_early)
 {
     range *found = find_allocation(address);
-    if (strict_require(found != NULL, "pool memory was freed before its stream had allocated it"))
+    strict_require(found != NULL, "pool memory was freed before its stream had allocated it");
+    if (found != NULL)
         found->is_early = is_early;
 }
 
