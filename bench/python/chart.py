@@ -12,7 +12,7 @@ PANELS = {
 }
 LABELS = {
     "into new tensors": None,  # ours too
-    "non_blocking, warm pinned cache": "non_blocking, cached pinned memory",
+    "non_blocking, warm pinned cache": "non_blocking, warm",
 }
 
 
@@ -48,7 +48,7 @@ def draw(report: dict[str, Any], path: Path) -> bool:
         plot.tick_params(left=False, bottom=plot is plots[-1])
         plot.spines[["top", "right", "bottom"]].set_visible(False)
     gpu = next(d["model"] for d in report["machine"]["devices"] if d["name"] != "cpu")
-    plots[-1].set_xlabel(f"GB/s from PyTorch, on an {gpu}. The link is one pinned copy.")
+    plots[-1].set_xlabel(f"GB/s with PyTorch tensors, {gpu}")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensorferry"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
     return True
