@@ -223,9 +223,9 @@ static void end(ferry_chore *chore, const ferry_error *outcome)
 {
     offloading *o = (offloading *)chore;
     ferry_stash *s = o->stash;
-    discard(o);
-    (void)ferry_error_forward(&s->outcome, outcome);
+    (void)ferry_error_forward(&s->outcome, outcome); /* which may be a part of `o` */
     s->has_ended = true;
+    discard(o);
     ferry_stash_release(s);
 }
 
