@@ -68,8 +68,8 @@ void fail_each_call(ferry_status (*operation)(void))
                 FAILS(status, FERRY_E_IO, strerror(EIO));
             assert_true(error.status == status && error.message[0] != '\0');
             failures++;
-            OK(operation()); /* with whatever the failure left half set up */
         }
+        OK(operation()); /* with whatever the failure left half set up, or not cleared away */
     }
     assert_true(failures > 0);
 }
