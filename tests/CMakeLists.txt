@@ -27,12 +27,13 @@ endforeach()
 
 add_subdirectory(fuzz)
 
-# These are about arithmetic and parsing. The threads that they use, other suites use too.
-set(unthreaded_suites cast cntk folder formats forms header plan view)
+# ThreadSanitizer is slow. It skips what is about arithmetic or parsing, and the longest of the CPU's
+# suites, whose routes the strict device takes too.
+set(not_under_tsan "[.](cast|cntk|folder|formats|forms|header|plan|view)$|^cpu[.](convert|copy|crash|load|reuse|slices)$")
 
 function(add_suites rig)
   foreach(suite ${ARGN})
-    if("thread" IN_LIST FERRY_SANITIZE AND suite IN_LIST unthreaded_suites)
+    if("thread" IN_LIST FERRY_SANITIZE AND ${rig}.${suite} MATCHES "${not_under_tsan}")
       continue()
     endif()
     add_test(NAME ${rig}.${suite} COMMAND ferry_tests ${rig} ${suite})
@@ -71,8 +72,10 @@ if(TARGET tensorferry_mpi)
   endforeach()
 endif()
 
-add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command.sh $<TARGET_FILE:tensorferry_cli>
-                              ${PROJECT_BINARY_DIR}/examples)
+if(NOT "thread" IN_LIST FERRY_SANITIZE)
+  add_test(NAME command COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/command.sh $<TARGET_FILE:tensorferry_cli>
+                                ${PROJECT_BINARY_DIR}/examples)
+endif()
 if(NOT FERRY_SANITIZE)
   add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/install.sh ${PROJECT_BINARY_DIR})
   add_test(NAME aarch64 COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/aarch64.sh)

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 import tensorferry as ferry
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
