@@ -95,8 +95,9 @@ static ferry_status list_gpus(ferry_error *err)
     if (gpu_count > 0)
         return FERRY_OK;
     if (gpu_backend == NULL)
-        return ferry_fail(err, FERRY_E_UNAVAILABLE,
-                          "this build of TensorFerry is CPU-only: it was built without nvcc");
+        return ferry_fail(
+            err, FERRY_E_UNAVAILABLE,
+            "this build of TensorFerry is CPU-only: it was built without CUDA's nvcc");
     pthread_once(&once, set_up);
     pthread_mutex_lock(&lock);
     const ferry_status status = gpu_count > 0 ? FERRY_OK : list_gpus_locked(err);
