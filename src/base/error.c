@@ -5,19 +5,16 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/utf8.h"
+
 enum {
     MESSAGE_BYTES = sizeof(((ferry_error *)NULL)->message)
 };
 
-static bool is_continuation(char byte)
-{
-    return ((unsigned char)byte & 0xc0) == 0x80;
-}
-
 /* The code point of one that reorders the rest of the line, or else 0. */
 static unsigned direction_control_at(const unsigned char *at)
 {
-    if (at[0] != 0xe2 || !is_continuation((char)at[1]) || !is_continuation((char)at[2]))
+    if (at[0] != 0xe2 || !ferry_utf8_continues((char)at[1]) || !ferry_utf8_continues((char)at[2]))
         return 0;
     const unsigned c = 0x2000 | (at[1] & 0x3fU) << 6 | (at[2] & 0x3fU);
     return (c >= 0x202a && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069) ? c : 0;
@@ -53,13 +50,12 @@ static void store(ferry_error *err, const char *text, size_t length)
         memcpy(err->message, text, length + 1);
         return;
     }
-    int head = MESSAGE_BYTES / 2 - 2;
-    const char *tail = text + length - head;
-    while (head > 0 && is_continuation(text[head]))
-        head--;
-    while (is_continuation(*tail))
+    const size_t half = MESSAGE_BYTES / 2 - 2;
+    const char *tail = text + length - half;
+    while (ferry_utf8_continues(*tail))
         tail++;
-    snprintf(err->message, MESSAGE_BYTES, "%.*s...%s", head, text, tail);
+    snprintf(err->message, MESSAGE_BYTES, "%.*s...%s", (int)ferry_utf8_start(text, half), text,
+             tail);
 }
 
 __attribute__((format(printf, 2, 0))) static void compose(ferry_error *err, const char *format,
@@ -67,12 +63,9 @@ __attribute__((format(printf, 2, 0))) static void compose(ferry_error *err, cons
 {
     char text[3 * MESSAGE_BYTES];
     char escaped[4 * sizeof(text)];
-    int cut = 2 * MESSAGE_BYTES - 3;
-    if (vsnprintf(text, sizeof(text), format, arguments) > cut) {
-        while (cut > 0 && is_continuation(text[cut]))
-            cut--;
-        text[cut] = '\0';
-    }
+    const int cut = 2 * MESSAGE_BYTES - 3;
+    if (vsnprintf(text, sizeof(text), format, arguments) > cut)
+        text[ferry_utf8_start(text, cut)] = '\0';
     if (cause != NULL) {
         const size_t length = strlen(text);
         snprintf(text + length, sizeof(text) - length, ": %s", cause);

@@ -39,9 +39,9 @@ static void shut_driver(void)
 
 void ferry_exit_guard_driver(void)
 {
+    /* atexit() fails only for lack of memory, which is no reason to stop. */
     if (atomic_exchange(&guarded_process, getpid()) == 0)
-        (void)atexit(
-            shut_driver); /* it fails only for lack of memory, which is no reason to stop */
+        (void)atexit(shut_driver);
 }
 
 bool ferry_driver_enter(void)

@@ -125,8 +125,7 @@ bool ferry_checkpoint_has_shard(const ferry_checkpoint *checkpoint, const char *
     return false;
 }
 
-/* Of "model.safetensors.index.json", that is "model-*" or "model.safetensors-*", but no
- * "model.fp16-*". */
+/* For the model's index: "model-*" and "model.safetensors-*", but not "model.fp16-*". */
 static bool is_named_as_shard_of(const char *index, const char *name)
 {
     const size_t stem = (size_t)(strstr(index, INDEX_MARK) - index);

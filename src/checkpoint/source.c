@@ -6,6 +6,7 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
+#include "base/utf8.h"
 
 typedef struct reader {
     const ferry_excerpt *excerpt;
@@ -101,9 +102,8 @@ ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, 
 ferry_short_name ferry_shorten(const char *name)
 {
     ferry_short_name shortened;
-    size_t kept = strnlen(name, sizeof(shortened.text) - sizeof("..."));
-    while (kept > 0 && ((unsigned char)name[kept] & 0xc0) == 0x80) /* within a character */
-        kept--;
+    const size_t room = sizeof(shortened.text) - sizeof("...");
+    const size_t kept = ferry_utf8_start(name, strnlen(name, room));
     snprintf(shortened.text, sizeof(shortened.text), "%.*s%s", (int)kept, name,
              name[kept] != '\0' ? "..." : "");
     return shortened;
