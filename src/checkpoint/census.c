@@ -14,6 +14,10 @@ enum {
     IN_FIELD = 3,
 };
 
+enum {
+    LONGEST_ESCAPE = sizeof("\\u0000") - 1 /* for each byte that it stands for */
+};
+
 /* A string as it is spelled between its quotes. */
 typedef struct spelling {
     const char *text;
@@ -23,6 +27,7 @@ typedef struct spelling {
 typedef struct tally {
     const ferry_excerpt *excerpt;
     bool is_index;
+    const ferry_shard_visitor *visitor;
     ferry_census found;
     int depth;
     spelling string;    /* the latest, until a mark follows it */
@@ -71,6 +76,8 @@ static ferry_status check(const tally *t, uint64_t count, int limit, const char 
 
 static ferry_status count_shard(tally *t, spelling name)
 {
+    FERRY_TRY(check(t, name.bytes / LONGEST_ESCAPE, FERRY_MAX_SHARD_NAME_BYTES,
+                    "bytes in a shard's name"));
     size_t low = 0;
     for (size_t high = t->shard_count; low < high;) {
         const size_t middle = (low + high) / 2;
@@ -168,6 +175,14 @@ static ferry_status refuse_nul(const tally *t, const char *text)
                       e->source->name, e->what, e->offset + (uint64_t)(nul - text));
 }
 
+static ferry_status visit_shards(const tally *t)
+{
+    for (size_t i = 0; t->visitor != NULL && i < t->shard_count; i++)
+        FERRY_TRY(t->visitor->visit(t->visitor->context, t->shards[i].text - 1,
+                                    t->shards[i].bytes + 2, t->err));
+    return FERRY_OK;
+}
+
 static ferry_status take(tally *t)
 {
     const ferry_excerpt *e = t->excerpt;
@@ -180,6 +195,8 @@ static ferry_status take(tally *t)
         status = refuse_nul(t, text);
     if (status == FERRY_OK)
         status = count_text(t, text, text + e->bytes);
+    if (status == FERRY_OK)
+        status = visit_shards(t);
     ferry_free(t->shards);
     ferry_free(text);
     return status;
@@ -208,7 +225,8 @@ ferry_status ferry_census_add_header(ferry_census *total, const ferry_excerpt *h
     return add(&t, &total->values, t.found.values, FERRY_MAX_TOTAL_VALUES, "keys and values");
 }
 
-ferry_status ferry_census_check_index(const ferry_excerpt *index, ferry_error *err)
+ferry_status ferry_census_check_index(const ferry_excerpt *index,
+                                      const ferry_shard_visitor *visitor, ferry_error *err)
 {
-    return take(&(tally){.excerpt = index, .is_index = true, .err = err});
+    return take(&(tally){.excerpt = index, .is_index = true, .visitor = visitor, .err = err});
 }

@@ -17,6 +17,7 @@ enum {
     FERRY_MAX_JSON_VALUES = 4000000,  /* keys count too, so a matrix has 12 */
     FERRY_MAX_JSON_DEPTH = 64,
     FERRY_MAX_HEADER_TENSORS = 300000,
+    FERRY_MAX_SHARD_NAME_BYTES = 512, /* twice what a file's name can have; a message holds it */
 };
 
 /* Of a checkpoint. */
@@ -36,9 +37,17 @@ typedef struct ferry_census {
     uint64_t metadata_items;
 } ferry_census;
 
+/* Is given each distinct spelling of a shard's name, with its quotes, if the index passes. */
+typedef struct ferry_shard_visitor {
+    ferry_status (*visit)(void *context, const char *quoted, size_t bytes, ferry_error *err);
+    void *context;
+} ferry_shard_visitor;
+
 /* Both fail with FERRY_E_FORMAT past a limit, and leave the syntax to the parser. */
 ferry_status ferry_census_add_header(ferry_census *total, const ferry_excerpt *header,
                                      ferry_error *err);
-ferry_status ferry_census_check_index(const ferry_excerpt *index, ferry_error *err);
+ferry_status ferry_census_check_index(const ferry_excerpt *index,
+                                      const ferry_shard_visitor *visitor /* may be NULL */,
+                                      ferry_error *err);
 
 #endif

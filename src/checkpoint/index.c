@@ -1,4 +1,7 @@
-/* A shard index: JSON whose "weight_map" gives each tensor's file. */
+/*
+ * A shard index: JSON whose "weight_map" gives each tensor's file. Parsing a large one takes
+ * seconds, so its census names the shards, and theirs are taken first.
+ */
 #include "checkpoint/checkpoint.h"
 
 #include <stdlib.h>
@@ -8,28 +11,13 @@
 #include "base/numbers.h"
 #include "checkpoint/foreign.h"
 
-enum {
-    MOST_SHARD_NAME_BYTES = 512 /* twice what a file's name can have, and a message holds it */
-};
-
-static ferry_status read_weight_map(const ferry_source *source, json_t **weight_map,
-                                    ferry_error *err)
-{
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    char start[sizeof(byte_order_mark)] = "";
-    FERRY_TRY(ferry_refuse_foreign(source, "a shard index", err));
-    FERRY_TRY(
-        ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start) - 1), err));
-    const size_t skipped = strcmp(start, byte_order_mark) == 0 ? strlen(start) : 0;
-    const ferry_excerpt json = {source, skipped, source->bytes - skipped, "the index"};
-    FERRY_TRY(ferry_census_check_index(&json, err));
-
-    json_t *root = NULL;
-    FERRY_TRY(ferry_excerpt_parse(&json, &root, err));
-    *weight_map = json_incref(json_object_get(root, FERRY_WEIGHT_MAP_KEY));
-    json_decref(root);
-    return FERRY_OK;
-}
+typedef struct shard_list {
+    const char *path; /* of the index */
+    char **names;
+    size_t count;
+    size_t capacity;
+    ferry_error put_off; /* bad JSON may be its cause, so it counts only if the index is sound */
+} shard_list;
 
 /* Judged by the name alone: in a Hugging Face cache, every shard is a link out of its folder. */
 static bool stays_in_folder(const char *name)
@@ -50,11 +38,74 @@ static int compare_names(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-/* Fills `names` with every tensor's shard, sorted. */
-static ferry_status list_shards(const char *path, json_t *weight_map, const char **names,
-                                ferry_error *err)
+static ferry_status list_name(shard_list *list, const char *name, ferry_error *err)
 {
-    size_t count = 0;
+    if (strlen(name) > FERRY_MAX_SHARD_NAME_BYTES)
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "%s: the shard \"%s\" has a name of over %d bytes, which is the limit",
+                          list->path, ferry_shorten(name).text, FERRY_MAX_SHARD_NAME_BYTES);
+    if (!stays_in_folder(name))
+        return FERRY_OK; /* check_shard_names() can say whose shard it is */
+    FERRY_TRY(FERRY_RESERVE(list->names, list->capacity, list->count + 1, err));
+    if ((list->names[list->count] = ferry_format(err, "%s", name)) == NULL)
+        return FERRY_E_NOMEM;
+    list->count++;
+    return FERRY_OK;
+}
+
+static ferry_status list_spelling(void *context, const char *quoted, size_t bytes, ferry_error *err)
+{
+    shard_list *list = context;
+    json_t *name = json_loadb(quoted, bytes, JSON_DECODE_ANY, NULL);
+    if (name == NULL) {
+        ferry_error_set(&list->put_off, FERRY_E_NOMEM, "%s: out of memory while parsing the index",
+                        list->path);
+        return FERRY_OK;
+    }
+    const ferry_status status = list_name(list, json_string_value(name), err);
+    json_decref(name);
+    return status;
+}
+
+static ferry_status add_shards(ferry_checkpoint *checkpoint, const shard_list *list,
+                               ferry_error *err)
+{
+    if (list->count == 0)
+        return FERRY_OK;
+    const char *slash = strrchr(list->path, '/');
+    char *folder =
+        ferry_format(err, "%.*s", slash != NULL ? (int)(slash + 1 - list->path) : 0, list->path);
+    ferry_status status = folder != NULL ? FERRY_OK : FERRY_E_NOMEM;
+    qsort(list->names, list->count, sizeof(*list->names), compare_names);
+    for (size_t i = 0; i < list->count && status == FERRY_OK; i++) {
+        if (i == 0 || strcmp(list->names[i - 1], list->names[i]) != 0)
+            status = ferry_checkpoint_add_shard(checkpoint, folder, list->names[i], err);
+    }
+    ferry_free(folder);
+    return status;
+}
+
+static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_excerpt *index,
+                           ferry_error *put_off, ferry_error *err)
+{
+    shard_list list = {.path = index->source->name};
+    ferry_status status =
+        ferry_census_check_index(index, &(ferry_shard_visitor){list_spelling, &list}, err);
+    if (status == FERRY_OK && list.put_off.status == FERRY_OK &&
+        add_shards(checkpoint, &list, &list.put_off) == FERRY_E_FORMAT)
+        status = ferry_error_forward(err, &list.put_off); /* the fault is a shard's own */
+    *put_off = list.put_off;
+    for (size_t i = 0; i < list.count; i++)
+        ferry_free(list.names[i]);
+    ferry_free(list.names);
+    return status;
+}
+
+static ferry_status check_shard_names(const char *path, json_t *weight_map, ferry_error *err)
+{
+    if (!json_is_object(weight_map))
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "%s is not a shard index: it has no \"weight_map\" object", path);
     const char *tensor = NULL;
     json_t *shard = NULL;
     json_object_foreach (weight_map, tensor, shard) {
@@ -62,48 +113,41 @@ static ferry_status list_shards(const char *path, json_t *weight_map, const char
         if (name == NULL)
             return ferry_fail(err, FERRY_E_FORMAT, "%s: the shard of tensor \"%s\" is not a string",
                               path, ferry_shorten(tensor).text);
-        if (json_string_length(shard) > MOST_SHARD_NAME_BYTES)
-            return ferry_fail(
-                err, FERRY_E_FORMAT,
-                "%s: the shard \"%s\" has a name of over %d bytes, which is the limit", path,
-                ferry_shorten(name).text, MOST_SHARD_NAME_BYTES);
         if (!stays_in_folder(name))
             return ferry_fail(
                 err, FERRY_E_FORMAT,
                 "%s: the shard \"%s\" of tensor \"%s\" is not a file inside the folder", path,
                 ferry_shorten(name).text, ferry_shorten(tensor).text);
-        names[count++] = name;
     }
-    qsort(names, count, sizeof(*names), compare_names);
     return FERRY_OK;
 }
 
-static ferry_status add_shards(ferry_checkpoint *checkpoint, const char *path, json_t *weight_map,
-                               ferry_error *err)
+/* Adds the shards, and gives the weight map to release, also after a failure. */
+static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_source *source,
+                               json_t **weight_map, ferry_error *err)
 {
-    const size_t count = json_object_size(weight_map);
-    const char *slash = strrchr(path, '/');
-    char *folder = ferry_format(err, "%.*s", slash != NULL ? (int)(slash + 1 - path) : 0, path);
-    const char **names = ferry_calloc(count, sizeof(*names), err);
-    ferry_status status =
-        folder != NULL && names != NULL ? list_shards(path, weight_map, names, err) : FERRY_E_NOMEM;
-    for (size_t i = 0; i < count && status == FERRY_OK; i++) {
-        if (i == 0 || compare_names(&names[i - 1], &names[i]) != 0)
-            status = ferry_checkpoint_add_shard(checkpoint, folder, names[i], err);
-    }
-    ferry_free(names);
-    ferry_free(folder);
-    return status;
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    char start[sizeof(byte_order_mark)] = "";
+    FERRY_TRY(ferry_refuse_foreign(source, "a shard index", err));
+    FERRY_TRY(
+        ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start) - 1), err));
+    const size_t skipped = strcmp(start, byte_order_mark) == 0 ? strlen(start) : 0;
+    const ferry_excerpt json = {source, skipped, source->bytes - skipped, "the index"};
+    ferry_error put_off;
+    FERRY_TRY(survey(checkpoint, &json, &put_off, err));
+
+    json_t *root = NULL;
+    FERRY_TRY(ferry_excerpt_parse(&json, &root, err));
+    *weight_map = json_incref(json_object_get(root, FERRY_WEIGHT_MAP_KEY));
+    json_decref(root);
+    FERRY_TRY(check_shard_names(source->name, *weight_map, err));
+    return ferry_error_forward(err, &put_off);
 }
 
 static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_t *weight_map,
                            ferry_error *err)
 {
-    if (!json_is_object(weight_map))
-        return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is not a shard index: it has no \"weight_map\" object", path);
     checkpoint->has_index = true;
-    FERRY_TRY(add_shards(checkpoint, path, weight_map, err));
     FERRY_TRY(ferry_checkpoint_read_shards(checkpoint, weight_map, err));
 
     const char *tensor = NULL;
@@ -124,7 +168,7 @@ ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char
     FERRY_TRY(ferry_file_open(path, NULL, &file, err));
     const ferry_source source = ferry_file_source(file);
     json_t *weight_map = NULL;
-    ferry_status status = read_weight_map(&source, &weight_map, err);
+    ferry_status status = read_index(checkpoint, &source, &weight_map, err);
     ferry_file_close(file);
     if (status == FERRY_OK)
         status = follow(checkpoint, path, weight_map, err);

@@ -190,8 +190,7 @@ static ferry_status set_text(ferry_contents *contents, const json_t *root, size_
                : refuse_for_memory(err);
 }
 
-/* The reader's own census, so that nothing is saved that it would refuse. An index has no `total`.
- */
+/* The reader's own census, so that it can open all that is saved. An index has no `total`. */
 static ferry_status check_limits(const ferry_contents *contents, ferry_census *total,
                                  ferry_error *err)
 {
@@ -201,7 +200,7 @@ static ferry_status check_limits(const ferry_contents *contents, ferry_census *t
     const ferry_excerpt json = {&source, lead, source.bytes - lead,
                                 total != NULL ? "one file's header" : "the index"};
     const ferry_status status = total != NULL ? ferry_census_add_header(total, &json, err)
-                                              : ferry_census_check_index(&json, err);
+                                              : ferry_census_check_index(&json, NULL, err);
     if (status != FERRY_E_FORMAT)
         return status;
     if (err != NULL)

@@ -51,6 +51,10 @@ TEST(an_index_as_people_save_it)
     write_shard("part \xc3\xa9 \xe5\xb1\x82", "c");
     write_json(INDEX, "{'weight_map':{'c':'part \\u00e9 \xe5\xb1\x82'}}");
     expect_names(".", "c");
+    write_shard(FIRST, "ab");
+    write_json(INDEX, "{'weight\\u005fmap':{'a':'" FIRST
+                      "','b':'\\u006dodel-00001-of-00002.safetensors'}}");
+    expect_names(INDEX, "ab");
 }
 
 TEST(the_index_decides_between_copies_and_unlisted_tensors_are_kept)
@@ -117,6 +121,8 @@ TEST(broken_indexes)
         {"{'weight_map':{'a':1}}", "the shard of tensor \"a\" is not a string"},
         {"{'weight_map':{'a':'x','a':'y'}}", "duplicate object key"},
         {"{'weight_map':", "the index has bad JSON"},
+        {"{'weight_map':{'a':'" FIRST "' 'b':'" FIRST "'}}", "the index has bad JSON"},
+        {"{'weight_map':{'a':'sub\\" FIRST "'}}", "invalid escape"},
         {"<!doctype html>", "is not a shard index: it is an HTML page"},
         {"\xff\xfe{", "UTF-16"},
     };
@@ -157,9 +163,16 @@ TEST(a_long_shard_name_is_refused_in_whole_characters)
     stpcpy(at, "'}}");
     write_json(INDEX, json);
     REFUSES(INDEX, FERRY_E_FORMAT, "層...\" has a name of over 512 bytes");
+
+    at = stpcpy(json, "{'weight_map':{'a':'");
+    for (int i = 0; i < 513; i++)
+        at = stpcpy(at, "\\u0061");
+    stpcpy(at, "'}}");
+    write_json(INDEX, json);
+    REFUSES(INDEX, FERRY_E_FORMAT, "the index has over 512 bytes in a shard's name");
 }
 
-/* These headers are malformed, so parsing any of them would give another error. */
+/* These headers and their index are malformed, so parsing any would give another error. */
 TEST(all_shards_are_counted_before_any_is_parsed)
 {
     const char item[] = "'':0,";
@@ -171,7 +184,7 @@ TEST(all_shards_are_counted_before_any_is_parsed)
     write_safetensors("0", json, NULL, 0);
     free(json);
     assert_int_equal(link("0", "1") | link("0", "2") | link("0", "3"), 0);
-    write_long_index(4, 4);
+    write_json(INDEX, "{'weight_map':{'':'0','':'1','':'2','':'3'}}");
     REFUSES(INDEX, FERRY_E_FORMAT, "3: the checkpoint's headers have over 1000000 tensors in all");
 }
 
