@@ -6,6 +6,7 @@
 #ifndef TENSORFERRY_OFFLOAD_H
 #define TENSORFERRY_OFFLOAD_H
 
+#include <tensorferry/copy.h>
 #include <tensorferry/tensor.h>
 #include <tensorferry/ticket.h>
 
@@ -28,6 +29,12 @@ typedef struct ferry_offload_options {
     ferry_device *pin_for;
     unsigned flags;
     int reserved; /**< Must be 0. */
+    /**
+     * Blocking calls only. It counts unpacked bytes, and is called between one device or window of
+     * the files and the next, and once on success.
+     */
+    ferry_progress_fn progress;
+    void *progress_context;
 } ferry_offload_options;
 
 typedef struct ferry_restore_options {
@@ -46,7 +53,7 @@ typedef struct ferry_restore_options {
 
 /**
  * Makes a stash of dense tensors, which may be on any devices or in files. An entry's name may be
- * NULL. A file passes through 128 MiB of host memory at a time.
+ * NULL. Files pass through a window of 128 MiB of host memory.
  *
  * Blocking: until the tensors have been read, and may be freed.
  */

@@ -14,7 +14,7 @@ static void stash_dealloc(PyObject *self)
 }
 
 static PyObject *run_offload(stash *s, views *v, const ferry_entry *entries,
-                             const ferry_offload_options *options, bool is_async)
+                             ferry_offload_options *options, bool is_async)
 {
     ticket *started = is_async ? object_create(ticket_type) : NULL;
     if (is_async && started == NULL)
@@ -22,6 +22,8 @@ static PyObject *run_offload(stash *s, views *v, const ferry_entry *entries,
     const size_t count = (size_t)v->count;
     blocking_call call;
     blocking_begin(&call, NULL);
+    options->progress = call.options.progress;
+    options->progress_context = call.options.progress_context;
     const ferry_status status =
         is_async
             ? ferry_offload_async(entries, count, options, &s->handle, &started->copy, &call.err)

@@ -28,6 +28,10 @@ typedef struct offloading {
     bool packs;
     uint64_t gpus; /* that hold any tensors */
     uint64_t pinning_gpus;
+    ferry_progress_fn progress;
+    void *progress_context;
+    uint64_t bytes_done;
+    uint64_t bytes_total;
     source sources[];
 } offloading;
 
@@ -91,8 +95,17 @@ static ferry_status measure(ferry_device *gpu, ferry_bale *bales, size_t count, 
     return status;
 }
 
-static ferry_status pack_part(ferry_stash *s, ferry_device *gpu, size_t first, ferry_error *err)
+static ferry_status report(const offloading *o, ferry_error *err)
 {
+    if (o->progress == NULL || o->bytes_done == o->bytes_total ||
+        o->progress(o->progress_context, o->bytes_done, o->bytes_total))
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_CANCELLED, "the offload was cancelled");
+}
+
+static ferry_status pack_part(offloading *o, ferry_device *gpu, size_t first, ferry_error *err)
+{
+    ferry_stash *s = o->stash;
     ferry_bale *bales = s->bales + first;
     const size_t count = s->bale_count - first;
     if (count == 0)
@@ -102,7 +115,10 @@ static ferry_status pack_part(ferry_stash *s, ferry_device *gpu, size_t first, f
     FERRY_TRY(house(s->pin_for, bales, count, &s->parts[s->part_count], err));
     s->part_count++;
     bales->joins_values = false;
-    return ferry_bales_code(gpu, FERRY_PACK, bales, count, err);
+    FERRY_TRY(ferry_bales_code(gpu, FERRY_PACK, bales, count, err));
+    for (size_t i = 0; i < count; i++)
+        o->bytes_done += bales[i].bytes;
+    return report(o, err);
 }
 
 /* ---- Where the bales come from ---- */
@@ -120,7 +136,7 @@ static void add_bale(const offloading *o, size_t tensor, uint64_t offset, uint64
                                              packs ? dtype : FERRY_U8, .joins_values = offset > 0};
 }
 
-static ferry_status pack_device(const offloading *o, ferry_device *gpu, ferry_error *err)
+static ferry_status pack_device(offloading *o, ferry_device *gpu, ferry_error *err)
 {
     const size_t first = o->stash->bale_count;
     for (size_t i = 0; i < o->stash->count; i++) {
@@ -130,7 +146,7 @@ static ferry_status pack_device(const offloading *o, ferry_device *gpu, ferry_er
         for (uint64_t offset = 0; offset < bytes; offset += FERRY_BALE_BYTES)
             add_bale(o, i, offset, from->address + offset);
     }
-    return pack_part(o->stash, gpu, first, err);
+    return pack_part(o, gpu, first, err);
 }
 
 typedef struct window {
@@ -143,17 +159,17 @@ typedef struct window {
     int64_t sizes[WINDOW_BYTES / FERRY_BALE_BYTES * 8];
 } window;
 
-static ferry_status pack_window(const offloading *o, window *w, ferry_error *err)
+static ferry_status pack_window(offloading *o, window *w, ferry_error *err)
 {
     const ferry_copy_options at_once = {sizeof(at_once), .stream = FERRY_STREAM_NONE};
     FERRY_TRY(ferry_copy_many(w->pairs, w->count, &at_once, err));
-    FERRY_TRY(pack_part(o->stash, NULL, w->first_bale, err));
+    FERRY_TRY(pack_part(o, NULL, w->first_bale, err));
     w->first_bale = o->stash->bale_count;
     w->used = w->count = 0;
     return FERRY_OK;
 }
 
-static ferry_status pack_through(const offloading *o, window *w, ferry_error *err)
+static ferry_status pack_through(offloading *o, window *w, ferry_error *err)
 {
     for (size_t i = 0; i < o->stash->count; i++) {
         const source *from = &o->sources[i];
@@ -175,7 +191,7 @@ static ferry_status pack_through(const offloading *o, window *w, ferry_error *er
     return pack_window(o, w, err);
 }
 
-static ferry_status pack_files(const offloading *o, ferry_error *err)
+static ferry_status pack_files(offloading *o, ferry_error *err)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < o->stash->count && bytes < WINDOW_BYTES; i++)
@@ -198,7 +214,7 @@ static ferry_status pack_files(const offloading *o, ferry_error *err)
 
 static ferry_status work(ferry_chore *chore, ferry_error *err)
 {
-    const offloading *o = (offloading *)chore;
+    offloading *o = (offloading *)chore;
     ferry_stash *s = o->stash;
     for (uint64_t gpus = o->gpus; gpus != 0;)
         FERRY_TRY(pack_device(o, ferry_take_gpu(&gpus), err));
@@ -209,6 +225,8 @@ static ferry_status work(ferry_chore *chore, ferry_error *err)
         s->bales[i].values = continues ? s->bales[i - 1].values + FERRY_BALE_BYTES : 0;
         s->bytes += s->bales[i].packed_bytes;
     }
+    if (o->progress != NULL)
+        o->progress(o->progress_context, o->bytes_total, o->bytes_total);
     return FERRY_OK;
 }
 
@@ -258,6 +276,7 @@ static ferry_status prepare(offloading *o, const ferry_entry *tensors, ferry_dev
             ferry_error_blame_tensor(err, tensors[i].name, i);
             return status;
         }
+        o->bytes_total += bytes;
     }
     uint64_t gpus = o->gpus;
     if (pin_for != NULL && !pin_for->info.is_gpu && gpus != 0)
@@ -288,6 +307,8 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
         o->chore.end = end;
         o->stash = s;
         o->packs = (chosen.flags & FERRY_OFFLOAD_RAW) == 0;
+        o->progress = ticket == NULL ? chosen.progress : NULL;
+        o->progress_context = chosen.progress_context;
         status = prepare(o, tensors, chosen.pin_for, err);
     }
     if (status == FERRY_OK) {

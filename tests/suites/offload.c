@@ -1,5 +1,4 @@
-/* Lossless offloading. Every tensor is packed on the device and on the host, and unpacked on both.
- */
+/* Lossless offloading. Every tensor is packed and unpacked on both the device and the host. */
 #include "base/isa.h"
 #include "codec/stash.h"
 #include "support/schedule.h"
@@ -245,6 +244,55 @@ TEST(a_file_passes_through_a_window)
     destroy(s);
 }
 
+typedef struct watcher {
+    int calls;
+    int most_calls;
+    uint64_t done;
+    uint64_t total;
+} watcher;
+
+static bool watch(void *context, uint64_t done, uint64_t total)
+{
+    watcher *w = context;
+    assert_true(done > w->done && done <= total);
+    w->done = done;
+    w->total = total;
+    return ++w->calls < w->most_calls;
+}
+
+TEST(progress_is_reported_after_each_part_and_can_cancel)
+{
+    specimen *in_memory = create(FERRY_PLACE_DEVICE, FERRY_BF16, 5000, WEIGHTS, 0);
+    specimen *in_file = create(FERRY_PLACE_FILE, FERRY_BF16, 300, WEIGHTS, 0);
+    static ferry_entry entries[1500]; /* more than a window lists */
+    const size_t count = FERRY_COUNT_OF(entries);
+    for (size_t i = 0; i < count; i++)
+        entries[i] = i == 7 ? in_memory->entry : in_file->entry;
+    watcher w;
+    const ferry_offload_options options = {sizeof(options), .pin_for = device, .progress = watch,
+                                           .progress_context = &w};
+    ferry_stash *stash = NULL;
+    for (int calls = 1; calls < 3; calls++) {
+        w = (watcher){.most_calls = calls};
+        FAILS(ferry_offload(entries, count, &options, &stash, &error), FERRY_E_CANCELLED,
+              "the offload was cancelled");
+        assert_true(w.calls == calls && w.done < w.total && stash == NULL);
+    }
+    w = (watcher){.most_calls = 3};
+    OK(ferry_offload(entries, count, &options, &stash, &error));
+    assert_int_equal(w.done, in_memory->entry.bytes + (count - 1) * in_file->entry.bytes);
+    assert_int_equal(w.done, w.total);
+    ferry_stash_release(stash);
+
+    ferry_ticket *ticket = NULL;
+    OK(ferry_offload_async(entries, count, &options, &stash, &ticket, &error));
+    finish(ticket);
+    assert_int_equal(w.calls, 3);
+    ferry_stash_release(stash);
+    destroy(in_file);
+    destroy(in_memory);
+}
+
 TEST(offloading_follows_the_stream)
 {
     skip_unless(rig->is_gpu);
@@ -404,5 +452,6 @@ SUITE(offload, CASE(a_file_may_be_closed_while_it_is_offloaded),
       CASE(any_range_of_a_stash_can_be_restored), CASE(every_pattern_of_16_bits_comes_back),
       CASE(weights_shrink_and_noise_does_not_grow), CASE(ragged_lengths_and_the_worst_blocks),
       CASE(many_tensors_from_and_to_anywhere), CASE(a_file_passes_through_a_window),
+      CASE(progress_is_reported_after_each_part_and_can_cancel),
       CASE(offloading_follows_the_stream), CASE(restoring_is_work_on_the_stream_in_any_workspace),
       CASE(bad_requests_are_refused))
