@@ -4,7 +4,7 @@ import bisect
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED
@@ -28,6 +28,10 @@ class _Kind(NamedTuple):
     indexes: list[int]  # in the stash, ascending
 
 
+# The places of leaves that are tied to a tensor of another framework, by its index and their own.
+_Guests: TypeAlias = dict[tuple[int, Framework], list[int]]
+
+
 class _Hole:
     """Stands in a tree for a tensor, so that the tree does not keep that alive."""
 
@@ -44,8 +48,10 @@ class Offloaded:
 
     __module__ = "tensorferry"
 
-    def __init__(self, stash: _native.Stash, skeleton: Any, kinds: list[_Kind]) -> None:
-        self._stash, self._tree, self._kinds = stash, Tree(skeleton), kinds
+    def __init__(
+        self, stash: _native.Stash, skeleton: Any, kinds: list[_Kind], guests: _Guests
+    ) -> None:
+        self._stash, self._tree, self._kinds, self._guests = stash, Tree(skeleton), kinds, guests
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("offloaded tensors cannot be pickled or copied: restore them first")
@@ -78,7 +84,7 @@ class Offloaded:
     def restore_async(
         self, device: Any = None, *, into: Any = None, framework: str | None = None
     ) -> Ticket[Any]:
-        """Starts `restore`. It blocks if `into` needs casts, strides or copies of tied tensors."""
+        """Starts `restore`. It blocks for casts, strides, and tied tensors that need copies."""
         work, result = self._restore(device, into, framework, is_async=True)
         return Ticket(work or _native.Transfer().start(), "a restore", lambda: result)
 
@@ -112,13 +118,25 @@ class Offloaded:
                 break
             under_way.append(self._stash.restore(lots, True))
             first = end
-        tree = self._tree.rebuild(
-            [tensors[x.index] if isinstance(x, _Hole) else x for x in self._tree.leaves]
-        )
+        leaves = [tensors[x.index] if isinstance(x, _Hole) else x for x in self._tree.leaves]
+        if maker is None:
+            self._restore_guests(place, leaves)
+        tree = self._tree.rebuild(leaves)
         work = self._stash.restore(lots, is_async)
         for earlier in filter(None, under_way):
             earlier.wait(math.inf)
         return work, tree
+
+    def _restore_guests(self, device: str | None, leaves: list[Any]) -> None:
+        for (index, framework), places in self._guests.items():
+            kind = self._kind_at[index]
+            to = Destination.choose(framework, device or kind.device)
+            new = Results(_native.Views([]), None, to, Memory.POOL)
+            new.place([0], kind.dtype, kind.shape, None, UNCHANGED)
+            self._stash.restore(tuple((views, [index]) for views, _ in new.views()), False)
+            (tensor,) = new.collect([None])
+            for place in places:
+                leaves[place] = tensor
 
     def _allocate(self, homes: list[Destination], first: int, end: int) -> list[Results]:
         results = {to: Results(_native.Views([]), None, to, Memory.POOL) for to in set(homes)}
@@ -191,6 +209,10 @@ def _read_dense(tensors: list[Any], names: list[str], is_async: bool) -> _native
     )
 
 
+def _framework_of(kind: type) -> Framework:
+    return _frameworks.of_type(kind) or _frameworks.FERRY
+
+
 def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket | None, Offloaded]:
     if _frameworks.is_module(tree):
         raise UnsupportedError(
@@ -210,14 +232,19 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
     leaves = list(whole.leaves)
     for index, place in enumerate(stored):
         leaves[place] = _Hole(index)
+    guests: _Guests = {}
     for at, original in twins.items():
-        leaves[places[at]] = leaves[places[original]]
+        hole = leaves[places[at]] = leaves[places[original]]
+        own, hosts = (_framework_of(type(whole.leaves[places[i]])) for i in (at, original))
+        if own is not hosts:
+            guests.setdefault((hole.index, own), []).append(places[at])
     kinds = []
     for alike, dtype, shape, _, device in views.kinds():
         for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
-            framework = _frameworks.of_type(kind) or _frameworks.FERRY
-            kinds.append(_Kind(framework, device, dtype, shape, _views.pick(alike, among)))
-    return work, Offloaded(stash, whole.rebuild(leaves), kinds)
+            kinds.append(
+                _Kind(_framework_of(kind), device, dtype, shape, _views.pick(alike, among))
+            )
+    return work, Offloaded(stash, whole.rebuild(leaves), kinds, guests)
 
 
 def offload(tree: Any, *, compress: bool = True) -> Offloaded:
@@ -251,4 +278,4 @@ def offload_checkpoint(
     kinds = [
         _Kind(maker, "cpu", dtype, shape, alike) for alike, dtype, shape, _, _ in views.kinds()
     ]
-    return Offloaded(_native.offload(views, compress, None, False)[0], skeleton, kinds)
+    return Offloaded(_native.offload(views, compress, None, False)[0], skeleton, kinds, {})

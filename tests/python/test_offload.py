@@ -71,6 +71,23 @@ def test_tied_tensors_are_kept_once(device):
         assert_same_dicts(handle.restore(into=into), {"a": x, "b": x})
 
 
+def test_a_view_in_another_framework_is_kept_once_and_keeps_its_type(device):
+    x = torch.randn(40, 50)
+    tree = {"other": torch.ones(3), "x": x, "view": x.numpy(), "again": x.numpy()}
+    handle = ferry.offload(tree)
+    assert handle.unpacked_nbytes == 12 + x.nbytes
+    for back in (handle.restore(), handle.restore_async().result()):
+        assert_same(back["x"], x)
+        assert isinstance(back["view"], np.ndarray)
+        assert np.array_equal(back["view"], tree["view"])
+        assert back["again"] is back["view"]
+    back = handle.restore(device, framework="torch")
+    assert back["view"] is back["x"]
+    wanted = x.clone()
+    x.zero_()
+    assert_same(handle.restore(into=tree)["x"], wanted)
+
+
 def test_into_tensors_of_other_strides_dtypes_and_places(device):
     tree = {name: weights(30, 500, device=device) for name in "abc"}
     into = {
