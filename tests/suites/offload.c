@@ -3,6 +3,7 @@
 #include "codec/stash.h"
 #include "support/schedule.h"
 #include "support/strict.h"
+#include "support/watcher.h"
 
 typedef enum content {
     WEIGHTS,
@@ -244,22 +245,6 @@ TEST(a_file_passes_through_a_window)
     destroy(s);
 }
 
-typedef struct watcher {
-    int calls;
-    int most_calls;
-    uint64_t done;
-    uint64_t total;
-} watcher;
-
-static bool watch(void *context, uint64_t done, uint64_t total)
-{
-    watcher *w = context;
-    assert_true(done > w->done && done <= total);
-    w->done = done;
-    w->total = total;
-    return ++w->calls < w->most_calls;
-}
-
 TEST(progress_is_reported_after_each_part_and_can_cancel)
 {
     specimen *in_memory = create(FERRY_PLACE_DEVICE, FERRY_BF16, 5000, WEIGHTS, 0);
@@ -273,12 +258,12 @@ TEST(progress_is_reported_after_each_part_and_can_cancel)
                                            .progress_context = &w};
     ferry_stash *stash = NULL;
     for (int calls = 1; calls < 3; calls++) {
-        w = (watcher){.most_calls = calls};
+        w = (watcher){.cancelling_call = calls, .must_advance = true};
         FAILS(ferry_offload(entries, count, &options, &stash, &error), FERRY_E_CANCELLED,
               "the offload was cancelled");
         assert_true(w.calls == calls && w.done < w.total && stash == NULL);
     }
-    w = (watcher){.most_calls = 3};
+    w = (watcher){.cancelling_call = 3, .must_advance = true};
     OK(ferry_offload(entries, count, &options, &stash, &error));
     assert_int_equal(w.done, in_memory->entry.bytes + (count - 1) * in_file->entry.bytes);
     assert_int_equal(w.done, w.total);

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "support/schedule.h"
+#include "support/watcher.h"
 
 static const int64_t large = 3000000;
 
@@ -241,32 +242,18 @@ TEST(a_transfer_finishes_with_nobody_waiting)
     }
 }
 
-typedef struct watcher {
-    bool goes_on;
-    int calls;
-    uint64_t done;
-    uint64_t total;
-} watcher;
-
-static bool watch(void *context, uint64_t done, uint64_t total)
-{
-    watcher *w = context;
-    *w = (watcher){w->goes_on, w->calls + 1, done, total};
-    return w->goes_on;
-}
-
 TEST(progress_is_reported_and_can_cancel)
 {
     buffer src = buffer_create(FERRY_PLACE_PINNED, (size_t)large);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)large);
     const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &large);
-    watcher w = {.goes_on = true};
+    watcher w = {0};
     const ferry_copy_options options = {sizeof(options), NULL, watch, &w};
     OK(ferry_copy_many(&pair, 1, &options, &error));
     assert_true(w.calls >= 1 && w.done == (uint64_t)large && w.total == (uint64_t)large);
 
     if (rig->is_gpu) {
-        w = (watcher){.goes_on = false};
+        w = (watcher){.cancelling_call = 1};
         rig->stall(NULL);
         FAILS(ferry_copy_many(&pair, 1, &options, &error), FERRY_E_CANCELLED, "cancelled");
         assert_true(w.calls == 1 && w.done == 0);
