@@ -9,15 +9,15 @@ add_library(ferry_objects OBJECT
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c
   memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
-  transfer/batch.c transfer/conversion.c transfer/copy.c transfer/counters.c transfer/cut.c
-  transfer/engine.c transfer/file_box.c transfer/fleet.c transfer/footprint.c transfer/gpu_stage.c
-  transfer/host_stage.c transfer/job.c transfer/lane.c transfer/locator.c transfer/mapped_pair.c
-  transfer/minibatch.c transfer/notifier.c transfer/overlap.c transfer/placement.c transfer/plan.c
-  transfer/prefetcher.c transfer/rails.c transfer/reuse.c transfer/route.c transfer/scheduler.c
-  transfer/sequence.c transfer/shortcut.c transfer/streams.c transfer/sync.c transfer/ticket.c
-  transfer/transferer.c transfer/tuner.c
-  codec/bales.c codec/chore.c codec/conveyor.c codec/dense.c codec/offload.c codec/quantize.c
-  codec/quantize_gpu.c codec/quantize_host.c codec/restore.c codec/sheaf.c codec/stash.c
+  transfer/batch.c transfer/chore.c transfer/conversion.c transfer/conveyor.c transfer/copy.c
+  transfer/counters.c transfer/cut.c transfer/engine.c transfer/file_box.c transfer/fleet.c
+  transfer/footprint.c transfer/gpu_stage.c transfer/host_stage.c transfer/job.c transfer/lane.c
+  transfer/locator.c transfer/mapped_pair.c transfer/minibatch.c transfer/notifier.c
+  transfer/overlap.c transfer/placement.c transfer/plan.c transfer/prefetcher.c transfer/rails.c
+  transfer/reuse.c transfer/route.c transfer/scheduler.c transfer/sequence.c transfer/shortcut.c
+  transfer/streams.c transfer/sync.c transfer/ticket.c transfer/transferer.c transfer/tuner.c
+  codec/bales.c codec/dense.c codec/offload.c codec/quantize.c codec/quantize_gpu.c
+  codec/quantize_host.c codec/restore.c codec/sheaf.c codec/stash.c
   checkpoint/checkpoint.c checkpoint/destination.c checkpoint/draft.c checkpoint/folder.c
   checkpoint/foreign.c checkpoint/header.c checkpoint/index.c checkpoint/journal.c checkpoint/load.c
   checkpoint/manifest.c checkpoint/replace.c checkpoint/save.c checkpoint/snapshot.c

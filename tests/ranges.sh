@@ -5,6 +5,6 @@ seen=$(NVTX_INJECTION64_PATH=$1 "$2" strict counters prefetch.a_strided_source_a
 for line in 'domain TensorFerry' 'range waiting to start: 3000000' 'range staged upload: 3000000' \
     'range staged download: 3000000' 'range direct DMA: 3000000' 'range host copy: 3000000' \
     'range chunk on the host: ' 'range chunk on the GPU: ' 'range producer: ' \
-    'range waiting for a minibatch: ' 'left open: 0'; do
+    'range waiting for a minibatch: ' 'range conveyor: ' 'left open: 0'; do
     grep -qF -- "$line" <<<"$seen" || { echo "FAILED: no \"$line\"" && exit 1; }
 done

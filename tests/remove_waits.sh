@@ -112,21 +112,21 @@ remove transfer/footprint.c 'i < plan->claim_count;' 'i < 0;' \
 remove transfer/rails.c 'memory + turn * docks->bytes' 'memory' \
     convert.views_of_many_chunks
 
-remove codec/conveyor.c 'follow(c, c->kernel_stream, c->callers_stream, err)' 'FERRY_OK' \
+remove transfer/conveyor.c 'follow(c, c->kernel_stream, c->callers_stream, err)' 'FERRY_OK' \
     quantize_calls.the_dedicated_stream_follows_the_callers
-remove codec/conveyor.c 'FERRY_TRY(follow(c, c->dma_stream, c->kernel_stream, err));' '' \
+remove transfer/conveyor.c 'FERRY_TRY(follow(c, c->dma_stream, c->kernel_stream, err));' '' \
     quantize_calls.calls_back_to_back_keep_their_order_and_their_scratch
-remove codec/conveyor.c 'FERRY_TRY(backend->stream_wait(c->gpu, filler, *emptied, err));' '' \
+remove transfer/conveyor.c 'FERRY_TRY(backend->stream_wait(c->gpu, filler, *emptied, err));' '' \
     quantize_calls.every_way_of_starting_gives_the_same
-remove codec/conveyor.c 'FERRY_TRY(follow(c, emptier, filler, err));' '' \
+remove transfer/conveyor.c 'FERRY_TRY(follow(c, emptier, filler, err));' '' \
     quantize_calls.quantizing_is_work_on_the_stream
-remove codec/conveyor.c 'FERRY_TRY(follow(c, c->kernel_stream, c->dma_stream, err));' '' \
+remove transfer/conveyor.c 'FERRY_TRY(follow(c, c->kernel_stream, c->dma_stream, err));' '' \
     quantize_calls.quantizing_is_work_on_the_stream
 remove codec/quantize_gpu.c 'ferry_job_add_gate(job, c->gpu, c->dma_stream, err)' 'FERRY_OK' \
     quantize_calls.quantizing_is_work_on_the_stream
 remove codec/quantize_host.c 'start(job, streams, err)' 'start(job, NULL, err)' \
     quantize_calls.the_host_waits_for_a_stream_that_fills_pinned_values
-remove codec/chore.c 'start(job, streams, err)' 'start(job, NULL, err)' \
+remove transfer/chore.c 'start(job, streams, err)' 'start(job, NULL, err)' \
     offload.offloading_follows_the_stream
 remove collective/allreduce.c 'ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, err)' 'FERRY_OK' \
     reduce.a_step_in_the_background_follows_the_stream

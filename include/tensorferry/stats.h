@@ -31,6 +31,9 @@ typedef enum ferry_route {
  * A transfer moves in chunks, several at a time. `host_ns` is the time in which threads were
  * packing, unpacking, reading or writing at least one, and `gpu_ns` that in which a GPU had at
  * least one queued. The two overlap; the one that fills `run_ns` is the bottleneck.
+ *
+ * Packed bytes that cross the link take FERRY_ROUTE_DMA. A ticket counts them if its work is all on
+ * one GPU's stream, as a restore's or the quantizer's may be. An offload's ticket counts none.
  */
 typedef struct ferry_ticket_stats {
     size_t struct_size;

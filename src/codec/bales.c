@@ -27,14 +27,14 @@ typedef struct slot_load {
     uint64_t bytes;
 } slot_load;
 
-static ferry_status queue_dma(const ferry_conveyor *c, const void *load, ferry_error *err)
+static ferry_status queue_dma(ferry_conveyor *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
     return ferry_conveyor_dma(c, l->bales->packed, l->home, l->bytes, err);
 }
 
 /* Measuring again costs far less than the link does, and saves keeping the directories. */
-static ferry_status queue_kernels(const ferry_conveyor *c, const void *load, ferry_error *err)
+static ferry_status queue_kernels(ferry_conveyor *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
     const ferry_backend *backend = c->gpu->backend;
@@ -52,7 +52,7 @@ static bool goes_straight(const ferry_bale *bale)
 }
 
 /* Both queue the first of the bales and as many more as they can, and count them. */
-static ferry_status send_straight(const ferry_conveyor *c, const ferry_bale *bales, size_t *count,
+static ferry_status send_straight(ferry_conveyor *c, const ferry_bale *bales, size_t *count,
                                   ferry_error *err)
 {
     size_t taken = 1;

@@ -2,7 +2,7 @@
 #ifndef FERRY_CODEC_BALES_H
 #define FERRY_CODEC_BALES_H
 
-#include "codec/conveyor.h"
+#include "transfer/conveyor.h"
 
 /* The values are on `gpu`, or with NULL on the host. It follows no stream, and blocks. */
 ferry_status ferry_bales_code(ferry_device *gpu, ferry_bale_step step, const ferry_bale *bales,

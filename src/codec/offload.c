@@ -9,9 +9,9 @@
 #include "base/pages.h"
 #include "base/sized.h"
 #include "codec/bales.h"
-#include "codec/chore.h"
 #include "codec/dense.h"
 #include "codec/stash.h"
+#include "transfer/chore.h"
 #include "transfer/streams.h"
 
 #define WINDOW_BYTES (128 * FERRY_MIB)

@@ -5,10 +5,9 @@
  */
 #include <tensorferry/pinned.h>
 
-#include "codec/conveyor.h"
 #include "codec/runners.h"
+#include "transfer/conveyor.h"
 #include "transfer/copy.h"
-#include "transfer/engine.h"
 
 enum {
     MOST_SLICES_IN_SLOT = 32,
@@ -45,7 +44,7 @@ static ferry_status queue_columns(const ferry_conveyor *c, const ferry_columns *
     return ferry_conveyor_step(c, status, err);
 }
 
-static ferry_status queue_kernels(const ferry_conveyor *c, const void *load, ferry_error *err)
+static ferry_status queue_kernels(ferry_conveyor *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
     for (const slice *s = l->slices; s < l->slices + l->count; s++)
@@ -53,7 +52,7 @@ static ferry_status queue_kernels(const ferry_conveyor *c, const void *load, fer
     return FERRY_OK;
 }
 
-static ferry_status queue_dmas(const ferry_conveyor *c, const void *load, ferry_error *err)
+static ferry_status queue_dmas(ferry_conveyor *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
     for (const slice *s = l->slices; s < l->slices + l->count; s++)
@@ -62,24 +61,7 @@ static ferry_status queue_dmas(const ferry_conveyor *c, const void *load, ferry_
     return FERRY_OK;
 }
 
-/* Submits a job that starts once the DMAs so far are over, and is done after those before it. */
-static ferry_status unstage_later(ferry_conveyor *c, const ferry_work *work, ferry_error *err)
-{
-    ferry_job *job = NULL;
-    FERRY_TRY(ferry_job_create(work, 1, &job, err));
-    job->leader = c->last_job;
-    ferry_status status = ferry_job_add_gate(job, c->gpu, c->dma_stream, err);
-    if (status == FERRY_OK)
-        status = ferry_engine_start(job, NULL, err);
-    if (status == FERRY_OK)
-        c->last_job = job; /* which has taken over the reference to the one before */
-    else
-        ferry_ticket_release(job);
-    return status;
-}
-
-/* Copies between pageable memory and its stand-in: now on the way up, and later on the way down. */
-static ferry_status stage(ferry_conveyor *c, const slot_load *l, ferry_error *err)
+static ferry_status copy_stand_ins(ferry_conveyor *c, const slot_load *l, ferry_error *err)
 {
     ferry_pair pairs[MOST_SLICES_IN_SLOT];
     int64_t sizes[MOST_SLICES_IN_SLOT];
@@ -92,18 +74,7 @@ static ferry_status stage(ferry_conveyor *c, const slot_load *l, ferry_error *er
             ferry_pointer(c->is_up ? s->pageable : s->home), ferry_packed_bytes(&s->columns), err));
         used++;
     }
-    const ferry_copy_options at_once = {.struct_size = sizeof(at_once),
-                                        .stream = FERRY_STREAM_NONE};
-    if (used == 0 || c->is_up || c->is_synchronous)
-        return used > 0 ? ferry_copy_many(pairs, used, &at_once, err) : FERRY_OK;
-
-    ferry_planner planner;
-    FERRY_TRY(ferry_copy_begin(&planner, used, err));
-    ferry_status status = ferry_copy_add_all(&planner, pairs, err);
-    if (status == FERRY_OK)
-        status = unstage_later(c, &(ferry_work){.plan = &planner.plan}, err);
-    ferry_plan_free(&planner.plan);
-    return status;
+    return ferry_conveyor_host_copy(c, pairs, used, err);
 }
 
 /* Takes the next columns that must cross, as many as fit the slot. False if there are none. */
@@ -144,10 +115,10 @@ static ferry_status queue(ferry_conveyor *c, ferry_error *err)
     }
     for (slot_load load; take_slices(p, &load);) {
         if (c->is_up)
-            FERRY_TRY(stage(c, &load, err));
+            FERRY_TRY(copy_stand_ins(c, &load, err));
         FERRY_TRY(ferry_conveyor_turn(c, queue_dmas, queue_kernels, &load, err));
         if (!c->is_up)
-            FERRY_TRY(stage(c, &load, err));
+            FERRY_TRY(copy_stand_ins(c, &load, err));
     }
     return FERRY_OK;
 }

@@ -2,10 +2,10 @@
 #include "base/alloc.h"
 #include "base/sized.h"
 #include "codec/bales.h"
-#include "codec/chore.h"
 #include "codec/dense.h"
 #include "codec/stash.h"
 #include "memory/tensor.h"
+#include "transfer/chore.h"
 #include "transfer/streams.h"
 
 typedef struct restoring {

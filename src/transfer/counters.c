@@ -91,7 +91,8 @@ ferry_status ferry_ticket_get_stats(const ferry_ticket *ticket, ferry_ticket_sta
         return ferry_fail(err, FERRY_E_BUSY, "the transfer is still under way");
     const ferry_ticket_stats figures = {
         .bytes = ticket->bytes_done,
-        .routes = routes_of(ticket->plan),
+        .routes =
+            ticket->conveyed_bytes > 0 ? UINT64_C(1) << FERRY_ROUTE_DMA : routes_of(ticket->plan),
         .wait_ns = ticket->started_ns - ticket->submitted_ns,
         .run_ns = ticket->done_ns - ticket->started_ns,
         .host_ns = ticket->on_host.total_ns,

@@ -54,8 +54,9 @@ struct ferry_ticket {
     ferry_copy_plan *shared;
     ferry_shift shift;
     bool has_errand;
-    size_t chunk_count;    /* for the engine to move: none if the copies took the shortcut */
-    unsigned starts_after; /* which moment of its leader; 0 outside a lane */
+    uint64_t conveyed_bytes; /* that a conveyor has queued for it */
+    size_t chunk_count;      /* for the engine to move: none if the copies took the shortcut */
+    unsigned starts_after;   /* which moment of its leader; 0 outside a lane */
 
     /* To be read only once it is done: */
     ferry_error error;

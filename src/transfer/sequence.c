@@ -42,9 +42,10 @@ static void start_clock(ferry_job *job, uint64_t now_ns)
     begin_range(job, ferry_plan_label(job->plan));
 }
 
-static bool took_shortcut(const ferry_job *job)
+/* Whether its bytes were all queued before it was submitted, by a shortcut or a conveyor. */
+static bool came_queued(const ferry_job *job)
 {
-    return job->chunk_count == 0 && job->plan->run_count > 0;
+    return job->conveyed_bytes > 0 || (job->chunk_count == 0 && job->plan->run_count > 0);
 }
 
 void ferry_sequence_submit(ferry_job *job)
@@ -53,7 +54,7 @@ void ferry_sequence_submit(ferry_job *job)
     job->is_listed = true;
     job->is_parked = true;
     job->submitted_ns = ferry_now_ns();
-    if (took_shortcut(job))
+    if (came_queued(job))
         start_clock(job, job->submitted_ns);
     else
         begin_range(job, "waiting to start");
@@ -73,11 +74,13 @@ static void close_accounts(ferry_job *job)
 {
     job->done_ns = ferry_now_ns();
     ferry_range_end(job->range);
-    if (took_shortcut(job) && !job->has_failed) {
-        job->bytes_done = job->plan->bytes;
+    if (came_queued(job) && !job->has_failed) {
+        const bool is_conveyed = job->conveyed_bytes > 0;
+        const ferry_route route = is_conveyed ? FERRY_ROUTE_DMA : job->plan->legs->route;
+        job->bytes_done = is_conveyed ? job->conveyed_bytes : job->plan->bytes;
         job->on_gpu.total_ns = job->done_ns - job->started_ns;
-        ferry_count_bytes(job->plan->legs->route, false, job->plan->bytes);
-        ferry_count_time(job->plan->legs->route, true, job->on_gpu.total_ns);
+        ferry_count_bytes(route, false, job->bytes_done);
+        ferry_count_time(route, true, job->on_gpu.total_ns);
     }
 }
 
@@ -183,7 +186,7 @@ ferry_job *ferry_sequence_take_ready(void)
 {
     check_gates(&state.unchecked);
     ferry_job *job = ferry_job_pop(&state.ready);
-    if (job != NULL && !took_shortcut(job))
+    if (job != NULL && !came_queued(job))
         start_clock(job, ferry_now_ns());
     return job;
 }

@@ -60,6 +60,36 @@ TEST(a_transfer_and_its_route_agree)
     count_one(FERRY_PLACE_PAGEABLE, FERRY_PLACE_PINNED, FERRY_ROUTE_HOST);
 }
 
+TEST(packed_bytes_count_as_dma)
+{
+    skip_unless(rig->is_gpu);
+    const int64_t count = 100000;
+    buffer b = buffer_create(FERRY_PLACE_DEVICE, 2 * (size_t)count);
+    ferry_entry entry = {"ones", buffer_view(&b, 0, &count), b.bytes};
+    entry.view.dtype = FERRY_BF16;
+    memset(b.model, 0x3f, b.bytes);
+    rig->copy(b.memory, b.model, b.bytes);
+    ferry_stash *stash = NULL;
+    const uint64_t at_first = route_stats(FERRY_ROUTE_DMA).bytes;
+    OK(ferry_offload(&entry, 1, NULL, &stash, &error));
+    const uint64_t packed = ferry_stash_bytes(stash);
+    const ferry_route_stats before = route_stats(FERRY_ROUTE_DMA);
+    assert_true(packed < b.bytes * 3 / 4);
+    assert_in_range(before.bytes - at_first, packed, packed + packed / 100); /* with its measures */
+
+    ferry_ticket *ticket = NULL;
+    OK(ferry_restore_async(stash, &entry.view, 1, NULL, &ticket, &error));
+    const ferry_ticket_stats stats = finish_with_stats(ticket);
+    assert_int_equal(stats.bytes, packed);
+    assert_int_equal(stats.routes, UINT64_C(1) << FERRY_ROUTE_DMA);
+    assert_in_range(stats.gpu_ns, 1, stats.run_ns);
+    assert_int_equal(route_stats(FERRY_ROUTE_DMA).gpu_ns - before.gpu_ns, stats.gpu_ns);
+    OK(ferry_restore(stash, &entry.view, 1, NULL, &error));
+    assert_int_equal(route_stats(FERRY_ROUTE_DMA).bytes - before.bytes, 2 * packed);
+    ferry_stash_release(stash);
+    buffer_destroy(&b);
+}
+
 TEST(time_behind_compute_counts_as_waiting)
 {
     skip_unless(rig->is_gpu);
@@ -95,5 +125,5 @@ TEST(routes_can_be_listed_by_name)
           "6 is not a route");
 }
 
-SUITE(counters, CASE(a_transfer_and_its_route_agree), CASE(time_behind_compute_counts_as_waiting),
-      CASE(routes_can_be_listed_by_name))
+SUITE(counters, CASE(a_transfer_and_its_route_agree), CASE(packed_bytes_count_as_dma),
+      CASE(time_behind_compute_counts_as_waiting), CASE(routes_can_be_listed_by_name))

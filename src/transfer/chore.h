@@ -1,6 +1,6 @@
 /* A chore: blocking work that follows the caller's streams, on its thread or on a new one. */
-#ifndef FERRY_CODEC_CHORE_H
-#define FERRY_CODEC_CHORE_H
+#ifndef FERRY_TRANSFER_CHORE_H
+#define FERRY_TRANSFER_CHORE_H
 
 #include "transfer/job.h"
 

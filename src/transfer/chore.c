@@ -1,4 +1,4 @@
-#include "codec/chore.h"
+#include "transfer/chore.h"
 
 #include "base/team.h"
 #include "base/thread.h"

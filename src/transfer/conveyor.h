@@ -1,10 +1,11 @@
 /*
- * A conveyor takes coded bytes between a GPU's kernels and pinned memory, through a small ring of
- * slots on the GPU. Kernels run on one stream and DMAs on another: whichever comes first fills a
- * slot, and the other empties it. All is queued during the call, as work on the caller's stream.
+ * The DMA route for a codec's bytes. A conveyor takes them between a GPU's kernels and pinned
+ * memory, through a small ring of slots on the GPU. Kernels run on one stream and DMAs on another:
+ * whichever comes first fills a slot, and the other empties it. It takes no staging, so like a
+ * shortcut it is all queued during the call, as work on the caller's stream.
  */
-#ifndef FERRY_CODEC_CONVEYOR_H
-#define FERRY_CODEC_CONVEYOR_H
+#ifndef FERRY_TRANSFER_CONVEYOR_H
+#define FERRY_TRANSFER_CONVEYOR_H
 
 #include "base/numbers.h"
 #include "transfer/job.h"
@@ -33,9 +34,13 @@ struct ferry_conveyor {
 
     /* For `queue`: */
     ferry_stream kernel_stream;
-    ferry_stream dma_stream; /* may be the same */
-    ferry_job *last_job;     /* of a chain that it has submitted, and that the ticket is to cover */
 
+    /* The conveyor's own: */
+    struct ferry_voyage *voyage;
+    ferry_stream dma_stream; /* may be the kernels' */
+    ferry_job *last_job;     /* of the chain of host copies, which the ticket is to cover */
+    uint64_t bytes;          /* of all DMAs so far */
+    uint64_t bytes_at_change;
     unsigned turn;
     ferry_event emptied[FERRY_RING_SLOTS];
 };
@@ -49,7 +54,7 @@ static inline uint64_t ferry_conveyor_slot(const ferry_conveyor *c)
 }
 
 /* Queues one half of the slot's turn: its DMAs, or its kernels. */
-typedef ferry_status (*ferry_half_turn)(const ferry_conveyor *conveyor, const void *load,
+typedef ferry_status (*ferry_half_turn)(ferry_conveyor *conveyor, const void *load,
                                         ferry_error *err);
 
 /* Queues both in the right order, and moves on to the next slot. */
@@ -57,8 +62,15 @@ ferry_status ferry_conveyor_turn(ferry_conveyor *conveyor, ferry_half_turn dmas,
                                  ferry_half_turn kernels, const void *load, ferry_error *err);
 
 /* In the conveyor's direction. */
-ferry_status ferry_conveyor_dma(const ferry_conveyor *conveyor, uint64_t on_gpu, uint64_t home,
+ferry_status ferry_conveyor_dma(ferry_conveyor *conveyor, uint64_t on_gpu, uint64_t home,
                                 uint64_t bytes, ferry_error *err);
+
+/*
+ * Copies between pageable memory and the pinned memory that stands in for it: at once on the way
+ * up, and on the way down after the DMAs so far.
+ */
+ferry_status ferry_conveyor_host_copy(ferry_conveyor *conveyor, const ferry_pair *pairs,
+                                      size_t count, ferry_error *err);
 
 /* Takes the status of queueing kernels, and waits for them if the conveyor is synchronous. */
 ferry_status ferry_conveyor_step(const ferry_conveyor *conveyor, ferry_status status,
