@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -32,11 +33,10 @@ class _Kind(NamedTuple):
 _Guests: TypeAlias = dict[tuple[int, Framework], list[int]]
 
 
-class _Hole:
-    """Stands in a tree for a tensor, so that the tree does not keep that alive."""
+class _Hole(int):
+    """A tensor's index in the stash. It stands in the tree, which must not keep that alive."""
 
-    def __init__(self, index: int) -> None:
-        self.index = index
+    __slots__ = ()
 
 
 def _stand_in(device: str, dtype: str, shape: Shape) -> _native.Tensor:
@@ -63,7 +63,15 @@ class Offloaded:
     @functools.cached_property
     def _indexes(self) -> dict[str, int]:
         leaves = zip(self._tree.names(), self._tree.leaves, strict=True)
-        return {name: leaf.index for name, leaf in leaves if isinstance(leaf, _Hole)}
+        return {name: int(leaf) for name, leaf in leaves if isinstance(leaf, _Hole)}
+
+    @functools.cached_property
+    def _forms(self) -> tuple[list[tuple[str, Shape]], list[int]]:
+        """The distinct dtypes and shapes, and which of them each hole has."""
+        numbers: dict[tuple[str, Shape], int] = {}
+        kinds = (self._kind_at[index] for index in self._indexes.values())
+        each = [numbers.setdefault((kind.dtype, kind.shape), len(numbers)) for kind in kinds]
+        return list(numbers), each
 
     @property
     def nbytes(self) -> int:
@@ -118,7 +126,7 @@ class Offloaded:
                 break
             under_way.append(self._stash.restore(lots, True))
             first = end
-        leaves = [tensors[x.index] if isinstance(x, _Hole) else x for x in self._tree.leaves]
+        leaves = [tensors[x] if isinstance(x, _Hole) else x for x in self._tree.leaves]
         if maker is None:
             self._restore_guests(place, leaves)
         tree = self._tree.rebuild(leaves)
@@ -146,32 +154,48 @@ class Offloaded:
                 results[to].place(among, dtype, shape, None, UNCHANGED)
         return list(results.values())
 
-    def _fill(self, into: Any, is_async: bool) -> _native.Ticket | None:
-        given = _views.by_name(Tree(into))
-        names = list(self._indexes)
+    def _match(self, into: Tree) -> list[Any]:
+        """The destination of each hole."""
+        if len(self._indexes) == len(into.leaves) and into.has_keys_of(self._tree):
+            return into.leaves
+        given, names = _views.by_name(into), list(self._indexes)
         _views.require_names(given, names, "destination")
         extra = [n for n in given if n not in self._indexes and _views.is_tensor(given[n])]
         _views.require_names(self._indexes, extra, "offloaded tree")
-        targets, indexes = [given[name] for name in names], list(self._indexes.values())
+        return [given[name] for name in names]
+
+    def _deal(self, views: _native.Views) -> tuple[list[int], dict[int, _native.Tensor]]:
+        """Gives each destination its index in the stash, or -1 if another is the same memory.
+
+        What the library cannot write as it is also gets a stand-in, to be copied from.
+        """
+        indexes, (forms, form_at) = list(self._indexes.values()), self._forms
+        order = list(indexes)
+        for at, original in views.twins():
+            if indexes[at] == indexes[original]:
+                order[at] = -1
+        awkward = set(views.scattered())
+        if len(order) > len(self._kind_at):
+            uses = Counter(order)
+            awkward.update(at for at, index in enumerate(order) if uses[index] > 1)
+
+        stand_ins = {}
+        for alike, dtype, shape, _, place in views.kinds():
+            is_exact = all(forms[n] == (dtype, shape) for n in {form_at[at] for at in alike})
+            for at in awkward.intersection(alike) if is_exact else alike:
+                kept_dtype, kept_shape = forms[form_at[at]]
+                if shape != kept_shape:
+                    name = list(self._indexes)[at]
+                    raise InvalidError(f"{about(name)} has shape {shape}, not {kept_shape}")
+                if order[at] >= 0 and (at in awkward or dtype != kept_dtype):
+                    stand_ins[order[at]] = _stand_in(place, kept_dtype, shape)
+        return order, stand_ins
+
+    def _fill(self, into: Any, is_async: bool) -> _native.Ticket | None:
+        targets, names = self._match(Tree(into)), list(self._indexes)
         _views.refuse_graphs(targets, names)
         to = _views.Destinations(targets, names, is_async)
-
-        # What the library cannot write as it is gets a stand-in, and a copy from that.
-        awkward, twins = set(to.views.scattered()), dict(to.views.twins())
-        filled: set[int] = set()
-        order = [-1] * len(names)
-        stand_ins: dict[int, _native.Tensor] = {}
-        for alike, dtype, shape, _, place in to.views.kinds():
-            for at in alike:
-                index, kind = indexes[at], self._kind_at[indexes[at]]
-                if shape != kind.shape:
-                    raise InvalidError(f"{about(names[at])} has shape {shape}, not {kind.shape}")
-                if at in twins and indexes[twins[at]] == index:
-                    continue
-                if at in awkward or dtype != kind.dtype or index in filled:
-                    stand_ins[index] = _stand_in(place, kind.dtype, shape)
-                order[at] = index
-                filled.add(index)
+        order, stand_ins = self._deal(to.views)
         if not stand_ins and not to.follow_ups:
             to.note_written()
             return self._stash.restore(((to.views, order),), is_async)
@@ -219,7 +243,7 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
             "give a module's state_dict(), or use tensorferry.torch.stream_layers"
         )
     whole = Tree(tree)
-    names = list(_views.by_name(whole))
+    names = _views.distinct_names(whole)
     places = [0] if whole.is_leaf else _views.tensors_among(whole.leaves)
     views = _views.read(_views.pick(whole.leaves, places), _views.pick(names, places), is_async)
     twins = dict(views.twins())
@@ -229,15 +253,13 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
         views = _read_dense(tensors, _views.pick(names, stored), is_async)
     stash, work = _native.offload(views, compress, None, is_async)
 
-    leaves = list(whole.leaves)
-    for index, place in enumerate(stored):
-        leaves[place] = _Hole(index)
+    leaves = list(_views.replaced(whole.leaves, stored, list(map(_Hole, range(len(stored))))))
     guests: _Guests = {}
     for at, original in twins.items():
         hole = leaves[places[at]] = leaves[places[original]]
         own, hosts = (_framework_of(type(whole.leaves[places[i]])) for i in (at, original))
         if own is not hosts:
-            guests.setdefault((hole.index, own), []).append(places[at])
+            guests.setdefault((int(hole), own), []).append(places[at])
     kinds = []
     for alike, dtype, shape, _, device in views.kinds():
         for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():

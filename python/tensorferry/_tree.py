@@ -90,10 +90,25 @@ class Tree:
 
     def names(self) -> list[str]:
         """For each leaf, the keys that lead to it, joined by dots."""
-        return [""] if self._root is None else list(_names(self._root, ""))
+        if self._root is None:
+            return [""]
+        is_flat = self._root.branches is None
+        return list(map(format, self._root.keys) if is_flat else _names(self._root, ""))
+
+    def has_keys_of(self, other: "Tree") -> bool:
+        """Whether both have the same keys in the same order, and so the same names."""
+        return _have_same_keys(self._root, other._root)
 
     def rebuild(self, leaves: list[Any]) -> Any:
         return leaves[0] if self._root is None else _rebuild(self._root, leaves, 0)[0]
+
+
+def _have_same_keys(a: _Branch | None, b: _Branch | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    if a.branches is None or b.branches is None:
+        return a.branches is b.branches and a.keys == b.keys
+    return a.keys == b.keys and all(map(_have_same_keys, a.branches, b.branches))
 
 
 def _names(branch: _Branch, prefix: str) -> Iterator[str]:

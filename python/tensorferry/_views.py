@@ -41,13 +41,16 @@ def replaced(items: list[Any], indexes: Indexes, values: list[Any]) -> list[Any]
     return merged
 
 
-def by_name(tree: Tree) -> dict[str, Any]:
+def distinct_names(tree: Tree) -> list[str]:
     names = tree.names()
-    leaves = dict(zip(names, tree.leaves, strict=True))
-    if len(leaves) < len(names):
+    if len(set(names)) < len(names):
         twice = [name for name, count in Counter(names).items() if count > 1]
         raise InvalidError(f"several leaves of the tree have the name {abridge(twice)}")
-    return leaves
+    return names
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    return dict(zip(distinct_names(tree), tree.leaves, strict=True))
 
 
 def require_names(leaves: Mapping[str, Any], names: list[str], side: str) -> None:

@@ -100,6 +100,34 @@ def test_into_tensors_of_other_strides_dtypes_and_places(device):
         assert torch.equal(into[name].to(x), x)
 
 
+def test_destinations_are_matched_by_name_whatever_their_order_and_nesting(device):
+    a, b, c = (weights(50, device=device) for _ in range(3))
+    handle = ferry.offload({"a": a, "in": {"b": b, "c": c}})
+    x, y, z = (torch.empty_like(a) for _ in range(3))
+    for into in (
+        {"a": x, "in": {"b": y, "c": z}},
+        {"a": x, "in": {"c": z, "b": y}},
+        {"in.c": z, "a": x, "in.b": y, "step": 3},
+    ):
+        torch._foreach_zero_([x, y, z])
+        handle.restore(into=into)
+        assert_same(torch.stack([x, y, z]), torch.stack([a, b, c]))
+    with pytest.raises(ferry.Error, match=r"the destination lacks 'in\.c'"):
+        handle.restore(into={"a": x, "in": {"b": y, "d": z}})
+
+
+def test_only_some_of_a_kind_need_a_cast_or_share_a_source(device):
+    tied, wide = weights(50, device=device), torch.randn(50, device=device)
+    tree = [tied, wide, tied, tied, wide.half()]
+    first, second, third, fourth = torch.zeros(4, 50, device=device)
+    with torch.inference_mode():
+        ferry.offload(tree).restore(into=[first, second, third, third, fourth])
+        unversioned = torch.zeros(50, device=device)
+    for got, x in zip((first, second, third, fourth), (tied, wide, tied, tree[4]), strict=True):
+        assert_same(got, x.float())
+    assert_same(ferry.offload(wide).restore(into=unversioned), wide)
+
+
 def test_a_checkpoint_goes_straight_into_the_packed_form(device):
     state = {"w": weights(600, 1000), "ids": torch.arange(7), "b": torch.randn(5000)}
     ferry.save(state, "model", max_shard_size="1MB")

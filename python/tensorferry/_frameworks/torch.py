@@ -159,7 +159,7 @@ class Torch(Framework):
             yield index, plain, functools.partial(tensor.detach().copy_, plain)
 
     def note_written(self, tensors: list[Any]) -> None:
-        torch.autograd.graph.increment_version([x for x in tensors if not x.is_inference()])
+        torch.autograd.graph.increment_version(tensors)  # which skips inference tensors
 
     def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)
