@@ -4,11 +4,13 @@ Streaming needs transformers and accelerate.
 """
 
 import gc
+import statistics
 import sys
+import time
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, expect_equal, link, race, report, report_amount
+from measure import OURS, expect_equal, link, race, report, report_amount, seconds
 
 import tensorferry as ferry
 from tensorferry.torch import stream_layers
@@ -40,6 +42,26 @@ def there_and_back(title: str, tree: list[Any]) -> None:
         "the link": link(nbytes, is_upload=True),
     }
     report(f"{title}, restored", race(ways, check), nbytes)
+
+
+def beside_a_restore(weights: Any) -> None:
+    handle, into, side = ferry.offload(weights), torch.empty_like(weights), torch.cuda.Stream()
+    small = link(64 << 10, is_upload=True)
+    rivals = {
+        OURS: lambda: handle.restore_async(into=into),
+        "beside a pinned copy": link(weights.nbytes, is_upload=True),
+    }
+    waits: dict[str, list[float]] = {name: [] for name in rivals}
+    for turn in range(30):
+        for name, start in rivals.items():
+            with torch.cuda.stream(side):
+                start()
+            time.sleep(0.002 + turn * 0.0001)
+            waits[name].append(seconds(small))
+            side.synchronize()
+    expect_equal(weights)(into)
+    medians = {name: statistics.median(taken) for name, taken in waits.items()}
+    report("PyTorch's upload of 64 KiB beside a restore of 1 GiB", medians)
 
 
 def on_the_host(weights: Any) -> None:
@@ -117,6 +139,7 @@ def main() -> None:
     there_and_back("random bits", [noise.view(torch.bfloat16)])
     for dtype in (torch.float16, torch.float32):
         there_and_back(f"as {dtype}", [repeated(weights.to(dtype), GIB // dtype.itemsize)])
+    beside_a_restore(repeated(weights, GIB // 2))
     on_the_host(repeated(weights, GIB // 2).cpu())
     streaming(weights)
 
