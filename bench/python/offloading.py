@@ -3,10 +3,12 @@
 Streaming needs transformers and accelerate.
 """
 
+import functools
 import gc
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -44,24 +46,30 @@ def there_and_back(title: str, tree: list[Any]) -> None:
     report(f"{title}, restored", race(ways, check), nbytes)
 
 
-def beside_a_restore(weights: Any) -> None:
-    handle, into, side = ferry.offload(weights), torch.empty_like(weights), torch.cuda.Stream()
-    small = link(64 << 10, is_upload=True)
-    rivals = {
-        OURS: lambda: handle.restore_async(into=into),
-        "beside a pinned copy": link(weights.nbytes, is_upload=True),
-    }
+def small_copy_beside(title: str, start: Callable[[], Any], nbytes: int, is_upload: bool) -> None:
+    """Times PyTorch's copy of 64 KiB, some milliseconds after `start` on another stream."""
+    small, side = link(64 << 10, is_upload), torch.cuda.Stream()
+    rivals = {OURS: start, "beside a pinned copy": link(nbytes, is_upload)}
     waits: dict[str, list[float]] = {name: [] for name in rivals}
     for turn in range(30):
-        for name, start in rivals.items():
+        for name, rival in rivals.items():
             with torch.cuda.stream(side):
-                start()
-            time.sleep(0.002 + turn * 0.0001)
+                ticket = rival()
+            time.sleep(0.004 + turn * 0.0001)
             waits[name].append(seconds(small))
+            if name == OURS:
+                ticket.result()
             side.synchronize()
+    report(title, {name: statistics.median(taken) for name, taken in waits.items()})
+
+
+def giving_way(weights: Any) -> None:
+    handle, into = ferry.offload(weights), torch.empty_like(weights)
+    restore = functools.partial(handle.restore_async, into=into)
+    offload = functools.partial(ferry.offload_async, weights)
+    small_copy_beside("64 KiB up, beside a restore", restore, weights.nbytes, is_upload=True)
+    small_copy_beside("64 KiB down, beside an offload", offload, weights.nbytes, is_upload=False)
     expect_equal(weights)(into)
-    medians = {name: statistics.median(taken) for name, taken in waits.items()}
-    report("PyTorch's upload of 64 KiB beside a restore of 1 GiB", medians)
 
 
 def on_the_host(weights: Any) -> None:
@@ -139,7 +147,7 @@ def main() -> None:
     there_and_back("random bits", [noise.view(torch.bfloat16)])
     for dtype in (torch.float16, torch.float32):
         there_and_back(f"as {dtype}", [repeated(weights.to(dtype), GIB // dtype.itemsize)])
-    beside_a_restore(repeated(weights, GIB // 2))
+    giving_way(repeated(weights, GIB // 2))
     on_the_host(repeated(weights, GIB // 2).cpu())
     streaming(weights)
 
