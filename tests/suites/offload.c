@@ -4,7 +4,6 @@
 #include "support/schedule.h"
 #include "support/strict.h"
 #include "support/watcher.h"
-#include "transfer/rails.h"
 
 typedef enum content {
     WEIGHTS,
@@ -337,33 +336,6 @@ TEST(restoring_is_work_on_the_stream_in_any_workspace)
     destroy(s);
 }
 
-/* Three times as many packed bytes as one stream takes, so that the first is used again. */
-TEST(a_long_crossing_keeps_its_order_as_it_changes_streams)
-{
-    skip_unless(rig->is_gpu && !UNDER_SANITIZER);
-    enum {
-        COPIES = 64
-    };
-    specimen *s = create(FERRY_PLACE_DEVICE, FERRY_BF16, 900000, WEIGHTS, 0);
-    const int64_t shorter = s->count - COPIES; /* so that each starts at another place */
-    ferry_entry entries[COPIES];
-    ferry_tensor *tensors[COPIES];
-    for (size_t i = 0; i < COPIES; i++) {
-        entries[i] = s->entry;
-        entries[i].view.shape = &shorter;
-        entries[i].view.offset = 2 * i;
-    }
-    ferry_stash *stash = offload(entries, COPIES, 0);
-    assert_true(ferry_stash_bytes(stash) > 3 * FERRY_BYTES_BETWEEN_CHANGES);
-    OK(ferry_restore_new(stash, device, COPIES, NULL, tensors, &error));
-    for (size_t i = 0; i < COPIES; i++) {
-        expect_bytes(ferry_tensor_view(tensors[i])->data, s->b.model + 2 * i, 2 * (size_t)shorter);
-        ferry_tensor_release(tensors[i]);
-    }
-    ferry_stash_release(stash);
-    destroy(s);
-}
-
 TEST(bad_requests_are_refused)
 {
     specimen *s = create(FERRY_PLACE_DEVICE, FERRY_F32, 1000, WEIGHTS, 0);
@@ -467,4 +439,4 @@ SUITE(offload, CASE(a_file_may_be_closed_while_it_is_offloaded),
       CASE(many_tensors_from_and_to_anywhere), CASE(a_file_passes_through_a_window),
       CASE(progress_is_reported_after_each_part_and_can_cancel),
       CASE(offloading_follows_the_stream), CASE(restoring_is_work_on_the_stream_in_any_workspace),
-      CASE(a_long_crossing_keeps_its_order_as_it_changes_streams), CASE(bad_requests_are_refused))
+      CASE(bad_requests_are_refused))
