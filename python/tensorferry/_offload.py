@@ -233,10 +233,6 @@ def _read_dense(tensors: list[Any], names: list[str], is_async: bool) -> _native
     )
 
 
-def _framework_of(kind: type) -> Framework:
-    return _frameworks.of_type(kind) or _frameworks.FERRY
-
-
 def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket | None, Offloaded]:
     if _frameworks.is_module(tree):
         raise UnsupportedError(
@@ -257,15 +253,16 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
     guests: _Guests = {}
     for at, original in twins.items():
         hole = leaves[places[at]] = leaves[places[original]]
-        own, hosts = (_framework_of(type(whole.leaves[places[i]])) for i in (at, original))
+        own, hosts = (
+            _frameworks.of_tensor_type(type(whole.leaves[places[i]])) for i in (at, original)
+        )
         if own is not hosts:
             guests.setdefault((int(hole), own), []).append(places[at])
     kinds = []
     for alike, dtype, shape, _, device in views.kinds():
         for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
-            kinds.append(
-                _Kind(_framework_of(kind), device, dtype, shape, _views.pick(alike, among))
-            )
+            framework = _frameworks.of_tensor_type(kind)
+            kinds.append(_Kind(framework, device, dtype, shape, _views.pick(alike, among)))
     return work, Offloaded(stash, whole.rebuild(leaves), kinds, guests)
 
 

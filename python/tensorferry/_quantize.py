@@ -82,7 +82,7 @@ def _allocate_packed(
         shape = _native.packed_shape(dtype, shape, how.bits, how.block_size)
     except Error as error:
         raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
-    framework = _frameworks.of(tensor) or _frameworks.FERRY
+    framework = _frameworks.of_tensor_type(type(tensor))
     to = Destination.choose(framework, home if device is None else read_device(device))
     new = Results(views, [name], to, Memory.POOL)
     new.place([0], "uint8", shape, None, UNCHANGED)

@@ -87,7 +87,7 @@ def tensors_among(leaves: list[Any]) -> list[int]:
 
 def refuse_graphs(tensors: list[Any], names: list[str]) -> None:
     for kind, indexes in group_by_type(tensors).items():
-        framework = _frameworks.of_type(kind) or _frameworks.FERRY
+        framework = _frameworks.of_tensor_type(kind)
         for at in framework.needing_grad(pick(tensors, indexes)):
             raise UnsupportedError(
                 f"{about(names[indexes[at]])} needs a gradient, which this call does not record: "

@@ -56,5 +56,10 @@ def of(leaf: Any) -> Framework | None:
     return of_type(kind)
 
 
+def of_tensor_type(kind: type) -> Framework:
+    """For what is already read as a tensor, which may be `bytes`."""
+    return of_type(kind) or FERRY
+
+
 def is_module(tree: object) -> bool:
     return isinstance(tree, getattr(sys.modules.get("torch.nn"), "Module", ()))
