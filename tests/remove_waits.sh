@@ -122,6 +122,8 @@ remove transfer/conveyor.c 'FERRY_TRY(follow(c, emptier, filler, err));' '' \
     quantize_calls.quantizing_is_work_on_the_stream
 remove transfer/conveyor.c 'FERRY_TRY(follow(c, c->kernel_stream, c->dma_stream, err));' '' \
     quantize_calls.quantizing_is_work_on_the_stream
+remove transfer/conveyor.c 'FERRY_TRY(follow(c, *twin, c->dma_stream, err));' '' \
+    offload.a_change_of_streams_does_not_overtake_the_callers
 remove transfer/conveyor.c 'ferry_job_add_gate(job, c->gpu, c->dma_stream, err)' 'FERRY_OK' \
     quantize_calls.quantizing_is_work_on_the_stream
 remove codec/quantize_host.c 'start(job, streams, err)' 'start(job, NULL, err)' \

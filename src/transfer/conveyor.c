@@ -12,6 +12,7 @@
 enum {
     FOR_KERNELS,
     FOR_DMAS,
+    FOR_DMAS_TWIN,
     OWN_STREAMS
 };
 
@@ -75,11 +76,28 @@ static ferry_status follow(const ferry_conveyor *c, ferry_stream stream, ferry_s
     return stream != leader ? ferry_stream_follow(c->gpu, stream, leader, err) : FERRY_OK;
 }
 
+/* Changes to the twin stream now and then, as the rails do, to let other copies onto the link. */
+static ferry_status give_way(ferry_conveyor *c, ferry_error *err)
+{
+    if (c->dma_stream == c->kernel_stream ||
+        c->bytes - c->bytes_at_change < FERRY_BYTES_BETWEEN_CHANGES)
+        return FERRY_OK;
+    ferry_stream *own = c->voyage->own_streams;
+    ferry_stream *twin = &own[c->dma_stream == own[FOR_DMAS] ? FOR_DMAS_TWIN : FOR_DMAS];
+    if (*twin == NULL)
+        FERRY_TRY(ferry_spare_stream_take(c->gpu, twin, err));
+    FERRY_TRY(follow(c, *twin, c->dma_stream, err));
+    c->dma_stream = *twin;
+    c->bytes_at_change = c->bytes;
+    return FERRY_OK;
+}
+
 ferry_status ferry_conveyor_turn(ferry_conveyor *conveyor, ferry_half_turn dmas,
                                  ferry_half_turn kernels, const void *load, ferry_error *err)
 {
     ferry_conveyor *c = conveyor;
     const ferry_backend *backend = c->gpu->backend;
+    FERRY_TRY(give_way(c, err));
     ferry_stream filler = c->is_up ? c->dma_stream : c->kernel_stream;
     ferry_stream emptier = c->is_up ? c->kernel_stream : c->dma_stream;
     ferry_event *emptied = &c->emptied[c->turn];

@@ -40,6 +40,7 @@ struct ferry_conveyor {
     ferry_stream dma_stream; /* may be the kernels' */
     ferry_job *last_job;     /* of the chain of host copies, which the ticket is to cover */
     uint64_t bytes;          /* of all DMAs so far */
+    uint64_t bytes_at_change;
     unsigned turn;
     ferry_event emptied[FERRY_RING_SLOTS];
 };

@@ -1,7 +1,5 @@
 #include "transfer/rails.h"
 
-#include "base/numbers.h"
-
 enum {
     /* Each direction has twin rails, and then an express one. */
     UP = 0,
@@ -12,15 +10,8 @@ enum {
     KERNEL = 7,
     SIDING = 9,
     RAIL_COUNT = 10,
-    SPARE_STREAMS = 4,
+    SPARE_STREAMS = 8,
 };
-
-/*
- * A copy engine stays with one stream for as long as that has work ready, whatever the priorities,
- * so a long transfer would shut out every other copy in the process. Changing to the twin rail lets
- * them in, and costs the link 3 to 8 us.
- */
-#define BYTES_BETWEEN_CHANGES (24 * FERRY_MIB)
 
 typedef struct pace {
     int twin;
@@ -131,7 +122,7 @@ ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uin
         return FERRY_OK;
     }
     pace *p = to_gpu ? &rails[gpu->index].up : &rails[gpu->index].down;
-    if (p->bytes + bytes > BYTES_BETWEEN_CHANGES) {
+    if (p->bytes + bytes > FERRY_BYTES_BETWEEN_CHANGES) {
         FERRY_TRY(ferry_stream_follow(gpu, dma_rail(gpu, to_gpu, from_gpu, !p->twin),
                                       dma_rail(gpu, to_gpu, from_gpu, p->twin), err));
         *p = (pace){.twin = !p->twin};

@@ -6,6 +6,14 @@
 #define FERRY_TRANSFER_RAILS_H
 
 #include "backend/device.h"
+#include "base/numbers.h"
+
+/*
+ * A copy engine stays with one stream for as long as that has work ready, whatever the priorities,
+ * so a long transfer would shut out every other copy in the process. Changing to a twin stream lets
+ * them in, and costs the link 3 to 8 us.
+ */
+#define FERRY_BYTES_BETWEEN_CHANGES (24 * FERRY_MIB)
 
 /* GPU memory that a chunk passes through to be converted. Its own stream keeps its uses apart. */
 typedef struct ferry_dock {

@@ -4,6 +4,7 @@
 #include "support/schedule.h"
 #include "support/strict.h"
 #include "support/watcher.h"
+#include "transfer/rails.h"
 
 typedef enum content {
     WEIGHTS,
@@ -336,6 +337,73 @@ TEST(restoring_is_work_on_the_stream_in_any_workspace)
     destroy(s);
 }
 
+/* Three times as many packed bytes as one stream takes, so that the first is used again. */
+TEST(a_long_crossing_keeps_its_order_as_it_changes_streams)
+{
+    skip_unless(rig->is_gpu && !UNDER_SANITIZER);
+    enum {
+        COPIES = 64
+    };
+    specimen *s = create(FERRY_PLACE_DEVICE, FERRY_BF16, 900000, WEIGHTS, 0);
+    const int64_t shorter = s->count - COPIES; /* so that each starts at another place */
+    ferry_entry entries[COPIES];
+    ferry_tensor *tensors[COPIES];
+    for (size_t i = 0; i < COPIES; i++) {
+        entries[i] = s->entry;
+        entries[i].view.shape = &shorter;
+        entries[i].view.offset = 2 * i;
+    }
+    ferry_stash *stash = offload(entries, COPIES, 0);
+    assert_true(ferry_stash_bytes(stash) > 3 * FERRY_BYTES_BETWEEN_CHANGES);
+    OK(ferry_restore_new(stash, device, COPIES, NULL, tensors, &error));
+    for (size_t i = 0; i < COPIES; i++) {
+        expect_bytes(ferry_tensor_view(tensors[i])->data, s->b.model + 2 * i, 2 * (size_t)shorter);
+        ferry_tensor_release(tensors[i]);
+    }
+    ferry_stash_release(stash);
+    destroy(s);
+}
+
+/* Raw bytes need no slot, so only their stream holds them back. The weights bring the change. */
+TEST(a_change_of_streams_does_not_overtake_the_callers)
+{
+    skip_unless(rig->is_gpu && !UNDER_SANITIZER);
+    enum {
+        COUNT = 3
+    };
+    specimen *sources[COUNT] = {
+        create(FERRY_PLACE_PAGEABLE, FERRY_U8, FERRY_BYTES_BETWEEN_CHANGES, NOISE, 0),
+        create(FERRY_PLACE_PAGEABLE, FERRY_BF16, 1000000, WEIGHTS, 0),
+        create(FERRY_PLACE_PAGEABLE, FERRY_U8, FERRY_BALE_BYTES, NOISE, 0),
+    };
+    specimen *targets[COUNT];
+    ferry_entry entries[COUNT];
+    ferry_view views[COUNT];
+    for (size_t i = 0; i < COUNT; i++) {
+        targets[i] = destination_for(sources[i], FERRY_PLACE_DEVICE, 0);
+        entries[i] = sources[i]->entry;
+        views[i] = targets[i]->entry.view;
+    }
+    ferry_stash *stash = offload(entries, COUNT, 0);
+    OK(ferry_restore(stash, views, COUNT, NULL, &error)); /* the first use may wait for the GPU */
+    const ferry_restore_options options = {sizeof(options), .stream = rig->stream_create()};
+    ferry_ticket *ticket = NULL;
+    rig->stall(options.stream);
+    for (size_t i = 0; i < COUNT; i++)
+        rig->queue_fill(options.stream, targets[i]->b.memory, 0, entries[i].bytes);
+    OK(ferry_restore_async(stash, views, COUNT, &options, &ticket, &error));
+    for (int i = 0; i < 10; i++)
+        expect_pending(ticket);
+    rig->resume();
+    finish(ticket);
+    for (size_t i = 0; i < COUNT; i++) {
+        destroy(targets[i]);
+        destroy(sources[i]);
+    }
+    rig->stream_destroy(options.stream);
+    ferry_stash_release(stash);
+}
+
 TEST(bad_requests_are_refused)
 {
     specimen *s = create(FERRY_PLACE_DEVICE, FERRY_F32, 1000, WEIGHTS, 0);
@@ -439,4 +507,5 @@ SUITE(offload, CASE(a_file_may_be_closed_while_it_is_offloaded),
       CASE(many_tensors_from_and_to_anywhere), CASE(a_file_passes_through_a_window),
       CASE(progress_is_reported_after_each_part_and_can_cancel),
       CASE(offloading_follows_the_stream), CASE(restoring_is_work_on_the_stream_in_any_workspace),
-      CASE(bad_requests_are_refused))
+      CASE(a_long_crossing_keeps_its_order_as_it_changes_streams),
+      CASE(a_change_of_streams_does_not_overtake_the_callers), CASE(bad_requests_are_refused))
