@@ -81,10 +81,13 @@ static void doze(ferry_team *t, const goal *g, uint64_t idle_ns, unsigned rousin
     ferry_bell_leave(bell);
 }
 
-static void relax(unsigned spins)
+/*
+ * Yielding matters when the thread that we are waiting for needs this very CPU. But it can cost
+ * milliseconds, so a guest, whose caller is waiting, does it only where there may be no other CPU.
+ */
+static void relax(const ferry_team *t, const goal *g, unsigned spins)
 {
-    /* Yielding matters when the thread that we are waiting for needs this very CPU. */
-    if (spins % SPINS_PER_YIELD == 0)
+    if (spins % SPINS_PER_YIELD == 0 && (g->flags == NULL || t->workers <= 1))
         sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -109,7 +112,7 @@ static bool spin(ferry_team *t, const goal *g, uint64_t until_ns)
             progressed = watch();
         if (ferry_now_ns() >= until_ns)
             break;
-        relax(spins);
+        relax(t, g, spins);
     }
     if (is_watcher)
         atomic_store(&t->being_watched, false);
