@@ -5,8 +5,9 @@
 
 #include "backend/cuda/driver.h"
 #include "support/harness.h"
+#include "support/lockstep.h"
 
-#define CUDA(call) assert_int_equal((call), cudaSuccess)
+#define CUDA(call) assert_int_equal(IN_LOCKSTEP(call), cudaSuccess)
 
 static cudaStream_t own_stream;
 static atomic_bool is_stalled;
@@ -117,6 +118,8 @@ static const char *audit(void)
 
 static bool start(void)
 {
+    if (getenv("FERRY_LOCKSTEP") != NULL && !lockstep_start())
+        return false;
     return cudaStreamCreateWithFlags(&own_stream, cudaStreamNonBlocking) == cudaSuccess;
 }
 
