@@ -64,17 +64,18 @@ enum {
     SKIPPED = 77
 };
 
-/* Also tells cmocka which of its tests to run. */
-static bool choose(const char *suite, int argc, char **argv)
+/* Runs SUITE or SUITE.PATTERN, and returns whether it passed. */
+static bool run_named(const char *name)
 {
-    const size_t length = strlen(suite);
-    for (int i = 2; i < argc; i++) {
-        if (strcspn(argv[i], ".") == length && strncmp(argv[i], suite, length) == 0) {
-            cmocka_set_test_filter(argv[i][length] == '.' ? argv[i] + length + 1 : "*");
-            return true;
+    const size_t length = strcspn(name, ".");
+    for (size_t i = 0; i < FERRY_COUNT_OF(suites); i++) {
+        if (strlen(suites[i].name) == length && strncmp(name, suites[i].name, length) == 0) {
+            cmocka_set_test_filter(name[length] == '.' ? name + length + 1 : "*");
+            return suites[i].run() == 0;
         }
     }
-    return argc == 2;
+    fprintf(stderr, "there is no suite %.*s\n", (int)length, name);
+    return false;
 }
 
 int main(int argc, char **argv)
@@ -96,13 +97,10 @@ int main(int argc, char **argv)
         return SKIPPED;
     }
 
-    int ran = 0;
     int failures = 0;
-    for (size_t i = 0; i < FERRY_COUNT_OF(suites); i++) {
-        if (choose(suites[i].name, argc, argv)) {
-            failures += suites[i].run();
-            ran++;
-        }
-    }
-    return ran > 0 && failures == 0 ? 0 : 1;
+    for (int i = 2; i < argc; i++)
+        failures += !run_named(argv[i]);
+    for (size_t i = 0; argc == 2 && i < FERRY_COUNT_OF(suites); i++)
+        failures += !run_named(suites[i].name);
+    return failures == 0 ? 0 : 1;
 }
