@@ -81,28 +81,23 @@ static bool remove_recorded(const change *c, ferry_record_kind kind)
 
 /* ---- Preparing ---- */
 
-/* The shards of another model's index are that model's. */
-static ferry_status note_old_shards(change *c, const ferry_checkpoint *old, bool is_by_our_index,
-                                    ferry_error *err)
+static ferry_status note_old_shards(change *c, const ferry_checkpoint *old, ferry_error *err)
 {
-    if (old->has_index && !is_by_our_index)
-        return FERRY_OK;
     /* One file would overwrite a part of it. */
-    c->has_index |= old->has_index && ferry_checkpoint_has_shard(old, c->to->single.text);
+    c->has_index |= ferry_checkpoint_has_shard(old, c->to->single.text);
     for (size_t i = 0; i < old->shard_count; i++)
         FERRY_TRY(note(c, FERRY_RECORD_OLD, old->shards[i].name, err));
     return FERRY_OK;
 }
 
-/* If the old checkpoint does not open, nobody can tell which shards are its own, so all stay. */
+/* Only the index that is being replaced can prove that a shard belongs to the old checkpoint. */
 static ferry_status survey(change *c, ferry_error *err)
 {
     const ferry_destination *to = c->to;
-    const bool has_index = ferry_destination_has(to, to->index.text);
-    if (!has_index && (to->kind == FERRY_TO_INDEX || ferry_destination_has(to, to->single.text)))
+    if (!ferry_destination_has(to, to->index.text))
         return FERRY_OK;
     char path[PATH_MAX + sizeof(to->index)];
-    snprintf(path, sizeof(path), "%s/%s", to->folder_path, has_index ? to->index.text : "");
+    snprintf(path, sizeof(path), "%s/%s", to->folder_path, to->index.text);
     ferry_checkpoint *old = NULL;
     ferry_error failure;
     ferry_status status = ferry_checkpoint_open(path, NULL, &old, &failure);
@@ -110,7 +105,7 @@ static ferry_status survey(change *c, ferry_error *err)
         status = ferry_checkpoint_open(path, NULL, &old, &failure);
     if (status != FERRY_OK)
         return status == FERRY_E_NOMEM ? ferry_error_forward(err, &failure) : FERRY_OK;
-    status = note_old_shards(c, old, has_index, err);
+    status = note_old_shards(c, old, err);
     ferry_checkpoint_close(old);
     return status;
 }

@@ -180,6 +180,25 @@ TEST(a_folder_changes_between_one_file_and_many_and_keeps_its_other_files)
     }
 }
 
+TEST(a_file_that_is_only_named_like_a_shard_is_kept)
+{
+    const char *paths[] = {
+        "m/model-ema-00001-of-00001.safetensors", "m/model-00001-of-00001.safetensors",
+        "m/model-20240101-00001-of-00001.safetensors", "m/model.fp16.safetensors"};
+    weights *other = weights_create(FERRY_PLACE_PAGEABLE, 1, 10);
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 10);
+    for (size_t i = 0; i < 2 * FERRY_COUNT_OF(paths); i++) {
+        assert_int_equal(mkdir("m", 0777), 0);
+        OK(weights_save(other, paths[i / 2], 0));
+        OK(weights_save(w, "m", i % 2));
+        OK(weights_save(w, "m", 0));
+        assert_true(weights_are_at(other, paths[i / 2]));
+        assert_int_equal(unlink(paths[i / 2]) | unlink("m/model.safetensors") | rmdir("m"), 0);
+    }
+    weights_destroy(other);
+    weights_destroy(w);
+}
+
 TEST(a_checkpoint_can_be_resharded_onto_itself)
 {
     weights *w = weights_create(FERRY_PLACE_PAGEABLE, 4, 1000);
@@ -297,6 +316,7 @@ SUITE(save, CASE(tensors_of_any_place_strides_and_dtype),
       CASE(the_bytes_of_a_file_with_empty_scalar_packed_and_shared_tensors),
       CASE(a_checkpoint_larger_than_staging), CASE(a_save_sees_what_the_stream_wrote_before_it),
       CASE(a_folder_changes_between_one_file_and_many_and_keeps_its_other_files),
+      CASE(a_file_that_is_only_named_like_a_shard_is_kept),
       CASE(a_checkpoint_can_be_resharded_onto_itself), CASE(what_a_path_means),
       CASE(permissions_are_kept_and_a_link_is_replaced_rather_than_followed),
       CASE(a_refused_save_changes_nothing), CASE(sizes))
