@@ -60,7 +60,10 @@ struct ferry_backend {
     /* The rest is for GPUs only. */
     ferry_status (*count)(int *count, ferry_error *err);
     ferry_status (*open)(ferry_device *device, ferry_error *err);
-    /* Must not initialise the driver: until someone has, all memory is pageable. */
+    /*
+     * Must not initialise the driver: until someone has, all memory is pageable. Gives
+     * FERRY_E_UNAVAILABLE if the driver cannot answer.
+     */
     ferry_status (*locate)(uint64_t address, ferry_region *region, ferry_error *err);
     /* Lets `device` address the memory of `peer`, if it can. */
     bool (*connect)(ferry_device *device, ferry_device *peer);

@@ -218,8 +218,8 @@ ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_err
         return FERRY_OK;
     ferry_error failure;
     const ferry_status status = gpu_backend->locate(address, region, &failure);
-    if (status == FERRY_E_UNAVAILABLE && error_of_reading(address) == 0)
-        return FERRY_OK; /* host memory still serves during exit */
+    if (status == FERRY_E_UNAVAILABLE && error_of_reading(address) != EFAULT)
+        return FERRY_OK; /* host memory still serves with a broken driver, and during exit */
     if (status != FERRY_OK)
         return ferry_error_forward(err, &failure);
     ferry_device *device = NULL;

@@ -12,10 +12,7 @@ static ferry_status count_devices(int *count, ferry_error *err)
         result = CUDA_ERROR_NO_DEVICE;
     if (result == CUDA_SUCCESS)
         return FERRY_OK;
-    (void)ferry_cuda_fail(err, "no GPU can be used", "Init", result);
-    if (err != NULL)
-        err->status = FERRY_E_UNAVAILABLE;
-    return FERRY_E_UNAVAILABLE;
+    return ferry_cuda_fail_as_unavailable(err, "no GPU can be used", "Init", result);
 }
 
 static ferry_status describe(int index, ferry_device_info *info, ferry_error *err)

@@ -82,3 +82,12 @@ ferry_status ferry_cuda_fail(ferry_error *err, const char *who, const char *call
     const ferry_status status = result == CUDA_ERROR_OUT_OF_MEMORY ? FERRY_E_NOMEM : FERRY_E_DEVICE;
     return ferry_fail(err, status, "%s: cu%s failed: %s (%s)", who, call, meaning, name);
 }
+
+ferry_status ferry_cuda_fail_as_unavailable(ferry_error *err, const char *who, const char *call,
+                                            CUresult result)
+{
+    (void)ferry_cuda_fail(err, who, call, result);
+    if (err != NULL)
+        err->status = FERRY_E_UNAVAILABLE;
+    return FERRY_E_UNAVAILABLE;
+}

@@ -74,4 +74,8 @@ ferry_status ferry_cuda_load(ferry_error *err);
 /* Fills `err` for a call that gave `result`, which is not success. `who` is a device's name. */
 ferry_status ferry_cuda_fail(ferry_error *err, const char *who, const char *call, CUresult result);
 
+/* The same, but the status is always FERRY_E_UNAVAILABLE. */
+ferry_status ferry_cuda_fail_as_unavailable(ferry_error *err, const char *who, const char *call,
+                                            CUresult result);
+
 #endif

@@ -43,8 +43,10 @@ ferry_status ferry_cuda_locate(uint64_t address, ferry_region *region, ferry_err
     if (result == CUDA_ERROR_NOT_INITIALIZED || result == CUDA_ERROR_NO_DEVICE ||
         result == CUDA_ERROR_STUB_LIBRARY || (result == CUDA_SUCCESS && type == 0))
         return FERRY_OK;
+    /* A driver that could not start may repeat any error of cuInit's. */
     if (result != CUDA_SUCCESS)
-        return ferry_cuda_fail(err, "cannot tell where it lives", "PointerGetAttributes", result);
+        return ferry_cuda_fail_as_unavailable(err, "cannot tell where the memory is",
+                                              "PointerGetAttributes", result);
 
     *region = (ferry_region){
         .place = type == CU_MEMORYTYPE_HOST ? FERRY_PLACE_PINNED : FERRY_PLACE_DEVICE,
