@@ -13,6 +13,7 @@ enum {
     DL_CPU = 1,
     DL_CUDA = 2,
     DL_CUDA_HOST = 3,
+    DL_ROCM_HOST = 11,
     DL_CUDA_MANAGED = 13
 };
 

@@ -44,16 +44,30 @@ static dl_device device_of(const tensor *t)
     return gpu < 0 ? (dl_device){DL_CPU, 0} : (dl_device){DL_CUDA, gpu};
 }
 
+/* PyTorch takes float4 only as pairs of lanes, which need rows of an even length. */
+static void pair_float4(dl_tensor *t)
+{
+    const int last = t->ndim - 1;
+    if (t->dtype.code == DL_F4_E2M1FN && last >= 0 && t->shape[last] % 2 == 0) {
+        t->dtype.lanes = 2;
+        t->shape[last] /= 2;
+    }
+}
+
 static PyObject *lend(const tensor *t, bool is_versioned, uint64_t flags)
 {
     loan *l = malloc(sizeof(*l));
     if (l == NULL)
         return PyErr_NoMemory();
     memcpy(l->shape, t->shape.sizes, sizeof(l->shape));
+    dl_tensor described = {.data = t->data,
+                           .device = device_of(t),
+                           .ndim = t->shape.rank,
+                           .dtype = element_to_dlpack(t->element),
+                           .shape = l->shape,
+                           .strides = l->strides};
+    pair_float4(&described);
     row_major_strides(l->shape, t->shape.rank, 1, l->strides);
-    const dl_tensor described = {
-        t->data, device_of(t), t->shape.rank, element_to_dlpack(t->element), l->shape, l->strides,
-        0};
     l->managed = (dl_managed){{DL_MAJOR, DL_MINOR}, l, delete_managed, flags, described};
     l->legacy = (dl_legacy){described, l, delete_legacy};
     l->storage = storage_retain(t->storage);

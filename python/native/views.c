@@ -113,12 +113,14 @@ static PyObject *follow(PyObject *self, PyObject *arguments)
     int gpu = 0;
     stream_ref ref = {0};
     int if_pinned = false;
-    if (!PyArg_ParseTuple(arguments, "ik|p", &gpu, &ref.stream, &if_pinned) ||
-        (ref.gpu = device_at(gpu)) == NULL)
+    if (!PyArg_ParseTuple(arguments, "ik|p", &gpu, &ref.stream, &if_pinned))
         return NULL;
-    if (if_pinned)
-        v->pinned_stream = ref;
-    return if_pinned || streams_add(&v->streams, ref) ? Py_NewRef(Py_None) : NULL;
+    ref.gpu = device_at(gpu);
+    if (!if_pinned)
+        return ref.gpu != NULL && streams_add(&v->streams, ref) ? Py_NewRef(Py_None) : NULL;
+    PyErr_Clear(); /* a GPU that the library cannot use must not stop copies on the host */
+    v->pinned_stream = ref;
+    Py_RETURN_NONE;
 }
 
 bool views_add_pinned_stream(const views *v, stream_set *streams)
