@@ -9,7 +9,7 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_save(void),
     run_save_async(void), run_crash(void), run_quantize(void), run_quantize_calls(void),
     run_cntk(void), run_reduce(void), run_offload(void), run_hardship(void), run_soak(void),
-    run_manual(void), run_cuda(void);
+    run_manual(void), run_omissions(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -23,6 +23,7 @@ static const struct {
     {"copy", run_copy},
     {"strided", run_strided},
     {"refusal", run_refusal},
+    {"omissions", run_omissions},
     {"order", run_order},
     {"pinned", run_pinned},
     {"batch", run_batch},

@@ -83,7 +83,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
 
 /**
  * Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many().
+ *
  * Blocking: until the data has arrived.
+ * Errors:   FERRY_E_INVALID also for a cast to FERRY_U8 from any dtype but bool, since a view whose
+ *           dtype was forgotten asks for that. To mean it, pass the entry's view to ferry_copy().
  */
 FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint, const ferry_target *targets,

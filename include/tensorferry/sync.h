@@ -26,7 +26,8 @@ struct ferry_sync_request {
     size_t bytes; /**< Of `host`. If anything is converted, exactly those of the shape and dtype. */
     ferry_device *device;
     void *device_memory;
-    size_t device_bytes; /**< Nonzero: the room there, which may be more than is needed. */
+    /** The room there, which may be more than is needed. It may be 0 unless the layout pads. */
+    size_t device_bytes;
     /**
      * A name for ferry_layout_get(). NULL, "" and the row-major layouts need no shape, unless there
      * is a cast. Where the shape's rank is too low and `layout_options` names no axes, they are
@@ -34,7 +35,7 @@ struct ferry_sync_request {
      */
     const char *layout_name;
     const ferry_layout_options *layout_options;
-    const int64_t *shape;
+    const int64_t *shape; /**< NULL for a scalar. */
     int rank;
     ferry_dtype dtype;               /**< On the host. */
     const ferry_dtype *device_dtype; /**< NULL if it is the same. */
@@ -48,7 +49,8 @@ struct ferry_sync_request {
  *
  * Blocking: until the data has arrived.
  * Errors:   FERRY_E_INVALID, with nothing written, if either buffer is too small, `device_memory`
- *           is not on `device`, or the layout does not suit the shape.
+ *           is not on `device`, the layout does not suit the shape, or it pads and
+ *           `device_bytes` is 0.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_sync_to_device(const ferry_sync_request *request,
                                                             ferry_error *err);

@@ -48,7 +48,7 @@ typedef struct ferry_view {
     void *data;
     ferry_file *file;
     uint64_t offset;
-    const int64_t *shape;   /**< `rank` sizes, counted in elements. */
+    const int64_t *shape;   /**< `rank` sizes, counted in elements; NULL for a scalar. */
     const int64_t *strides; /**< `rank` steps, counted in bytes; NULL for dense row-major. */
     int rank;               /**< 0, for a scalar, to FERRY_MAX_RANK. */
     ferry_dtype dtype;

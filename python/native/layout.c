@@ -13,7 +13,7 @@ static bool get_layout(PyObject *spec, ferry_dtype dtype, const dimensions *shap
                           &o.split_axis, &o.pitch_alignment_bytes, &o.pitch_alignment_pixels,
                           &o.pitch_bytes))
         return false;
-    const ferry_view like = {.shape = shape->sizes, .rank = shape->rank, .dtype = dtype};
+    const ferry_view like = view_of_shape(dtype, shape);
     layout->struct_size = sizeof(*layout);
     ferry_error err;
     return succeeded(ferry_layout_get(name, &like, &o, layout, &err), &err);
@@ -23,8 +23,8 @@ static bool get_layout(PyObject *spec, ferry_dtype dtype, const dimensions *shap
 static bool find_stored_shape(ferry_dtype dtype, const dimensions *shape,
                               const ferry_layout *layout, dimensions *stored, uint64_t *bytes)
 {
-    const ferry_view view = {
-        .shape = shape->sizes, .rank = shape->rank, .dtype = dtype, .layout = layout};
+    ferry_view view = view_of_shape(dtype, shape);
+    view.layout = layout;
     ferry_error err;
     if (!succeeded(ferry_view_physical_shape(&view, &stored->rank, stored->sizes, &err), &err) ||
         !succeeded(ferry_view_bytes(&view, bytes, &err), &err))

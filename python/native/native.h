@@ -68,6 +68,13 @@ typedef struct dimensions {
     int64_t sizes[FERRY_MAX_RANK];
 } dimensions;
 
+/* A dense view that has no memory, and points to `shape`. */
+static inline ferry_view view_of_shape(ferry_dtype dtype, const dimensions *shape)
+{
+    return (ferry_view){
+        .shape = shape->rank > 0 ? shape->sizes : NULL, .rank = shape->rank, .dtype = dtype};
+}
+
 /* The library has no complex128, so here that is float64 with a last axis of 2. */
 typedef struct element {
     ferry_dtype dtype;

@@ -4,8 +4,8 @@
 
 bool operand_reshape(operand *o, int rank, const int64_t *shape, const int64_t *strides)
 {
-    int64_t *axes = allocate(2 * (Py_ssize_t)rank, sizeof(*axes));
-    if (axes == NULL)
+    int64_t *axes = NULL;
+    if (rank > 0 && (axes = allocate(2 * (Py_ssize_t)rank, sizeof(*axes))) == NULL)
         return false;
     for (int axis = 0; axis < rank; axis++) {
         axes[axis] = shape[axis];
@@ -14,7 +14,7 @@ bool operand_reshape(operand *o, int rank, const int64_t *shape, const int64_t *
     PyMem_Free((void *)o->view.shape);
     o->view.rank = rank;
     o->view.shape = axes;
-    o->view.strides = strides != NULL ? axes + rank : NULL;
+    o->view.strides = strides != NULL && rank > 0 ? axes + rank : NULL;
     return true;
 }
 

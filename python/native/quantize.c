@@ -163,7 +163,7 @@ static PyObject *packed_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O&O&il", parse_element, &e, parse_shape, &shape, &bits,
                           &block_size))
         return NULL;
-    const ferry_view values = {.shape = shape.sizes, .rank = shape.rank, .dtype = e.dtype};
+    const ferry_view values = view_of_shape(e.dtype, &shape);
     int64_t packed[2];
     ferry_error err;
     return succeeded(ferry_packed_shape(&values, bits, block_size, packed, &err), &err)

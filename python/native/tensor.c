@@ -74,7 +74,7 @@ tensor *tensor_clone(const tensor *t)
 
 static bool measure(element e, const dimensions *shape, uint64_t *bytes)
 {
-    const ferry_view view = {.shape = shape->sizes, .rank = shape->rank, .dtype = e.dtype};
+    const ferry_view view = view_of_shape(e.dtype, shape);
     ferry_error err;
     if (!succeeded(ferry_view_bytes(&view, bytes, &err), &err))
         return false;

@@ -45,7 +45,7 @@ static bool make_pair(ferry_pair *pair, const operand *dst, const operand *src)
 static bool read_numbers(PyObject *list, const double **numbers, size_t *count)
 {
     const Py_ssize_t size = PyList_Size(list);
-    double *values = size >= 0 ? allocate(size, sizeof(*values)) : NULL;
+    double *values = size > 0 ? allocate(size, sizeof(*values)) : NULL;
     for (Py_ssize_t i = 0; values != NULL && i < size && !PyErr_Occurred(); i++)
         values[i] = PyFloat_AsDouble(PyList_GetItem(list, i));
     *numbers = values;

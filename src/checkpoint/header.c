@@ -99,8 +99,8 @@ static ferry_status read_entry(const json_t *fields, ferry_entry *entry, cursor 
     const json_t *shape = json_object_get(fields, FERRY_SHAPE_KEY);
     if (!read_sizes(shape, at->shape))
         return ferry_fail(err, FERRY_E_FORMAT, "\"shape\" must be a list of integers, 0 or more");
-    entry->view.shape = at->shape;
     entry->view.rank = (int)json_array_size(shape);
+    entry->view.shape = entry->view.rank > 0 ? at->shape : NULL;
     at->shape += entry->view.rank;
     FERRY_TRY(ferry_view_bytes(&entry->view, &entry->bytes, err));
 

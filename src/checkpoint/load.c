@@ -97,12 +97,26 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
     return status;
 }
 
+/* FERRY_U8 is 0, so it is also what a view has if its dtype was forgotten. */
+static ferry_status check_target_dtype(const ferry_entry *entry, ferry_dtype dtype,
+                                       ferry_error *err)
+{
+    const ferry_dtype stored = entry->view.dtype;
+    if (dtype != FERRY_U8 || stored == FERRY_U8 || stored == FERRY_BOOL)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "tensor \"%s\" is %s, but its target's dtype is uint8 or was not set: set "
+                      "it, or cast to uint8 with ferry_copy() from the entry's view",
+                      ferry_shorten(entry->name).text, ferry_dtype_name(stored));
+}
+
 static ferry_status pair_up(const ferry_checkpoint *checkpoint, const ferry_target *targets,
                             size_t count, ferry_pair *pairs, int64_t *axes, ferry_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         const ferry_entry *entry = NULL;
         FERRY_TRY(find(checkpoint, targets[i].name, &entry, err));
+        FERRY_TRY(check_target_dtype(entry, targets[i].view.dtype, err));
         pairs[i] = (ferry_pair){.dst = targets[i].view, .name = entry->name};
         FERRY_TRY(select_part(entry, targets[i].slice, axes, &pairs[i].src, err));
         axes += targets[i].slice != NULL ? 2 * FERRY_MAX_RANK : 0;

@@ -81,6 +81,8 @@ static ferry_device *only_gpu(const restoring *r)
 
 static ferry_status locate_workspace(restoring *r, const ferry_restore_options *o, ferry_error *err)
 {
+    if ((o->workspace == NULL) != (o->workspace_bytes == 0))
+        return ferry_fail(err, FERRY_E_INVALID, "workspace and workspace_bytes need each other");
     if (o->workspace == NULL || (r->gpus == 0 && !r->has_host_destinations))
         return FERRY_OK;
     const int64_t bytes = (int64_t)ferry_clamp(o->workspace_bytes, 1, INT64_MAX);

@@ -1,7 +1,5 @@
 #include "codec/stash.h"
 
-#include <string.h>
-
 #include <tensorferry/pinned.h>
 
 #include "base/alloc.h"
@@ -11,15 +9,16 @@ static ferry_status copy_entry(ferry_entry *copy, const ferry_entry *entry, ferr
 {
     const ferry_view *view = &entry->view;
     FERRY_TRY(ferry_view_bytes(view, &copy->bytes, err));
-    const size_t shape_bytes = (size_t)view->rank * sizeof(*view->shape);
-    const size_t name_bytes = entry->name != NULL ? strlen(entry->name) + 1 : 0;
-    int64_t *shape = ferry_malloc(1, shape_bytes + name_bytes + 1, err);
-    if (shape == NULL)
+    int64_t *shape = NULL;
+    if (view->rank > 0 && (shape = ferry_malloc((size_t)view->rank, sizeof(*shape), err)) == NULL)
         return FERRY_E_NOMEM;
     for (int axis = 0; axis < view->rank; axis++)
         shape[axis] = view->shape[axis];
     copy->view = (ferry_view){.shape = shape, .rank = view->rank, .dtype = view->dtype};
-    copy->name = entry->name != NULL ? memcpy(shape + view->rank, entry->name, name_bytes) : NULL;
+    if (entry->name != NULL && (copy->name = ferry_format(err, "%s", entry->name)) == NULL) {
+        ferry_free(shape);
+        return FERRY_E_NOMEM;
+    }
     return FERRY_OK;
 }
 
@@ -63,8 +62,10 @@ void ferry_stash_release(ferry_stash *stash)
         return;
     for (size_t i = 0; i < stash->part_count; i++)
         ferry_pinned_free(stash->parts[i], NULL);
-    for (size_t i = 0; i < stash->count; i++)
+    for (size_t i = 0; i < stash->count; i++) {
         ferry_free((void *)stash->entries[i].view.shape);
+        ferry_free((void *)stash->entries[i].name);
+    }
     ferry_free(stash->parts);
     ferry_free(stash->owners);
     ferry_free(stash->bales);

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "base/sized.h"
 #include "collective/accord.h"
+#include "tensor/view.h"
 
 static void discard(ferry_reducer *r)
 {
@@ -38,7 +39,7 @@ static ferry_status read_member(ferry_member *m, const ferry_view *tensor,
                                 const ferry_reducer_options *o, ferry_error *err)
 {
     FERRY_TRY(ferry_packed_shape(tensor, o->bits, o->block_size, m->packed_shape, err));
-    m->like = (ferry_view){.shape = m->shape, .rank = tensor->rank, .dtype = tensor->dtype};
+    m->like = ferry_view_of_shape(tensor->dtype, tensor->rank, m->shape);
     m->count = m->packed_shape[0] > 0;
     m->rows = 1;
     for (int axis = 0; axis < tensor->rank; axis++) {

@@ -120,7 +120,7 @@ static void claim_residuals(ferry_reducer *r, size_t index, int64_t *end)
     pair[0] = (ferry_entry){m->names[0], claim(m, &m->count, end), (uint64_t)m->count * real_bytes};
     pair[1] =
         (ferry_entry){m->names[1], claim(m, &own->count, end), (uint64_t)own->count * real_bytes};
-    pair[0].view.shape = m->shape;
+    pair[0].view.shape = m->like.shape;
     pair[0].view.rank = m->like.rank;
 }
 

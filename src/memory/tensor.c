@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "tensor/view.h"
 
 ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device,
                                       const ferry_view *like, const char *name,
@@ -21,7 +22,7 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
     t->sheet = ferry_sheets_hold(sheets);
     t->device = device;
     t->name = name != NULL ? memcpy(shape + like->rank, name, name_bytes) : NULL;
-    t->view = (ferry_view){.shape = shape, .rank = like->rank, .dtype = like->dtype};
+    t->view = ferry_view_of_shape(like->dtype, like->rank, shape);
     ferry_placeholder_unbind(t);
     *tensor = t;
     return FERRY_OK;
@@ -57,7 +58,7 @@ ferry_status ferry_tensor_create(ferry_device *device, ferry_dtype dtype, int ra
 {
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(tensor, err);
-    const ferry_view like = {.shape = shape, .rank = rank, .dtype = dtype};
+    const ferry_view like = ferry_view_of_shape(dtype, rank, shape);
     uint64_t bytes = 0;
     FERRY_TRY(ferry_view_bytes(&like, &bytes, err));
     ferry_block *block = NULL;

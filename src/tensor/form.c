@@ -12,6 +12,8 @@ static ferry_status check_values(const char *what, const double *values, size_t 
     if (count > 0 && values == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "%s_count is %zu but %s is NULL", what, count,
                           what);
+    if (count == 0 && values != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "%s is given but %s_count is 0", what, what);
     if (count <= 1)
         return FERRY_OK;
     if (axis < 0 || axis >= view->rank)

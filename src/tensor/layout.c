@@ -28,6 +28,8 @@ static ferry_status check_levels(ferry_layout *layout, ferry_error *err)
     if (layout->level_count < 0 || layout->level_count > FERRY_MAX_LEVELS)
         return ferry_fail(err, FERRY_E_INVALID, "the layout has %d levels; the most is %d",
                           layout->level_count, FERRY_MAX_LEVELS);
+    if (layout->level_count == 0 && layout->rank > 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the layout's level_count is 0");
     if ((layout->merged_axes & 1) != 0 || (uint64_t)layout->merged_axes >> layout->rank != 0)
         return ferry_fail(err, FERRY_E_INVALID, "the layout merges axis 0, or one past its rank");
 
@@ -62,9 +64,10 @@ static ferry_status check_diagonal(const ferry_layout *layout, ferry_error *err)
 {
     const ferry_diagonal *d = &layout->diagonal;
     int64_t period = 0;
-    if (d->groups == 0 || (d->groups > 0 && d->group_size > 0 && is_axis(layout, d->axis) &&
-                           is_axis(layout, d->across) && d->axis < d->across &&
-                           !__builtin_mul_overflow(d->groups, d->group_size, &period)))
+    const bool is_absent = d->groups == 0 && d->group_size == 0;
+    if (is_absent || (d->groups > 0 && d->group_size > 0 && is_axis(layout, d->axis) &&
+                      is_axis(layout, d->across) && d->axis < d->across &&
+                      !__builtin_mul_overflow(d->groups, d->group_size, &period)))
         return FERRY_OK;
     return ferry_fail(
         err, FERRY_E_INVALID,

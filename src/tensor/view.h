@@ -13,6 +13,12 @@ typedef struct ferry_extent {
     uint64_t end;
 } ferry_extent;
 
+/* A dense view that has no memory yet. It drops a scalar's `shape`, which a view must not have. */
+static inline ferry_view ferry_view_of_shape(ferry_dtype dtype, int rank, const int64_t *shape)
+{
+    return (ferry_view){.shape = rank != 0 ? shape : NULL, .rank = rank, .dtype = dtype};
+}
+
 /* For a view that ferry_view_bytes() found to hold `bytes`, which is not 0. */
 ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_extent *extent,
                                ferry_error *err);

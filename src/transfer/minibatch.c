@@ -5,6 +5,7 @@
 
 #include "base/alloc.h"
 #include "tensor/form.h"
+#include "tensor/view.h"
 #include "transfer/copy.h"
 #include "transfer/scheduler.h"
 
@@ -182,8 +183,8 @@ ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name,
 {
     FERRY_REQUIRE(minibatch, err);
     FERRY_REQUIRE(data, err);
-    return add_by_name(minibatch, name, &(ferry_view){.shape = shape, .rank = rank, .dtype = dtype},
-                       form, data, err);
+    const ferry_view like = ferry_view_of_shape(dtype, rank, shape);
+    return add_by_name(minibatch, name, &like, form, data, err);
 }
 
 ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,

@@ -48,6 +48,23 @@ static ferry_status find_layout(const ferry_sync_request *r, const char *all_axe
     return ferry_layout_get(r->layout_name, view, &options, layout, err);
 }
 
+/* A caller can size a dense buffer from the shape, but may not know how much a layout pads. */
+static ferry_status check_padding(const ferry_sync_request *r, const ferry_view *on_device,
+                                  ferry_error *err)
+{
+    int64_t elements = 0;
+    uint64_t needed = 0;
+    FERRY_TRY(ferry_view_count(on_device, &elements, err));
+    FERRY_TRY(ferry_view_bytes(on_device, &needed, err));
+    const int bits =
+        on_device->layout->bits != 0 ? on_device->layout->bits : ferry_dtype_bits(on_device->dtype);
+    if (r->device_bytes != 0 || needed <= ((uint64_t)(elements * bits) + 7) / 8)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "device_bytes must be set, since %s pads the tensor to %" PRIu64 " bytes",
+                      r->layout_name, needed);
+}
+
 static ferry_status copy(const ferry_sync_request *r, const ferry_view *on_host,
                          const ferry_view *on_device, bool is_to_device, ferry_error *err)
 {
@@ -85,6 +102,7 @@ static ferry_status convert(const ferry_sync_request *r, const ferry_format_fact
     if (r->layout_name != NULL) {
         FERRY_TRY(find_layout(r, format->axes, &on_device, &layout, err));
         on_device.layout = &layout;
+        FERRY_TRY(check_padding(r, &on_device, err));
     }
     return copy(r, &on_host, &on_device, is_to_device, err);
 }
@@ -106,11 +124,15 @@ static ferry_status synchronize(const ferry_sync_request *request, bool is_to_de
     const bool is_named = r.layout_name != NULL && r.layout_name[0] != '\0';
     if (is_named)
         FERRY_TRY(ferry_format_describe(r.layout_name, &format, err));
+    else if (r.layout_options != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "layout_options is given but layout_name is not");
     if (!is_named || (format.is_row_major && r.layout_options == NULL))
         r.layout_name = NULL;
     if (r.bytes == 0 && r.shape == NULL)
         return FERRY_OK;
-    if (r.layout_name != NULL || (r.device_dtype != NULL && *r.device_dtype != r.dtype))
+    /* A size of 0 may have been forgotten, so it is checked against the shape. */
+    if (r.bytes == 0 || r.layout_name != NULL ||
+        (r.device_dtype != NULL && *r.device_dtype != r.dtype))
         return convert(&r, &format, is_to_device, err);
 
     ferry_pair pair;

@@ -74,7 +74,8 @@ static void cast_on_device(ferry_dtype to, const values *v, const ferry_affine *
     const int64_t count = (int64_t)v->count;
     ferry_scaling scaling = {0};
     if (affine != NULL)
-        scaling = (ferry_scaling){sizeof(scaling), &affine->scale, 1, &affine->bias, 1, 0};
+        scaling = (ferry_scaling){sizeof(scaling), .scale = &affine->scale, .scale_count = 1,
+                                  .bias = &affine->bias, .bias_count = 1};
     const ferry_pair pair = {{.data = dst, .shape = &count, .rank = 1, .dtype = to},
                              {.data = src, .shape = &count, .rank = 1, .dtype = v->dtype},
                              .scaling = &scaling};

@@ -46,8 +46,11 @@ static const ferry_scaling *random_scaling(const dimensions *shape)
     for (size_t i = 0; i <= channels; i++)
         values[i] = (double)random_below(2000) / 333 - 2;
     const size_t counts[] = {channels, channels, 1, 0};
-    scaling = (ferry_scaling){sizeof(scaling),         values, counts[random_below(3)], values + 1,
-                              counts[random_below(4)], axis};
+    scaling =
+        (ferry_scaling){.struct_size = sizeof(scaling), .scale = values, .channel_axis = axis};
+    scaling.scale_count = counts[random_below(3)];
+    scaling.bias_count = counts[random_below(4)];
+    scaling.bias = scaling.bias_count > 0 ? values + 1 : NULL;
     return &scaling;
 }
 

@@ -1,5 +1,6 @@
 /* The named layouts, against their definitions as pad, reshape and transpose. */
 #include "support/sample.h"
+#include "tensor/view.h"
 
 /* Which element of the logical tensor each place holds, counting from 1; 0 for padding. */
 typedef struct array {
@@ -366,7 +367,7 @@ TEST(letters_name_the_axes_of_a_lower_rank)
             ferry_layout lettered = padded;
             const ferry_layout_options options = {sizeof(options), .axes = subsets[k]};
             const ferry_view views[] = {{.shape = full.sizes, .rank = 4, .dtype = FERRY_F16},
-                                        {.shape = low.sizes, .rank = low.rank, .dtype = FERRY_F16}};
+                                        ferry_view_of_shape(FERRY_F16, low.rank, low.sizes)};
             if (ferry_layout_get(ferry_layout_name(i), &views[0], NULL, &padded, NULL) !=
                     FERRY_OK ||
                 ferry_layout_get(ferry_layout_name(i), &views[1], &options, &lettered, NULL) !=
@@ -502,8 +503,8 @@ TEST(requests_that_cannot_be_met)
         ferry_layout_options options = cases[i].options;
         options.struct_size = sizeof(options);
         ferry_layout layout = {.struct_size = sizeof(layout)};
-        const ferry_view like = {
-            .shape = cases[i].shape.sizes, .rank = cases[i].shape.rank, .dtype = cases[i].dtype};
+        const ferry_view like =
+            ferry_view_of_shape(cases[i].dtype, cases[i].shape.rank, cases[i].shape.sizes);
         FAILS(ferry_layout_get(cases[i].name, &like, &options, &layout, &error), FERRY_E_INVALID,
               cases[i].words);
         assert_int_equal(layout.level_count, 0);

@@ -7,14 +7,17 @@ static ferry_sync_request request_for(const sample *on_host, const sample *on_de
 {
     uint64_t bytes = 0;
     OK(ferry_view_bytes(&on_host->view, &bytes, &error));
+    uint64_t device_bytes = 0;
+    OK(ferry_view_bytes(&on_device->view, &device_bytes, &error));
     return (ferry_sync_request){
         .struct_size = sizeof(ferry_sync_request),
         .host = on_host->b.memory + on_host->view.offset,
         .bytes = bytes,
         .device = device,
         .device_memory = on_device->b.memory + on_device->view.offset,
+        .device_bytes = device_bytes,
         .layout_name = format,
-        .shape = on_host->shape.sizes,
+        .shape = on_host->view.shape,
         .rank = on_host->shape.rank,
         .dtype = on_host->view.dtype,
         .device_dtype = &on_device->view.dtype,

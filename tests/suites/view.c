@@ -3,8 +3,8 @@
 
 static ferry_status measure(ferry_dtype dtype, int rank, const int64_t *shape, uint64_t *bytes)
 {
-    return ferry_view_bytes(&(ferry_view){.dtype = dtype, .rank = rank, .shape = shape}, bytes,
-                            &error);
+    const ferry_view view = {.dtype = dtype, .rank = rank, .shape = rank != 0 ? shape : NULL};
+    return ferry_view_bytes(&view, bytes, &error);
 }
 
 TEST(sizes_count_whole_bytes)

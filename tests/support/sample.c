@@ -1,5 +1,7 @@
 #include "support/sample.h"
 
+#include "tensor/view.h"
+
 enum {
     GUARD = 64
 };
@@ -48,8 +50,8 @@ static sample *begin(ferry_dtype dtype, const dimensions *shape)
 {
     sample *s = calloc(1, sizeof(*s));
     s->shape = *shape;
-    s->view =
-        (ferry_view){.offset = GUARD, .shape = s->shape.sizes, .rank = shape->rank, .dtype = dtype};
+    s->view = ferry_view_of_shape(dtype, shape->rank, s->shape.sizes);
+    s->view.offset = GUARD;
     return s;
 }
 
@@ -133,9 +135,8 @@ ferry_layout named_layout(const char *name, ferry_dtype dtype, const dimensions 
     ferry_layout_options chosen = options != NULL ? *options : (ferry_layout_options){0};
     chosen.struct_size = sizeof(chosen);
     ferry_layout layout = {.struct_size = sizeof(layout)};
-    OK(ferry_layout_get(name,
-                        &(ferry_view){.shape = shape->sizes, .rank = shape->rank, .dtype = dtype},
-                        &chosen, &layout, &error));
+    const ferry_view like = ferry_view_of_shape(dtype, shape->rank, shape->sizes);
+    OK(ferry_layout_get(name, &like, &chosen, &layout, &error));
     return layout;
 }
 
