@@ -207,17 +207,12 @@ static PyObject *has_complex(PyObject *self, PyObject *Py_UNUSED(unused))
 }
 
 static PyMethodDef methods[] = {
-    {"describe", describe, METH_VARARGS, NULL},
-    {"follow", follow, METH_VARARGS, NULL},
-    {"has_complex", has_complex, METH_NOARGS, NULL},
-    {"kinds", views_kinds, METH_NOARGS, NULL},
-    {"lay_out", lay_out, METH_VARARGS, NULL},
-    {"narrow", narrow, METH_VARARGS, NULL},
-    {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
-    {"twins", views_twins, METH_NOARGS, NULL},
-    {"scattered", views_scattered, METH_NOARGS, NULL},
-    {"unstack", unstack, METH_NOARGS, NULL},
-    {0},
+    {"are_equal", views_are_equal, METH_O, NULL}, {"describe", describe, METH_VARARGS, NULL},
+    {"follow", follow, METH_VARARGS, NULL},       {"has_complex", has_complex, METH_NOARGS, NULL},
+    {"kinds", views_kinds, METH_NOARGS, NULL},    {"lay_out", lay_out, METH_VARARGS, NULL},
+    {"narrow", narrow, METH_VARARGS, NULL},       {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
+    {"twins", views_twins, METH_NOARGS, NULL},    {"scattered", views_scattered, METH_NOARGS, NULL},
+    {"unstack", unstack, METH_NOARGS, NULL},      {0},
 };
 
 static PyType_Slot slots[] = {

@@ -23,6 +23,10 @@ const char *views_name(const views *v, Py_ssize_t index);
 /* Adds `pinned_stream` if it counts. That takes time unless the set has it already. */
 bool views_add_pinned_stream(const views *v, stream_set *streams);
 
+/* ---- compare.c ---- */
+
+PyObject *views_are_equal(PyObject *self, PyObject *dtype);
+
 /* ---- kinds.c ---- */
 
 PyObject *views_kinds(PyObject *self, PyObject *unused);

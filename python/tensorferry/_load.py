@@ -8,6 +8,7 @@ from ._conversion import Conversion, Fitter
 from ._errors import InvalidError, abridge
 from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
+from ._ties import Ties, conflict
 from ._values import FilePath, read_device, read_float_dtype
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
@@ -106,31 +107,74 @@ def _apply_rename(stored: list[str], rename: Rename | None) -> dict[str, str]:
     return origins
 
 
-def find_ties(tensors: dict[str, Any]) -> list[list[str]]:
-    """The names of each distinct tensor."""
-    by_identity: dict[int, list[str]] = {}
-    for name, tensor in tensors.items():
-        by_identity.setdefault(id(tensor), []).append(name)
-    real = [names for names in by_identity.values() if not _is_meta(tensors[names[0]])]
-    views = _views.read([tensors[names[0]] for names in real], [names[0] for names in real])
-    for index, first in views.twins():
-        real[first] += real[index]
-        real[index].clear()
-    return [names for names in by_identity.values() if names]
+class Sources:
+    """A checkpoint's tensors, sliced as asked, under the names that their targets have."""
 
+    def __init__(self, path: FilePath, rename: Rename | None, slices: Mapping[str, Any]) -> None:
+        self.path = path
+        self.checkpoint = _native.Checkpoint(path)
+        stored = self.checkpoint.names()
+        _check_slices(slices, stored)
+        self._slices = slices
+        self.origins = _apply_rename(stored, rename)
 
-def _is_meta(tensor: Any) -> bool:
-    return getattr(tensor, "is_meta", False) is True
+    def _views(self, names: list[str]) -> _native.Views:
+        return _open_views(self.checkpoint, [self.origins[name] for name in names], self._slices)
 
-
-def _check_strictly(report: LoadReport, path: FilePath) -> None:
-    faults = [f"it lacks {abridge(report.missing)}"] if report.missing else []
-    faults += [f"nothing takes its {abridge(report.unexpected)}"] if report.unexpected else []
-    if faults:
-        raise InvalidError(
-            f"{path!s} does not match: {', and '.join(faults)}. Missing and unexpected names "
-            "need rename=, or strict=False"
+    def read(self, names: list[str], device: str) -> dict[str, Any]:
+        """New PyTorch tensors."""
+        stored = [self.origins[name] for name in names]
+        read = read_tensors(
+            self.checkpoint, stored, device, _frameworks.named("torch"), self._slices
         )
+        return dict(zip(names, read.values(), strict=True))
+
+    def fill(self, targets: dict[str, Any], ties: Ties, unwraps_scalars: bool = False) -> None:
+        """Writes each target that the checkpoint has, and memory that several share only once.
+
+        With `unwraps_scalars`, a scalar takes a stored tensor of shape [1].
+        """
+        holders = ties.holders(self.origins)
+        self._check_ties(targets, ties, holders)
+        names = [name for name in targets if name in self.origins and name not in holders]
+        sources = self._views(names)
+        for index, name in enumerate(names if unwraps_scalars else ()):
+            if targets[name].ndim == 0 and sources.describe(index)[1] == (1,):
+                sources.narrow(index, 0)
+        destinations = _views.Destinations([targets[name] for name in names], names)
+        transfer = _native.Transfer()
+        transfer.add(destinations.views, sources)
+        destinations.fill(transfer)
+
+    def _check_ties(self, targets: dict[str, Any], ties: Ties, holders: dict[str, str]) -> None:
+        """Refuses values that would be lost because another name's go to the same memory."""
+        parts: dict[str, list[str]] = {}
+        for name, holder in holders.items():
+            if name not in self.origins or name not in targets:
+                continue
+            if ties.are_twins(name, holder):
+                dtype, _ = _views.read([targets[name]], [name]).describe(0)
+                if not self._views([holder, name]).are_equal(dtype):
+                    raise conflict(holder, name)
+            else:
+                parts.setdefault(holder, [holder]).append(name)
+        for names in parts.values():
+            from ._storage import check_agreement
+
+            check_agreement({name: targets[name] for name in names}, self.read(names, "cpu"))
+
+    def report(self, missing: Iterable[str], unexpected: Iterable[str]) -> LoadReport:
+        """Gives the unexpected names as the checkpoint has them."""
+        return LoadReport(list(missing), [self.origins.get(name, name) for name in unexpected])
+
+    def require_match(self, report: LoadReport) -> None:
+        faults = [f"it lacks {abridge(report.missing)}"] if report.missing else []
+        faults += [f"nothing takes its {abridge(report.unexpected)}"] if report.unexpected else []
+        if faults:
+            raise InvalidError(
+                f"{self.path!s} does not match: {', and '.join(faults)}. Missing and unexpected "
+                "names need rename=, or strict=False"
+            )
 
 
 def load_into(
@@ -145,37 +189,27 @@ def load_into(
     """Fills existing tensors from a checkpoint, casting to their dtypes. Nested keys join by dots.
 
     `rename` maps a name in the file to a tensor's name, or to None to drop it. `slices` goes by
-    the names in the file. Of tied tensors, the file need hold only one. A module's tensors that
-    are on the meta device are created on `device`. Names and shapes are checked before any write.
+    the names in the file. Of tied tensors the file need hold only one, and if it holds several
+    they must be equal. Names, shapes and ties are checked before any write.
+
+    A module is loaded as by `load_state_dict`: its hooks and overrides run, and the entries that
+    they see are checked only then. Those entries are read onto `device`, which is also where the
+    module's meta tensors are created.
     """
-    materialiser = None
     if _frameworks.is_module(tensors_or_module):
-        from ._module import Materialiser, own_state
+        from ._load_module import load_into_module
 
-        targets = own_state(tensors_or_module)
-        materialiser = Materialiser(tensors_or_module, read_device(device))
-    else:
-        targets = _views.named_tensors(tensors_or_module)
-    checkpoint = _native.Checkpoint(path)
-    stored = checkpoint.names()
-    _check_slices(slices or {}, stored)
-    origins = _apply_rename(stored, rename)
+        sources = Sources(path, rename, slices or {})
+        return load_into_module(tensors_or_module, sources, strict, read_device(device))
 
-    filled, missing = [], []
-    for tied in find_ties(targets):
-        found = [name for name in tied if name in origins]
-        filled += found[-1:]  # as with load_state_dict, the last counts
-        missing += [] if found else tied
-    report = LoadReport(missing, [name for new, name in origins.items() if new not in targets])
+    targets = _views.named_tensors(tensors_or_module)
+    sources, ties = Sources(path, rename, slices or {}), Ties(targets)
+    holders = ties.holders(sources.origins)
+    report = sources.report(
+        [name for name in targets if name not in sources.origins and name not in holders],
+        [name for name in sources.origins if name not in targets],
+    )
     if strict:
-        _check_strictly(report, path)
-
-    sources = _open_views(checkpoint, [origins[name] for name in filled], slices or {})
-    tensors = [materialiser.real(targets[n]) if materialiser else targets[n] for n in filled]
-    destinations = _views.Destinations(tensors, filled)
-    transfer = _native.Transfer()
-    transfer.add(destinations.views, sources)
-    destinations.fill(transfer)
-    if materialiser:
-        materialiser.put_in(missing)
+        sources.require_match(report)
+    sources.fill(targets, ties)
     return report

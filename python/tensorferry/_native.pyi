@@ -41,6 +41,9 @@ class Views:
 
     def __new__(cls, objects: list[Any], names: Sequence[str] | None = None, /) -> Views: ...
     def describe(self, index: int, /) -> tuple[str, _Shape]: ...
+    def are_equal(self, dtype: str, /) -> bool:
+        """Whether its two stored tensors have the same shape, and the same bits as `dtype`."""
+
     def has_complex(self) -> bool: ...
     def unstack(self) -> Views:
         """The parts of each along its first axis."""

@@ -7,9 +7,10 @@ import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._load import find_ties, load, load_into
+from ._load import load, load_into
 from ._safe_open import safe_open
 from ._save import save_one_file
+from ._ties import Ties
 from ._values import FilePath
 
 if TYPE_CHECKING:
@@ -74,7 +75,9 @@ def save_model(
     force_contiguous: bool = True,
 ) -> None:
     """Saves tied tensors once. The metadata maps each name that was left out to the one kept."""
+    from ._state import record_versions
+
     state = model.state_dict()
-    left_out = {name: min(tied) for tied in find_ties(state) for name in sorted(tied)[1:]}
+    left_out = Ties(state).holders(state)
     kept = {name: tensor for name, tensor in state.items() if name not in left_out}
-    save_one_file(kept, filename, {**left_out, **(metadata or {})})
+    save_one_file(kept, filename, {**left_out, **record_versions(model, state), **(metadata or {})})

@@ -200,11 +200,3 @@ def test_renaming_and_slicing_into_parts_of_a_fused_tensor(device):
         slices={"q": np.s_[:, 3:], "k": np.s_[:, 3:]},
     )
     assert_same(fused, torch.cat([saved["q"][:, 3:], saved["k"][:, 3:]], 1))
-
-
-def test_a_state_dict_of_temporaries_is_refused():
-    write_model()
-    model = Model()
-    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(x=torch.ones(1)))
-    with pytest.raises(ferry.Error, match='"x" is made by'):
-        ferry.load_into(model, PATH, strict=False)

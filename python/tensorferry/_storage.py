@@ -1,0 +1,99 @@
+"""Where PyTorch's tensors lie in their storage, and what writing overlapping ones would give."""
+
+import functools
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+from ._errors import InvalidError, about
+from ._ties import Span, conflict
+
+_COPY_OVERRIDES = {"__torch_dispatch__", "__torch_function__", "copy_", "module_load"}
+
+
+@functools.lru_cache(maxsize=256)
+def _copies_as_usual(kind: type) -> bool:
+    added = set(kind.__mro__) - set(torch.nn.Parameter.__mro__)
+    return not any(_COPY_OVERRIDES & vars(base).keys() for base in added)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether its values are simply what its storage holds at its strides."""
+    kind: type = type(tensor)
+    return (
+        _copies_as_usual(kind)
+        and tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
+        and not (tensor.is_quantized or tensor.is_nested)
+    )
+
+
+def _span_of(name: str, tensor: Any) -> Span:
+    reach, is_dense = 1, True
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        is_dense &= size == 1 or stride == reach
+        reach += (size - 1) * stride
+    begin = tensor.storage_offset() * tensor.itemsize
+    return Span(begin, begin + reach * tensor.itemsize, is_dense, name)
+
+
+def find_overlaps(tensors: dict[str, Any]) -> list[list[Span]]:
+    """Groups of two or more ordinary tensors, each of which reaches into another's span."""
+    by_storage: dict[Any, list[str]] = {}
+    for name, tensor in tensors.items():
+        if tensor.numel() > 0:
+            by_storage.setdefault(tensor.untyped_storage(), []).append(name)
+    groups: list[list[Span]] = []
+    for names in filter(lambda names: len(names) > 1, by_storage.values()):
+        end = 0
+        for span in sorted(_span_of(name, tensors[name]) for name in names):
+            if span.begin >= end:
+                groups.append([])
+            groups[-1].append(span)
+            end = max(end, span.end)
+    return [spans for spans in groups if len(spans) > 1]
+
+
+def _bits(tensor: Any) -> Any:
+    return tensor.unsqueeze(-1).view(torch.uint8)
+
+
+def _as_loaded(values: Any, target: Any) -> Any:
+    plain = values.detach().to("cpu", target.dtype).reshape(target.shape)
+    return (plain.conj() if target.is_conj() else plain).resolve_conj()
+
+
+def check_agreement(targets: dict[str, Any], values: dict[str, Any]) -> None:
+    """Raises unless each of these views of one storage would keep its values, once all have them.
+
+    The writes are tried in scratch memory on the host, so the targets do not change.
+    """
+    for name, target in targets.items():
+        if values[name].shape != target.shape and (values[name].shape, target.shape) != ((1,), ()):
+            shapes = f"{list(values[name].shape)}, and its target {list(target.shape)}"
+            raise InvalidError(f"{about(name)} has the shape {shapes}")
+    spans = {name: _span_of(name, target) for name, target in targets.items()}
+    begin = min(span.begin for span in spans.values()) // 16 * 16  # keeps every dtype aligned
+    size = max(span.end for span in spans.values()) - begin
+    scratch = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
+
+    def stand_in(name: str) -> Any:
+        target = targets[name]
+        offset = (spans[name].begin - begin) // target.itemsize
+        empty = torch.empty(0, dtype=target.dtype, device="cpu")
+        return _bits(empty.set_(scratch, offset, target.shape, target.stride()))
+
+    def write(name: str) -> None:
+        stand_in(name).copy_(_bits(_as_loaded(values[name], targets[name])))
+
+    def is_intact(name: str) -> bool:
+        return bool(torch.equal(stand_in(name), _bits(_as_loaded(values[name], targets[name]))))
+
+    for name in targets:
+        write(name)
+    for spoilt in filter(lambda name: not is_intact(name), targets):
+        write(spoilt)
+        for other in targets:
+            write(other)
+            if not is_intact(spoilt):
+                raise conflict(spoilt, other)
