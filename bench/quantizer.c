@@ -86,7 +86,7 @@ static void call(const trial *t, int64_t first, int64_t columns, bool is_last)
                            &residual,
                            .new_residual = &residual};
     matrix.values.data = (t->is_decoding ? t->a->decoded : t->a->values) + first * t->rows;
-    const ferry_quantize_options options = {sizeof(options), t->bits,
+    const ferry_quantize_options options = {sizeof(options), t->bits, FERRY_RANGE_RMS,
                                             .stream = t->a->is_gpu ? b->options.stream : NULL,
                                             .flags = t->adds ? FERRY_QUANTIZE_ADD : 0};
     ferry_ticket *ticket = NULL;

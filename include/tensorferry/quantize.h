@@ -13,15 +13,17 @@ FERRY_BEGIN_DECLS
 
 /** How the range that a column's codes cover is chosen. Unquantizing need not know. */
 typedef enum ferry_range_rule {
+    /** The default: FERRY_RANGE_RMS at 1 bit, and FERRY_RANGE_MINMAX at more. */
+    FERRY_RANGE_AUTO = 0,
+    /** FERRY_RANGE_RMS, except that at 1 bit a code is the side of the column's mean. */
+    FERRY_RANGE_RMS_MEAN_THRESHOLD = 1,
+    /** From the least value to the greatest. A code misses by half a step at most. */
+    FERRY_RANGE_MINMAX = 2,
     /**
      * CNTK's. At 1 bit a code is the sign, and stands for the mean of its side. At more, the range
      * is 4 times the root mean square each way, and values outside it are clamped.
      */
-    FERRY_RANGE_RMS = 0,
-    /** The same, except that at 1 bit a code is the side of the column's mean. */
-    FERRY_RANGE_RMS_MEAN_THRESHOLD = 1,
-    /** From the least value to the greatest. A code misses by half a step at most. */
-    FERRY_RANGE_MINMAX = 2
+    FERRY_RANGE_RMS = 3
 } ferry_range_rule;
 
 /**
@@ -32,11 +34,12 @@ typedef struct ferry_matrix {
     ferry_view values; /**< F16, BF16, F32 or F64. A column is a run along the last axis. */
     ferry_view packed; /**< U8 of any shape, with the size that ferry_packed_shape() gives. */
     /**
-     * For quantizing, and each may be NULL. The first is added to the values, and the second gets
-     * what the codes miss. They have the values' shape, and are F64 if those are and otherwise F32.
-     * They are usually the same memory, and start as zeros.
+     * For quantizing; may be NULL. The residual is added to the values, and then replaced by what
+     * the codes miss. It starts as zeros, has the values' shape, and is F64 for F64 values and
+     * otherwise F32.
      */
     const ferry_view *residual;
+    /** If not NULL, this gets what the codes miss, and `residual` is only read. */
     const ferry_view *new_residual;
     /** Nonzero: the values are taken as flat, and cut into columns of this many and a last one. */
     int64_t block_size;
@@ -72,7 +75,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_packed_shape(const ferry_view *valu
                                                           ferry_error *err);
 
 /**
- * Writes each matrix's `packed` and `new_residual`. The same input, as aligned and on the same kind
+ * Writes each matrix's `packed` and its residual. The same input, as aligned and on the same kind
  * of device, always gives the same bytes.
  *
  * A column with a NaN or an infinity unquantizes to NaNs, and its residual stays as it was. With a

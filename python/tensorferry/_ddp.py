@@ -131,7 +131,7 @@ class CompressionState:
         bits: int = 1,
         block_size: int = 1024,
         zero_threshold: bool = True,
-        range: str = "rms",
+        range: str = "auto",
         error_feedback: bool = True,
     ) -> None:
         self._settings = read_coding(bits, block_size or 0, zero_threshold, range)[:3]

@@ -15,7 +15,8 @@ from ._values import read_device
 # The values, the packed matrix, the residual and the new residual.
 _Matrix: TypeAlias = tuple[_native.Views | None, ...]
 
-_RMS, _RMS_MEAN_THRESHOLD, _MINMAX = 0, 1, 2  # as in quantize.h
+_RANGE_RULES = {"auto": 0, "minmax": 2, "rms": 3}  # as in quantize.h
+_RMS_MEAN_THRESHOLD = 1
 
 
 class Coding(NamedTuple):
@@ -27,15 +28,16 @@ class Coding(NamedTuple):
 
 
 def read_coding(
-    bits: int, block_size: int | None, zero_threshold: bool = True, range: str = "rms"
+    bits: int, block_size: int | None, zero_threshold: bool = True, range: str = "auto"
 ) -> Coding:
-    if range not in ("rms", "minmax"):
-        raise InvalidError(f'range is {range!r}; it must be "rms" or "minmax"')
+    if range not in _RANGE_RULES:
+        raise InvalidError(f'range is {range!r}; it must be "auto", "rms" or "minmax"')
     if bits not in (1, 2, 4, 8, 16, 32, 64):
         raise InvalidError(f"bits is {bits!r}; it must be a power of two from 1 to 64")
     if block_size is not None and not 0 < block_size < 1 << 63:
         raise InvalidError(f"block_size is {block_size}; it must be positive, or None")
-    rule = _MINMAX if range == "minmax" else _RMS if zero_threshold else _RMS_MEAN_THRESHOLD
+    splits_at_mean = bits == 1 and not zero_threshold and range != "minmax"
+    rule = _RMS_MEAN_THRESHOLD if splits_at_mean else _RANGE_RULES[range]
     return Coding(bits, rule, block_size or 0)
 
 
@@ -131,7 +133,7 @@ def quantize(
     *,
     bits: int,
     zero_threshold: bool = True,
-    range: str = "rms",
+    range: str = "auto",
     block_size: int | None = None,
     device: Any = None,
     out: Any = None,
@@ -143,6 +145,8 @@ def quantize(
     miss replaces `residual`, or goes to `new_residual`. Both have the shape of `x`, and are float32
     unless it is float64. The result is on the device of `x`, on `device`, or in `out`. Trees of
     tensors are coded in one call.
+
+    `range` is "minmax", CNTK's "rms", or "auto", which is "rms" at 1 bit and "minmax" at more.
     """
     how = read_coding(bits, block_size, zero_threshold, range)
     return _quantize(x, residual, new_residual, how, device, out, is_async=False)
@@ -154,7 +158,7 @@ def quantize_async(
     *,
     bits: int,
     zero_threshold: bool = True,
-    range: str = "rms",
+    range: str = "auto",
     block_size: int | None = None,
     device: Any = None,
     out: Any = None,

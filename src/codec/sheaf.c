@@ -127,18 +127,25 @@ static ferry_status locate(ferry_sheaf *s, const ferry_view *view, role r, ferry
     return FERRY_OK;
 }
 
+static role residual_to_write(const ferry_matrix *m)
+{
+    return m->new_residual != NULL ? NEW_RESIDUAL : RESIDUAL;
+}
+
 static ferry_status read_role(ferry_sheaf *s, const ferry_matrix *m, const ferry_view *view, role r,
                               ferry_use *used, ferry_error *err)
 {
     const ferry_columns *c = &s->leaves[s->count].columns;
     if (r != VALUES)
         FERRY_TRY(r == PACKED ? check_packed(c, view, err) : check_residual(&m->values, view, err));
-    used->is_written = s->is_decoding ? r == VALUES : r == PACKED || r == NEW_RESIDUAL;
+    used->is_written = s->is_decoding ? r == VALUES : r == PACKED || r == residual_to_write(m);
     return c->count > 0 ? locate(s, view, r, &used->extent, err) : FERRY_OK;
 }
 
 static ferry_statistic statistic_for(ferry_range_rule rule, int bits)
 {
+    if (rule == FERRY_RANGE_AUTO)
+        rule = bits == 1 ? FERRY_RANGE_RMS : FERRY_RANGE_MINMAX;
     if (rule == FERRY_RANGE_MINMAX)
         return FERRY_EXTREMES;
     return bits > 1 ? FERRY_SQUARES : rule == FERRY_RANGE_RMS ? FERRY_SIDES : FERRY_DEVIATIONS;
@@ -161,8 +168,8 @@ static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, ferry_use
     c->values = uses[VALUES].extent.begin;
     c->packed = uses[PACKED].extent.begin;
     c->residual = uses[RESIDUAL].extent.begin;
-    c->new_residual = uses[NEW_RESIDUAL].extent.begin;
-    if (c->residual == c->new_residual)
+    c->new_residual = uses[residual_to_write(m)].extent.begin;
+    if (m->new_residual != NULL && c->residual == c->new_residual)
         uses[RESIDUAL] = (ferry_use){0};
     c->statistic = statistic_for(s->options.range, c->bits);
     c->scale = s->options.scale != 0 ? s->options.scale : 1;
@@ -211,7 +218,7 @@ static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *o
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_quantize_options, &s->options, options, err));
     const ferry_quantize_options *o = &s->options;
-    if ((unsigned)o->range > FERRY_RANGE_MINMAX)
+    if ((unsigned)o->range > FERRY_RANGE_RMS)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a range rule", (int)o->range);
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_quantize_options, o->flags, KNOWN_FLAGS, o->reserved, err));
     if (!isfinite(o->scale))

@@ -46,6 +46,37 @@ def test_blocks_of_a_flat_tensor_with_a_separate_residual(device, dtype):
     assert after.abs().max() < 12 / 255 / 2
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8, 16])
+@pytest.mark.parametrize("zero_threshold", [True, False])
+def test_by_default_an_outlier_is_missed_by_half_a_step_at_most(device, bits, zero_threshold):
+    x = torch.linspace(-1, 1, 1000, device=device)
+    x[7] = 6.06
+    got = decoded(ferry.quantize(x, bits=bits, zero_threshold=zero_threshold), x, bits=bits)
+    assert (got - x).abs().max() <= 7.06 / (2**bits - 1) / 2 + 1e-6
+
+
+def test_cntks_range_by_name_and_at_one_bit(device):
+    x = torch.tensor([3.0, -3.0, 3.0, -3.0], device=device)
+    assert ferry.quantize(x, bits=4, range="rms").view(torch.float32)[0, :2].tolist() == [-12, 12]
+    x = torch.randn(5, 100, device=device)
+    for zero_threshold in (True, False):
+        how = {"bits": 1, "zero_threshold": zero_threshold}
+        assert_same(ferry.quantize(x, **how), ferry.quantize(x, range="rms", **how))
+
+
+def test_columns_that_version_1_0_packed_by_default(device):
+    """Decoding needs no range rule: these are -2, -1, 0, 1 and 2 at 4 bits, with CNTK's."""
+    packed = bytes.fromhex("f304b5c0f304b54064870a00")
+    got = ferry.unquantize(packed, torch.empty(5, device=device), bits=4)
+    assert got.tolist() == [
+        -2.2627415657043457,
+        -0.7542471885681152,
+        0.0,
+        0.7542476654052734,
+        2.262742042541504,
+    ]
+
+
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_result_is_of_its_inputs_framework(device, framework):
     values = np.random.default_rng(0).standard_normal((300, 1000), np.float32)

@@ -385,7 +385,7 @@ TEST(quantizing)
     for (int i = 0; i < 2; i++) {
         quantized =
             gradient_create((gradient_kind){FERRY_F32, 16, FERRY_RANGE_MINMAX, 70000, 140000,
-                                            (ferry_place)i, .residual = RESIDUAL_ONLY_READ});
+                                            (ferry_place)i, .residual = RESIDUAL_APART});
         gradient_quantize(quantized);
         for (int way = 0; way < 4; way++) {
             is_decoding = way / 2;

@@ -32,7 +32,7 @@ static gradient_kind random_kind(int64_t rows, int64_t most_values)
 {
     const ferry_dtype dtype = dtypes[random_below(4)];
     const int bits = random_below(3) ? 1 << random_below(dtype == FERRY_F64 ? 7 : 6) : 1;
-    gradient_kind kind = plain(dtype, bits, (int)random_below(3), rows,
+    gradient_kind kind = plain(dtype, bits, (int)random_below(4), rows,
                                1 + (int64_t)random_below((uint64_t)(most_values / rows)));
     kind.count -= random_below(3) == 0 ? (int64_t)random_below((uint64_t)rows) : 0;
     kind.packed_in = (ferry_place)random_below(3);
@@ -132,7 +132,8 @@ TEST(nothing_is_lost_in_a_thousand_steps)
     };
     static const int widths[] = {1, 1, 1, 2, 4, 8};
     for (size_t i = 0; i < (UNDER_SANITIZER ? 1 : 2 * FERRY_COUNT_OF(widths)); i++) {
-        gradient *g = gradient_create(plain(dtypes[i % 2], widths[i / 2], (int)i / 2 % 3, ROWS, 3));
+        gradient *g =
+            gradient_create(plain(dtypes[i % 2], widths[i / 2], 1 + (int)i / 2 % 3, ROWS, 3));
         double balance[COUNT];
         for (int at = 0; at < COUNT; at++)
             balance[at] = number_at(&g->residual, at);
@@ -158,7 +159,9 @@ TEST(sums_stay_accurate_on_a_very_tall_column)
 {
     skip_unless(!UNDER_SANITIZER && rig != &strict_rig);
     for (int i = 0; i < 3; i++) {
-        gradient_kind kind = plain(FERRY_F32, i < 2 ? 1 : 4, i % 2, 1 << (i < 2 ? 22 : 24), 1);
+        gradient_kind kind = plain(FERRY_F32, i < 2 ? 1 : 4,
+                                   i == 1 ? FERRY_RANGE_RMS_MEAN_THRESHOLD : FERRY_RANGE_RMS,
+                                   1 << (i < 2 ? 22 : 24), 1);
         kind.residual = RESIDUAL_NONE;
         gradient *g = gradient_create(kind);
         gradient_quantize(g);
@@ -175,7 +178,7 @@ static void for_each_rule(void (*check)(gradient *g))
         const int bits = widths[i / 6] != 0 ? widths[i / 6] : widest(dtype);
         const bool tries_tall = rounds(1) > 1 || (i < 6 && !UNDER_SANITIZER);
         for (int64_t rows = 70; rows <= (tries_tall ? 70000 : 70); rows *= 1000) {
-            gradient *g = gradient_create(plain(dtype, bits, i / 2 % 3, rows, 3));
+            gradient *g = gradient_create(plain(dtype, bits, 1 + i / 2 % 3, rows, 3));
             check(g);
             gradient_destroy(g);
         }
@@ -297,6 +300,53 @@ TEST(minmax_misses_by_half_a_step_at_most)
     }
 }
 
+TEST(the_default_range_clips_no_value)
+{
+    for (int i = 0; i < 8; i++) {
+        const int bits = 2 << i / 2;
+        const double most = i % 2 ? DBL_MAX : FLT_MAX;
+        gradient_kind kind = plain(dtypes[i % 2], bits, FERRY_RANGE_AUTO, 1000, 4);
+        kind.residual = RESIDUAL_NONE;
+        gradient *g = gradient_create(kind);
+        double given[4][1000];
+        for (int row = 0; row < 1000; row++) {
+            set_number(&g->values, row, row == 7 ? 6.06 : 0.5 * random_number());
+            set_number(&g->values, 1000 + row, 40000);
+            set_number(&g->values, 2000 + row, row == 7 ? 0.7 * most : random_number());
+            set_number(&g->values, 3000 + row, -most);
+            for (int column = 0; column < 4; column++)
+                given[column][row] = number_at(&g->values, 1000 * column + row);
+        }
+        publish(&g->values);
+        gradient_quantize(g);
+        gradient_unquantize(g, false, 1);
+        for (int column = 0; column < 4; column++) {
+            const double width = gradient_range(g, column, true) - gradient_range(g, column, false);
+            for (int row = 0; row < 1000; row++) {
+                const double miss = number_at(&g->values, 1000 * column + row) - given[column][row];
+                assert_true(fabs(miss) <= width / ((1 << bits) - 1) / 2 + 3e-7 * width);
+            }
+        }
+        gradient_destroy(g);
+    }
+}
+
+TEST(a_residual_alone_is_updated_in_place)
+{
+    float values[] = {1, 3, -1, -5};
+    float residual[4] = {0};
+    char packed[12];
+    const int64_t count = 4;
+    const ferry_view kept = {residual, .shape = &count, .rank = 1, .dtype = FERRY_F32};
+    const ferry_matrix matrix = {
+        .values = {values, .shape = &count, .rank = 1, .dtype = FERRY_F32},
+        .packed = {packed, .shape = (int64_t[]){12}, .rank = 1, .dtype = FERRY_U8},
+        .residual = &kept};
+    OK(ferry_quantize(&matrix, 1, NULL, &error));
+    const float missed[] = {-1, 1, 2, -2};
+    assert_memory_equal(residual, missed, sizeof(missed));
+}
+
 TEST(many_matrices_in_one_call_some_of_them_empty)
 {
     enum {
@@ -338,4 +388,5 @@ SUITE(quantize, CASE(the_bytes_of_a_small_column), CASE(short_columns_of_every_k
       CASE(float16_overflows_only_where_the_values_did),
       CASE(a_nan_or_infinity_shows_once_and_spares_the_residual),
       CASE(zeros_constants_and_tiny_values), CASE(minmax_misses_by_half_a_step_at_most),
+      CASE(the_default_range_clips_no_value), CASE(a_residual_alone_is_updated_in_place),
       CASE(many_matrices_in_one_call_some_of_them_empty))

@@ -210,6 +210,7 @@ TEST(bad_matrices_are_refused_before_anything_is_written)
     REFUSED((m.values.strides = (int64_t[]){4, 12}), "must be dense");
     REFUSED((m.name = "w", m.new_residual = &m.values), "\"w\"");
     REFUSED(m.new_residual = &m.values, "the new residual and the values of matrix 1 overlap");
+    REFUSED((m.residual = &m.values, m.new_residual = NULL), "overlap");
     REFUSED((odd.offset += 4, m.residual = &odd), "overlap");
     REFUSED((odd.dtype = FERRY_F16, m.residual = &odd), "for float32 values must be float32");
     REFUSED((odd.rank = 1, m.residual = &odd), "does not have the shape of the values");
@@ -235,7 +236,7 @@ TEST(bad_options_are_refused)
     REFUSED(o.bits = 3, "bits is 3; for float32 it must be a power of two up to 32");
     REFUSED(o.bits = 64, "bits is 64");
     REFUSED(o.bits = -1, "bits is -1");
-    REFUSED(o.range = 3, "3 is not a range rule");
+    REFUSED(o.range = 4, "4 is not a range rule");
     REFUSED(o.flags = 8, "0x8 is an unknown flag");
     REFUSED(o.flags = FERRY_QUANTIZE_ADD, "for unquantizing");
     REFUSED(o.scale = NAN, "the scale is nan");

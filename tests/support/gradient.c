@@ -97,9 +97,12 @@ gradient *gradient_create(gradient_kind kind)
     const bool is_flat = kind.count % kind.rows != 0;
     const int rank = is_flat ? 1 : 2;
     const ferry_dtype real = kind.dtype == FERRY_F64 ? FERRY_F64 : FERRY_F32;
+    const ferry_quantize_options options = {sizeof(options), kind.bits, .range = kind.range};
+    if (kind.range == FERRY_RANGE_AUTO)
+        kind.range = kind.bits == 1 ? FERRY_RANGE_RMS : FERRY_RANGE_MINMAX;
     gradient *g = malloc(sizeof(*g));
     *g = (gradient){kind, .shape = {is_flat ? kind.count : kind.count / kind.rows, kind.rows},
-                    .options = {sizeof(g->options), kind.bits, .range = kind.range}};
+                    .options = options};
     g->values = numbers_create(FERRY_PLACE_DEVICE, kind.dtype, rank, g->shape, kind.is_skewed);
     g->residual = numbers_create(FERRY_PLACE_DEVICE, real, rank, g->shape, kind.is_skewed);
     if (kind.residual == RESIDUAL_APART)
@@ -261,7 +264,10 @@ static bool exact_range(const gradient *g, int64_t begin, int64_t end, long doub
             deviations += fabsl(coded_value(g, i) - centre);
         reach = 2 * deviations / rows;
     }
-    const long double limit = greatest(g) * (g->kind.bits == 1 ? 0.5 : 0.375);
+    const long double step = (range[1] - range[0]) / (ldexpl(1, g->kind.bits) - 1);
+    const bool keeps_extremes = g->kind.range == FERRY_RANGE_MINMAX && g->kind.bits > 1 &&
+                                fmaxl(range[1] - range[0], range[1]) + step <= greatest(g);
+    const long double limit = greatest(g) * (keeps_extremes ? 1 : g->kind.bits == 1 ? 0.5 : 0.375);
     for (int side = 0; side < 2; side++) {
         if (g->kind.range != FERRY_RANGE_MINMAX)
             range[side] = side ? centre + reach : centre - reach;
@@ -306,7 +312,7 @@ void gradient_model_quantizing(gradient *g)
             if (is_spoilt)
                 rest = isfinite(incoming(g, i)) ? incoming(g, i) : 0;
             add_code(g, i, code);
-            if (g->matrix.new_residual != NULL)
+            if (g->kind.residual != RESIDUAL_NONE)
                 set_number(kept, i, rest);
         }
     }

@@ -15,7 +15,7 @@ typedef struct gradient_kind {
     enum {
         RESIDUAL_IN_PLACE,
         RESIDUAL_APART,
-        RESIDUAL_ONLY_READ,
+        RESIDUAL_ALONE, /* with no `new_residual`, so also in place */
         RESIDUAL_NONE,
     } residual;
     bool is_skewed; /* nothing is aligned more than it must be */

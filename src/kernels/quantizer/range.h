@@ -96,6 +96,13 @@ typedef struct range {
     real upper;
 } range;
 
+/* Whether the width and every level are finite. The top level is half a step past `upper`. */
+FERRY_INLINE bool levels_are_finite(double lower, double upper, int bits)
+{
+    const double step = (upper - lower) / (double)top_code(bits);
+    return upper - lower + step <= REAL_MAX && upper + step <= REAL_MAX;
+}
+
 /*
  * From the tally of all `row_count` rows. The range of a sum is the mean alone. The ends stay near
  * enough to zero that the width and every decoded value are finite.
@@ -125,7 +132,10 @@ FERRY_INLINE range range_of(ferry_statistic statistic, int bits, ferry_tally t, 
     } else if (upper > lower && upper - lower < LEAST_WIDTH) {
         upper = lower + LEAST_WIDTH;
     }
-    const double limit = REAL_MAX * (statistic == FERRY_SUM ? 1 : bits == 1 ? 0.5 : 0.375);
+    double limit = REAL_MAX * (statistic == FERRY_SUM ? 1 : bits == 1 ? 0.5 : 0.375);
+    if (statistic == FERRY_EXTREMES && bits > 1 && (lower < -limit || upper > limit) &&
+        levels_are_finite(lower, upper, bits))
+        limit = REAL_MAX;
     const range chosen = {within(lower, limit), within(upper, limit)};
     return chosen;
 }
