@@ -1,10 +1,9 @@
 """Planning the move of a tree: what becomes of each leaf, as one transfer."""
 
-import contextlib
-import gc
+import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
@@ -52,12 +51,16 @@ def read_request(
 
 
 def _choose(only: tuple[str, ...], names: list[str]) -> set[int]:
+    """The leaves whose name is in `only`, or starts with a key of `only` and a dot."""
+    keys, unused = set(only), set(only)
     chosen: set[int] = set()
-    for key in only:
-        found = {index for index, name in enumerate(names) if f"{name}.".startswith(f"{key}.")}
-        if not found:
-            raise InvalidError(f"only= has {key!r}, but the tree has {abridge(names)}")
-        chosen |= found
+    for index, name in enumerate(names):
+        if matches := keys.intersection(itertools.accumulate(name.split("."), "{}.{}".format)):
+            chosen.add(index)
+            unused -= matches
+    if unused:
+        key = next(key for key in only if key in unused)
+        raise InvalidError(f"only= has {key!r}, but the tree has {abridge(names)}")
     return chosen
 
 
@@ -72,18 +75,6 @@ def _is_readable(tensor: Any) -> bool:
     except Exception:  # noqa: BLE001 (each framework has its own)
         return False
     return True
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Thousands of new tensors would set it off again and again, and none of them is garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Placement(NamedTuple):
@@ -140,8 +131,7 @@ class Move:
 
     def start(self) -> _native.Ticket:
         work = self._transfer.start()
-        with _collector_paused():
-            self._collect()
+        self._collect()
         return work
 
     def _collect(self) -> None:

@@ -182,7 +182,7 @@ def prefetch(
     bias: Any = None,
     channel_axis: int = 1,
     only: Choice | None = None,
-    slabs: bool = True,
+    slabs: bool = False,
     framework: str | None = None,
 ) -> Prefetcher:
     """Gives `to(item, device, ...)` for each item, with up to `depth` moved ahead of their use.

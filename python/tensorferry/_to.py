@@ -30,7 +30,7 @@ def to(
     bias: Any = None,
     channel_axis: int = 1,
     only: Choice | None = None,
-    slabs: bool = True,
+    slabs: bool = False,
     framework: str | None = None,
     copy: bool = False,
 ) -> Any:
@@ -42,8 +42,8 @@ def to(
 
     A result is of its source's framework, or of `framework`, if that can hold the device, and
     otherwise a `Tensor`. A tensor that needs no change is returned itself, unless `copy` is set.
-    With `slabs`, small GPU results of one shape are views of shared allocations of a few MiB, so
-    they must not be resized.
+    Each result owns its storage. `slabs=True` is faster for many small GPU results: it gives views
+    of shared allocations of a few MiB, which behave as the parts from `torch.split` do.
     """
     if (
         type(tree) is getattr(sys.modules.get("torch"), "Tensor", None)
@@ -68,7 +68,7 @@ def to_async(
     bias: Any = None,
     channel_axis: int = 1,
     only: Choice | None = None,
-    slabs: bool = True,
+    slabs: bool = False,
     framework: str | None = None,
     copy: bool = False,
 ) -> Ticket[Any]:

@@ -109,7 +109,7 @@ def test_a_batch_is_not_reused_while_a_kernel_still_reads_it(gpu, form):
     stream = torch.cuda.Stream() if form == "side stream" else torch.cuda.default_stream()
     seen = []
     with torch.cuda.stream(stream):
-        for batch in ferry.prefetch(map(make_batch, range(16)), gpu):
+        for batch in ferry.prefetch(map(make_batch, range(16)), gpu, slabs=form == "slabs"):
             stall(10)
             seen.append((batch[-1]._values() if form == "sparse" else batch[-1]).mean())
         assert torch.stack(seen).tolist() == list(range(1, 17))

@@ -52,6 +52,15 @@ def test_pinned_memory_is_read_after_the_copy_that_fills_it(stream, size):
         assert (as_numpy(move(pinned)) == value + 1).all()
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it takes two GPUs")
+@pytest.mark.parametrize("size", SIZES)
+def test_pinned_memory_that_one_gpu_is_filling_goes_to_another(stream, size):
+    pinned = torch.zeros(size).pin_memory()
+    ferry.to(pinned, "cuda:1")
+    pinned.copy_(written_late(size, 1), non_blocking=True)
+    assert ferry.to(pinned, "cuda:1").eq(1).all()
+
+
 @pytest.mark.parametrize("size", SIZES)
 def test_a_result_may_get_memory_that_the_stream_still_uses(stream, size):
     ones = torch.ones(size)
@@ -66,13 +75,13 @@ def test_a_result_may_get_memory_that_the_stream_still_uses(stream, size):
 def test_record_stream_holds_for_a_result():
     side = torch.cuda.Stream()
     for count in (1, 50):
-        results = ferry.to(list(torch.ones(count, 4096)), "cuda")
+        results = ferry.to(list(torch.ones(count, 4096)), "cuda", slabs=True)
         with torch.cuda.stream(side):
             stall()
             seen = results[-1].clone()
         results[-1].record_stream(side)
         del results
-        others = [ferry.to(list(torch.zeros(count, 4096)), "cuda") for _ in range(3)]
+        others = [ferry.to(list(torch.zeros(count, 4096)), "cuda", slabs=True) for _ in range(3)]
         side.synchronize()
         assert seen.eq(1).all() and not others[0][0].any()
 

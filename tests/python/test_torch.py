@@ -66,7 +66,7 @@ def test_random_views_there_and_back(device):
         whole = torch.randint(100, shape).to(dice.choice([torch.uint8, torch.half, torch.float64]))
         part = whole[tuple(slice(dice.randrange(2), None, dice.choice([1, 1, 2])) for _ in shape)]
         tree += [part.permute(dice.sample(range(len(shape)), len(shape))), whole + 1]
-    there = ferry.to(tree, device, copy=True)
+    there = ferry.to(tree, device, copy=True, slabs=True)
     for up, down, source in zip(there, ferry.to(there, "cpu", copy=True), tree, strict=True):
         assert up.data_ptr() % 16 == 0
         assert_same(up, source)
@@ -94,7 +94,7 @@ def test_conjugate_and_negative_views(device):
 @pytest.mark.usefixtures("_slabs_anywhere")
 def test_slabs_are_small_and_their_tensors_independent(device, size):
     tree = list(torch.randn(9000, size))
-    moved = ferry.to(tree, device, copy=True)
+    moved = ferry.to(tree, device, copy=True, slabs=True)
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in moved}
     assert 1 < len(storages) < 20 and max(storages.values()) <= 4 << 20
     assert_same(torch.stack(moved), torch.stack(tree))
@@ -107,8 +107,8 @@ def test_slabs_are_small_and_their_tensors_independent(device, size):
 
     parameters = [nn.Parameter(t, requires_grad=False) for t in tree[:9]]
     for own in (
-        ferry.to(tree[:9], device, copy=True, slabs=False),
-        ferry.to(parameters, device, copy=True),
+        ferry.to(tree[:9], device, copy=True),
+        ferry.to(parameters, device, copy=True, slabs=True),
     ):
         assert all(t.untyped_storage().nbytes() == t.nbytes for t in own)
 

@@ -1,6 +1,7 @@
 """Trees, and which of their tensors a conversion applies to."""
 
 import collections
+import cProfile
 import dataclasses
 import types
 from typing import Any, NamedTuple
@@ -166,3 +167,14 @@ def test_a_layout_with_options_packs_bits():
 def test_bad_arguments_name_their_cause(keywords, words):
     with pytest.raises(ferry.Error, match=words):
         ferry.to({"x": torch.ones(2, 3)}, **{"device": "cpu", **keywords})
+
+
+def test_only_takes_work_in_proportion_to_the_tree():
+    def count_calls(size):
+        tree = {f"layer.{index}": np.ones(1) for index in range(size)}
+        with cProfile.Profile() as profile:
+            moved = ferry.to(tree, "cpu", dtype="float32", only=list(tree)[::2])
+        assert [x.dtype for x in moved.values()] == ["float32", "float64"] * (size // 2)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert count_calls(2000) < 11 * count_calls(200)

@@ -20,9 +20,19 @@ _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
 _DEVICE_TYPES = (str, torch.device)
 _HAS_EXCHANGE = hasattr(_Tensor, "__dlpack_c_exchange_api__")
 _UNCASTABLE = ("complex", "float4", "float8_e8m0", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_TRACING_MODES = [
+    getattr(torch._C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL")
+]
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is being removed
 _requires_grad = operator.attrgetter("requires_grad")
 _device = functools.cache(torch.device)
 _has_cuda: Callable[[], bool] = functools.cache(torch.cuda.is_available)
+
+
+@functools.cache
+def _has_several_gpus() -> bool:
+    return bool(torch.cuda.device_count() > 1)
 
 
 @functools.cache
@@ -58,6 +68,26 @@ def _is_castable(tensor: Any) -> bool:
 
 def _has_tangents() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def _is_tracing() -> bool:
+    """Whether PyTorch is recording or rewriting its operations, and so would miss our copies."""
+    state = torch._C
+    if _is_jit_tracing() or state._are_functorch_transforms_active():
+        return True
+    if state._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
+        return True
+    return state._len_torch_dispatch_stack() > 0 and any(
+        state._get_dispatch_mode(key) is not None for key in _TRACING_MODES
+    )
+
+
+def _refuse_tracing() -> None:
+    if _is_tracing():
+        raise UnsupportedError(
+            "PyTorch is tracing or transforming this code, and cannot record this call: "
+            "only tensorferry.to with a device and a dtype can be traced"
+        )
 
 
 class _Moved(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
@@ -122,6 +152,7 @@ class _GpuFeeder(_Feeder):
 
 class Torch(Framework):
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
+        _refuse_tracing()
         if any(map(_Tensor.is_neg, tensors)) or not _HAS_EXCHANGE:
             tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
         if is_async or not _HAS_EXCHANGE:  # an alias outlasts `tensor.data = ...`
@@ -163,7 +194,7 @@ class Torch(Framework):
 
     def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)
-        if is_odd_cast or type(tensors[0]) not in _PLAIN_TYPES or _has_tangents():
+        if is_odd_cast or type(tensors[0]) not in _PLAIN_TYPES or _has_tangents() or _is_tracing():
             return range(len(tensors))
         return [i for i, t in enumerate(tensors) if not _is_castable(t)] if cast_to else ()
 
@@ -173,7 +204,10 @@ class Torch(Framework):
         return tensor.to(device, tensor.dtype if dtype is None else _dtype(dtype), copy=copy)
 
     def move_small(self, tensor: Any, device: Any) -> Any:
-        if not (isinstance(device, _DEVICE_TYPES) and _HAS_EXCHANGE and _has_cuda()):
+        if (
+            not (isinstance(device, _DEVICE_TYPES) and _HAS_EXCHANGE and _has_cuda())
+            or _is_tracing()
+        ):
             return None
         try:
             target, is_gpu = _crossing(device)
@@ -183,6 +217,9 @@ class Torch(Framework):
             ):
                 return None
             if tensor.requires_grad or tensor.is_neg() or tensor.is_conj() or _has_tangents():
+                return None
+            # A pinned source follows the current GPU's stream, which `copy_one` would not do.
+            if is_gpu and target.index is not None and _has_several_gpus() and tensor.is_pinned():
                 return None
             result = torch.empty_like(tensor, device=target)
             _native.copy_one(result, tensor)
@@ -217,6 +254,7 @@ class Torch(Framework):
         return Memory.OWN if kind is torch.nn.Parameter else super().memory_for(kind)
 
     def allocate_each(self, form: Form, count: int) -> list[Any]:
+        _refuse_tracing()
         dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
         if form.strides is None:
             first = torch.empty(shape, dtype=dtype, device=device)
@@ -225,6 +263,7 @@ class Torch(Framework):
         return [first, *map(torch.empty_like, [first] * (count - 1))]
 
     def allocate(self, form: Form, count: int, is_pooled: bool) -> Slab:
+        _refuse_tracing()
         dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
         pitch = (form.pitch if count > 1 else form.nbytes) // dtype.itemsize
         if is_pooled:
