@@ -1,6 +1,7 @@
 #include "checkpoint/manifest.h"
 
 #include <endian.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/alloc.h"
@@ -34,20 +35,45 @@ static ferry_status check_text(const char *text, const char *what, ferry_error *
     return is_text ? FERRY_OK : ferry_fail(err, FERRY_E_INVALID, "%s is not UTF-8", what);
 }
 
-static ferry_status read_metadata(const ferry_save_options *options, json_t *metadata,
-                                  ferry_error *err)
+static int compare_items(const void *a, const void *b)
 {
-    if (options->metadata_count > 0 && options->metadata == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
-    for (size_t i = 0; i < options->metadata_count; i++) {
-        const ferry_metadata_item *item = &options->metadata[i];
-        FERRY_TRY(check_text(item->key, "a metadata key", err));
-        FERRY_TRY(check_text(item->value, "a metadata value", err));
-        if (json_object_get(metadata, item->key) != NULL)
-            return ferry_fail(err, FERRY_E_INVALID, "the metadata has \"%s\" twice", item->key);
-        FERRY_TRY(set(metadata, item->key, json_string(item->value), err));
+    return strcmp(((const ferry_metadata_item *)a)->key, ((const ferry_metadata_item *)b)->key);
+}
+
+static ferry_status add_sorted(json_t *metadata, ferry_metadata_item *items, size_t count,
+                               ferry_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        FERRY_TRY(check_text(items[i].key, "a metadata key", err));
+        FERRY_TRY(check_text(items[i].value, "a metadata value", err));
+    }
+    qsort(items, count, sizeof(*items), compare_items);
+    for (size_t i = 0; i < count; i++) {
+        if (json_object_get(metadata, items[i].key) != NULL)
+            return ferry_fail(err, FERRY_E_INVALID, "the metadata has \"%s\" twice", items[i].key);
+        FERRY_TRY(set(metadata, items[i].key, json_string(items[i].value), err));
     }
     return FERRY_OK;
+}
+
+/* `*metadata` stays NULL if there is none. The caller releases it, also after a failure. */
+static ferry_status read_metadata(const ferry_save_options *options, json_t **metadata,
+                                  ferry_error *err)
+{
+    const size_t count = options->metadata_count;
+    if (options->metadata == NULL)
+        return count == 0
+                   ? FERRY_OK
+                   : ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
+    if ((*metadata = json_object()) == NULL)
+        return refuse_for_memory(err);
+    ferry_metadata_item *items = ferry_malloc(count, sizeof(*items), err);
+    if (items == NULL)
+        return FERRY_E_NOMEM;
+    memcpy(items, options->metadata, count * sizeof(*items));
+    const ferry_status status = add_sorted(*metadata, items, count, err);
+    ferry_free(items);
+    return status;
 }
 
 uint64_t ferry_stored_bytes(const ferry_pair *pair)
@@ -142,22 +168,31 @@ static ferry_status deal_all(ferry_manifest *m, const ferry_entry *tensors, size
 
 /* ---- Headers ---- */
 
-/* The format allows no padding, so this order is what keeps every tensor aligned. */
-static ferry_status put_widest_first(ferry_contents *shard, ferry_error *err)
+/*
+ * The format allows no padding, so the widest dtypes come first to keep every tensor aligned. Those
+ * of one width are in the safetensors package's order, so that both write the same bytes.
+ */
+static size_t position_of(ferry_dtype dtype)
 {
-    ferry_pair *given = ferry_malloc(shard->pair_count, sizeof(*given), err);
-    if (given == NULL)
-        return FERRY_E_NOMEM;
-    memcpy(given, shard->pairs, shard->pair_count * sizeof(*given));
-    ferry_pair *next = shard->pairs;
-    for (int width = WIDEST_BYTES; width > 0; width /= 2) {
-        for (size_t i = 0; i < shard->pair_count; i++) {
-            if ((ferry_dtype_bits(given[i].dst.dtype) + 7) / 8 == width)
-                *next++ = given[i];
-        }
-    }
-    ferry_free(given);
-    return FERRY_OK;
+    static const ferry_dtype order[] = {
+        FERRY_U64,     FERRY_I64,         FERRY_F64,         FERRY_C64,     FERRY_F32,
+        FERRY_U32,     FERRY_I32,         FERRY_BF16,        FERRY_F16,     FERRY_U16,
+        FERRY_I16,     FERRY_F8_E5M2FNUZ, FERRY_F8_E4M3FNUZ, FERRY_F8_E8M0, FERRY_F8_E4M3FN,
+        FERRY_F8_E5M2, FERRY_I8,          FERRY_U8,          FERRY_F6_E3M2, FERRY_F6_E2M3,
+        FERRY_F4_E2M1, FERRY_BOOL};
+    size_t position = 0;
+    while (position < FERRY_COUNT_OF(order) && order[position] != dtype)
+        position++;
+    return position;
+}
+
+static int compare_pairs(const void *left, const void *right)
+{
+    const ferry_pair *a = left;
+    const ferry_pair *b = right;
+    if (a->dst.dtype == b->dst.dtype)
+        return strcmp(a->name, b->name);
+    return position_of(a->dst.dtype) < position_of(b->dst.dtype) ? -1 : 1;
 }
 
 /* NULL if there is no memory. */
@@ -208,11 +243,12 @@ static ferry_status check_limits(const ferry_contents *contents, ferry_census *t
     return FERRY_E_INVALID;
 }
 
+/* `metadata` may be NULL. */
 static ferry_status lay_out(ferry_contents *shard, json_t *header, json_t *metadata,
                             ferry_error *err)
 {
-    FERRY_TRY(put_widest_first(shard, err));
-    if (json_object_size(metadata) > 0)
+    qsort(shard->pairs, shard->pair_count, sizeof(*shard->pairs), compare_pairs);
+    if (metadata != NULL)
         FERRY_TRY(set(header, FERRY_METADATA_KEY, json_incref(metadata), err));
     uint64_t end = 0;
     for (ferry_pair *pair = shard->pairs; pair < shard->pairs + shard->pair_count; pair++) {
@@ -233,9 +269,8 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
                                  const ferry_save_options *options, ferry_error *err)
 {
     FERRY_TRY(deal_all(manifest, tensors, count, options, err));
-    json_t *metadata = json_object();
-    ferry_status status =
-        metadata != NULL ? read_metadata(options, metadata, err) : refuse_for_memory(err);
+    json_t *metadata = NULL;
+    ferry_status status = read_metadata(options, &metadata, err);
     ferry_census census = {0};
     for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
         json_t *header = json_object();
