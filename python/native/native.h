@@ -13,6 +13,20 @@
 
 #include <tensorferry/ferry.h>
 
+/*
+ * One binary serves Python 3.11 and later, whichever built it. Newer headers ignore that twice.
+ * From 3.12 these macros take no reference, which 3.11 still needs. From 3.13 a "#" format links to
+ * functions that refuse it on 3.11 and 3.12, so no format here has one.
+ */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+#define Py_RETURN_TRUE return Py_NewRef(Py_True)
+#define Py_RETURN_FALSE return Py_NewRef(Py_False)
+#define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* Instances of our types come from C only, unless the type has a tp_new. */

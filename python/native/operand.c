@@ -73,6 +73,7 @@ static bool is_on_gpu(int32_t device_type)
 static bool check_device(int32_t device_type)
 {
     return is_on_gpu(device_type) || device_type == DL_CPU || device_type == DL_CUDA_HOST ||
+           device_type == DL_ROCM_HOST ||
            fail(FERRY_E_UNSUPPORTED, "it is on neither the CPU nor CUDA, but DLPack's device %d",
                 device_type);
 }
