@@ -40,9 +40,11 @@ struct ferry_device {
     int index;
     ferry_device_info info;
     atomic_bool is_open;
-    bool has_kernels; /* whether `convert` and the codecs work; set by `open` */
-    bool can_move;    /* the same for `move`, which also has to reach pinned memory */
-    bool has_pools;   /* likewise */
+    bool has_pools;               /* set by `open` */
+    atomic_bool has_kernels;      /* whether `convert` and the codecs work */
+    atomic_bool can_move;         /* the same for `move`, which also has to reach pinned memory */
+    atomic_bool may_load_kernels; /* the last try failed for a reason that may pass */
+    ferry_error kernels_error;    /* of that try; device.c's lock guards it */
     _Atomic uint64_t peers_tried;
     _Atomic uint64_t peers;
 };
@@ -60,13 +62,15 @@ struct ferry_backend {
     /* The rest is for GPUs only. */
     ferry_status (*count)(int *count, ferry_error *err);
     ferry_status (*open)(ferry_device *device, ferry_error *err);
+    /* Sets `can_move`. After any failure but FERRY_E_UNSUPPORTED, it will be called again. */
+    ferry_status (*load_kernels)(ferry_device *device, ferry_error *err);
     /*
      * Must not initialise the driver: until someone has, all memory is pageable. Gives
      * FERRY_E_UNAVAILABLE if the driver cannot answer.
      */
     ferry_status (*locate)(uint64_t address, ferry_region *region, ferry_error *err);
-    /* Lets `device` address the memory of `peer`, if it can. */
-    bool (*connect)(ferry_device *device, ferry_device *peer);
+    /* Lets `device` copy straight to `peer`. After FERRY_E_NOMEM, it will be called again. */
+    ferry_status (*connect)(ferry_device *device, ferry_device *peer);
 
     /* Pinned memory serves every GPU of the back end. */
     ferry_status (*pin)(ferry_device *device, void *memory, size_t bytes, ferry_error *err);
@@ -111,9 +115,12 @@ struct ferry_backend {
     ferry_status (*pool_free)(ferry_device *device, ferry_stream stream, void *memory,
                               ferry_error *err);
 
-    /* Each side lies within one allocation. With a pageable side, the call blocks. */
+    /* Each side lies within one allocation, of this GPU or the host. A pageable side blocks. */
     ferry_status (*copy)(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                          size_t bytes, ferry_error *err);
+    /* The same from this GPU's memory to that of a connected peer, however either was allocated. */
+    ferry_status (*copy_to_peer)(ferry_device *device, ferry_stream stream, ferry_device *peer,
+                                 uint64_t dst, uint64_t src, size_t bytes, ferry_error *err);
     /* Many copies as one kernel. The table is pinned, and is read when the kernel runs. */
     ferry_status (*move)(ferry_device *device, ferry_stream stream, const ferry_move *table,
                          size_t count, ferry_error *err);

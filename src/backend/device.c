@@ -157,15 +157,27 @@ const ferry_device_info *ferry_device_describe(const ferry_device *device)
     return device != NULL ? &device->info : NULL;
 }
 
+static ferry_status open_locked(ferry_device *gpu, ferry_error *err)
+{
+    if (!gpu->is_open)
+        FERRY_TRY(gpu->backend->open(gpu, err));
+    if (!gpu->is_open || gpu->may_load_kernels) {
+        const ferry_status status = gpu->backend->load_kernels(gpu, &gpu->kernels_error);
+        gpu->has_kernels = status == FERRY_OK;
+        gpu->may_load_kernels = status != FERRY_OK && status != FERRY_E_UNSUPPORTED;
+    }
+    gpu->is_open = true;
+    return FERRY_OK;
+}
+
 ferry_status ferry_device_open(ferry_device *device, ferry_error *err)
 {
     if (ferry_device_is_lost(device))
         return refuse_after_fork(err);
-    if (device->is_open)
+    if (device->is_open && !device->may_load_kernels)
         return FERRY_OK;
     pthread_mutex_lock(&lock);
-    const ferry_status status = device->is_open ? FERRY_OK : device->backend->open(device, err);
-    device->is_open = status == FERRY_OK;
+    const ferry_status status = open_locked(device, err);
     pthread_mutex_unlock(&lock);
     return status;
 }
@@ -174,9 +186,11 @@ static bool can_reach(ferry_device *device, ferry_device *peer)
 {
     const uint64_t bit = UINT64_C(1) << peer->index;
     if ((device->peers_tried & bit) == 0) {
-        if (device->backend->connect(device, peer))
+        const ferry_status status = device->backend->connect(device, peer);
+        if (status == FERRY_OK)
             device->peers |= bit;
-        device->peers_tried |= bit;
+        if (status != FERRY_E_NOMEM)
+            device->peers_tried |= bit;
     }
     return (device->peers & bit) != 0;
 }
@@ -194,6 +208,15 @@ bool ferry_has_kernels(ferry_device *gpu)
 
 ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err)
 {
+    if (gpu->has_kernels)
+        return ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory: %s takes a buffer there",
+                          gpu->info.name, what);
+    pthread_mutex_lock(&lock);
+    const ferry_error failure = gpu->kernels_error;
+    pthread_mutex_unlock(&lock);
+    if (gpu->may_load_kernels)
+        return ferry_fail(err, failure.status, "%s takes kernels, which cannot be loaded now: %s",
+                          what, failure.message);
     return ferry_fail(err, FERRY_E_UNSUPPORTED,
                       "%s on %s takes kernels, which need compute capability 7.5 and a driver as "
                       "new as the CUDA toolkit that built TensorFerry",

@@ -12,7 +12,10 @@ ferry_device *ferry_gpu(int index);
 /* Below FERRY_MAX_DEVICES, and different for each. */
 size_t ferry_device_number(const ferry_device *device);
 
-/* Must succeed before the device's back end is called. */
+/*
+ * Must succeed before the device's back end is called. A GPU that is too full for the kernels opens
+ * without them, and later calls try to load them again.
+ */
 ferry_status ferry_device_open(ferry_device *device, ferry_error *err);
 
 /* True for a GPU in a forked child, where the driver must not be called even to clean up. */
@@ -24,7 +27,7 @@ bool ferry_are_peers(ferry_device *a, ferry_device *b);
 /* It opens the GPU. If that fails it is true, and leaves the failure for the transfer to report. */
 bool ferry_has_kernels(ferry_device *gpu);
 
-/* Says why a GPU that has none cannot do `what`. */
+/* Says why a GPU cannot do `what`: it has no kernels, or no room for them to work in. */
 ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err);
 
 ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err);

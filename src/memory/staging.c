@@ -43,9 +43,12 @@ ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int
 
 ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err)
 {
-    FERRY_TRY(ferry_pages_pin(gpu, staging->memory, staging->bytes, err));
-    staging->pinned_by = gpu;
-    return FERRY_OK;
+    ferry_error failure;
+    const ferry_status status = ferry_pages_pin(gpu, staging->memory, staging->bytes, &failure);
+    if (status == FERRY_OK)
+        staging->pinned_by = gpu;
+    return status == FERRY_OK || status == FERRY_E_NOMEM ? FERRY_OK
+                                                         : ferry_error_forward(err, &failure);
 }
 
 ferry_slot ferry_staging_slot(const ferry_staging *staging, size_t index)
@@ -55,6 +58,7 @@ ferry_slot ferry_staging_slot(const ferry_staging *staging, size_t index)
         .memory = staging->memory + index * staging->slot_bytes,
         .bytes = staging->slot_bytes,
         .moves = (ferry_move *)(void *)(tables + index * TABLE_BYTES),
+        .staging = staging,
     };
 }
 

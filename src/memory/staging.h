@@ -17,6 +17,7 @@ typedef struct ferry_slot {
     size_t used;
     char *data; /* the part that the current chunk has: page-aligned */
     ferry_move *moves;
+    const struct ferry_staging *staging;
 } ferry_slot;
 
 typedef struct ferry_staging {
@@ -24,7 +25,7 @@ typedef struct ferry_staging {
     size_t bytes;
     size_t slot_bytes;
     size_t slot_count;
-    ferry_device *pinned_by;
+    _Atomic(ferry_device *) pinned_by; /* NULL until pinned */
 } ferry_staging;
 
 /* The data that one slot holds, a power of two, when a direction may have `share_bytes`. */
@@ -34,10 +35,18 @@ size_t ferry_slot_bytes(uint64_t share_bytes);
 ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int node,
                                ferry_error *err);
 
-/* Slots may be in use by the host meanwhile. */
+/*
+ * Slots may be in use meanwhile. If there is no memory to pin with, as on a full GPU, this succeeds
+ * and leaves the slots pageable: copies through them are then slower, and kernels cannot use them.
+ */
 ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err);
 
 ferry_slot ferry_staging_slot(const ferry_staging *staging, size_t index);
+
+static inline bool ferry_slot_is_pinned(const ferry_slot *slot)
+{
+    return slot->memory != NULL && slot->staging->pinned_by != NULL;
+}
 
 /*
  * Points `data` at room for a chunk. Small chunks take turns through the whole slot, because a GPU

@@ -7,7 +7,7 @@
 #include "transfer/shortcut.h"
 
 static const ferry_topology this_machine = {ferry_find_region, ferry_gpu, ferry_are_peers,
-                                            ferry_has_kernels};
+                                            ferry_has_kernels, ferry_engine_has_docks};
 
 typedef struct request {
     const ferry_work *work;

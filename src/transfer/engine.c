@@ -123,6 +123,16 @@ void ferry_engine_leave(void)
     entrants--;
 }
 
+bool ferry_engine_has_docks(ferry_device *gpu, bool from_gpu)
+{
+    ferry_needs needs = {.gpus = UINT64_C(1) << gpu->index};
+    needs.docks[from_gpu] = needs.gpus;
+    const ferry_status status = ferry_engine_enter(&needs, NULL);
+    if (status == FERRY_OK)
+        ferry_engine_leave();
+    return status != FERRY_E_NOMEM;
+}
+
 void ferry_engine_submit(ferry_job *job)
 {
     job->generation = generation;

@@ -19,6 +19,9 @@ typedef struct ferry_needs {
 ferry_status ferry_engine_enter(const ferry_needs *needs, ferry_error *err);
 void ferry_engine_leave(void);
 
+/* Opens the GPU's docks. False only if it has no room: the transfer reports other failures. */
+bool ferry_engine_has_docks(ferry_device *gpu, bool from_gpu);
+
 /* Between entering and leaving: submits a job as it is. */
 void ferry_engine_submit(ferry_job *job);
 

@@ -36,7 +36,7 @@ static ferry_run take_stretch(const ferry_flight *flight, size_t *next)
 
 static bool suits_kernel(const ferry_flight *flight)
 {
-    if (!flight->gpu->can_move || flight->slot.moves == NULL)
+    if (!flight->gpu->can_move || !ferry_slot_is_pinned(&flight->slot))
         return false;
     size_t stretches = 1;
     for (size_t i = 1; i < flight->chunk->run_count; i++)
@@ -61,10 +61,17 @@ static ferry_status queue_kernel(const ferry_flight *flight, ferry_error *err)
 
 static ferry_status queue_dmas(const ferry_flight *flight, ferry_error *err)
 {
+    ferry_device *gpu = flight->gpu;
+    ferry_device *to = flight->leg->dst.gpu;
+    const bool is_to_peer = flight->leg->route == FERRY_ROUTE_DMA && to != NULL && to != gpu;
     for (size_t next = 0; next < flight->chunk->run_count;) {
         const ferry_run stretch = take_stretch(flight, &next);
-        FERRY_TRY(flight->gpu->backend->copy(flight->gpu, flight->stream, stretch.dst, stretch.src,
-                                             stretch.bytes, err));
+        if (is_to_peer)
+            FERRY_TRY(gpu->backend->copy_to_peer(gpu, flight->stream, to, stretch.dst, stretch.src,
+                                                 stretch.bytes, err));
+        else
+            FERRY_TRY(gpu->backend->copy(gpu, flight->stream, stretch.dst, stretch.src,
+                                         stretch.bytes, err));
     }
     return FERRY_OK;
 }
@@ -151,12 +158,12 @@ ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
     ferry_device *gpu = from_gpu ? leg->src.gpu : leg->dst.gpu;
     flight->gpu = gpu;
 
-    flight->stream = NULL;
+    flight->stream = FERRY_STREAM_NONE;
     ferry_status status = ferry_flight_converts(flight) ? queue_conversions(flight, from_gpu, err)
                                                         : queue_bytes(flight, from_gpu, err);
     if (status == FERRY_OK)
         status = gpu->backend->event_record(gpu, flight->stream, &flight->event, err);
-    if (status != FERRY_OK && flight->stream != NULL)
+    if (status != FERRY_OK && flight->stream != FERRY_STREAM_NONE)
         (void)gpu->backend->stream_sync(gpu, flight->stream, NULL);
     return status;
 }

@@ -13,6 +13,7 @@ typedef struct ferry_topology {
     ferry_device *(*gpu)(int index);
     bool (*are_peers)(ferry_device *a, ferry_device *b);
     bool (*has_kernels)(ferry_device *gpu);
+    bool (*has_docks)(ferry_device *gpu, bool from_gpu);
 } ferry_topology;
 
 typedef struct ferry_location {

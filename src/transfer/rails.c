@@ -1,5 +1,7 @@
 #include "transfer/rails.h"
 
+#include <string.h>
+
 enum {
     /* Each direction has twin rails, and then an express one. */
     UP = 0,
@@ -27,7 +29,8 @@ typedef struct dock_pair {
 } dock_pair;
 
 static struct rails {
-    ferry_stream streams[RAIL_COUNT]; /* created in order, so the last says whether all are there */
+    /* Created in order, so the last says whether all are there. */
+    _Atomic(ferry_stream) streams[RAIL_COUNT];
     pace up;
     pace down;
     dock_pair docks[2]; /* by whether they are for data from the GPU */
@@ -58,7 +61,15 @@ static void destroy_streams(ferry_device *gpu, const ferry_stream *streams, size
 
 ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err)
 {
-    return create_streams(gpu, rails[gpu->index].streams, RAIL_COUNT, err);
+    for (size_t i = 0; i < RAIL_COUNT; i++) {
+        ferry_error failure;
+        ferry_stream stream = rails[gpu->index].streams[i];
+        const ferry_status status = create_streams(gpu, &stream, 1, &failure);
+        if (status != FERRY_OK)
+            return status == FERRY_E_NOMEM ? FERRY_OK : ferry_error_forward(err, &failure);
+        rails[gpu->index].streams[i] = stream;
+    }
+    return FERRY_OK;
 }
 
 ferry_status ferry_docks_open(ferry_device *gpu, bool from_gpu, size_t bytes, ferry_error *err)
@@ -76,7 +87,8 @@ ferry_status ferry_docks_open(ferry_device *gpu, bool from_gpu, size_t bytes, fe
 
 static void close_rails(ferry_device *gpu, const struct rails *r)
 {
-    destroy_streams(gpu, r->streams, RAIL_COUNT);
+    for (size_t i = 0; i < RAIL_COUNT; i++)
+        destroy_streams(gpu, &(ferry_stream){r->streams[i]}, 1);
     for (const dock_pair *docks = r->docks; docks < r->docks + 2; docks++) {
         destroy_streams(gpu, docks->streams, 2);
         if (docks->memory != NULL)
@@ -94,7 +106,7 @@ void ferry_rails_close_all(void)
         }
         if (!is_lost)
             close_rails(ferry_gpu(index), &rails[index]);
-        rails[index] = (struct rails){0};
+        memset(&rails[index], 0, sizeof(rails[index]));
     }
 }
 

@@ -1,6 +1,7 @@
 /*
  * Rails: the engine's own streams on each GPU. Nothing on them ever waits for the caller's work, so
- * what is queued there always finishes, and gives its staging back.
+ * what is queued there always finishes, and gives its staging back. While a GPU is too full to
+ * create one, its handle is NULL, so the default stream stands in for it.
  */
 #ifndef FERRY_TRANSFER_RAILS_H
 #define FERRY_TRANSFER_RAILS_H

@@ -121,9 +121,20 @@ bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box)
 
 /* ---- Conversions ---- */
 
-static bool lacks_kernels(const ferry_planner *p, ferry_device *gpu)
+static bool can_convert(const ferry_planner *p, const ferry_leg *leg, ferry_device *gpu)
 {
-    return gpu != NULL && !p->locator.topology->has_kernels(gpu);
+    const ferry_topology *topology = p->locator.topology;
+    return gpu == NULL ||
+           (topology->has_kernels(gpu) &&
+            (leg->dst.gpu == leg->src.gpu || topology->has_docks(gpu, gpu == leg->src.gpu)));
+}
+
+/* A GPU that lacks the kernels or the memory for its part of the conversion, or NULL. */
+static ferry_device *find_unable_gpu(const ferry_planner *p, const ferry_leg *leg)
+{
+    if (leg->converts_dst && !can_convert(p, leg, leg->dst.gpu))
+        return leg->dst.gpu;
+    return leg->converts_src && !can_convert(p, leg, leg->src.gpu) ? leg->src.gpu : NULL;
 }
 
 static void set_ends(ferry_leg *leg, const ferry_conversion *c)
@@ -135,7 +146,8 @@ static void set_ends(ferry_leg *leg, const ferry_conversion *c)
 }
 
 /* The host keeps to the order of its memory, and the narrower dtype crosses the link. */
-static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion *c)
+static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion *c,
+                       bool prefers_host)
 {
     const bool is_upload = leg->dst.gpu != NULL;
     const ferry_role on_host = is_upload ? FERRY_SRC : FERRY_DST;
@@ -146,8 +158,7 @@ static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion 
     leg->route = is_upload ? FERRY_ROUTE_UPLOAD : FERRY_ROUTE_DOWNLOAD;
 
     /* A small tensor is converted by the host, so that it can share a DMA with others. */
-    const bool spares_gpu = elements * gpu_bytes < FERRY_SMALL_BYTES ||
-                            lacks_kernels(p, is_upload ? leg->dst.gpu : leg->src.gpu);
+    const bool spares_gpu = prefers_host || elements * gpu_bytes < FERRY_SMALL_BYTES;
     ferry_box_order(&c->box, on_gpu);
     bool host_casts = spares_gpu && ferry_box_is_dense(&c->box, on_gpu);
     if (!host_casts) {
@@ -163,7 +174,7 @@ static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion 
     set_ends(leg, c);
 }
 
-static ferry_leg leg_for_conversion(const ferry_planner *p, ferry_conversion *c)
+static ferry_leg leg_for_conversion(const ferry_planner *p, ferry_conversion *c, bool prefers_host)
 {
     ferry_box *box = &c->box;
     ferry_leg leg = {.dst = p->dst.space, .src = p->src.space, .is_fill = box->is_fill};
@@ -184,7 +195,7 @@ static ferry_leg leg_for_conversion(const ferry_planner *p, ferry_conversion *c)
         ferry_box_order(box, FERRY_SRC);
         set_ends(&leg, c);
     } else {
-        cross_link(p, &leg, c);
+        cross_link(p, &leg, c, prefers_host);
     }
     return leg;
 }
@@ -208,11 +219,14 @@ ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error
 
     ferry_conversion c;
     ferry_box_copy(&c.box, box);
-    const ferry_leg leg = leg_for_conversion(p, &c);
-    if (leg.converts_dst && lacks_kernels(p, leg.dst.gpu))
-        return do_without_kernels(p, box, leg.dst.gpu, err);
-    if (leg.converts_src && lacks_kernels(p, leg.src.gpu))
-        return do_without_kernels(p, box, leg.src.gpu, err);
+    ferry_leg leg = leg_for_conversion(p, &c, false);
+    if (find_unable_gpu(p, &leg) != NULL) {
+        ferry_box_copy(&c.box, box);
+        leg = leg_for_conversion(p, &c, true);
+        const ferry_device *unable = find_unable_gpu(p, &leg);
+        if (unable != NULL)
+            return do_without_kernels(p, box, unable, err);
+    }
 
     uint16_t index = 0;
     uint32_t note = 0;

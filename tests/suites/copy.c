@@ -168,6 +168,26 @@ TEST(between_gpus_with_and_without_peer_access)
     }
 }
 
+/* Peer access covers only what cudaMalloc gave. */
+TEST(between_gpus_to_and_from_pool_memory)
+{
+    ferry_device *other = NULL;
+    skip_unless(rig->is_gpu && ferry_device_get("cuda:1", &other, NULL) == FERRY_OK);
+    for (size_t bytes = 100; bytes < 20 * MIB; bytes *= 300) {
+        buffer here = buffer_create(FERRY_PLACE_DEVICE, bytes);
+        void *scratch[2] = {NULL, NULL};
+        OK(ferry_scratch_alloc(other, bytes, NULL, &scratch[0], &error));
+        OK(ferry_scratch_alloc(device, bytes, NULL, &scratch[1], &error));
+        OK(ferry_copy_bytes(scratch[0], here.memory, bytes, NULL, &error));
+        OK(ferry_copy_bytes(scratch[1], scratch[0], bytes, NULL, &error));
+        expect_bytes(scratch[1], here.model, bytes);
+        OK(ferry_scratch_free(other, scratch[0], NULL, &error));
+        OK(ferry_scratch_free(device, scratch[1], NULL, &error));
+        buffer_destroy(&here);
+    }
+    ferry_scratch_trim(other);
+}
+
 TEST(pointers_are_located)
 {
     for (ferry_place place = FERRY_PLACE_PAGEABLE; place < FERRY_PLACE_FILE; place++) {
@@ -243,6 +263,6 @@ SUITE(copy, CASE(every_place_to_every_place_through_small_staging),
       CASE(every_place_to_every_place_at_default_settings),
       CASE(lists_that_mix_all_places_and_sizes),
       CASE(scatter_into_and_gather_from_separate_allocations),
-      CASE(between_gpus_with_and_without_peer_access), CASE(pointers_are_located),
-      CASE(nothing_to_copy_is_no_error), CASE(a_file_grows_to_take_a_copy),
-      CASE(a_tensor_past_two_gibibytes))
+      CASE(between_gpus_with_and_without_peer_access), CASE(between_gpus_to_and_from_pool_memory),
+      CASE(pointers_are_located), CASE(nothing_to_copy_is_no_error),
+      CASE(a_file_grows_to_take_a_copy), CASE(a_tensor_past_two_gibibytes))

@@ -2,10 +2,12 @@
 #include <pthread.h>
 #include <sys/resource.h>
 
+#include "backend/device.h"
 #include "base/exit.h"
 #include "support/child.h"
 #include "support/feed.h"
 #include "support/lanes.h"
+#include "support/sample.h"
 #include "support/strict.h"
 #include "support/weights.h"
 
@@ -43,26 +45,105 @@ TEST(the_gpu_runs_out_of_memory)
     ferry_tensor_release(tensor);
 }
 
-/* NVIDIA's driver pins past the limit on most systems, and then the copy must be right. */
+static const dimensions matrix = {2, {600, 700}};
+
+/* Plain, scattered, cast and transposed, between the GPU and host memory or a file. */
+static void copy_in_every_way(void)
+{
+    const int64_t *const strides[] = {NULL, (int64_t[]){4, 2400}};
+    for (ferry_place place = FERRY_PLACE_PAGEABLE; place <= FERRY_PLACE_FILE;
+         place += FERRY_PLACE_FILE) {
+        for (int way = 0; way < 4; way++) {
+            const ferry_dtype narrow = way % 2 ? FERRY_BF16 : FERRY_F32;
+            convert_and_destroy(
+                sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &matrix, strides[way / 2]),
+                sample_create(place, narrow, &matrix, NULL), NULL);
+            convert_and_destroy(
+                sample_create(place, narrow, &matrix, NULL),
+                sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &matrix, strides[way / 2]), NULL);
+        }
+        convert_and_destroy(
+            sample_create(place, FERRY_F32, &matrix, NULL),
+            sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &matrix, (int64_t[]){3200, 4}), NULL);
+    }
+}
+
+/* NVIDIA's driver pins past the limit on most systems. */
 TEST(little_memory_may_be_locked)
 {
-    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, LARGE);
-    buffer dst = buffer_create(FERRY_PLACE_DEVICE, LARGE);
-    const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &large);
+    skip_unless(rig->is_gpu);
     struct rlimit before;
+    void *memory = NULL;
     getrlimit(RLIMIT_MEMLOCK, &before);
+    use_small_staging();
     assert_int_equal(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){4096, before.rlim_max}), 0);
     strict_heed_memlock(true);
-    const ferry_status status = ferry_copy_many(&pair, 1, NULL, &error);
+    copy_in_every_way();
+    const ferry_status status = ferry_pinned_alloc(device, LARGE, &memory, &error);
     strict_heed_memlock(false);
     setrlimit(RLIMIT_MEMLOCK, &before);
 
     if (status != FERRY_OK || rig == &strict_rig) {
         FAILS(status, FERRY_E_NOMEM, "locked memory limited to 4096 (ulimit -l)");
-        OK(ferry_copy_many(&pair, 1, NULL, &error));
+        OK(ferry_pinned_alloc(device, LARGE, &memory, &error));
     }
-    buffer_destroy(&dst);
-    buffer_destroy(&src);
+    OK(ferry_pinned_free(memory, &error));
+}
+
+static void save_on_a_full_gpu(void)
+{
+    sample *transposed =
+        sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &matrix, (int64_t[]){4, 2400});
+    ferry_checkpoint *checkpoint = NULL;
+    ferry_tensor *loaded = NULL;
+    OK(ferry_checkpoint_save("t", &(ferry_entry){"t", transposed->view, 0}, 1, NULL, &error));
+    OK(ferry_checkpoint_open("t", NULL, &checkpoint, &error));
+    OK(ferry_checkpoint_load(checkpoint, cpu, NULL, 1, NULL, &loaded, &error));
+    expect_converted(ferry_tensor_view(loaded), transposed, NULL);
+    ferry_tensor_release(loaded);
+    ferry_checkpoint_close(checkpoint);
+    sample_destroy(transposed);
+
+    weights *saved = weights_create(FERRY_PLACE_DEVICE, MOST_WEIGHTS, 50000);
+    ferry_save *save = NULL;
+    OK(ferry_checkpoint_save_async("w", saved->entries, saved->count, NULL, &save, &error));
+    OK(ferry_save_wait(save, FERRY_FOREVER, &error));
+    ferry_save_release(save);
+    assert_true(weights_are_at(saved, "w"));
+    weights_destroy(saved);
+}
+
+/* The Python tests fill a real GPU. */
+TEST(the_gpu_is_full_at_the_first_call_and_later_is_not)
+{
+    skip_unless(rig == &strict_rig);
+    if (!IS_ALONE(hardship))
+        return;
+    sample *from = sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &matrix, NULL);
+    sample *to = sample_create(FERRY_PLACE_DEVICE, FERRY_BF16, &matrix, NULL);
+    strict_set_full(true);
+    copy_in_every_way();
+    save_on_a_full_gpu();
+    FAILS(ferry_copy(&to->view, &from->view, NULL, &error), FERRY_E_NOMEM, "out of memory");
+    assert_false(ferry_are_peers(device, ferry_gpu(1)));
+
+    strict_set_full(false);
+    convert_and_destroy(to, from, NULL);
+    assert_true(ferry_are_peers(device, ferry_gpu(1)));
+    copy_in_every_way();
+    assert_true(strict_live_pins() > 0);
+    assert_null(strict_take_violation());
+    exit(0);
+}
+
+TEST(the_gpu_fills_up_after_the_kernels_are_loaded)
+{
+    skip_unless(rig == &strict_rig);
+    OK(ferry_warm_up(device, &error));
+    strict_set_full(true);
+    copy_in_every_way();
+    save_on_a_full_gpu();
+    strict_set_full(false);
 }
 
 /* Work of every kind. It is static, since it may outlast the test's function. */
@@ -243,6 +324,8 @@ TEST(only_the_exiting_thread_meets_the_drivers_handler)
 }
 
 SUITE(hardship, CASE(the_gpu_runs_out_of_memory), CASE(little_memory_may_be_locked),
+      CASE(the_gpu_is_full_at_the_first_call_and_later_is_not),
+      CASE(the_gpu_fills_up_after_the_kernels_are_loaded),
       CASE(a_sticky_error_reaches_every_waiter_and_spares_the_cpu),
       CASE(exit_with_transfers_in_flight), CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
       CASE(only_the_exiting_thread_meets_the_drivers_handler))

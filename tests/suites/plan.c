@@ -45,7 +45,14 @@ static bool has_kernels(ferry_device *gpu)
     return gpu->index < 2;
 }
 
-static const ferry_topology topology = {find_region, find_gpu, are_peers, has_kernels};
+static bool has_docks(ferry_device *gpu, bool from_gpu)
+{
+    (void)gpu;
+    (void)from_gpu;
+    return true;
+}
+
+static const ferry_topology topology = {find_region, find_gpu, are_peers, has_kernels, has_docks};
 
 /* `count` copies of `bytes`, each `step` further on than the last. */
 static ferry_plan make_plan(uint64_t dst, uint64_t src, int64_t bytes, size_t count, uint64_t step)

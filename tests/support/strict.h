@@ -30,6 +30,10 @@ void strict_break(void);
 /* Whether it refuses to pin more than RLIMIT_MEMLOCK at a time, as some systems' drivers do. */
 void strict_heed_memlock(bool heeds);
 
+/* While it is full, a GPU has no memory to allocate, to pin with, or for streams, kernels or peers.
+ */
+void strict_set_full(bool is_full);
+
 size_t strict_live_allocations(void);
 
 /* A stream on any of the GPUs. The rig's other calls take it. */
@@ -50,6 +54,8 @@ void strict_free(void *memory);
 /* Pool memory has an address before its stream has reached the allocation, but no bytes. */
 void strict_set_early(uint64_t address, bool is_early);
 bool strict_is_early(uint64_t address);
+/* Peer access does not cover memory that was ever early. */
+bool strict_is_from_pool(uint64_t address);
 bool strict_pin(uint64_t address, size_t bytes);
 bool strict_unpin(uint64_t address);
 void strict_locate(uint64_t address, ferry_region *region);
@@ -80,6 +86,7 @@ typedef struct strict_op {
     ferry_box *box;        /* followed by its affines; the operation owns it */
     ferry_columns columns; /* with `count` bytes of workspace at `dst` */
     ferry_bale bale;       /* with its step in `src` */
+    void *staged;          /* a copy's pageable source, as it was; the operation owns it */
     strict_event *event;
     struct strict_op *next;
 } strict_op;

@@ -15,6 +15,7 @@ static _Atomic pid_t owner;
 static _Atomic(bool (*)(void)) hook;
 static atomic_bool is_broken;
 static atomic_bool heeds_memlock;
+static atomic_bool are_gpus_full;
 static const char *first_violation;
 
 void strict_lock(void)
@@ -62,6 +63,17 @@ void strict_heed_memlock(bool heeds)
     heeds_memlock = heeds;
 }
 
+void strict_set_full(bool is_full)
+{
+    are_gpus_full = is_full;
+}
+
+static ferry_status check_room(const ferry_device *gpu, ferry_error *err)
+{
+    return are_gpus_full ? ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory", gpu->info.name)
+                         : FERRY_OK;
+}
+
 static bool is_refused(void)
 {
     bool (*const refuse)(void) = hook;
@@ -98,13 +110,22 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
 
 static ferry_status open_gpu(ferry_device *gpu, ferry_error *err)
 {
-    gpu->has_kernels = gpu->can_move = gpu->has_pools = gpu->index < 2;
+    gpu->has_pools = gpu->index < 2;
     return leave(enter(), err);
 }
 
-static bool connect_peer(ferry_device *gpu, ferry_device *peer)
+static ferry_status load_kernels(ferry_device *gpu, ferry_error *err)
 {
-    return gpu->index < 2 && peer->index < 2;
+    if (gpu->index >= 2)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED, "it has no kernels");
+    FERRY_TRY(check_room(gpu, err));
+    gpu->can_move = true;
+    return FERRY_OK;
+}
+
+static ferry_status connect_peer(ferry_device *gpu, ferry_device *peer)
+{
+    return gpu->index < 2 && peer->index < 2 ? check_room(gpu, NULL) : FERRY_E_UNSUPPORTED;
 }
 
 static ferry_status locate(uint64_t address, ferry_region *region, ferry_error *err)
@@ -116,6 +137,7 @@ static ferry_status locate(uint64_t address, ferry_region *region, ferry_error *
 
 static ferry_status alloc(ferry_device *gpu, size_t bytes, void **memory, ferry_error *err)
 {
+    FERRY_TRY(check_room(gpu, err));
     void *allocated = enter() && !ferry_alloc_refused() ? strict_alloc(gpu->index, bytes) : NULL;
     FERRY_TRY(leave(!is_broken, err));
     if (allocated == NULL)
@@ -137,7 +159,7 @@ static void release(ferry_device *gpu, void *memory, size_t bytes)
 
 static ferry_status pin(ferry_device *gpu, void *memory, size_t bytes, ferry_error *err)
 {
-    (void)gpu;
+    FERRY_TRY(check_room(gpu, err));
     struct rlimit limit;
     if (heeds_memlock && getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && bytes > limit.rlim_cur)
         return ferry_fail(err, FERRY_E_NOMEM, "the strict device is out of memory to pin");
@@ -160,6 +182,7 @@ static ferry_status unpin(ferry_device *gpu, void *memory, ferry_error *err)
 
 static ferry_status stream_create(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
 {
+    FERRY_TRY(check_room(gpu, err));
     const bool ok = enter();
     if (ok)
         *stream = strict_stream_create(gpu->index);
@@ -311,23 +334,32 @@ static void require_reach(const ferry_device *gpu, uint64_t address, bool peers_
 {
     ferry_region region;
     strict_locate(address, &region);
-    strict_require(region.place != FERRY_PLACE_DEVICE || region.gpu == gpu->index ||
-                       (peers_too && (gpu->peers >> region.gpu & 1) != 0),
+    if (region.place != FERRY_PLACE_DEVICE || region.gpu == gpu->index)
+        return;
+    strict_require(peers_too && (gpu->peers >> region.gpu & 1) != 0,
                    "a GPU touched the memory of one that is not its peer");
+    strict_require(!strict_is_from_pool(address),
+                   "a GPU touched a peer's pool memory, which peer access does not cover");
 }
 
 /* Like the real driver at its worst, it takes a pageable source at once, whatever is queued. */
 static void copy_pageable(strict_stream *stream, uint64_t dst, uint64_t src, size_t bytes)
 {
-    if (strict_resolve(src, bytes, false) != NULL)
+    const bool is_src_pageable = strict_resolve(src, bytes, false) == NULL;
+    if (!is_src_pageable)
         strict_drain(stream);
     strict_require(!strict_is_early(dst), "pool memory was used before it was allocated");
     void *to = strict_resolve(dst, bytes, true);
     const void *from = strict_resolve(src, bytes, true);
-    if (to != NULL && from != NULL)
-        memcpy(to, from, bytes);
-    else
+    if (to == NULL || from == NULL)
         strict_require(false, "a copy ran past an allocation or a pinned range");
+    else if (is_src_pageable && strict_resolve(dst, bytes, false) != NULL)
+        strict_push(stream, (strict_op){.kind = STRICT_COPY,
+                                        .dst = dst,
+                                        .count = bytes,
+                                        .staged = memcpy(malloc(bytes), from, bytes)});
+    else
+        memcpy(to, from, bytes);
 }
 
 static ferry_status copy(ferry_device *gpu, ferry_stream handle, uint64_t dst, uint64_t src,
@@ -344,6 +376,24 @@ static ferry_status copy(ferry_device *gpu, ferry_stream handle, uint64_t dst, u
     else
         copy_pageable(stream, dst, src, bytes);
     return leave(true, err);
+}
+
+static bool is_on(const ferry_device *gpu, uint64_t address)
+{
+    ferry_region region;
+    strict_locate(address, &region);
+    return region.place == FERRY_PLACE_DEVICE && region.gpu == gpu->index;
+}
+
+static ferry_status copy_to_peer(ferry_device *gpu, ferry_stream stream, ferry_device *peer,
+                                 uint64_t dst, uint64_t src, size_t bytes, ferry_error *err)
+{
+    strict_lock();
+    strict_require(is_on(peer, dst) && is_on(gpu, src), "a copy to a peer named the wrong GPUs");
+    strict_require((gpu->peers >> peer->index & 1) != 0, "a copy went to a GPU that is no peer");
+    strict_unlock();
+    return push(gpu, stream,
+                (strict_op){.kind = STRICT_COPY, .dst = dst, .src = src, .count = bytes}, err);
 }
 
 static ferry_status move(ferry_device *gpu, ferry_stream stream, const ferry_move *table,
@@ -436,6 +486,7 @@ const ferry_backend strict_backend = {
     .free = release,
     .count = count_gpus,
     .open = open_gpu,
+    .load_kernels = load_kernels,
     .locate = locate,
     .connect = connect_peer,
     .pin = pin,
@@ -457,6 +508,7 @@ const ferry_backend strict_backend = {
     .pool_alloc = pool_alloc,
     .pool_free = pool_free,
     .copy = copy,
+    .copy_to_peer = copy_to_peer,
     .move = move,
     .convert = convert,
     .code_columns = code_columns,

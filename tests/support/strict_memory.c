@@ -18,6 +18,7 @@ typedef struct range {
     uint64_t begin;
     uint64_t end;
     bool is_early;
+    bool is_from_pool;
 } range;
 
 /* Addresses go round the whole arena before one is reused, so a late access to a freed one shows.
@@ -77,7 +78,7 @@ void *strict_alloc(int gpu, size_t bytes)
         a->allocations =
             reallocarray(a->allocations, a->capacity = 2 * a->count + 1, sizeof(range));
     memmove(a->allocations + at + 1, a->allocations + at, (a->count++ - at) * sizeof(range));
-    a->allocations[at] = (range){begin, begin + bytes, false};
+    a->allocations[at] = (range){.begin = begin, .end = begin + bytes};
     a->next = begin + bytes;
     memset(a->shadow + (begin - a->base), 0xcd, ferry_min(bytes, 64 * FERRY_MIB));
     return ferry_pointer(begin);
@@ -130,14 +131,22 @@ void strict_set_early(uint64_t address, bool is_early)
 {
     range *found = find_allocation(address);
     strict_require(found != NULL, "pool memory was freed before its stream had allocated it");
-    if (found != NULL)
+    if (found != NULL) {
         found->is_early = is_early;
+        found->is_from_pool = true;
+    }
 }
 
 bool strict_is_early(uint64_t address)
 {
     const range *found = find_allocation(address);
     return found != NULL && found->is_early;
+}
+
+bool strict_is_from_pool(uint64_t address)
+{
+    const range *found = find_allocation(address);
+    return found != NULL && found->is_from_pool;
 }
 
 size_t strict_live_allocations(void)
@@ -158,7 +167,7 @@ bool strict_pin(uint64_t address, size_t bytes)
 {
     if (pin_count == MOST_PINS || find_pin(address, address + bytes) != NULL)
         return false;
-    pins[pin_count++] = (range){address, address + bytes, false};
+    pins[pin_count++] = (range){.begin = address, .end = address + bytes};
     return true;
 }
 

@@ -166,13 +166,21 @@ static void run_bale(ferry_bale_step what, ferry_bale *bale)
         ferry_code_bale(ferry_isa_best(), what, bale);
 }
 
+static void run_staged_copy(strict_op *op)
+{
+    if (resolve(&op->dst, (int64_t)op->count))
+        memcpy(ferry_pointer(op->dst), op->staged, op->count);
+}
+
 static void step(strict_stream *stream)
 {
     strict_op *op = stream->first;
     if (op == NULL || (op->kind == STRICT_STALL && strict_is_stalled) ||
         (op->kind == STRICT_WAIT && !op->event->has_happened))
         return;
-    if (op->kind == STRICT_COPY)
+    if (op->kind == STRICT_COPY && op->staged != NULL)
+        run_staged_copy(op);
+    else if (op->kind == STRICT_COPY)
         run_copy(op->dst, op->src, op->count);
     else if (op->kind == STRICT_MOVE)
         run_moves(op);
@@ -193,6 +201,7 @@ static void step(strict_stream *stream)
     stream->first = op->next;
     strict_event_release(op->event);
     free(op->box);
+    free(op->staged);
     free(op);
     live_handles--;
 }

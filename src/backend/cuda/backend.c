@@ -34,30 +34,16 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
     return FERRY_OK;
 }
 
-/* Whether a kernel can reach pinned memory by its host address. */
-static bool shares_addresses(const ferry_device *device)
-{
-    CUdevice handle = 0;
-    int answer = 0;
-    return ferry_cu.DeviceGet(&handle, device->index) == CUDA_SUCCESS &&
-           ferry_cu.DeviceGetAttribute(&answer,
-                                       CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
-                                       handle) == CUDA_SUCCESS &&
-           answer;
-}
-
 static ferry_status open_device(ferry_device *device, ferry_error *err)
 {
     CUcontext context = NULL;
     FERRY_TRY(ferry_cuda_check(device, "DevicePrimaryCtxRetain",
                                ferry_cuda_context(device->index, &context), err));
     device->has_pools = ferry_cuda_has_pools(device);
-    device->has_kernels = ferry_cuda_load_kernels(device);
-    device->can_move = device->has_kernels && shares_addresses(device);
     return FERRY_OK;
 }
 
-static bool connect_peer(ferry_device *device, ferry_device *peer)
+static ferry_status connect_peer(ferry_device *device, ferry_device *peer)
 {
     CUdevice ours = 0;
     CUdevice theirs = 0;
@@ -67,9 +53,11 @@ static bool connect_peer(ferry_device *device, ferry_device *peer)
         ferry_cu.DeviceGet(&theirs, peer->index) != CUDA_SUCCESS ||
         ferry_cu.DeviceCanAccessPeer(&is_possible, ours, theirs) != CUDA_SUCCESS || !is_possible ||
         ferry_cuda_context(peer->index, &context) != CUDA_SUCCESS)
-        return false;
+        return FERRY_E_UNSUPPORTED;
     const CUresult result = FERRY_CUDA_CALL(device, CtxEnablePeerAccess, context, 0);
-    return result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+    if (result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)
+        return FERRY_OK;
+    return ferry_cuda_check(device, "CtxEnablePeerAccess", result, NULL);
 }
 
 const ferry_backend ferry_cuda_backend = {
@@ -78,6 +66,7 @@ const ferry_backend ferry_cuda_backend = {
     .free = ferry_cuda_free,
     .count = count_devices,
     .open = open_device,
+    .load_kernels = ferry_cuda_load_kernels,
     .locate = ferry_cuda_locate,
     .connect = connect_peer,
     .pin = ferry_cuda_pin,
@@ -99,6 +88,7 @@ const ferry_backend ferry_cuda_backend = {
     .pool_alloc = ferry_cuda_pool_alloc,
     .pool_free = ferry_cuda_pool_free,
     .copy = ferry_cuda_copy,
+    .copy_to_peer = ferry_cuda_copy_to_peer,
     .move = ferry_cuda_move,
     .convert = ferry_cuda_convert,
     .code_columns = ferry_cuda_code_columns,

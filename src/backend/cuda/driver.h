@@ -46,6 +46,7 @@
     X(MemPoolSetAttribute, 11020)                                                                  \
     X(MemPoolTrimTo, 11020)                                                                        \
     X(MemcpyAsync, 4000)                                                                           \
+    X(MemcpyPeerAsync, 4000)                                                                       \
     X(ModuleGetFunction, 2000)                                                                     \
     X(ModuleLoadData, 2000)                                                                        \
     X(PointerGetAttributes, 7000)                                                                  \

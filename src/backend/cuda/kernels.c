@@ -48,24 +48,35 @@ static const struct {
 static CUfunction kernels[FERRY_MAX_GPUS][FERRY_KERNEL_COUNT];
 static int tile_rooms[FERRY_MAX_GPUS];
 
-/* A kernel gets more than 48 KiB of shared memory only by asking. */
-static bool make_room_for_tiles(ferry_device *device)
+/* How far loading has come, so that after a failure it goes on from there. */
+static struct loading {
+    int kernel_count;
+    const unsigned char *fatbin;
+    CUmodule module;    /* made from `fatbin` */
+    bool lacked_memory; /* at the last try, */
+    size_t free_bytes;  /* which left this much */
+} loadings[FERRY_MAX_GPUS];
+
+static CUresult get_attribute(const ferry_device *device, CUdevice_attribute attribute, int *value)
 {
     CUdevice handle = 0;
+    const CUresult result = ferry_cu.DeviceGet(&handle, device->index);
+    return result == CUDA_SUCCESS ? ferry_cu.DeviceGetAttribute(value, attribute, handle) : result;
+}
+
+/* A kernel gets more than 48 KiB of shared memory only by asking. */
+static CUresult make_room_for_tiles(ferry_device *device)
+{
     int room = 0;
-    if (ferry_cu.DeviceGet(&handle, device->index) != CUDA_SUCCESS ||
-        ferry_cu.DeviceGetAttribute(&room, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-                                    handle) != CUDA_SUCCESS)
-        return false;
+    CUresult result =
+        get_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &room);
     room -= FERRY_TILE_OTHER_BYTES;
     tile_rooms[device->index] = room;
-    for (int i = FERRY_KERNEL_COLUMNS + FERRY_QUANTIZE_TILE; i < FERRY_KERNEL_COUNT;
-         i += FERRY_COLUMN_KERNELS) {
-        if (FERRY_CUDA_CALL(device, FuncSetAttribute, kernels[device->index][i],
-                            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room) != CUDA_SUCCESS)
-            return false;
-    }
-    return true;
+    for (int i = FERRY_KERNEL_COLUMNS + FERRY_QUANTIZE_TILE;
+         i < FERRY_KERNEL_COUNT && result == CUDA_SUCCESS; i += FERRY_COLUMN_KERNELS)
+        result = FERRY_CUDA_CALL(device, FuncSetAttribute, kernels[device->index][i],
+                                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room);
+    return result;
 }
 
 int ferry_cuda_tile_room(const ferry_device *device)
@@ -74,18 +85,72 @@ int ferry_cuda_tile_room(const ferry_device *device)
 }
 
 /* All at once, since loading one later could wait for the program's running kernels. */
-bool ferry_cuda_load_kernels(ferry_device *device)
+static CUresult load_remaining(ferry_device *device, struct loading *loading)
 {
-    CUmodule module = NULL;
-    for (int i = 0; i < FERRY_KERNEL_COUNT; i++) {
-        if ((i == 0 || sources[i].fatbin != sources[i - 1].fatbin) &&
-            FERRY_CUDA_CALL(device, ModuleLoadData, &module, sources[i].fatbin) != CUDA_SUCCESS)
-            return false;
-        if (FERRY_CUDA_CALL(device, ModuleGetFunction, &kernels[device->index][i], module,
-                            sources[i].name) != CUDA_SUCCESS)
-            return false;
+    for (; loading->kernel_count < FERRY_KERNEL_COUNT; loading->kernel_count++) {
+        const int i = loading->kernel_count;
+        CUresult result = CUDA_SUCCESS;
+        if (loading->fatbin != sources[i].fatbin)
+            result = FERRY_CUDA_CALL(device, ModuleLoadData, &loading->module, sources[i].fatbin);
+        if (result != CUDA_SUCCESS)
+            return result;
+        loading->fatbin = sources[i].fatbin;
+        result = FERRY_CUDA_CALL(device, ModuleGetFunction, &kernels[device->index][i],
+                                 loading->module, sources[i].name);
+        if (result != CUDA_SUCCESS)
+            return result;
     }
     return make_room_for_tiles(device);
+}
+
+static bool means_too_old(CUresult result)
+{
+    switch (result) {
+    case CUDA_ERROR_INVALID_IMAGE:
+    case CUDA_ERROR_INVALID_PTX:
+    case CUDA_ERROR_INVALID_VALUE:
+    case CUDA_ERROR_JIT_COMPILATION_DISABLED:
+    case CUDA_ERROR_JIT_COMPILER_NOT_FOUND:
+    case CUDA_ERROR_NO_BINARY_FOR_GPU:
+    case CUDA_ERROR_NOT_SUPPORTED:
+    case CUDA_ERROR_UNSUPPORTED_PTX_VERSION:
+        return true;
+    default:
+        return false;
+    }
+}
+
+static size_t count_free_bytes(const ferry_device *device)
+{
+    size_t free_bytes = 0;
+    size_t total_bytes = 0;
+    FERRY_CUDA_CALL(device, MemGetInfo, &free_bytes, &total_bytes);
+    return free_bytes;
+}
+
+ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err)
+{
+    /* A failed load takes milliseconds, so the next try waits until memory has been freed. */
+    struct loading *loading = &loadings[device->index];
+    if (!loading->lacked_memory || count_free_bytes(device) > loading->free_bytes) {
+        const CUresult result = load_remaining(device, loading);
+        loading->lacked_memory = result == CUDA_ERROR_OUT_OF_MEMORY;
+        if (loading->lacked_memory)
+            loading->free_bytes = count_free_bytes(device);
+        else if (means_too_old(result))
+            return ferry_fail(err, FERRY_E_UNSUPPORTED, "the GPU or its driver is too old");
+        else
+            FERRY_TRY(ferry_cuda_check(device, "ModuleLoadData", result, err));
+    }
+    if (loading->lacked_memory)
+        return ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory: %zu bytes are free",
+                          device->info.name, loading->free_bytes);
+
+    /* The kernel of `move` reaches pinned memory by its host address. */
+    int can_reach = 0;
+    get_attribute(device, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, &can_reach);
+    device->can_move = can_reach != 0;
+    return FERRY_OK;
 }
 
 ferry_status ferry_cuda_launch(ferry_device *device, ferry_stream stream, ferry_launch launch,

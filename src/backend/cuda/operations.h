@@ -26,6 +26,8 @@ ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, f
                                     ferry_error *err);
 ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                              size_t bytes, ferry_error *err);
+ferry_status ferry_cuda_copy_to_peer(ferry_device *device, ferry_stream stream, ferry_device *peer,
+                                     uint64_t dst, uint64_t src, size_t bytes, ferry_error *err);
 
 /* event.c */
 ferry_status ferry_cuda_event_record(ferry_device *device, ferry_stream stream, ferry_event *event,
@@ -47,7 +49,7 @@ ferry_status ferry_cuda_pool_free(ferry_device *device, ferry_stream stream, voi
                                   ferry_error *err);
 
 /* kernels.c */
-bool ferry_cuda_load_kernels(ferry_device *device); /* false if the driver or GPU is too old */
+ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err);
 ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const ferry_move *table,
                              size_t count, ferry_error *err);
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,

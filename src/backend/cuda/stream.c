@@ -99,3 +99,16 @@ ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t
 {
     return FERRY_CUDA(device, err, MemcpyAsync, dst, src, bytes, stream);
 }
+
+/* cuMemcpyAsync relies on peer access, which does not cover memory from a pool or from cuMemMap. */
+ferry_status ferry_cuda_copy_to_peer(ferry_device *device, ferry_stream stream, ferry_device *peer,
+                                     uint64_t dst, uint64_t src, size_t bytes, ferry_error *err)
+{
+    CUcontext to = NULL;
+    CUcontext from = NULL;
+    CUresult result = ferry_cuda_context(peer->index, &to);
+    if (result == CUDA_SUCCESS)
+        result = ferry_cuda_context(device->index, &from);
+    FERRY_TRY(ferry_cuda_check(device, "DevicePrimaryCtxRetain", result, err));
+    return FERRY_CUDA(device, err, MemcpyPeerAsync, dst, to, src, from, bytes, stream);
+}
