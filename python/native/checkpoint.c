@@ -4,7 +4,8 @@
 typedef struct checkpoint {
     PyObject ob_base;
     ferry_checkpoint *handle;
-    PyObject *path;
+    PyObject *path; /* bytes; for messages only, if it is in memory */
+    Py_buffer memory;
 } checkpoint;
 
 static PyObject *checkpoint_new(PyTypeObject *type, PyObject *arguments,
@@ -23,10 +24,27 @@ static PyObject *checkpoint_new(PyTypeObject *type, PyObject *arguments,
     return (PyObject *)c;
 }
 
+static PyObject *checkpoint_from_bytes(PyObject *type, PyObject *data)
+{
+    checkpoint *c = object_create((PyTypeObject *)type);
+    if (c == NULL || PyObject_GetBuffer(data, &c->memory, PyBUF_SIMPLE) != 0 ||
+        (c->path = PyBytes_FromString("the checkpoint in memory")) == NULL) {
+        Py_XDECREF((PyObject *)c);
+        return NULL;
+    }
+    blocking_call call;
+    blocking_begin(&call, NULL);
+    if (!blocking_end(&call, ferry_checkpoint_open_memory(c->memory.buf, (size_t)c->memory.len,
+                                                          &c->handle, &call.err)))
+        Py_CLEAR(c);
+    return (PyObject *)c;
+}
+
 static void checkpoint_dealloc(PyObject *self)
 {
     checkpoint *c = (checkpoint *)self;
     ferry_checkpoint_close(c->handle);
+    PyBuffer_Release(&c->memory);
     Py_XDECREF(c->path);
     object_free(c);
 }
@@ -65,7 +83,10 @@ static bool read_entry(operand *o, const checkpoint *c, const char *name)
     if (entry == NULL)
         return fail(FERRY_E_INVALID, "%s has no tensor \"%s\"", PyBytes_AsString(c->path), name);
     const ferry_view *stored = &entry->view;
-    o->view = (ferry_view){.file = stored->file, .offset = stored->offset, .dtype = stored->dtype};
+    o->view = (ferry_view){.data = stored->data,
+                           .file = stored->file,
+                           .offset = stored->offset,
+                           .dtype = stored->dtype};
     o->is_read_only = true;
     o->device = device_at(-1);
     return o->device != NULL && operand_reshape(o, stored->rank, stored->shape, NULL);
@@ -84,6 +105,7 @@ static PyObject *checkpoint_views(PyObject *self, PyObject *names)
 }
 
 static PyMethodDef methods[] = {
+    {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"metadata", checkpoint_metadata, METH_NOARGS, NULL},
     {"names", checkpoint_names, METH_NOARGS, NULL},
     {"views", checkpoint_views, METH_O, NULL},

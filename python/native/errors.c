@@ -11,16 +11,29 @@ static PyObject *error_class(const char *status_name)
     return found;
 }
 
+static void raise_as(const char *class_key, const char *format, va_list arguments)
+{
+    PyObject *type = error_class(class_key);
+    if (type != NULL)
+        PyErr_FormatV(type, format, arguments);
+    Py_XDECREF(type);
+}
+
 bool fail(ferry_status status, const char *format, ...)
 {
-    PyObject *type = error_class(ferry_status_name(status));
-    if (type != NULL) {
-        va_list arguments;
-        va_start(arguments, format);
-        PyErr_FormatV(type, format, arguments);
-        va_end(arguments);
-        Py_DECREF(type);
-    }
+    va_list arguments;
+    va_start(arguments, format);
+    raise_as(ferry_status_name(status), format, arguments);
+    va_end(arguments);
+    return false;
+}
+
+bool fail_index(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    raise_as("index", format, arguments);
+    va_end(arguments);
     return false;
 }
 

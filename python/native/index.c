@@ -53,19 +53,29 @@ static bool take_whole(indexing *x, Py_ssize_t axes)
     return true;
 }
 
+/* PyTorch's tensors of one element have __index__, even masks and those that have an axis. */
+static bool is_integer(PyObject *item)
+{
+    if (PyLong_Check(item) || !PyIndex_Check(item) || !PyObject_HasAttrString(item, "tolist"))
+        return PyIndex_Check(item) && !PyBool_Check(item);
+    PyObject *value = PyObject_CallMethod(item, "tolist", NULL);
+    const bool is_so = value != NULL && PyLong_CheckExact(value);
+    Py_XDECREF(value);
+    return is_so;
+}
+
 static bool take_one(indexing *x, PyObject *item)
 {
-    if (!PyIndex_Check(item) || PyBool_Check(item))
-        return fail(FERRY_E_INVALID, "an index takes integers, slices, None and ..., not %.80R",
-                    item);
+    if (!is_integer(item))
+        return !PyErr_Occurred() &&
+               fail_index("an index takes integers, slices, None and ..., not %.80R", item);
     const Py_ssize_t given = PyNumber_AsSsize_t(item, NULL);
     if (PyErr_Occurred())
         return false;
     const Py_ssize_t size = x->view.shape[x->axis];
     const Py_ssize_t at = given < 0 ? given + size : given;
     if (at < 0 || at >= size)
-        return fail(FERRY_E_INVALID, "index %zd is outside axis %d, whose size is %zd", given,
-                    x->axis, size);
+        return fail_index("index %zd is outside axis %d, whose size is %zd", given, x->axis, size);
     if (!check_not_packed(x) || !narrow(x, at, at + 1))
         return false;
     x->axis++;
@@ -98,8 +108,7 @@ static bool apply(operand *o, PyObject *items)
         unnamed_axes -= item != Py_None && item != Py_Ellipsis;
     }
     if (unnamed_axes < 0)
-        return fail(FERRY_E_INVALID, "the index %.80R is too long for a rank of %d", items,
-                    o->view.rank);
+        return fail_index("the index %.80R is too long for a rank of %d", items, o->view.rank);
 
     indexing x = {.view = o->view};
     for (Py_ssize_t i = 0; i < count; i++) {

@@ -55,6 +55,9 @@ PyObject *get_attribute(PyObject *object, const char *name);
 /* Raises the ferry.Error for `status`, with a format as for PyUnicode_FromFormat(). */
 bool fail(ferry_status status, const char *format, ...);
 
+/* The same with an error that is also an IndexError. */
+bool fail_index(const char *format, ...);
+
 bool succeeded(ferry_status status, const ferry_error *err);
 
 /* Puts the tensor's name, if it has one, before the message of a ferry.Error that is set. */

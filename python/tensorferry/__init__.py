@@ -8,7 +8,7 @@ from . import _native
 from . import numpy as numpy
 from . import torch as torch
 from ._copy import copy, copy_async
-from ._errors import BusyError, CancelledError, Error
+from ._errors import BusyError, CancelledError, Error, SafetensorError
 from ._load import LoadReport, load, load_into
 from ._native import Tensor
 from ._offload import Offloaded, offload, offload_async, offload_checkpoint
@@ -31,6 +31,7 @@ __all__ = [
     "LoadReport",
     "Offloaded",
     "Prefetcher",
+    "SafetensorError",
     "Tensor",
     "Ticket",
     "configure",

@@ -1,5 +1,8 @@
 """The exceptions. Each is a ferry.Error, and also the built-in one that fits its cause."""
 
+import errno
+import os
+
 
 class Error(RuntimeError):
     """Any failure that TensorFerry reports."""
@@ -7,11 +10,25 @@ class Error(RuntimeError):
     __module__ = "tensorferry"
 
 
-class InvalidError(Error, ValueError):
+class SafetensorError(Error):
+    """A bad file, name, index or argument: what the safetensors package raises by this name."""
+
+    __module__ = "tensorferry"
+
+
+class InvalidError(SafetensorError, ValueError):
     pass
 
 
-class UnsupportedError(Error, TypeError):
+class BadIndexError(InvalidError, IndexError):
+    pass
+
+
+class UnsupportedError(SafetensorError, TypeError):
+    pass
+
+
+class NotStorableError(InvalidError, UnsupportedError):
     pass
 
 
@@ -20,10 +37,25 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 class FileError(Error, OSError):
-    pass
+    _usual_errno = errno.EIO
+
+    def __init__(self, *args: object) -> None:
+        """The library ends the message of a failed system call with what its errno means."""
+        super().__init__(*args)
+        cause = str(self).rpartition(": ")[2]
+        codes = (code for code in errno.errorcode if os.strerror(code) == cause)
+        self.errno = next(codes, self._usual_errno)
 
 
 class NotFoundError(FileError, FileNotFoundError):
+    _usual_errno = errno.ENOENT
+
+
+class SaveError(FileError, SafetensorError):
+    """safetensors raises its own error when it cannot write, though not when it cannot open."""
+
+
+class SaveNotFoundError(NotFoundError, SaveError):
     pass
 
 
@@ -52,6 +84,7 @@ _BY_STATUS: dict[str, type[Error]] = {
     "FERRY_E_NOT_FOUND": NotFoundError,
     "FERRY_E_BUSY": BusyError,
     "FERRY_E_CANCELLED": CancelledError,
+    "index": BadIndexError,  # not a status, since only Python indexes tensors
 }
 
 

@@ -3,52 +3,27 @@
 from typing import Any, Self
 
 from . import _frameworks, _native
+from ._drop_in import check_backend
 from ._errors import InvalidError
-from ._frameworks.base import Framework
-from ._load import read_tensors
+from ._slice import Reader, Slice
 from ._values import FilePath, read_device
 
 _FRAMEWORKS = {"pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
 
 
-class _Reader:
-    def __init__(self, path: FilePath, framework: Framework, device: str) -> None:
-        self.checkpoint = _native.Checkpoint(path)
-        self._framework, self._device = framework, device
-
-    def read(self, names: list[str], slices: dict[str, Any]) -> dict[str, Any]:
-        return read_tensors(self.checkpoint, names, self._device, self._framework, slices)
-
-
-class Slice:
-    """A stored tensor. Indexing it reads only that part."""
-
-    def __init__(self, reader: _Reader, name: str) -> None:
-        self._reader, self._name = reader, name
-        self._dtype, self._shape = reader.checkpoint.views([name]).describe(0)
-
-    def get_shape(self) -> list[int]:
-        return list(self._shape)
-
-    def get_dtype(self) -> str:
-        return _native.stored_dtype_name(self._dtype)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._reader.read([self._name], {self._name: key})[self._name]
-
-
 class safe_open:
-    """Opens a safetensors file, and also a shard index or a model folder. `backend` is ignored."""
+    """Opens a safetensors file, and also a shard index or a model folder."""
 
     def __init__(
         self, filename: FilePath, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
+        check_backend(backend)
         maker = _frameworks.named(_FRAMEWORKS.get(framework, framework))
         place = read_device("cpu" if device is None else device)
-        self._open_reader: _Reader | None = _Reader(filename, maker, place)
+        self._open_reader: Reader | None = Reader(_native.Checkpoint(filename), maker, place)
 
     @property
-    def _reader(self) -> _Reader:
+    def _reader(self) -> Reader:
         if self._open_reader is None:
             raise InvalidError("the file is closed")
         return self._open_reader

@@ -1,21 +1,26 @@
-"""safetensors.numpy's functions. Saves are atomic and durable, and `backend` is ignored."""
+"""safetensors.numpy's functions. Saves are atomic and durable."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from ._load import load
+from . import _drop_in, _load
 from ._safe_open import safe_open
-from ._save import save_one_file
 from ._values import FilePath
 
-__all__ = ["load_file", "safe_open", "save_file"]
+__all__ = ["load", "load_file", "safe_open", "save_file"]
+
+
+def load(data: bytes) -> dict[str, Any]:
+    """Gives copies of the arrays in the bytes of a file."""
+    return _drop_in.load(data, "numpy")
 
 
 def load_file(filename: FilePath, *, backend: str = "mmap") -> dict[str, Any]:
-    return load(filename, framework="numpy")
+    _drop_in.check_backend(backend)
+    return _load.load(filename, framework="numpy")
 
 
 def save_file(
     tensor_dict: Mapping[str, Any], filename: FilePath, metadata: Mapping[str, str] | None = None
 ) -> None:
-    save_one_file(tensor_dict, filename, metadata)
+    _drop_in.save_file(tensor_dict, filename, metadata)

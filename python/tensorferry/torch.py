@@ -1,15 +1,14 @@
 """safetensors.torch's functions, the DDP hook `compression_hook`, and `stream_layers`.
 
-Saves are atomic and durable, and `backend` is ignored.
+Saves are atomic and durable.
 """
 
 import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ._load import load, load_into
+from . import _drop_in, _load
 from ._safe_open import safe_open
-from ._save import save_one_file
 from ._ties import Ties
 from ._values import FilePath
 
@@ -21,11 +20,14 @@ __all__ = [
     "CompressionState",
     "LayerStream",
     "compression_hook",
+    "load",
     "load_file",
     "load_model",
     "safe_open",
     "save_file",
     "save_model",
+    "storage_ptr",
+    "storage_size",
     "stream_layers",
 ]
 
@@ -45,15 +47,21 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_NEEDING_TORCH[name], __package__), name)
 
 
+def load(data: bytes) -> dict[str, Any]:
+    """Gives copies of the tensors in the bytes of a file, on the CPU."""
+    return _drop_in.load(data, "torch")
+
+
 def load_file(filename: FilePath, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
-    return load(filename, device)
+    _drop_in.check_backend(backend)
+    return _load.load(filename, device)
 
 
 def save_file(
     tensors: Mapping[str, Any], filename: FilePath, metadata: Mapping[str, str] | None = None
 ) -> None:
     """The tensors may share memory, and have any strides."""
-    save_one_file(tensors, filename, metadata)
+    _drop_in.save_file(tensors, filename, metadata)
 
 
 def load_model(
@@ -64,8 +72,9 @@ def load_model(
     *,
     backend: str = "mmap",
 ) -> tuple[list[str], list[str]]:
-    """Gives the missing and the unexpected names. Only meta tensors are created on `device`."""
-    return load_into(model, filename, strict=strict, device=device)
+    """`load_into` for a module. Gives the missing and the unexpected names."""
+    _drop_in.check_backend(backend)
+    return _load.load_into(model, filename, strict=strict, device=device)
 
 
 def save_model(
@@ -74,10 +83,25 @@ def save_model(
     metadata: Mapping[str, str] | None = None,
     force_contiguous: bool = True,
 ) -> None:
-    """Saves tied tensors once. The metadata maps each name that was left out to the one kept."""
+    """Leaves out each tensor that is another, or a part of another.
+
+    The metadata maps each name that was left out to the one that holds its values.
+    """
     from ._state import record_versions
 
     state = model.state_dict()
-    left_out = Ties(state).holders(state)
+    with _drop_in.as_safetensors_errors():
+        left_out = Ties(state).holders(state)
     kept = {name: tensor for name, tensor in state.items() if name not in left_out}
-    save_one_file(kept, filename, {**left_out, **record_versions(model, state), **(metadata or {})})
+    added = left_out | record_versions(model, state)
+    _drop_in.save_file(kept, filename, {**added, **(metadata or {})} if added else metadata)
+
+
+def storage_ptr(tensor: Any) -> int:
+    """The address of the tensor's storage, which is 0 on the meta device."""
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def storage_size(tensor: Any) -> int:
+    """The size of the tensor's storage in bytes."""
+    return int(tensor.untyped_storage().nbytes())

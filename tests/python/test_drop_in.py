@@ -1,7 +1,10 @@
 """tensorferry.torch and tensorferry.numpy, beside the safetensors package and transformers."""
 
+import errno
 import inspect
 import itertools
+import os
+import pickle
 
 import numpy as np
 import pytest
@@ -21,6 +24,10 @@ TORCH = list(itertools.permutations([safetensors.torch, tensorferry.torch]))
 @pytest.mark.parametrize(
     "name",
     [
+        "torch.load",
+        "torch.storage_ptr",
+        "torch.storage_size",
+        "numpy.load",
         "torch.load_file",
         "torch.save_file",
         "torch.load_model",
@@ -94,6 +101,100 @@ def test_safe_open_answers_as_theirs_does(framework):
             ours.get_slice("c")
     with pytest.raises(ferry.Error, match="closed"):
         ours.keys()
+
+
+def test_loading_from_bytes():
+    saved = {str(dtype): random_bits(dtype, 2, 6) for dtype in DTYPES} | {"none": torch.ones(2, 0)}
+    data = bytearray(safetensors.torch.save(saved))
+    loaded = ferry.torch.load(data)
+    data.clear()
+    assert_same_dicts(loaded, saved)
+    data = safetensors.numpy.save({"a": np.arange(3)})
+    np.testing.assert_array_equal(ferry.numpy.load(data)["a"], np.arange(3), strict=True)
+    for bad in (b"", data[:20], data[:-1], data + b" "):
+        with pytest.raises(ferry.SafetensorError, match="in memory"):
+            ferry.numpy.load(bad)
+    with pytest.raises(TypeError):
+        ferry.torch.load(PATH)
+
+
+def indexes(array):
+    s, mask = np.s_, [True, False, True, False, True]
+    return [
+        *([], [1], [4, 0, -1, 0, 1], range(1, 3), array([1]), array(1), array([[0, 1], [3, 2]])),
+        *(mask, array(mask), True, s[..., False], array(np.eye(5, 6, dtype=bool))),
+        *(s[:, [5, 1]], s[1:4:2, array([2])], s[[0, 3], [1, 2]], s[[3, 0], :, [1, 2]]),
+        *(s[-2, :, [0, 6]], s[0, [1]], s[None, [2]], s[..., (1, 2)], s[[2], 1:, None], s[:99]),
+    ]
+
+
+@pytest.mark.parametrize("framework", ["pt", "np"])
+def test_a_slice_is_indexed_as_its_frameworks_tensors_are(framework, device):
+    if (framework, device) == ("np", "cuda"):
+        pytest.skip("NumPy has no GPU arrays")
+    array = torch.tensor if framework == "pt" else np.array
+    ferry.torch.save_file({"x": torch.randn(5, 6, 7)}, PATH)
+    with ferry.safe_open(PATH, framework, device) as file:
+        stored, whole = file.get_slice("x"), file.get_tensor("x")
+    for key in indexes(array):
+        got, wanted = stored[key], whole[key]
+        assert (got.shape, got.device) == (wanted.shape, wanted.device), key
+        assert got.tolist() == wanted.tolist(), key
+    assert len(list(stored)) == 5
+    for key in (5, -6, [5], array([-6]), (0, 6), (0, [6]), (5, [0]), (0, 0, 0, 0), [True], 1.0):
+        with pytest.raises(IndexError, match='"x"') as caught:
+            stored[key]
+        assert isinstance(caught.value, ferry.SafetensorError)
+
+
+def test_a_list_of_rows_reads_only_those():
+    ferry.torch.save_file({"x": torch.arange(1 << 20).view(1024, -1)}, PATH)
+    stored = ferry.safe_open(PATH, "pt").get_slice("x")
+    os.truncate(PATH, 1 << 20)
+    assert stored[[100, 2, 3]][:, 0].tolist() == [102400, 2048, 3072]
+
+
+@pytest.mark.parametrize("key", [torch.tensor([1]), torch.tensor(True)])
+def test_load_does_not_take_a_mask_or_a_list_of_one_for_an_integer(key):
+    ferry.torch.save_file({"x": torch.ones(2, 2)}, PATH)
+    with pytest.raises(IndexError, match="takes integers"):
+        ferry.load(PATH, slices={"x": key})
+
+
+@pytest.mark.parametrize("module", [ferry.torch, ferry.numpy])
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        ({"a": np.ones(1), "empty": {}}, '"empty" is not one'),
+        ({"nested": {"a": np.ones(1)}}, '"nested" is not one'),
+        ({"a": 1.5}, '"a" is not one'),
+        ({"a": torch.ones(2).to_sparse()}, '"a".*sparse'),
+        ({"a": np.array(["text"])}, '"a".*dtype'),
+        ({1: np.ones(1)}, "must be a string"),
+        ([np.ones(1)], "give a dict"),
+    ],
+)
+def test_what_cannot_be_stored_is_a_value_error(module, tensors, words):
+    with pytest.raises(ValueError, match=words):
+        module.save_file(tensors, PATH)
+    assert not os.listdir()
+
+
+def test_errors_have_the_types_that_safetensors_users_catch():
+    with pytest.raises(FileNotFoundError) as caught:
+        ferry.torch.load_file("absent")
+    assert not isinstance(caught.value, ferry.SafetensorError)
+    assert pickle.loads(pickle.dumps(caught.value)).errno == caught.value.errno == errno.ENOENT
+
+    ferry.torch.save_file({}, PATH)
+    with pytest.raises(ferry.SafetensorError) as caught:
+        ferry.torch.save_file({}, f"{PATH}/below")
+    assert caught.value.errno == errno.ENOTDIR
+    with pytest.raises(ferry.SafetensorError, match="no backend 'other'"):
+        ferry.safe_open(PATH, "pt", backend="other")
+    os.truncate(PATH, 9)
+    with pytest.raises(ferry.SafetensorError, match="cut short"):
+        ferry.numpy.load_file(PATH)
 
 
 def test_transformers_opens_our_shards(device):
