@@ -3,7 +3,9 @@
 import gc
 import multiprocessing
 import os
+import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -37,10 +39,10 @@ class Weighing(torch.nn.Module):
 
 
 class Trial:
-    def __init__(self, device, dtype=torch.float32, ddp=None, **settings):
-        self.model = Weighing().to(device, dtype)
+    def __init__(self, device, dtype=torch.float32, ddp=None, model=None, state=None, **settings):
+        self.model = (model or Weighing()).to(device, dtype)
         self.ddp = DistributedDataParallel(self.model, bucket_cap_mb=0.003, **ddp or {})
-        self.state = CompressionState(**settings)
+        self.state = state or CompressionState(**settings)
         self.layouts = set()
         self.ddp.register_comm_hook(self.state, self.hook)
         self.balance = 0
@@ -51,7 +53,7 @@ class Trial:
 
     def step(self, used=5, spoil=False, set_to_none=True):
         inputs = [torch.randn_like(weight) for weight in self.model.weights]
-        inputs[0][5] *= float("inf") if spoil else 1
+        inputs[0][-1] *= float("inf") if spoil else 1
         self.model.zero_grad(set_to_none)
         self.ddp(inputs[:used]).backward()
         got = [w.grad if w.grad is not None else torch.zeros_like(w) for w in self.model.weights]
@@ -134,6 +136,170 @@ def check_ranks_must_agree(device):
     if dist.get_world_size() > 1:
         with pytest.raises(RuntimeError, match=r"disagree on bits: they have \[1, 2"):
             Trial(device, bits=1 << dist.get_rank()).step()
+
+
+def check_the_default_range_loses_no_column(device):
+    for bits in (1, 2, 4, 8, 16):
+        trial = Trial(device, torch.float16, bits=bits)
+        for _ in range(2):
+            trial.model.zero_grad()
+            trial.ddp([torch.full_like(w, 40000) for w in trial.model.weights]).backward()
+            assert all((weight.grad == 40000).all() for weight in trial.model.weights)
+
+
+def check_no_more_is_sent_than_the_plain_gradient(device):
+    def watch(name):
+        return mock.patch.object(dist, name, wraps=getattr(dist, name))
+
+    for size, dtype, bits in (1, torch.float32, 1), (3000, torch.bfloat16, 16):
+        trial = Trial(device, dtype, model=Weighing([size] * 5), bits=bits)
+        with watch("all_reduce") as reduce, watch("all_to_all_single") as scatter:
+            trial.step()
+        calls = reduce.call_args_list + scatter.call_args_list
+        assert 0 < sum(call.args[0].nbytes for call in calls) <= 5 * size * dtype.itemsize
+        assert (gather(trial.given).mean(0) - trial.got).abs().max() < 0.05
+        assert not trial.owed().any()
+
+
+def check_a_plain_bucket_sends_loaded_residuals(device):
+    trial = Trial(device, ddp={"find_unused_parameters": True}, model=Weighing([2] * 5))
+    trial.state.load_state_dict(trial.model, {f"weights.{i}": torch.ones(2) for i in range(5)})
+    trial.balance = 1
+    for used in (3, 5):
+        trial.step(used)
+        assert gather(trial.balance - trial.owed()).sum(0).abs().max() < 1e-4
+    assert not trial.owed().any()
+
+
+def check_residuals_are_dropped_after_an_overflow(device):
+    trial = Trial(device)
+    trial.step()
+    trial.step()
+    assert trial.owed().any()
+    trial.step(spoil=dist.get_rank() == 0)
+    assert not trial.owed().any()
+    trial.balance = 0
+    trial.step()
+    assert gather(trial.balance - trial.owed()).sum(0).abs().max() < 1e-4
+
+
+def check_residuals_follow_the_loss_scale(device):
+    scaler = torch.amp.GradScaler(device, init_scale=4.0, growth_interval=1)
+    plain, scaled = Trial(device), Trial(device, scaler=scaler)
+    optimizer = torch.optim.SGD(scaled.model.parameters(), lr=0)
+    for new_scale in (None, None, 0.5, None):
+        inputs = [torch.randn_like(weight) for weight in plain.model.weights]
+        plain.model.zero_grad()
+        plain.ddp(inputs).backward()
+        optimizer.zero_grad()
+        scaler.scale(scaled.ddp(inputs)).backward()
+        scaler.step(optimizer)
+        scaler.update(new_scale)
+        for wanted, got in zip(plain.model.weights, scaled.model.weights, strict=True):
+            assert torch.equal(got.grad, wanted.grad)
+        assert torch.equal(scaled.owed(), plain.owed() * scaler.get_scale())
+    with pytest.raises(ferry.Error, match="not a GradScaler"):
+        CompressionState(scaler=1024.0)
+
+
+def check_the_python_reducer(device):
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        model = Weighing([(50, 60), 7, 900, (), 5000])
+        model.weights[0] = torch.nn.Parameter(torch.ones(60, 50).T)
+        ddp = DistributedDataParallel(model.to(device))
+    state = CompressionState()
+    ddp.register_comm_hook(state, compression_hook)
+    balance = 0
+    for _ in range(3):
+        inputs = [torch.randn_like(weight) for weight in model.weights]
+        model.zero_grad()
+        ddp(inputs).backward()
+        got = torch.cat([weight.grad.t().flatten() for weight in model.weights])
+        balance += torch.cat([x.t().flatten() for x in inputs]) - got
+        owed = torch.cat(list(state.state_dict(model).values()))
+        assert (gather(got) == got).all()
+        assert gather(balance - owed).sum(0).abs().max() < 1e-4
+    assert owed.abs().mean() > 0.1
+
+
+def check_a_state_with_a_group_is_pickled(device):
+    members = list(range(min(2, dist.get_world_size())))
+    group = dist.new_group(members)
+    if dist.get_rank() not in members:
+        return
+    alike = {"device": device, "ddp": {"process_group": group}}
+    first = Trial(**alike, model=Weighing([2000] * 5), process_group=group, bits=2)
+    first.step()
+    first.step()
+    state = pickle.loads(pickle.dumps(first.state))
+    second = Trial(**alike, model=Weighing([2000] * 5), state=state)
+    assert state.bits == 2 and first.owed().any() and torch.equal(second.owed(), first.owed())
+    second.balance = first.balance
+    second.step()
+    lost = second.balance - second.owed()
+    dist.all_reduce(lost, group=group)
+    assert lost.abs().max() < 1e-4
+    with pytest.raises(RuntimeError, match="parameters that this model does not train"):
+        Trial(**alike, state=pickle.loads(pickle.dumps(first.state))).step()
+
+
+def check_all_ranks_may_unpickle_the_first_ones_state(device):
+    first = Trial(device)
+    first.step()
+    pickles = [pickle.dumps(first.state)]
+    dist.broadcast_object_list(pickles, src=0)
+    second = Trial(device, state=pickle.loads(pickles[0]))
+    second.balance = first.owed() * (dist.get_rank() == 0)
+    second.step()
+    assert gather(second.balance - second.owed()).sum(0).abs().max() < 1e-4
+
+
+class OldState:
+    pass
+
+
+class OldBucket:
+    pass
+
+
+def pickle_as_version_1_0(parameters, residual, own, own_residual):
+    state, bucket = OldState(), OldBucket()
+    vars(bucket).update(
+        parameters=parameters, residual=residual, own=own, own_residual=own_residual
+    )
+    vars(state).update(
+        bits=4,
+        block_size=1024,
+        error_feedback=True,
+        coding={"bits": 4, "block_size": 1024, "zero_threshold": True, "range": "rms"},
+        group=None,
+        rank=dist.get_rank(),
+        ranks=dist.get_world_size(),
+        _settings=(4, 0, 1024),
+        _has_compared_ranks=True,
+        _buckets={tuple(map(id, parameters)): bucket},
+        _owed={},
+        _flights=[],
+        _was_used=dict.fromkeys(parameters, False),
+    )
+    data = pickle.dumps(state, protocol=2)
+    data = data.replace(b"__main__\nOldState", b"tensorferry.torch\nCompressionState")
+    return data.replace(b"__main__\nOldBucket", b"tensorferry._ddp\n_Bucket")
+
+
+def check_what_version_1_0_stored(device):
+    parameters = list(Weighing().parameters())
+    residual, own_residual = torch.randn(8908), torch.randn(1024)
+    owed = residual + torch.nn.functional.pad(own_residual, (0, 8908 - 1024))
+    data = pickle_as_version_1_0(parameters, residual, slice(0, 1024), own_residual)
+    unpickled, loaded = Trial(device, state=pickle.loads(data)), Trial(device, bits=4)
+    parts = owed.split([parameter.numel() for parameter in parameters])
+    loaded.state.load_state_dict(loaded.model, {f"weights.{i}": r for i, r in enumerate(parts)})
+    for trial in (unpickled, loaded):
+        trial.balance = owed.to(device, torch.float64)
+        assert torch.equal(trial.owed().cpu(), owed)
+        trial.step()
+        assert gather(trial.balance - trial.owed()).sum(0).abs().max() < 1e-4
 
 
 def play(backend, device, rank, ranks):
