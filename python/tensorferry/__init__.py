@@ -1,7 +1,7 @@
 """Moves tensors between files, host memory and GPUs at the speed of the link.
 
-A tree is a tensor, or any nesting of dicts, lists, tuples and dataclasses. Its other leaves pass
-through. A tensor is one of PyTorch, NumPy, CuPy or JAX, or any DLPack or buffer object.
+A tree is a tensor, or any nesting of dicts, lists, tuples and dataclasses. `register_container`
+adds other classes. A tensor is one of PyTorch, NumPy, CuPy or JAX, or any DLPack or buffer object.
 """
 
 from . import _native
@@ -19,6 +19,7 @@ from ._save import save, save_async
 from ._settings import configure, stats, trim, warm_up
 from ._ticket import Ticket
 from ._to import to, to_async
+from ._tree import register_container
 from ._values import Layout
 
 __version__: str = _native.VERSION
@@ -45,6 +46,7 @@ __all__ = [
     "prefetch",
     "quantize",
     "quantize_async",
+    "register_container",
     "safe_open",
     "save",
     "save_async",

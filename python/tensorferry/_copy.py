@@ -4,6 +4,7 @@ from typing import Any
 
 from . import _native, _views
 from ._errors import InvalidError
+from ._guard import SourceGuard
 from ._ticket import Ticket
 from ._values import Layout, Shape, read_layout
 
@@ -19,12 +20,15 @@ def _logical_shape(sides: list[tuple[_native.Views, Layout | None]], index: int)
 
 def _plan(
     dst: Any, src: Any, layouts: tuple[object, object], shape: Shape | None, is_async: bool
-) -> tuple[_views.Destinations, _native.Transfer]:
+) -> tuple[_views.Destinations, _native.Transfer, SourceGuard]:
     targets, sources, names = _views.match(dst, src, ("destination", "source"))
     _views.refuse_graphs(targets, names)
     _views.refuse_graphs(sources, names)
     to = _views.Destinations(targets, names, is_async)
     of = _views.read(sources, names, is_async)
+    guard = SourceGuard(lambda: names)
+    if is_async and not to.follow_ups:
+        of = guard.read(sources, of)
     sides = [(to.views, read_layout(layouts[0])), (of, read_layout(layouts[1]))]
     for index in range(len(names) if any(layouts) else 0):
         logical = _logical_shape(sides, index) if shape is None else tuple(shape)
@@ -33,7 +37,7 @@ def _plan(
                 views.lay_out(index, layout, logical)
     transfer = _native.Transfer()
     transfer.add(to.views, of)
-    return to, transfer
+    return to, transfer, guard
 
 
 def copy(
@@ -49,7 +53,7 @@ def copy(
     Shapes must match; devices, frameworks, dtypes and strides may differ. A tensor in a layout has
     that layout's physical shape. If both have one, the logical `shape` may be needed.
     """
-    destinations, transfer = _plan(dst, src, (dst_layout, src_layout), shape, is_async=False)
+    destinations, transfer, _ = _plan(dst, src, (dst_layout, src_layout), shape, is_async=False)
     destinations.fill(transfer)
     return dst
 
@@ -62,11 +66,11 @@ def copy_async(
     dst_layout: str | Layout | None = None,
     shape: Shape | None = None,
 ) -> Ticket[Any]:
-    """Starts `copy`. Until the ticket is done, `src` must not be written, nor `dst` used."""
-    destinations, transfer = _plan(dst, src, (dst_layout, src_layout), shape, is_async=True)
+    """Starts `copy`. `dst` has its values once the ticket is done. `src` is as for `to_async`."""
+    destinations, transfer, guard = _plan(dst, src, (dst_layout, src_layout), shape, is_async=True)
     if destinations.follow_ups:  # which would never run if the ticket were dropped
         destinations.fill(transfer)
         transfer = _native.Transfer()
     else:
         destinations.note_written()
-    return Ticket(transfer.start(), "a copy", lambda: dst)
+    return guard.ticket(transfer.start(), "a copy", dst)

@@ -1,21 +1,15 @@
-"""Moving a PyTorch module in place."""
+"""Moving PyTorch modules in place."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from . import _frameworks
+from ._conversion import Conversion
 from ._errors import InvalidError, UnsupportedError
-from ._frameworks.base import Memory
-from ._move import Move, Request
 from ._results import Destination
 from ._values import read_float_dtype
-
-
-def _named_tensors(module: Any) -> dict[str, Any]:
-    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
 
 
 def torch_device(device: str) -> str:
@@ -25,27 +19,39 @@ def torch_device(device: str) -> str:
     return to.device
 
 
-def plan_move(module: Any, request: Request, is_async: bool) -> tuple[Move, Callable[[], Any]]:
-    """The module changes only at the end, so a failure leaves it whole."""
-    if not request.conversion.is_only_a_cast or request.only or request.framework:
-        raise InvalidError("a module takes a device and a dtype only")
-    dtype = read_float_dtype(request.conversion.dtype, "a module")
-    device = torch_device(request.device)
-    tensors = _named_tensors(module)
-    tensors |= {f"{n}.grad": p.grad for n, p in module.named_parameters() if p.grad is not None}
-    with torch.no_grad():
-        move = Move(tensors, request._replace(device=device, memory=Memory.OWN), is_async)
+class ModuleGroup:
+    """Modules that move together. Only `install` changes them, so a failure leaves them whole."""
 
-    def finish() -> Any:
-        moved = dict(zip(map(id, tensors.values()), move.leaves, strict=True))
+    def __init__(self, modules: list[tuple[str, Any]], device: str, conversion: Conversion) -> None:
+        if not conversion.is_only_a_cast:
+            raise InvalidError("a module takes a device and a dtype only")
+        self._dtype = read_float_dtype(conversion.dtype, "a module")
+        self._modules = [module for _, module in modules]
+        self.device = torch_device(device)
+        self.parameter_ids = {id(p) for module in self._modules for p in module.parameters()}
+        self.tensors: dict[str, Any] = {}
+        for prefix, module in modules:
+            parameters = list(module.named_parameters(prefix))
+            gradients = [(f"{name}.grad", p.grad) for name, p in parameters if p.grad is not None]
+            self.tensors.update(
+                itertools.chain(parameters, module.named_buffers(prefix), gradients)
+            )
+
+    def planning(self) -> Any:
+        """The context in which to plan the move of `tensors`, whose results join no graph."""
+        return torch.no_grad()
+
+    def install(self, results: list[Any]) -> None:
+        """`results` has the new value of each of `tensors`."""
+        moved = dict(zip(map(id, self.tensors.values()), results, strict=True))
 
         def convert(tensor: Any) -> Any:
             if id(tensor) in moved:
                 return moved[id(tensor)]
-            is_cast = dtype is not None and tensor.is_floating_point()  # one that the module hid
-            return tensor.to(device, getattr(torch, str(dtype)) if is_cast else tensor.dtype)
+            is_cast = self._dtype and tensor.is_floating_point()  # one that the module hid
+            return tensor.to(
+                self.device, getattr(torch, str(self._dtype)) if is_cast else tensor.dtype
+            )
 
-        module._apply(convert)  # as Module.to does, so overrides such as an RNN's run
-        return module
-
-    return move, finish
+        for module in self._modules:
+            module._apply(convert)  # as Module.to does, so overrides such as an RNN's run

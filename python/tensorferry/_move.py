@@ -3,23 +3,28 @@
 import itertools
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED, Conversion, Fitter
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework, Memory
+from ._guard import SourceGuard
 from ._results import Destination, Results
 from ._tree import Tree
 from ._values import read_device
 from ._views import Indexes
 
+if TYPE_CHECKING:
+    from ._module import ModuleGroup
+
 Choice: TypeAlias = str | int | Iterable[str | int]
 
 
 _WORTH_OVERLAPPING = 64
-_VALUES = (type(None), numbers.Number, str)
+_VALUES = (type(None), numbers.Number, str, bytes)
 
 
 class Request(NamedTuple):
@@ -77,6 +82,25 @@ def _is_readable(tensor: Any) -> bool:
     return True
 
 
+def _check_root(leaf: Any, request: Request) -> None:
+    """For a tree that is one leaf, where passing through or ignoring a keyword is a mistake."""
+    kind: type = type(leaf)
+    if _frameworks.is_module(leaf) and (request.only or request.framework):
+        raise InvalidError("a module takes a device and a dtype only")
+    if not (_frameworks.of_type(kind) or _frameworks.has_own_to(kind) or isinstance(leaf, _VALUES)):
+        raise UnsupportedError(
+            f"a {kind.__name__} is neither a tensor nor a tree: see register_container"
+        )
+
+
+def _call_to(leaf: Any, device: str) -> Any:
+    """Some such methods take only PyTorch's devices, and some move in place and give None."""
+    if torch := sys.modules.get("torch"):
+        device = torch.device(Destination.choose(_frameworks.named("torch"), device).device)
+    moved = leaf.to(device)
+    return leaf if moved is None else moved
+
+
 class _Placement(NamedTuple):
     """What becomes of some leaves of one type. `twins` and `linked` count among those."""
 
@@ -89,33 +113,37 @@ class _Placement(NamedTuple):
 
 
 class Move:
-    """After `run` or `start`, `leaves` holds the results."""
+    """After `run` or `start`, `leaves` holds the results, and `result` completes the move."""
 
-    def __init__(self, tree: Any, request: Request, is_async: bool = False) -> None:
-        self._tree = Tree(tree)
-        self._request, self._is_async = request, is_async
-        self._fitter = Fitter(self._tree.is_leaf or request.only is not None)
+    def __init__(
+        self, tree: Tree, request: Request, is_async: bool = False, parent: "Move | None" = None
+    ) -> None:
+        """A move with a `parent` is of the tensors of its modules, and joins its transfer."""
+        self._tree, self._request, self._is_async = tree, request, is_async
+        self._fitter = Fitter(tree.is_leaf or request.only is not None)
         # For messages. A plain move can hardly fail, so it does without until it does.
-        self._names = None if request.conversion == UNCHANGED else self._tree.names()
-        self.leaves = self._tree.leaves
-        self._transfer = _native.Transfer()
+        self._names = None if request.conversion == UNCHANGED else tree.names()
+        self.leaves = tree.leaves
+        self._transfer: _native.Transfer = parent._transfer if parent else _native.Transfer()
         self._placements: list[_Placement] = []
+        self._modules: list[tuple[ModuleGroup, Move]] = []
+        # From a snapshot, a module would get old values, and silently lose the write.
+        self._guard = SourceGuard(tree.names, may_snapshot=parent is None)
+        self._originals: list[_native.Views] = []  # of sources that have snapshots
 
-        chosen = None if request.only is None else _choose(request.only, self._tree.names())
-        for kind, indexes in _views.group_by_type(self._tree.leaves, self._tree.types).items():
-            source = _frameworks.of_type(kind)
-            if source is None and self._tree.is_leaf and not isinstance(tree, _VALUES):
-                if kind is not bytes:
-                    raise UnsupportedError(f"a {kind.__name__} is neither a tensor nor a tree")
-                source = _frameworks.FERRY
-            if source is None:
-                continue
-            if chosen is None:
-                self._add(source, indexes, request.conversion)
-            else:
-                self._add(source, [i for i in indexes if i in chosen], request.conversion)
-                self._add(source, [i for i in indexes if i not in chosen], UNCHANGED)
+        if tree.is_leaf:
+            _check_root(tree.leaves[0], request)
+        parts = self._split_by_conversion()
+        objects = [self._add_leaves(indexes, asked) for indexes, asked in parts]
+        if tree.host_only:
+            self._add_tensors(tree.host_only, UNCHANGED, "cpu")
         self._fitter.check()
+        for indexes in objects:  # last, since an object may move in place
+            self._move_objects(indexes)
+
+    @property
+    def has_modules(self) -> bool:
+        return bool(self._modules)
 
     def run(self) -> None:
         if sum(p.new.count_in_slabs for p in self._placements) < _WORTH_OVERLAPPING:
@@ -132,9 +160,23 @@ class Move:
     def start(self) -> _native.Ticket:
         work = self._transfer.start()
         self._collect()
+        for guard in self._guards():
+            guard.watch(work)
         return work
 
+    def result(self) -> Any:
+        for guard in self._guards():
+            guard.check()
+        for group, move in self._modules:
+            group.install(move.leaves)
+        return self._tree.rebuild(self.leaves)
+
+    def _guards(self) -> list[SourceGuard]:
+        return [self._guard, *(move._guard for _, move in self._modules)]
+
     def _collect(self) -> None:
+        for _, move in self._modules:
+            move._collect()
         while self._placements:  # what is let go now, the collector need not visit
             placed = self._placements.pop()
             results = placed.new.collect(placed.sources)
@@ -145,8 +187,62 @@ class Move:
                 results[at] = placed.framework.link_grad(placed.sources[at], results[at])
             self.leaves = _views.replaced(self.leaves, placed.indexes, results)
 
-    def result(self) -> Any:
-        return self._tree.rebuild(self.leaves)
+    def _split_by_conversion(self) -> list[tuple[Indexes, Conversion]]:
+        """The leaves that go to the requested device, with what they are to become."""
+        indexes = _without(range(len(self.leaves)), self._tree.host_only)
+        if self._request.only is None:
+            return [(indexes, self._request.conversion)]
+        chosen = _choose(self._request.only, self._tree.names())
+        return [
+            ([index for index in indexes if index in chosen], self._request.conversion),
+            ([index for index in indexes if index not in chosen], UNCHANGED),
+        ]
+
+    def _add_leaves(self, indexes: Indexes, asked: Conversion) -> list[int]:
+        """Plans the tensors and the modules, and gives the other leaves that have their own `to`."""
+        leaves, objects = self._tree.leaves, []
+        if movable := set(filter(_frameworks.has_own_to, self._tree.types)):
+            found = [index for index in indexes if type(leaves[index]) in movable]
+            objects = [index for index in found if not _frameworks.is_module(leaves[index])]
+            if objects and asked != UNCHANGED:
+                raise UnsupportedError(
+                    f"a {type(leaves[objects[0]]).__name__} moves by its own to(), so it cannot be "
+                    "converted: use register_container, or choose other leaves with only="
+                )
+            if modules := [index for index in found if _frameworks.is_module(leaves[index])]:
+                parameter_ids = self._add_modules(modules, asked)
+                if not self._request.copy:  # a module's parameter moves with the module
+                    indexes = [i for i in indexes if id(leaves[i]) not in parameter_ids]
+        self._add_tensors(indexes, asked, self._request.device)
+        return objects
+
+    def _add_modules(self, indexes: Indexes, asked: Conversion) -> set[int]:
+        """Gives the ids of their parameters."""
+        from ._module import ModuleGroup
+
+        names = _views.pick(self._tree.names(), indexes)
+        named = list(zip(names, self._at(indexes), strict=True))
+        group = ModuleGroup(named, self._request.device, asked)
+        is_copied = self._request.copy and self._tree.is_leaf
+        request = Request(group.device, asked, None, Memory.OWN, None, is_copied)
+        with group.planning():
+            self._modules.append((group, Move(Tree(group.tensors), request, self._is_async, self)))
+        return group.parameter_ids
+
+    def _move_objects(self, indexes: Indexes) -> None:
+        objects = self._at(indexes)
+        distinct = {id(leaf): leaf for leaf in objects}
+        moved = {key: _call_to(leaf, self._request.device) for key, leaf in distinct.items()}
+        self.leaves = _views.replaced(self.leaves, indexes, [moved[id(leaf)] for leaf in objects])
+
+    def _add_tensors(self, indexes: Indexes, asked: Conversion, device: str) -> None:
+        is_all = len(indexes) == len(self.leaves)
+        groups = _views.group_by_type(self._at(indexes), self._tree.types if is_all else None)
+        for kind, positions in groups.items():
+            is_raw = kind is bytes and self._tree.is_leaf
+            if source := _frameworks.FERRY if is_raw else _frameworks.of_type(kind):
+                alike = positions if is_all else [indexes[at] for at in positions]
+                self._add(source, alike, asked, device)
 
     def _at(self, indexes: Indexes) -> list[Any]:
         return _views.pick(self._tree.leaves, indexes)
@@ -158,12 +254,12 @@ class Move:
         alike = self._at(indexes)
         return _views.read(alike, self._names_at(indexes), self._is_async, {*map(type, alike[:1])})
 
-    def _add(self, source: Framework, indexes: Indexes, asked: Conversion) -> None:
+    def _add(self, source: Framework, indexes: Indexes, asked: Conversion, device: str) -> None:
         """For leaves of one type."""
         indexes = _without(indexes, source.without_numbers(self._at(indexes)))
         if not indexes:
             return
-        to = Destination.choose(self._request.framework or source, self._request.device)
+        to = Destination.choose(self._request.framework or source, device)
         may_delegate = to.framework is source and asked.is_only_a_cast
         if may_delegate:
             cast_to = asked.dtype if self._fitter.is_singled_out else None
@@ -209,23 +305,39 @@ class Move:
     ) -> None:
         tensors = self._at(indexes)
         memory = self._request.memory & source.memory_for(type(tensors[0]))
-        new = Results(views, self._names_at(indexes), to, memory)
         may_stay = to.framework is source and not self._request.copy
         twins = dict(views.twins())
         needing_grad = set(source.needing_grad(tensors))
-        placed = _Placement(source, indexes, tensors, new, twins, [])
+        linked: list[int] = []
+        moving = []
         for alike, dtype, shape, strides, device in views.kinds():
             how = self._fitter.fit(asked, dtype, shape)
             if may_stay and device == to.device and how == UNCHANGED:
                 continue
-            linked = needing_grad.intersection(alike) if needing_grad else ()
-            if linked and not (to.framework is source and how.is_only_a_cast):
+            in_graph = needing_grad.intersection(alike) if needing_grad else ()
+            if in_graph and not (to.framework is source and how.is_only_a_cast):
                 raise UnsupportedError(
-                    f"{about(self._tree.names()[indexes[min(linked)]])} needs a gradient, which "
+                    f"{about(self._tree.names()[indexes[min(in_graph)]])} needs a gradient, which "
                     "cannot pass a layout, scale, bias or other framework: detach it first"
                 )
             firsts = [at for at in alike if at not in twins] if twins else alike
-            new.place(firsts, dtype, shape, strides, how)
-            placed.linked.extend(linked)
+            moving.append((firsts, dtype, shape, strides, how))
+            linked += in_graph
+        new = Results(views, self._names_at(indexes), to, memory)
+        for kind in moving:
+            new.place(*kind)
+        if self._is_async:  # after the results have their memory, which they need more
+            positions = sorted(at for kind in moving for at in kind[0])
+            new.sources = self._protect(views, indexes, positions)
         new.add_to(self._transfer)
-        self._placements.append(placed)
+        self._placements.append(_Placement(source, indexes, tensors, new, twins, linked))
+
+    def _protect(self, views: _native.Views, indexes: Indexes, moving: list[int]) -> _native.Views:
+        """The views to read instead of `views`, of which those at `moving` are to be copied."""
+        sources = [indexes[at] for at in moving]
+        if not (snapshots := self._guard.protect(self._at(sources), sources)):
+            return views
+        self._originals.append(views)
+        places = [moving[at] for at in snapshots]
+        protected = _views.replaced(self._at(indexes), places, list(snapshots.values()))
+        return _views.read(protected, self._names_at(indexes), is_async=True)

@@ -11,6 +11,7 @@ from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED
 from ._errors import InvalidError, UnsupportedError, about
 from ._frameworks.base import Framework, Memory
+from ._guard import SourceGuard
 from ._results import Destination, Results
 from ._ticket import Ticket
 from ._tree import Tree
@@ -27,6 +28,7 @@ class _Kind(NamedTuple):
     dtype: str
     shape: Shape
     indexes: list[int]  # in the stash, ascending
+    is_host_only: bool = False  # so a restore to a GPU leaves them on the host
 
 
 # The places of leaves that are tied to a tensor of another framework, by its index and their own.
@@ -49,9 +51,9 @@ class Offloaded:
     __module__ = "tensorferry"
 
     def __init__(
-        self, stash: _native.Stash, skeleton: Any, kinds: list[_Kind], guests: _Guests
+        self, stash: _native.Stash, skeleton: Tree, kinds: list[_Kind], guests: _Guests
     ) -> None:
-        self._stash, self._tree, self._kinds, self._guests = stash, Tree(skeleton), kinds, guests
+        self._stash, self._tree, self._kinds, self._guests = stash, skeleton, kinds, guests
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("offloaded tensors cannot be pickled or copied: restore them first")
@@ -111,7 +113,10 @@ class Offloaded:
         """A large blocking call goes in growing ranges, each allocated while those before it cross."""
         place = None if device is None else read_device(device)
         maker = None if framework is None else _frameworks.named(framework)
-        homes = [Destination.choose(maker or k.framework, place or k.device) for k in self._kinds]
+        homes = [
+            Destination.choose(maker or k.framework, "cpu" if k.is_host_only else place or k.device)
+            for k in self._kinds
+        ]
         count = len(self._kind_at)
         tensors: list[Any] = [None] * count
         step = count if is_async or self.nbytes < _MANY_BYTES else _MANY_TENSORS
@@ -148,7 +153,7 @@ class Offloaded:
 
     def _allocate(self, homes: list[Destination], first: int, end: int) -> list[Results]:
         results = {to: Results(_native.Views([]), None, to, Memory.POOL) for to in set(homes)}
-        for to, (_, _, dtype, shape, indexes) in zip(homes, self._kinds, strict=True):
+        for to, (_, _, dtype, shape, indexes, _) in zip(homes, self._kinds, strict=True):
             among = indexes[bisect.bisect_left(indexes, first) : bisect.bisect_left(indexes, end)]
             if among:
                 results[to].place(among, dtype, shape, None, UNCHANGED)
@@ -233,20 +238,39 @@ def _read_dense(tensors: list[Any], names: list[str], is_async: bool) -> _native
     )
 
 
-def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket | None, Offloaded]:
+def _find_kinds(views: _native.Views, tensors: list[Any], host_only: set[int]) -> list[_Kind]:
+    kinds = []
+    for alike, dtype, shape, _, device in views.kinds():
+        for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
+            framework, indexes = _frameworks.of_tensor_type(kind), _views.pick(alike, among)
+            if staying := host_only.intersection(indexes):
+                kinds.append(_Kind(framework, device, dtype, shape, sorted(staying), True))
+                indexes = [index for index in indexes if index not in staying]
+            kinds.append(_Kind(framework, device, dtype, shape, indexes))
+    return kinds
+
+
+def _offload(
+    tree: Any, compress: bool, is_async: bool
+) -> tuple[_native.Ticket | None, Offloaded, SourceGuard]:
     if _frameworks.is_module(tree):
         raise UnsupportedError(
             "give a module's state_dict(), or use tensorferry.torch.stream_layers"
         )
     whole = Tree(tree)
+    _views.refuse_hidden_tensors(whole)
     names = _views.distinct_names(whole)
     places = [0] if whole.is_leaf else _views.tensors_among(whole.leaves)
     views = _views.read(_views.pick(whole.leaves, places), _views.pick(names, places), is_async)
     twins = dict(views.twins())
     stored = [place for at, place in enumerate(places) if at not in twins] if twins else places
     tensors = _views.pick(whole.leaves, stored)
-    if twins or views.scattered():
-        views = _read_dense(tensors, _views.pick(names, stored), is_async)
+    stored_names = _views.pick(names, stored)
+    guard = SourceGuard(lambda: stored_names)
+    snapshots = guard.protect(tensors) if is_async else {}
+    if twins or snapshots or views.scattered():
+        sources = _views.replaced(tensors, list(snapshots), list(snapshots.values()))
+        views = _read_dense(sources, stored_names, is_async)
     stash, work = _native.offload(views, compress, None, is_async)
 
     leaves = list(_views.replaced(whole.leaves, stored, list(map(_Hole, range(len(stored))))))
@@ -258,12 +282,8 @@ def _offload(tree: Any, compress: bool, is_async: bool) -> tuple[_native.Ticket 
         )
         if own is not hosts:
             guests.setdefault((int(hole), own), []).append(places[at])
-    kinds = []
-    for alike, dtype, shape, _, device in views.kinds():
-        for kind, among in _views.group_by_type(_views.pick(tensors, alike)).items():
-            framework = _frameworks.of_tensor_type(kind)
-            kinds.append(_Kind(framework, device, dtype, shape, _views.pick(alike, among)))
-    return work, Offloaded(stash, whole.rebuild(leaves), kinds, guests)
+    kinds = _find_kinds(views, tensors, {leaves[place] for place in whole.host_only})
+    return work, Offloaded(stash, whole.with_placeholders(leaves), kinds, guests), guard
 
 
 def offload(tree: Any, *, compress: bool = True) -> Offloaded:
@@ -275,10 +295,10 @@ def offload(tree: Any, *, compress: bool = True) -> Offloaded:
 
 
 def offload_async(tree: Any, *, compress: bool = True) -> Ticket[Offloaded]:
-    """Starts `offload`. The tensors may be dropped, but not written until the ticket is done."""
-    work, handle = _offload(tree, compress, is_async=True)
+    """Starts `offload`. The tensors may be dropped or written, as the sources of `to_async` may."""
+    work, handle, guard = _offload(tree, compress, is_async=True)
     assert work is not None
-    return Ticket(work, "an offload", lambda: handle)
+    return guard.ticket(work, "an offload", handle)
 
 
 def offload_checkpoint(
@@ -297,4 +317,4 @@ def offload_checkpoint(
     kinds = [
         _Kind(maker, "cpu", dtype, shape, alike) for alike, dtype, shape, _, _ in views.kinds()
     ]
-    return Offloaded(_native.offload(views, compress, None, False)[0], skeleton, kinds, {})
+    return Offloaded(_native.offload(views, compress, None, False)[0], Tree(skeleton), kinds, {})

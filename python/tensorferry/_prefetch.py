@@ -15,6 +15,7 @@ from ._conversion import read_conversion
 from ._errors import InvalidError
 from ._move import Choice, Move, Request, read_request
 from ._results import Destination
+from ._tree import Tree
 from ._values import Layout
 
 # The thread may be inside an iterable that never yields again, so nobody waits for it for good.
@@ -88,11 +89,16 @@ class _Pass:
             return False
         for wait in waits:  # or memory would fill up as far as the host runs ahead of the GPU
             wait()
-        move = Move(item, self._request)
-        move.run()
+        tree = Tree(item)
+        with contextlib.ExitStack() as contexts:
+            for feeder in self._feeders if any(map(_frameworks.has_own_to, tree.types)) else ():
+                contexts.enter_context(feeder.moving_objects())
+            move = Move(tree, self._request)
+            move.run()
+            result = move.result()
         for feeder in self._feeders:
             feeder.finish()
-        self._ready.put((move.result(), move.leaves))
+        self._ready.put((result, move.leaves))
         return True
 
     def take(self) -> list[Any]:

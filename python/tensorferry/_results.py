@@ -70,7 +70,7 @@ class Results:
     def __init__(
         self, sources: _native.Views, names: list[str] | None, to: Destination, memory: Memory
     ) -> None:
-        self._sources, self._names, self._to = sources, names, to
+        self.sources, self._names, self._to = sources, names, to
         self._has_slabs = Memory.SLABS in memory and to.framework.has_slabs(to.device)
         self._may_pool = Memory.POOL in memory and to.device == "cpu"
         self._lots = [_Lot(UNCHANGED)]  # the first is for all that need no more than a cast
@@ -117,7 +117,7 @@ class Results:
                 if lot.how.layout is not None:
                     for index in range(len(sources)):
                         views.lay_out(index, lot.how.layout, lot.logical_shape)
-                transfer.add(views, self._sources, sources, scaling)
+                transfer.add(views, self.sources, sources, scaling)
 
     def collect(self, others: list[Any]) -> list[Any]:
         """`others`, with each new tensor at the index of its source."""

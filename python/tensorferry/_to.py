@@ -1,23 +1,14 @@
 """`to` and `to_async`."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from . import _frameworks
 from ._conversion import read_conversion
-from ._move import Choice, Move, Request, read_request
+from ._move import Choice, Move, read_request
 from ._ticket import Ticket
+from ._tree import Tree
 from ._values import Layout
-
-
-def _plan(tree: Any, request: Request, is_async: bool) -> tuple[Move, Callable[[], Any]]:
-    if _frameworks.is_module(tree):
-        from ._module import plan_move
-
-        return plan_move(tree, request, is_async)
-    move = Move(tree, request, is_async)
-    return move, move.result
 
 
 def to(
@@ -34,7 +25,9 @@ def to(
     framework: str | None = None,
     copy: bool = False,
 ) -> Any:
-    """Moves a tensor or a tree to `device` as one batch. A PyTorch module moves in place.
+    """Moves a tensor or a tree to `device` as one batch.
+
+    PyTorch modules move in place, and any other leaf with a `to` method moves by that method.
 
     Each element becomes `x * scale + bias`, cast to `dtype` and stored in `layout`. For a single
     tensor, and for the leaves that `only` names, all of that applies. Elsewhere in a tree, `dtype`
@@ -53,9 +46,9 @@ def to(
         return moved
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
     request = read_request(device, conversion, only, slabs, framework, copy)
-    move, finish = _plan(tree, request, is_async=False)
+    move = Move(Tree(tree), request)
     move.run()
-    return finish()
+    return move.result()
 
 
 def to_async(
@@ -72,11 +65,15 @@ def to_async(
     framework: str | None = None,
     copy: bool = False,
 ) -> Ticket[Any]:
-    """Starts `to`. The sources may be dropped, but must not be written until the ticket is done.
+    """Starts `to`. The sources may be dropped at once.
+
+    If a source of PyTorch or CuPy is written before the ticket is done, the result has the old
+    values, or `result` raises. Writes to NumPy arrays, to buffers and to views of part of a pinned
+    tensor cannot be seen, so they have to wait for the ticket.
 
     A module changes when `result` returns, or `done` gives True.
     """
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
     request = read_request(device, conversion, only, slabs, framework, copy)
-    move, finish = _plan(tree, request, is_async=True)
-    return Ticket(move.start(), f"a move to {request.device}", finish, _frameworks.is_module(tree))
+    move = Move(Tree(tree), request, is_async=True)
+    return Ticket(move.start(), f"a move to {request.device}", move.result, move.has_modules)

@@ -4,14 +4,63 @@ import copy
 import dataclasses
 import functools
 import operator
+import sys
 from collections import UserDict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from ._errors import InvalidError
+
+Flatten: TypeAlias = Callable[[Any], tuple[Mapping[Any, Any], Any]]
+Unflatten: TypeAlias = Callable[[dict[Any, Any], Any], Any]
+
+_registered: dict[type, tuple[Flatten, Unflatten]] = {}
+
+
+def register_container(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
+    """Makes trees look inside the instances of `cls` and of its subclasses.
+
+    `flatten(instance)` gives a dict of the children, and a context of whatever else it takes to
+    make an instance. `unflatten(children, context)` makes one around a dict of other children.
+    """
+    if not isinstance(cls, type) or cls in (object, dict, list, tuple):
+        raise InvalidError(f"{cls!r} cannot be registered as a container: give a class of your own")
+    if not (callable(flatten) and callable(unflatten)):
+        raise InvalidError("flatten and unflatten must be functions")
+    _registered[cls] = flatten, unflatten
+    _registration.cache_clear()
+    _is_branch.cache_clear()
+
+
+@functools.lru_cache(maxsize=256)
+def _registration(kind: type) -> tuple[Flatten, Unflatten] | None:
+    return next((_registered[base] for base in kind.__mro__ if base in _registered), None)
+
+
+class _Flattened(dict[Any, Any]):
+    """The children of a registered container, which stand for that container in a walk."""
+
+    unflatten: Unflatten
+    context: Any
+
+
+def _flatten(node: Any, flatten: Flatten, unflatten: Unflatten) -> _Flattened:
+    parts = flatten(node)
+    if not (isinstance(parts, tuple) and len(parts) == 2 and isinstance(parts[0], Mapping)):
+        raise InvalidError(f"flatten must give a dict and a context for a {type(node).__name__}")
+    flattened = _Flattened(parts[0])
+    flattened.unflatten, flattened.context = unflatten, parts[1]
+    return flattened
 
 
 @functools.lru_cache(maxsize=256)
 def _is_branch(kind: type) -> bool:
-    return issubclass(kind, Mapping | list | tuple) or dataclasses.is_dataclass(kind)
+    is_known = issubclass(kind, Mapping | list | tuple) or dataclasses.is_dataclass(kind)
+    return is_known or _registration(kind) is not None
+
+
+def _is_packed_sequence(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", ()))
 
 
 def _fields(node: Any) -> list[str]:
@@ -40,6 +89,8 @@ def _remake(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
     if kind is list:
         return children
     if isinstance(node, tuple):
+        if hasattr(node, "_make"):  # which skips a constructor that checks its tensors
+            return node._make(children)
         return kind(*children) if hasattr(node, "_fields") else kind(children)
     if kind is not dict and isinstance(node, dict | UserDict | list):
         twin = copy.copy(node)
@@ -65,6 +116,7 @@ class Tree:
     def __init__(self, tree: Any) -> None:
         self.leaves: list[Any] = []
         self.types: set[type] = set()  # of the leaves
+        self.host_only: list[int] = []  # the leaves that their container needs on the host
         self._root = self._walk(tree)
 
     @property
@@ -77,6 +129,8 @@ class Tree:
             self.leaves.append(node)
             self.types.add(kind)
             return None
+        if registration := _registration(kind):
+            node = _flatten(node, *registration)
         keys, children = _keys(node), _children(node)
         kept = None
         if not isinstance(node, dict | list):
@@ -84,6 +138,8 @@ class Tree:
         types: set[type] = set(map(type, children))
         if any(map(_is_branch, types)):
             return _Branch(node, keys, kept, [self._walk(child) for child in children])
+        if kept and _is_packed_sequence(node):
+            self.host_only.append(len(self.leaves) + keys.index("batch_sizes"))
         self.leaves += children
         self.types |= types
         return _Branch(node, keys, kept, None)
@@ -100,7 +156,11 @@ class Tree:
         return _have_same_keys(self._root, other._root)
 
     def rebuild(self, leaves: list[Any]) -> Any:
-        return leaves[0] if self._root is None else _rebuild(self._root, leaves, 0)[0]
+        return leaves[0] if self._root is None else _rebuild(self._root, leaves, 0, True)[0]
+
+    def with_placeholders(self, leaves: list[Any]) -> "Tree":
+        """The same tree around other leaves, which no registered container gets to see."""
+        return Tree(leaves[0] if self._root is None else _rebuild(self._root, leaves, 0, False)[0])
 
 
 def _have_same_keys(a: _Branch | None, b: _Branch | None) -> bool:
@@ -119,15 +179,20 @@ def _names(branch: _Branch, prefix: str) -> Iterator[str]:
             yield from _names(below, f"{prefix}{key}.")
 
 
-def _rebuild(branch: _Branch, leaves: list[Any], at: int) -> tuple[Any, int]:
+def _rebuild(branch: _Branch, leaves: list[Any], at: int, unflattens: bool) -> tuple[Any, int]:
     if branch.branches is None:
         children = leaves[at : at + len(branch.keys)]
         at += len(children)
     else:
         children = []
         for below in branch.branches:
-            child, at = (leaves[at], at + 1) if below is None else _rebuild(below, leaves, at)
+            child, at = (
+                (leaves[at], at + 1) if below is None else _rebuild(below, leaves, at, unflattens)
+            )
             children.append(child)
+    if unflattens and isinstance(branch.node, _Flattened):
+        by_key = dict(zip(branch.keys, children, strict=True))
+        return branch.node.unflatten(by_key, branch.node.context), at
     # One that only happens to be a container, such as a configuration, passes through.
     if branch.children is not None and all(map(operator.is_, children, branch.children)):
         return branch.node, at

@@ -58,11 +58,27 @@ def require_names(leaves: Mapping[str, Any], names: list[str], side: str) -> Non
         raise InvalidError(f"the trees differ: the {side} lacks {abridge(lacking)}")
 
 
+def refuse_hidden_tensors(tree: Tree) -> None:
+    """Refuses a module or the like, whose tensors a call would otherwise silently skip."""
+    if hiding := set(filter(_frameworks.has_own_to, tree.types)):
+        index = next(i for i, leaf in enumerate(tree.leaves) if type(leaf) in hiding)
+        leaf = tree.leaves[index]
+        remedy = (
+            "give its state_dict()" if _frameworks.is_module(leaf) else "use register_container"
+        )
+        name = "the tree" if tree.is_leaf else repr(tree.names()[index])
+        raise UnsupportedError(
+            f"{name} is a {type(leaf).__name__}, which hides its tensors: {remedy}"
+        )
+
+
 def match(dst: Any, src: Any, sides: tuple[str, str]) -> tuple[list[Any], list[Any], list[str]]:
     """Pairs tensors by their place in the trees, so the order of a dict does not matter."""
     targets, sources = Tree(dst), Tree(src)
     if targets.is_leaf and sources.is_leaf:
         return [dst], [src], [""]
+    refuse_hidden_tensors(targets)
+    refuse_hidden_tensors(sources)
     to, of = by_name(targets), by_name(sources)
     names = [name for name in to | of if is_tensor(to.get(name)) or is_tensor(of.get(name))]
     for side, leaves in zip(sides, (to, of), strict=True):

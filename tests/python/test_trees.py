@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 
 import tensorferry as ferry
 
@@ -54,6 +56,127 @@ def test_every_container_keeps_its_type_and_other_leaves_pass_through(device):
         assert result is not x and result.device.type == device
         assert_same(result, x)
     assert tree["user"]["a"] is x and state["w"] is x and tree["batch"].images is x
+
+
+class Graph:
+    """Moves itself, as the batches of graph libraries do."""
+
+    def __init__(self, nodes, label=""):
+        self.nodes, self.label, self.moves = nodes, label, 0
+
+    def to(self, device):
+        assert isinstance(device, torch.device)
+        self.moves += 1
+        return Graph(self.nodes.to(device, copy=True))
+
+
+MOVES = {
+    "to": ferry.to,
+    "to_async": lambda *given, **how: ferry.to_async(*given, **how).result(),
+    "prefetch": lambda tree, device, **how: next(ferry.prefetch([tree], device, **how)),
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_the_modules_of_a_tree_move_in_place(device, move):
+    first, second = nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    second[0].weight = weight = first.weight
+    wanted = weight.detach().double()
+    tree = {"model": first, "more": [second, first], "x": torch.ones(3, 2)}
+    moved = move(tree, device, dtype="float64")
+    assert moved["model"] is first and moved["more"] == [second, first]
+    assert first.weight is second[0].weight is weight and weight.device.type == device
+    assert_same(weight, wanted)
+    assert second(first(moved["x"])).dtype == second[1].running_var.dtype == torch.float64
+
+
+def test_a_parameter_beside_its_module_stays_that_modules(device):
+    model = nn.Linear(2, 2)
+    moved = ferry.to([model.weight, model], device, dtype="float16")
+    assert moved[0] is model.weight and model.weight.dtype == torch.float16
+
+
+def test_modules_take_a_cast_only_and_a_failure_changes_none(device):
+    tree = {"a": nn.Linear(2, 2), "b": nn.Linear(2, 2), "x": torch.ones(1)}
+    with pytest.raises(ferry.Error, match=r'"c\.weight".*meta'):
+        ferry.to(tree | {"c": nn.Linear(2, 2, device="meta")}, device, dtype="float16")
+    with pytest.raises(ferry.Error, match="a device and a dtype only"):
+        ferry.to(tree, device, scale=2)
+    assert ferry.to(tree, device, scale=2, only="x")["x"].item() == 2
+    ferry.to(tree, device, dtype="float16", only="b")
+    assert [tree[key].bias.dtype for key in "ab"] == [torch.float32, torch.float16]
+    assert tree["a"].bias.device.type == device
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=MOVES)
+def test_an_object_with_its_own_to_moves_by_it(device, move):
+    graph = Graph(torch.randn(3))
+    moved = move({"graph": graph, "again": graph, "x": torch.ones(1)}, device)
+    assert moved["graph"] is moved["again"] is not graph and graph.moves == 1
+    for result in (moved["graph"], move(graph, device)):
+        assert result.nodes.device.type == device
+        assert_same(result.nodes, graph.nodes)
+    with pytest.raises(ferry.Error, match="Graph moves by its own to"):
+        move([graph], device, dtype="float16")
+    assert move([graph, graph.nodes], device, dtype="float16", only=1)[1].dtype == torch.float16
+
+
+@pytest.mark.parametrize("leaf", [Graph(torch.ones(1)), nn.Linear(1, 1)])
+def test_calls_that_would_skip_an_objects_tensors_refuse_it(leaf):
+    with pytest.raises(ferry.Error, match=r"'inner' is a \w+, which hides its tensors"):
+        ferry.copy({"inner": leaf}, {"inner": leaf})
+    with pytest.raises(ferry.Error, match="hides its tensors"):
+        ferry.offload([leaf])
+
+
+def test_a_registered_container_works_in_every_call(device):
+    class Checked(Graph):
+        def __init__(self, nodes, label):
+            assert torch.is_tensor(nodes)
+            super().__init__(nodes, label)
+
+    class Derived(Checked):
+        pass
+
+    graph = Derived(torch.randn(3), "kept")
+    assert type(ferry.to(graph, device)) is Graph
+    ferry.register_container(
+        Checked,
+        lambda graph: ({"nodes": graph.nodes}, (type(graph), graph.label)),
+        lambda children, context: context[0](children["nodes"], context[1]),
+    )
+    (moved,) = ferry.to([graph], device, dtype="float16", only="0.nodes")
+    assert_same(moved.nodes, graph.nodes.half())
+    for result in (moved, ferry.offload(graph).restore(device)):
+        assert (type(result), result.label, result.nodes.device.type) == (Derived, "kept", device)
+    assert_same(ferry.copy(Checked(torch.zeros(3), ""), graph).nodes, graph.nodes)
+    ferry.save({"graph": graph}, "m", durable=False)
+    assert_same(ferry.load("m")["graph.nodes"], graph.nodes)
+
+
+def test_a_bad_registration_names_its_cause():
+    class Box:
+        pass
+
+    with pytest.raises(ferry.Error, match="a class of your own"):
+        ferry.register_container(dict, vars, vars)
+    with pytest.raises(ferry.Error, match="must be functions"):
+        ferry.register_container(Box, vars, None)
+    ferry.register_container(Box, vars, vars)
+    with pytest.raises(ferry.Error, match="a dict and a context for a Box"):
+        ferry.to(Box(), "cpu")
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(device, is_sorted):
+    packed = pack_sequence([torch.randn(3, 2), torch.randn(1, 2)], enforce_sorted=is_sorted)
+    lstm = nn.LSTM(2, 2).to(device)
+    results = [move({"x": packed}, device)["x"] for move in MOVES.values()]
+    for result in (*results, ferry.offload(packed).restore(device)):
+        assert result.data.device.type == device and result.batch_sizes.is_cpu
+        assert_same(lstm(result)[0].data, lstm(packed.to(device))[0].data)
+    cast = ferry.to([packed], device, dtype="float16", only=0)[0]
+    assert (cast.data.dtype, cast.batch_sizes.dtype) == (torch.float16, torch.int64)
 
 
 def test_what_is_neither_a_tensor_nor_a_tree_nor_a_value_is_refused():

@@ -61,5 +61,12 @@ def of_tensor_type(kind: type) -> Framework:
     return of_type(kind) or FERRY
 
 
+@functools.lru_cache(maxsize=256)
+def has_own_to(kind: type) -> bool:
+    """Whether a leaf of this type is no tensor, but moves tensors with a method, as modules do."""
+    is_symbolic = issubclass(kind, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
+    return is_symbolic or (callable(getattr(kind, "to", None)) and of_type(kind) is None)
+
+
 def is_module(tree: object) -> bool:
     return isinstance(tree, getattr(sys.modules.get("torch.nn"), "Module", ()))

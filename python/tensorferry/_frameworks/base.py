@@ -10,6 +10,8 @@ from .._values import Shape
 
 SMALLEST_POOLED = 1 << 20
 ALIGNMENT = 256
+_SMALL_GPU_SNAPSHOT = 1 << 20  # not worth asking the driver about
+_LARGEST_HOST_SNAPSHOT = 256 << 20
 
 
 class Memory(enum.Flag):
@@ -42,10 +44,29 @@ class Slab(NamedTuple):
     carve: Callable[[], Sequence[Any]]
 
 
+class Protection(NamedTuple):
+    """How the sources of an asynchronous call are kept from later writes, by their positions."""
+
+    snapshots: dict[int, Any]  # copies to read instead
+    watched: Sequence[int]  # those whose version tells of a write
+    must_wait: bool  # whether some are safe only if the call waits for its work
+
+
+def has_room_for_snapshots(nbytes: int, free_gpu_bytes: Callable[[], int] | None) -> bool:
+    """`free_gpu_bytes` is None for the host. Snapshots must not take what the program needs next."""
+    if free_gpu_bytes is None:
+        return nbytes <= _LARGEST_HOST_SNAPSHOT
+    return nbytes <= _SMALL_GPU_SNAPSHOT or nbytes <= free_gpu_bytes() // 4
+
+
 class Feeder:
     """How a prefetcher's thread makes results that another thread is to use."""
 
     def producing(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def moving_objects(self) -> contextlib.AbstractContextManager[object]:
+        """For a batch with tensors that `hand_over` cannot reach, such as those of a module."""
         return contextlib.nullcontext()
 
     def finish(self) -> None:
@@ -91,6 +112,14 @@ class Framework:
 
     def note_written(self, tensors: list[Any]) -> None:
         pass
+
+    def protect(self, tensors: list[Any], may_snapshot: bool) -> Protection:
+        """For the sources of an asynchronous call."""
+        return Protection({}, (), False)
+
+    def version(self, tensor: Any) -> int:
+        """A number that each write changes. Asked only of the tensors that `protect` watches."""
+        raise NotImplementedError
 
     # What only the framework can do
 

@@ -8,7 +8,7 @@ import cupy  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 from .. import _native
 from .._values import gpu_index
-from .base import Feeder, Form, Framework
+from .base import Feeder, Form, Framework, Protection, has_room_for_snapshots
 from .numpy import byte_strides, numpy_dtype
 
 _UNORDERED = -1
@@ -19,6 +19,15 @@ def _capsule(array: Any) -> Any:
     if dtype.isbuiltin == 2:  # one of ml_dtypes'
         return _capsule(array.view(f"u{dtype.itemsize}")), dtype.name
     return array.__dlpack__(stream=_UNORDERED)
+
+
+def _devices(arrays: list[Any]) -> Iterator[Any]:
+    return map(cupy.cuda.Device, {array.device.id for array in arrays})
+
+
+def _snapshot(array: Any) -> Any:
+    with array.device:
+        return array.copy()
 
 
 class _Feeder(Feeder):
@@ -39,8 +48,16 @@ class CuPy(Framework):
         return list(map(_capsule, tensors))
 
     def follow(self, views: _native.Views, tensors: list[Any]) -> None:
-        for gpu in {array.device.id for array in tensors}:
-            views.follow(gpu, cupy.cuda.get_current_stream(gpu).ptr)
+        for gpu in _devices(tensors):
+            views.follow(gpu.id, cupy.cuda.get_current_stream(gpu.id).ptr)
+
+    def protect(self, tensors: list[Any], may_snapshot: bool) -> Protection:
+        """CuPy counts no writes, so without room for snapshots the call has to wait."""
+        nbytes = sum(array.nbytes for array in tensors)
+        if has_room_for_snapshots(nbytes, lambda: min(d.mem_info[0] for d in _devices(tensors))):
+            with contextlib.suppress(cupy.cuda.memory.OutOfMemoryError):
+                return Protection(dict(enumerate(map(_snapshot, tensors))), (), False)
+        return Protection({}, (), True)
 
     def feeder(self, device: str) -> Feeder:
         if device != "cpu":

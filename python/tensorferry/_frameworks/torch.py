@@ -13,7 +13,8 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .. import _native
 from .._errors import UnsupportedError
 from .._values import Shape, read_device
-from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Slab, pooled_bytes
+from . import torch_sources
+from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Protection, Slab, pooled_bytes
 
 _Tensor = torch.Tensor
 _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
@@ -131,7 +132,13 @@ class _GpuFeeder(_Feeder):
         super().__init__()
         self._device = _device(device)
         self._stream = _side_stream(device)
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self._consumer_stream = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(self._consumer_stream)
+
+    @contextlib.contextmanager
+    def moving_objects(self) -> Iterator[None]:
+        with torch.cuda.stream(self._consumer_stream):  # whose memory needs no `record_stream`
+            yield
 
     def finish(self) -> None:
         self._stream.synchronize()  # for what PyTorch moved itself
@@ -191,6 +198,12 @@ class Torch(Framework):
 
     def note_written(self, tensors: list[Any]) -> None:
         torch.autograd.graph.increment_version(tensors)  # which skips inference tensors
+
+    def protect(self, tensors: list[Any], may_snapshot: bool) -> Protection:
+        return torch_sources.protect(tensors, may_snapshot)
+
+    def version(self, tensor: Any) -> int:
+        return int(tensor._version)
 
     def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)
