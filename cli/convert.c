@@ -46,8 +46,8 @@ static int save(const cli_arguments *arguments, const ferry_checkpoint *from)
         signal(SIGINT, interrupt);
         signal(SIGTERM, interrupt);
         ferry_error error;
-        const ferry_status saved =
-            ferry_checkpoint_save(arguments->operands[1], tensors, count, &options, &error);
+        const ferry_status saved = ferry_checkpoint_save_like(from, arguments->operands[1], tensors,
+                                                              count, &options, &error);
         cli_progress_erase(&bar);
         status = saved == FERRY_OK ? CLI_OK : cli_fail(&error);
     }

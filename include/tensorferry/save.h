@@ -1,13 +1,14 @@
 /**
  * Saving safetensors checkpoints. Whenever a save fails, or the process or the machine stops, the
  * path holds the old checkpoint or the new one, whole. Saves to one path take turns, within a
- * process in the order of their calls.
+ * process in the order of their calls. A save removes no file but the checkpoint that it replaces.
  *
  * The path names
- *  - an index, with its shards beside it, if it ends in ".json";
+ *  - an index, with its shards beside it, if it ends in ".json", in any case;
  *  - a model folder, if it is one or ends in a slash. So does a new path that has no extension, or
  *    that comes with `max_shard_bytes` and does not end in ".safetensors". The folder is created,
- *    and gets "model.safetensors", or shards and "model.safetensors.index.json";
+ *    and gets "model.safetensors", or shards and "model.safetensors.index.json". If transformers,
+ *    diffusers or peft would read a checkpoint of another name there, that one is replaced;
  *  - otherwise one file.
  */
 #ifndef TENSORFERRY_SAVE_H
@@ -35,7 +36,7 @@ enum ferry_save_flags {
 typedef struct ferry_save_options {
     size_t struct_size;
     const ferry_copy_options *copy;      /**< The stream, and progress. */
-    const ferry_metadata_item *metadata; /**< Every shard gets it. */
+    const ferry_metadata_item *metadata; /**< Every shard gets it. NULL stores none, not even {}. */
     size_t metadata_count;
     /** Nonzero: the most tensor data in a file. A larger tensor gets a file to itself. */
     uint64_t max_shard_bytes;
@@ -46,11 +47,14 @@ typedef struct ferry_save_options {
 
 /**
  * Saves tensors that may live anywhere, other checkpoints included, and have any strides or layout.
- * They fill the shards in order.
+ * They fill the shards in order. Within a file they are sorted by dtype and name.
+ *
+ * A save may be called from the progress function of another to the same path. It then goes first.
+ * If it succeeds, so does the interrupted save, without replacing it.
  *
  * Blocking: until the checkpoint is in place.
- * Errors:   FERRY_E_INVALID also if a path that names one file would need several. FERRY_E_BUSY if
- *           it is called from the progress function of a save to the same path.
+ * Errors:   FERRY_E_INVALID also if a path that names one file would need several. FERRY_E_IO if
+ *           there is a checkpoint to replace and the file system cannot rename.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
                                                              const ferry_entry *tensors,
@@ -59,11 +63,22 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
                                                              ferry_error *err);
 
 /**
+ * Saves a converted copy of a model. If `original` was opened as a folder and `path` is a folder,
+ * that gets the original's base name, unless it has a checkpoint to replace. It also gets the
+ * config, tokenizer and other files that it lacks, but no other weights. Otherwise this is
+ * ferry_checkpoint_save().
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save_like(
+    const ferry_checkpoint *original, const char *path, const ferry_entry *tensors, size_t count,
+    const ferry_save_options *options, ferry_error *err);
+
+/**
  * Copies the tensors to host memory, and saves that snapshot in the background. It comes from the
  * pinned pool as far as the cap allows. The caller must release `save`. exit() waits for it.
  *
- * Blocking: until the snapshot is taken, which is all that `progress` follows. If the pool has no
- *           room for it, first until the other background saves have ended.
+ * Blocking: until the snapshot is taken, which is all that `progress` follows. It first waits
+ *           while eight saves are pending, or while the pool has no room and any is. Called from
+ *           the progress function of a save to the same path, until the checkpoint is in place.
  * Errors:   later failures come from ferry_save_wait().
  */
 FERRY_API FERRY_NODISCARD ferry_status

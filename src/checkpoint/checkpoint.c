@@ -8,12 +8,6 @@
 #include "base/alloc.h"
 #include "base/sized.h"
 
-bool ferry_has_suffix(const char *text, const char *suffix)
-{
-    const size_t length = strlen(text);
-    return length >= strlen(suffix) && strcmp(text + length - strlen(suffix), suffix) == 0;
-}
-
 static ferry_status refuse_for_memory(const ferry_checkpoint *checkpoint, ferry_error *err)
 {
     return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while opening %s", checkpoint->name);
@@ -47,6 +41,7 @@ static ferry_status read_shard(ferry_checkpoint *checkpoint, ferry_shard *shard,
         if (home == NULL || strcmp(home, shard->name) == 0)
             FERRY_TRY(add_entry(checkpoint, entry, err));
     }
+    checkpoint->has_metadata |= shard->header.metadata != NULL;
     if (shard->header.metadata != NULL &&
         json_object_update_missing(checkpoint->metadata, shard->header.metadata) != 0)
         return refuse_for_memory(checkpoint, err);
@@ -115,7 +110,7 @@ static ferry_status add_path(ferry_checkpoint *checkpoint, const char *path, fer
     struct stat facts;
     if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode))
         return ferry_checkpoint_add_folder(checkpoint, path, err);
-    if (ferry_has_suffix(path, ".json"))
+    if (ferry_is_json_name(path))
         return add_json_named(checkpoint, path, err);
     return ferry_checkpoint_add_file(checkpoint, "", path, err);
 }
@@ -238,6 +233,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
     ferry_free(checkpoint->metadata_items);
     ferry_free(checkpoint->entries);
     ferry_free(checkpoint->shards);
+    ferry_free(checkpoint->origin.folder);
     ferry_free(checkpoint->name);
     ferry_free(checkpoint);
 }

@@ -4,13 +4,15 @@
 
 #include <tensorferry/save.h>
 
+#include "checkpoint/convention.h"
 #include "checkpoint/header.h"
 
-/* What a model folder holds, by a convention that other readers share. */
-#define FERRY_WEIGHTS_SUFFIX ".safetensors"
-#define FERRY_INDEX_SUFFIX ".index.json"
-#define FERRY_MODEL_FILE "model" FERRY_WEIGHTS_SUFFIX
-#define FERRY_MODEL_INDEX FERRY_MODEL_FILE FERRY_INDEX_SUFFIX
+/* The folder that a checkpoint was opened as. */
+typedef struct ferry_origin {
+    char *folder; /* absolute; NULL if it was opened as a file or an index */
+    ferry_folder_facts facts;
+    ferry_file_name stem; /* of its files' names, if that is not a library's; or empty */
+} ferry_origin;
 
 typedef struct ferry_shard {
     ferry_source source; /* it owns the file, if there is one */
@@ -22,7 +24,8 @@ typedef struct ferry_shard {
 struct ferry_checkpoint {
     char *name; /* for messages */
     ferry_file_options file_options;
-    bool has_index;
+    ferry_origin origin;
+    bool has_metadata;
     ferry_census census;
     ferry_shard *shards;
     size_t shard_count;
@@ -54,15 +57,14 @@ ferry_status ferry_checkpoint_add_file(ferry_checkpoint *checkpoint, const char 
 ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char *path,
                                         ferry_error *err);
 
+/*
+ * Adds the names of an index's shards to the set `*names`, which is created if it is NULL. No shard
+ * is opened. The caller releases the set, also after a failure.
+ */
+ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_error *err);
+
 /* folder.c */
 ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const char *path,
                                          ferry_error *err);
-
-/* Whether a name that ends in ".safetensors" has "<number>-of-<total>" before that. */
-bool ferry_is_numbered_shard(const char *name);
-
-bool ferry_checkpoint_has_shard(const ferry_checkpoint *checkpoint, const char *name);
-
-bool ferry_has_suffix(const char *text, const char *suffix);
 
 #endif

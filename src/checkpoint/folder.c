@@ -1,65 +1,30 @@
-/* Finding the one model in a folder. */
+/* Opening a folder: the checkpoint that its library would read, or else the only one there. */
 #include "checkpoint/checkpoint.h"
 
-#include <ctype.h>
-#include <dirent.h>
-#include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
-#include "base/numbers.h"
 #include "checkpoint/journal.h"
 
-typedef struct listing {
-    const char *path;
-    char *prefix; /* the path, ending in a slash */
-    struct dirent **files;
-    int count;
-    ferry_journal journal; /* of a save that is under way, or was killed */
-} listing;
-
-/* "<stem>-<number>-of-<total>.safetensors" */
-typedef struct shard_name {
-    size_t stem_length;
-    unsigned long number;
-    unsigned long total;
-} shard_name;
-
-static bool is_weights(const char *name)
+static ferry_status add_named(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                              const char *name, ferry_error *err)
 {
-    return ferry_has_suffix(name, FERRY_WEIGHTS_SUFFIX);
+    return ferry_is_index_name(name)
+               ? ferry_checkpoint_add_index(checkpoint, ferry_path_join(folder->path, name).text,
+                                            err)
+               : ferry_checkpoint_add_file(checkpoint, folder->prefix, name, err);
 }
 
-#define INDEX_MARK FERRY_WEIGHTS_SUFFIX ".index."
-
-/* A variant's is "model.safetensors.index.fp16.json". */
-static bool is_index(const char *name)
+static bool exists(const ferry_listing *folder, const char *name)
 {
-    return strstr(name, INDEX_MARK) != NULL && ferry_has_suffix(name, ".json");
+    return access(ferry_path_join(folder->path, name).text, F_OK) == 0;
 }
 
-static bool is_model_file(const char *name)
-{
-    return strcmp(name, FERRY_MODEL_FILE) == 0;
-}
-
-static bool is_of_model(const char *name)
-{
-    return strncmp(name, FERRY_MODEL_FILE, strcspn(FERRY_MODEL_FILE, ".") + 1) == 0;
-}
-
-static bool is_model_index(const char *name)
-{
-    return is_index(name) && is_of_model(name);
-}
-
-static bool is_model_variant(const char *name)
-{
-    return is_weights(name) && is_of_model(name) && !is_model_file(name);
-}
+/* ---- A folder that no library would open ---- */
 
 static bool is_pickle(const char *name)
 {
@@ -72,104 +37,69 @@ static bool is_gguf(const char *name)
     return ferry_has_suffix(name, ".gguf");
 }
 
-/* The next name of a kind from `*at` on, or NULL. */
-static const char *next_name(const listing *folder, int *at, bool (*is_of_kind)(const char *))
+static ferry_status refuse_empty(const ferry_listing *folder, ferry_error *err)
 {
-    while (*at < folder->count) {
-        const char *name = folder->files[(*at)++]->d_name;
-        if (is_of_kind(name))
-            return name;
-    }
-    return NULL;
+    const char *gguf = ferry_listing_first(folder, is_gguf);
+    const char *other = gguf != NULL ? gguf : ferry_listing_first(folder, is_pickle);
+    if (other != NULL)
+        return ferry_fail(err, FERRY_E_NOT_FOUND,
+                          "%s holds no safetensors file; %s looks like %s, which cannot be read",
+                          folder->path, other, gguf != NULL ? "a GGUF file" : "a PyTorch pickle");
+    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s holds no safetensors file", folder->path);
 }
 
-static const char *digits_before(const char *start, const char *end)
-{
-    while (end > start && isdigit((unsigned char)end[-1]))
-        end--;
-    return end;
-}
-
-static bool parse_shard_name(const char *name, shard_name *parsed)
-{
-    const char *end = strrchr(name, '.');
-    const char *total = digits_before(name, end);
-    if (total == end || total - name < 4 || strncmp(total - 4, "-of-", 4) != 0)
-        return false;
-    const char *number = digits_before(name, total - 4);
-    *parsed =
-        (shard_name){(size_t)(number - name), strtoul(number, NULL, 10), strtoul(total, NULL, 10)};
-    return number != total - 4;
-}
-
-bool ferry_is_numbered_shard(const char *name)
-{
-    return is_weights(name) && parse_shard_name(name, &(shard_name){0});
-}
-
-static ferry_status refuse_ambiguous(const listing *folder, const char *one, const char *other,
-                                     ferry_error *err)
+static ferry_status refuse_ambiguous(const ferry_listing *folder, const char *one,
+                                     const char *other, ferry_error *err)
 {
     return ferry_fail(err, FERRY_E_INVALID,
                       "%s is ambiguous: it holds both %s and %s; give the path of the one to open",
                       folder->path, one, other);
 }
 
-bool ferry_checkpoint_has_shard(const ferry_checkpoint *checkpoint, const char *name)
+static bool has_shard(const ferry_checkpoint *checkpoint, const char *name)
 {
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
-        const char *listed = checkpoint->shards[i].name;
-        if (strcmp(strncmp(listed, "./", 2) == 0 ? listed + 2 : listed, name) == 0)
+        if (strcmp(ferry_without_dot_slash(checkpoint->shards[i].name), name) == 0)
             return true;
     }
     return false;
 }
 
-/* For the model's index: "model-*" and "model.safetensors-*", but not "model.fp16-*". */
-static bool is_named_as_shard_of(const char *index, const char *name)
+/* Beside "ema.safetensors.index.json": "ema.fp16.safetensors", but not a leftover shard. */
+static bool is_variant_of(const char *index, const char *name)
 {
-    const size_t stem = (size_t)(strstr(index, INDEX_MARK) - index);
-    const size_t file = stem + strlen(FERRY_WEIGHTS_SUFFIX);
-    return ferry_is_numbered_shard(name) &&
-           ((strncmp(name, index, stem) == 0 && name[stem] != '.') ||
-            strncmp(name, index, file) == 0);
+    const size_t file_length = ferry_stem_length(index) + strlen(FERRY_WEIGHTS_SUFFIX);
+    const bool is_shard = ferry_shard_name_parse(name, &(ferry_shard_name){0}) &&
+                          strncmp(name, index, file_length) == 0;
+    return strncmp(name, index, strcspn(index, ".") + 1) == 0 && !is_shard;
 }
 
-/* Files that the index does not list are ignored, unless one is named as a variant of its model. */
-static ferry_status add_indexed(ferry_checkpoint *checkpoint, const listing *folder,
-                                const char *index, ferry_error *err)
+static ferry_status add_only_index(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                                   const char *index, ferry_error *err)
 {
-    char *path = ferry_format(err, "%s%s", folder->prefix, index);
-    if (path == NULL)
-        return FERRY_E_NOMEM;
-    const ferry_status status = ferry_checkpoint_add_index(checkpoint, path, err);
-    ferry_free(path);
-    FERRY_TRY(status);
-
+    FERRY_TRY(add_named(checkpoint, folder, index, err));
     int at = 0;
-    for (const char *name = NULL; (name = next_name(folder, &at, is_weights)) != NULL;) {
-        /* A save that changes between one file and many has both for a moment. */
-        const bool is_leftover = is_named_as_shard_of(index, name) ||
-                                 (is_model_file(name) && folder->journal.records != NULL);
-        if (strncmp(name, index, strcspn(index, ".") + 1) == 0 && !is_leftover &&
-            !ferry_checkpoint_has_shard(checkpoint, name))
+    for (const char *name; (name = ferry_listing_next(folder, &at, ferry_is_weights_name));) {
+        if (is_variant_of(index, name) && !has_shard(checkpoint, name))
             return refuse_ambiguous(folder, index, name, err);
     }
     return FERRY_OK;
 }
 
 /* With no index, the weights must be one file, or one whole set of numbered shards. */
-static ferry_status check_one_model(const listing *folder, const char *first, ferry_error *err)
+static ferry_status check_one_model(const ferry_listing *folder, const char *first,
+                                    ferry_error *err)
 {
-    shard_name set;
-    const bool is_sharded = parse_shard_name(first, &set);
+    ferry_shard_name set = {0};
+    const bool is_sharded = ferry_shard_name_parse(first, &set);
     unsigned long present = 0;
     int at = 0;
-    for (const char *name = NULL; (name = next_name(folder, &at, is_weights)) != NULL;) {
-        shard_name shard;
-        const bool is_of_set = is_sharded && parse_shard_name(name, &shard) &&
-                               shard.total == set.total && shard.stem_length == set.stem_length &&
-                               strncmp(name, first, set.stem_length) == 0;
+    for (const char *name; (name = ferry_listing_next(folder, &at, ferry_is_weights_name));) {
+        ferry_shard_name shard = {0};
+        const bool is_of_set = is_sharded && ferry_shard_name_parse(name, &shard) &&
+                               shard.total == set.total &&
+                               shard.prefix_length == set.prefix_length &&
+                               strncmp(name, first, set.prefix_length) == 0;
         if (!is_of_set && name != first)
             return refuse_ambiguous(folder, first, name, err);
         present += is_of_set && shard.number == present + 1;
@@ -180,84 +110,110 @@ static ferry_status check_one_model(const listing *folder, const char *first, fe
     return FERRY_OK;
 }
 
-static ferry_status refuse_empty(const listing *folder, ferry_error *err)
+/* The shards of a save that is under way, or was killed, count only once an index lists them. */
+static ferry_status hide_new_shards(const ferry_listing *folder, const char *single,
+                                    ferry_error *err)
 {
-    const char *gguf = next_name(folder, &(int){0}, is_gguf);
-    const char *other = gguf != NULL ? gguf : next_name(folder, &(int){0}, is_pickle);
-    if (other != NULL)
-        return ferry_fail(err, FERRY_E_NOT_FOUND,
-                          "%s holds no safetensors file; %s looks like %s, which cannot be read",
-                          folder->path, other, gguf != NULL ? "a GGUF file" : "a PyTorch pickle");
-    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s holds no safetensors file", folder->path);
-}
-
-/* Shards that no index lists yet are no part of the folder's model. */
-static void hide_new_shards(const listing *folder)
-{
+    const int fd = open(folder->path, O_PATH | O_CLOEXEC);
+    ferry_journal journal = ferry_journal_for(fd, single);
+    const ferry_status status = ferry_journal_peek(&journal, folder->path, err);
     size_t at = 0;
-    for (const char *name; (name = ferry_journal_next(&folder->journal, &at, FERRY_RECORD_NEW));) {
+    for (const char *name; (name = ferry_journal_next(&journal, &at, FERRY_RECORD_NEW));) {
         for (int i = 0; i < folder->count; i++) {
             if (strcmp(folder->files[i]->d_name, name) == 0)
                 folder->files[i]->d_name[0] = '\0';
         }
     }
+    ferry_journal_close(&journal, 0);
+    if (fd >= 0)
+        close(fd);
+    return status;
 }
 
-/* What is called "model" comes before anything else, so that a save need not touch the rest. */
-static ferry_status add_model(ferry_checkpoint *checkpoint, const listing *folder, ferry_error *err)
+static void note_stem(ferry_checkpoint *checkpoint, const char *name)
 {
-    const char *single = next_name(folder, &(int){0}, is_model_file);
-    const bool has_model = single != NULL || next_name(folder, &(int){0}, is_model_index) != NULL;
+    size_t length = ferry_stem_length(name);
+    ferry_shard_name shard;
+    if (ferry_shard_name_parse(name, &shard) && shard.prefix_length <= length)
+        length = shard.prefix_length - (shard.prefix_length > 0);
+    ferry_file_name *stem = &checkpoint->origin.stem;
+    snprintf(stem->text, sizeof(stem->text), "%.*s", (int)length, name);
+}
+
+static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                                   const char *single, ferry_error *err)
+{
     int at = 0;
-    const char *index = next_name(folder, &at, has_model ? is_model_index : is_index);
-    const char *second_index = next_name(folder, &at, has_model ? is_model_index : is_index);
-    if (index != NULL)
-        return second_index != NULL ? refuse_ambiguous(folder, index, second_index, err)
-                                    : add_indexed(checkpoint, folder, index, err);
-    if (single != NULL) {
-        const char *variant = next_name(folder, &(int){0}, is_model_variant);
-        return variant != NULL ? refuse_ambiguous(folder, variant, single, err)
-                               : ferry_checkpoint_add_file(checkpoint, folder->prefix, single, err);
+    const char *index = ferry_listing_next(folder, &at, ferry_is_index_name);
+    if (index != NULL) {
+        const char *second = ferry_listing_next(folder, &at, ferry_is_index_name);
+        note_stem(checkpoint, index);
+        return second != NULL ? refuse_ambiguous(folder, index, second, err)
+                              : add_only_index(checkpoint, folder, index, err);
     }
 
-    hide_new_shards(folder);
+    FERRY_TRY(hide_new_shards(folder, single, err));
     at = 0;
-    const char *name = next_name(folder, &at, is_weights);
+    const char *name = ferry_listing_next(folder, &at, ferry_is_weights_name);
     if (name == NULL)
         return refuse_empty(folder, err);
     FERRY_TRY(check_one_model(folder, name, err));
-    for (; name != NULL; name = next_name(folder, &at, is_weights))
+    note_stem(checkpoint, name);
+    for (; name != NULL; name = ferry_listing_next(folder, &at, ferry_is_weights_name))
         FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, folder->prefix, name, err));
     return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
-/* Leaves out the "._name" files that macOS puts beside the real ones. */
-static int is_visible(const struct dirent *file)
+/* ---- A library's folder ---- */
+
+/* A library that saves one file over shards removes the shards, but leaves their index. */
+static ferry_status check_for_shards(const ferry_listing *folder, const char *index, bool *has_all,
+                                     ferry_error *err)
 {
-    return file->d_name[0] != '.';
+    json_t *shards = NULL;
+    const ferry_status status =
+        ferry_index_list_shards(ferry_path_join(folder->path, index).text, &shards, err);
+    *has_all = true;
+    for (void *at = json_object_iter(shards); at != NULL; at = json_object_iter_next(shards, at))
+        *has_all &= exists(folder, json_object_iter_key(at));
+    json_decref(shards);
+    return status;
+}
+
+static ferry_status add_model(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                              ferry_error *err)
+{
+    ferry_folder_facts *facts = &checkpoint->origin.facts;
+    FERRY_TRY(ferry_folder_examine(folder, facts, err));
+    if (facts->configured.text[0] != '\0' && exists(folder, facts->configured.text))
+        return add_named(checkpoint, folder, facts->configured.text, err);
+
+    const ferry_convention *convention =
+        facts->convention != NULL ? facts->convention : &ferry_transformers;
+    const ferry_file_name single = ferry_name_join(convention->stem, FERRY_WEIGHTS_SUFFIX);
+    const ferry_file_name index = ferry_name_join(single.text, FERRY_INDEX_SUFFIX);
+    const bool has_single = ferry_listing_has(folder, single.text);
+    const bool has_index = ferry_listing_has(folder, index.text);
+    if (!has_single && !has_index)
+        return add_only_model(checkpoint, folder, single.text, err);
+    bool follows_index = !has_single;
+    if (has_single && has_index && convention->prefers_index)
+        FERRY_TRY(check_for_shards(folder, index.text, &follows_index, err));
+    return add_named(checkpoint, folder, follows_index ? index.text : single.text, err);
 }
 
 ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const char *path,
                                          ferry_error *err)
 {
-    listing folder = {.path = path};
-    folder.count = scandir(path, &folder.files, is_visible, versionsort);
-    if (folder.count < 0)
-        return ferry_fail_errno(err, errno, "cannot list %s", path);
-
-    const int fd = open(path, O_PATH | O_CLOEXEC);
-    folder.journal = ferry_journal_for(fd, FERRY_MODEL_FILE);
-    folder.prefix = ferry_format(err, "%s%s", path, ferry_has_suffix(path, "/") ? "" : "/");
-    ferry_status status =
-        folder.prefix != NULL ? ferry_journal_peek(&folder.journal, path, err) : FERRY_E_NOMEM;
-    if (fd >= 0)
-        close(fd);
+    ferry_path absolute;
+    checkpoint->origin.folder =
+        ferry_format(err, "%s", realpath(path, absolute.text) != NULL ? absolute.text : path);
+    if (checkpoint->origin.folder == NULL)
+        return FERRY_E_NOMEM;
+    ferry_listing folder;
+    ferry_status status = ferry_listing_open(&folder, path, err);
     if (status == FERRY_OK)
         status = add_model(checkpoint, &folder, err);
-    ferry_journal_close(&folder.journal, 0);
-    ferry_free(folder.prefix);
-    for (int i = 0; i < folder.count; i++)
-        free(folder.files[i]);
-    free(folder.files);
+    ferry_listing_close(&folder);
     return status;
 }

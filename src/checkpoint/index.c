@@ -19,20 +19,6 @@ typedef struct shard_list {
     ferry_error put_off; /* bad JSON may be its cause, so it counts only if the index is sound */
 } shard_list;
 
-/* Judged by the name alone: in a Hugging Face cache, every shard is a link out of its folder. */
-static bool stays_in_folder(const char *name)
-{
-    if (name[0] == '\0' || name[0] == '/')
-        return false;
-    for (const char *part = name; *part != '\0'; part += strspn(part, "/")) {
-        const size_t length = strcspn(part, "/");
-        if (length == 2 && strncmp(part, "..", length) == 0)
-            return false;
-        part += length;
-    }
-    return true;
-}
-
 static int compare_names(const void *a, const void *b)
 {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
@@ -44,7 +30,7 @@ static ferry_status list_name(shard_list *list, const char *name, ferry_error *e
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s: the shard \"%s\" has a name of over %d bytes, which is the limit",
                           list->path, ferry_shorten(name).text, FERRY_MAX_SHARD_NAME_BYTES);
-    if (!stays_in_folder(name))
+    if (!ferry_stays_in_folder(name))
         return FERRY_OK; /* check_shard_names() can say whose shard it is */
     FERRY_TRY(FERRY_RESERVE(list->names, list->capacity, list->count + 1, err));
     if ((list->names[list->count] = ferry_format(err, "%s", name)) == NULL)
@@ -65,6 +51,13 @@ static ferry_status list_spelling(void *context, const char *quoted, size_t byte
     const ferry_status status = list_name(list, json_string_value(name), err);
     json_decref(name);
     return status;
+}
+
+static void free_list(shard_list *list)
+{
+    for (size_t i = 0; i < list->count; i++)
+        ferry_free(list->names[i]);
+    ferry_free(list->names);
 }
 
 static ferry_status add_shards(ferry_checkpoint *checkpoint, const shard_list *list,
@@ -95,9 +88,7 @@ static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_excerpt *in
         add_shards(checkpoint, &list, &list.put_off) == FERRY_E_FORMAT)
         status = ferry_error_forward(err, &list.put_off); /* the fault is a shard's own */
     *put_off = list.put_off;
-    for (size_t i = 0; i < list.count; i++)
-        ferry_free(list.names[i]);
-    ferry_free(list.names);
+    free_list(&list);
     return status;
 }
 
@@ -113,7 +104,7 @@ static ferry_status check_shard_names(const char *path, json_t *weight_map, ferr
         if (name == NULL)
             return ferry_fail(err, FERRY_E_FORMAT, "%s: the shard of tensor \"%s\" is not a string",
                               path, ferry_shorten(tensor).text);
-        if (!stays_in_folder(name))
+        if (!ferry_stays_in_folder(name))
             return ferry_fail(
                 err, FERRY_E_FORMAT,
                 "%s: the shard \"%s\" of tensor \"%s\" is not a file inside the folder", path,
@@ -137,7 +128,7 @@ static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_source 
     FERRY_TRY(survey(checkpoint, &json, &put_off, err));
 
     json_t *root = NULL;
-    FERRY_TRY(ferry_excerpt_parse(&json, &root, err));
+    FERRY_TRY(ferry_excerpt_parse_python(&json, &root, err));
     *weight_map = json_incref(json_object_get(root, FERRY_WEIGHT_MAP_KEY));
     json_decref(root);
     FERRY_TRY(check_shard_names(source->name, *weight_map, err));
@@ -147,7 +138,6 @@ static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_source 
 static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_t *weight_map,
                            ferry_error *err)
 {
-    checkpoint->has_index = true;
     FERRY_TRY(ferry_checkpoint_read_shards(checkpoint, weight_map, err));
 
     const char *tensor = NULL;
@@ -173,5 +163,33 @@ ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char
     if (status == FERRY_OK)
         status = follow(checkpoint, path, weight_map, err);
     json_decref(weight_map);
+    return status;
+}
+
+static ferry_status add_to_set(const shard_list *list, json_t **names, ferry_error *err)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        if (*names == NULL)
+            *names = json_object();
+        if (json_object_set_new(*names, ferry_without_dot_slash(list->names[i]), json_null()) != 0)
+            return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while listing its shards",
+                              list->path);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_error *err)
+{
+    ferry_file *file = NULL;
+    FERRY_TRY(ferry_file_open(path, NULL, &file, err));
+    const ferry_source source = ferry_file_source(file);
+    const ferry_excerpt json = {.source = &source, .bytes = source.bytes, .what = "the index"};
+    shard_list list = {.path = path};
+    ferry_status status =
+        ferry_census_check_index(&json, &(ferry_shard_visitor){list_spelling, &list}, err);
+    ferry_file_close(file);
+    if (status == FERRY_OK)
+        status = add_to_set(&list, names, err);
+    free_list(&list);
     return status;
 }

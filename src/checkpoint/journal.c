@@ -178,5 +178,5 @@ void ferry_journal_close(ferry_journal *journal, size_t kept_bytes)
         close_file(journal);
     }
     ferry_free(journal->records);
-    journal->records = NULL;
+    *journal = (ferry_journal){.folder = journal->folder, .name = journal->name, .fd = -1};
 }

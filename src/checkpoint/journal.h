@@ -8,19 +8,14 @@
 #ifndef FERRY_CHECKPOINT_JOURNAL_H
 #define FERRY_CHECKPOINT_JOURNAL_H
 
-#include <limits.h>
-
 #include "base/error.h"
+#include "checkpoint/names.h"
 
 typedef enum ferry_record_kind {
     FERRY_RECORD_DRAFT = '~', /* a hidden file that was being written */
     FERRY_RECORD_NEW = '+',   /* a shard, which counts only once an index lists it */
     FERRY_RECORD_OLD = '-',   /* a shard of the checkpoint that was being replaced */
 } ferry_record_kind;
-
-typedef struct ferry_file_name {
-    char text[NAME_MAX + 1];
-} ferry_file_name;
 
 typedef struct ferry_journal {
     int folder; /* borrowed */
@@ -52,7 +47,10 @@ ferry_status ferry_journal_add(ferry_journal *journal, ferry_record_kind kind, c
 /* The name in the next record of a kind from byte `*at` on, or NULL. */
 const char *ferry_journal_next(const ferry_journal *journal, size_t *at, ferry_record_kind kind);
 
-/* Frees it. Of an open one's file the first `kept_bytes` stay; with none, it is removed. */
+/*
+ * Frees the records, after which it can be opened again. If it is open, the first `kept_bytes` of
+ * its file stay; with none, the file is removed.
+ */
 void ferry_journal_close(ferry_journal *journal, size_t kept_bytes);
 
 #endif

@@ -2,6 +2,8 @@
 #ifndef FERRY_CHECKPOINT_PROGRESS_H
 #define FERRY_CHECKPOINT_PROGRESS_H
 
+#include <stdatomic.h>
+
 #include "transfer/copy.h"
 
 typedef struct ferry_progress {
@@ -9,6 +11,7 @@ typedef struct ferry_progress {
     uint64_t done;           /* by the transfers that have ended */
     uint64_t total;
     bool is_cancelled;
+    const atomic_bool *is_superseded; /* set once a later save has landed first */
 } ferry_progress;
 
 /* A ferry_progress_fn for the transfer under way. It leaves reporting the end to the save. */
@@ -20,7 +23,7 @@ static inline bool ferry_progress_relay(void *context, uint64_t done, uint64_t t
     p->is_cancelled =
         p->is_cancelled ||
         (p->copy.progress != NULL && !p->copy.progress(p->copy.progress_context, done, p->total));
-    return !p->is_cancelled;
+    return !p->is_cancelled && !*p->is_superseded;
 }
 
 static inline ferry_copy_options ferry_progress_options(ferry_progress *p)

@@ -6,8 +6,11 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/progress.h"
 
-/* It must be this save's turn within the process. It waits for other processes. */
-ferry_status ferry_checkpoint_replace(const ferry_destination *destination,
+/*
+ * It must be this save's turn within the process. It waits for other processes. `journal` is
+ * closed, unless this call is nested in the progress function of a save that has opened it.
+ */
+ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferry_journal *journal,
                                       const ferry_manifest *manifest, ferry_progress *progress,
                                       ferry_error *err);
 

@@ -4,6 +4,7 @@
 #include "base/alloc.h"
 #include "base/sized.h"
 #include "base/thread.h"
+#include "checkpoint/companions.h"
 #include "checkpoint/replace.h"
 #include "checkpoint/snapshot.h"
 #include "checkpoint/turns.h"
@@ -33,30 +34,53 @@ static ferry_status read_options(ferry_save_options *chosen, ferry_copy_options 
     return ferry_float_dtype_check(chosen->float_dtype, err);
 }
 
-/* The caller then calls give_up_resources(), also after a failure. */
-static ferry_status set_up(ferry_save *save, const char *path, const ferry_entry *tensors,
-                           size_t count, const ferry_save_options *options, ferry_error *err)
+/* What the save calls have in common. */
+typedef struct request {
+    const char *path;
+    const ferry_entry *tensors;
+    size_t count;
+    const ferry_save_options *options;
+    const ferry_origin *origin; /* may be NULL */
+    bool is_async;
+} request;
+
+/* The caller then calls finish(), also after a failure. */
+static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
 {
     save->destination.folder = -1;
+    save->progress.is_superseded = &save->turn.is_superseded;
     ferry_save_options chosen;
-    FERRY_TRY(read_options(&chosen, &save->progress.copy, options, err));
-    FERRY_TRY(ferry_manifest_make(&save->manifest, tensors, count, &chosen, err));
+    FERRY_TRY(read_options(&chosen, &save->progress.copy, r->options, err));
+    FERRY_TRY(ferry_manifest_make(&save->manifest, r->tensors, r->count, &chosen, err));
     save->progress.total = save->manifest.data_bytes;
-    return ferry_destination_open(&save->destination, path, &chosen, save->manifest.shard_count,
-                                  err);
+    FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin, &chosen,
+                                     save->manifest.shard_count, err));
+    return ferry_turn_join(&save->turn, &save->destination, r->is_async, err);
 }
 
-static void give_up_resources(ferry_save *save)
+static void finish(ferry_save *save)
 {
     ferry_snapshot_free(&save->snapshot);
-    ferry_destination_close(&save->destination);
     ferry_manifest_free(&save->manifest);
+    ferry_destination_close(&save->destination);
+    ferry_turn_end(&save->turn);
+}
+
+/* A superseded save has succeeded: the path is as if it had landed and been replaced. */
+static ferry_status unless_superseded(const ferry_save *save, ferry_status status)
+{
+    return save->turn.is_superseded && !save->progress.is_cancelled ? FERRY_OK : status;
 }
 
 static ferry_status write_in_turn(ferry_save *save, ferry_error *err)
 {
-    FERRY_TRY(ferry_turn_await(&save->turn, &save->progress, err));
-    return ferry_checkpoint_replace(&save->destination, &save->manifest, &save->progress, err);
+    ferry_status status = ferry_turn_await(&save->turn, &save->progress, err);
+    if (status == FERRY_OK && !save->turn.is_superseded)
+        status = ferry_checkpoint_replace(&save->destination, save->turn.journal, &save->manifest,
+                                          &save->progress, err);
+    if (status == FERRY_OK && ferry_turn_is_nested(&save->turn))
+        ferry_turn_supersede(&save->turn);
+    return unless_superseded(save, status);
 }
 
 static void report_end(const ferry_progress *progress)
@@ -65,23 +89,44 @@ static void report_end(const ferry_progress *progress)
         progress->copy.progress(progress->copy.progress_context, progress->total, progress->total);
 }
 
+static ferry_status save_now(const request *r, ferry_error *err)
+{
+    ferry_save save = {0};
+    ferry_status status = set_up(&save, r, err);
+    if (status == FERRY_OK)
+        status = write_in_turn(&save, err);
+    if (status == FERRY_OK && save.destination.takes_companions)
+        status = ferry_companions_copy(r->origin, r->path, save.destination.is_durable, err);
+    finish(&save);
+    if (status == FERRY_OK)
+        report_end(&save.progress);
+    return status;
+}
+
 ferry_status ferry_checkpoint_save(const char *path, const ferry_entry *tensors, size_t count,
                                    const ferry_save_options *options, ferry_error *err)
 {
     FERRY_REQUIRE(path, err);
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
-    ferry_save save = {0};
-    ferry_status status = set_up(&save, path, tensors, count, options, err);
-    if (status == FERRY_OK)
-        status = ferry_turn_join(&save.turn, &save.destination, false, err);
-    if (status == FERRY_OK)
-        status = write_in_turn(&save, err);
-    give_up_resources(&save);
-    ferry_turn_end(&save.turn);
-    if (status == FERRY_OK)
-        report_end(&save.progress);
-    return status;
+    return save_now(
+        &(request){.path = path, .tensors = tensors, .count = count, .options = options}, err);
+}
+
+ferry_status ferry_checkpoint_save_like(const ferry_checkpoint *original, const char *path,
+                                        const ferry_entry *tensors, size_t count,
+                                        const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(original, err);
+    FERRY_REQUIRE(path, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    const request r = {.path = path,
+                       .tensors = tensors,
+                       .count = count,
+                       .options = options,
+                       .origin = &original->origin};
+    return save_now(&r, err);
 }
 
 /* ---- In the background ---- */
@@ -97,8 +142,7 @@ static void *run(void *argument)
 {
     ferry_save *save = argument;
     save->outcome.status = write_in_turn(save, &save->outcome);
-    give_up_resources(save);
-    ferry_turn_end(&save->turn);
+    finish(save);
     ferry_save_release(save);
     return NULL;
 }
@@ -112,18 +156,32 @@ static ferry_status take_snapshot(ferry_save *save, ferry_error *err)
     return ferry_progress_check(&save->progress, err);
 }
 
-static ferry_status start(ferry_save *save, ferry_error *err)
+static ferry_status start_thread(ferry_save *save, ferry_error *err)
 {
-    FERRY_TRY(take_snapshot(save, err));
-    const ferry_progress callers = save->progress;
     save->progress = (ferry_progress){
-        .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save}};
+        .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save},
+        .is_superseded = &save->turn.is_superseded};
     save->generation = ferry_engine_generation();
     atomic_init(&save->references, 2);
-    FERRY_TRY(ferry_turn_join(&save->turn, &save->destination, true, err));
+    FERRY_TRY(ferry_turn_move_to_background(&save->turn, err));
     pthread_t thread;
     FERRY_TRY(ferry_thread_start(&thread, "ferry-save", run, save, err));
     pthread_detach(thread);
+    return FERRY_OK;
+}
+
+static ferry_status start(ferry_save *save, ferry_error *err)
+{
+    const ferry_progress callers = save->progress;
+    /* The interrupted save goes on when a nested one returns, so that one has to have ended. */
+    if (ferry_turn_is_nested(&save->turn)) {
+        FERRY_TRY(write_in_turn(save, err));
+        atomic_init(&save->references, 1);
+        finish(save);
+    } else {
+        FERRY_TRY(unless_superseded(save, take_snapshot(save, err)));
+        FERRY_TRY(start_thread(save, err));
+    }
     report_end(&callers);
     return FERRY_OK;
 }
@@ -139,15 +197,16 @@ ferry_status ferry_checkpoint_save_async(const char *path, const ferry_entry *te
     ferry_save *started = ferry_calloc(1, sizeof(*started), err);
     if (started == NULL)
         return FERRY_E_NOMEM;
-    ferry_status status = set_up(started, path, tensors, count, options, err);
+    const request r = {
+        .path = path, .tensors = tensors, .count = count, .options = options, .is_async = true};
+    ferry_status status = set_up(started, &r, err);
     if (status == FERRY_OK)
         status = start(started, err);
     if (status == FERRY_OK) {
         *save = started;
         return FERRY_OK;
     }
-    give_up_resources(started);
-    ferry_turn_end(&started->turn);
+    finish(started);
     ferry_free(started);
     return status;
 }

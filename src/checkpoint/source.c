@@ -99,6 +99,46 @@ ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, 
     return r.status;
 }
 
+/* Overwrites each such word outside the strings with a padded 0. False if there is none. */
+static bool zero_non_finite(char *text)
+{
+    bool has_any = false;
+    bool is_in_string = false;
+    for (char *at = text; *at != '\0'; at++) {
+        const char *word = *at == 'N' ? "NaN" : "Infinity";
+        if (*at == '"') {
+            is_in_string = !is_in_string;
+        } else if (is_in_string) {
+            at += at[0] == '\\' && at[1] != '\0';
+        } else if (strncmp(at, word, strlen(word)) == 0) {
+            memset(at, ' ', strlen(word));
+            *at = '0';
+            has_any = true;
+        }
+    }
+    return has_any;
+}
+
+ferry_status ferry_excerpt_parse_python(const ferry_excerpt *excerpt, json_t **object,
+                                        ferry_error *err)
+{
+    const ferry_status strict = ferry_excerpt_parse(excerpt, object, err);
+    if (strict != FERRY_E_FORMAT)
+        return strict;
+    const size_t bytes = excerpt->offset + excerpt->bytes;
+    char *text = ferry_calloc(1, bytes + 1, err);
+    if (text == NULL)
+        return FERRY_E_NOMEM;
+    const ferry_source source = {.memory = text, .bytes = bytes, .name = excerpt->source->name};
+    ferry_excerpt edited = *excerpt;
+    edited.source = &source;
+    ferry_status status = ferry_source_read(excerpt->source, 0, text, bytes, err);
+    if (status == FERRY_OK)
+        status = zero_non_finite(text) ? ferry_excerpt_parse(&edited, object, err) : strict;
+    ferry_free(text);
+    return status;
+}
+
 ferry_short_name ferry_shorten(const char *name)
 {
     ferry_short_name shortened;

@@ -33,6 +33,10 @@ ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void
 /* No key may occur twice. Its census comes first: nothing here bounds the time or the memory. */
 ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, ferry_error *err);
 
+/* The same for a text from Python's json module, whose NaN and Infinity are read as 0. */
+ferry_status ferry_excerpt_parse_python(const ferry_excerpt *excerpt, json_t **object,
+                                        ferry_error *err);
+
 typedef struct ferry_short_name {
     char text[200];
 } ferry_short_name;

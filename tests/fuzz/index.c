@@ -8,7 +8,7 @@
 #include "fuzz/invariants.h"
 
 #define FOLDER "model/"
-#define INDEX FOLDER FERRY_MODEL_INDEX
+#define INDEX FOLDER "model.safetensors.index.json"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 /* Returns the descriptor that it used, which is the lowest free one. */
@@ -61,7 +61,8 @@ static void check_resaved(const ferry_checkpoint *checkpoint, const uint8_t *tex
 static void check_accepted(const ferry_checkpoint *checkpoint, const uint8_t *text, size_t bytes)
 {
     check_entries(checkpoint);
-    if (!checkpoint->has_index) /* the input is a safetensors file itself */
+    /* The input may be a safetensors file itself. */
+    if (checkpoint->shard_count == 1 && strcmp(checkpoint->shards[0].name, INDEX) == 0)
         return;
     const size_t mark = strlen(BYTE_ORDER_MARK);
     const size_t skipped = bytes >= mark && memcmp(text, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;

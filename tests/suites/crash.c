@@ -192,14 +192,17 @@ static void expect_calls(const weights *w, const char *path, size_t per_shard, c
     assert_string_equal(trace, calls);
 }
 
-/* What a power cut leaves depends on this order. See disk.h for the letters. */
+/*
+ * What a power cut leaves depends on this order. See disk.h for the letters. The first rename and
+ * one removal are of the empty file that shows whether the file system can rename.
+ */
 TEST(all_that_a_step_relies_on_is_flushed_before_it)
 {
     weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 100);
-    expect_calls(w, "m", 0, "FfrFx");
-    expect_calls(w, "m", 1, "ffffFrrFrFxFx");
-    expect_calls(w, "m", 1, "ffffFrrFrFxxx");
-    expect_calls(w, "m", 0, "ffFrFxFxxx");
+    expect_calls(w, "m", 0, "FrfrFxx");
+    expect_calls(w, "m", 1, "rffffFrrFrFxFxx");
+    expect_calls(w, "m", 1, "rffffFrrFrFxxxx");
+    expect_calls(w, "m", 0, "rffFrFxFxxxx");
     weights_destroy(w);
 }
 

@@ -208,33 +208,86 @@ TEST(a_folder_without_an_index)
     REFUSES(".", FERRY_E_INVALID, "both " FIRST " and model.fp16-00001-of-00001.safetensors");
 }
 
-TEST(two_variants_of_a_model_are_ambiguous)
+TEST(variants_and_leftover_shards_are_ignored)
 {
     write_model();
     write_shard("consolidated.safetensors", "c");
     write_shard("model-00001-of-00009.safetensors", "s");
     write_shard("model.safetensors-00001-of-00009.safetensors", "s");
-    expect_names(".", "ab");
-    const char *variants[] = {"model.fp16.safetensors", "model.fp16-00001-of-00002.safetensors"};
-    for (size_t i = 0; i < FERRY_COUNT_OF(variants); i++) {
-        write_shard(variants[i], "h");
-        REFUSES(".", FERRY_E_INVALID, "is ambiguous: it holds both " INDEX " and model.fp16");
-        unlink(variants[i]);
-    }
+    write_shard("model.fp16.safetensors", "h");
+    write_shard("model.fp16-00001-of-00002.safetensors", "h");
     write_json("model.safetensors.index.fp16.json", "{}");
-    REFUSES(".", FERRY_E_INVALID, "is ambiguous");
+    expect_names(".", "ab");
 }
 
-TEST(what_is_called_model_comes_first)
+TEST(a_variant_is_opened_only_if_it_is_the_only_one)
+{
+    write_shard("model.fp16-00001-of-00001.safetensors", "h");
+    write_json("model.safetensors.index.fp16.json",
+               "{'weight_map':{'h':'model.fp16-00001-of-00001.safetensors'}}");
+    expect_names(".", "h");
+    write_shard("model.bf16.safetensors", "b");
+    REFUSES(".", FERRY_E_INVALID, "both model.safetensors.index.fp16.json and model.bf16");
+}
+
+TEST(transformers_prefers_the_single_file)
 {
     write_shard("adapter.safetensors", "x");
     write_json("ema.safetensors.index.json", "{}");
+    write_model();
+    expect_names(".", "ab");
     write_shard("model.safetensors", "m");
     expect_names(".", "m");
-    write_model();
-    REFUSES(".", FERRY_E_INVALID, "both " INDEX " and model.safetensors");
-    unlink("model.safetensors");
-    expect_names(".", "ab");
+    unlink(FIRST);
+    expect_names(".", "m");
+}
+
+TEST(diffusers_prefers_an_index_that_has_its_shards)
+{
+    write_shard("diffusion_pytorch_model.safetensors", "d");
+    write_shard("diffusion_pytorch_model.fp16.safetensors", "h");
+    write_json("diffusion_pytorch_model.safetensors.index.json", "{'weight_map':{'s':'part'}}");
+    expect_names(".", "d");
+    write_shard("part", "s");
+    expect_names(".", "s");
+}
+
+TEST(the_config_decides_between_libraries)
+{
+    write_shard("training_args.safetensors", "t");
+    write_shard("adapter_model.safetensors", "a");
+    expect_names(".", "a");
+    write_shard("diffusion_pytorch_model.safetensors", "d");
+    expect_names(".", "d");
+    write_shard("model.safetensors", "m");
+    expect_names(".", "m");
+    write_json("adapter_config.json", "{}");
+    expect_names(".", "a");
+
+    const char *configs[][2] = {
+        {"{'model_type':'gpt2'}", "m"},
+        {"{'_class_name':'UNet2DModel','limit':[0,Infinity]}", "d"},
+        {"{'transformers_weights':'training_args.safetensors'}", "t"},
+        {"{'transformers_weights':'./../training_args.safetensors'}", "m"},
+        {"not JSON", "m"},
+    };
+    for (size_t i = 0; i < FERRY_COUNT_OF(configs); i++) {
+        write_json("config.json", configs[i][0]);
+        expect_names(".", configs[i][1]);
+    }
+}
+
+TEST(an_index_in_capitals_or_with_numbers_that_only_python_writes)
+{
+    write_shard(FIRST, "a");
+    write_shard("NaN", "b");
+    write_json("model.safetensors.index.JSON",
+               "{'metadata':{'\\'':NaN,'low':-Infinity,'high':[Infinity]},"
+               "'weight_map':{'a':'" FIRST "','b':'NaN'}}");
+    expect_names("model.safetensors.index.JSON", "ba");
+    expect_names(".", "ba");
+    write_json(INDEX, "{'metadata':NaNs," WEIGHT_MAP "}");
+    REFUSES(INDEX, FERRY_E_FORMAT, "the index has bad JSON");
 }
 
 TEST(an_index_may_list_the_lone_file)
@@ -250,5 +303,10 @@ SUITE(folder, CASE(an_index_as_people_save_it),
       CASE(broken_indexes), CASE(an_index_past_a_limit_opens_no_shard),
       CASE(a_long_shard_name_is_refused_in_whole_characters),
       CASE(all_shards_are_counted_before_any_is_parsed), CASE(a_folder_without_an_index),
-      CASE(two_variants_of_a_model_are_ambiguous), CASE(what_is_called_model_comes_first),
+      CASE(variants_and_leftover_shards_are_ignored),
+      CASE(a_variant_is_opened_only_if_it_is_the_only_one),
+      CASE(transformers_prefers_the_single_file),
+      CASE(diffusers_prefers_an_index_that_has_its_shards),
+      CASE(the_config_decides_between_libraries),
+      CASE(an_index_in_capitals_or_with_numbers_that_only_python_writes),
       CASE(an_index_may_list_the_lone_file))

@@ -108,9 +108,9 @@ TEST(a_late_failure_reaches_every_wait)
 
 static bool refuse(void *context, uint64_t done, uint64_t total)
 {
+    (void)context;
     (void)done;
     (void)total;
-    FAILS(weights_save(context, "m", 0), FERRY_E_BUSY, "already saving");
     return false;
 }
 
@@ -127,7 +127,7 @@ TEST(a_cancelled_save_leaves_the_old_checkpoint)
     }
     close(lock);
 
-    const ferry_copy_options copy = {sizeof(copy), NULL, refuse, w};
+    const ferry_copy_options copy = {sizeof(copy), NULL, refuse, NULL};
     ferry_save_options options = weights_options(w, 1);
     options.copy = &copy;
     FAILS(ferry_checkpoint_save("m", w->entries, 2, &options, &error), FERRY_E_CANCELLED, "cancel");
@@ -146,6 +146,107 @@ TEST(cancelling_the_save_that_made_a_folder_does_not_harm_the_next)
     ferry_save_release(first);
     OK(finish(second));
     assert_true(weights_are_at(w, "new"));
+    weights_destroy(w);
+}
+
+/* What a signal handler does, from the progress function of the save that it interrupts. */
+typedef struct handler {
+    const weights *saves;
+    size_t per_shard;
+    int calls_to_skip;
+    bool is_async;
+    bool fails;
+    int lock; /* that holds up the interrupted save, or -1 */
+} handler;
+
+static ferry_status save_with(const weights *w, size_t per_shard, bool is_async,
+                              ferry_progress_fn progress, void *context)
+{
+    const ferry_copy_options copy = {sizeof(copy), NULL, progress, context};
+    ferry_save_options options = weights_options(w, per_shard);
+    options.copy = &copy;
+    options.flags = FERRY_SAVE_NOT_DURABLE;
+    if (!is_async)
+        return ferry_checkpoint_save("m", w->entries, w->count, &options, &error);
+    ferry_save *save = NULL;
+    const ferry_status status =
+        ferry_checkpoint_save_async("m", w->entries, w->count, &options, &save, &error);
+    return status == FERRY_OK ? finish(save) : status;
+}
+
+static bool handle(void *context, uint64_t done, uint64_t total)
+{
+    handler *h = context;
+    if (done == total || h->calls_to_skip-- != 0)
+        return true;
+    if (h->lock >= 0)
+        close(h->lock);
+    assert_int_equal(save_with(h->saves, h->per_shard, h->is_async, h->fails ? refuse : NULL, NULL),
+                     h->fails ? FERRY_E_CANCELLED : FERRY_OK);
+    assert_true(h->fails || weights_are_at(h->saves, "m"));
+    return true;
+}
+
+TEST(a_save_that_interrupts_another_lands_and_stays)
+{
+    weights *first = weights_create(FERRY_PLACE_DEVICE, 3, 1000);
+    weights *second = weights_create(FERRY_PLACE_DEVICE, 3, 1000);
+    for (unsigned way = 0; way < 64; way++) {
+        handler h = {.saves = second,
+                     .per_shard = (way & 1) != 0,
+                     .is_async = (way & 2) != 0,
+                     .fails = (way & 4) != 0,
+                     .calls_to_skip = (way & 8) != 0,
+                     .lock = -1};
+        OK(save_with(first, (way & 16) != 0, (way & 32) != 0, handle, &h));
+        assert_true(h.calls_to_skip < 0 && weights_are_at(h.fails ? first : second, "m"));
+        assert_int_not_equal(list_folder("m")[0], '.');
+        OK(save_with(first, 0, false, NULL, NULL));
+        assert_string_equal(list_folder("m"), "model.safetensors");
+    }
+    weights_destroy(first);
+    weights_destroy(second);
+}
+
+TEST(a_save_that_interrupts_a_waiting_one_follows_the_earlier_saves)
+{
+    weights *first = weights_create(FERRY_PLACE_PAGEABLE, 2, 1000);
+    weights *second = weights_create(FERRY_PLACE_PAGEABLE, 2, 1000);
+    for (int has_earlier = 0; has_earlier < 2; has_earlier++) {
+        handler h = {.saves = second, .lock = hold_up_saves()};
+        ferry_save *earlier = has_earlier ? start(first, "m", 1) : NULL;
+        OK(save_with(first, 0, false, handle, &h));
+        OK(has_earlier ? finish(earlier) : FERRY_OK);
+        assert_true(weights_are_at(second, "m"));
+        assert_string_equal(list_folder("m"), "model.safetensors");
+    }
+    weights_destroy(first);
+    weights_destroy(second);
+}
+
+static bool let_saves_go(void *lock, uint64_t done, uint64_t total)
+{
+    if (done < total && *(int *)lock >= 0) {
+        close(*(int *)lock);
+        *(int *)lock = -1;
+    }
+    return true;
+}
+
+TEST(the_caller_waits_while_eight_saves_are_pending)
+{
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 1, 10);
+    ferry_save *saves[9];
+    int lock = hold_up_saves();
+    for (size_t i = 0; i < 8; i++)
+        saves[i] = start(w, "m", 0);
+    expect_unfinished(saves[0]);
+    const ferry_copy_options copy = {sizeof(copy), NULL, let_saves_go, &lock};
+    const ferry_save_options options = {.struct_size = sizeof(options), .copy = &copy};
+    OK(ferry_checkpoint_save_async("other", w->entries, 1, &options, &saves[8], &error));
+    OK(ferry_save_wait(saves[0], 0, &error));
+    for (size_t i = 0; i < FERRY_COUNT_OF(saves); i++)
+        OK(finish(saves[i]));
     weights_destroy(w);
 }
 
@@ -204,5 +305,8 @@ SUITE(save_async, CASE(the_file_holds_the_values_from_before_a_late_change),
       CASE(saves_to_one_path_take_effect_in_the_order_of_their_calls),
       CASE(a_late_failure_reaches_every_wait), CASE(a_cancelled_save_leaves_the_old_checkpoint),
       CASE(cancelling_the_save_that_made_a_folder_does_not_harm_the_next),
+      CASE(a_save_that_interrupts_another_lands_and_stays),
+      CASE(a_save_that_interrupts_a_waiting_one_follows_the_earlier_saves),
+      CASE(the_caller_waits_while_eight_saves_are_pending),
       CASE(the_lock_outlasts_a_reader_in_the_same_process),
       CASE(exit_waits_for_a_save_but_not_for_the_parents))
