@@ -129,13 +129,10 @@ def test_streamed_weights_are_frozen_and_say_so(net, device):
             lambda: setattr(weight, "requires_grad", True),
             net(torch.arange(3, device=device))["logits"].sum().backward,
             net.layers[0](x).sum().backward,
+            (weight @ x).sum().backward,
         ):
             with pytest.raises(RuntimeError, match="streamed weights are frozen"):
                 ask()
-        with pytest.raises(ferry.Error, match=r'"layers\.0\.weight" is streamed.*resident='):
-            weight @ x
-        with pytest.raises(ferry.Error, match="is streamed"):
-            pickle.dumps(weight)
     with stream_layers(net, "1GB", device), pytest.raises(RuntimeError, match="are frozen"):
         net.layers[0](x).sum().backward()
 
@@ -248,7 +245,7 @@ def test_autocast_keeps_no_casts_of_streamed_weights():
 
 def test_a_module_made_in_inference_mode(device):
     with torch.inference_mode():
-        model, x = stack(linear).to(device), torch.randn(2, 64, device=device)
+        model, x = stack(linear).to(device), torch.randn(3, 7, 64, device=device).transpose(0, 1)
         wanted = model(x)
     for budget in (minimum_for(model, device), "1GB"):
         with torch.no_grad():
@@ -290,20 +287,15 @@ def test_a_failed_upload_or_undo_can_be_tried_again(net, monkeypatch):
 
     reference = copy.deepcopy(net)
     with stream_layers(net, minimum_for(net, "cpu"), "cpu") as stream:
-        expect_same_logits(net, reference, "cpu")
-        (buffer,) = stream._ring._buffers
-        buffer.uploads[-1].result()
-        buffer.uploads[-1].result = fail
-        buffer.memory.zero_()
-        with pytest.raises(ferry.Error, match="no luck"):
-            net.positions(3)
+        with monkeypatch.context() as patch:
+            patch.setattr(ferry.Ticket, "result", fail)
+            with pytest.raises(ferry.Error, match="no luck"):
+                net.positions(3)
         expect_same_logits(net, reference, "cpu")
 
-        buffer.uploads[-1].result()
-        buffer.uploads[-1].result = fail
-        homecomings = iter([stream._bring_home, stream._bring_home, fail])
+        allocations = iter([torch.empty_like] * 3)
         with monkeypatch.context() as patch:
-            patch.setattr(stream, "_bring_home", lambda bundle: next(homecomings)(bundle))
+            patch.setattr(torch, "empty_like", lambda *a, **k: next(allocations, fail)(*a, **k))
             with pytest.raises(ferry.Error, match="no luck"):
                 stream.undo()
         with pytest.raises(ferry.Error, match="undo the streaming"):

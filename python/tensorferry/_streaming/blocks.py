@@ -10,9 +10,13 @@ from .. import _frameworks
 from .._errors import InvalidError, UnsupportedError, about
 
 ALIGNMENT = 512  # as PyTorch's allocator gives, since libraries choose kernels by it
-BALE_BYTES = 1 << 20  # see ferry_restore_options
+_SEGMENT_BYTES = 1 << 20  # see ferry_restore_options
 _BEST_WORKSPACE_BYTES = 64 << 20
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,24 +26,45 @@ class Weight:
     name: str
     like: Any  # on the meta device, with its axes in the same order and no gaps
     home: Any  # the device that it came from
+    is_inference: bool  # whether its parameters were made in inference mode
     places: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
+    was_assigned_inference: bool = False  # whether their `data` has been since
+    group: Any = None  # the OffloadedGroup with its latest values, if it is streamed
 
     @property
     def room(self) -> int:
-        return -(-int(self.like.nbytes) // ALIGNMENT) * ALIGNMENT
+        return aligned(self.like.nbytes)
 
-    @property
-    def original(self) -> Any:
-        return self.places[0][2]
+    def parameters(self) -> list[Any]:
+        return list({id(parameter): parameter for _, _, parameter in self.places}.values())
 
-    def new_at_home(self, like: Any) -> Any:
+    def lent_requires_grad(self, parameter: Any) -> bool:
+        """`linear` chooses its kernel by whether a view of the weight requires a gradient.
+
+        No view of an inference tensor does. A copy cannot be one, since they count no writes.
+        """
+        return parameter.requires_grad and not (self.is_inference or self.was_assigned_inference)
+
+    def is_tied(self) -> bool:
+        """Whether several parameter objects share it."""
+        return len(self.parameters()) > 1
+
+    def places_holding(self, parameter: Any) -> list[tuple[Any, str]]:
+        return [(m, name) for m, name, _ in self.places if m._parameters.get(name) is parameter]
+
+    def fits(self, tensor: Any) -> bool:
+        like = self.like
+        is_alike = tensor.dtype == like.dtype and tensor.shape == like.shape
+        return bool(is_alike and tensor.stride() == like.stride())
+
+    def new_at_home(self, like: Any = None) -> Any:
         """For the parameters' `data`. One made in inference mode is broken by any other kind."""
-        with torch.inference_mode(self.original.is_inference()):
-            return torch.empty_like(like, device=self.home)
+        with torch.inference_mode(self.is_inference):
+            return torch.empty_like(self.like if like is None else like, device=self.home)
 
     def values(self) -> Any:
-        """What the parameters hold now, laid out as `like` is."""
-        held = self.original.detach()
+        """What the parameters hold before streaming, laid out as `like` is."""
+        held = self.places[0][2].detach()
         if held.stride() == self.like.stride():
             return held
         return torch.empty_like(self.like, device=held.device).copy_(held)
@@ -55,7 +80,7 @@ def room_of(weights: Iterable[Weight]) -> int:
 
 
 def find_weights(model: Any) -> dict[int, Weight]:
-    """By the id of each parameter."""
+    """By the id of each parameter, but for those whose bytes only PyTorch can move."""
     framework = _frameworks.named("torch")
     by_memory: dict[object, Weight] = {}
     found = {}
@@ -64,11 +89,15 @@ def find_weights(model: Any) -> dict[int, Weight]:
             if p is None:
                 continue
             full = f"{prefix}.{name}".removeprefix(".")
-            if reason := framework.why_opaque(type(p)) or framework.why_unreadable(p):
+            if p.is_meta:
+                reason = framework.why_unreadable(p)
                 raise UnsupportedError(f"{about(full)} cannot be streamed: {reason}")
+            if framework.why_opaque(type(p)) or framework.why_unreadable(p):
+                continue
             key = (p.device, p.data_ptr() or id(p), p.dtype, p.shape, p.stride())
             if key not in by_memory:
-                by_memory[key] = Weight(full, torch.empty_like(p.detach(), device="meta"), p.device)
+                like = torch.empty_like(p.detach(), device="meta")
+                by_memory[key] = Weight(full, like, p.device, p.is_inference())
             found[id(p)] = by_memory[key]
             by_memory[key].places.append((module, name, p))
     return found
@@ -117,7 +146,9 @@ def divide(
     """`fixed` must be resident, and so must `other_bytes`. A sixteenth is spared if it can be."""
     everything = fixed.union(*(block.weights for block in blocks))
     largest = _largest(blocks, fixed)
-    least_workspace = min(max((w.room for w in everything - fixed), default=0), BALE_BYTES) * is_gpu
+    least_workspace = (
+        min(max((w.room for w in everything - fixed), default=0), _SEGMENT_BYTES) * is_gpu
+    )
     taken = other_bytes + room_of(fixed)
     minimum = min(taken + largest + least_workspace, other_bytes + room_of(everything))
     if budget < minimum:

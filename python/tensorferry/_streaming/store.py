@@ -1,0 +1,254 @@
+"""Where each weight's values are: offloaded, or in a copy on the device.
+
+A copy holds a weight's true values for as long as any tensor shares its memory. Once none does,
+the copy is offloaded again if it was written, and dropped. So a view may be kept, or written, at
+any time.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+from .._errors import InvalidError, about
+from .absent import StreamedWeight, attributes_of
+from .blocks import Weight
+from .gradients import freeze
+from .parameters import Original, exchange, hollow_out
+from .ring import BlockWeights, Buffer, OffloadedGroup, Ring, restore
+
+_OWN_REFERENCES = 2  # to a copy's storage: its tensor, and the storage's Python object
+
+
+class DeviceCopy:
+    def __init__(self, weight: Weight, tensor: Any, buffer: Buffer | None = None) -> None:
+        self.weight, self.tensor = weight, tensor
+        self.buffer = buffer  # which is not refilled while the copy is in it
+        self.is_dirty = False
+        self._storage = tensor.untyped_storage()
+        self._versions = {id(tensor): (tensor, tensor._version)}
+
+    def watch(self, tensor: Any) -> None:
+        self._versions.setdefault(id(tensor), (tensor, tensor._version))
+
+    def was_written(self) -> bool:
+        return self.is_dirty or any(x._version != was for x, was in self._versions.values())
+
+    def is_shared(self) -> bool:
+        return bool(torch._C._storage_Use_Count(self._storage._cdata) > _OWN_REFERENCES)
+
+    def is_same_as(self, tensor: Any) -> bool:
+        return bool(tensor.data_ptr() == self.tensor.data_ptr()) and self.weight.fits(tensor)
+
+
+class WeightStore:
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.ring: Ring | None = None
+        self.originals: dict[int, Original] = {}  # by the id of each parameter
+        self._offloaded: list[Weight] = []
+        self._compress = True
+        self._copies: list[DeviceCopy] = []  # with those that an assignment has outdated
+        self._current: dict[Weight, DeviceCopy] = {}
+        self._aliases: dict[Weight, weakref.WeakValueDictionary[int, Any]] = defaultdict(
+            weakref.WeakValueDictionary
+        )
+        self._alone: dict[Weight, BlockWeights] = {}
+        self._addressed: dict[Weight, Any] = {}
+        self._escaping: set[Weight] = set()  # whose views have outlived their use
+
+    # Taking the weights, and giving them back
+
+    def offload(self, weights: list[Weight], compress: bool) -> int:
+        """Turns their parameters into StreamedWeights. Gives the bytes that they now take."""
+        self._compress = compress
+        group = OffloadedGroup({w: w.values() for w in weights}, compress, self.device)
+        self._offloaded += weights
+        for weight in weights:
+            for parameter in weight.parameters():
+                streamed = freeze(StreamedWeight.of(self, weight, parameter))
+                self.originals[id(parameter)] = Original(weight, parameter, streamed)
+        return group.stash.nbytes()
+
+    def close(self) -> None:
+        """Gives every parameter its values at home. After a failure it can be called again."""
+        if self.ring is not None:
+            for copy in self._current.values():
+                self._write_back(copy)
+            self.ring.close()
+            self.ring, self._copies, self._current, self._addressed = None, [], {}, {}
+        groups: dict[Any, list[Weight]] = defaultdict(list)
+        for weight in self._offloaded:
+            groups[weight.group].append(weight)
+        groups.pop(None, None)
+        while groups:  # one by one, so that the model is never twice in memory
+            self._bring_home(groups.popitem()[1])
+        moved: dict[object, Any] = {}
+        for key, original in list(self.originals.items()):
+            now = original.parameter.detach()
+            memory = (original.weight, now.data_ptr(), now.dtype, now.shape, now.stride())
+            if memory not in moved:
+                moved[memory] = original.weight.new_at_home(now)
+                with torch.inference_mode(moved[memory].is_inference()):
+                    moved[memory].copy_(now)
+            original.restore(moved[memory])
+            del self.originals[key]
+
+    def _bring_home(self, weights: list[Weight]) -> None:
+        tensors = {weight: weight.new_at_home() for weight in weights}
+        restore(tensors)
+        for weight, tensor in tensors.items():
+            for parameter in weight.parameters():
+                if id(parameter) in self.originals:
+                    self.originals[id(parameter)].restore(tensor)
+                    del self.originals[id(parameter)]
+            self._settle_aliases(weight, tensor)
+            weight.group = None
+
+    # Copies on the device. These need the lock.
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self.lock:
+            self.collect()
+            try:
+                yield
+            finally:
+                self.collect()
+
+    def bring_in_block(self, block: BlockWeights) -> list[DeviceCopy]:
+        """The copies last until the next `collect`, and then for as long as they are shared."""
+        if missing := [weight for weight in block.weights if weight not in self._current]:
+            ring = self._open_ring(missing[0])
+            with torch.inference_mode(False):
+                if (buffer := ring.take(block)) is None:
+                    self._fetch(missing)
+                else:
+                    try:
+                        self._add_from(buffer, block, missing)
+                    finally:
+                        ring.give_back(buffer)
+        return [self._current[weight] for weight in block.weights]
+
+    def bring_in(self, weight: Weight) -> DeviceCopy:
+        """For use outside its block. Only a large weight is worth a whole buffer."""
+        if 2 * weight.room >= self._open_ring(weight).buffer_bytes:
+            return self.bring_in_block(self._alone.setdefault(weight, BlockWeights([weight])))[0]
+        if weight not in self._current:
+            with torch.inference_mode(False):
+                self._fetch([weight])
+        return self._current[weight]
+
+    def collect(self) -> None:
+        """Drops the copies that nobody uses."""
+        unused = {copy for copy in self._copies if not copy.is_shared()}
+        if not unused:
+            return
+        for copy in unused:
+            if self._current.get(copy.weight) is copy:
+                self._write_back(copy)
+                del self._current[copy.weight]
+        self._copies = [copy for copy in self._copies if copy not in unused]
+        for buffer, count in Counter(copy.buffer for copy in unused).items():
+            if buffer is not None and self.ring is not None:
+                self.ring.give_back(buffer, count)
+
+    def begin_outermost_block(self) -> None:
+        """A weight that still takes up a buffer now gets memory of its own from its next use on."""
+        self._addressed.clear()
+        self.collect()
+        self._escaping.update(copy.weight for copy in self._copies if copy.buffer is not None)
+
+    def move_out(self, copy: DeviceCopy, tensor: Any) -> None:
+        """Makes `tensor`, a clone, the weight's copy, unless the old one is still in use."""
+        if self._current.get(copy.weight) is copy and not copy.is_shared():
+            self._add(DeviceCopy(copy.weight, tensor)).is_dirty = copy.was_written()
+
+    def _open_ring(self, weight: Weight) -> Ring:
+        if self.ring is None:
+            raise InvalidError(f"{about(weight.name)} has no values: undo the streaming again")
+        return self.ring
+
+    def _add(self, copy: DeviceCopy) -> DeviceCopy:
+        self._copies.append(copy)
+        self._current[copy.weight] = copy
+        return copy
+
+    def _add_from(self, buffer: Buffer, block: BlockWeights, weights: list[Weight]) -> None:
+        tensors = buffer.layouts[block].tensors
+        for weight in weights:
+            if weight in self._escaping:
+                self._add(DeviceCopy(weight, tensors[weight].clone()))
+            else:
+                buffer.users += 1
+                self._add(DeviceCopy(weight, tensors[weight], buffer))
+
+    def _fetch(self, weights: list[Weight]) -> None:
+        tensors = {weight: torch.empty_like(weight.like, device=self.device) for weight in weights}
+        self._open_ring(weights[0]).fetch(tensors)
+        for weight, tensor in tensors.items():
+            self._add(DeviceCopy(weight, tensor))
+
+    def _write_back(self, copy: DeviceCopy) -> None:
+        if copy.was_written():
+            OffloadedGroup({copy.weight: copy.tensor}, self._compress, self.device)
+            self._open_ring(copy.weight).forget(copy.weight)
+
+    # What a StreamedWeight asks for
+
+    def is_parameter(self, tensor: Any) -> bool:
+        return id(tensor) in self.originals
+
+    def read(self, weight: Weight) -> Any:
+        """The values, in a new tensor on the host."""
+        with self.lock, torch.inference_mode(False):
+            tensor = torch.empty_like(weight.like, device="cpu")
+            if weight in self._current:
+                return tensor.copy_(self._current[weight].tensor)
+            restore({weight: tensor})
+            return tensor
+
+    def address_of(self, weight: Weight) -> int:
+        """Of a copy that lasts until the next block begins."""
+        with self.in_use():
+            self._addressed[weight] = self.bring_in(weight).tensor.detach()
+            return int(self._addressed[weight].data_ptr())
+
+    def new_alias(self, weight: Weight, parameter: Any = None) -> Any:
+        alias = StreamedWeight.of(self, weight, parameter)
+        self._aliases[weight][id(alias)] = alias
+        return alias
+
+    def turn_into_alias(self, weight: Weight, parameter: Any) -> None:
+        """For a parameter that was made for one run of a block, and that someone has kept."""
+        hollow_out(parameter, freeze(StreamedWeight.of(self, weight, parameter)))
+        self._aliases[weight][id(parameter)] = parameter
+
+    def assign(self, weight: Weight, parameter: Any, tensor: Any) -> None:
+        """Does `parameter.data = tensor`. A tensor of another form stays resident."""
+        if weight in self._current and self._current[weight].is_same_as(tensor):
+            return
+        if not weight.fits(tensor) or tensor.device != self.device or weight.is_tied():
+            self.originals[id(parameter)].make_resident(tensor)
+            weight.places = [place for place in weight.places if place[2] is not parameter]
+            return
+        with torch.inference_mode(False):
+            if self._aliases[weight]:  # they keep the old values
+                self._settle_aliases(weight, self.bring_in(weight).tensor.clone())
+            weight.was_assigned_inference = tensor.is_inference()
+            tensor = tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+        self._add(DeviceCopy(weight, tensor)).is_dirty = True
+
+    def _settle_aliases(self, weight: Weight, tensor: Any) -> None:
+        """Turns them into plain tensors with the memory of `tensor`."""
+        for alias in list(self._aliases.pop(weight, {}).values()):
+            kind = torch.nn.Parameter if isinstance(alias, torch.nn.Parameter) else torch.Tensor
+            with torch.inference_mode(tensor.is_inference()):
+                plain = torch.Tensor._make_subclass(kind, tensor, alias.requires_grad)
+            plain.__dict__ = attributes_of(alias)
+            exchange(alias, plain)

@@ -1,0 +1,59 @@
+"""The tensors that PyTorch moves to the device: buffers, and parameters that cannot be offloaded."""
+
+from collections.abc import Container
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+
+from .blocks import aligned
+
+
+def _nbytes(tensor: Any) -> int:
+    if hasattr(tensor, "__tensor_flatten__"):  # as quantized weights have
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    elif tensor.layout == torch.sparse_coo:
+        parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    else:
+        return aligned(tensor.numel() * tensor.element_size())
+    return sum(map(_nbytes, parts))
+
+
+def _moved(tensor: Any, device: Any) -> Any:
+    if tensor.device == device or not isinstance(tensor, torch.nn.Parameter):
+        return tensor.to(device)
+    return torch.nn.Parameter(tensor.detach().to(device), tensor.requires_grad)
+
+
+class Unstreamed:
+    def __init__(self, model: Any, streamable: Container[int]) -> None:
+        """`streamable` has the ids of the parameters to leave out."""
+        self._homes = [
+            (table, name, tensor.device)
+            for module in model.modules()
+            for table in (module._buffers, module._parameters)
+            for name, tensor in table.items()
+            if tensor is not None and id(tensor) not in streamable
+        ]
+        tensors = {id(table[name]): table[name] for table, name, _ in self._homes}
+        self.nbytes = sum(map(_nbytes, tensors.values()))
+
+    def move_to(self, device: Any) -> None:
+        self._move([(table, name, device) for table, name, _ in self._homes])
+
+    def move_home(self) -> None:
+        self._move(self._homes)
+        self._homes = []
+
+    @staticmethod
+    def _move(places: list[tuple[Any, str, Any]]) -> None:
+        tensors = [table.get(name) for table, name, _ in places]
+        moved: dict[int, Any] = {}  # so that ties last
+        for (table, name, device), tensor in zip(places, tensors, strict=True):
+            if tensor is not None:
+                if id(tensor) not in moved:
+                    moved[id(tensor)] = _moved(tensor, device)
+                table[name] = moved[id(tensor)]
