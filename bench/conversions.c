@@ -152,7 +152,8 @@ void bench_casts(bench *b)
          {0.75},
          1 << UP | 1 << WITHIN},
     };
-    works[2].pair.scaling = &(ferry_scaling){sizeof(ferry_scaling), scales, 3, biases, 3, 1};
+    works[2].pair.scaling =
+        &(ferry_scaling){sizeof(ferry_scaling), scales, 3, biases, 3, .channel_axis = 1};
     const arena a = open_arena(b, GIB);
     measure_all(&a, works, sizeof(works) / sizeof(*works));
     close_arena(&a);

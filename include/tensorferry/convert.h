@@ -28,6 +28,13 @@ typedef struct ferry_scaling {
     const double *bias;
     size_t bias_count;    /**< Likewise. */
     int64_t channel_axis; /**< Of the logical shape. Unused unless a count is over 1. */
+    /**
+     * In place of channels: the size of a block along each axis. A count over 1 is then the number
+     * of blocks, whose values are in row-major order. The last block of an axis may be cut short.
+     */
+    const int64_t *block_shape;
+    /** For a slice of a tensor: where along each axis of its first block it starts. NULL for 0s. */
+    const int64_t *block_offsets;
 } ferry_scaling;
 
 /** What a tensor that the library allocates is to become. All that it points to is copied. */

@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "tensor/dtype.h"
+#include "tensor/view.h"
 
 enum {
     LENGTH_BYTES = sizeof(uint64_t),
@@ -120,9 +121,8 @@ static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
     uint64_t bytes = 0;
     FERRY_TRY(check_name(m, tensor->name, err));
     FERRY_TRY(ferry_view_bytes(src, &bytes, err));
-    const ferry_view dst = {.shape = d->next_shape,
-                            .rank = src->rank,
-                            .dtype = ferry_float_dtype_apply(d->options->float_dtype, src->dtype)};
+    const ferry_view dst = ferry_view_of_shape(
+        ferry_float_dtype_apply(d->options->float_dtype, src->dtype), src->rank, d->next_shape);
     for (int axis = 0; axis < src->rank; axis++)
         *d->next_shape++ = src->shape[axis];
     FERRY_TRY(ferry_view_bytes(&dst, &bytes, err));

@@ -6,9 +6,62 @@
 #include "tensor/dtype.h"
 #include "tensor/view.h"
 
-static ferry_status check_values(const char *what, const double *values, size_t count,
-                                 const ferry_view *view, int64_t axis, ferry_error *err)
+/* The struct had no blocks in 1.0, and one that is all zeros does not tell its size. */
+static ferry_status read_scaling(ferry_scaling *scaling, const ferry_scaling *given,
+                                 ferry_error *err)
 {
+    const bool is_sized = given != NULL && given->struct_size != 0;
+    *scaling = (ferry_scaling){0};
+    return ferry_sized_read(scaling,
+                            is_sized ? sizeof(*scaling) : offsetof(ferry_scaling, block_shape),
+                            given, "ferry_scaling", err);
+}
+
+int64_t ferry_scaling_blocks(const ferry_scaling *scaling, const ferry_view *view, int axis)
+{
+    const int64_t offset = scaling->block_offsets != NULL ? scaling->block_offsets[axis] : 0;
+    const uint64_t last = (uint64_t)offset + (uint64_t)view->shape[axis] - 1;
+    return view->shape[axis] > 0 ? (int64_t)(last / (uint64_t)scaling->block_shape[axis]) + 1 : 0;
+}
+
+static ferry_status check_blocks(const ferry_scaling *scaling, const ferry_view *view,
+                                 ferry_error *err)
+{
+    if (scaling->block_shape == NULL)
+        return scaling->block_offsets == NULL
+                   ? FERRY_OK
+                   : ferry_fail(err, FERRY_E_INVALID, "block_offsets needs a block_shape");
+    if (scaling->channel_axis != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "it has both a channel_axis and a block_shape");
+    for (int axis = 0; axis < view->rank; axis++) {
+        const int64_t offset = scaling->block_offsets != NULL ? scaling->block_offsets[axis] : 0;
+        if (offset < 0 || offset >= scaling->block_shape[axis] ||
+            offset > INT64_MAX - view->shape[axis])
+            return ferry_fail(err, FERRY_E_INVALID,
+                              "along axis %d, the blocks have size %" PRId64
+                              ", and the offset %" PRId64 " is not inside one",
+                              axis, scaling->block_shape[axis], offset);
+    }
+    return FERRY_OK;
+}
+
+static ferry_status check_block_count(const char *what, size_t count, const ferry_scaling *scaling,
+                                      const ferry_view *view, ferry_error *err)
+{
+    int64_t blocks = 1;
+    for (int axis = 0; axis < view->rank; axis++)
+        blocks *= ferry_scaling_blocks(scaling, view, axis);
+    if (count == (uint64_t)blocks)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID, "%s has %zu values, but there are %" PRId64 " blocks",
+                      what, count, blocks);
+}
+
+static ferry_status check_values(const char *what, const double *values, size_t count,
+                                 const ferry_scaling *scaling, const ferry_view *view,
+                                 ferry_error *err)
+{
+    const int64_t axis = scaling->channel_axis;
     if (count > 0 && values == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "%s_count is %zu but %s is NULL", what, count,
                           what);
@@ -16,6 +69,8 @@ static ferry_status check_values(const char *what, const double *values, size_t 
         return ferry_fail(err, FERRY_E_INVALID, "%s is given but %s_count is 0", what, what);
     if (count <= 1)
         return FERRY_OK;
+    if (scaling->block_shape != NULL)
+        return check_block_count(what, count, scaling, view, err);
     if (axis < 0 || axis >= view->rank)
         return ferry_fail(err, FERRY_E_INVALID, "channel_axis is %" PRId64 " but the rank is %d",
                           axis, view->rank);
@@ -29,10 +84,10 @@ static ferry_status check_values(const char *what, const double *values, size_t 
 ferry_status ferry_scaling_read(ferry_scaling *scaling, const ferry_scaling *given,
                                 const ferry_view *dst, const ferry_view *src, ferry_error *err)
 {
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_scaling, scaling, given, err));
-    const int64_t axis = scaling->channel_axis;
-    FERRY_TRY(check_values("scale", scaling->scale, scaling->scale_count, src, axis, err));
-    FERRY_TRY(check_values("bias", scaling->bias, scaling->bias_count, src, axis, err));
+    FERRY_TRY(read_scaling(scaling, given, err));
+    FERRY_TRY(check_blocks(scaling, src, err));
+    FERRY_TRY(check_values("scale", scaling->scale, scaling->scale_count, scaling, src, err));
+    FERRY_TRY(check_values("bias", scaling->bias, scaling->bias_count, scaling, src, err));
     if (ferry_scaling_count(scaling) > 0 && !ferry_dtype_can_cast(dst->dtype))
         return ferry_fail(err, FERRY_E_UNSUPPORTED, "cannot scale %s, which only moves unchanged",
                           ferry_dtype_name(dst->dtype));
@@ -65,17 +120,27 @@ ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, cons
     ferry_scaling scaling;
     FERRY_TRY(ferry_views_match(&dst, src, &bytes, err));
     FERRY_TRY(ferry_scaling_read(&scaling, chosen.scaling, &dst, src, err));
-    *recipe = (ferry_recipe){src->layout, chosen.layout,
-                             ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL, dst.dtype,
-                             bytes.dst};
+    *recipe = (ferry_recipe){
+        .src_layout = src->layout,
+        .layout = chosen.layout,
+        .scaling = ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL,
+        .dtype = dst.dtype,
+        .rank = dst.rank,
+        .bytes = bytes.dst,
+    };
     return FERRY_OK;
 }
 
 static ferry_scaling scaling_of(const ferry_recipe *recipe)
 {
     ferry_scaling scaling;
-    (void)FERRY_READ_OPTIONS(ferry_scaling, &scaling, recipe->scaling, NULL);
+    (void)read_scaling(&scaling, recipe->scaling, NULL);
     return scaling;
+}
+
+static size_t axes_bytes(const ferry_recipe *recipe, const int64_t *axes)
+{
+    return axes != NULL ? (size_t)recipe->rank * sizeof(*axes) : 0;
 }
 
 size_t ferry_recipe_size(const ferry_recipe *recipe)
@@ -85,7 +150,8 @@ size_t ferry_recipe_size(const ferry_recipe *recipe)
         return layouts * sizeof(ferry_layout);
     const ferry_scaling scaling = scaling_of(recipe);
     return layouts * sizeof(ferry_layout) + sizeof(scaling) +
-           (scaling.scale_count + scaling.bias_count) * sizeof(double);
+           (scaling.scale_count + scaling.bias_count) * sizeof(double) +
+           axes_bytes(recipe, scaling.block_shape) + axes_bytes(recipe, scaling.block_offsets);
 }
 
 static void *put(char **next, const void *data, size_t bytes)
@@ -116,5 +182,8 @@ void ferry_recipe_keep(ferry_recipe *recipe, void *memory)
     scaling.struct_size = sizeof(scaling);
     scaling.scale = put(&next, scaling.scale, scaling.scale_count * sizeof(double));
     scaling.bias = put(&next, scaling.bias, scaling.bias_count * sizeof(double));
+    scaling.block_shape = put(&next, scaling.block_shape, axes_bytes(recipe, scaling.block_shape));
+    scaling.block_offsets =
+        put(&next, scaling.block_offsets, axes_bytes(recipe, scaling.block_offsets));
     recipe->scaling = put(&next, &scaling, sizeof(scaling));
 }

@@ -17,6 +17,9 @@ static inline size_t ferry_scaling_count(const ferry_scaling *scaling)
     return scaling->scale_count > scaling->bias_count ? scaling->scale_count : scaling->bias_count;
 }
 
+/* How many blocks of a checked scaling that has a `block_shape` lie along one axis of the view. */
+int64_t ferry_scaling_blocks(const ferry_scaling *scaling, const ferry_view *view, int axis);
+
 ferry_affine ferry_scaling_affine(const ferry_scaling *scaling, size_t channel);
 
 /* A source's layout and its form, checked. All points into the caller's memory until it is kept. */
@@ -25,6 +28,7 @@ typedef struct ferry_recipe {
     const ferry_layout *layout;
     const ferry_scaling *scaling;
     ferry_dtype dtype;
+    int rank;
     uint64_t bytes; /* of the result */
 } ferry_recipe;
 

@@ -5,6 +5,7 @@
 #include "tensor/mapping.h"
 
 #include "base/numbers.h"
+#include "tensor/form.h"
 #include "tensor/mapper.h"
 
 enum {
@@ -140,6 +141,31 @@ static void add_shift(mapper *m, int role, int axis)
     add_digit(t, 1, 0, 0);
 }
 
+/* Two digits: the block's number, which chooses the affine, and the place inside the block. */
+static void add_blocks(mapper *m, int axis)
+{
+    const ferry_scaling *scaling = m->mapping->blocks;
+    const ferry_view *view = m->mapping->views[FERRY_DST];
+    int64_t stride = 1;
+    for (int inner = axis + 1; inner < view->rank; inner++)
+        stride *= ferry_scaling_blocks(scaling, view, inner);
+    track *t = &m->tracks[FERRY_CHANNEL];
+    const int64_t weight = weight_of(m, axis, 0);
+    if (ferry_scaling_blocks(scaling, view, axis) > 1)
+        add_digit(t, scaling->block_shape[axis] * weight, stride, 0);
+    if (scaling->block_shape[axis] > 1 || view->shape[axis] == 1)
+        add_digit(t, weight, 0, 0);
+}
+
+static int64_t block_offset(const mapper *m, int axis)
+{
+    const ferry_scaling *scaling = m->mapping->blocks;
+    const bool has_offset = m->box.affines != NULL && scaling != NULL &&
+                            scaling->block_offsets != NULL &&
+                            axis < m->mapping->views[FERRY_DST]->rank;
+    return has_offset ? scaling->block_offsets[axis] : 0;
+}
+
 static void add_digits(mapper *m, int axis, int64_t strides[2][FERRY_MAX_RANK])
 {
     const bool is_real = axis < m->mapping->views[FERRY_DST]->rank;
@@ -153,6 +179,8 @@ static void add_digits(mapper *m, int axis, int64_t strides[2][FERRY_MAX_RANK])
     if (is_real && m->box.affines != NULL && m->mapping->channel_axis >= 0)
         add_digit(&m->tracks[FERRY_CHANNEL], weight_of(m, axis, 0),
                   axis == m->mapping->channel_axis, 0);
+    if (is_real && m->box.affines != NULL && m->mapping->blocks != NULL)
+        add_blocks(m, axis);
 }
 
 void ferry_mapper_lay_tracks(mapper *m)
@@ -227,6 +255,7 @@ position ferry_mapper_enter(const mapper *m, int axis, const position *at)
         start.digits[t] = &m->tracks[t].digits[m->tracks[t].firsts[axis]];
         start.indexes[t] = d != NULL && d->across == axis ? at->offsets[SHIFT + t] : 0;
     }
+    start.indexes[FERRY_CHANNEL] = block_offset(m, axis);
     return start;
 }
 
@@ -327,8 +356,19 @@ static ferry_status check_diagonals(const mapper *m)
     return FERRY_OK;
 }
 
-__attribute__((noinline)) static ferry_status map_layouts(const ferry_mapping *mapping,
-                                                          ferry_error *err)
+static ferry_status check_block_offsets(const mapper *m)
+{
+    const uint64_t involved = m->merged_axes | m->merged_axes >> 1;
+    for (int axis = 0; axis < m->axis_count; axis++) {
+        if ((involved >> axis & 1) != 0 && block_offset(m, axis) != 0)
+            return ferry_fail(m->err, FERRY_E_UNSUPPORTED,
+                              "an axis that a layout merges cannot start inside a block of scales");
+    }
+    return FERRY_OK;
+}
+
+__attribute__((noinline)) static ferry_status map_digits(const ferry_mapping *mapping,
+                                                         ferry_error *err)
 {
     ferry_geometry geometries[2];
     mapper m;
@@ -347,6 +387,7 @@ __attribute__((noinline)) static ferry_status map_layouts(const ferry_mapping *m
         m.box.ends[role] = end_of(mapping, role, geometries[role].bits);
     }
     FERRY_TRY(check_diagonals(&m));
+    FERRY_TRY(check_block_offsets(&m));
     ferry_mapper_lay_tracks(&m);
     FERRY_TRY(map_elements(&m, 0, &(position){0}));
     return m.geometries[FERRY_DST] != NULL ? ferry_mapper_fill_padding(&m) : FERRY_OK;
@@ -354,7 +395,7 @@ __attribute__((noinline)) static ferry_status map_layouts(const ferry_mapping *m
 
 ferry_status ferry_map(const ferry_mapping *mapping, ferry_error *err)
 {
-    return mapping->views[FERRY_DST]->layout == NULL && mapping->views[FERRY_SRC]->layout == NULL
-               ? map_strides(mapping, err)
-               : map_layouts(mapping, err);
+    const bool is_one_box = mapping->views[FERRY_DST]->layout == NULL &&
+                            mapping->views[FERRY_SRC]->layout == NULL && mapping->blocks == NULL;
+    return is_one_box ? map_strides(mapping, err) : map_digits(mapping, err);
 }

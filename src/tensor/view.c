@@ -42,6 +42,10 @@ ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_e
                           view->rank, FERRY_MAX_RANK);
     if (view->rank > 0 && view->shape == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "the rank is %d but the shape is NULL", view->rank);
+    if (view->rank == 0 && view->shape != NULL)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it has a shape but its rank is 0: set the rank, or for a scalar leave "
+                          "the shape NULL");
 
     int64_t count = 1;
     for (int axis = 0; axis < view->rank; axis++) {
@@ -144,7 +148,7 @@ bool ferry_view_is_dense(const ferry_view *view)
 
 bool ferry_views_have_same_shape(const ferry_view *a, const ferry_view *b)
 {
-    if (a->rank != b->rank || (a->rank > 0 && a->shape == NULL))
+    if (a->rank != b->rank || (a->rank > 0) != (a->shape != NULL))
         return false;
     for (int axis = 0; axis < a->rank; axis++) {
         if (a->shape[axis] != b->shape[axis])

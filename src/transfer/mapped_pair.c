@@ -97,12 +97,14 @@ ferry_status ferry_plan_mapped_pair(ferry_planner *p, const ferry_view *dst, con
     const size_t channels = ferry_scaling_count(scaling);
     if (channels == 0 && is_same_stored_tensor(p, dst, src))
         return FERRY_OK;
+    const bool has_blocks = channels > 1 && scaling->block_shape != NULL;
     pair it = {p, {dst, src}};
     const ferry_mapping mapping = {
         .views = {dst, src},
         .bases = {p->dst.extent.first, p->src.extent.first},
         .affines = channels > 0 ? &stand_in : NULL,
-        .channel_axis = channels > 1 ? (int)scaling->channel_axis : -1,
+        .channel_axis = channels > 1 && !has_blocks ? (int)scaling->channel_axis : -1,
+        .blocks = has_blocks ? scaling : NULL,
         .take = take_box,
         .context = &it,
     };

@@ -34,6 +34,24 @@ static void choose_isa(void)
     ferry_isa_set_limit((ferry_isa)random_below(FERRY_ISA_COUNT));
 }
 
+/* Gives the scaling blocks in place of channels, and counts them. */
+static size_t choose_blocks(ferry_scaling *scaling, const dimensions *shape)
+{
+    static int64_t sizes[MOST_AXES];
+    static int64_t offsets[MOST_AXES];
+    size_t count = 1;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        sizes[axis] = one_in(3) ? 1 : from_1_to(shape->sizes[axis] + 1);
+        /* Only the first two axes are never merged. */
+        offsets[axis] = axis < 2 ? (int64_t)random_below((uint64_t)sizes[axis]) : 0;
+        count *= (size_t)ferry_divide_up(offsets[axis] + shape->sizes[axis], sizes[axis]);
+    }
+    scaling->channel_axis = 0;
+    scaling->block_shape = sizes;
+    scaling->block_offsets = offsets;
+    return count;
+}
+
 /* NULL in most cases. The result lasts until the next call. */
 static const ferry_scaling *random_scaling(const dimensions *shape)
 {
@@ -42,12 +60,14 @@ static const ferry_scaling *random_scaling(const dimensions *shape)
     if (!one_in(4))
         return NULL;
     const int axis = shape->rank > 0 ? (int)random_below((uint64_t)shape->rank) : 0;
-    const size_t channels = shape->rank > 0 ? (size_t)shape->sizes[axis] : 1;
+    scaling =
+        (ferry_scaling){.struct_size = sizeof(scaling), .scale = values, .channel_axis = axis};
+    size_t channels = shape->rank > 0 ? (size_t)shape->sizes[axis] : 1;
+    if (one_in(2))
+        channels = choose_blocks(&scaling, shape);
     for (size_t i = 0; i <= channels; i++)
         values[i] = (double)random_below(2000) / 333 - 2;
     const size_t counts[] = {channels, channels, 1, 0};
-    scaling =
-        (ferry_scaling){.struct_size = sizeof(scaling), .scale = values, .channel_axis = axis};
     scaling.scale_count = counts[random_below(3)];
     scaling.bias_count = counts[random_below(4)];
     scaling.bias = scaling.bias_count > 0 ? values + 1 : NULL;
@@ -321,7 +341,7 @@ TEST(a_plan_keeps_its_scaling_and_takes_offsets)
     const dimensions shape = {2, {3, 50000}};
     for (int place = FERRY_PLACE_PAGEABLE; place <= FERRY_PLACE_DEVICE; place++) {
         double scales[] = {0.5, 2, -3};
-        const ferry_scaling scaling = {sizeof(scaling), scales, 3, NULL, 0, 0};
+        const ferry_scaling scaling = {sizeof(scaling), .scale = scales, .scale_count = 3};
         sample *dst = sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &shape, NULL);
         sample *src = sample_create((ferry_place)place, FERRY_U8, &shape, (int64_t[]){1, 3});
         ferry_pair pair = sample_pair(dst, src, &scaling);

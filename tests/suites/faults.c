@@ -67,7 +67,7 @@ static sample *unconverted;
 static ferry_status convert_in_a_batch(void)
 {
     static const double scale = 0.5;
-    static const ferry_scaling halve = {sizeof(halve), &scale, 1, NULL, 0, 0};
+    static const ferry_scaling halve = {sizeof(halve), .scale = &scale, .scale_count = 1};
     const ferry_layout layout = named_layout("FRACTAL_NZ", FERRY_F16, &unconverted->shape, NULL);
     const ferry_form form = {sizeof(form), &(ferry_dtype){FERRY_F16}, &layout, &halve};
     ferry_batch *batch = NULL;

@@ -5,7 +5,7 @@ static const dimensions images = {4, {5, 3, 130, 130}};
 static const int64_t interleaved[] = {3 * 130 * 130, 1, 3 * 130, 3};
 static const double scales[] = {1 / 58.4, 1 / 57.1, 1 / 57.4};
 static const double biases[] = {-2.1, -2.0, -1.8};
-static const ferry_scaling normalise = {sizeof(normalise), scales, 3, biases, 3, 1};
+static const ferry_scaling normalise = {sizeof(normalise), scales, 3, biases, 3, .channel_axis = 1};
 
 static ferry_tensor *add(ferry_batch *batch, const sample *src, const char *name)
 {

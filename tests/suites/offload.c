@@ -314,7 +314,8 @@ TEST(restoring_is_work_on_the_stream_in_any_workspace)
         specimen *d = destination_for(s, FERRY_PLACE_DEVICE, 0);
         buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, d->b.bytes);
         const ferry_restore_options options = {sizeof(options), stream,
-                                               room < MIB ? NULL : workspace.memory, room, 0};
+                                               room < MIB ? NULL : workspace.memory,
+                                               room < MIB ? 0 : room, 0};
         ferry_ticket *ticket = NULL;
         rig->stall(stream);
         rig->queue_fill(stream, d->b.memory, 0, d->entry.bytes);

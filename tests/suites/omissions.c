@@ -26,6 +26,28 @@ TEST(a_target_with_no_dtype)
     ferry_checkpoint_close(checkpoint);
 }
 
+TEST(a_shape_with_no_rank)
+{
+    float values[] = {1, 2, 3, 4};
+    const ferry_view src = {.data = values, .shape = shape, .dtype = FERRY_F32};
+    const ferry_view dst = {.data = values + 2, .shape = shape, .dtype = FERRY_F32};
+    const ferry_view scalar = {.data = values, .dtype = FERRY_F32};
+    const ferry_entry entry = {.name = "w", .view = src};
+    const char *words = "it has a shape but its rank is 0";
+    ferry_batch *batch = NULL;
+    ferry_tensor *tensor = NULL;
+    OK(ferry_batch_create(NULL, &batch, &error));
+    FAILS(ferry_copy(&dst, &src, NULL, &error), FERRY_E_INVALID, words);
+    FAILS(ferry_copy(&dst, &scalar, NULL, &error), FERRY_E_INVALID, words);
+    FAILS(ferry_batch_add(batch, device, &src, NULL, &tensor, &error), FERRY_E_INVALID, words);
+    FAILS(ferry_ensure_on_device(device, &src, NULL, &tensor, &error), FERRY_E_INVALID, words);
+    FAILS(ferry_checkpoint_save("m.safetensors", &entry, 1, NULL, &error), FERRY_E_INVALID, words);
+    FAILS(ferry_offload(&entry, 1, NULL, &(ferry_stash *){NULL}, &error), FERRY_E_INVALID, words);
+    FAILS(ferry_packed_shape(&src, 1, 0, (int64_t[2]){0}, &error), FERRY_E_INVALID, words);
+    assert_true(values[2] == 3);
+    ferry_batch_destroy(batch);
+}
+
 TEST(scalars_that_the_library_gives_can_be_passed_back)
 {
     const float value = 5;
@@ -48,6 +70,23 @@ TEST(scalars_that_the_library_gives_can_be_passed_back)
     ferry_tensor_release(tensor);
     ferry_stash_release(stash);
     ferry_checkpoint_close(checkpoint);
+}
+
+TEST(an_array_with_no_count)
+{
+    float values[] = {1, 2, 3, 4};
+    const double two = 2;
+    ferry_scaling scaling = {.struct_size = sizeof(scaling), .scale = &two};
+    const ferry_pair pair = {
+        .dst = {.data = values + 2, .shape = shape, .rank = 1, .dtype = FERRY_F32},
+        .src = {.data = values, .shape = shape, .rank = 1, .dtype = FERRY_F32},
+        .scaling = &scaling,
+    };
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "scale_count is 0");
+    scaling.scale_count = 1;
+    scaling.bias = &two;
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "bias_count is 0");
+    assert_true(values[2] == 3);
 }
 
 TEST(half_of_a_workspace)
@@ -80,6 +119,44 @@ TEST(half_of_a_layout)
     FAILS(ferry_view_bytes(&view, &(uint64_t){0}, &error), FERRY_E_INVALID, "level_count is 0");
 }
 
-SUITE(omissions, CASE(a_target_with_no_dtype),
-      CASE(scalars_that_the_library_gives_can_be_passed_back),
-      CASE(half_of_a_workspace), CASE(half_of_a_layout))
+TEST(a_sync_request_with_a_field_missing)
+{
+    buffer host = buffer_create(FERRY_PLACE_PAGEABLE, 24);
+    buffer stored = buffer_create(FERRY_PLACE_DEVICE, 24);
+    const ferry_sync_request dense = {
+        .struct_size = sizeof(dense),
+        .host = host.memory,
+        .bytes = host.bytes,
+        .device = device,
+        .device_memory = stored.memory,
+        .shape = (int64_t[]){1, 3, 2, 2},
+        .rank = 4,
+        .dtype = FERRY_F16,
+    };
+    ferry_sync_request bad[] = {dense, dense, dense, dense};
+    bad[0].layout_name = "NC1HWC0";
+    bad[1].bytes = 0;
+    bad[2].layout_options = &(ferry_layout_options){sizeof(ferry_layout_options), .bits = 4};
+    bad[3].layout_name = "NHWC";
+    bad[3].rank = 0;
+    const char *words[] = {"device_bytes must be set, since NC1HWC0 pads the tensor to 128 bytes",
+                           "it has 0 bytes, and the shape takes 24", "layout_name is not",
+                           "its rank is 0"};
+    for (size_t i = 0; i < FERRY_COUNT_OF(bad); i++) {
+        FAILS(ferry_sync_to_device(&bad[i], &error), FERRY_E_INVALID, words[i]);
+        FAILS(ferry_sync_to_host(&bad[i], &error), FERRY_E_INVALID, words[i]);
+    }
+    buffer_check(&stored);
+
+    ferry_sync_request unpadded = dense;
+    unpadded.layout_name = "NHWC";
+    OK(ferry_sync_to_device(&unpadded, &error));
+    for (size_t i = 0; i < 12; i++)
+        memcpy(stored.model + 2 * (i % 4 * 3 + i / 4), host.model + 2 * i, 2);
+    buffer_destroy(&host);
+    buffer_destroy(&stored);
+}
+
+SUITE(omissions, CASE(a_target_with_no_dtype), CASE(a_shape_with_no_rank),
+      CASE(scalars_that_the_library_gives_can_be_passed_back), CASE(an_array_with_no_count),
+      CASE(half_of_a_workspace), CASE(half_of_a_layout), CASE(a_sync_request_with_a_field_missing))

@@ -156,13 +156,22 @@ TEST(scalings_that_make_no_sense)
     sample *dst = sample_create(FERRY_PLACE_DEVICE, FERRY_F64, &shape, NULL);
     sample *src = sample_create(FERRY_PLACE_PAGEABLE, FERRY_F64, &shape, NULL);
     const double values[4] = {0};
-    ferry_scaling scaling = {sizeof(scaling), values, 3, values, 4, 1};
+    ferry_scaling scaling = {sizeof(scaling), values, 3, values, 4, .channel_axis = 1};
     ferry_pair pair = {dst->view, src->view, NULL, &scaling};
     FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID,
           "bias has 4 values, but axis 1 has 3 channels");
     scaling.channel_axis = 2;
     FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID,
           "channel_axis is 2 but the rank is 2");
+    scaling.block_offsets = (int64_t[]){0, 2};
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "needs a block_shape");
+    scaling.block_shape = (int64_t[]){2, 2};
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "both a channel_axis and");
+    scaling.channel_axis = 0;
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "offset 2 is not inside one");
+    scaling.block_offsets = NULL;
+    FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID,
+          "scale has 3 values, but there are 4 blocks");
     scaling = (ferry_scaling){sizeof(scaling), .scale_count = 1};
     FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "scale is NULL");
     scaling.scale = values;

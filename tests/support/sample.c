@@ -241,6 +241,21 @@ static uint64_t saturate(ferry_dtype dtype, int bits, uint64_t byte)
     return (uint64_t)(value < -most - 1 ? -most - 1 : ferry_least(value, most));
 }
 
+static size_t channel_of(const ferry_scaling *scaling, const dimensions *shape,
+                         const int64_t *indexes)
+{
+    if (scaling->block_shape == NULL)
+        return (size_t)indexes[scaling->channel_axis];
+    int64_t block = 0;
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const int64_t offset = scaling->block_offsets != NULL ? scaling->block_offsets[axis] : 0;
+        const int64_t size = scaling->block_shape[axis];
+        block = block * ferry_divide_up(offset + shape->sizes[axis], size) +
+                (offset + indexes[axis]) / size;
+    }
+    return (size_t)block;
+}
+
 static void model_convert(unsigned char *memory, const ferry_view *dst, const sample *src,
                           const ferry_scaling *scaling)
 {
@@ -256,7 +271,7 @@ static void model_convert(unsigned char *memory, const ferry_view *dst, const sa
         if (scaling != NULL) {
             int64_t indexes[MOST_AXES] = {0};
             unravel(shape, i, indexes);
-            const size_t channel = (size_t)indexes[scaling->channel_axis];
+            const size_t channel = channel_of(scaling, shape, indexes);
             if (scaling->scale_count > 0)
                 affine.scale = scaling->scale[scaling->scale_count > 1 ? channel : 0];
             if (scaling->bias_count > 0)
