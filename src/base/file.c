@@ -2,9 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -117,8 +120,48 @@ void ferry_file_close(ferry_file *file)
         munmap(file->window, file->window_bytes);
     if (file->direct_fd >= 0)
         close(file->direct_fd);
-    close(file->fd);
+    if (file->fd >= 0)
+        close(file->fd);
+    ferry_free(file->parked_path);
     ferry_free(file);
+}
+
+/* Of the limit on descriptors. A new one has the lowest free number, so that many are in use. */
+static bool has_used_quarters(int newest, rlim_t quarters)
+{
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)newest >= limit.rlim_cur / 4 * quarters;
+}
+
+ferry_status ferry_file_park_if_scarce(ferry_file *file, ferry_error *err)
+{
+    char absolute[PATH_MAX];
+    struct stat facts;
+    if (!has_used_quarters(file->fd, 2) || realpath(file->path, absolute) == NULL ||
+        fstat(file->fd, &facts) != 0)
+        return FERRY_OK;
+    if ((file->parked_path = ferry_format(err, "%s", absolute)) == NULL)
+        return FERRY_E_NOMEM;
+    file->parked_mtime = facts.st_mtim;
+    file->direct_fd = DIRECT_REFUSED;
+    close(file->fd);
+    file->fd = -1;
+    return FERRY_OK;
+}
+
+/* The time is compared too, since a new file may get the inode number of a removed one. */
+static int open_parked(const ferry_file *file, int flags)
+{
+    const int fd = open(file->parked_path, flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+    struct stat facts;
+    if (fd < 0 ||
+        (fstat(fd, &facts) == 0 && facts.st_dev == file->filesystem &&
+         facts.st_ino == file->inode && facts.st_mtim.tv_sec == file->parked_mtime.tv_sec &&
+         facts.st_mtim.tv_nsec == file->parked_mtime.tv_nsec))
+        return fd;
+    close(fd);
+    errno = ESTALE;
+    return -1;
 }
 
 const char *ferry_file_path(const ferry_file *file)
@@ -169,14 +212,19 @@ ferry_fd_path ferry_path_of_fd(int fd)
 
 int ferry_file_reopen(const ferry_file *file, int flags)
 {
-    return open(ferry_path_of_fd(file->fd).text, O_CLOEXEC | flags);
+    return file->fd >= 0 ? open(ferry_path_of_fd(file->fd).text, O_CLOEXEC | flags)
+                         : open_parked(file, flags);
 }
 
 bool ferry_file_can_read_direct(ferry_file *file)
 {
     int untried = DIRECT_UNTRIED;
     if (file->direct_fd == DIRECT_UNTRIED) {
-        const int fd = ferry_file_reopen(file, O_RDONLY | O_DIRECT);
+        int fd = ferry_file_reopen(file, O_RDONLY | O_DIRECT);
+        if (fd >= 0 && has_used_quarters(fd, 3)) { /* reading through the cache needs none */
+            close(fd);
+            fd = -1;
+        }
         if (!atomic_compare_exchange_strong(&file->direct_fd, &untried,
                                             fd >= 0 ? fd : DIRECT_REFUSED) &&
             fd >= 0)
@@ -185,8 +233,8 @@ bool ferry_file_can_read_direct(ferry_file *file)
     return file->direct_fd >= 0;
 }
 
-ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
-                                size_t bytes, ferry_error *err)
+static ferry_status read_fully(const ferry_file *file, int fd, uint64_t offset, void *memory,
+                               size_t bytes, ferry_error *err)
 {
     for (size_t done = 0; done < bytes;) {
         const ssize_t got = pread(fd, (char *)memory + done, bytes - done, (off_t)(offset + done));
@@ -201,6 +249,24 @@ ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset,
                                     offset + done);
     }
     return FERRY_OK;
+}
+
+ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
+                                size_t bytes, ferry_error *err)
+{
+    if (fd >= 0)
+        return read_fully(file, fd, offset, memory, bytes, err);
+    fd = open_parked(file, O_RDONLY);
+    if (fd < 0 && (errno == ENOENT || errno == ESTALE))
+        return ferry_fail(err, FERRY_E_IO,
+                          "%s was replaced or removed while in use; a higher limit on open files "
+                          "would have kept it readable",
+                          file->path);
+    if (fd < 0)
+        return ferry_fail_errno(err, errno, "cannot open %s again", file->path);
+    const ferry_status status = read_fully(file, fd, offset, memory, bytes, err);
+    close(fd);
+    return status;
 }
 
 ferry_status ferry_file_read_direct(ferry_file *file, uint64_t offset, void *memory, size_t bytes,

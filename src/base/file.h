@@ -16,7 +16,9 @@ enum {
 
 struct ferry_file {
     atomic_size_t references;
-    int fd;
+    int fd;            /* -1 once it is parked */
+    char *parked_path; /* absolute */
+    struct timespec parked_mtime;
     atomic_int direct_fd; /* opened on first need; see file.c for its other values */
     bool writable;
     ferry_read_mode read_mode;
@@ -34,6 +36,12 @@ ferry_status ferry_file_adopt(int fd, const char *path, const ferry_file_options
                               ferry_file **file, ferry_error *err);
 
 ferry_file *ferry_file_retain(ferry_file *file);
+
+/*
+ * If the process has used half of its descriptors, closes that of a read-only file which nothing is
+ * using yet. Each read then opens the file again, and fails if that is no longer the same file.
+ */
+ferry_status ferry_file_park_if_scarce(ferry_file *file, ferry_error *err);
 
 static inline bool ferry_file_is_same(const ferry_file *a, const ferry_file *b)
 {
@@ -59,6 +67,7 @@ ferry_fd_path ferry_path_of_fd(int fd);
 /* Another descriptor for it, with these open() flags, which the caller closes; or -1. */
 int ferry_file_reopen(const ferry_file *file, int flags);
 
+/* `fd` is the file's own, or one from ferry_file_reopen(). */
 ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
                                 size_t bytes, ferry_error *err);
 

@@ -8,6 +8,11 @@
 #include "base/alloc.h"
 #include "base/sized.h"
 
+/* An open file stays readable after a save has replaced it, which is worth a few descriptors. */
+enum {
+    SHARDS_ALWAYS_OPEN = 8
+};
+
 static ferry_status refuse_for_memory(const ferry_checkpoint *checkpoint, ferry_error *err)
 {
     return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while opening %s", checkpoint->name);
@@ -83,7 +88,9 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char
     ferry_free(path);
     FERRY_TRY(status);
     shard->source = ferry_file_source(file);
-    return ferry_header_survey(&shard->source, &checkpoint->census, &shard->header_bytes, err);
+    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->census, &shard->header_bytes, err));
+    return checkpoint->shard_count > SHARDS_ALWAYS_OPEN ? ferry_file_park_if_scarce(file, err)
+                                                        : FERRY_OK;
 }
 
 ferry_status ferry_checkpoint_add_file(ferry_checkpoint *checkpoint, const char *folder,

@@ -223,6 +223,83 @@ TEST(a_planted_journal_removes_nothing_else)
     weights_destroy(w);
 }
 
+/* A save of version 1.0.0, from two shards to two, that was killed after renaming the first. */
+TEST(what_the_first_release_left_opens_and_is_cleared_up)
+{
+    static const char records[] = "-model-00001-of-00002.safetensors\0"
+                                  "-model-00002-of-00002.safetensors\0"
+                                  "-model-ema-00001-of-00001.safetensors\0"
+                                  "~.model.safetensors.1b2c3d4e5f-0.draft\0"
+                                  "~.model.safetensors.1b2c3d4e5f-1.draft\0"
+                                  "~.model.safetensors.1b2c3d4e5f-2.draft\0"
+                                  "+model-9e3779b9-00001-of-00002.safetensors\0"
+                                  "+model-9e3779b9-00002-of-00002.safetensors";
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 4);
+    mkdir("m", 0777);
+    write_safetensors("m/model-00001-of-00002.safetensors",
+                      "{'t0':{'dtype':'U8','shape':[4],'data_offsets':[0,4]}}  ", w->b.model, 4);
+    write_safetensors("m/model-00002-of-00002.safetensors",
+                      "{'t1':{'dtype':'U8','shape':[4],'data_offsets':[0,4]}}  ", w->b.model + 4,
+                      4);
+    write_json("m/" INDEX, "{\n  'metadata': {\n    'total_size': 8\n  },\n  'weight_map': {\n"
+                           "    't0': 'model-00001-of-00002.safetensors',\n"
+                           "    't1': 'model-00002-of-00002.safetensors'\n  }\n}   ");
+    write_file("m/.model.safetensors.journal", records, sizeof(records));
+    write_json("m/model-9e3779b9-00001-of-00002.safetensors", "");
+    write_json("m/.model.safetensors.1b2c3d4e5f-1.draft", "");
+    write_json("m/.model.safetensors.1b2c3d4e5f-2.draft", "");
+    write_json("m/model-ema-00001-of-00001.safetensors", "");
+    assert_true(weights_are_at(w, "m"));
+    OK(weights_save(w, "m", 0));
+    assert_string_equal(list_folder("m"), "model-ema-00001-of-00001.safetensors model.safetensors");
+    weights_destroy(w);
+}
+
+static int reservations;
+
+static int refuse_to_rename(disk_call call)
+{
+    reservations += call == DISK_RESERVE;
+    return call == DISK_RENAME ? ENOSYS : copy_the_folder_once(call);
+}
+
+TEST(without_rename_a_new_checkpoint_is_written_in_place_and_an_old_one_is_not_replaced)
+{
+    old = weights_create(FERRY_PLACE_PAGEABLE, 2, 100);
+    fresh = weights_create(FERRY_PLACE_PAGEABLE, 2, 100);
+    mkdir("m", 0777);
+    mkdir("k", 0777);
+    for (size_t way = 0; way < 4; way++) {
+        has_nameless_files = way / 2 == 0;
+        long n = 0;
+        do {
+            set_up_folder(NOTHING);
+            calls_left = n++;
+            disk_set_hook(refuse_to_rename);
+            OK(weights_save(old, "m", way % 2));
+            disk_set_hook(NULL);
+            /* What a kill leaves is whole, or does not open. */
+            ferry_checkpoint *killed = NULL;
+            if (ferry_checkpoint_open("k", NULL, &killed, NULL) == FERRY_OK)
+                assert_true(weights_are_at(old, "k"));
+            ferry_checkpoint_close(killed);
+        } while (calls_left < 0);
+
+        calls_left = -1;
+        reservations = 0;
+        disk_set_hook(refuse_to_rename);
+        FAILS(weights_save(fresh, "m", 0), FERRY_E_IO, "cannot rename");
+        FAILS(weights_save(fresh, "m", 1), FERRY_E_IO, "cannot rename");
+        disk_set_hook(NULL);
+        assert_int_equal(reservations, 0);
+        assert_true(weights_are_at(old, "m") && list_folder("m")[0] != '.');
+    }
+    weights_destroy(old);
+    weights_destroy(fresh);
+}
+
 SUITE(crash, CASE(a_kill_at_any_call), CASE(a_full_disk_at_any_call),
       CASE(a_disk_that_dies_at_any_call), CASE(all_that_a_step_relies_on_is_flushed_before_it),
-      CASE(a_planted_journal_removes_nothing_else))
+      CASE(a_planted_journal_removes_nothing_else),
+      CASE(what_the_first_release_left_opens_and_is_cleared_up),
+      CASE(without_rename_a_new_checkpoint_is_written_in_place_and_an_old_one_is_not_replaced))

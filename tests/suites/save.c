@@ -199,6 +199,115 @@ TEST(a_file_that_is_only_named_like_a_shard_is_kept)
     weights_destroy(w);
 }
 
+TEST(a_shard_that_another_index_lists_is_kept)
+{
+    weights *best = weights_create(FERRY_PLACE_PAGEABLE, 2, 10);
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 10);
+    OK(weights_save(best, "m", 1));
+    assert_int_equal(link("m/" INDEX, "m/best.json") | symlink(INDEX, "m/latest.json"), 0);
+    OK(weights_save(w, "m", 1));
+    OK(weights_save(w, "m", 0));
+    assert_true(weights_are_at(best, "m/best.json") && weights_are_at(w, "m"));
+    expect_folder("m", "best.json latest.json " TWO_SHARDS " model.safetensors");
+    weights_destroy(best);
+    weights_destroy(w);
+}
+
+TEST(the_index_is_what_shows_that_a_shard_is_old)
+{
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 10);
+    mkdir("m", 0777);
+    write_json("m/" INDEX, "{'weight_map':{'a':'model.safetensors-1-of-3.safetensors',"
+                           "'b':'./part-2-of-3.safetensors','c':'lost-3-of-3.safetensors',"
+                           "'d':'base.safetensors'}}");
+    write_json("m/model.safetensors-1-of-3.safetensors", "");
+    write_json("m/part-2-of-3.safetensors", "");
+    write_json("m/base.safetensors", "");
+    write_json("m/model-00001-of-00003.safetensors", "");
+    OK(weights_save(w, "m", 0));
+    expect_folder("m", "base.safetensors model-00001-of-00003.safetensors model.safetensors");
+    weights_destroy(w);
+}
+
+TEST(a_folder_gets_the_name_that_its_library_reads)
+{
+    const struct {
+        const char *file;
+        const char *text;
+        const char *saved;
+    } cases[] = {
+        {"diffusion_pytorch_model.safetensors", "", "diffusion_pytorch_model.safetensors"},
+        {"diffusion_pytorch_model.fp16.safetensors", "", "diffusion_pytorch_model.safetensors"},
+        {"diffusion_pytorch_model.bin", "", "diffusion_pytorch_model.safetensors"},
+        {"config.json", "{'_diffusers_version':'1'}", "diffusion_pytorch_model.safetensors"},
+        {"adapter_model.safetensors", "", "adapter_model.safetensors"},
+        {"adapter_config.json", "{}", "adapter_model.safetensors"},
+        {"config.json", "{'transformers_weights':'own.safetensors'}", "own.safetensors"},
+        {"consolidated.safetensors", "", "model.safetensors"},
+    };
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 10);
+    for (size_t i = 0; i < FERRY_COUNT_OF(cases); i++) {
+        assert_int_equal(mkdir("m", 0777) | chdir("m"), 0);
+        write_json(cases[i].file, cases[i].text);
+        OK(weights_save(w, ".", 0));
+        assert_true(weights_are_at(w, cases[i].saved) && weights_are_at(w, "."));
+        assert_int_equal(access(cases[i].file, F_OK) | unlink(cases[i].saved), 0);
+        unlink(cases[i].file);
+        assert_int_equal(chdir("..") | rmdir("m"), 0);
+    }
+
+    mkdir("m", 0777);
+    write_json("m/adapter_model.safetensors", "");
+    FAILS(weights_save(w, "m", 1), FERRY_E_INVALID, "peft, which reads only one file");
+    weights_destroy(w);
+}
+
+TEST(more_shards_than_descriptors)
+{
+    weights *old = weights_create(FERRY_PLACE_DEVICE, MOST_WEIGHTS, 5000);
+    weights *w = weights_create(FERRY_PLACE_DEVICE, MOST_WEIGHTS, 5000);
+    OK(weights_save(old, "m", 1));
+    const int lowest_free = dup(STDERR_FILENO);
+    close(lowest_free);
+    struct rlimit before;
+    getrlimit(RLIMIT_NOFILE, &before);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)lowest_free + 40, before.rlim_max});
+
+    ferry_checkpoint *checkpoint = NULL;
+    const ferry_checkpoint_options direct = {.struct_size = sizeof(direct),
+                                             .read_mode = FERRY_READ_DIRECT};
+    OK(ferry_checkpoint_open("m", &direct, &checkpoint, &error));
+    ferry_entry stored[MOST_WEIGHTS];
+    for (size_t i = 0; i < MOST_WEIGHTS; i++)
+        stored[i] = *ferry_checkpoint_entry(checkpoint, i);
+    assert_int_equal(chdir("m"), 0);
+    OK(ferry_checkpoint_save("../copy", stored, MOST_WEIGHTS, NULL, &error));
+    assert_int_equal(chdir(".."), 0);
+    assert_true(weights_are_at(old, "copy"));
+
+    OK(weights_save(w, "m", 1));
+    assert_true(weights_are_at(w, "m"));
+    OK(weights_save(w, "m", 0));
+    expect_folder("m", "model.safetensors");
+    FAILS(ferry_checkpoint_save("copy", stored, MOST_WEIGHTS, NULL, &error), FERRY_E_IO,
+          "was replaced or removed while in use");
+    ferry_checkpoint_close(checkpoint);
+    setrlimit(RLIMIT_NOFILE, &before);
+    weights_destroy(old);
+    weights_destroy(w);
+}
+
+TEST(a_link_to_a_folder_is_followed)
+{
+    weights *w = weights_create(FERRY_PLACE_PAGEABLE, 1, 10);
+    assert_int_equal(mkdir("step-100", 0777) | symlink("step-100", "latest"), 0);
+    OK(weights_save(w, "latest", 0));
+    struct stat facts;
+    assert_true(lstat("latest", &facts) == 0 && S_ISLNK(facts.st_mode));
+    assert_true(weights_are_at(w, "step-100"));
+    weights_destroy(w);
+}
+
 TEST(a_checkpoint_can_be_resharded_onto_itself)
 {
     weights *w = weights_create(FERRY_PLACE_PAGEABLE, 4, 1000);
@@ -317,6 +426,10 @@ SUITE(save, CASE(tensors_of_any_place_strides_and_dtype),
       CASE(a_checkpoint_larger_than_staging), CASE(a_save_sees_what_the_stream_wrote_before_it),
       CASE(a_folder_changes_between_one_file_and_many_and_keeps_its_other_files),
       CASE(a_file_that_is_only_named_like_a_shard_is_kept),
-      CASE(a_checkpoint_can_be_resharded_onto_itself), CASE(what_a_path_means),
+      CASE(a_shard_that_another_index_lists_is_kept),
+      CASE(the_index_is_what_shows_that_a_shard_is_old),
+      CASE(a_folder_gets_the_name_that_its_library_reads), CASE(more_shards_than_descriptors),
+      CASE(a_link_to_a_folder_is_followed), CASE(a_checkpoint_can_be_resharded_onto_itself),
+      CASE(what_a_path_means),
       CASE(permissions_are_kept_and_a_link_is_replaced_rather_than_followed),
       CASE(a_refused_save_changes_nothing), CASE(sizes))
