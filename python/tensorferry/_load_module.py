@@ -9,7 +9,7 @@ import contextlib
 import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -26,7 +26,7 @@ from ._tree import Tree
 _REFUSAL = "Error(s) in loading state_dict"
 
 
-def _tensors_of(parts: list[tuple[str, Any]]) -> dict[str, Any]:
+def _tensors_of(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {p + name: t for p, part in parts for name, t in _state.own_tensors(part).items()}
 
 
@@ -65,15 +65,17 @@ def _nest_extra_state(state: dict[str, Any], key: str, part: Any) -> None:
 class _Load:
     def __init__(self, module: Any, sources: Sources, device: str) -> None:
         self._module, self._sources, self._device = module, sources, torch_device(device)
-        self._materialiser = Materialiser(module, self._device)
         self._parts = list(_state.walk(module))
         self._tensors = _tensors_of(self._parts)
+        self._has_meta = any(tensor.is_meta for tensor in self._tensors.values())
+        self._materialiser = Materialiser(module.modules() if self._has_meta else (), self._device)
         self._ties = Ties(self._tensors)
         self._has_post_hooks = any(part._load_state_dict_post_hooks for _, part in self._parts)
         self._custom_prefixes = self._find_custom_prefixes()
         self._indirect = self._find_indirect()
         # What `load_state_dict` copied: by name, the tensor and its values.
         self._copied: dict[str, tuple[Any, Any]] = {}
+        # The tensors that were read for it, and that no meta tensor has taken over yet.
         self._spares: set[Any] = set()
 
     def _find_custom_prefixes(self) -> set[str]:
@@ -131,7 +133,8 @@ class _Load:
             report = self._load_state_dict(real)
             if strict:
                 self._sources.require_match(report)
-        self._warn_of_meta(set(report.missing))
+        if self._has_meta:
+            self._warn_of_meta(set(report.missing))
         return report
 
     def _load_state_dict(self, filled: dict[str, Any]) -> LoadReport:
@@ -146,12 +149,12 @@ class _Load:
         # An override of load_state_dict may return nothing.
         missing, unexpected = returned or (outcomes[-1] if outcomes else ([], []))
         self._check_ties()
-
-        tensors = _tensors_of(list(_state.walk(self._module)))
-        for name in self._ties.holders(self._copied).keys() & tensors.keys():
-            self._materialiser.put_in(tensors[name])
-        held = Ties(_tensors_of(list(_state.walk(self._module)))).holders(self._copied)
-        return self._sources.report([name for name in missing if name not in held], unexpected)
+        for name in self._ties.holders(self._copied):
+            self._materialiser.put_in(self._tensors[name])
+        if missing:  # the ties are found again, since a hook may have made or undone some
+            held = Ties(_tensors_of(_state.walk(self._module))).holders(self._copied)
+            missing = [name for name in missing if name not in held]
+        return self._sources.report(missing, unexpected)
 
     def _read_state(self, filled: dict[str, Any]) -> dict[str, Any]:
         stored = self._sources.origins
@@ -211,8 +214,7 @@ class _Load:
 
     def _warn_of_meta(self, reported: set[str]) -> None:
         named = (*self._module.named_parameters(), *self._module.named_buffers())
-        left = [name for name, tensor in named if tensor.is_meta and name not in reported]
-        if left and any(tensor.is_meta for tensor in self._tensors.values()):
+        if left := [name for name, tensor in named if tensor.is_meta and name not in reported]:
             message = f"no checkpoint holds {abridge(left)}, which stay on the meta device"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
 

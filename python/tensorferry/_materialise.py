@@ -1,6 +1,7 @@
 """Giving a module real tensors in place of those on the meta device."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -15,10 +16,10 @@ def _meta_storage(tensor: Any) -> Any:
 class Materialiser:
     """Makes real tensors for a module's meta ones. They share memory wherever those do."""
 
-    def __init__(self, module: Any, device: str) -> None:
+    def __init__(self, parts: Iterable[Any], device: str) -> None:
         self._device = device
         self._places: dict[Any, list[tuple[Any, str]]] = {}  # tensors are hashed by identity
-        for part in module.modules():
+        for part in parts:
             for name, tensor in (*part._parameters.items(), *part._buffers.items()):
                 if tensor is not None and tensor.is_meta:
                     self._places.setdefault(tensor, []).append((part, name))
