@@ -56,17 +56,18 @@ static void add_view(subject *s, const ferry_view *view, float weight, float *to
 }
 
 /* After one step, the result and all the residuals add up to MPI's sum. */
-static void check(subject *s, int rank, int ranks)
+static void check(subject *s, int ranks)
 {
     refill(s);
     run_ours(s);
     run_mpi(s);
     const ferry_entry *residuals = ferry_reducer_residuals(s->reducer, NULL);
-    const int first = rank * (ROWS / ranks) + (rank < ROWS % ranks ? rank : ROWS % ranks);
+    int64_t stripe_end = 0;
+    MPI_Scan(residuals[1].view.shape, &stripe_end, 1, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
     float *total = calloc(VALUES, sizeof(float));
     add_view(s, &s->tensor, 1.0F / (float)ranks, total);
     add_view(s, &residuals[0].view, 1, total);
-    add_view(s, &residuals[1].view, 1, total + (size_t)first * ROWS);
+    add_view(s, &residuals[1].view, 1, total + stripe_end - residuals[1].view.shape[0]);
     MPI_Allreduce(MPI_IN_PLACE, total, VALUES, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     for (size_t i = 0; i < VALUES; i++) {
         if (!(fabsf(total[i] - s->sums[i]) < 1e-4F))
@@ -92,7 +93,7 @@ int main(int argc, char **argv)
         &s.b, ferry_tensor_create(s.b.device, FERRY_F32, 2, (int64_t[]){ROWS, ROWS}, &tensor, err));
     s.tensor = *ferry_tensor_view(tensor);
     bench_check(&s.b, ferry_reducer_create(NULL, s.b.device, &s.tensor, 1, NULL, &s.reducer, err));
-    check(&s, rank, ranks);
+    check(&s, ranks);
 
     bench_entrant entrants[] = {{run_ours, &s, .before = refill}, {run_mpi, &s, .before = refill}};
     bench_race(entrants, 2, (bench_schedule){5, 1, false});

@@ -24,7 +24,7 @@ enum {
     SEEDS = 5,
 };
 
-/* Each row ends with its bias, and is one column of the quantizer's. */
+/* Each row ends with its bias. */
 typedef struct network {
     float hidden[HIDDEN][PIXELS + 1];
     float output[CLASSES][HIDDEN + 1];

@@ -85,7 +85,7 @@ target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-fun
 
 # The tests run the all-reduce between threads too, so only its transport needs MPI.
 add_library(ferry_collective OBJECT collective/accord.c collective/allreduce.c collective/reducer.c
-            collective/residuals.c collective/stripes.c)
+            collective/plain.c collective/residuals.c collective/stripes.c)
 target_include_directories(ferry_collective PUBLIC . ../include)
 if(MPI_C_FOUND)
   add_public_library(tensorferry_mpi collective/exports.map collective/mpi.c base/alloc.c

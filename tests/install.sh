@@ -42,4 +42,13 @@ if pkg-config --exists tensorferry_mpi; then
     test -x by_cmake/with_mpi
     read -ra flags < <(pkg-config --cflags --libs tensorferry_mpi)
     mpicc -std=c11 train_digits.c "${flags[@]}" -lm -o with_mpi
+    # C++ must refuse a communicator by value.
+    create_with() {
+        printf '%s\n' '#include <tensorferry/reduce.h>' '#include <mpi.h>' \
+            "int f(MPI_Comm c) { return ferry_reducer_create($1, 0, 0, 0, NULL, 0, 0); }" |
+            mpicc -std=c++11 "${flags[@]}" -fsyntax-only -x c++ -
+    }
+    create_with '&c'
+    create_with NULL
+    if create_with c 2>/dev/null; then exit 1; fi
 fi

@@ -17,15 +17,20 @@ FERRY_BEGIN_DECLS
 typedef struct ferry_reducer ferry_reducer;
 
 enum ferry_reducer_flags {
-    FERRY_REDUCE_MEAN = 1,       /**< The default is the sum. */
-    FERRY_REDUCE_NO_FEEDBACK = 2 /**< Keep no residuals: what a step's codes miss is lost. */
+    FERRY_REDUCE_MEAN = 1,        /**< The default is the sum. */
+    FERRY_REDUCE_NO_FEEDBACK = 2, /**< Keep no residuals: what a step's codes miss is lost. */
+    FERRY_REDUCE_LAST_AXIS = 4    /**< With no block size: a column is a run along the last axis. */
 };
 
-/** All ranks must give the same. */
+/** Ranks that give different options get an error. */
 typedef struct ferry_reducer_options {
     size_t struct_size;
-    int bits; /**< These three are as in quantize.h. */
+    int bits; /**< This and `range` are as in quantize.h. */
     ferry_range_rule range;
+    /**
+     * The number of values in a column of the flat tensor. By default a tensor is cut evenly into
+     * columns of up to 2,048, and is sent plain if packing would not shrink it.
+     */
     int64_t block_size;
     unsigned flags;
     int reserved; /**< Must be 0. */
@@ -34,13 +39,14 @@ typedef struct ferry_reducer_options {
 typedef struct ferry_reducer_stats {
     size_t struct_size;
     uint64_t steps;
-    uint64_t bytes_sent; /**< Of packed matrices, by this rank. */
+    uint64_t bytes_sent; /**< Of tensors, packed or plain, by this rank. */
 } ferry_reducer_stats;
 
 /**
  * Collective. Makes a reducer for tensors of these dtypes and shapes on `device`, which may differ
  * between ranks. `communicator` points to an MPI_Comm, which is duplicated, or is NULL for
- * MPI_COMM_WORLD. MPI need not know about GPUs.
+ * MPI_COMM_WORLD. C may also pass the MPI_Comm itself; in C++ that does not compile. MPI need not
+ * know about GPUs.
  *
  * Errors: FERRY_E_INVALID also if the ranks disagree on an option, a dtype or a shape.
  */
@@ -84,7 +90,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_allreduce_wait(ferry_reducer *reduc
 
 /**
  * This rank's residuals, to read or write between steps. They last as long as the reducer. For each
- * tensor N there is "residual.N", and the flat "stripe_residual.N" for the columns that it sums.
+ * tensor N there is "residual.N", and the flat "stripe_residual.N" for the columns that it sums,
+ * which is empty if the tensor is sent plain.
  */
 FERRY_API const ferry_entry *ferry_reducer_residuals(const ferry_reducer *reducer, size_t *count);
 
@@ -100,7 +107,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_save(const ferry_reducer *r
                                                           const char *path, ferry_error *err);
 
 /**
- * Reads them back, after which the steps go on exactly as they would have.
+ * Reads them back, after which the steps go on exactly as they would have. With no block size, the
+ * file may be from a reducer that differs in FERRY_REDUCE_LAST_AXIS. Where a stripe has moved, its
+ * residual is added to "residual.N", so nothing is lost.
+ *
  * Errors: FERRY_E_INVALID, with nothing changed, for another rank's file or other tensors'.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_load(ferry_reducer *reducer, const char *path,
@@ -112,5 +122,35 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_reducer_get_stats(const ferry_reduc
                                                                ferry_error *err);
 
 FERRY_END_DECLS
+
+/*
+ * An MPI_Comm may itself be a pointer, which would pass for the address of one. So the type of
+ * ferry_reducer_create()'s first argument is checked. C++ does that without <mpi.h>, which could
+ * bring in bindings that need another library.
+ */
+#ifdef __cplusplus
+extern "C++" {
+#include <type_traits>
+
+template <typename Handle, typename... Rest>
+typename std::enable_if<std::is_class<Handle>::value, ferry_status>::type
+ferry_reducer_create(Handle *communicator, Rest...) = delete; /* pass &communicator */
+}
+#elif __has_include(<mpi.h>)
+#include <mpi.h>
+
+static inline FERRY_NODISCARD ferry_status ferry_reducer_create_by_value_(
+    MPI_Comm communicator, ferry_device *device, const ferry_view *tensors, size_t count,
+    const ferry_reducer_options *options, ferry_reducer **reducer, ferry_error *err)
+{
+    return ferry_reducer_create(&communicator, device, tensors, count, options, reducer, err);
+}
+
+/* clang-format off */
+#define ferry_reducer_create(communicator, ...)                                                    \
+    _Generic((communicator), MPI_Comm: ferry_reducer_create_by_value_,                             \
+             default: ferry_reducer_create)((communicator), __VA_ARGS__)
+/* clang-format on */
+#endif
 
 #endif

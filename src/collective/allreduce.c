@@ -3,6 +3,7 @@
  *  1. Each rank quantizes its tensors, and sends every stripe to the rank that owns it.
  *  2. The owner adds them up in a fixed order, quantizes the sum, and sends that to all.
  *  3. Every rank, the owner too, unquantizes the same bytes.
+ * Plain tensors take the same three stages in plain.c.
  */
 #include <stdlib.h>
 #include <string.h>
@@ -38,7 +39,7 @@ static ferry_status check_form(const ferry_member *m, const ferry_view *tensor, 
 static ferry_status take_tensor(ferry_reducer *r, size_t index, const ferry_view *tensor,
                                 ferry_error *err)
 {
-    const ferry_member *m = &r->members[index];
+    ferry_member *m = &r->members[index];
     const uint64_t value_bytes = (uint64_t)ferry_dtype_bits(m->like.dtype) / 8;
     const uint64_t begin = (uintptr_t)tensor->data + tensor->offset;
     FERRY_TRY(check_form(m, tensor, err));
@@ -54,8 +55,9 @@ static ferry_status take_tensor(ferry_reducer *r, size_t index, const ferry_view
                           ferry_device_describe(device)->name,
                           ferry_device_describe(r->device)->name);
     r->spans[index] = (ferry_span){begin, begin + (uint64_t)m->count * value_bytes, index};
+    m->values = ferry_pointer(begin);
     for (size_t at = index; at < (size_t)r->transport.ranks * r->count; at += r->count)
-        r->matrices[at].values.data = ferry_pointer(begin);
+        r->matrices[at].values.data = m->values;
     return FERRY_OK;
 }
 
@@ -110,6 +112,7 @@ static ferry_status sum_own_stripes(ferry_reducer *r, ferry_error *err)
         FERRY_TRY(ferry_unquantize(r->sums, r->count, &coding, err));
         coding.flags = FERRY_QUANTIZE_ADD;
     }
+    ferry_plain_sum(r);
     aim_sums_at(r, &r->regions[own]);
     coding.flags = 0;
     return ferry_quantize(r->sums, r->count, &coding, err);
@@ -130,6 +133,8 @@ static ferry_status reduce(ferry_reducer *r, ferry_error *err)
     const size_t stripes = (size_t)r->transport.ranks * r->count;
     ferry_quantize_options coding = coding_of(r);
     ferry_status status = ferry_quantize(r->matrices, stripes, &coding, err);
+    if (status == FERRY_OK)
+        status = ferry_plain_fetch(r, err);
     if (r->transport.ranks > 1) {
         FERRY_TRY(exchange(r, r->regions, r->arrivals, err));
         if (status == FERRY_OK)
@@ -139,6 +144,8 @@ static ferry_status reduce(ferry_reducer *r, ferry_error *err)
     FERRY_TRY(ferry_agree_to_go_on(&r->transport, status, err));
     coding.scale = (r->options.flags & FERRY_REDUCE_MEAN) != 0 ? 1.0 / r->transport.ranks : 1;
     status = ferry_unquantize(r->matrices, stripes, &coding, err);
+    if (status == FERRY_OK)
+        status = ferry_plain_store(r, err);
     FERRY_TRY(ferry_agree_to_go_on(&r->transport, status, err));
     r->stats.steps++;
     return FERRY_OK;

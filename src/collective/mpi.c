@@ -105,6 +105,8 @@ static void close_communicator(const ferry_transport *t)
     MPI_Comm_free(&own);
 }
 
+#undef ferry_reducer_create /* the macro that also takes an MPI_Comm by value */
+
 ferry_status ferry_reducer_create(const void *communicator, ferry_device *device,
                                   const ferry_view *tensors, size_t count,
                                   const ferry_reducer_options *options, ferry_reducer **reducer,

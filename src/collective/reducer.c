@@ -11,14 +11,19 @@
 #include "collective/accord.h"
 #include "tensor/view.h"
 
+enum {
+    KNOWN_FLAGS = FERRY_REDUCE_MEAN | FERRY_REDUCE_NO_FEEDBACK | FERRY_REDUCE_LAST_AXIS
+};
+
 static void discard(ferry_reducer *r)
 {
     if (r == NULL)
         return;
     ferry_tensor_release(r->memory);
     ferry_pinned_free(r->packed, NULL);
-    void *const arrays[] = {r->members, r->stripes, r->matrices, r->sums,      r->residuals,
-                            r->spans,   r->regions, r->arrivals, r->broadcasts};
+    void *const arrays[] = {r->members,    r->stripes,        r->matrices,   r->sums,
+                            r->residuals,  r->spans,          r->regions,    r->arrivals,
+                            r->broadcasts, r->plain_matrices, r->plain_pairs};
     for (size_t i = 0; i < FERRY_COUNT_OF(arrays); i++)
         ferry_free(arrays[i]);
     ferry_free(r);
@@ -29,8 +34,10 @@ static ferry_status read_options(ferry_reducer_options *o, const ferry_reducer_o
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_reducer_options, o, options, err));
     o->bits = o->bits != 0 ? o->bits : 1;
-    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_reducer_options, o->flags,
-                                FERRY_REDUCE_MEAN | FERRY_REDUCE_NO_FEEDBACK, o->reserved, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_reducer_options, o->flags, KNOWN_FLAGS, o->reserved, err));
+    if (o->block_size != 0 && (o->flags & FERRY_REDUCE_LAST_AXIS) != 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "give a block size or FERRY_REDUCE_LAST_AXIS, not both");
     const ferry_quantize_options coding = {sizeof(coding), o->bits, .range = o->range};
     return ferry_quantize(NULL, 0, &coding, err); /* which only checks them */
 }
@@ -38,15 +45,27 @@ static ferry_status read_options(ferry_reducer_options *o, const ferry_reducer_o
 static ferry_status read_member(ferry_member *m, const ferry_view *tensor,
                                 const ferry_reducer_options *o, ferry_error *err)
 {
-    FERRY_TRY(ferry_packed_shape(tensor, o->bits, o->block_size, m->packed_shape, err));
+    int64_t packed[2];
+    FERRY_TRY(ferry_packed_shape(tensor, o->bits, o->block_size, packed, err)); /* checks it */
     m->like = ferry_view_of_shape(tensor->dtype, tensor->rank, m->shape);
-    m->count = m->packed_shape[0] > 0;
-    m->rows = 1;
+    m->count = packed[0] > 0;
     for (int axis = 0; axis < tensor->rank; axis++) {
-        m->rows = m->shape[axis] = tensor->shape[axis];
-        m->count *= m->rows;
+        m->shape[axis] = tensor->shape[axis];
+        m->count *= m->shape[axis];
     }
-    m->rows = o->block_size > 0 ? o->block_size : m->rows;
+    const bool follows_last_axis = (o->flags & FERRY_REDUCE_LAST_AXIS) != 0;
+    m->rows = o->block_size > 0 ? o->block_size : ferry_default_rows(m, follows_last_axis);
+    FERRY_TRY(ferry_packed_shape(tensor, o->bits, m->rows, packed, err));
+    m->column_bytes = packed[1];
+
+    const int64_t value_bytes = ferry_bytes_each(tensor->dtype);
+    m->is_plain = o->block_size == 0 && !follows_last_axis && m->count > 0 &&
+                  packed[0] * packed[1] >= m->count * value_bytes;
+    if (m->is_plain) {
+        m->rows = 1;
+        m->column_bytes = value_bytes;
+        m->staged_bytes = (FERRY_RANGE_WORDS + m->count) * ferry_bytes_each(ferry_real_dtype(m));
+    }
     return FERRY_OK;
 }
 

@@ -5,6 +5,7 @@
 #include <tensorferry/save.h>
 
 #include "base/alloc.h"
+#include "base/numbers.h"
 #include "collective/reducer.h"
 
 #define OWNER_KEY "tensorferry_residuals"
@@ -21,29 +22,46 @@ const ferry_entry *ferry_reducer_residuals(const ferry_reducer *reducer, size_t 
     return has_any ? reducer->residuals : NULL;
 }
 
+/* Zeroes the room of one or more residuals, from `offset` in the reducer's memory. */
+static ferry_status clear(const ferry_reducer *r, uint64_t offset, int64_t bytes, ferry_error *err)
+{
+    static const char zeros[256]; /* which each residual's room is a multiple of */
+    const int64_t shape[] = {ferry_divide_up(bytes, sizeof(zeros)), sizeof(zeros)};
+    const ferry_view room = {ferry_tensor_view(r->memory)->data, .offset = offset, .shape = shape,
+                             .rank = 2, .dtype = FERRY_U8};
+    const ferry_view repeated = {(void *)zeros, .shape = shape, .strides = (int64_t[]){0, 1},
+                                 .rank = 2, .dtype = FERRY_U8};
+    return ferry_copy(&room, &repeated, &at_once, err);
+}
+
 ferry_status ferry_reducer_reset(ferry_reducer *reducer, ferry_error *err)
 {
     FERRY_REQUIRE(reducer, err);
     FERRY_TRY(ferry_reducer_check_idle(reducer, err));
-    static const char zeros[256]; /* which each residual's room is a multiple of */
-    const int64_t shape[] = {reducer->residual_bytes / (int64_t)sizeof(zeros), sizeof(zeros)};
-    const ferry_view all = {ferry_tensor_view(reducer->memory)->data, .shape = shape, .rank = 2};
-    const ferry_view repeated = {(void *)zeros, .shape = shape, .strides = (int64_t[]){0, 1},
-                                 .rank = 2};
-    return ferry_copy(&all, &repeated, &at_once, err);
+    return clear(reducer, 0, reducer->residual_bytes, err);
 }
 
+/* All that decides which values a stripe has, besides the tensors and whether they are plain. */
 typedef struct owner {
+    bool follows_last_axis;
     char text[96];
 } owner;
 
-/* All that decides which values a stripe has, besides the tensors' shapes. */
+static owner owner_with(const ferry_reducer *r, bool follows_last_axis)
+{
+    owner o = {.follows_last_axis = follows_last_axis};
+    if (r->options.block_size == 0 && !follows_last_axis)
+        snprintf(o.text, sizeof(o.text), "rank %d of %d, default blocks", r->transport.rank,
+                 r->transport.ranks);
+    else
+        snprintf(o.text, sizeof(o.text), "rank %d of %d, block size %" PRId64, r->transport.rank,
+                 r->transport.ranks, r->options.block_size);
+    return o;
+}
+
 static owner owner_of(const ferry_reducer *r)
 {
-    owner o;
-    snprintf(o.text, sizeof(o.text), "rank %d of %d, block size %" PRId64, r->transport.rank,
-             r->transport.ranks, r->options.block_size);
-    return o;
+    return owner_with(r, (r->options.flags & FERRY_REDUCE_LAST_AXIS) != 0);
 }
 
 ferry_status ferry_reducer_save(const ferry_reducer *reducer, const char *path, ferry_error *err)
@@ -59,8 +77,9 @@ ferry_status ferry_reducer_save(const ferry_reducer *reducer, const char *path, 
     return ferry_checkpoint_save(path, residuals, count, &options, err);
 }
 
-static ferry_status check_owner(const ferry_reducer *r, const ferry_checkpoint *file,
-                                ferry_error *err)
+/* With no block size, a file may have the other kind of column, as all those of version 1.0 do. */
+static ferry_status read_owner(const ferry_reducer *r, const ferry_checkpoint *file, owner *found,
+                               ferry_error *err)
 {
     const owner self = owner_of(r);
     const char *key = NULL;
@@ -68,7 +87,8 @@ static ferry_status check_owner(const ferry_reducer *r, const ferry_checkpoint *
     for (size_t i = 0; ferry_checkpoint_metadata(file, i, &key, &value); i++) {
         if (strcmp(key, OWNER_KEY) != 0)
             continue;
-        return strcmp(value, self.text) == 0
+        *found = strcmp(value, self.text) == 0 ? self : owner_with(r, !self.follows_last_axis);
+        return strcmp(value, found->text) == 0
                    ? FERRY_OK
                    : ferry_fail(err, FERRY_E_INVALID, "its residuals are for %s, not for %s", value,
                                 self.text);
@@ -76,20 +96,106 @@ static ferry_status check_owner(const ferry_reducer *r, const ferry_checkpoint *
     return ferry_fail(err, FERRY_E_INVALID, "it does not hold a reducer's residuals");
 }
 
-static ferry_status load(const ferry_reducer *r, const ferry_checkpoint *file, ferry_error *err)
+/* The values of tensor `index` that the file's stripe residual is for. */
+static ferry_status find_saved_stripe(const ferry_reducer *r, const ferry_checkpoint *file,
+                                      const owner *saver, size_t index, ferry_stripe *saved,
+                                      ferry_error *err)
+{
+    const ferry_member *m = &r->members[index];
+    const bool has_block_size = r->options.block_size != 0;
+    const int64_t rows = has_block_size ? m->rows : ferry_default_rows(m, saver->follows_last_axis);
+    *saved = ferry_stripe_of(m, rows, r->transport.rank, r->transport.ranks);
+    const ferry_entry *entry = ferry_checkpoint_find(file, m->names[1]);
+    const bool is_flat = entry != NULL && entry->view.rank == 1;
+    if (is_flat && entry->bytes == 0 && !has_block_size && !saver->follows_last_axis)
+        saved->count = 0; /* the tensor was plain */
+    if (is_flat && entry->view.shape[0] == saved->count)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID, "it has no \"%s\" of %" PRId64 " values", m->names[1],
+                      saved->count);
+}
+
+static bool is_own_stripe(const ferry_reducer *r, size_t index, const ferry_stripe *saved)
+{
+    return saved->first == ferry_stripe_at(r, r->transport.rank, index)->first &&
+           saved->count == r->residuals[2 * index + 1].view.shape[0];
+}
+
+/*
+ * Another rank now sums those values, so their residual joins this rank's first one, and is sent
+ * with it. Unquantizing a column of whole words adds on any device.
+ */
+static ferry_status add_saved_stripe(const ferry_reducer *r, const ferry_checkpoint *file,
+                                     const ferry_member *m, const ferry_stripe *saved,
+                                     ferry_error *err)
+{
+    const ferry_dtype real = ferry_real_dtype(m);
+    const int64_t word = ferry_bytes_each(real);
+    const int64_t bytes = (FERRY_RANGE_WORDS + saved->count) * word;
+    char *column = ferry_calloc((size_t)bytes, 1, err);
+    if (column == NULL)
+        return FERRY_E_NOMEM;
+    const ferry_target target = {
+        .name = m->names[1],
+        .view = ferry_flat_view(column, FERRY_RANGE_WORDS * word, real, &saved->count)};
+    const ferry_matrix matrix = {
+        .values = ferry_flat_view(ferry_tensor_view(r->memory)->data,
+                                  (int64_t)m->flat_residual.offset + saved->first * word, real,
+                                  &saved->count),
+        .packed = ferry_flat_view(column, 0, FERRY_U8, &bytes)};
+    const ferry_quantize_options adding = {.struct_size = sizeof(adding),
+                                           .bits = ferry_dtype_bits(real),
+                                           .stream = FERRY_STREAM_NONE,
+                                           .flags = FERRY_QUANTIZE_ADD};
+    ferry_status status = ferry_checkpoint_load_into(file, &target, 1, &at_once, err);
+    if (status == FERRY_OK)
+        status = ferry_unquantize(&matrix, 1, &adding, err);
+    ferry_free(column);
+    return status;
+}
+
+/* `targets` has room for all the residuals, and `saved` for a stripe of each tensor. */
+static ferry_status load_residuals(const ferry_reducer *r, const ferry_checkpoint *file,
+                                   const owner *saver, ferry_target *targets, ferry_stripe *saved,
+                                   ferry_error *err)
 {
     size_t count = 0;
-    const ferry_entry *residuals = ferry_reducer_residuals(r, &count);
-    FERRY_TRY(check_owner(r, file, err));
+    for (size_t i = 0; i < r->count; i++) {
+        const ferry_entry *pair = &r->residuals[2 * i];
+        FERRY_TRY(find_saved_stripe(r, file, saver, i, &saved[i], err));
+        targets[count++] = (ferry_target){.name = pair[0].name, .view = pair[0].view};
+        if (is_own_stripe(r, i, &saved[i]))
+            targets[count++] = (ferry_target){.name = pair[1].name, .view = pair[1].view};
+    }
+    FERRY_TRY(ferry_checkpoint_load_into(file, targets, count, &at_once, err));
+    for (size_t i = 0; i < r->count; i++) {
+        const ferry_entry *own = &r->residuals[2 * i + 1];
+        if (is_own_stripe(r, i, &saved[i]))
+            continue;
+        FERRY_TRY(clear(r, own->view.offset, (int64_t)own->bytes, err));
+        if (saved[i].count > 0)
+            FERRY_TRY(add_saved_stripe(r, file, &r->members[i], &saved[i], err));
+    }
+    return FERRY_OK;
+}
+
+static ferry_status load(const ferry_reducer *r, const ferry_checkpoint *file, ferry_error *err)
+{
+    owner saver;
+    size_t count = 0;
+    FERRY_TRY(read_owner(r, file, &saver, err));
+    const bool has_residuals = ferry_reducer_residuals(r, &count) != NULL;
     if (ferry_checkpoint_count(file) != count)
         return ferry_fail(err, FERRY_E_INVALID, "it has %zu residuals, and the reducer %zu",
                           ferry_checkpoint_count(file), count);
-    ferry_target *targets = ferry_calloc(count + 1, sizeof(*targets), err);
-    if (targets == NULL)
-        return FERRY_E_NOMEM;
-    for (size_t i = 0; i < count; i++)
-        targets[i] = (ferry_target){residuals[i].name, residuals[i].view, NULL};
-    const ferry_status status = ferry_checkpoint_load_into(file, targets, count, &at_once, err);
+    if (!has_residuals)
+        return FERRY_OK;
+    ferry_target *targets = ferry_calloc(count, sizeof(*targets), err);
+    ferry_stripe *saved = ferry_calloc(r->count, sizeof(*saved), err);
+    const ferry_status status = targets != NULL && saved != NULL
+                                    ? load_residuals(r, file, &saver, targets, saved, err)
+                                    : FERRY_E_NOMEM;
+    ferry_free(saved);
     ferry_free(targets);
     return status;
 }

@@ -8,40 +8,54 @@
 #include "collective/reducer.h"
 
 enum {
-    ALIGNMENT = 256
+    ALIGNMENT = 256,
+    DEFAULT_BLOCK = 2048, /* at 1 bit, its range adds 3% to its codes */
+    ROW_MULTIPLE = 32,    /* whole words of 1-bit codes, and aligned columns */
 };
 
 /* Far more than any machine has, and so far below INT64_MAX that no sum here overflows. */
 #define MOST_BYTES (INT64_C(1) << 52)
 
+/* The shape of a matrix that the quantizer is to pass over. */
+static const int64_t none = 0;
+
+/* The blocks are about equal, since a short last column takes as many bytes as a full one. */
+int64_t ferry_default_rows(const ferry_member *m, bool follows_last_axis)
+{
+    if (follows_last_axis)
+        return m->like.rank > 0 ? m->shape[m->like.rank - 1] : 1;
+    if (m->count <= DEFAULT_BLOCK)
+        return m->count;
+    const int64_t columns = ferry_divide_up(m->count, DEFAULT_BLOCK);
+    return (int64_t)ferry_align_up((uint64_t)ferry_divide_up(m->count, columns), ROW_MULTIPLE);
+}
+
+static int64_t columns_in(int64_t count, int64_t rows)
+{
+    return count > 0 ? ferry_divide_up(count, rows) : 0;
+}
+
 /* Each rank has as many columns as any other, except that the first few have one more. */
-static ferry_stripe stripe_of(const ferry_member *m, int rank, int ranks)
+ferry_stripe ferry_stripe_of(const ferry_member *m, int64_t rows, int rank, int ranks)
 {
-    const int64_t share = m->packed_shape[0] / ranks;
-    const int64_t extra = m->packed_shape[0] % ranks;
+    const int64_t share = columns_in(m->count, rows) / ranks;
+    const int64_t extra = columns_in(m->count, rows) % ranks;
     const int64_t columns = share + (rank < extra);
-    const int64_t first =
-        ferry_least((rank * share + ferry_least(rank, extra)) * m->rows, m->count);
-    return (ferry_stripe){first, ferry_least(columns * m->rows, m->count - first),
-                          .packed_bytes = columns * m->packed_shape[1]};
+    const int64_t first = ferry_least((rank * share + ferry_least(rank, extra)) * rows, m->count);
+    return (ferry_stripe){.first = first, .count = ferry_least(columns * rows, m->count - first)};
 }
 
-static ferry_view flat(ferry_dtype dtype, const int64_t *count, int64_t offset)
+/* The number of a stripe's values that go through the quantizer. */
+static const int64_t *coded_count(const ferry_member *m, const ferry_stripe *s)
 {
-    return (ferry_view){.offset = (uint64_t)offset, .shape = count, .rank = 1, .dtype = dtype};
-}
-
-static ferry_dtype real_of(const ferry_member *m)
-{
-    return m->like.dtype == FERRY_F64 ? FERRY_F64 : FERRY_F32;
+    return m->is_plain ? &none : &s->count;
 }
 
 /* Gives `count` values room at the end of the device's memory. */
 static ferry_view claim(const ferry_member *m, const int64_t *count, int64_t *end)
 {
-    const ferry_view view = flat(real_of(m), count, *end);
-    *end +=
-        (int64_t)ferry_align_up((uint64_t)(*count * (ferry_dtype_bits(view.dtype) / 8)), ALIGNMENT);
+    const ferry_view view = ferry_flat_view(NULL, *end, ferry_real_dtype(m), count);
+    *end += (int64_t)ferry_align_up((uint64_t)(*count * ferry_bytes_each(view.dtype)), ALIGNMENT);
     *end = ferry_least(*end, MOST_BYTES);
     return view;
 }
@@ -57,8 +71,10 @@ static ferry_status allocate_arrays(ferry_reducer *r, ferry_error *err)
     r->regions = ferry_calloc(ranks, sizeof(*r->regions), err);
     r->arrivals = ferry_calloc(ranks, sizeof(*r->arrivals), err);
     r->broadcasts = ferry_calloc(ranks, sizeof(*r->broadcasts), err);
+    r->plain_matrices = ferry_calloc(r->count, sizeof(*r->plain_matrices), err);
+    r->plain_pairs = ferry_calloc(r->count, ranks * sizeof(*r->plain_pairs), err);
     return r->stripes && r->matrices && r->sums && r->residuals && r->spans && r->regions &&
-                   r->arrivals && r->broadcasts
+                   r->arrivals && r->broadcasts && r->plain_matrices && r->plain_pairs
                ? FERRY_OK
                : FERRY_E_NOMEM;
 }
@@ -71,13 +87,17 @@ static ferry_status deal_stripes(ferry_reducer *r, ferry_error *err)
             const size_t at = (size_t)rank * r->count + i;
             const ferry_member *m = &r->members[i];
             ferry_stripe *s = &r->stripes[at];
-            *s = stripe_of(m, rank, r->transport.ranks);
+            *s = ferry_stripe_of(m, m->rows, rank, r->transport.ranks);
+            s->offset = (int64_t)r->regions[rank].bytes;
+            s->bytes = columns_in(s->count, m->rows) * m->column_bytes;
+            const int64_t skipped = s->first * ferry_bytes_each(m->like.dtype);
             r->matrices[at] = (ferry_matrix){
-                flat(m->like.dtype, &s->count, s->first * (ferry_dtype_bits(m->like.dtype) / 8)),
-                flat(FERRY_U8, &s->packed_bytes, (int64_t)r->regions[rank].bytes),
+                .values = ferry_flat_view(NULL, skipped, m->like.dtype, coded_count(m, s)),
+                .packed =
+                    ferry_flat_view(NULL, s->offset, FERRY_U8, m->is_plain ? &none : &s->bytes),
                 .block_size = m->rows};
-            r->regions[rank].bytes += (size_t)s->packed_bytes;
-            if ((total += s->packed_bytes) > MOST_BYTES / r->transport.ranks)
+            r->regions[rank].bytes += (size_t)s->bytes;
+            if ((total += s->bytes) > MOST_BYTES / r->transport.ranks)
                 return ferry_fail(err, FERRY_E_NOMEM, "the tensors are too large for any memory");
         }
     }
@@ -91,6 +111,8 @@ static ferry_status place_messages(ferry_reducer *r, ferry_error *err)
     size_t bytes = (size_t)(ranks - 1) * own->bytes;
     for (int rank = 0; rank < ranks; rank++)
         bytes += r->regions[rank].bytes;
+    for (size_t i = 0; i < r->count; i++)
+        bytes += (size_t)r->members[i].staged_bytes;
     FERRY_TRY(ferry_pinned_alloc(r->device, ferry_max(bytes, 1), &r->packed, err));
 
     char *next = r->packed;
@@ -106,36 +128,39 @@ static ferry_status place_messages(ferry_reducer *r, ferry_error *err)
             next += own->bytes;
         }
     }
+    for (size_t i = 0; i < r->count; next += r->members[i++].staged_bytes)
+        r->members[i].staged = next;
     return FERRY_OK;
 }
 
 static void claim_residuals(ferry_reducer *r, size_t index, int64_t *end)
 {
     ferry_member *m = &r->members[index];
-    const ferry_stripe *own = &r->stripes[(size_t)r->transport.rank * r->count + index];
+    const int64_t *own = coded_count(m, ferry_stripe_at(r, r->transport.rank, index));
     ferry_entry *pair = &r->residuals[2 * index];
     snprintf(m->names[0], sizeof(m->names[0]), "residual.%zu", index);
     snprintf(m->names[1], sizeof(m->names[1]), "stripe_residual.%zu", index);
-    const uint64_t real_bytes = (uint64_t)ferry_dtype_bits(real_of(m)) / 8;
+    const uint64_t real_bytes = (uint64_t)ferry_bytes_each(ferry_real_dtype(m));
     pair[0] = (ferry_entry){m->names[0], claim(m, &m->count, end), (uint64_t)m->count * real_bytes};
-    pair[1] =
-        (ferry_entry){m->names[1], claim(m, &own->count, end), (uint64_t)own->count * real_bytes};
+    pair[1] = (ferry_entry){m->names[1], claim(m, own, end), (uint64_t)*own * real_bytes};
     pair[0].view.shape = m->like.shape;
     pair[0].view.rank = m->like.rank;
 }
 
 static void connect_residuals(ferry_reducer *r, size_t index, void *memory)
 {
+    ferry_member *m = &r->members[index];
     ferry_entry *pair = &r->residuals[2 * index];
+    const ferry_dtype real = ferry_real_dtype(m);
+    const int64_t offset = (int64_t)pair[0].view.offset;
     pair[0].view.data = pair[1].view.data = memory;
-    r->sums[index].residual = r->sums[index].new_residual = &pair[1].view;
+    m->flat_residual = ferry_flat_view(memory, offset, real, &m->count);
+    r->sums[index].residual = &pair[1].view;
     for (size_t at = index; at < (size_t)r->transport.ranks * r->count; at += r->count) {
         ferry_stripe *s = &r->stripes[at];
-        const ferry_dtype real = pair[0].view.dtype;
-        s->residual = flat(real, &s->count,
-                           (int64_t)pair[0].view.offset + s->first * (ferry_dtype_bits(real) / 8));
-        s->residual.data = memory;
-        r->matrices[at].residual = r->matrices[at].new_residual = &s->residual;
+        s->residual = ferry_flat_view(memory, offset + s->first * ferry_bytes_each(real), real,
+                                      coded_count(m, s));
+        r->matrices[at].residual = &s->residual;
     }
 }
 
@@ -149,7 +174,7 @@ static ferry_status place_on_device(ferry_reducer *r, ferry_error *err)
     r->residual_bytes = end;
     for (size_t i = 0; r->transport.ranks > 1 && i < r->count; i++) {
         r->sums[i] = r->matrices[own + i];
-        r->sums[i].values = claim(&r->members[i], &r->stripes[own + i].count, &end);
+        r->sums[i].values = claim(&r->members[i], r->matrices[own + i].values.shape, &end);
     }
     FERRY_TRY(ferry_tensor_create(r->device, FERRY_U8, 1, &end, &r->memory, err));
     void *memory = ferry_tensor_view(r->memory)->data;

@@ -31,7 +31,7 @@ def preprocess(*flags):
     with tempfile.TemporaryDirectory() as stubs:  # the parser cannot read the system's headers
         for name in ("stdbool.h", "stddef.h", "stdint.h"):
             pathlib.Path(stubs, name).touch()
-        flags += ("-D__attribute__(x)=", f"-I{stubs}", f"-I{ROOT}/include")
+        flags += ("-D__attribute__(x)=", "-nostdinc", f"-I{stubs}", f"-I{ROOT}/include")
         return output_of("cc", "-E", "-P", *flags, "-", text=HEADERS)
 
 

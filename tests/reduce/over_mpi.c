@@ -16,6 +16,9 @@ static ferry_status create(const world *w, const ferry_view *tensors, size_t cou
                            const ferry_reducer_options *options, ferry_reducer **reducer,
                            ferry_error *err)
 {
+    /* Both ways to give the communicator, which must mean the same one. */
+    if (w->rank % 2 == 0)
+        return ferry_reducer_create(backwards, w->device, tensors, count, options, reducer, err);
     return ferry_reducer_create(&backwards, w->device, tensors, count, options, reducer, err);
 }
 
@@ -33,7 +36,6 @@ static bool the_manuals_example_works(ferry_device *device)
 {
     static const float values[] = {1, -1, -1, 1};
     float mean[4] = {0};
-    MPI_Comm communicator = MPI_COMM_WORLD;
     ferry_error err = {0};
     ferry_tensor *tensor = NULL;
     ferry_reducer *reducer = NULL;
@@ -69,6 +71,9 @@ int main(int argc, char **argv)
     scenario_residuals_are_saved_restored_and_reset(&w);
     scenario_a_nan_reaches_all_and_passes(&w);
     scenario_mistakes_reach_all(&w);
+    scenario_the_default_range_loses_no_column(&w);
+    scenario_default_blocks_suit_any_shape(&w);
+    scenario_residuals_of_version_1_0_are_all_sent(&w);
     if (!the_manuals_example_works(w.device))
         return 1;
     MPI_Comm_free(&backwards);

@@ -3,6 +3,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -72,12 +73,22 @@ typedef struct trial {
     double residuals[TENSORS][MOST_RANKS + 1][MOST_VALUES]; /* the last is that of the sums */
 } trial;
 
+/* No tensor here is larger than a default block. */
 static int64_t rows_of(const trial *t, int tensor)
 {
     const ferry_view *kind = &kinds[tensor];
-    return t->options.block_size ? t->options.block_size
-           : kind->rank          ? kind->shape[kind->rank - 1]
-                                 : 1;
+    if (t->options.block_size != 0)
+        return t->options.block_size;
+    if ((t->options.flags & FERRY_REDUCE_LAST_AXIS) == 0)
+        return counts[tensor];
+    return kind->rank ? kind->shape[kind->rank - 1] : 1;
+}
+
+/* Only the scalar is too small to pack. */
+static bool is_plain(const trial *t, int tensor)
+{
+    return counts[tensor] == 1 && t->options.block_size == 0 &&
+           (t->options.flags & FERRY_REDUCE_LAST_AXIS) == 0;
 }
 
 /* The values become what their codes stand for, and if `is_last` as the tensor would hold it. */
@@ -124,6 +135,13 @@ static int owner_of(const trial *t, int tensor, int64_t index)
 static void model_step(trial *t, int step, int tensor, double *result)
 {
     const int ranks = t->w->ranks;
+    if (is_plain(t, tensor)) {
+        double sum = 0;
+        for (int rank = 0; rank < ranks; rank++)
+            sum += input(step, rank, tensor, 0);
+        result[0] = (float)(t->options.flags & FERRY_REDUCE_MEAN ? sum / ranks : sum);
+        return;
+    }
     double sent[MOST_RANKS][MOST_VALUES] = {0};
     for (int rank = 0; rank < ranks; rank++) {
         for (int64_t i = 0; i < counts[tensor]; i++)
@@ -211,11 +229,12 @@ static void take_step(trial *t, int step)
 void scenario_steps_equal_the_model(const world *w)
 {
     const ferry_reducer_options choices[] = {
-        {0},
+        {.flags = FERRY_REDUCE_LAST_AXIS},
+        {.bits = 2, .flags = FERRY_REDUCE_MEAN},
         {.bits = 4, .range = FERRY_RANGE_MINMAX, .block_size = 32, .flags = FERRY_REDUCE_MEAN},
         {.range = FERRY_RANGE_RMS_MEAN_THRESHOLD, .flags = FERRY_REDUCE_NO_FEEDBACK},
     };
-    for (int choice = 0; choice < 3; choice++) {
+    for (int choice = 0; choice < 4; choice++) {
         trial t;
         begin(&t, w, choices[choice]);
         for (int step = 0; step < 3; step++)
@@ -241,7 +260,7 @@ void scenario_residuals_are_saved_restored_and_reset(const world *w)
 
     begin(&second, w, (ferry_reducer_options){.bits = 2, .block_size = 10});
     FAILS(ferry_reducer_load(second.reducer, path, &error), FERRY_E_INVALID,
-          "block size 0, not for rank");
+          "default blocks, not for rank");
     end(&second);
     begin(&second, w, first.options);
     OK(ferry_reducer_load(second.reducer, path, &error));
@@ -259,7 +278,7 @@ void scenario_residuals_are_saved_restored_and_reset(const world *w)
 void scenario_a_nan_reaches_all_and_passes(const world *w)
 {
     trial t;
-    begin(&t, w, (ferry_reducer_options){0});
+    begin(&t, w, (ferry_reducer_options){.flags = FERRY_REDUCE_LAST_AXIS});
     for (int step = 0; step < 2; step++) {
         double values[MOST_VALUES];
         write_inputs(&t, step);
@@ -292,6 +311,9 @@ void scenario_mistakes_reach_all(const world *w)
     ferry_view odd = kinds[0];
     expect_refusal(w, odd, 2, (ferry_reducer_options){.bits = 3}, "bits is 3");
     expect_refusal(w, odd, 2, (ferry_reducer_options){.range = 7}, "7 is not a range rule");
+    expect_refusal(w, odd, 2,
+                   (ferry_reducer_options){.block_size = 8, .flags = FERRY_REDUCE_LAST_AXIS},
+                   "not both");
     if (w->ranks > 1) {
         expect_refusal(w, odd, 2, (ferry_reducer_options){.bits = 4},
                        "the bits: they have from 1 to 4");
@@ -323,4 +345,157 @@ void scenario_mistakes_reach_all(const world *w)
     }
     take_step(&t, 0);
     end(&t);
+}
+
+/* ---- Defaults, on one tensor at a time ---- */
+
+typedef struct single {
+    ferry_reducer *reducer;
+    ferry_tensor *tensor;
+    const ferry_view *view;
+    int64_t count;
+    double *numbers;
+} single;
+
+static single single_begin(const world *w, ferry_view kind, ferry_reducer_options options)
+{
+    single s = {.tensor = create(w, kind.dtype, kind.rank, kind.shape), .count = 1};
+    s.view = ferry_tensor_view(s.tensor);
+    for (int axis = 0; axis < kind.rank; axis++)
+        s.count *= kind.shape[axis];
+    s.numbers = calloc((size_t)s.count, sizeof(double));
+    options.struct_size = sizeof(options);
+    OK(w->create(w, s.view, 1, &options, &s.reducer, &error));
+    return s;
+}
+
+/* Reduces a tensor that is all `value`, and leaves the result in `numbers`. */
+static void single_step(const single *s, double value)
+{
+    for (int64_t i = 0; i < s->count; i++)
+        s->numbers[i] = value;
+    move(s->view, s->numbers, true);
+    OK(ferry_allreduce(s->reducer, s->view, 1, NULL, &error));
+    move(s->view, s->numbers, false);
+}
+
+static void single_end(const single *s)
+{
+    ferry_reducer_destroy(s->reducer);
+    ferry_tensor_release(s->tensor);
+    free(s->numbers);
+}
+
+void scenario_the_default_range_loses_no_column(const world *w)
+{
+    for (int bits = 1; bits <= 32; bits *= 2) {
+        for (int64_t count = 3; count <= 3000; count *= 1000) {
+            const ferry_view kind = {.shape = &count, .rank = 1, .dtype = FERRY_F16};
+            const single s = single_begin(
+                w, kind, (ferry_reducer_options){.bits = bits, .flags = FERRY_REDUCE_MEAN});
+            for (int step = 0; step < 2; step++) {
+                single_step(&s, 40000);
+                for (int64_t i = 0; i < count; i++)
+                    EXPECT(s.numbers[i] == 40000);
+            }
+            single_end(&s);
+        }
+    }
+}
+
+/* Each of two ranks sends the whole tensor once, however it is striped. */
+void scenario_default_blocks_suit_any_shape(const world *w)
+{
+    static const struct {
+        int64_t shape[4];
+        ferry_dtype dtype;
+        int bits;
+        uint64_t bytes;
+    } cases[] = {
+        {{256, 64, 1, 1}, FERRY_F32, 1, 8 * (8 + 256)}, /* 1/31 of the plain bytes */
+        {{1, 1, 1, 16384}, FERRY_F32, 1, 8 * (8 + 256)},
+        {{1, 683, 1, 3}, FERRY_F32, 1, 2 * (8 + 132)},
+        {{64, 1, 1, 1}, FERRY_F32, 1, 8 + 8},
+        {{1, 1, 1, 1}, FERRY_F32, 1, 4}, /* this and the rest are plain */
+        {{5, 1, 1, 1}, FERRY_BF16, 1, 5 * 2},
+        {{1, 1, 1, 2}, FERRY_F64, 1, 2 * 8},
+        {{7, 500, 1, 1}, FERRY_F16, 16, 3500 * 2},
+        {{7, 500, 1, 1}, FERRY_F32, 32, 3500 * 4},
+    };
+    for (size_t i = 0; w->ranks == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
+        const ferry_view kind = {.shape = cases[i].shape, .rank = 4, .dtype = cases[i].dtype};
+        const single s = single_begin(w, kind, (ferry_reducer_options){.bits = cases[i].bits});
+        single_step(&s, 1 + w->rank);
+        ferry_reducer_stats stats = {.struct_size = sizeof(stats)};
+        OK(ferry_reducer_get_stats(s.reducer, &stats, &error));
+        EXPECT(stats.bytes_sent == cases[i].bytes);
+        for (int64_t at = 0; at < s.count; at++)
+            EXPECT(s.numbers[at] == 3);
+        single_end(&s);
+    }
+}
+
+/* As version 1.0 wrote it by default: stripes of whole rows. Value i is owed i + 1 by each rank. */
+static void save_as_version_1_0(const world *w, const char *path, const int64_t shape[2],
+                                ferry_dtype dtype)
+{
+    const int64_t share = shape[0] / w->ranks;
+    const int64_t extra = shape[0] % w->ranks;
+    const int64_t first = (w->rank * share + (w->rank < extra ? w->rank : extra)) * shape[1];
+    const int64_t own = (share + (w->rank < extra)) * shape[1];
+    ferry_tensor *tensors[] = {create(w, dtype, 2, shape), create(w, dtype, 1, &own)};
+    const ferry_entry entries[] = {{"residual.0", .view = *ferry_tensor_view(tensors[0])},
+                                   {"stripe_residual.0", .view = *ferry_tensor_view(tensors[1])}};
+    double numbers[MOST_VALUES];
+    for (int64_t i = 0; i < MOST_VALUES; i++)
+        numbers[i] = (double)i + 1;
+    move(&entries[0].view, numbers, true);
+    move(&entries[1].view, numbers + first, true);
+
+    char owner[64];
+    snprintf(owner, sizeof(owner), "rank %d of %d, block size 0", w->rank, w->ranks);
+    const ferry_metadata_item item = {"tensorferry_residuals", owner};
+    const ferry_save_options options = {sizeof(options), .metadata = &item, .metadata_count = 1,
+                                        .flags = FERRY_SAVE_ONE_FILE};
+    OK(ferry_checkpoint_save(path, entries, 2, &options, &error));
+    ferry_tensor_release(tensors[0]);
+    ferry_tensor_release(tensors[1]);
+}
+
+/* Steps on zeros send what is owed, and at 16 bits two of them leave next to nothing. */
+static void expect_all_sent(const world *w, const single *s)
+{
+    double totals[MOST_VALUES] = {0};
+    for (int step = 0; step < 2; step++) {
+        single_step(s, 0);
+        for (int64_t i = 0; i < s->count; i++)
+            totals[i] += s->numbers[i];
+    }
+    for (int64_t i = 0; i < s->count; i++)
+        EXPECT(fabs(totals[i] - (double)((w->ranks + 1) * (i + 1))) < 1e-3);
+}
+
+void scenario_residuals_of_version_1_0_are_all_sent(const world *w)
+{
+    static const int64_t shapes[][2] = {{7, 33}, {2, 1}};
+    static const ferry_reducer_options choices[] = {
+        {.bits = 16}, {.bits = 32}, {.bits = 16, .flags = FERRY_REDUCE_LAST_AXIS}};
+    char path[64];
+    snprintf(path, sizeof(path), "residuals-%d-%d", (int)getpid(), w->rank);
+    for (int i = 0; w->ranks > 1 && i < 2 * 3; i++) {
+        const ferry_view kind = {
+            .shape = shapes[i % 2], .rank = 2, .dtype = i < 2 ? FERRY_F64 : FERRY_F32};
+        save_as_version_1_0(w, path, kind.shape, kind.dtype);
+        const single first = single_begin(w, kind, choices[i / 2]);
+        const single second = single_begin(w, kind, choices[(i / 2 + 1) % 3]);
+        OK(ferry_reducer_load(first.reducer, path, &error));
+        OK(ferry_reducer_load(second.reducer, path, &error)); /* which the next load replaces */
+        OK(ferry_reducer_save(first.reducer, path, &error));
+        OK(ferry_reducer_load(second.reducer, path, &error));
+        expect_all_sent(w, &first);
+        expect_all_sent(w, &second);
+        single_end(&first);
+        single_end(&second);
+    }
+    unlink(path);
 }

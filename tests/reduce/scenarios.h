@@ -20,5 +20,8 @@ void scenario_steps_equal_the_model(const world *w);
 void scenario_residuals_are_saved_restored_and_reset(const world *w);
 void scenario_a_nan_reaches_all_and_passes(const world *w);
 void scenario_mistakes_reach_all(const world *w);
+void scenario_the_default_range_loses_no_column(const world *w);
+void scenario_default_blocks_suit_any_shape(const world *w);
+void scenario_residuals_of_version_1_0_are_all_sent(const world *w);
 
 #endif

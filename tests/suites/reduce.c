@@ -104,9 +104,26 @@ TEST(mistakes_reach_all)
     play(scenario_mistakes_reach_all, 3);
 }
 
+TEST(the_default_range_loses_no_column)
+{
+    play(scenario_the_default_range_loses_no_column, 2);
+    play(scenario_the_default_range_loses_no_column, 3);
+}
+
+TEST(default_blocks_suit_any_shape)
+{
+    play(scenario_default_blocks_suit_any_shape, 2);
+}
+
+TEST(residuals_of_version_1_0_are_all_sent)
+{
+    play(scenario_residuals_of_version_1_0_are_all_sent, 3);
+}
+
 static const int64_t values = 100;
 static buffer gradients[2];
 static ferry_status outcomes[2];
+static ferry_reducer_options chosen_options;
 
 static ferry_view gradient_of(const world *w)
 {
@@ -116,9 +133,8 @@ static ferry_view gradient_of(const world *w)
 static void reduce_once(const world *w)
 {
     const ferry_view tensor = gradient_of(w);
-    const ferry_reducer_options options = {sizeof(options), .block_size = 50};
     ferry_reducer *reducer = NULL;
-    ferry_status status = create(w, &tensor, 1, &options, &reducer, NULL);
+    ferry_status status = create(w, &tensor, 1, &chosen_options, &reducer, NULL);
     if (status == FERRY_OK)
         status = ferry_allreduce_async(reducer, &tensor, 1, NULL, NULL);
     if (status == FERRY_OK)
@@ -134,8 +150,10 @@ static bool refuse(void)
     return calls_left-- == 0;
 }
 
-TEST(any_failure_on_one_rank_ends_the_step_on_all)
+static void fail_each_call_of_a_step(ferry_reducer_options options)
 {
+    chosen_options = options;
+    chosen_options.struct_size = sizeof(options);
     float ones[100];
     float twos[100];
     for (int i = 0; i < values; i++)
@@ -171,6 +189,12 @@ TEST(any_failure_on_one_rank_ends_the_step_on_all)
     }
 }
 
+TEST(any_failure_on_one_rank_ends_the_step_on_all)
+{
+    fail_each_call_of_a_step((ferry_reducer_options){.block_size = 50});
+    fail_each_call_of_a_step((ferry_reducer_options){.bits = 32}); /* which is sent plain */
+}
+
 TEST(a_step_in_the_background_follows_the_stream)
 {
     skip_unless(rig->is_gpu);
@@ -198,5 +222,7 @@ TEST(a_step_in_the_background_follows_the_stream)
 
 SUITE(reduce, CASE(steps_equal_the_model), CASE(residuals_are_saved_restored_and_reset),
       CASE(a_nan_reaches_all_and_passes), CASE(mistakes_reach_all),
+      CASE(the_default_range_loses_no_column), CASE(default_blocks_suit_any_shape),
+      CASE(residuals_of_version_1_0_are_all_sent),
       CASE(any_failure_on_one_rank_ends_the_step_on_all),
       CASE(a_step_in_the_background_follows_the_stream))
