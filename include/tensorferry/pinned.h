@@ -19,6 +19,7 @@ typedef struct ferry_pinned_stats {
 /**
  * Takes page-aligned memory from the pool. Every GPU can use it; it lies near `device`. For the CPU
  * device it is pooled but not pinned. The size is rounded up by less than 2 MiB, and 0 gives NULL.
+ * A forked child gets a copy of the memory that is in use, and none of what is cached.
  *
  * Blocking: pinning new memory, and unpinning cached memory to make room, may wait for the GPU.
  * Errors:   FERRY_E_NOMEM if the pool would pass its cap even after dropping what it has cached.

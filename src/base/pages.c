@@ -27,14 +27,13 @@ size_t ferry_pages_round(size_t bytes)
     return bytes > PTRDIFF_MAX ? bytes : ferry_align_up(bytes, granule_for(bytes));
 }
 
-ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error *err)
+static ferry_status map(size_t bytes, int sharing, int node, void **memory, ferry_error *err)
 {
     bytes = ferry_pages_round(bytes);
     const size_t slack = granule_for(bytes) - ferry_page_size();
     char *mapped = MAP_FAILED;
     if (bytes <= PTRDIFF_MAX && !ferry_alloc_refused())
-        mapped =
-            mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mapped = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED)
         return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot map %zu bytes", bytes);
 
@@ -53,6 +52,16 @@ ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error 
     }
     *memory = mapped + lead;
     return FERRY_OK;
+}
+
+ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error *err)
+{
+    return map(bytes, MAP_PRIVATE, node, memory, err);
+}
+
+ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry_error *err)
+{
+    return map(bytes, MAP_SHARED, node, memory, err);
 }
 
 typedef struct range {

@@ -1,10 +1,9 @@
 #include "checkpoint/snapshot.h"
 
-#include <tensorferry/pinned.h>
-
 #include "backend/device.h"
 #include "base/alloc.h"
 #include "base/pages.h"
+#include "memory/pool.h"
 
 /* In blocks, the pool can serve a snapshot up to its cap. */
 #define BLOCK_BYTES (256 * FERRY_MIB)
@@ -35,7 +34,8 @@ static ferry_status add_block(ferry_snapshot *s, ferry_device *device, uint64_t 
                               void **memory, ferry_error *err)
 {
     FERRY_TRY(FERRY_RESERVE(s->blocks, s->block_capacity, s->block_count + 1, err));
-    const bool is_pooled = ferry_pinned_alloc(device, bytes, memory, NULL) == FERRY_OK;
+    const bool is_pooled =
+        ferry_pool_alloc(device, bytes, FERRY_INHERIT_NONE, memory, NULL) == FERRY_OK;
     if (!is_pooled)
         FERRY_TRY(ferry_pages_map(bytes, device->info.numa_node, memory, err));
     s->blocks[s->block_count++] = (block){*memory, bytes, is_pooled};

@@ -2,8 +2,6 @@
  * Filling a stash. The bales on each device make one part, and so does each window of the files. A
  * part is measured first, so that it can be given pinned memory of its exact size.
  */
-#include <tensorferry/pinned.h>
-
 #include "base/alloc.h"
 #include "base/file.h"
 #include "base/pages.h"
@@ -11,6 +9,7 @@
 #include "codec/bales.h"
 #include "codec/dense.h"
 #include "codec/stash.h"
+#include "memory/pool.h"
 #include "transfer/chore.h"
 #include "transfer/streams.h"
 
@@ -61,7 +60,7 @@ static ferry_status house(ferry_device *pin_for, ferry_bale *bales, size_t count
     uint64_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += bales[i].packed_bytes;
-    FERRY_TRY(ferry_pinned_alloc(pin_for, bytes, memory, err));
+    FERRY_TRY(ferry_pool_alloc(pin_for, bytes, FERRY_INHERIT_SHARED, memory, err));
     for (size_t i = 0; i < count; i++) {
         bales[i].joins_packed = i > 0;
         bales[i].packed =
@@ -283,7 +282,12 @@ static ferry_status prepare(offloading *o, const ferry_entry *tensors, ferry_dev
         return ferry_fail(err, FERRY_E_INVALID,
                           "a GPU's tensors need memory that is pinned for one");
     s->pin_for = pin_for != NULL ? pin_for : gpus != 0 ? ferry_take_gpu(&gpus) : NULL;
-    return s->pin_for != NULL ? FERRY_OK : ferry_device_get(NULL, &s->pin_for, err);
+    if (s->pin_for != NULL)
+        return FERRY_OK;
+    FERRY_TRY(ferry_device_get(NULL, &s->pin_for, err));
+    if (ferry_device_open(s->pin_for, NULL) != FERRY_OK)
+        s->pin_for = ferry_cpu(); /* another process may have the GPU to itself */
+    return FERRY_OK;
 }
 
 static ferry_status offload(const ferry_entry *tensors, size_t count,

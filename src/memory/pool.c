@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/alloc.h"
 #include "base/pages.h"
@@ -17,6 +18,8 @@ typedef struct buffer {
     size_t bytes;
     ferry_device *device;
     uint64_t freed_at; /* a count of frees; 0 while it is in use */
+    ferry_inheritance inheritance;
+    bool is_in_child; /* a forked child shares it, so it must never be written again */
 } buffer;
 
 /* Mapping and pinning are slow, so they happen outside the lock. */
@@ -40,10 +43,55 @@ static void unlock_pool(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* A forked child keeps the pool, so that it can read and free what it inherited. */
+static bool is_shared(const buffer *b)
+{
+    return b->inheritance == FERRY_INHERIT_SHARED;
+}
+
+static bool stays_with_parent(const buffer *b)
+{
+    return b->freed_at != 0 || b->inheritance == FERRY_INHERIT_NONE;
+}
+
+/* Advising only around a fork keeps system calls out of allocating and freeing. */
+static void before_fork(void)
+{
+    take_lock();
+    for (size_t i = 0; i < buffer_count; i++) {
+        if (stays_with_parent(&buffers[i]))
+            madvise(buffers[i].memory, buffers[i].bytes, MADV_DONTFORK);
+        else
+            buffers[i].is_in_child = is_shared(&buffers[i]);
+    }
+}
+
+static void after_fork_in_parent(void)
+{
+    for (size_t i = 0; i < buffer_count; i++) {
+        if (stays_with_parent(&buffers[i]))
+            madvise(buffers[i].memory, buffers[i].bytes, MADV_DOFORK);
+    }
+    unlock_pool();
+}
+
+/* The child keeps the entries of the buffers that it inherited, so that it can free them. */
+static void after_fork_in_child(void)
+{
+    size_t kept = 0;
+    totals.used_bytes = totals.cached_bytes = 0;
+    for (size_t i = 0; i < buffer_count; i++) {
+        if (!stays_with_parent(&buffers[i])) {
+            totals.used_bytes += buffers[i].bytes;
+            buffers[kept++] = buffers[i];
+        }
+    }
+    buffer_count = kept;
+    unlock_pool();
+}
+
 static void set_up(void)
 {
-    pthread_atfork(take_lock, unlock_pool, unlock_pool);
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 static void lock_pool(void)
@@ -68,7 +116,18 @@ static void discard(const buffer *b)
     ferry_pages_discard(b->device->info.is_gpu ? b->device : NULL, b->memory, b->bytes);
 }
 
-/* Drops the buffer that has been cached longest. There must be one. Unlocks meanwhile. */
+/* Unlocks meanwhile. */
+static void evict(size_t index)
+{
+    const buffer evicted = buffers[index];
+    memmove(buffers + index, buffers + index + 1, (--buffer_count - index) * sizeof(*buffers));
+    totals.cached_bytes -= evicted.bytes;
+    unlock_pool();
+    discard(&evicted);
+    take_lock();
+}
+
+/* Drops the buffer that has been cached longest. There must be one. */
 static void evict_one(void)
 {
     size_t oldest = 0;
@@ -76,12 +135,18 @@ static void evict_one(void)
         if (buffers[i].freed_at - 1 < buffers[oldest].freed_at - 1) /* 0 wraps to the largest */
             oldest = i;
     }
-    const buffer evicted = buffers[oldest];
-    memmove(buffers + oldest, buffers + oldest + 1, (--buffer_count - oldest) * sizeof(*buffers));
-    totals.cached_bytes -= evicted.bytes;
-    unlock_pool();
-    discard(&evicted);
-    take_lock();
+    evict(oldest);
+}
+
+/* These cannot be reused. They stay cached until now only because freeing must not wait. */
+static void evict_those_in_children(void)
+{
+    for (size_t i = 0; i < buffer_count;) {
+        if (buffers[i].freed_at != 0 && buffers[i].is_in_child)
+            evict(i);
+        else
+            i++;
+    }
 }
 
 static bool has_room_for(uint64_t bytes)
@@ -96,12 +161,14 @@ static void evict_to_fit(uint64_t bytes)
 }
 
 /* The best fit that wastes at most a quarter, and less than a huge page. */
-static void *reuse(const ferry_device *device, size_t wanted)
+static void *reuse(const buffer *like)
 {
+    const size_t wanted = like->bytes;
     buffer *best = NULL;
     for (size_t i = 0; i < buffer_count; i++) {
         buffer *b = &buffers[i];
-        if (b->freed_at == 0 || b->device != device || b->bytes < wanted)
+        if (b->freed_at == 0 || b->device != like->device || b->bytes < wanted ||
+            is_shared(b) != is_shared(like) || b->is_in_child)
             continue;
         const bool is_snug = b->bytes == ferry_pages_round(wanted) ||
                              b->bytes - wanted < ferry_min(wanted / 4, FERRY_HUGE_PAGE);
@@ -111,6 +178,7 @@ static void *reuse(const ferry_device *device, size_t wanted)
     if (best == NULL)
         return NULL;
     best->freed_at = 0;
+    best->inheritance = like->inheritance;
     totals.cached_bytes -= best->bytes;
     totals.used_bytes += best->bytes;
     totals.reuses++;
@@ -120,6 +188,7 @@ static void *reuse(const ferry_device *device, size_t wanted)
 /* Counts the bytes as used before they exist, so that threads cannot pass the cap together. */
 static ferry_status reserve(size_t bytes, ferry_error *err)
 {
+    evict_those_in_children();
     if (bytes <= cap() && totals.used_bytes <= cap() - bytes)
         evict_to_fit(bytes);
     if (!has_room_for(bytes))
@@ -138,7 +207,9 @@ static ferry_status reserve(size_t bytes, ferry_error *err)
 static ferry_status create(buffer *b, ferry_error *err)
 {
     void *memory = NULL;
-    FERRY_TRY(ferry_pages_map(b->bytes, b->device->info.numa_node, &memory, err));
+    const int node = b->device->info.numa_node;
+    FERRY_TRY(is_shared(b) ? ferry_pages_map_shared(b->bytes, node, &memory, err)
+                           : ferry_pages_map(b->bytes, node, &memory, err));
     ferry_status status = FERRY_OK;
     if (b->device->info.is_gpu)
         status = ferry_pages_pin(b->device, memory, b->bytes, err);
@@ -152,9 +223,10 @@ static ferry_status create(buffer *b, ferry_error *err)
 }
 
 /* Unlocks meanwhile. */
-static ferry_status grow(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+static ferry_status grow(const buffer *like, void **memory, ferry_error *err)
 {
-    buffer fresh = {.bytes = bytes, .device = device};
+    const size_t bytes = ferry_pages_round(like->bytes);
+    buffer fresh = {.bytes = bytes, .device = like->device, .inheritance = like->inheritance};
     FERRY_TRY(reserve(bytes, err));
     unlock_pool();
     ferry_status status = create(&fresh, err);
@@ -176,24 +248,32 @@ static ferry_status grow(ferry_device *device, size_t bytes, void **memory, ferr
     return FERRY_OK;
 }
 
-ferry_status ferry_pinned_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+ferry_status ferry_pool_alloc(ferry_device *device, size_t bytes, ferry_inheritance inheritance,
+                              void **memory, ferry_error *err)
 {
-    FERRY_REQUIRE(device, err);
-    FERRY_REQUIRE(memory, err);
     FERRY_TRY(ferry_device_open(device, err));
     if (bytes == 0) {
         *memory = NULL;
         return FERRY_OK;
     }
+    buffer like = {.bytes = bytes, .device = device, .inheritance = inheritance};
+    if (is_shared(&like) && !device->info.is_gpu)
+        like.inheritance = FERRY_INHERIT_COPY; /* pages that are not pinned are copied on write */
     lock_pool();
-    void *found = reuse(device, bytes);
-    const ferry_status status =
-        found != NULL ? FERRY_OK : grow(device, ferry_pages_round(bytes), &found, err);
+    void *found = reuse(&like);
+    const ferry_status status = found != NULL ? FERRY_OK : grow(&like, &found, err);
     totals.allocations += status == FERRY_OK;
     unlock_pool();
     if (status == FERRY_OK)
         *memory = found;
     return status;
+}
+
+ferry_status ferry_pinned_alloc(ferry_device *device, size_t bytes, void **memory, ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(memory, err);
+    return ferry_pool_alloc(device, bytes, FERRY_INHERIT_COPY, memory, err);
 }
 
 bool ferry_pool_overlaps(const void *memory, size_t bytes)

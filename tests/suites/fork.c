@@ -1,4 +1,6 @@
 /* A child forked after the library, and the GPU, were used. */
+#include <sys/mman.h>
+
 #include "support/child.h"
 #include "support/feed.h"
 #include "support/files.h"
@@ -141,6 +143,85 @@ TEST(lanes_and_prefetchers_stay_with_the_parent)
     feed_destroy(&f);
 }
 
-SUITE(fork, CASE(lanes_and_prefetchers_stay_with_the_parent),
+static bool is_mapped(void *page)
+{
+    return mincore(page, 1, &(unsigned char){0}) == 0;
+}
+
+TEST(a_child_gets_none_of_the_pools_cache)
+{
+    skip_unless(!UNDER_SANITIZER);
+    void *cached = NULL;
+    void *held = NULL;
+    OK(ferry_pinned_alloc(device, BYTES, &cached, &error));
+    OK(ferry_pinned_free(cached, &error));
+    if (is_child()) {
+        ferry_pinned_stats stats = {.struct_size = sizeof(stats)};
+        REQUIRE(!is_mapped(cached));
+        REQUIRE(ferry_pinned_get_stats(&stats, &error) == FERRY_OK && stats.cached_bytes == 0);
+        REQUIRE(ferry_pinned_alloc(cpu, BYTES, &held, &error) == FERRY_OK);
+        memset(held, 1, BYTES);
+        _exit(0);
+    }
+
+    /* Once it is in use again, a child has its own copy. */
+    OK(ferry_pinned_alloc(device, BYTES, &held, &error));
+    assert_ptr_equal(held, cached);
+    *(char *)held = 7;
+    if (is_child()) {
+        REQUIRE(++*(char *)held == 8);
+        _exit(0);
+    }
+    assert_int_equal(*(char *)held, 7);
+    OK(ferry_pinned_free(held, &error));
+}
+
+static ferry_stash *offload_all(const buffer *b)
+{
+    ferry_stash *stash = NULL;
+    const ferry_entry entry = {.view = buffer_view(b, 0, &shape)};
+    const ferry_offload_options options = {sizeof(options), .pin_for = device};
+    OK(ferry_offload(&entry, 1, &options, &stash, &error));
+    return stash;
+}
+
+TEST(a_child_reads_a_stash_that_its_parent_has_since_replaced)
+{
+    skip_unless(!UNDER_SANITIZER);
+    buffer old = buffer_create(FERRY_PLACE_DEVICE, BYTES);
+    buffer new = buffer_create(FERRY_PLACE_DEVICE, BYTES);
+    ferry_stash *stash = offload_all(&old);
+    int replaced[2];
+    assert_int_equal(pipe(replaced), 0);
+    fflush(NULL);
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        const ferry_view result = {
+            .data = malloc(BYTES), .shape = &shape, .rank = 1, .dtype = FERRY_U8};
+        REQUIRE(read(replaced[0], &(char){0}, 1) == 1);
+        REQUIRE(ferry_restore(stash, &result, 1, NULL, &error) == FERRY_OK);
+        REQUIRE(memcmp(result.data, old.model, BYTES) == 0);
+        ferry_stash_release(stash);
+        _exit(0);
+    }
+    const uint64_t used_bytes = pool_stats().used_bytes;
+    ferry_stash_release(stash);
+    stash = offload_all(&new);
+    assert_int_equal(write(replaced[1], "", 1), 1);
+    expect_success_of(child);
+    assert_int_equal(pool_stats().used_bytes, used_bytes);
+    assert_int_equal(pool_stats().cached_bytes, 0);
+
+    close(replaced[0]);
+    close(replaced[1]);
+    ferry_stash_release(stash);
+    buffer_destroy(&old);
+    buffer_destroy(&new);
+}
+
+SUITE(fork, CASE(a_child_gets_none_of_the_pools_cache),
+      CASE(a_child_reads_a_stash_that_its_parent_has_since_replaced),
+      CASE(lanes_and_prefetchers_stay_with_the_parent),
       CASE(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded),
       CASE(gpu_handles_give_errors_and_are_dropped_without_the_driver))
