@@ -53,6 +53,14 @@ FERRY_API const ferry_device_info *ferry_device_describe(const ferry_device *dev
 FERRY_API FERRY_NODISCARD ferry_status ferry_locate(const void *pointer, ferry_place *place,
                                                     ferry_device **device, ferry_error *err);
 
+/**
+ * From now on, the calling thread's CUDA calls do not invalidate a graph capture that another
+ * thread began in the default, global mode. It is for a thread that prepares input beside the main
+ * one; the library's own threads and calls need no such step. For the CPU device it does nothing.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_thread_relax_capture_mode(ferry_device *device,
+                                                                       ferry_error *err);
+
 FERRY_END_DECLS
 
 #endif

@@ -58,3 +58,17 @@ bool blocking_end(blocking_call *call, ferry_status status)
     PyEval_RestoreThread(call->thread);
     return !call->is_interrupted && succeeded(status, &call->err);
 }
+
+PyObject *call_with_room(PyCFunction function, PyObject *self, PyObject *arguments)
+{
+    PyObject *result = function(self, arguments);
+    if (result != NULL || !PyErr_ExceptionMatches(PyExc_MemoryError))
+        return result;
+    PyErr_Clear();
+    PyObject *frameworks = PyImport_ImportModule("tensorferry._frameworks");
+    PyObject *emptied = frameworks ? PyObject_CallMethod(frameworks, "empty_caches", NULL) : NULL;
+    result = emptied != NULL ? function(self, arguments) : NULL;
+    Py_XDECREF(emptied);
+    Py_XDECREF(frameworks);
+    return result;
+}

@@ -78,6 +78,19 @@ void blocking_begin(blocking_call *call, ferry_stream stream);
 bool blocking_is_wanted(blocking_call *call);
 bool blocking_end(blocking_call *call, ferry_status status);
 
+/*
+ * Calls `function`. If the library runs out of memory, has the frameworks empty their caches of GPU
+ * memory and calls it again. The library allocates before it writes, so that repeats no write.
+ */
+PyObject *call_with_room(PyCFunction function, PyObject *self, PyObject *arguments);
+
+/* Defines `function`_with_room, for a table of methods. */
+#define DEFINE_WITH_ROOM(function)                                                                 \
+    static PyObject *function##_with_room(PyObject *self, PyObject *arguments)                     \
+    {                                                                                              \
+        return call_with_room(function, self, arguments);                                          \
+    }
+
 /* ---- values.c: the parsers are converters for "O&" ---- */
 
 typedef struct dimensions {

@@ -171,8 +171,10 @@ static PyObject *packed_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
                : NULL;
 }
 
+DEFINE_WITH_ROOM(code_matrices)
+
 PyMethodDef quantize_functions[] = {
-    {"code_matrices", code_matrices, METH_VARARGS, NULL},
+    {"code_matrices", code_matrices_with_room, METH_VARARGS, NULL},
     {"packed_shape", packed_shape, METH_VARARGS, NULL},
     {0},
 };

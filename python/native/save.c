@@ -107,8 +107,11 @@ static PyObject *save_async(PyObject *Py_UNUSED(module), PyObject *arguments)
     return save_as_told(arguments, true);
 }
 
+DEFINE_WITH_ROOM(save)
+DEFINE_WITH_ROOM(save_async)
+
 PyMethodDef save_functions[] = {
-    {"save", save, METH_VARARGS, NULL},
-    {"save_async", save_async, METH_VARARGS, NULL},
+    {"save", save_with_room, METH_VARARGS, NULL},
+    {"save_async", save_async_with_room, METH_VARARGS, NULL},
     {0},
 };

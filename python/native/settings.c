@@ -114,7 +114,19 @@ static PyObject *lasting_stream(PyObject *Py_UNUSED(module), PyObject *name)
     return blocking_end(&call, status) ? PyLong_FromVoidPtr(stream) : NULL;
 }
 
+static PyObject *relax_capture_mode(PyObject *Py_UNUSED(module), PyObject *name)
+{
+    ferry_device *device = NULL;
+    if (!parse_device(name, &device))
+        return NULL;
+    blocking_call call;
+    blocking_begin(&call, NULL);
+    const ferry_status status = ferry_thread_relax_capture_mode(device, &call.err);
+    return blocking_end(&call, status) ? Py_NewRef(Py_None) : NULL;
+}
+
 PyMethodDef settings_functions[] = {
+    {"relax_capture_mode", relax_capture_mode, METH_O, NULL},
     {"lasting_stream", lasting_stream, METH_O, NULL},
     {"trim_scratch", trim_scratch, METH_O, NULL},
     {"configure", configure, METH_VARARGS, NULL},

@@ -13,6 +13,22 @@ static void stash_dealloc(PyObject *self)
     object_free(self);
 }
 
+/* An asynchronous offload would find a full GPU only later, when no cache can be emptied for it. */
+static bool check_room(const stream_set *streams)
+{
+    blocking_call call;
+    blocking_begin(&call, NULL);
+    ferry_status status = FERRY_OK;
+    for (int i = 0; i < streams->count && status == FERRY_OK; i++) {
+        const stream_ref on = streams->items[i];
+        void *scratch = NULL;
+        status = ferry_scratch_alloc(on.gpu, 1, on.stream, &scratch, &call.err);
+        if (status == FERRY_OK)
+            status = ferry_scratch_free(on.gpu, scratch, on.stream, &call.err);
+    }
+    return blocking_end(&call, status);
+}
+
 static PyObject *run_offload(stash *s, views *v, const ferry_entry *entries,
                              ferry_offload_options *options, bool is_async)
 {
@@ -43,7 +59,8 @@ static PyObject *offload(PyObject *Py_UNUSED(module), PyObject *arguments)
         return NULL;
     options.flags = packs ? 0 : FERRY_OFFLOAD_RAW;
     stream_set streams = v->streams;
-    if (!views_add_pinned_stream(v, &streams) || !streams_join(&streams, &options.stream))
+    if ((is_async && !check_room(&streams)) || !views_add_pinned_stream(v, &streams) ||
+        !streams_join(&streams, &options.stream))
         return NULL;
 
     ferry_entry *entries = allocate(v->count, sizeof(*entries));
@@ -138,14 +155,17 @@ static PyObject *stash_restore(PyObject *self, PyObject *arguments)
     return work;
 }
 
+DEFINE_WITH_ROOM(offload)
+DEFINE_WITH_ROOM(stash_restore)
+
 PyMethodDef stash_functions[] = {
-    {"offload", offload, METH_VARARGS, NULL},
+    {"offload", offload_with_room, METH_VARARGS, NULL},
     {0},
 };
 
 static PyMethodDef methods[] = {
     {"nbytes", stash_nbytes, METH_NOARGS, NULL},
-    {"restore", stash_restore, METH_VARARGS, NULL},
+    {"restore", stash_restore_with_room, METH_VARARGS, NULL},
     {0},
 };
 

@@ -163,9 +163,11 @@ static PyObject *tensor_repr(PyObject *self)
     return text;
 }
 
+DEFINE_WITH_ROOM(empty)
+
 PyMethodDef tensor_functions[] = {
     {"count_bytes", count_bytes, METH_VARARGS, NULL},
-    {"empty", empty, METH_VARARGS, NULL},
+    {"empty", empty_with_room, METH_VARARGS, NULL},
     {0},
 };
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self
 
-from . import _frameworks
+from . import _frameworks, _native
 from ._conversion import read_conversion
 from ._errors import InvalidError
 from ._move import Choice, Move, Request, read_request
@@ -67,6 +67,8 @@ class _Pass:
 
     def _run(self) -> None:
         try:
+            if self._request.device != "cpu":  # or allocating would break the consumer's capture
+                _native.relax_capture_mode(self._request.device)
             with contextlib.ExitStack() as contexts:
                 for feeder in self._feeders:
                     contexts.enter_context(feeder.producing())

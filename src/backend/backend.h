@@ -72,6 +72,9 @@ struct ferry_backend {
     /* Lets `device` copy straight to `peer`. After FERRY_E_NOMEM, it will be called again. */
     ferry_status (*connect)(ferry_device *device, ferry_device *peer);
 
+    /* For the calling thread, and for good. */
+    ferry_status (*relax_capture_mode)(ferry_device *device, ferry_error *err);
+
     /* Pinned memory serves every GPU of the back end. */
     ferry_status (*pin)(ferry_device *device, void *memory, size_t bytes, ferry_error *err);
     ferry_status (*unpin)(ferry_device *device, void *memory, ferry_error *err);
@@ -92,7 +95,7 @@ struct ferry_backend {
     ferry_status (*stream_wait)(ferry_device *device, ferry_stream stream, ferry_event event,
                                 ferry_error *err);
 
-    /* Makes an event that happens after the work now on the stream. */
+    /* Makes an event that happens after the work now on the stream. On a full GPU it may wait. */
     ferry_status (*event_record)(ferry_device *device, ferry_stream stream, ferry_event *event,
                                  ferry_error *err);
     ferry_status (*event_query)(ferry_device *device, ferry_event event, bool *has_happened,

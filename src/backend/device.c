@@ -261,6 +261,15 @@ ferry_status ferry_locate(const void *pointer, ferry_place *place, ferry_device 
     return FERRY_OK;
 }
 
+ferry_status ferry_thread_relax_capture_mode(ferry_device *device, ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    if (!device->info.is_gpu)
+        return FERRY_OK;
+    FERRY_TRY(ferry_device_open(device, err));
+    return device->backend->relax_capture_mode(device, err);
+}
+
 ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, ferry_error *err)
 {
     int gpu = -1;

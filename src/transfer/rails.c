@@ -59,14 +59,22 @@ static void destroy_streams(ferry_device *gpu, const ferry_stream *streams, size
         gpu->backend->stream_destroy(gpu, streams[i]);
 }
 
+/* Leaves `*stream` NULL, which is the default stream, if the GPU is too full for another. */
+static ferry_status create_if_room(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
+{
+    ferry_error failure;
+    const ferry_status status = create_streams(gpu, stream, 1, &failure);
+    return status == FERRY_OK || status == FERRY_E_NOMEM ? FERRY_OK
+                                                         : ferry_error_forward(err, &failure);
+}
+
 ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err)
 {
     for (size_t i = 0; i < RAIL_COUNT; i++) {
-        ferry_error failure;
         ferry_stream stream = rails[gpu->index].streams[i];
-        const ferry_status status = create_streams(gpu, &stream, 1, &failure);
-        if (status != FERRY_OK)
-            return status == FERRY_E_NOMEM ? FERRY_OK : ferry_error_forward(err, &failure);
+        FERRY_TRY(create_if_room(gpu, &stream, err));
+        if (stream == NULL)
+            break;
         rails[gpu->index].streams[i] = stream;
     }
     return FERRY_OK;
@@ -159,7 +167,7 @@ ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, fe
     *stream = NULL;
     for (size_t i = 0; i < SPARE_STREAMS && *stream == NULL; i++)
         *stream = atomic_exchange(&spare_streams[gpu->index][i], NULL);
-    return create_streams(gpu, stream, 1, err);
+    return create_if_room(gpu, stream, err);
 }
 
 void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream)

@@ -1,4 +1,6 @@
 /* Streams that are being captured into a graph. */
+#include <pthread.h>
+
 #include "support/feed.h"
 #include "support/lanes.h"
 
@@ -94,5 +96,28 @@ TEST(a_capture_elsewhere_survives_the_librarys_threads)
     buffer_destroy(&there);
 }
 
-SUITE(capture, CASE(every_call_refuses_a_capturing_stream_and_leaves_its_capture_whole),
+static void *allocate_with_the_runtime(void *memory)
+{
+    if (ferry_thread_relax_capture_mode(device, NULL) == FERRY_OK)
+        *(void **)memory = rig->alloc(MIB);
+    return NULL;
+}
+
+TEST(a_capture_survives_the_calls_of_a_relaxed_thread)
+{
+    skip_unless(rig->is_gpu);
+    pthread_t thread;
+    void *memory = NULL;
+    ferry_stream captured = rig->stream_create();
+    rig->capture_begin(captured);
+    assert_int_equal(pthread_create(&thread, NULL, allocate_with_the_runtime, &memory), 0);
+    pthread_join(thread, NULL);
+    rig->capture_end(captured);
+    assert_non_null(memory);
+    rig->free(memory);
+    rig->stream_destroy(captured);
+}
+
+SUITE(capture, CASE(a_capture_survives_the_calls_of_a_relaxed_thread),
+      CASE(every_call_refuses_a_capturing_stream_and_leaves_its_capture_whole),
       CASE(a_capture_elsewhere_survives_the_librarys_threads))

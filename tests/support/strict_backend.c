@@ -128,6 +128,13 @@ static ferry_status connect_peer(ferry_device *gpu, ferry_device *peer)
     return gpu->index < 2 && peer->index < 2 ? check_room(gpu, NULL) : FERRY_E_UNSUPPORTED;
 }
 
+static ferry_status relax_capture_mode(ferry_device *gpu, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_require(gpu->is_open, "a GPU was used before it was opened");
+    return leave(ok, err);
+}
+
 static ferry_status locate(uint64_t address, ferry_region *region, ferry_error *err)
 {
     const bool ok = enter() || is_broken; /* it asks no GPU */
@@ -489,6 +496,7 @@ const ferry_backend strict_backend = {
     .load_kernels = load_kernels,
     .locate = locate,
     .connect = connect_peer,
+    .relax_capture_mode = relax_capture_mode,
     .pin = pin,
     .unpin = unpin,
     .stream_create = stream_create,

@@ -159,6 +159,9 @@ class Framework:
     def current_gpu(self) -> int:
         return 0
 
+    def empty_cache(self) -> None:
+        """Gives the driver back the GPU memory that the framework keeps for reuse."""
+
     def has_slabs(self, device: str) -> bool:
         """On the host, allocating is cheap, and a pickle of each result would hold its slab."""
         return False

@@ -72,6 +72,10 @@ class CuPy(Framework):
     def current_gpu(self) -> int:
         return int(cupy.cuda.runtime.getDevice())
 
+    def empty_cache(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it has no GPU
+            cupy.get_default_memory_pool().free_all_blocks()
+
     def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any]:
         with cupy.cuda.Device(gpu_index(form.device)):
             memory = cupy.cuda.alloc(form.nbytes)

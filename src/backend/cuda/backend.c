@@ -69,6 +69,7 @@ const ferry_backend ferry_cuda_backend = {
     .load_kernels = ferry_cuda_load_kernels,
     .locate = ferry_cuda_locate,
     .connect = connect_peer,
+    .relax_capture_mode = ferry_cuda_relax_capture_mode,
     .pin = ferry_cuda_pin,
     .unpin = ferry_cuda_unpin,
     .stream_create = ferry_cuda_stream_create,

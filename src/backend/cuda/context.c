@@ -68,3 +68,11 @@ CUresult ferry_cuda_leave(ferry_cuda_scope *scope)
     }
     return scope->result;
 }
+
+ferry_status ferry_cuda_relax_capture_mode(ferry_device *device, ferry_error *err)
+{
+    ferry_cuda_scope scope;
+    ferry_cuda_enter(&scope, device);
+    scope.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED; /* which leaving now restores */
+    return ferry_cuda_check(device, "CtxPushCurrent", ferry_cuda_leave(&scope), err);
+}

@@ -23,6 +23,8 @@ void ferry_cuda_enter(ferry_cuda_scope *scope, const ferry_device *device);
 /* Returns `scope->result`. */
 CUresult ferry_cuda_leave(ferry_cuda_scope *scope);
 
+ferry_status ferry_cuda_relax_capture_mode(ferry_device *device, ferry_error *err);
+
 /* The CUresult of one driver call made in the device's context. */
 #define FERRY_CUDA_CALL(device, call, ...)                                                         \
     __extension__({                                                                                \

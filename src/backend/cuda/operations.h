@@ -22,8 +22,6 @@ ferry_status ferry_cuda_stream_identify(ferry_device *device, ferry_stream strea
                                         ferry_error *err);
 bool ferry_cuda_stream_is_idle(ferry_device *device, ferry_stream stream);
 ferry_status ferry_cuda_stream_sync(ferry_device *device, ferry_stream stream, ferry_error *err);
-ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,
-                                    ferry_error *err);
 ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                              size_t bytes, ferry_error *err);
 ferry_status ferry_cuda_copy_to_peer(ferry_device *device, ferry_stream stream, ferry_device *peer,
@@ -32,6 +30,8 @@ ferry_status ferry_cuda_copy_to_peer(ferry_device *device, ferry_stream stream, 
 /* event.c */
 ferry_status ferry_cuda_event_record(ferry_device *device, ferry_stream stream, ferry_event *event,
                                      ferry_error *err);
+ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,
+                                    ferry_error *err);
 ferry_status ferry_cuda_event_query(ferry_device *device, ferry_event event, bool *has_happened,
                                     ferry_error *err);
 void ferry_cuda_event_destroy(ferry_device *device, ferry_event event);

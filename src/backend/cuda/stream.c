@@ -88,12 +88,6 @@ ferry_status ferry_cuda_stream_sync(ferry_device *device, ferry_stream stream, f
     return FERRY_CUDA(device, err, StreamSynchronize, stream);
 }
 
-ferry_status ferry_cuda_stream_wait(ferry_device *device, ferry_stream stream, ferry_event event,
-                                    ferry_error *err)
-{
-    return FERRY_CUDA(device, err, StreamWaitEvent, stream, event, 0);
-}
-
 ferry_status ferry_cuda_copy(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                              size_t bytes, ferry_error *err)
 {
