@@ -234,6 +234,12 @@ static PyObject *export_capsule(PyObject *object, PyObject *method)
 
 /* ---- Buffers ---- */
 
+PyObject *exports_buffers(PyObject *Py_UNUSED(module), PyObject *type)
+{
+    return PyBool_FromLong(PyType_Check(type) &&
+                           PyType_GetSlot((PyTypeObject *)type, Py_bf_getbuffer) != NULL);
+}
+
 static void release_buffer(void *owner)
 {
     PyBuffer_Release(owner);
@@ -293,16 +299,32 @@ static bool read_object(operand *o, PyObject *object, stream_set *streams)
            (device_index(o->device) < 0 || streams_add(streams, (stream_ref){o->device, NULL}));
 }
 
+/* Takes each byte that was read for two elements of the last axis. */
+static bool split_pairs(operand *o, element e)
+{
+    const int last = o->view.rank - 1;
+    int64_t *shape = (int64_t *)o->view.shape;
+    int64_t *strides = (int64_t *)o->view.strides;
+    if (last < 0 || (strides != NULL && strides[last] != 1 && shape[last] > 1))
+        return fail(FERRY_E_UNSUPPORTED, "its %s elements are not in dense, packed rows",
+                    element_name(e));
+    shape[last] *= 2;
+    if (strides != NULL)
+        strides[last] = 0;
+    return true;
+}
+
 bool operand_read(operand *o, PyObject *object, stream_set *streams)
 {
     if (!PyTuple_CheckExact(object))
         return read_object(o, object, streams);
     element e;
-    if (!PyArg_ParseTuple(object, "OO&", &object, parse_element, &e) ||
+    int is_paired = false;
+    if (!PyArg_ParseTuple(object, "OO&|p", &object, parse_element, &e, &is_paired) ||
         !read_object(o, object, streams))
         return false;
-    if (element_bits(e) != element_bits(operand_element(o)))
+    if (element_bits(e) << is_paired != element_bits(operand_element(o)))
         return fail(FERRY_E_UNSUPPORTED, "its %s elements are not packed", element_name(e));
     o->view.dtype = e.dtype;
-    return true;
+    return !is_paired || split_pairs(o, e);
 }

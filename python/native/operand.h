@@ -15,8 +15,9 @@ typedef struct operand {
 } operand;
 
 /*
- * Reads a DLPack object or capsule, a buffer, or a tuple of one of those and the
- * dtype to take it for. It adds the stream on which the tensor's values are ready.
+ * Reads a DLPack object or capsule, a buffer, or a tuple of one of those, the dtype to take it for
+ * and optionally whether each byte holds two such elements. It adds the stream on which the
+ * tensor's values are ready.
  */
 bool operand_read(operand *o, PyObject *object, stream_set *streams);
 
@@ -34,6 +35,9 @@ bool operand_lay_out(operand *o, PyObject *layout, PyObject *shape);
  * an exported tensor only, but borrowing takes a fraction of the time.
  */
 PyObject *allow_borrowing(PyObject *module, PyObject *type);
+
+/* Whether the type has the buffer protocol, which Python code can ask only from 3.12. */
+PyObject *exports_buffers(PyObject *module, PyObject *type);
 
 void operand_clear(operand *o);
 

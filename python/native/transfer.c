@@ -174,16 +174,20 @@ static PyObject *copy_one(PyObject *Py_UNUSED(module), PyObject *arguments)
     return result;
 }
 
+DEFINE_WITH_ROOM(transfer_run)
+DEFINE_WITH_ROOM(transfer_start)
+
 PyMethodDef transfer_functions[] = {
     {"allow_borrowing", allow_borrowing, METH_O, NULL},
+    {"exports_buffers", exports_buffers, METH_O, NULL},
     {"copy_one", copy_one, METH_VARARGS, NULL},
     {0},
 };
 
 static PyMethodDef methods[] = {
     {"add", transfer_add, METH_VARARGS, NULL},
-    {"run", transfer_run, METH_NOARGS, NULL},
-    {"start", transfer_start, METH_NOARGS, NULL},
+    {"run", transfer_run_with_room, METH_NOARGS, NULL},
+    {"start", transfer_start_with_room, METH_NOARGS, NULL},
     {0},
 };
 

@@ -1,8 +1,10 @@
 """Devices, dtypes, layouts and sizes, from the ways in which users give them."""
 
+import contextlib
 import math
 import operator
 import os
+import sys
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _native
@@ -55,7 +57,11 @@ def gpu_index(device: str) -> int:
 def read_dtype(dtype: Any) -> str | None:
     if dtype is None:
         return None
-    if isinstance(dtype, type) and dtype.__module__ != "builtins":  # as NumPy's and JAX's are
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(dtype, type) and issubclass(dtype, numpy.generic):
+        with contextlib.suppress(TypeError):  # an abstract one, such as numpy.floating
+            dtype = numpy.dtype(dtype)  # whose name, unlike that of numpy.longlong, has its size
+    if isinstance(dtype, type) and dtype.__module__ != "builtins":  # as JAX's are
         name = dtype.__name__.rstrip("_")
     else:
         name = str(dtype).removeprefix("torch.")

@@ -1,18 +1,15 @@
 """Finding a tensor's framework. None is imported unless the program uses it or asks for it."""
 
-import array
-import ctypes
 import functools
 import importlib
-import mmap
 import sys
 from typing import Any
 
+from .. import _native
 from .._errors import Error, InvalidError
 from .base import Ferry, Framework
 
 _TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
-_BUFFERS = (bytearray, memoryview, array.array, mmap.mmap, ctypes.Array)
 
 FERRY: Framework = Ferry()
 
@@ -36,6 +33,12 @@ def in_use() -> list[Framework]:
     return [named(name) for name in ("torch", "cupy") if sys.modules.get(name) is not None]
 
 
+def empty_caches() -> None:
+    """The extension calls this when the library has run out of memory."""
+    for framework in in_use():
+        framework.empty_cache()
+
+
 @functools.lru_cache(maxsize=256)
 def of_type(kind: type) -> Framework | None:
     """None for what is no tensor. That includes bytes and NumPy's scalars, which are values."""
@@ -46,8 +49,8 @@ def of_type(kind: type) -> Framework | None:
         return named("jax")
     if issubclass(kind, (bytes, getattr(sys.modules.get("numpy"), "generic", bytes))):
         return None
-    protocols = ("__dlpack__", "__dlpack_c_exchange_api__", "__buffer__")
-    is_tensor = issubclass(kind, _BUFFERS) or any(hasattr(kind, name) for name in protocols)
+    protocols = ("__dlpack__", "__dlpack_c_exchange_api__")
+    is_tensor = _native.exports_buffers(kind) or any(hasattr(kind, name) for name in protocols)
     return FERRY if is_tensor else None
 
 

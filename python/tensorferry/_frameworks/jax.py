@@ -1,6 +1,7 @@
 """JAX. Its arrays are immutable, so only new ones are written, before anyone else has them."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax  # type: ignore[import-not-found, unused-ignore]
@@ -40,9 +41,22 @@ class Jax(Framework):
     def why_unwritable(self) -> str | None:
         return "JAX arrays are immutable"
 
+    def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
+        """A new array would not be weakly typed, and so would promote others differently."""
+        weak = [at for at, array in enumerate(tensors) if getattr(array, "weak_type", False)]
+        return [at for at in weak if self.why_unreadable(tensors[at]) is None]
+
     def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
-        is_plain_key = _is_key(tensor) and dtype is None
-        return jax.device_put(tensor, _find(device)) if is_plain_key else NotImplemented
+        if dtype is not None or isinstance(tensor, jax.core.Tracer):
+            return NotImplemented
+        if not _is_key(tensor) and self.why_unreadable(tensor) is not None:
+            return NotImplemented
+        if not copy and tensor.devices() == {_find(device)}:
+            return tensor
+        return jax.device_put(tensor.copy() if copy else tensor, _find(device))
+
+    def is_float(self, tensor: Any) -> bool:
+        return bool(jax.dtypes.issubdtype(tensor.dtype, jax.numpy.floating))
 
     def can_hold(self, device: str) -> bool:
         return _find(device) is not None

@@ -5,16 +5,20 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .. import _native
-from .._errors import UnsupportedError
+from .._errors import Error, UnsupportedError
 from .._values import Shape, read_device
-from . import torch_sources
+from . import torch_legacy, torch_sources
 from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Protection, Slab, pooled_bytes
+
+if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 4):
+    raise Error(f"TensorFerry needs PyTorch 2.4 or later, and this is {torch.__version__}")
 
 _Tensor = torch.Tensor
 _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
@@ -121,8 +125,11 @@ class _Feeder(Feeder):
 
 @functools.cache
 def _side_stream(device: str) -> Any:
-    """Always the same one, because the allocator keeps a cache for each stream."""
-    return torch.cuda.Stream(device)
+    """Always the same one, because the allocator keeps a cache for each stream.
+
+    PyTorch's own streams come from a small pool, so one of those could be given to a graph capture.
+    """
+    return torch.cuda.ExternalStream(_native.lasting_stream(device), device)
 
 
 class _GpuFeeder(_Feeder):
@@ -160,9 +167,11 @@ class _GpuFeeder(_Feeder):
 class Torch(Framework):
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         _refuse_tracing()
-        if any(map(_Tensor.is_neg, tensors)) or not _HAS_EXCHANGE:
+        if not _HAS_EXCHANGE:
+            return list(map(torch_legacy.export, tensors))
+        if any(map(_Tensor.is_neg, tensors)):
             tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
-        if is_async or not _HAS_EXCHANGE:  # an alias outlasts `tensor.data = ...`
+        if is_async:  # an alias outlasts `tensor.data = ...`
             return list(map(_Tensor.detach, tensors))
         return tensors
 
@@ -170,9 +179,11 @@ class Torch(Framework):
         return tensor.resolve_conj() if tensor.is_conj() else tensor
 
     def expose_new(self, tensors: list[Any]) -> list[Any]:
-        return tensors
+        return tensors if _HAS_EXCHANGE else list(map(torch_legacy.export, tensors))
 
     def follow(self, views: _native.Views, tensors: list[Any]) -> None:
+        if not _HAS_EXCHANGE:
+            torch_legacy.follow(views, tensors)
         if torch.cuda.is_initialized():  # a copy with non_blocking may be filling pinned memory
             stream = torch.cuda.current_stream()
             views.follow(stream.device_index, stream.cuda_stream, True)
@@ -197,7 +208,10 @@ class Torch(Framework):
             yield index, plain, functools.partial(tensor.detach().copy_, plain)
 
     def note_written(self, tensors: list[Any]) -> None:
-        torch.autograd.graph.increment_version(tensors)  # which skips inference tensors
+        if _HAS_EXCHANGE:
+            torch.autograd.graph.increment_version(tensors)  # which skips inference tensors
+        else:
+            torch_legacy.increment_versions(tensors)
 
     def protect(self, tensors: list[Any], may_snapshot: bool) -> Protection:
         return torch_sources.protect(tensors, may_snapshot)
@@ -259,6 +273,10 @@ class Torch(Framework):
 
     def current_gpu(self) -> int:
         return int(torch.cuda.current_device()) if torch.cuda.is_initialized() else 0
+
+    def empty_cache(self) -> None:
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.empty_cache()
 
     def has_slabs(self, device: str) -> bool:
         return device != "cpu"
