@@ -1,9 +1,9 @@
 #include "checkpoint/companions.h"
 
-#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/alloc.h"
 #include "base/numbers.h"
 #include "checkpoint/draft.h"
 
@@ -128,7 +128,46 @@ ferry_status ferry_companions_copy(const ferry_origin *origin, const char *path,
     for (int i = 0; i < from.count && status == FERRY_OK; i++)
         status = copy_subfolder(origin, from.files[i]->d_name, path, is_durable, err);
     ferry_listing_close(&from);
-    if (status != FERRY_OK)
-        ferry_error_prefix(err, "the weights were saved, but not the files that go with them");
+    return status;
+}
+
+/* Editing the text keeps all else as it was, including numbers that only Python can parse. */
+static bool rename_quantization_keys(char *text)
+{
+    static const char key[] = "\"quantization_config\"";
+    static const char retired[sizeof(key)] = "\"former_quantization\"";
+    bool has_any = false;
+    for (char *at = text; (at = strstr(at, key)) != NULL; has_any = true)
+        memcpy(at, retired, sizeof(key) - 1);
+    return has_any;
+}
+
+static ferry_status edit_config(const ferry_destination *to, ferry_file *file, ferry_error *err)
+{
+    const size_t bytes = file->size;
+    const ferry_contents config = {.text = ferry_calloc(1, bytes + 1, err), .text_bytes = bytes};
+    if (config.text == NULL)
+        return FERRY_E_NOMEM;
+    ferry_status status = ferry_file_read(file, 0, config.text, bytes, err);
+    if (status == FERRY_OK && rename_quantization_keys(config.text))
+        status = put(to, FERRY_CONFIG_FILE, &config, err);
+    ferry_free(config.text);
+    return status == FERRY_OK ? ferry_destination_sync(to, err) : status;
+}
+
+ferry_status ferry_companions_retire_quantization(const char *path, bool is_durable,
+                                                  ferry_error *err)
+{
+    const ferry_path config = ferry_path_join(path, FERRY_CONFIG_FILE);
+    if (type_of(config.text) != S_IFREG)
+        return FERRY_OK;
+    ferry_file *file = NULL;
+    FERRY_TRY(ferry_file_open(config.text, NULL, &file, err));
+    ferry_destination to;
+    ferry_status status = ferry_destination_open_folder(&to, path, is_durable, err);
+    if (status == FERRY_OK)
+        status = edit_config(&to, file, err);
+    ferry_destination_close(&to);
+    ferry_file_close(file);
     return status;
 }

@@ -8,4 +8,11 @@
 ferry_status ferry_companions_copy(const ferry_origin *origin, const char *path, bool is_durable,
                                    ferry_error *err);
 
+/*
+ * For a folder whose weights have had their scales applied. Renames "quantization_config" in its
+ * config.json, since that would make a library look for codes and scales.
+ */
+ferry_status ferry_companions_retire_quantization(const char *path, bool is_durable,
+                                                  ferry_error *err);
+
 #endif

@@ -37,7 +37,8 @@ static ferry_status parse_config(ferry_file *file, json_t **config, ferry_error 
     return ferry_excerpt_parse_python(&text, config, err);
 }
 
-ferry_status ferry_config_read(const char *folder, json_t **config, ferry_error *err)
+/* `*config` stays NULL if the file is absent, unreadable or not JSON. */
+static ferry_status read_config(const char *folder, json_t **config, ferry_error *err)
 {
     const ferry_path path = ferry_path_join(folder, FERRY_CONFIG_FILE);
     struct stat facts;
@@ -108,7 +109,7 @@ ferry_status ferry_folder_examine(const ferry_listing *folder, ferry_folder_fact
                                   ferry_error *err)
 {
     json_t *config = NULL;
-    FERRY_TRY(ferry_config_read(folder->path, &config, err));
+    FERRY_TRY(read_config(folder->path, &config, err));
     *facts = (ferry_folder_facts){.convention = choose(folder, declared_by_config(folder, config))};
     const char *configured = json_string_value(json_object_get(config, "transformers_weights"));
     if (names_a_checkpoint(configured))

@@ -2,8 +2,6 @@
 #ifndef FERRY_CHECKPOINT_CONVENTION_H
 #define FERRY_CHECKPOINT_CONVENTION_H
 
-#include <jansson.h>
-
 #include "checkpoint/listing.h"
 #include "checkpoint/names.h"
 
@@ -29,8 +27,5 @@ typedef struct ferry_folder_facts {
 
 ferry_status ferry_folder_examine(const ferry_listing *folder, ferry_folder_facts *facts,
                                   ferry_error *err);
-
-/* Parses a folder's config.json. `*config` stays NULL if that is absent, unreadable or no JSON. */
-ferry_status ferry_config_read(const char *folder, json_t **config, ferry_error *err);
 
 #endif

@@ -89,6 +89,19 @@ static void report_end(const ferry_progress *progress)
         progress->copy.progress(progress->copy.progress_context, progress->total, progress->total);
 }
 
+static ferry_status add_companions(const ferry_save *save, const request *r, ferry_error *err)
+{
+    const bool is_durable = save->destination.is_durable;
+    /* The manifest leaves out only the scales that it applies. */
+    const bool is_dequantized = save->manifest.pair_count < r->count;
+    ferry_status status = ferry_companions_copy(r->origin, r->path, is_durable, err);
+    if (status == FERRY_OK && is_dequantized)
+        status = ferry_companions_retire_quantization(r->path, is_durable, err);
+    if (status != FERRY_OK)
+        ferry_error_prefix(err, "the weights were saved, but not the files that go with them");
+    return status;
+}
+
 static ferry_status save_now(const request *r, ferry_error *err)
 {
     ferry_save save = {0};
@@ -96,7 +109,7 @@ static ferry_status save_now(const request *r, ferry_error *err)
     if (status == FERRY_OK)
         status = write_in_turn(&save, err);
     if (status == FERRY_OK && save.destination.takes_companions)
-        status = ferry_companions_copy(r->origin, r->path, save.destination.is_durable, err);
+        status = add_companions(&save, r, err);
     finish(&save);
     if (status == FERRY_OK)
         report_end(&save.progress);

@@ -48,7 +48,7 @@ def test_every_dtype_shape_and_kind_of_sharing(device):
     saved |= {"none": torch.ones(0), "flat": torch.ones(2, 0), "one": torch.tensor(7)}
     ferry.save(saved, PATH, metadata={"größe": "1"})
     assert_same_dicts(safetensors.torch.load_file(PATH), saved)
-    assert safetensors.safe_open(PATH, "pt").metadata() == {"größe": "1"}
+    assert safetensors.safe_open(PATH, "pt").metadata() == {"format": "pt", "größe": "1"}
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -57,6 +57,27 @@ def test_a_nested_tree_of_any_framework_with_a_cast(framework, device):
     ferry.save({"layers": [{"w": x}], "raw": b"ab"}, PATH, dtype=torch.bfloat16)
     wanted = {"layers.0.w": torch.tensor([1.5, 2]).bfloat16(), "raw": torch.tensor([97, 98]).byte()}
     assert_same_dicts(safetensors.torch.load_file(PATH), wanted)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "given", "stored"),
+    [
+        (torch.ones(1), None, {"format": "pt"}),
+        (torch.ones(1), {"format": "mlx"}, {"format": "mlx"}),
+        (np.ones(1), None, None),
+    ],
+)
+def test_pytorch_tensors_are_marked_as_such(tensor, given, stored):
+    ferry.save({"x": tensor}, PATH, metadata=given)
+    assert safetensors.safe_open(PATH, "pt").metadata() == stored
+
+
+def test_the_bytes_are_those_of_safetensors_in_any_order():
+    tensors = {f"{name}{dtype}": random_bits(dtype, 2, 4) for dtype in DTYPES for name in "ba"}
+    wanted = safetensors.torch.save(tensors, {"format": "pt"})
+    for items in (tensors.items(), reversed(tensors.items())):
+        ferry.save(dict(items), PATH, durable=False)
+        assert pathlib.Path(PATH).read_bytes() == wanted
 
 
 def test_shards_and_their_index(device):
@@ -130,6 +151,43 @@ def test_ctrl_c_interrupts_a_save_while_other_threads_run():
         threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
         ferry.save({"x": b"1"}, PATH)
     assert not os.path.exists(PATH)
+
+
+@pytest.mark.parametrize("save", ["ferry.save(*saved)", "ferry.save_async(*saved).result()"])
+@pytest.mark.parametrize("then", ["pass", "sys.exit()", "os._exit(0)"])
+def test_a_sigterm_handler_saves_to_the_path_that_is_being_saved(save, then):
+    run_python(f"""
+        import os, signal, sys, threading
+        saved = {{"last": np.ones(3)}}, "m"
+        def on_sigterm(*_):
+            {save}
+            {then}
+        def preempt():
+            while not os.path.exists("m/.model.safetensors.journal"):
+                pass
+            signal.raise_signal(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, on_sigterm)
+        threading.Thread(target=preempt, daemon=True).start()
+        ferry.save({{str(i): np.ones(100) for i in range(3000)}}, "m", max_shard_size=1)
+    """)
+    assert list(ferry.load("m")) == ["last"] and os.listdir("m") == ["model.safetensors"]
+
+
+def test_many_saves_and_many_shards_need_few_descriptors():
+    run_python("""
+        import os, resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        for step in range(200):
+            ticket = ferry.save_async({"step": np.array(step)}, "steps", durable=False)
+        ticket.result()
+        assert ferry.load("steps", framework="numpy")["step"] == 199
+
+        for step in range(2):
+            tensors = {str(i): np.full(2, i + step) for i in range(200)}
+            ferry.save(tensors, "shards", max_shard_size=1, durable=False)
+            np.testing.assert_equal(ferry.load("shards", framework="numpy"), tensors)
+            assert len(os.listdir("shards")) == 201
+    """)
 
 
 def test_a_process_does_not_exit_with_a_save_half_done():
