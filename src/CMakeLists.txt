@@ -8,7 +8,7 @@ add_library(ferry_objects OBJECT
   kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c
-  memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
+  memory/prefault.c memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
   transfer/batch.c transfer/chore.c transfer/conversion.c transfer/conveyor.c transfer/copy.c
   transfer/counters.c transfer/cut.c transfer/engine.c transfer/file_box.c transfer/fleet.c
   transfer/footprint.c transfer/gpu_stage.c transfer/host_stage.c transfer/job.c transfer/lane.c

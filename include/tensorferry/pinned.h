@@ -60,6 +60,13 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_pinned_register(ferry_device *devic
 FERRY_API ferry_status ferry_pinned_unregister(ferry_device *device, void *memory,
                                                ferry_error *err);
 
+/**
+ * Faults in pageable memory of the caller's on the library's threads, with huge pages if the system
+ * allows. A copy into newly allocated memory is faster after this. The contents do not change. It
+ * is only advice: the parts that do not fill an aligned 2 MiB page are skipped, and it cannot fail.
+ */
+FERRY_API void ferry_host_prefault(void *memory, size_t bytes);
+
 FERRY_END_DECLS
 
 #endif

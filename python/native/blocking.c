@@ -72,3 +72,42 @@ PyObject *call_with_room(PyCFunction function, PyObject *self, PyObject *argumen
     Py_XDECREF(frameworks);
     return result;
 }
+
+static int raise_saved(void *exception)
+{
+    PyErr_SetObject((PyObject *)Py_TYPE((PyObject *)exception), exception);
+    Py_DECREF((PyObject *)exception);
+    return -1;
+}
+
+/*
+ * Python prints and drops an exception from a weak reference's callback. The function that this
+ * calls raises none of its own, so one is a signal handler's, and is raised after the callback.
+ */
+static PyObject *call_finalizer(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    PyObject *function = NULL;
+    PyObject *reference = NULL;
+    if (!PyArg_UnpackTuple(arguments, "call_finalizer", 2, 2, &function, &reference))
+        return NULL;
+    PyObject *result = PyObject_CallNoArgs(function);
+    if (result != NULL || !handles_signals())
+        return result;
+    PyObject *type = NULL;
+    PyObject *exception = NULL;
+    PyObject *traceback = NULL;
+    PyErr_Fetch(&type, &exception, &traceback);
+    PyErr_NormalizeException(&type, &exception, &traceback);
+    if (Py_AddPendingCall(raise_saved, exception) != 0) {
+        PyErr_Restore(type, exception, traceback);
+        return NULL;
+    }
+    Py_DECREF(type);
+    Py_XDECREF(traceback);
+    return Py_NewRef(Py_None);
+}
+
+PyMethodDef blocking_functions[] = {
+    {"call_finalizer", call_finalizer, METH_VARARGS, NULL},
+    {0},
+};

@@ -159,6 +159,19 @@ static PyObject *treat_as_new(PyObject *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
+static PyObject *prefault(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const views *v = (views *)self;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (const operand *o = v->items; o < v->items + v->count; o++) {
+        uint64_t bytes = 0;
+        if (ferry_view_bytes(&o->view, &bytes, NULL) == FERRY_OK)
+            ferry_host_prefault((char *)o->view.data + o->view.offset, bytes);
+    }
+    PyEval_RestoreThread(thread);
+    return Py_NewRef(Py_None);
+}
+
 static bool take_row(operand *row, const operand *stack, int64_t index)
 {
     const ferry_view *whole = &stack->view;
@@ -207,12 +220,19 @@ static PyObject *has_complex(PyObject *self, PyObject *Py_UNUSED(unused))
 }
 
 static PyMethodDef methods[] = {
-    {"are_equal", views_are_equal, METH_O, NULL}, {"describe", describe, METH_VARARGS, NULL},
-    {"follow", follow, METH_VARARGS, NULL},       {"has_complex", has_complex, METH_NOARGS, NULL},
-    {"kinds", views_kinds, METH_NOARGS, NULL},    {"lay_out", lay_out, METH_VARARGS, NULL},
-    {"narrow", narrow, METH_VARARGS, NULL},       {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
-    {"twins", views_twins, METH_NOARGS, NULL},    {"scattered", views_scattered, METH_NOARGS, NULL},
-    {"unstack", unstack, METH_NOARGS, NULL},      {0},
+    {"are_equal", views_are_equal, METH_O, NULL},
+    {"describe", describe, METH_VARARGS, NULL},
+    {"follow", follow, METH_VARARGS, NULL},
+    {"has_complex", has_complex, METH_NOARGS, NULL},
+    {"kinds", views_kinds, METH_NOARGS, NULL},
+    {"lay_out", lay_out, METH_VARARGS, NULL},
+    {"narrow", narrow, METH_VARARGS, NULL},
+    {"prefault", prefault, METH_NOARGS, NULL},
+    {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
+    {"twins", views_twins, METH_NOARGS, NULL},
+    {"scattered", views_scattered, METH_NOARGS, NULL},
+    {"unstack", unstack, METH_NOARGS, NULL},
+    {0},
 };
 
 static PyType_Slot slots[] = {

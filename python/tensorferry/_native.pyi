@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, final
 
@@ -58,6 +58,9 @@ class Views:
     def follow(self, gpu: int, stream: int, if_pinned: bool = False, /) -> None: ...
     def lay_out(self, index: int, layout: Layout, logical_shape: _Shape, /) -> None: ...
     def narrow(self, index: int, key: object, /) -> None: ...
+    def prefault(self) -> None:
+        """Faults in the pages of dense host tensors."""
+
     def treat_as_new(self) -> None:
         """Says that they are dense and that nobody else has them yet, so they may be written."""
 
@@ -101,6 +104,12 @@ class Checkpoint:
 
 def exports_buffers(kind: type, /) -> bool: ...
 def allow_borrowing(tensor_type: type, /) -> None: ...
+def call_finalizer(function: Callable[[], object], reference: object, /) -> None:
+    """A weak reference's callback. What a signal handler raises in `function` is raised later."""
+
+def pooled_array(numpy_api: object, nbytes: int, create: Callable[[], Any], /) -> Any:
+    """Gives memory from the pool to the array that `create` makes. Run it in a copied context."""
+
 def copy_one(dst: object, src: object, /) -> None: ...
 def count_bytes(dtype: str, shape: _Shape, /) -> int: ...
 def empty(device: str, dtype: str, shape: _Shape, count: int, is_pooled: bool, /) -> list[Tensor]:

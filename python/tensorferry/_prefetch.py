@@ -3,14 +3,15 @@
 import atexit
 import contextlib
 import contextvars
+import functools
 import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from . import _frameworks, _native
+from . import _frameworks, _native, _randomness
 from ._conversion import read_conversion
 from ._errors import InvalidError
 from ._move import Choice, Move, Request, read_request
@@ -26,7 +27,12 @@ os.register_at_fork(after_in_child=_passes.clear)
 
 
 class _Pass:
-    """One run through the iterable."""
+    """One run through the iterable.
+
+    If the iterable draws from a global random generator, the pass is in lockstep: the consumer
+    waits while the iterable runs, so the draws of the two always come in the same order. The moves
+    still overlap with the consumer's work.
+    """
 
     def __init__(self, iterable: Iterable[Any], request: Request, depth: int) -> None:
         frameworks = _frameworks.in_use()
@@ -41,15 +47,30 @@ class _Pass:
         self._ready: queue.SimpleQueue[tuple[Any, list[Any]] | BaseException | None]
         self._ready = queue.SimpleQueue()
         # Each lets one more item move, after the work that its functions wait for.
-        self._permits: queue.SimpleQueue[list[Callable[[], object]]] = queue.SimpleQueue()
+        self._permits: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(depth):
             self._permits.put([])
+        # None until the first item tells.
+        self._is_lockstep: bool | None = _randomness.runs_transforms_here(iterable) or None
+        self._pulls: queue.SimpleQueue[bool] = (
+            queue.SimpleQueue()
+        )  # True for each, False at the end
+        self._pulls_ahead = depth  # permitted, and not yet seen in `_pulls`
+        self._loop_references: list[weakref.ref[Any]] = []
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._run,),
             name="tensorferry-prefetch",
             daemon=True,
         )
+
+    def start(self, loop: object) -> None:
+        """Runs until `stop`, or until `loop` is dropped."""
+        # The first callback is C code, so it ends the thread even if a Ctrl-C cuts the other short.
+        self._loop_references = [
+            weakref.ref(loop, self._permits.put),
+            weakref.ref(loop, functools.partial(_native.call_finalizer, self.stop)),
+        ]
         _passes.add(self)
         self._thread.start()
 
@@ -78,16 +99,37 @@ class _Pass:
         except BaseException as error:  # noqa: BLE001 (the consumer raises it)
             self._ready.put(error)
         finally:
-            _passes.discard(self)
-            self._items = None
+            self._pulls.put(False)
+            self._let_go()
 
-    def _move_next(self) -> bool:
-        waits = self._permits.get()
+    def _let_go(self) -> None:
+        _passes.discard(self)
+        self._items, self._loop_references = None, []
+
+    def _is_wanted(self) -> bool:
+        return not self._is_stopped and all(loop() for loop in self._loop_references)
+
+    def _pull(self) -> Any:
+        """The next item, or `self` at the end."""
         with self._pulling:
             if self._items is None:
                 raise InvalidError("a later loop has taken over the iterable's only iterator")
-            item = self if self._is_stopped else next(self._items, self)
-        if item is self or self._is_stopped:
+            if not self._is_wanted():
+                return self
+            if self._is_lockstep is None:  # the consumer is waiting for this first item
+                before = _randomness.global_state()
+                item = next(self._items, self)
+                self._is_lockstep = _randomness.global_state() != before
+            else:
+                item = next(self._items, self)
+        if self._is_lockstep:
+            self._pulls.put(True)
+        return item
+
+    def _move_next(self) -> bool:
+        waits = self._permits.get()
+        item = self._pull()
+        if item is self or not self._is_wanted():
             return False
         for wait in waits:  # or memory would fill up as far as the host runs ahead of the GPU
             wait()
@@ -107,17 +149,30 @@ class _Pass:
         """The next item in a list, which is empty at the end."""
         arrival = self._ready.get()
         if isinstance(arrival, BaseException):
-            raise arrival
+            try:
+                raise arrival
+            finally:
+                del arrival  # or its traceback would keep the iterable alive, in a cycle
         if arrival is None:
             return []
         waits = [feeder.hand_over(arrival[1]) for feeder in self._feeders]
         self._permits.put([wait for wait in waits if wait is not None])
+        if self._is_lockstep:
+            self._await_pulls()
         return [arrival[0]]
+
+    def _await_pulls(self) -> None:
+        self._pulls_ahead += 1
+        while self._pulls_ahead > 0 and self._is_lockstep:
+            self._is_lockstep = self._pulls.get()
+            self._pulls_ahead -= 1
 
     def stop(self) -> None:
         self._is_stopped = True
         self._permits.put([])
-        if self._thread is not threading.current_thread():  # the collector runs on any thread
+        if not self._thread.is_alive():  # it may never have started
+            self._let_go()
+        elif self._thread is not threading.current_thread():  # the collector runs on any thread
             self._thread.join(_GRACE_SECONDS)
 
 
@@ -127,13 +182,32 @@ def _stop_all() -> None:
         running.stop()
 
 
-def _iterate(iterable: Iterable[Any], request: Request, depth: int) -> Generator[Any, None, None]:
-    running = _Pass(iterable, request, depth)
-    try:
-        while taken := running.take():
-            yield taken.pop()  # so that only the consumer keeps it alive
-    finally:
-        running.stop()
+class _Loop:
+    """The iterator of one pass. A generator would swallow a Ctrl-C that came as it was dropped."""
+
+    def __init__(self, iterable: Iterable[Any], request: Request, depth: int) -> None:
+        self._arguments: tuple[Iterable[Any], Request, int] | None = (iterable, request, depth)
+        self._pass: _Pass | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            if self._arguments is not None:
+                self._pass, self._arguments = _Pass(*self._arguments), None
+                self._pass.start(self)
+            if self._pass is not None and (taken := self._pass.take()):
+                return taken[0]
+            raise StopIteration
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if (running := self._pass) is not None:
+            running.stop()
+        self._pass = self._arguments = None
 
 
 class Prefetcher:
@@ -143,15 +217,15 @@ class Prefetcher:
 
     def __init__(self, iterable: Iterable[Any], request: Request, depth: int) -> None:
         self._iterable, self._request, self._depth = iterable, request, depth
-        self._loops: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._loops: list[weakref.ref[_Loop]] = []  # a WeakSet's callback could swallow a Ctrl-C
         self._begun: Iterator[Any] | None = None  # by next()
 
     def __iter__(self) -> Iterator[Any]:
         if self._begun is not None:
             begun, self._begun = self._begun, None
             return begun
-        loop = _iterate(self._iterable, self._request, self._depth)
-        self._loops.add(loop)
+        loop = _Loop(self._iterable, self._request, self._depth)
+        self._loops = [*(other for other in self._loops if other()), weakref.ref(loop)]
         return loop
 
     def __next__(self) -> Any:
@@ -169,8 +243,9 @@ class Prefetcher:
     def close(self) -> None:
         """Stops the loops that are under way. Leaving a loop does that too."""
         self._begun = None
-        for loop in list(self._loops):
-            loop.close()
+        for reference in self._loops:
+            if loop := reference():
+                loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -195,9 +270,10 @@ def prefetch(
 ) -> Prefetcher:
     """Gives `to(item, device, ...)` for each item, with up to `depth` moved ahead of their use.
 
-    Tensors are always copied, so the iterable may reuse its buffers, and the items may be kept. It
-    runs on another thread, so it must not share state with the loop, such as a global random
-    generator. Its exceptions come out in their turn.
+    Tensors are always copied, so the iterable may reuse its buffers, and the items may be kept. The
+    iterable runs on another thread, and its exceptions come out in their turn. If it is a DataLoader
+    without workers, or its first item draws from a global random generator, it runs only while the
+    loop waits for an item, so a seeded run gives the same values each time.
     """
     if not isinstance(depth, int) or depth < 1:
         raise InvalidError(f"depth must be 1 or more, not {depth!r}")

@@ -7,6 +7,7 @@ from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED
 from ._errors import Error, InvalidError, UnsupportedError, about
 from ._frameworks.base import Memory
+from ._guard import SourceGuard
 from ._results import Destination, Results
 from ._ticket import Ticket
 from ._tree import Tree
@@ -47,6 +48,8 @@ class _Call:
     def __init__(self, values: Any, is_async: bool) -> None:
         self._values, self._is_async = values, is_async
         self._written: list[_views.Destinations] = []
+        self._guarded: list[str] = []
+        self._guard = SourceGuard(self._guarded.copy)
         self.tree = Tree(values)
         leaves = zip(self.tree.names(), self.tree.leaves, strict=True)
         self.tensors = {n: x for n, x in leaves if self.tree.is_leaf or _views.is_tensor(x)}
@@ -57,7 +60,16 @@ class _Call:
 
     def read(self, tree: Any, role: str) -> list[_native.Views]:
         tensors = self._beside_values(tree, role)
-        return [_views.read([tensors[name]], [name], self._is_async) for name in self.tensors]
+        return [self._read_source(tensors[name], name) for name in self.tensors]
+
+    def _read_source(self, tensor: Any, name: str) -> _native.Views:
+        views = _views.read([tensor], [name], self._is_async)
+        ((*_, device),) = views.kinds()
+        if not self._is_async or device != "cpu":  # a GPU reads it in the order of its stream
+            return views
+        self._guarded.append(name)
+        snapshots = self._guard.protect([tensor], [len(self._guarded) - 1])
+        return _views.read([snapshots[0]], [name], is_async=True) if snapshots else views
 
     def write(self, tree: Any, role: str) -> list[_native.Views]:
         tensors = self._beside_values(tree, role)
@@ -73,7 +85,7 @@ class _Call:
             destination.note_written()
         work = _native.code_matrices(tuple(matrices), is_decoding, how, self._is_async)
         what = "unquantizing" if is_decoding else "quantizing"
-        return result if work is None else Ticket(work, what, lambda: result)
+        return result if work is None else self._guard.ticket(work, what, result)
 
 
 def _allocate_packed(

@@ -96,15 +96,15 @@ class Results:
 
     def _allocate(self, lot: _Lot, form: Form, indexes: list[int]) -> None:
         framework = self._to.framework
-        in_slabs = self._has_slabs and len(indexes) > 1 and 0 < form.nbytes <= _LARGEST_IN_SLAB
-        is_pooled = self._may_pool and form.nbytes >= SMALLEST_POOLED
-        if not in_slabs and not is_pooled:
+        if self._may_pool and form.nbytes >= SMALLEST_POOLED:
+            lot.add(framework.allocate_pooled(form, len(indexes)), indexes)
+        elif self._has_slabs and len(indexes) > 1 and 0 < form.nbytes <= _LARGEST_IN_SLAB:
+            most = _SLAB_BYTES // form.pitch
+            for first in range(0, len(indexes), most):
+                sources = indexes[first : first + most]
+                lot.add(framework.allocate(form, len(sources), is_pooled=False), sources)
+        else:
             lot.add(framework.allocate_each(form, len(indexes)), indexes)
-            return
-        most = _SLAB_BYTES // form.pitch if in_slabs else 1
-        for first in range(0, len(indexes), most):
-            sources = indexes[first : first + most]
-            lot.add(framework.allocate(form, len(sources), is_pooled), sources)
 
     def views(self) -> list[tuple[_native.Views, list[int]]]:
         """For filling them by other means than a transfer."""

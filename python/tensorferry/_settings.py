@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from . import _native
+from . import _frameworks, _native
 from ._errors import BusyError, InvalidError
 from ._values import read_device, read_size
 
@@ -33,6 +33,13 @@ def configure(
     ]
     _native.configure(*settings)
     _settings[:] = settings
+    if pinned_cap_bytes is not None:
+        _trim_frameworks()
+
+
+def _trim_frameworks() -> None:
+    for framework in _frameworks.in_use():
+        framework.trim()
 
 
 def warm_up(device: Any = "cuda") -> None:
@@ -42,11 +49,17 @@ def warm_up(device: Any = "cuda") -> None:
 
 def stats() -> dict[str, int]:
     """The bytes moved so far by each way, and the state of the pool."""
-    return _native.stats()
+    counters = _native.stats()
+    for framework in _frameworks.in_use():
+        used, idle = framework.count_pooled_bytes()
+        counters["pool_used_bytes"] += used
+        counters["pool_cached_bytes"] += idle
+    return counters
 
 
 def trim() -> None:
     """Gives back the pool's cache, and if no transfer is in flight, the threads and staging too."""
+    _trim_frameworks()
     _native.trim_pool()
     with contextlib.suppress(BusyError):
         _native.configure(*_settings)

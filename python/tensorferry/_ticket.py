@@ -9,8 +9,9 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from . import _native
 from ._errors import CancelledError, Error, TimedOutError
@@ -18,19 +19,32 @@ from ._errors import CancelledError, Error, TimedOutError
 T = TypeVar("T")
 
 
+class _Claim(weakref.ref[Any]):
+    """A weak reference to a ticket whose outcome nobody has asked for yet."""
+
+    work: _native.Ticket
+    what: str
+    failure: str | None = None  # of the ticket's last step, which `work` does not know of
+    warning: weakref.ref[Any] | None = None  # whose callback warns if the ticket is dropped
+
+
 class _Keeper:
     """Holds work until its outcome is claimed. If it never is, a failure becomes a warning."""
 
     def __init__(self) -> None:
-        self.unclaimed: dict[_native.Ticket, str] = {}
-        self.dropped: queue.SimpleQueue[_native.Ticket] = queue.SimpleQueue()  # safe in __del__
+        self.unclaimed: dict[_native.Ticket, _Claim] = {}
+        self._dropped: queue.SimpleQueue[_Claim] = queue.SimpleQueue()
         self._has_thread = False
         self._lock = threading.Lock()
 
-    def add(self, work: _native.Ticket, what: str) -> None:
-        self.unclaimed[work] = what
+    def add(self, ticket: object, work: _native.Ticket, what: str) -> _Claim:
+        # The callback is C code. In Python code, as in a __del__, a Ctrl-C would be swallowed.
+        claim = _Claim(ticket, self._dropped.put)
+        claim.work, claim.what = work, what
+        self.unclaimed[work] = claim
         if not self._has_thread:
             self._has_thread = _start_thread(self._settle_dropped, daemon=True)
+        return claim
 
     def _settle_dropped(self) -> None:
         """It polls, so that a slow save does not hold the memory of the copies dropped after it."""
@@ -38,8 +52,8 @@ class _Keeper:
         while True:
             if pending:
                 time.sleep(0.005)
-            while not pending or not self.dropped.empty():
-                pending.append(self.dropped.get())
+            while not pending or not self._dropped.empty():
+                pending.append(self._dropped.get().work)
             pending = [work for work in pending if not self._settle_if_ended(work)]
 
     def _settle_if_ended(self, work: _native.Ticket) -> bool:
@@ -50,11 +64,15 @@ class _Keeper:
         return True
 
     def _settle(self, work: _native.Ticket) -> None:
-        failure = _await_failure(work)
+        error = _await_failure(work)
         with self._lock:  # so that exit waits for a warning that the other thread has begun
-            what = self.unclaimed.get(work)
-            if what and failure is not None and not isinstance(failure, CancelledError):
-                message = f"{what} failed, and nobody asked for its result: {failure}"
+            claim = self.unclaimed.get(work)
+            if (
+                claim
+                and not isinstance(error, CancelledError)
+                and (failure := error or claim.failure)
+            ):
+                message = f"{claim.what} failed, and nobody asked for its result: {failure}"
                 try:
                     warnings.warn(message, RuntimeWarning, stacklevel=1)
                 except RuntimeWarning as warning:  # a filter made it an error, with no caller
@@ -101,20 +119,25 @@ class Ticket(Generic[T]):
     def __init__(
         self, work: _native.Ticket, what: str, finish: Callable[[], T], must_finish: bool = False
     ) -> None:
-        self._must_finish = must_finish
         self._work, self._what, self._keeper = work, what, _keepers[-1]
         self._finish: Callable[[], T] | None = finish
         self._lock = threading.Lock()
-        self._keeper.add(work, what)
+        claim = self._keeper.add(self, work, what)
+        if must_finish:
+            message = f"{what} has no effect, since its ticket was dropped unfinished"
+            claim.warning = weakref.ref(self, lambda _: warnings.warn(message, RuntimeWarning, 1))
 
     def done(self) -> bool:
         """Whether it has ended, well or not. It never blocks."""
         try:
             if not self._work.wait(0):
                 return False
-        except Error:
-            return True
-        self.result()
+            self._complete()
+        except Error as error:
+            if claim := self._keeper.unclaimed.get(self._work):
+                claim.failure = str(error)
+        else:
+            self._claim()
         return True
 
     def result(self, timeout: float | None = None) -> T:
@@ -122,24 +145,24 @@ class Ticket(Generic[T]):
         try:
             has_ended = self._work.wait(math.inf if timeout is None else timeout)
         except Error:
-            self._keeper.unclaimed.pop(self._work, None)
+            self._claim()
             raise
         if not has_ended:
             raise TimedOutError(f"{self._what} is still under way after {timeout} s")
-        self._keeper.unclaimed.pop(self._work, None)
-        with self._lock:
-            if self._finish is not None:
-                self._result = self._finish()
-                self._finish = None  # and with it go the sources
-        return self._result
+        self._claim()
+        return self._complete()
 
     def cancel(self) -> None:
         """Asks it to stop, without waiting. If that was in time, `result` raises CancelledError."""
         self._work.cancel()
 
-    def __del__(self) -> None:
-        if self._work in self._keeper.unclaimed:
-            self._keeper.dropped.put(self._work)
-            if self._must_finish:
-                message = f"{self._what} has no effect, since its ticket was dropped unfinished"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+    def _claim(self) -> None:
+        if claim := self._keeper.unclaimed.pop(self._work, None):
+            claim.warning = None
+
+    def _complete(self) -> T:
+        with self._lock:
+            if self._finish is not None:
+                self._result = self._finish()
+                self._finish = None  # and with it go the sources
+        return self._result

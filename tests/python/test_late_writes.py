@@ -1,5 +1,7 @@
 """A source that is written while an asynchronous call reads it gives its old values, or an error."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -66,6 +68,36 @@ def test_what_no_version_counter_covers_gives_its_old_values(device, call, is_in
         finish = start(call, halves if is_inference else halves[0])
         halves.add_(1)
         assert (as_numpy(finish()) == 1).all()
+
+
+def test_the_quantizer_does_not_miss_a_write(device):
+    x = torch.ones(2, 64, 64, device=device)
+    wanted = ferry.quantize(x[0], bits=8)
+    ticket = ferry.quantize_async(x[0], bits=8)
+    x.add_(1)
+    assert torch.equal(ticket.result(), wanted)
+    x = torch.ones(64, 64)
+    ticket = ferry.quantize_async({"x": x}, bits=8)
+    x.add_(1)
+    with pytest.raises(ferry.Error, match='"x" was written'):
+        ticket.result()
+
+
+def test_a_write_that_nobody_asks_about_becomes_a_warning():
+    x = torch.ones(9)
+    tickets = [ferry.copy_async(np.empty(9), x)]
+    x += 1
+    while not tickets[0].done():
+        pass
+
+    def drop_until(seen):
+        tickets.clear()
+        deadline = time.monotonic() + 60
+        while not seen and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    with pytest.warns(RuntimeWarning, match="its result: the tensor was written") as seen:
+        drop_until(seen)
 
 
 def test_a_source_may_be_written_once_its_ticket_is_done(device):

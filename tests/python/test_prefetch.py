@@ -1,7 +1,9 @@
 """`prefetch`."""
 
 import itertools
+import random
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -72,10 +74,59 @@ def test_it_runs_ahead_by_its_depth_and_no_further(depth):
             asked.release()
             yield value
 
+    for _ in ferry.prefetch(itertools.count(), "cpu", depth=depth):
+        break
+    assert not is_running()
     with ferry.prefetch(count(), "cpu", depth=depth) as batches:
         assert [next(batches), next(batches)] == [0, 1]
         assert all(asked.acquire(timeout=60) for _ in range(2 + depth))
         assert not asked.acquire(timeout=0.05)
+    assert not is_running()
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, draw, first_noisy, pause):
+        self.draw, self.first_noisy, self.pause = draw, first_noisy, pause
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if index >= len(self):
+            raise IndexError(index)
+        time.sleep(self.pause)
+        return torch.tensor(self.draw() if index >= self.first_noisy else 0.0)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: torch.rand(()).item(), np.random.rand, random.random], ids=["pt", "np", "py"]
+)
+@pytest.mark.parametrize("is_loader", [True, False])
+def test_a_seeded_run_gives_the_same_values_whichever_side_is_slower(device, draw, is_loader):
+    def run(loading, stepping):
+        for seed in (torch.manual_seed, np.random.seed, random.seed):
+            seed(1)
+        dataset = Noisy(draw, first_noisy=2 if is_loader else 0, pause=loading)
+        seen = []
+        for x in ferry.prefetch(DataLoader(dataset) if is_loader else dataset, device):
+            seen.append((x.item(), draw()))
+            time.sleep(stepping)
+        return seen
+
+    slow_loading = run(0.003, 0)
+    assert len(slow_loading) == 8 and slow_loading == run(0, 0.003)
+
+
+def test_an_iterable_that_draws_nothing_runs_beside_the_loop():
+    is_stepping = threading.Event()
+
+    def wait_for_the_step():
+        yield True
+        yield is_stepping.wait(60)
+
+    for is_in_time in ferry.prefetch(wait_for_the_step(), "cpu"):
+        is_stepping.set()
+        assert is_in_time
     assert not is_running()
 
 

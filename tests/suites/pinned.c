@@ -1,4 +1,7 @@
 /* The pinned pool, and registering the caller's memory. */
+#include <sys/mman.h>
+
+#include "base/pages.h"
 #include "support/buffer.h"
 
 static void *take(size_t bytes)
@@ -121,6 +124,32 @@ TEST(registered_memory_skips_staging_but_only_inside_its_range)
     buffer_destroy(&there);
 }
 
+TEST(prefaulting_keeps_the_contents_and_stays_inside_its_range)
+{
+    const size_t page = ferry_page_size();
+    char *mapped = mmap(NULL, 12 * MIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_ptr_not_equal(mapped, MAP_FAILED);
+    char *base = mapped + -(uintptr_t)mapped % (2 * MIB);
+    base[2 * MIB] = 7;
+    ferry_host_prefault(NULL, 4 * MIB);
+    ferry_host_prefault(base + 1, 2 * MIB);
+    ferry_host_prefault(base + 1, 7 * MIB);
+
+    unsigned char resident[3];
+    char *const samples[] = {base, base + 5 * MIB, base + 7 * MIB};
+    for (size_t i = 0; i < FERRY_COUNT_OF(samples); i++)
+        assert_int_equal(mincore(samples[i], page, &resident[i]), 0);
+    const char kept = base[2 * MIB];
+    ferry_pages_populate(base, page); /* which needs Linux 5.14 */
+    unsigned char can_populate = 0;
+    assert_int_equal(mincore(base, page, &can_populate), 0);
+    munmap(mapped, 12 * MIB);
+    assert_int_equal(kept, 7);
+    assert_false((resident[0] | resident[2]) & 1);
+    skip_unless(can_populate & 1);
+    assert_true(resident[1] & 1);
+}
+
 TEST(the_pools_memory_cannot_be_registered_or_unregistered)
 {
     skip_unless(rig->is_gpu);
@@ -153,4 +182,5 @@ SUITE(pinned, CASE(sizes_that_never_come_again_do_not_pile_up),
       CASE(freed_memory_is_reused_only_where_it_fits_snugly),
       CASE(the_cap_evicts_cached_memory_and_then_refuses), CASE(bad_frees_are_refused),
       CASE(registered_memory_skips_staging_but_only_inside_its_range),
+      CASE(prefaulting_keeps_the_contents_and_stays_inside_its_range),
       CASE(the_pools_memory_cannot_be_registered_or_unregistered))

@@ -170,7 +170,21 @@ class Framework:
         return Memory.ANY
 
     def allocate_each(self, form: Form, count: int) -> list[Any]:
-        made = [self.allocate(form, 1, False) for _ in range(count)]
+        return self._allocate_singly(form, count, is_pooled=False)
+
+    def allocate_pooled(self, form: Form, count: int) -> list[Any]:
+        """Large host tensors, whose memory is used again once they are dropped."""
+        return self._allocate_singly(form, count, is_pooled=True)
+
+    def count_pooled_bytes(self) -> tuple[int, int]:
+        """The used and the idle bytes that `allocate_pooled` has outside the library's pool."""
+        return 0, 0
+
+    def trim(self) -> None:
+        """Frees those idle bytes."""
+
+    def _allocate_singly(self, form: Form, count: int, is_pooled: bool) -> list[Any]:
+        made = [self.allocate(form, 1, is_pooled) for _ in range(count)]
         return [
             tensor for one in made for tensor in (one.carve() if isinstance(one, Slab) else one)
         ]
@@ -183,7 +197,3 @@ class Framework:
 class Ferry(Framework):
     def has_slabs(self, device: str) -> bool:
         return device != "cpu"
-
-
-def pooled_bytes(count: int) -> _native.Tensor:
-    return _native.empty("cpu", "uint8", (count,), 1, True)[0]

@@ -1,6 +1,7 @@
 """NumPy, with the floats of ml_dtypes if that is installed."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import sys
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy  # type: ignore[import-not-found, unused-ignore]
 
+from .. import _native
 from .._errors import UnsupportedError
 from .._values import Shape
-from .base import Form, Framework, pooled_bytes
+from .base import Form, Framework
 
 
 @functools.cache
@@ -24,6 +26,12 @@ def numpy_dtype(name: str) -> Any:
     with contextlib.suppress(ImportError, AttributeError):
         return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), name))
     raise UnsupportedError(f"NumPy has {name} only with ml_dtypes: install it, or give a dtype")
+
+
+@functools.cache
+def _c_api() -> object:
+    core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
+    return importlib.import_module(f"{core}._multiarray_umath")._ARRAY_API
 
 
 def byte_strides(form: Form) -> Shape | None:
@@ -55,8 +63,11 @@ class NumPy(Framework):
         return device == "cpu"
 
     def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any]:
-        buffer: Any = pooled_bytes(form.nbytes) if is_pooled else None
-        return [numpy.ndarray(form.shape, numpy_dtype(form.dtype), buffer, 0, byte_strides(form))]
+        dtype = numpy_dtype(form.dtype)
+        create = functools.partial(numpy.ndarray, form.shape, dtype, strides=byte_strides(form))
+        if not is_pooled:
+            return [create()]
+        return [contextvars.copy_context().run(_native.pooled_array, _c_api(), form.nbytes, create)]
 
 
 FRAMEWORK = NumPy()

@@ -14,8 +14,8 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .. import _native
 from .._errors import Error, UnsupportedError
 from .._values import Shape, read_device
-from . import torch_legacy, torch_sources
-from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Protection, Slab, pooled_bytes
+from . import torch_legacy, torch_sources, torch_storages
+from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Protection, Slab
 
 if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 4):
     raise Error(f"TensorFerry needs PyTorch 2.4 or later, and this is {torch.__version__}")
@@ -293,14 +293,27 @@ class Torch(Framework):
             first = torch.empty_strided(shape, form.strides, dtype=dtype, device=device)
         return [first, *map(torch.empty_like, [first] * (count - 1))]
 
+    def allocate_pooled(self, form: Form, count: int) -> list[Any]:
+        _refuse_tracing()
+        dtype, shape = _dtype(form.dtype), _shape(form)
+        strides = form.strides or _row_major(shape)
+        storages = torch_storages.CACHE.take(form.nbytes, count)
+        # `.data` is no view, and has a new version counter.
+        return [
+            torch_storages.as_tensor(s, dtype).as_strided(shape, strides).data for s in storages
+        ]
+
+    def count_pooled_bytes(self) -> tuple[int, int]:
+        return torch_storages.CACHE.count_bytes()
+
+    def trim(self) -> None:
+        torch_storages.CACHE.trim()
+
     def allocate(self, form: Form, count: int, is_pooled: bool) -> Slab:
         _refuse_tracing()
         dtype, shape, device = _dtype(form.dtype), _shape(form), _device(form.device)
         pitch = (form.pitch if count > 1 else form.nbytes) // dtype.itemsize
-        if is_pooled:
-            slab = torch.frombuffer(pooled_bytes(count * pitch * dtype.itemsize), dtype=dtype)
-        else:
-            slab = torch.empty(count * pitch, dtype=dtype, device=device)
+        slab = torch.empty(count * pitch, dtype=dtype, device=device)
         stack = slab.as_strided((count, *shape), (pitch, *(form.strides or _row_major(shape))))
         # Unlike plain views, the unsafe ones and `.data` have their own version counters.
         if count > 1 and shape and form.strides is None and form.pitch == form.nbytes:
