@@ -1,6 +1,6 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
 #   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
-#   make bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
+#   make test-oldest | bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
 #   make lint | format | sanitize | mutants | fuzz [SECONDS=600] | clean
 
 BUILD ?= build
@@ -12,6 +12,7 @@ export PYTHON ?= python3
 SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 WITH_PYTHON = -DFERRY_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 TEST_ENV = $(BUILD)-venv/test
+OLDEST_ENV = $(BUILD)-venv/oldest
 LINT_ENV = $(BUILD)-venv/lint
 BENCH_ENV = $(BUILD)-venv/bench
 WHEEL_ENV = $(BUILD)-venv/wheel
@@ -25,7 +26,7 @@ define build
 	@cmake --build $(1) -j $(JOBS) $(3)
 endef
 
-.PHONY: all demo test test-c test-python test-env package bench report soak wheel
+.PHONY: all demo test test-c test-python test-oldest test-env package bench report soak wheel
 .PHONY: lint format sanitize mutants fuzz install clean
 
 all:
@@ -57,6 +58,13 @@ package:
 
 test-python: test-env package
 	FERRY_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q
+
+# It needs Python 3.11 or 3.12, and another 5 GB. The files left out need newer packages.
+NOT_ON_OLDEST = dlpack_abi install interface manual report
+test-oldest: package
+	@scripts/venv.sh $(OLDEST_ENV) tests/python/oldest-requirements.txt
+	PYTHONPATH=$(abspath $(BUILD)/site) $(OLDEST_ENV)/bin/python -m pytest -q \
+		$(NOT_ON_OLDEST:%=--ignore tests/python/test_%.py)
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)

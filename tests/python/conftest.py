@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 
@@ -8,6 +9,12 @@ import tensorferry as ferry
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+
+if not hasattr(torch.nn.Module, "register_load_state_dict_pre_hook"):  # private in PyTorch 2.4
+    torch.nn.Module.register_state_dict_post_hook = torch.nn.Module._register_state_dict_hook
+    torch.nn.Module.register_load_state_dict_pre_hook = functools.partialmethod(
+        torch.nn.Module._register_load_state_dict_pre_hook, with_module=True
+    )
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -32,7 +32,10 @@ class Wrapper(torch.Tensor):
 
 def test_strides_are_kept_as_pytorch_keeps_them(device):
     last = torch.channels_last
-    tree = [torch.randn(shape).to(memory_format=last) for shape in [(2, 3, 4, 5), (8, 4, 1, 1)] * 2]
+    shapes = [(2, 3, 4, 5)]
+    if torch.__version__ >= "2.10":  # older ones do not export the stride of an axis of length 1
+        shapes.append((8, 4, 1, 1))
+    tree = [torch.randn(shape).to(memory_format=last) for shape in shapes * 2]
     tree += [tree[0][:, :, ::2], torch.randn(3, 4).t(), torch.randn(3).expand(4, 3)]
     tree.append(torch.randn(8, 64, 32, 32).to(memory_format=last))
     there = ferry.to(tree, device, copy=True)
