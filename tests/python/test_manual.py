@@ -94,6 +94,12 @@ def test_loading_into_a_module(run):
     assert_same(ferry.load("checkpoint")["lm_head.weight"], original.wte.weight)
 
 
+def test_registering_a_container(run, device):
+    graph = run("python_5")["graph"]
+    nodes = torch.from_dlpack(graph.nodes)
+    assert (graph.label, nodes.dtype, nodes.device.type) == ("path", torch.float16, device)
+
+
 def test_quantizing(run, device):
     gradient, total = torch.randn(8, 64, device=device), torch.zeros(8, 64, device=device)
     got = run("compression_1", gradient=gradient, total=total, weights=torch.randn(256))

@@ -14,9 +14,10 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .. import _native
 
-_MOST_KEPT = 1024  # bounds the time of a search
+_MOST_KEPT = 512  # bounds the time of a search
 _IDLE_ALLOWANCE = 1 << 30  # the same as the pool's
-_COUNTERS = (sys.getrefcount, torch._C._storage_Use_Count)
+_use_count = torch._C._storage_Use_Count
+_COUNTERS = (sys.getrefcount, _use_count)
 
 
 class _Entry:
@@ -24,6 +25,7 @@ class _Entry:
         self.nbytes = nbytes
         self._storage = torch.UntypedStorage(nbytes, device="cpu")
         self._address = self._storage.data_ptr()
+        self._handle = self._storage._cdata
         self._counts_when_idle = self._reference()[1]
 
     def _reference(self) -> tuple[Any, list[int]]:
@@ -32,10 +34,14 @@ class _Entry:
         Both are read in one call, so that no other thread can run between the two.
         """
         storage = self._storage
-        return storage, list(map(operator.call, _COUNTERS, (storage, storage._cdata)))
+        return storage, list(map(operator.call, _COUNTERS, (storage, self._handle)))
 
     def claim(self) -> Any:
         """The storage if it is idle, or None. Threads that race here see each other's references."""
+        if (
+            _use_count(self._handle) > self._counts_when_idle[1]
+        ):  # the usual case, and quick to tell
+            return None
         storage, counts = self._reference()
         return storage if counts == self._counts_when_idle else None
 
