@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import assert_same, assert_same_dicts, stall
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import tensorferry as ferry
 from tensorferry.torch import stream_layers
@@ -228,6 +229,53 @@ def test_an_encoder_keeps_its_fast_path(device):
         assert torch.equal(model.requires_grad_(False)(x, src_key_padding_mask=padding), wanted)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_transforms_work_and_traces_are_refused(device):
+    model, x = stack(linear).to(device), torch.randn(2, 64, device=device)
+
+    @torch.no_grad()
+    def transform():
+        outside = torch.vmap(lambda row: model(row) @ model[0].weight)(x)
+        return torch.stack([outside, *torch.func.jvp(model, (x,), (x,))])
+
+    wanted = transform()
+    with stream_layers(model, minimum_for(model, device), device):
+        assert torch.equal(transform(), wanted)
+        with pytest.raises(ferry.Error, match="cannot be traced"):
+            make_fx(model)(x)
+
+
+def test_tensors_that_cannot_be_offloaded_stay_resident(device):
+    class Mixing(nn.Linear):
+        def __init__(self):
+            super().__init__(64, 64)
+            self.mix = nn.Parameter(torch.eye(64).to_sparse() * 2)
+            self.none = nn.Parameter(torch.empty(0, 3))
+            self.register_buffer("mask", torch.eye(64).to_sparse())
+
+        def forward(self, x):
+            return super().forward(x) @ (self.mix * self.mask).to_dense() + self.none.sum()
+
+    model, x = stack(Mixing), torch.randn(2, 64, device=device)
+    with torch.no_grad():
+        with stream_layers(model, minimum_for(model, device), device):
+            got = model(x)
+        assert model[0].mix.is_cpu
+        assert torch.equal(got, model.to(device)(x))
+
+
+def test_a_recurrent_layer_gives_the_same_bits(device):
+    model = nn.ModuleList(nn.LSTM(64, 64) for _ in range(3)).to(device)
+    x = torch.randn(2, 64, device=device)
+    run = torch.no_grad()(lambda: torch.stack([layer(x)[0] for layer in model]))
+    wanted = run()
+    for budget in (minimum_for(model, device), "1GB"):
+        with stream_layers(model, budget, device):
+            assert torch.equal(run(), wanted)
+            assert torch.equal(run(), wanted)
+        assert torch.equal(run(), wanted)
+
+
 def test_autocast_keeps_no_casts_of_streamed_weights():
     class Casts(torch.utils._python_dispatch.TorchDispatchMode):
         count = 0
@@ -275,10 +323,14 @@ def test_casts_moves_and_copies_are_refused_whole(net, device, budget):
 
 def test_undo_frees_the_memory_that_a_recurrent_layer_has_seen():
     model = nn.ModuleList(nn.LSTM(64, 64) for _ in range(3))
+    seen = []
+    model[0].register_forward_hook(
+        lambda layer, *_: seen.append(weakref.ref(layer.weight_ih_l0.untyped_storage()))
+    )
     with stream_layers(model, minimum_for(model, "cpu"), "cpu"), torch.no_grad():
         model[0](torch.ones(2, 64))
-        arena = weakref.ref(model[0]._flat_weights[0].untyped_storage())
-    assert arena() is None
+        assert seen[0]() is not None
+    assert seen[0]() is None
 
 
 def test_a_failed_upload_or_undo_can_be_tried_again(net, monkeypatch):

@@ -42,11 +42,11 @@ def attributes_of(tensor: Any) -> dict[str, Any]:
 
 def _forbid_memory_access(tensor: Any, name: str) -> None:
     """Native code that bypasses the operators would otherwise read through a null pointer."""
+    message = f"{about(name)} is streamed, so it has no memory: undo the streaming first"
     if explain := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
-        message = f"{about(name)} is streamed, so it has no memory: undo the streaming first"
         explain(tensor.untyped_storage()._cdata, message)
-    else:  # an older PyTorch
-        torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined, unused-ignore]
+    else:  # an older PyTorch can only take the whole storage away
+        torch._C._set_storage_access_error_msg(tensor, message)  # type: ignore[attr-defined, unused-ignore]
 
 
 class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]

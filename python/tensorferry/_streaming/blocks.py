@@ -1,6 +1,7 @@
 """Dividing a module into blocks, and a budget among them."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -53,9 +54,11 @@ class Weight:
         return [(m, name) for m, name, _ in self.places if m._parameters.get(name) is parameter]
 
     def fits(self, tensor: Any) -> bool:
-        like = self.like
-        is_alike = tensor.dtype == like.dtype and tensor.shape == like.shape
-        return bool(is_alike and tensor.stride() == like.stride())
+        return (tensor.dtype, tensor.shape, tensor.stride()) == self._form
+
+    @functools.cached_property
+    def _form(self) -> tuple[Any, ...]:
+        return (self.like.dtype, self.like.shape, self.like.stride())
 
     def new_at_home(self, like: Any = None) -> Any:
         """For the parameters' `data`. One made in inference mode is broken by any other kind."""

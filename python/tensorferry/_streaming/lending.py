@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .._tree import Tree
-from .gradients import without_graph
+from .gradients import freeze, without_graph
 from .parameters import counting_writes, tensor_like
 from .ring import BlockWeights
 from .store import DeviceCopy, WeightStore
@@ -17,6 +17,17 @@ class _Lent(NamedTuple):
     original: Any
     parameter: Any
     places: list[tuple[Any, str]]
+
+    def is_recurrent(self) -> bool:
+        """Such a layer keeps a list of its weights, and has cuDNN move them, unchanged."""
+        return isinstance(self.places[0][0], torch.nn.RNNBase)
+
+
+def _is_held_by_graph(parameter: Any) -> bool:
+    """Whether its one other owner is autograd's accumulator, which never reads its values."""
+    parameter._fix_weakref()  # it was reached through a weak reference
+    is_tracked = torch.is_grad_enabled() and parameter.requires_grad
+    return bool(is_tracked and parameter._use_count() == 2)
 
 
 class Loan:
@@ -36,6 +47,8 @@ class Loan:
                     kind = counting_writes(self._store.originals[id(original)].kind)
                     requires_grad = weight.lent_requires_grad(original)
                     parameter = tensor_like(original, kind, copy.tensor, requires_grad)
+                    if torch.is_grad_enabled():
+                        freeze(parameter)
                     self._lent.append(_Lent(copy, original, parameter, places))
                     for module, name in places:
                         module._parameters[name] = parameter
@@ -71,18 +84,17 @@ class Loan:
         parameter = None
         torch.clear_autocast_cache()  # or it would come to hold the whole model
         while self._lent:
-            weight = self._lent[-1].copy.weight
+            weight, is_recurrent = self._lent[-1].copy.weight, self._lent[-1].is_recurrent()
             kept = self._pass_on_changes(self._lent.pop())()
-            if kept is not None:
+            if kept is not None and (is_recurrent or _is_held_by_graph(kept)):
                 self._store.turn_into_alias(weight, kept)
         for copy, clone in self._clones.items():
             self._store.move_out(copy, clone)
 
     def _pass_on_changes(self, lent: _Lent) -> "weakref.ref[Any]":
         """Gives the original what the block set on its parameter, and a weak reference to that."""
-        copy, original, parameter, places = lent
+        copy, original, parameter, _ = lent
         vars(original).update(vars(parameter))
-        # cuDNN moves the weights of a recurrent layer to memory of its own, unchanged.
-        if not copy.is_same_as(parameter) and not isinstance(places[0][0], torch.nn.RNNBase):
+        if not copy.is_same_as(parameter) and not lent.is_recurrent():
             self._store.assign(copy.weight, original, parameter)
         return weakref.ref(parameter)

@@ -10,15 +10,16 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .. import _native
 from .._copy import copy
 from .._errors import InvalidError, UnsupportedError, abridge
+from .._frameworks.torch import _is_tracing
 from .._module import torch_device
 from .._values import read_device, read_size
-from .absent import is_inside_forward
+from .absent import StreamedWeight, is_inside_forward
 from .blocks import Block, Plan, Weight, divide, find_weights, natural_blocks, room_of
 from .gradients import dropping_saved_tensors
 from .lending import Loan
 from .parameters import Original, is_taken, tensor_like
 from .ring import BlockWeights, Ring, flat, lay_out
-from .store import WeightStore
+from .store import WeightStore, outside_transforms
 from .unstreamed import Unstreamed
 
 _streamed: weakref.WeakSet[Any] = weakref.WeakSet()  # modules with tensors, at any depth
@@ -26,6 +27,15 @@ _streamed: weakref.WeakSet[Any] = weakref.WeakSet()  # modules with tensors, at 
 
 def _tensors_of(module: Any) -> list[Any]:
     return [*module.parameters(), *module.buffers()]
+
+
+def _flatten_recurrent(module: Any) -> None:
+    """cuDNN wants a recurrent layer's weights in one piece again after they have moved."""
+    if isinstance(module, torch.nn.RNNBase):
+        parameters = list(module.parameters())
+        if not any(isinstance(parameter, StreamedWeight) for parameter in parameters):
+            with torch.inference_mode(any(parameter.is_inference() for parameter in parameters)):
+                module._init_flat_weights()
 
 
 class LayerStream:
@@ -68,8 +78,7 @@ class LayerStream:
                     vars(module)[name] = method
             for module in self._modules:
                 _streamed.discard(module)
-                if isinstance(module, torch.nn.RNNBase):
-                    module._init_flat_weights()
+                _flatten_recurrent(module)
             self._wrapped, self._modules = [], []
             self.resident_bytes = self.streamed_bytes = self.device_bytes = 0
 
@@ -103,6 +112,7 @@ class LayerStream:
             if module._forward_pre_hooks or module._forward_hooks:
                 self._wrap(module, "_call_impl", run)  # weight_norm's hook reads weights
         for module in self._modules:
+            _flatten_recurrent(module)
             self._wrap(module, "_apply", functools.partial(self._apply, module))
 
     def _allocate(self, staying: list[Weight], plan: Plan, was_on_device: bool) -> None:
@@ -162,22 +172,27 @@ class LayerStream:
         with store.lock:
             if store.ring is None:  # someone kept the wrapper
                 return forward(*args, **kwargs)
-            if torch.jit.is_tracing():
-                raise UnsupportedError("a streamed module cannot be traced: undo the streaming")
-            if self._depth == 0:
-                store.begin_outermost_block()
             loan = Loan(store)
             self._depth += 1
             try:
-                loan.lend(block)
-                store.ring.look_ahead()
+                with outside_transforms():
+                    if _is_tracing():  # the trace would hold the addresses of the buffers
+                        raise UnsupportedError(
+                            "a streamed module cannot be traced: undo the streaming"
+                        )
+                    if self._depth == 1:
+                        store.begin_outermost_block()
+                    loan.lend(block)
+                    store.ring.look_ahead()
                 with dropping_saved_tensors():
                     output = loan.detach_output(forward(*args, **kwargs))
             finally:
                 self._depth -= 1
-                loan.take_back()
-                store.collect()
-            store.ring.look_ahead()
+                with outside_transforms():
+                    loan.take_back()
+                    store.collect()
+            with outside_transforms():
+                store.ring.look_ahead()
             return output
 
 

@@ -4,6 +4,7 @@ Optimizers, other modules and the user's own lists hold parameters too, and must
 empty or outdated tensor there.
 """
 
+import contextlib
 import functools
 import weakref
 from typing import Any
@@ -45,11 +46,11 @@ def hollow_out(tensor: Any, replacement: Any) -> Any:
 
 
 def tensor_like(like: Any, kind: type, memory: Any, requires_grad: bool) -> Any:
-    """A frozen tensor of class `kind` that shares `memory`, with the attributes of `like`."""
-    with torch.inference_mode(memory.is_inference()):
+    """A tensor of class `kind` that shares `memory`, with the attributes of `like`."""
+    with torch.inference_mode() if memory.is_inference() else contextlib.nullcontext():
         made = torch.Tensor._make_subclass(kind, memory, requires_grad)
     made.__dict__ = attributes_of(like)
-    return freeze(made)
+    return made
 
 
 @functools.cache
@@ -69,8 +70,8 @@ class Original:
         _taken[id(parameter)] = parameter
 
     def make_resident(self, tensor: Any) -> None:
-        parameter = self.parameter
-        exchange(parameter, tensor_like(parameter, self.kind, tensor, parameter.requires_grad))
+        resident = tensor_like(self.parameter, self.kind, tensor, self.parameter.requires_grad)
+        exchange(self.parameter, freeze(resident))
 
     def restore(self, tensor: Any) -> None:
         with torch.inference_mode(self._hollow.is_inference()):

@@ -13,15 +13,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
+from torch._functorch.pyfunctorch import (  # type: ignore[import-not-found, unused-ignore]
+    temporarily_clear_interpreter_stack,
+)
 
 from .._errors import InvalidError, about
-from .absent import StreamedWeight, attributes_of
+from .absent import StreamedWeight
 from .blocks import Weight
 from .gradients import freeze
-from .parameters import Original, exchange, hollow_out
+from .parameters import Original, exchange, hollow_out, tensor_like
 from .ring import BlockWeights, Buffer, OffloadedGroup, Ring, restore
 
 _OWN_REFERENCES = 2  # to a copy's storage: its tensor, and the storage's Python object
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """Weights are constants to `vmap` and its like, which must not see how they come and go."""
+    if not torch._C._are_functorch_transforms_active():
+        return contextlib.nullcontext()
+    cleared: contextlib.AbstractContextManager[Any] = temporarily_clear_interpreter_stack()
+    return cleared
 
 
 class DeviceCopy:
@@ -114,7 +125,7 @@ class WeightStore:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        with self.lock:
+        with self.lock, outside_transforms():
             self.collect()
             try:
                 yield
@@ -225,8 +236,8 @@ class WeightStore:
         return alias
 
     def turn_into_alias(self, weight: Weight, parameter: Any) -> None:
-        """For a parameter that was made for one run of a block, and that someone has kept."""
-        hollow_out(parameter, freeze(StreamedWeight.of(self, weight, parameter)))
+        """Frees the memory of a parameter that was made for one run of a block, and is kept."""
+        hollow_out(freeze(parameter), freeze(StreamedWeight.of(self, weight, parameter)))
         self._aliases[weight][id(parameter)] = parameter
 
     def assign(self, weight: Weight, parameter: Any, tensor: Any) -> None:
@@ -248,7 +259,4 @@ class WeightStore:
         """Turns them into plain tensors with the memory of `tensor`."""
         for alias in list(self._aliases.pop(weight, {}).values()):
             kind = torch.nn.Parameter if isinstance(alias, torch.nn.Parameter) else torch.Tensor
-            with torch.inference_mode(tensor.is_inference()):
-                plain = torch.Tensor._make_subclass(kind, tensor, alias.requires_grad)
-            plain.__dict__ = attributes_of(alias)
-            exchange(alias, plain)
+            exchange(alias, tensor_like(alias, kind, tensor, alias.requires_grad))
