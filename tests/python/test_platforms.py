@@ -30,7 +30,8 @@ def work(times):
         ferry.copy(bytearray(8), ferry.to_async(bytearray(8), "cpu", copy=True).result())
     return [sys.getrefcount(value) for value in (None, True, False)]
 before, after = work(10), work(2000)
-assert all(abs(a - b) < 100 for a, b in zip(before, after)), (before, after)
+if sys.version_info < (3, 12):  # after which they are immortal
+    assert all(abs(a - b) < 100 for a, b in zip(before, after)), (before, after)
 ferry.save({"x": ferry.to(pickle.PickleBuffer(b"ab"), "cpu", dtype="float32")}, "m")
 assert memoryview(ferry.load("m", framework="ferry")["x"]).tolist() == [97, 98]
 """

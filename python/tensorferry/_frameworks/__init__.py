@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,11 @@ _TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax"
 FERRY: Framework = Ferry()
 
 
+def _check_pytorch(version: str) -> None:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 4):
+        raise Error(f"TensorFerry needs PyTorch 2.4 or later, and this is {version}")
+
+
 @functools.cache
 def named(name: str) -> Framework:
     if name == "ferry":
@@ -22,6 +28,8 @@ def named(name: str) -> Framework:
         choices = ", ".join(_TENSOR_TYPES)
         raise InvalidError(f"there is no framework {name!r}: give {choices} or ferry")
     try:
+        if name == "torch":
+            _check_pytorch(importlib.import_module(name).__version__)
         adapter = importlib.import_module(f".{name}", __name__)
     except ImportError as error:
         raise Error(f"cannot import {name}: install it, or give another framework=") from error

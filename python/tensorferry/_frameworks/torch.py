@@ -5,20 +5,16 @@ import functools
 import itertools
 import math
 import operator
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .. import _native
-from .._errors import Error, UnsupportedError
+from .._errors import UnsupportedError
 from .._values import Shape, read_device
 from . import torch_legacy, torch_sources, torch_storages
 from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Protection, Slab
-
-if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < (2, 4):
-    raise Error(f"TensorFerry needs PyTorch 2.4 or later, and this is {torch.__version__}")
 
 _Tensor = torch.Tensor
 _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
