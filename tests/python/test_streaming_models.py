@@ -87,7 +87,16 @@ def test_a_lora_adapter(device):
     model = llama()
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     model.config.tie_word_embeddings = False
-    expect_the_same_bits(peft.get_peft_model(model, config), device, input_ids=tokens())
+    model, ids = peft.get_peft_model(model, config), tokens().to(device)
+    expect_the_same_bits(model, device, input_ids=ids)
+
+    reference = copy.deepcopy(model).to(device)
+    with streamed_in_the_least(model, device), torch.no_grad():
+        with model.disable_adapter(), reference.disable_adapter():
+            assert torch.equal(model(ids).logits, reference(ids).logits)
+        model.merge_adapter()
+        reference.merge_adapter()
+        assert torch.equal(model(ids).logits, reference(ids).logits)
 
 
 def test_a_diffusion_transformer_calls_into_a_block(device):

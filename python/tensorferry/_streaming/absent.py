@@ -14,7 +14,7 @@ from .gradients import FROZEN
 if TYPE_CHECKING:
     from .store import WeightStore
 
-_OWN_ATTRIBUTES = ("_source", "_is_param")
+_OWN_ATTRIBUTES = ("_source", "_is_param", "_was_switched_off")
 
 
 class _Source(NamedTuple):
@@ -53,6 +53,7 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
     """Has a weight's shape, dtype and device, and brings in its values for each operator."""
 
     _source: _Source
+    _was_switched_off = False  # `requires_grad` was, and may be put back, as peft does
     # PyTorch's modules leave their fast paths, which give other bits, on seeing one of these.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment, unused-ignore]
 
@@ -138,8 +139,10 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
         return f"<streamed weight {self._source.weight.name!r} of shape {tuple(self.shape)}>"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad" and value:
-            raise UnsupportedError(f"{about(self._source.weight.name)}: {FROZEN}")
+        if name == "requires_grad":
+            if value and not self._was_switched_off:
+                raise UnsupportedError(f"{about(self._source.weight.name)}: {FROZEN}")
+            self._was_switched_off |= self.requires_grad
         super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
