@@ -11,6 +11,9 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 size_t ferry_page_size(void)
 {
@@ -27,13 +30,14 @@ size_t ferry_pages_round(size_t bytes)
     return bytes > PTRDIFF_MAX ? bytes : ferry_align_up(bytes, granule_for(bytes));
 }
 
-static ferry_status map(size_t bytes, int sharing, int node, void **memory, ferry_error *err)
+static ferry_status map(size_t bytes, bool is_shared, int node, void **memory, ferry_error *err)
 {
     bytes = ferry_pages_round(bytes);
     const size_t slack = granule_for(bytes) - ferry_page_size();
     char *mapped = MAP_FAILED;
     if (bytes <= PTRDIFF_MAX && !ferry_alloc_refused())
-        mapped = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0);
+        mapped =
+            mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED)
         return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot map %zu bytes", bytes);
 
@@ -42,6 +46,13 @@ static ferry_status map(size_t bytes, int sharing, int node, void **memory, ferr
         munmap(mapped, lead);
     if (lead < slack)
         munmap(mapped + lead + bytes, slack - lead);
+
+    /* Shared pages can be huge only if their mapping starts on a huge page, so it comes second. */
+    if (is_shared && mmap(mapped + lead, bytes, PROT_READ | PROT_WRITE,
+                          MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
+        munmap(mapped + lead, bytes);
+        return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot map %zu bytes", bytes);
+    }
 
     /* Both are only advice, so a refusal costs nothing but speed. */
     if (bytes >= FERRY_HUGE_PAGE)
@@ -56,12 +67,7 @@ static ferry_status map(size_t bytes, int sharing, int node, void **memory, ferr
 
 ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error *err)
 {
-    return map(bytes, MAP_PRIVATE, node, memory, err);
-}
-
-ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry_error *err)
-{
-    return map(bytes, MAP_SHARED, node, memory, err);
+    return map(bytes, false, node, memory, err);
 }
 
 typedef struct range {
@@ -84,6 +90,27 @@ void ferry_pages_populate(void *memory, size_t bytes)
     };
     range r = {memory, bytes, ferry_align_up(bytes / MOST_STEPS + 1, FERRY_HUGE_PAGE)};
     ferry_team_for_each((bytes + r.step - 1) / r.step, populate_step, &r);
+}
+
+/* Linux merges only a huge page's worth of which some part exists. */
+static void collapse_step(void *context, size_t index)
+{
+    const range *r = context;
+    char *begin = r->memory + index * r->step;
+    const size_t bytes = ferry_min(r->step, r->bytes - index * r->step);
+    for (size_t at = 0; at < bytes; at += FERRY_HUGE_PAGE)
+        begin[at] = 0;
+    madvise(begin, bytes, MADV_COLLAPSE);
+}
+
+/* By default Linux makes shared pages small, and a GPU copies those about 5% more slowly. */
+ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry_error *err)
+{
+    FERRY_TRY(map(bytes, true, node, memory, err));
+    range r = {.memory = *memory, .bytes = ferry_pages_round(bytes), .step = 16 * FERRY_HUGE_PAGE};
+    if (r.bytes >= FERRY_HUGE_PAGE)
+        ferry_team_for_each((r.bytes + r.step - 1) / r.step, collapse_step, &r);
+    return FERRY_OK;
 }
 
 void ferry_pages_unmap(void *memory, size_t bytes)

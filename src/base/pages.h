@@ -15,7 +15,7 @@ size_t ferry_pages_round(size_t bytes);
 /* Maps untouched memory, on huge pages where it can, and near NUMA `node` unless that is -1. */
 ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error *err);
 
-/* The same, but a forked child gets the very pages, not a copy. Few systems make these huge. */
+/* The same, but a forked child gets the very pages, not a copy. It may fault them in. */
 ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry_error *err);
 
 /* Faults the pages in on all copiers, keeping their contents. Pinning would do it on one thread. */
