@@ -206,6 +206,15 @@ bool ferry_has_kernels(ferry_device *gpu)
     return ferry_device_open(gpu, NULL) != FERRY_OK || gpu->has_kernels;
 }
 
+void ferry_suspend_kernels(ferry_device *gpu)
+{
+    pthread_mutex_lock(&lock);
+    ferry_error_set(&gpu->kernels_error, FERRY_E_NOMEM, "%s is out of memory", gpu->info.name);
+    gpu->has_kernels = gpu->can_move = false;
+    gpu->may_load_kernels = true;
+    pthread_mutex_unlock(&lock);
+}
+
 ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err)
 {
     if (gpu->has_kernels)

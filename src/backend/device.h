@@ -27,6 +27,9 @@ bool ferry_are_peers(ferry_device *a, ferry_device *b);
 /* It opens the GPU. If that fails it is true, and leaves the failure for the transfer to report. */
 bool ferry_has_kernels(ferry_device *gpu);
 
+/* For a back end whose launch ran out of memory: plans do without kernels until they load again. */
+void ferry_suspend_kernels(ferry_device *gpu);
+
 /* Says why a GPU cannot do `what`: it has no kernels, or no room for them to work in. */
 ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err);
 

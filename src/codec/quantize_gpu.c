@@ -34,13 +34,20 @@ typedef struct pipeline {
     size_t next_leaf;
     int64_t next_column;
     uint64_t staged_bytes;
+    bool has_written;
 } pipeline;
 
-static ferry_status queue_columns(const ferry_conveyor *c, const ferry_columns *columns,
-                                  ferry_error *err)
+static ferry_status queue_columns(ferry_conveyor *c, const ferry_columns *columns, ferry_error *err)
 {
-    const ferry_status status =
+    pipeline *p = (pipeline *)c;
+    ferry_status status =
         c->gpu->backend->code_columns(c->gpu, c->kernel_stream, columns, (uintptr_t)c->memory, err);
+    /* FERRY_E_NOMEM would invite a second call, which would update some residuals twice. */
+    if (status == FERRY_E_NOMEM && p->has_written)
+        status = ferry_fail(err, FERRY_E_DEVICE,
+                            "%s ran out of memory with the quantizer's work half done",
+                            c->gpu->info.name);
+    p->has_written = true;
     return ferry_conveyor_step(c, status, err);
 }
 

@@ -95,7 +95,10 @@ static ferry_status queue_bytes(ferry_flight *flight, bool from_gpu, ferry_error
 {
     const bool uses_kernel = suits_kernel(flight);
     FERRY_TRY(choose_stream(flight, uses_kernel, from_gpu, err));
-    return uses_kernel ? queue_kernel(flight, err) : queue_dmas(flight, err);
+    if (!uses_kernel)
+        return queue_dmas(flight, err);
+    const ferry_status status = queue_kernel(flight, err);
+    return status == FERRY_E_NOMEM ? queue_dmas(flight, err) : status;
 }
 
 /* ---- Conversions ---- */

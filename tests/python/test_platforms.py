@@ -218,6 +218,11 @@ def test_copies_need_no_memory_on_a_gpu_that_tensors_fill():
     del held
     torch.cuda.empty_cache()
     assert torch.equal(ferry.to(x, "cuda", dtype="bfloat16").cpu(), wanted.bfloat16())
+
+    held = fill()  # now that the kernels are loaded, though most have not run
+    assert torch.equal(torch.stack(ferry.to(small, "cpu")), wanted[::8, :100])
+    ferry.save({{"t": x[:64].t()}}, "m", dtype="bfloat16")
+    assert torch.equal(ferry.load("m")["t"], wanted[:64].t().bfloat16())
     """)
 
 

@@ -146,6 +146,29 @@ TEST(the_gpu_fills_up_after_the_kernels_are_loaded)
     strict_set_full(false);
 }
 
+TEST(a_kernel_finds_no_memory_to_start)
+{
+    skip_unless(rig == &strict_rig);
+    OK(ferry_warm_up(device, &error));
+    strict_fill_at_next_launch();
+    convert_and_destroy(
+        sample_create(FERRY_PLACE_PAGEABLE, FERRY_U8, &(dimensions){2, {100, 50}}, NULL),
+        sample_create(FERRY_PLACE_DEVICE, FERRY_U8, &(dimensions){2, {100, 50}},
+                      (int64_t[]){64, 1}),
+        NULL);
+    assert_false(ferry_has_kernels(device));
+    strict_set_full(false);
+
+    /* A conversion fails once, and the host does it at the second call. */
+    sample *from = sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &matrix, NULL);
+    sample *to = sample_create(FERRY_PLACE_PAGEABLE, FERRY_BF16, &matrix, NULL);
+    strict_fill_at_next_launch();
+    FAILS(ferry_copy(&to->view, &from->view, NULL, &error), FERRY_E_NOMEM, "out of memory");
+    convert_and_destroy(to, from, NULL);
+    strict_set_full(false);
+    assert_true(ferry_has_kernels(device));
+}
+
 /* Work of every kind. It is static, since it may outlast the test's function. */
 static struct {
     buffer host[2];
@@ -325,7 +348,7 @@ TEST(only_the_exiting_thread_meets_the_drivers_handler)
 
 SUITE(hardship, CASE(the_gpu_runs_out_of_memory), CASE(little_memory_may_be_locked),
       CASE(the_gpu_is_full_at_the_first_call_and_later_is_not),
-      CASE(the_gpu_fills_up_after_the_kernels_are_loaded),
+      CASE(the_gpu_fills_up_after_the_kernels_are_loaded), CASE(a_kernel_finds_no_memory_to_start),
       CASE(a_sticky_error_reaches_every_waiter_and_spares_the_cpu),
       CASE(exit_with_transfers_in_flight), CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
       CASE(only_the_exiting_thread_meets_the_drivers_handler))

@@ -34,6 +34,9 @@ void strict_heed_memlock(bool heeds);
  */
 void strict_set_full(bool is_full);
 
+/* The next `move` or `convert` finds the GPUs full, and they stay so. */
+void strict_fill_at_next_launch(void);
+
 size_t strict_live_allocations(void);
 
 /* A stream on any of the GPUs. The rig's other calls take it. */

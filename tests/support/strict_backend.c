@@ -8,6 +8,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "backend/device.h"
 #include "base/alloc.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -16,6 +17,7 @@ static _Atomic(bool (*)(void)) hook;
 static atomic_bool is_broken;
 static atomic_bool heeds_memlock;
 static atomic_bool are_gpus_full;
+static atomic_bool fills_at_launch;
 static const char *first_violation;
 
 void strict_lock(void)
@@ -72,6 +74,20 @@ static ferry_status check_room(const ferry_device *gpu, ferry_error *err)
 {
     return are_gpus_full ? ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory", gpu->info.name)
                          : FERRY_OK;
+}
+
+void strict_fill_at_next_launch(void)
+{
+    fills_at_launch = true;
+}
+
+static ferry_status check_launch(ferry_device *gpu, ferry_error *err)
+{
+    if (atomic_exchange(&fills_at_launch, false)) {
+        are_gpus_full = true;
+        ferry_suspend_kernels(gpu);
+    }
+    return gpu->may_load_kernels ? check_room(gpu, err) : FERRY_OK;
 }
 
 static bool is_refused(void)
@@ -406,6 +422,7 @@ static ferry_status copy_to_peer(ferry_device *gpu, ferry_stream stream, ferry_d
 static ferry_status move(ferry_device *gpu, ferry_stream stream, const ferry_move *table,
                          size_t count, ferry_error *err)
 {
+    FERRY_TRY(check_launch(gpu, err));
     strict_lock();
     strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
     require_reach(gpu, table->dst, false);
@@ -432,6 +449,7 @@ static ferry_box *keep_box(const ferry_box *box)
 static ferry_status convert(ferry_device *gpu, ferry_stream stream, const ferry_box *box,
                             ferry_error *err)
 {
+    FERRY_TRY(check_launch(gpu, err));
     const bool ok = enter();
     strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
     for (ferry_role role = FERRY_DST; role <= (box->is_fill ? FERRY_DST : FERRY_SRC); role++) {

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/packing.h"
 #include "backend/cuda/quantize.h"
+#include "backend/device.h"
 #include "base/numbers.h"
 
 extern const unsigned char ferry_move_fatbin[];
@@ -52,9 +53,9 @@ static int tile_rooms[FERRY_MAX_GPUS];
 static struct loading {
     int kernel_count;
     const unsigned char *fatbin;
-    CUmodule module;    /* made from `fatbin` */
-    bool lacked_memory; /* at the last try, */
-    size_t free_bytes;  /* which left this much */
+    CUmodule module;           /* made from `fatbin` */
+    atomic_bool lacked_memory; /* at the last try or launch, */
+    atomic_size_t free_bytes;  /* which left this much */
 } loadings[FERRY_MAX_GPUS];
 
 static CUresult get_attribute(const ferry_device *device, CUdevice_attribute attribute, int *value)
@@ -144,7 +145,7 @@ ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err)
     }
     if (loading->lacked_memory)
         return ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory: %zu bytes are free",
-                          device->info.name, loading->free_bytes);
+                          device->info.name, (size_t)loading->free_bytes);
 
     /* The kernel of `move` reaches pinned memory by its host address. */
     int can_reach = 0;
@@ -153,12 +154,30 @@ ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err)
     return FERRY_OK;
 }
 
+/* A launch can need memory too, and the driver may report the lack of it as an unknown error. */
+static bool launch_lacked_memory(const ferry_device *device, CUresult result, size_t *free_bytes)
+{
+    size_t total_bytes = 0;
+    return (result == CUDA_ERROR_OUT_OF_MEMORY || result == CUDA_ERROR_UNKNOWN) &&
+           FERRY_CUDA_CALL(device, MemGetInfo, free_bytes, &total_bytes) == CUDA_SUCCESS &&
+           (result == CUDA_ERROR_OUT_OF_MEMORY || *free_bytes < 64 * FERRY_MIB);
+}
+
 ferry_status ferry_cuda_launch(ferry_device *device, ferry_stream stream, ferry_launch launch,
                                ferry_error *err)
 {
-    return FERRY_CUDA(device, err, LaunchKernel, kernels[device->index][launch.kernel],
-                      launch.blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes, stream,
-                      &launch.argument, NULL);
+    const CUresult result = FERRY_CUDA_CALL(
+        device, LaunchKernel, kernels[device->index][launch.kernel], launch.blocks, 1, 1,
+        launch.threads, 1, 1, launch.shared_bytes, stream, &launch.argument, NULL);
+    size_t free_bytes = 0;
+    if (!launch_lacked_memory(device, result, &free_bytes))
+        return ferry_cuda_check(device, "LaunchKernel", result, err);
+    loadings[device->index].free_bytes = free_bytes;
+    loadings[device->index].lacked_memory = true;
+    ferry_suspend_kernels(device);
+    return ferry_fail(err, FERRY_E_NOMEM,
+                      "%s is out of memory: a kernel cannot start with %zu bytes free",
+                      device->info.name, free_bytes);
 }
 
 ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const ferry_move *table,
