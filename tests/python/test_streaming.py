@@ -264,6 +264,19 @@ def test_tensors_that_cannot_be_offloaded_stay_resident(device):
         assert torch.equal(got, model.to(device)(x))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_torchscript_blocks(device):
+    model = stack(lambda: torch.jit._script.script(linear())).to(device)
+    x = torch.randn(2, 64, device=device)
+    with torch.no_grad():
+        wanted = model(x)
+        for budget in (minimum_for(model, device), "1GB"):
+            with stream_layers(model, budget, device):
+                assert torch.equal(model(x), wanted)
+                assert torch.equal(model(x), wanted)
+            assert torch.equal(model(x), wanted)
+
+
 def test_a_recurrent_layer_gives_the_same_bits(device):
     model = nn.ModuleList(nn.LSTM(64, 64) for _ in range(3)).to(device)
     x = torch.randn(2, 64, device=device)

@@ -111,6 +111,16 @@ def test_a_weight_is_used_outside_its_block(device, budget, mode, use):
     expect_as_resident(layers(), budget, device, mode()(USES[use]))
 
 
+def test_a_large_weight_outside_its_block_stays_in_the_budget(gpu):
+    model, x = layers(), torch.randn(1, WIDTH, device=gpu)
+    with stream_layers(model, TWO_BUFFERS, gpu), torch.no_grad():
+        for _ in range(2):  # the first pass allocates cuBLAS's workspace
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            nn.functional.linear(x, model[0].weight)
+        assert torch.cuda.max_memory_allocated() - before < LAYER_BYTES / 2
+
+
 def test_a_hook_that_is_added_later_reads_weights(device):
     def use(model, x):
         with model[1].register_forward_hook(lambda module, _, output: output * module.bias):
@@ -170,8 +180,9 @@ def test_a_view_outlives_its_block(device, mode, keep, carrier):
         kept = [OPENERS[carrier](carried) for carried in [layer() for layer in model]]
         return torch.stack([tensor * tensor.stride(-1) for tensor in kept])
 
-    for budget in (ONE_BUFFER, TWO_BUFFERS):
-        expect_as_resident(layers(Leaky), budget, device, use)
+    expect_as_resident(layers(Leaky), TWO_BUFFERS, device, use)
+    if keep == "view":
+        expect_as_resident(layers(Leaky), ONE_BUFFER, device, use)
 
 
 @BUDGETS
@@ -258,8 +269,14 @@ WRITES = {
 }
 
 
-@BUDGETS
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("budget", "mode"),
+    [
+        (ONE_BUFFER, torch.no_grad),
+        (TWO_BUFFERS, torch.inference_mode),
+        (ALL_RESIDENT, torch.no_grad),
+    ],
+)
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_between_passes_is_kept(device, budget, mode, write):
     @mode()

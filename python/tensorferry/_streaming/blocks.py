@@ -20,6 +20,11 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def entry(table: Any, name: str) -> Any:
+    """A module's parameter or buffer, or None. A TorchScript module's tables have no `get`."""
+    return table[name] if name in table else None  # noqa: SIM401
+
+
 @dataclasses.dataclass(eq=False)
 class Weight:
     """One tensor, with every parameter that is it and every place that holds one of those."""
@@ -51,7 +56,7 @@ class Weight:
         return len(self.parameters()) > 1
 
     def places_holding(self, parameter: Any) -> list[tuple[Any, str]]:
-        return [(m, name) for m, name, _ in self.places if m._parameters.get(name) is parameter]
+        return [(m, name) for m, name, _ in self.places if entry(m._parameters, name) is parameter]
 
     def fits(self, tensor: Any) -> bool:
         return (tensor.dtype, tensor.shape, tensor.stride()) == self._form

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .._tree import Tree
+from .blocks import entry
 from .gradients import freeze, without_graph
 from .parameters import counting_writes, tensor_like
 from .ring import BlockWeights
@@ -79,7 +80,7 @@ class Loan:
     def take_back(self) -> None:
         for _, original, parameter, places in self._lent:
             for module, name in places:
-                if module._parameters.get(name) is parameter:
+                if entry(module._parameters, name) is parameter:
                     module._parameters[name] = original
         parameter = None
         torch.clear_autocast_cache()  # or it would come to hold the whole model

@@ -1,4 +1,4 @@
-"""Taking a module's weights away, lending them back block by block, and undoing that."""
+"""Starting to stream a module, running its blocks, and undoing that."""
 
 import functools
 import weakref
@@ -177,9 +177,7 @@ class LayerStream:
             try:
                 with outside_transforms():
                     if _is_tracing():  # the trace would hold the addresses of the buffers
-                        raise UnsupportedError(
-                            "a streamed module cannot be traced: undo the streaming"
-                        )
+                        raise UnsupportedError("a streamed module cannot be traced")
                     if self._depth == 1:
                         store.begin_outermost_block()
                     loan.lend(block)
@@ -221,6 +219,7 @@ def stream_layers(
     What fits stays there. Each other block waits in pinned memory, and is brought in while the one
     before it runs. The blocks are the members of the outermost lists of layers and the other
     modules that have weights, or `blocks`. `resident` names parameters or modules that must stay.
+    Weights may be read and written meanwhile, inside their blocks or not.
     """
     place = torch.device(torch_device(read_device(device)))
     if not _streamed.isdisjoint(model.modules()) or any(map(is_taken, model.parameters())):

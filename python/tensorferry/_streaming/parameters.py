@@ -12,7 +12,7 @@ from typing import Any
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .absent import attributes_of
-from .blocks import Weight
+from .blocks import Weight, entry
 from .gradients import freeze
 
 _taken: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by any stream
@@ -67,11 +67,14 @@ class Original:
         self.weight, self.parameter = weight, parameter
         self.kind: type = type(parameter)
         self._hollow = hollow_out(parameter, replacement)  # it has the gradient and the hooks
+        self._places = [(module._parameters, name) for module, name, _ in weight.places]
+        self._take_places_of(self._hollow)
         _taken[id(parameter)] = parameter
 
     def make_resident(self, tensor: Any) -> None:
         resident = tensor_like(self.parameter, self.kind, tensor, self.parameter.requires_grad)
         exchange(self.parameter, freeze(resident))
+        self._take_places_of(resident)
 
     def restore(self, tensor: Any) -> None:
         with torch.inference_mode(self._hollow.is_inference()):
@@ -79,4 +82,11 @@ class Original:
             self._hollow.requires_grad = self.parameter.requires_grad
         self._hollow.__dict__ = attributes_of(self.parameter)
         exchange(self.parameter, self._hollow)
+        self._take_places_of(self._hollow)
         del _taken[id(self.parameter)]
+
+    def _take_places_of(self, former: Any) -> None:
+        """A TorchScript module holds the native tensor, which an exchange gives to `former`."""
+        for table, name in self._places:
+            if entry(table, name) is former:
+                table[name] = self.parameter

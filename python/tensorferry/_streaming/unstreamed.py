@@ -5,7 +5,7 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .blocks import aligned
+from .blocks import aligned, entry
 
 
 def _nbytes(tensor: Any) -> int:
@@ -50,7 +50,7 @@ class Unstreamed:
 
     @staticmethod
     def _move(places: list[tuple[Any, str, Any]]) -> None:
-        tensors = [table.get(name) for table, name, _ in places]
+        tensors = [entry(table, name) for table, name, _ in places]
         moved: dict[int, Any] = {}  # so that ties last
         for (table, name, device), tensor in zip(places, tensors, strict=True):
             if tensor is not None:
