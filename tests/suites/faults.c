@@ -163,6 +163,7 @@ static ferry_status synchronize(void)
         .bytes = sizeof(back),
         .device = device,
         .device_memory = target.memory,
+        .device_bytes = target.bytes,
         .layout_name = "FRACTAL_NZ",
         .shape = (int64_t[]){5, 7},
         .rank = 2,
