@@ -331,7 +331,10 @@ def test_what_cannot_be_kept_is_refused(device):
     with stream_layers(model, ONE_BUFFER, device), torch.no_grad():
         weight, plain = model[0].weight, nn.Parameter(torch.zeros(1, device=device))
         plain.data = weight  # PyTorch tells nobody of this
-        for use in (weight.t_, lambda: weight.set_(plain), plain.sum, weight.storage):
+        uses = [weight.t_, lambda: weight.set_(plain), weight.storage]
+        if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # 2.4 cannot guard reads
+            uses.append(plain.sum)
+        for use in uses:
             with pytest.raises(RuntimeError, match="undo the streaming"):
                 use()
         with pytest.raises(ValueError, match="read-only"):
