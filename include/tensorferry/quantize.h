@@ -55,7 +55,12 @@ enum ferry_quantize_flags {
      */
     FERRY_QUANTIZE_DEDICATED_STREAM = 2,
     /** For debugging: wait after every step, so that a fault shows at once and nothing overlaps. */
-    FERRY_QUANTIZE_SYNCHRONOUS = 4
+    FERRY_QUANTIZE_SYNCHRONOUS = 4,
+    /**
+     * Unquantizing to F16 gives +-65504 for any finite value beyond that, before any adding. It is
+     * for values that are known to fit, such as a mean, whose codes may overshoot.
+     */
+    FERRY_QUANTIZE_SATURATE = 8
 };
 
 typedef struct ferry_quantize_options {

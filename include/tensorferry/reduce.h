@@ -17,7 +17,7 @@ FERRY_BEGIN_DECLS
 typedef struct ferry_reducer ferry_reducer;
 
 enum ferry_reducer_flags {
-    FERRY_REDUCE_MEAN = 1,        /**< The default is the sum. */
+    FERRY_REDUCE_MEAN = 1,        /**< Unlike the default sum, it never overflows F16. */
     FERRY_REDUCE_NO_FEEDBACK = 2, /**< Keep no residuals: what a step's codes miss is lost. */
     FERRY_REDUCE_LAST_AXIS = 4    /**< With no block size: a column is a run along the last axis. */
 };

@@ -145,6 +145,10 @@ class PackedExchange(Exchange):
                 work.wait()
         packed = self._packed[: self._stripes.columns]
         self._unquantize(packed, self._gradients, scale=1 / self._state.ranks)
+        if self._gradients.dtype == torch.float16:
+            # A mean fits, though its codes may overshoot. A true overflow has decoded to NaN.
+            greatest = torch.finfo(torch.float16).max
+            self._gradients.clamp_(-greatest, greatest)
         if self._unused:
             self._spare_unused()
         super().finish()

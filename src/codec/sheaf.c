@@ -8,7 +8,8 @@
 #include "codec/dense.h"
 
 enum {
-    KNOWN_FLAGS = FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_DEDICATED_STREAM | FERRY_QUANTIZE_SYNCHRONOUS
+    KNOWN_FLAGS = FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_DEDICATED_STREAM |
+                  FERRY_QUANTIZE_SYNCHRONOUS | FERRY_QUANTIZE_SATURATE
 };
 
 typedef enum role {
@@ -175,6 +176,7 @@ static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, ferry_use
     c->scale = s->options.scale != 0 ? s->options.scale : 1;
     c->is_decoding = s->is_decoding;
     c->adds = (s->options.flags & FERRY_QUANTIZE_ADD) != 0;
+    c->saturates = (s->options.flags & FERRY_QUANTIZE_SATURATE) != 0 && c->dtype == FERRY_F16;
     s->count += c->count > 0;
     return FERRY_OK;
 }
@@ -223,8 +225,10 @@ static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *o
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_quantize_options, o->flags, KNOWN_FLAGS, o->reserved, err));
     if (!isfinite(o->scale))
         return ferry_fail(err, FERRY_E_INVALID, "the scale is %g", o->scale);
-    if (!s->is_decoding && (o->scale != 0 || (o->flags & FERRY_QUANTIZE_ADD) != 0))
-        return ferry_fail(err, FERRY_E_INVALID, "scaling and adding are for unquantizing");
+    if (!s->is_decoding &&
+        (o->scale != 0 || (o->flags & (FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_SATURATE)) != 0))
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "scaling, adding and saturating are for unquantizing");
     return FERRY_OK;
 }
 

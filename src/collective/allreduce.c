@@ -142,7 +142,10 @@ static ferry_status reduce(ferry_reducer *r, ferry_error *err)
         FERRY_TRY(exchange(r, r->broadcasts, r->regions, err));
     }
     FERRY_TRY(ferry_agree_to_go_on(&r->transport, status, err));
-    coding.scale = (r->options.flags & FERRY_REDUCE_MEAN) != 0 ? 1.0 / r->transport.ranks : 1;
+    if ((r->options.flags & FERRY_REDUCE_MEAN) != 0) {
+        coding.scale = 1.0 / r->transport.ranks;
+        coding.flags = FERRY_QUANTIZE_SATURATE;
+    }
     status = ferry_unquantize(r->matrices, stripes, &coding, err);
     if (status == FERRY_OK)
         status = ferry_plain_store(r, err);

@@ -147,6 +147,16 @@ def check_the_default_range_loses_no_column(device):
             assert all((weight.grad == 40000).all() for weight in trial.model.weights)
 
 
+def check_a_float16_mean_overflows_only_if_a_gradient_does(device):
+    trial = Trial(device, torch.float16, bits=2)
+    inputs = [torch.linspace(-6e4, 6e4, len(w)).to(w) for w in trial.model.weights]
+    for overflows in (False, False, False, False, True):
+        inputs[0][0] *= 2 if overflows and dist.get_rank() == 0 else 1
+        trial.model.zero_grad()
+        trial.ddp(inputs).backward()
+        assert all(w.grad.isfinite().all() for w in trial.model.weights) != overflows
+
+
 def check_no_more_is_sent_than_the_plain_gradient(device):
     def watch(name):
         return mock.patch.object(dist, name, wraps=getattr(dist, name))

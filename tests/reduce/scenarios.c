@@ -386,6 +386,20 @@ static void single_end(const single *s)
     free(s->numbers);
 }
 
+/* Two stages of coarse codes and residuals overshoot values that are this near 65504. */
+static void expect_finite_means(const single *s)
+{
+    for (int step = 0; step < 4; step++) {
+        for (int64_t i = 0; i < s->count; i++)
+            s->numbers[i] = 28000 * input(0, 0, 0, i);
+        move(s->view, s->numbers, true);
+        OK(ferry_allreduce(s->reducer, s->view, 1, NULL, &error));
+        move(s->view, s->numbers, false);
+        for (int64_t i = 0; i < s->count; i++)
+            EXPECT(isfinite(s->numbers[i]));
+    }
+}
+
 void scenario_the_default_range_loses_no_column(const world *w)
 {
     for (int bits = 1; bits <= 32; bits *= 2) {
@@ -398,6 +412,7 @@ void scenario_the_default_range_loses_no_column(const world *w)
                 for (int64_t i = 0; i < count; i++)
                     EXPECT(s.numbers[i] == 40000);
             }
+            expect_finite_means(&s);
             single_end(&s);
         }
     }

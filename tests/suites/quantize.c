@@ -231,6 +231,26 @@ TEST(float16_overflows_only_where_the_values_did)
     }
 }
 
+TEST(saturating_keeps_finite_values_in_float16)
+{
+    for (int bits = 2; bits <= 32; bits *= 4) {
+        gradient_kind kind = plain(FERRY_F16, bits, FERRY_RANGE_AUTO, bits == 8 ? 8192 : 40, 2);
+        gradient *g = gradient_create(kind);
+        set_number(&g->values, 1, 60000);
+        set_number(&g->values, 2, -60000);
+        set_number(&g->values, kind.rows, INFINITY);
+        publish(&g->values);
+        gradient_quantize(g);
+        g->options.scale = 100;
+        g->options.flags = FERRY_QUANTIZE_SATURATE;
+        OK(ferry_unquantize(&g->matrix, 1, &g->options, &error));
+        adopt(&g->values);
+        assert_true(number_at(&g->values, 1) == 65504 && number_at(&g->values, 2) == -65504);
+        assert_true(!isfinite(number_at(&g->values, kind.rows)));
+        gradient_destroy(g);
+    }
+}
+
 static void check_spoilt_columns(gradient *g)
 {
     const int64_t rows = g->kind.rows;
@@ -386,6 +406,7 @@ SUITE(quantize, CASE(the_bytes_of_a_small_column), CASE(short_columns_of_every_k
       CASE(the_callers_rounding_mode_does_not_matter), CASE(nothing_is_lost_in_a_thousand_steps),
       CASE(sums_stay_accurate_on_a_very_tall_column), CASE(huge_values_overflow_nothing),
       CASE(float16_overflows_only_where_the_values_did),
+      CASE(saturating_keeps_finite_values_in_float16),
       CASE(a_nan_or_infinity_shows_once_and_spares_the_residual),
       CASE(zeros_constants_and_tiny_values), CASE(minmax_misses_by_half_a_step_at_most),
       CASE(the_default_range_clips_no_value), CASE(a_residual_alone_is_updated_in_place),

@@ -237,8 +237,9 @@ TEST(bad_options_are_refused)
     REFUSED(o.bits = 64, "bits is 64");
     REFUSED(o.bits = -1, "bits is -1");
     REFUSED(o.range = 4, "4 is not a range rule");
-    REFUSED(o.flags = 8, "0x8 is an unknown flag");
+    REFUSED(o.flags = 16, "0x10 is an unknown flag");
     REFUSED(o.flags = FERRY_QUANTIZE_ADD, "for unquantizing");
+    REFUSED(o.flags = FERRY_QUANTIZE_SATURATE, "for unquantizing");
     REFUSED(o.scale = NAN, "the scale is nan");
 #undef REFUSED
     if (rig->is_gpu) {

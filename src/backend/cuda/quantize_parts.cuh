@@ -129,7 +129,7 @@ template <typename stored>
 DEVICE real decode_low(const ferry_columns &c, const coder &k, word codes)
 {
     return decode_scaled(&k, coding_of(c.bits), codes & top_code(c.bits), (real)c.scale,
-                         sizeof(stored) == 2 && c.dtype == FERRY_F16);
+                         sizeof(stored) == 2 && c.dtype == FERRY_F16, c.saturates);
 }
 
 DEVICE word *column_at(const ferry_columns &c, int64_t column)

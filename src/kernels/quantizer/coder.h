@@ -100,20 +100,21 @@ FERRY_INLINE real decode(const coder *k, coding how, word code)
 
 /*
  * A level may lie past the greatest float16 though the value that it stands for did not. Only what
- * is past it by more than a step overflows, as a sum of gradients must.
+ * is past it by more than a step overflows, as a sum of gradients must, unless the call saturates.
  */
-FERRY_INLINE real fit_float16(const coder *k, coding how, real scale, real value)
+FERRY_INLINE real fit_float16(const coder *k, coding how, real scale, bool saturates, real value)
 {
     const real greatest = 65504;
     const real excess = real_abs(value) - greatest;
-    const bool is_near = how != CODING_RAW && excess > 0 && excess <= real_abs(k->step * scale);
-    return is_near ? (value < 0 ? -greatest : greatest) : value;
+    const real allowed = saturates ? REAL_MAX : how != CODING_RAW ? real_abs(k->step * scale) : 0;
+    return excess > 0 && excess <= allowed ? (value < 0 ? -greatest : greatest) : value;
 }
 
-FERRY_INLINE real decode_scaled(const coder *k, coding how, word code, real scale, bool is_float16)
+FERRY_INLINE real decode_scaled(const coder *k, coding how, word code, real scale, bool is_float16,
+                                bool saturates)
 {
     const real value = decode(k, how, code) * scale;
-    return is_float16 ? fit_float16(k, how, scale, value) : value;
+    return is_float16 ? fit_float16(k, how, scale, saturates, value) : value;
 }
 
 FERRY_INLINE word encode(const coder *k, coding how, real value, real *residual)

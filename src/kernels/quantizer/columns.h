@@ -28,6 +28,7 @@ typedef struct ferry_columns {
     int bits;
     bool is_decoding;
     bool adds;
+    bool saturates; /* float16 */
 } ferry_columns;
 
 /* A statistic of some of a column's rows, in a form that cannot overflow; see range.h. */

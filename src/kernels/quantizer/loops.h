@@ -250,12 +250,15 @@ FERRY_INLINE void decode_as(coding how, bool is_float16, const ferry_columns *c,
 {
     const word mask = top_code(c->bits);
     const real scale = (real)c->scale;
+    const bool saturates = c->saturates;
     if (c->adds) {
         for (int64_t i = 0; i < count; i++)
-            values[i] += decode_scaled(&k, how, codes[i] >> shift & mask, scale, is_float16);
+            values[i] +=
+                decode_scaled(&k, how, codes[i] >> shift & mask, scale, is_float16, saturates);
     } else {
         for (int64_t i = 0; i < count; i++)
-            values[i] = decode_scaled(&k, how, codes[i] >> shift & mask, scale, is_float16);
+            values[i] =
+                decode_scaled(&k, how, codes[i] >> shift & mask, scale, is_float16, saturates);
     }
 }
 
@@ -267,7 +270,9 @@ static void decode_run(const ferry_columns *c, const coder *k, int64_t row, int6
     real *values = has_halves(c) ? widened : (real *)stored;
     if (has_halves(c) && c->adds)
         ferry_loops_for(LOOPS_ISA)->to_floats[c->dtype]((char *)widened, stored, (size_t)count);
-    if (coding_of(c->bits) == CODING_RAW)
+    if (coding_of(c->bits) == CODING_RAW && c->saturates)
+        decode_as(CODING_RAW, true, c, *k, codes, shift, count, values);
+    else if (coding_of(c->bits) == CODING_RAW)
         decode_as(CODING_RAW, false, c, *k, codes, shift, count, values);
     else if (c->dtype == FERRY_F16)
         decode_as(CODING_LEVELS, true, c, *k, codes, shift, count, values);
