@@ -186,9 +186,10 @@ ferry_status ferry_draft_try_rename(ferry_draft *probe, const ferry_destination 
     return ferry_destination_fail(destination, "rename", probe->hidden.text, err);
 }
 
-bool ferry_draft_remove(const ferry_draft *draft, const ferry_destination *destination)
+bool ferry_draft_remove(ferry_draft *draft, const ferry_destination *destination)
 {
-    const bool is_placed = draft->state == FERRY_DRAFT_PLACED;
-    return draft->state == FERRY_DRAFT_ABSENT ||
-           ferry_destination_remove(destination, is_placed ? draft->name.text : draft->hidden.text);
+    const char *name = draft->state == FERRY_DRAFT_PLACED ? draft->name.text : draft->hidden.text;
+    if (draft->state != FERRY_DRAFT_ABSENT && ferry_destination_remove(destination, name))
+        draft->state = FERRY_DRAFT_ABSENT;
+    return draft->state == FERRY_DRAFT_ABSENT;
 }

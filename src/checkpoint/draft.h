@@ -33,6 +33,6 @@ ferry_status ferry_draft_try_rename(ferry_draft *probe, const ferry_destination 
                                     bool *can_rename, ferry_error *err);
 
 /* Removes the file, if the draft has created one. False if it stays. */
-bool ferry_draft_remove(const ferry_draft *draft, const ferry_destination *destination);
+bool ferry_draft_remove(ferry_draft *draft, const ferry_destination *destination);
 
 #endif

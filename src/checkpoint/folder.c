@@ -138,6 +138,9 @@ static void note_stem(ferry_checkpoint *checkpoint, const char *name)
         length = shard.prefix_length - (shard.prefix_length > 0);
     ferry_file_name *stem = &checkpoint->origin.stem;
     snprintf(stem->text, sizeof(stem->text), "%.*s", (int)length, name);
+    /* An adapter beside a model that is only a pickle must not pass for that model. */
+    if (strcmp(stem->text, ferry_peft.stem) == 0)
+        checkpoint->origin.facts.convention = &ferry_peft;
 }
 
 static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_listing *folder,

@@ -71,6 +71,7 @@ static ferry_status probe_rename(change *c, ferry_error *err)
     FERRY_TRY(note(c, FERRY_RECORD_DRAFT, c->probe.hidden.text, err));
     FERRY_TRY(note(c, FERRY_RECORD_DRAFT, c->probe.name.text, err));
     FERRY_TRY(ferry_draft_try_rename(&c->probe, to, &c->can_rename, err));
+    ferry_draft_remove(&c->probe, to); /* if this fails, clear_up() tries again */
     const char *old = c->can_rename ? NULL : find_old_file(to);
     if (old == NULL)
         return FERRY_OK;
@@ -247,7 +248,7 @@ static void clear_up(change *c, ferry_status status)
 {
     bool is_clean = ferry_draft_remove(&c->probe, c->to);
     is_clean &= status == FERRY_OK ? remove_old_files(c) : remove_new_files(c);
-    /* After a failure the interrupted save goes on. After a success it has no more use for it. */
+    /* An interrupted save goes on using the journal, unless the nested one has superseded it. */
     if (status == FERRY_OK)
         ferry_journal_close(c->journal, is_clean ? 0 : c->journal->bytes);
     else if (!c->is_nested)

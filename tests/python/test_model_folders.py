@@ -142,6 +142,14 @@ def test_convert_brings_an_adapter_that_is_stored_beside_its_model():
     assert files_in("copy") == files_in("m")
 
 
+def test_an_adapter_beside_a_pickled_model_stays_an_adapter():
+    os.mkdir("m")
+    ferry.save({"x": torch.ones(2)}, "m/adapter_model.safetensors")
+    pathlib.Path("m/pytorch_model.bin").touch()
+    convert("m", "copy")
+    assert os.listdir("copy") == ["adapter_model.safetensors"]
+
+
 @pytest.mark.parametrize("config", [None, {"transformers_weights": "own.safetensors"}])
 def test_convert_keeps_a_name_that_is_not_a_librarys(config):
     os.mkdir("m")

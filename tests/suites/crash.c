@@ -194,15 +194,15 @@ static void expect_calls(const weights *w, const char *path, size_t per_shard, c
 
 /*
  * What a power cut leaves depends on this order. See disk.h for the letters. The first rename and
- * one removal are of the empty file that shows whether the file system can rename.
+ * removal are of the empty file that shows whether the file system can rename.
  */
 TEST(all_that_a_step_relies_on_is_flushed_before_it)
 {
     weights *w = weights_create(FERRY_PLACE_PAGEABLE, 2, 100);
-    expect_calls(w, "m", 0, "FrfrFxx");
-    expect_calls(w, "m", 1, "rffffFrrFrFxFxx");
-    expect_calls(w, "m", 1, "rffffFrrFrFxxxx");
-    expect_calls(w, "m", 0, "rffFrFxFxxxx");
+    expect_calls(w, "m", 0, "FrxfrFx");
+    expect_calls(w, "m", 1, "rxffffFrrFrFxFx");
+    expect_calls(w, "m", 1, "rxffffFrrFrFxxx");
+    expect_calls(w, "m", 0, "rxffFrFxFxxx");
     weights_destroy(w);
 }
 
