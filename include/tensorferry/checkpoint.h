@@ -63,6 +63,9 @@ FERRY_API const ferry_entry *ferry_checkpoint_entry(const ferry_checkpoint *chec
 FERRY_API const ferry_entry *ferry_checkpoint_find(const ferry_checkpoint *checkpoint,
                                                    const char *name);
 
+/** Whether any of its files has a `__metadata__` object, even an empty one. */
+FERRY_API bool ferry_checkpoint_has_metadata(const ferry_checkpoint *checkpoint);
+
 /**
  * Gives one `__metadata__` item, valid until the checkpoint is closed, or false past the end. Where
  * shards disagree on a key, the first shard's value stands.

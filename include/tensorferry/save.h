@@ -73,6 +73,18 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save_like(
     const ferry_save_options *options, ferry_error *err);
 
 /**
+ * Writes the bytes of one safetensors file to `data`, which is host memory of `capacity` bytes, and
+ * sets `*bytes` to their number. With `data` NULL and `capacity` 0 it only sets `*bytes`.
+ * ferry_checkpoint_open_memory() reads the result. It takes no flags.
+ *
+ * Blocking: until the data has arrived.
+ * Errors:   FERRY_E_INVALID also if the capacity is too small, or the tensors need several shards.
+ */
+FERRY_API FERRY_NODISCARD ferry_status
+ferry_checkpoint_save_memory(void *data, size_t capacity, const ferry_entry *tensors, size_t count,
+                             const ferry_save_options *options, size_t *bytes, ferry_error *err);
+
+/**
  * Copies the tensors to host memory, and saves that snapshot in the background. It comes from the
  * pinned pool as far as the cap allows. The caller must release `save`. exit() waits for it.
  *

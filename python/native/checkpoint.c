@@ -65,6 +65,8 @@ static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
 static PyObject *checkpoint_metadata(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
+    if (!ferry_checkpoint_has_metadata(handle))
+        return Py_NewRef(Py_None);
     const char *key = NULL;
     const char *text = NULL;
     PyObject *metadata = PyDict_New();

@@ -26,13 +26,13 @@ static bool read_entries(request *r)
            streams_join(&streams, &r->stream);
 }
 
-/* `items` is a tuple of pairs, and owns the text. */
+/* `items` is None or a tuple of pairs, which owns the text. */
 static bool read_metadata(request *r, PyObject *items)
 {
+    if (items == Py_None)
+        return true;
     const Py_ssize_t count = PyTuple_Size(items);
-    if (count <= 0)
-        return count == 0;
-    ferry_metadata_item *metadata = allocate(count, sizeof(*metadata));
+    ferry_metadata_item *metadata = count >= 0 ? allocate(count, sizeof(*metadata)) : NULL;
     r->options.metadata = metadata;
     r->options.metadata_count = (size_t)count;
     for (Py_ssize_t i = 0; metadata != NULL && i < count; i++) {
@@ -110,7 +110,35 @@ static PyObject *save_async(PyObject *Py_UNUSED(module), PyObject *arguments)
 DEFINE_WITH_ROOM(save)
 DEFINE_WITH_ROOM(save_async)
 
+static bool save_in_memory(const request *r, char *data, size_t capacity, size_t *bytes)
+{
+    blocking_call call;
+    blocking_begin(&call, r->stream);
+    ferry_save_options options = r->options;
+    options.copy = &call.options;
+    return blocking_end(&call, ferry_checkpoint_save_memory(data, capacity, r->entries,
+                                                            (size_t)r->tensors->count, &options,
+                                                            bytes, &call.err));
+}
+
+static PyObject *serialize(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    request r = {.options = {.struct_size = sizeof(r.options)}};
+    PyObject *metadata = NULL;
+    PyObject *result = NULL;
+    size_t bytes = 0;
+    if (PyArg_ParseTuple(arguments, "O!O", views_type, &r.tensors, &metadata) &&
+        read_metadata(&r, metadata) && read_entries(&r) && save_in_memory(&r, NULL, 0, &bytes))
+        result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)bytes);
+    if (result != NULL && !save_in_memory(&r, PyBytes_AsString(result), bytes, &bytes))
+        Py_CLEAR(result);
+    PyMem_Free(r.entries);
+    PyMem_Free((void *)r.options.metadata);
+    return result;
+}
+
 PyMethodDef save_functions[] = {
+    {"serialize", serialize, METH_VARARGS, NULL},
     {"save", save_with_room, METH_VARARGS, NULL},
     {"save_async", save_async_with_room, METH_VARARGS, NULL},
     {0},

@@ -118,6 +118,28 @@ static PyObject *empty(PyObject *Py_UNUSED(module), PyObject *arguments)
     return tensors;
 }
 
+/* A tensor over host memory that the caller keeps alive. */
+static PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    tensor like = {.device = device_at(-1)};
+    PyObject *address = NULL;
+    if (like.device == NULL ||
+        !PyArg_ParseTuple(arguments, "OO&O&", &address, parse_element, &like.element, parse_shape,
+                          &like.shape) ||
+        !measure(like.element, &like.shape, &like.bytes))
+        return NULL;
+    like.data = PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred())
+        return NULL;
+    like.storage = calloc(1, sizeof(*like.storage));
+    if (like.storage == NULL)
+        return PyErr_NoMemory();
+    atomic_init(&like.storage->references, 1);
+    tensor *borrowed = create_at(&like, 0);
+    storage_release(like.storage);
+    return (PyObject *)borrowed;
+}
+
 /* Freeing GPU memory waits for kernels, which may be waiting for Python. */
 static void tensor_dealloc(PyObject *self)
 {
@@ -166,6 +188,7 @@ static PyObject *tensor_repr(PyObject *self)
 DEFINE_WITH_ROOM(empty)
 
 PyMethodDef tensor_functions[] = {
+    {"borrow", borrow, METH_VARARGS, NULL},
     {"count_bytes", count_bytes, METH_VARARGS, NULL},
     {"empty", empty_with_room, METH_VARARGS, NULL},
     {0},

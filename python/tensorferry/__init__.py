@@ -14,6 +14,7 @@ from ._native import Tensor
 from ._offload import Offloaded, offload, offload_async, offload_checkpoint
 from ._prefetch import Prefetcher, prefetch
 from ._quantize import quantize, quantize_async, unquantize, unquantize_async
+from ._raw import TensorSpec, deserialize, serialize, serialize_file
 from ._safe_open import safe_open
 from ._save import save, save_async
 from ._settings import configure, stats, trim, warm_up
@@ -34,10 +35,12 @@ __all__ = [
     "Prefetcher",
     "SafetensorError",
     "Tensor",
+    "TensorSpec",
     "Ticket",
     "configure",
     "copy",
     "copy_async",
+    "deserialize",
     "load",
     "load_into",
     "offload",
@@ -50,6 +53,8 @@ __all__ = [
     "safe_open",
     "save",
     "save_async",
+    "serialize",
+    "serialize_file",
     "stats",
     "to",
     "to_async",

@@ -16,7 +16,7 @@ from ._errors import (
     about,
 )
 from ._load import read_tensors
-from ._save import save_one_file
+from ._save import save_one_file, save_to_bytes
 from ._values import FilePath
 
 _BACKENDS = ("mmap", "pread")
@@ -50,6 +50,12 @@ def as_safetensors_errors() -> Iterator[None]:
         raise SaveNotFoundError(*error.args) from None
     except FileError as error:
         raise SaveError(*error.args) from None
+
+
+def save(tensors: Any, metadata: Mapping[str, str] | None) -> bytes:
+    _check_flat(tensors)
+    with as_safetensors_errors():
+        return save_to_bytes(tensors, metadata)
 
 
 def save_file(tensors: Any, filename: FilePath, metadata: Mapping[str, str] | None) -> None:

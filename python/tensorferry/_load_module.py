@@ -162,7 +162,7 @@ class _Load:
         self._spares = set(read.values())
         # An unexpected entry that no custom code sees is only there to be reported.
         state: Any = OrderedDict((name, read.get(name, filled.get(name))) for name in stored)
-        state._metadata = _state.read_versions(self._sources.checkpoint.metadata(), stored)
+        state._metadata = _state.read_versions(self._sources.checkpoint.metadata() or {}, stored)
         nested = {n.partition(f"{_state.EXTRA_STATE}.")[0] for n in read}
         for prefix, part in self._parts:
             if prefix in nested and _state.takes_extra_state(part):

@@ -99,7 +99,7 @@ class Checkpoint:
     @classmethod
     def from_bytes(cls, data: bytes, /) -> Checkpoint: ...
     def names(self) -> list[str]: ...
-    def metadata(self) -> dict[str, str]: ...
+    def metadata(self) -> dict[str, str] | None: ...
     def views(self, names: list[str], /) -> Views: ...
 
 def exports_buffers(kind: type, /) -> bool: ...
@@ -109,6 +109,9 @@ def call_finalizer(function: Callable[[], object], reference: object, /) -> None
 
 def pooled_array(numpy_api: object, nbytes: int, create: Callable[[], Any], /) -> Any:
     """Gives memory from the pool to the array that `create` makes. Run it in a copied context."""
+
+def borrow(address: int, dtype: str, shape: _Shape, /) -> Tensor:
+    """A tensor over host memory that the caller keeps alive."""
 
 def copy_one(dst: object, src: object, /) -> None: ...
 def count_bytes(dtype: str, shape: _Shape, /) -> int: ...
@@ -122,7 +125,7 @@ def logical_shape(layout: Layout, dtype: str, stored_shape: _Shape, /) -> _Shape
 def save(
     tensors: Views,
     path: bytes,
-    metadata: tuple[tuple[str, str], ...],
+    metadata: tuple[tuple[str, str], ...] | None,
     max_shard_bytes: int,
     float_dtype: str | None,
     is_durable: bool,
@@ -132,13 +135,14 @@ def save(
 def save_async(
     tensors: Views,
     path: bytes,
-    metadata: tuple[tuple[str, str], ...],
+    metadata: tuple[tuple[str, str], ...] | None,
     max_shard_bytes: int,
     float_dtype: str | None,
     is_durable: bool,
     is_one_file: bool,
     /,
 ) -> Ticket: ...
+def serialize(tensors: Views, metadata: tuple[tuple[str, str], ...] | None, /) -> bytes: ...
 def offload(
     tensors: Views, packs: bool, pin_for: str | None, is_async: bool, /
 ) -> tuple[Stash, Ticket | None]: ...

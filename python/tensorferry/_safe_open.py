@@ -41,7 +41,7 @@ class safe_open:
         return self._reader.checkpoint.names()
 
     def metadata(self) -> dict[str, str] | None:
-        return self._reader.checkpoint.metadata() or None
+        return self._reader.checkpoint.metadata()
 
     def get_tensor(self, name: str) -> Any:
         return self._reader.read([name], {})[name]

@@ -4,19 +4,25 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
 from ._ticket import Ticket, hold_up_exit
 from ._values import FilePath, read_float_dtype, read_size
 
+_Items: TypeAlias = tuple[tuple[str, str], ...]
+
 
 class _Arguments(NamedTuple):
     tensors: _native.Views
     path: bytes
-    metadata: tuple[tuple[str, str], ...]
+    metadata: _Items | None
     max_shard_bytes: int
     float_dtype: str | None
+
+
+def _items(metadata: Mapping[str, str] | None) -> _Items | None:
+    return None if metadata is None else tuple(metadata.items())
 
 
 def _redundant_names(module: Any, state: Mapping[str, Any]) -> set[str]:
@@ -40,13 +46,18 @@ def _redundant_names(module: Any, state: Mapping[str, Any]) -> set[str]:
     return redundant
 
 
-def _tensors_to_store(tensors: Any) -> dict[str, Any]:
-    if not _frameworks.is_module(tensors):
-        return _views.named_tensors(tensors)
-    state = _views.named_tensors(tensors.state_dict())
-    for name in _redundant_names(tensors, state):
-        del state[name]
-    return state
+def _contents_of(
+    module: Any, metadata: Mapping[str, str] | None
+) -> tuple[dict[str, Any], Mapping[str, str] | None]:
+    """The tensors and the metadata to store for a module."""
+    from ._state import record_versions
+
+    state = module.state_dict()
+    named = _views.named_tensors(state)
+    for name in _redundant_names(module, named):
+        del named[name]
+    versions = record_versions(module, state)
+    return named, {**versions, **(metadata or {})} if versions else metadata
 
 
 def _with_format(
@@ -66,12 +77,15 @@ def _read(
     max_shard_size: int | str | None,
     dtype: Any,
 ) -> _Arguments:
-    named = _tensors_to_store(tensors)
+    if _frameworks.is_module(tensors):
+        named, metadata = _contents_of(tensors, metadata)
+    else:
+        named = _views.named_tensors(tensors)
     metadata = _with_format(named, metadata)
     return _Arguments(
         _views.read(list(named.values()), list(named)),
         os.fsencode(path),
-        tuple((metadata or {}).items()),
+        _items(metadata),
         0 if max_shard_size is None else read_size(max_shard_size, "max_shard_size"),
         read_float_dtype(dtype, "a checkpoint"),
     )
@@ -118,7 +132,12 @@ def save_async(
     return Ticket(work, f"the save to {os.fsdecode(path)}", lambda: None)
 
 
-def save_one_file(tensors: Any, path: FilePath, metadata: Mapping[str, str] | None) -> None:
-    named = _views.named_tensors(tensors)
+def save_one_file(
+    named: Mapping[str, Any], path: FilePath, metadata: Mapping[str, str] | None
+) -> None:
     views = _views.read(list(named.values()), list(named))
-    _native.save(views, os.fsencode(path), tuple((metadata or {}).items()), 0, None, True, True)
+    _native.save(views, os.fsencode(path), _items(metadata), 0, None, True, True)
+
+
+def save_to_bytes(named: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
+    return _native.serialize(_views.read(list(named.values()), list(named)), _items(metadata))

@@ -7,7 +7,7 @@ from . import _drop_in, _load
 from ._safe_open import safe_open
 from ._values import FilePath
 
-__all__ = ["load", "load_file", "safe_open", "save_file"]
+__all__ = ["load", "load_file", "safe_open", "save", "save_file"]
 
 
 def load(data: bytes) -> dict[str, Any]:
@@ -18,6 +18,11 @@ def load(data: bytes) -> dict[str, Any]:
 def load_file(filename: FilePath, *, backend: str = "mmap") -> dict[str, Any]:
     _drop_in.check_backend(backend)
     return _load.load(filename, framework="numpy")
+
+
+def save(tensor_dict: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:
+    """Gives the bytes that `save_file` would write."""
+    return _drop_in.save(tensor_dict, metadata)
 
 
 def save_file(

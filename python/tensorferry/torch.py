@@ -24,6 +24,7 @@ __all__ = [
     "load_file",
     "load_model",
     "safe_open",
+    "save",
     "save_file",
     "save_model",
     "storage_ptr",
@@ -55,6 +56,11 @@ def load(data: bytes) -> dict[str, Any]:
 def load_file(filename: FilePath, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
     _drop_in.check_backend(backend)
     return _load.load(filename, device)
+
+
+def save(tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None) -> bytes:
+    """Gives the bytes that `save_file` would write."""
+    return _drop_in.save(tensors, metadata)
 
 
 def save_file(

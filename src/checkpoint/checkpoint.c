@@ -261,6 +261,11 @@ const ferry_entry *ferry_checkpoint_find(const ferry_checkpoint *checkpoint, con
     return place != NULL ? checkpoint->entries[json_integer_value(place)] : NULL;
 }
 
+bool ferry_checkpoint_has_metadata(const ferry_checkpoint *checkpoint)
+{
+    return checkpoint != NULL && checkpoint->has_metadata;
+}
+
 bool ferry_checkpoint_metadata(const ferry_checkpoint *checkpoint, size_t index, const char **key,
                                const char **value)
 {

@@ -4,6 +4,7 @@ import errno
 import inspect
 import itertools
 import os
+import pathlib
 import pickle
 
 import numpy as np
@@ -25,6 +26,8 @@ TORCH = list(itertools.permutations([safetensors.torch, tensorferry.torch]))
     "name",
     [
         "torch.load",
+        "torch.save",
+        "numpy.save",
         "torch.storage_ptr",
         "torch.storage_size",
         "numpy.load",
@@ -103,6 +106,45 @@ def test_safe_open_answers_as_theirs_does(framework):
         ours.keys()
 
 
+@pytest.mark.parametrize("metadata", [None, {}, {"k": "v"}])
+def test_the_bytes_are_safetensors_own_in_any_order(metadata, device):
+    tensors = {f"{k}{dtype}": random_bits(dtype, 2, 6) for dtype in DTYPES for k in "ba"}
+    wanted = safetensors.torch.save(tensors, metadata)
+    for names in (tensors, reversed(tensors)):
+        given = {name: tensors[name].to(device) for name in names}
+        assert ferry.torch.save(given, metadata) == wanted
+        ferry.torch.save_file(given, PATH, metadata)
+        assert pathlib.Path(PATH).read_bytes() == wanted
+        assert ferry.safe_open(PATH, "pt").metadata() == metadata
+    arrays = {"b": np.arange(6).reshape(2, 3), "a": np.array(True), "none": np.ones((0, 2))}
+    assert ferry.numpy.save(arrays, metadata) == safetensors.numpy.save(arrays, metadata)
+    assert ferry.numpy.save({}) == safetensors.numpy.save({})
+
+
+def test_tensors_by_address():
+    tensors = {str(dtype): random_bits(dtype, 2, 6) for dtype in DTYPES} | {"none": torch.ones(0)}
+    specs = {
+        name: ferry.TensorSpec(
+            dtype=str(t.dtype).removeprefix("torch."),
+            shape=t.shape,
+            data_ptr=t.data_ptr(),
+            data_len=t.nbytes,
+        )
+        for name, t in tensors.items()
+    }
+    assert (specs["torch.bfloat16"].dtype, specs["torch.bfloat16"].shape) == ("BF16", [2, 6])
+    data = safetensors.torch.save(tensors)
+    ferry.serialize_file(specs, PATH)
+    assert ferry.serialize(specs) == pathlib.Path(PATH).read_bytes() == data
+    assert dict(ferry.deserialize(data)) == dict(safetensors.deserialize(data))
+    with pytest.raises(ferry.SafetensorError, match="data_len is 3"):
+        ferry.TensorSpec(dtype="float32", shape=[1], data_ptr=64, data_len=3)
+    with pytest.raises(ferry.SafetensorError, match='"a"'):
+        ferry.serialize({"a": ferry.TensorSpec(dtype="int8", shape=[1], data_ptr=0, data_len=1)})
+    with pytest.raises(TypeError, match="not a TensorSpec"):
+        ferry.serialize(tensors)
+
+
 def test_loading_from_bytes():
     saved = {str(dtype): random_bits(dtype, 2, 6) for dtype in DTYPES} | {"none": torch.ones(2, 0)}
     data = bytearray(safetensors.torch.save(saved))
@@ -177,6 +219,8 @@ def test_load_does_not_take_a_mask_or_a_list_of_one_for_an_integer(key):
 def test_what_cannot_be_stored_is_a_value_error(module, tensors, words):
     with pytest.raises(ValueError, match=words):
         module.save_file(tensors, PATH)
+    with pytest.raises(ValueError, match=words):
+        module.save(tensors)
     assert not os.listdir()
 
 

@@ -277,7 +277,7 @@ def test_extra_state_may_be_a_tree_of_tensors():
         ferry.load_into(Extra(None), PATH)
 
 
-@pytest.mark.parametrize("save", [ferry.torch.save_model])
+@pytest.mark.parametrize("save", [ferry.save, ferry.torch.save_model])
 @pytest.mark.parametrize("observer", [MinMaxObserver, PerChannelMinMaxObserver, FakeQuantize])
 def test_versions_are_kept_and_buffers_resize(save, observer):
     saved = nn.Sequential(observer(eps=0.25))  # an observer that has no version resets its eps
