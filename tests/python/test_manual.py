@@ -100,6 +100,18 @@ def test_registering_a_container(run, device):
     assert (graph.label, nodes.dtype, nodes.device.type) == ("path", torch.float16, device)
 
 
+def test_the_page_on_modules(run):
+    got = run("modules_1")
+    assert got["missing"] == got["unexpected"] == []
+    assert_same_dicts(got["model"].state_dict(), ferry.load("model.safetensors"))
+
+
+def test_the_page_on_safetensors(run):
+    got = run("safetensors_1")
+    assert_same(got["rows"], got["tensors"]["embedding"][[3, 99]])
+    assert_same_dicts(got["copies"], got["tensors"])
+
+
 def test_quantizing(run, device):
     gradient, total = torch.randn(8, 64, device=device), torch.zeros(8, 64, device=device)
     got = run("compression_1", gradient=gradient, total=total, weights=torch.randn(256))
