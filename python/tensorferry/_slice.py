@@ -9,6 +9,7 @@ from ._errors import BadIndexError, about
 from ._frameworks.base import Framework, Memory
 from ._load import read_tensors
 from ._results import Destination, Results
+from ._to import to
 
 
 class Reader(NamedTuple):
@@ -53,6 +54,11 @@ class Slice:
         is_basic = not any(isinstance(_as_python(item), list | bool) for item in items)
         if is_basic or self._reader.framework is _frameworks.FERRY:
             return self._read(key)
+        device = self._reader.device
+        if device != "cpu" and self._reader.framework.can_hold("cpu"):
+            # On a GPU, an index that is out of range would be a fault that ends the context.
+            on_host = Slice(self._reader._replace(device="cpu"), self._name)
+            return to(on_host[to(key, "cpu")], device)
         rows, first = self._read_rows(items[0])
         try:
             return rows[key if first is items[0] else (first, *items[1:])]
@@ -87,14 +93,14 @@ class Slice:
         """A new tensor of these ascending rows. Each run of neighbours is one read."""
         runs = [list(run) for _, run in itertools.groupby(enumerate(rows), lambda p: p[1] - p[0])]
         sources = self._reader.checkpoint.views([self._name] * len(runs))
-        to = Destination.choose(self._reader.framework, self._reader.device)
-        new = Results(sources, [self._name], to, Memory.OWN)
+        place = Destination.choose(self._reader.framework, self._reader.device)
+        new = Results(sources, [self._name], place, Memory.OWN)
         new.place([0], self._dtype, (len(rows), *self._shape[1:]), None, UNCHANGED)
         transfer = _native.Transfer()
         for index, run in enumerate(runs):
-            place, row = run[0]
+            first, row = run[0]
             [(destination, _)] = new.views()
-            destination.narrow(0, slice(place, place + len(run)))
+            destination.narrow(0, slice(first, first + len(run)))
             sources.narrow(index, slice(row, row + len(run)))
             transfer.add(destination, sources, [index])
         transfer.run()

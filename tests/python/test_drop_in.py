@@ -183,6 +183,8 @@ def test_a_slice_is_indexed_as_its_frameworks_tensors_are(framework, device):
         assert (got.shape, got.device) == (wanted.shape, wanted.device), key
         assert got.tolist() == wanted.tolist(), key
     assert len(list(stored)) == 5
+    if device == "cuda":
+        assert_same(stored[:, array([5, 1], device=device)], whole[:, [5, 1]])
     for key in (5, -6, [5], array([-6]), (0, 6), (0, [6]), (5, [0]), (0, 0, 0, 0), [True], 1.0):
         with pytest.raises(IndexError, match='"x"') as caught:
             stored[key]
