@@ -58,7 +58,8 @@ class Slice:
         if device != "cpu" and self._reader.framework.can_hold("cpu"):
             # On a GPU, an index that is out of range would be a fault that ends the context.
             on_host = Slice(self._reader._replace(device="cpu"), self._name)
-            return to(on_host[to(key, "cpu")], device)
+            (host_key,) = to((key,), "cpu")
+            return to(on_host[host_key], device)
         rows, first = self._read_rows(items[0])
         try:
             return rows[key if first is items[0] else (first, *items[1:])]
