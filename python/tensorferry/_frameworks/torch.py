@@ -71,7 +71,7 @@ def _has_tangents() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     """Whether PyTorch is recording or rewriting its operations, and so would miss our copies."""
     state = torch._C
     if _is_jit_tracing() or state._are_functorch_transforms_active():
@@ -84,7 +84,7 @@ def _is_tracing() -> bool:
 
 
 def _refuse_tracing() -> None:
-    if _is_tracing():
+    if is_tracing():
         raise UnsupportedError(
             "PyTorch is tracing or transforming this code, and cannot record this call: "
             "only tensorferry.to with a device and a dtype can be traced"
@@ -217,7 +217,7 @@ class Torch(Framework):
 
     def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)
-        if is_odd_cast or type(tensors[0]) not in _PLAIN_TYPES or _has_tangents() or _is_tracing():
+        if is_odd_cast or type(tensors[0]) not in _PLAIN_TYPES or _has_tangents() or is_tracing():
             return range(len(tensors))
         return [i for i, t in enumerate(tensors) if not _is_castable(t)] if cast_to else ()
 
@@ -229,7 +229,7 @@ class Torch(Framework):
     def move_small(self, tensor: Any, device: Any) -> Any:
         if (
             not (isinstance(device, _DEVICE_TYPES) and _HAS_EXCHANGE and _has_cuda())
-            or _is_tracing()
+            or is_tracing()
         ):
             return None
         try:

@@ -10,7 +10,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .. import _native
 from .._copy import copy
 from .._errors import InvalidError, UnsupportedError, abridge
-from .._frameworks.torch import _is_tracing
+from .._frameworks.torch import is_tracing
 from .._module import torch_device
 from .._values import read_device, read_size
 from .absent import StreamedWeight, is_inside_forward
@@ -176,7 +176,7 @@ class LayerStream:
             self._depth += 1
             try:
                 with outside_transforms():
-                    if _is_tracing():  # the trace would hold the addresses of the buffers
+                    if is_tracing():  # the trace would hold the addresses of the buffers
                         raise UnsupportedError("a streamed module cannot be traced")
                     if self._depth == 1:
                         store.begin_outermost_block()
