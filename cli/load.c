@@ -9,8 +9,8 @@ typedef struct load {
     ferry_checkpoint *checkpoint;
     ferry_device *device;
     size_t count;
-    ferry_tensor **tensors;
-    double seconds; /* opening, allocating and copying */
+    ferry_tensor **tensors; /* NULL for a scale that was applied */
+    double seconds;         /* opening, allocating and copying */
     double startup_seconds;
 } load;
 
@@ -56,25 +56,30 @@ static int report(const load *l, const ferry_stats *stats)
     uint64_t bytes = 0;
     uint64_t loaded_bytes = 0;
     size_t cast_count = 0;
+    size_t applied_count = 0;
     for (size_t i = 0; i < l->count; i++) {
         const ferry_entry *entry = ferry_checkpoint_entry(l->checkpoint, i);
         const ferry_view *loaded = ferry_tensor_view(l->tensors[i]);
+        bytes += entry->bytes;
+        applied_count += loaded == NULL;
+        if (loaded == NULL)
+            continue;
         uint64_t size = 0;
         ferry_error error;
         if (ferry_view_bytes(loaded, &size, &error) != FERRY_OK)
             return cli_fail(&error);
-        bytes += entry->bytes;
         loaded_bytes += size;
         cast_count += loaded->dtype != entry->view.dtype;
     }
 
     if (l->arguments->json)
         return cli_print_json(json_pack(
-            "{ss sI sI sf sf sf sI sI sI sb}", "device", device, "tensors", (json_int_t)l->count,
+            "{ss sI sI sf sf sf sI sI sI sI sb}", "device", device, "tensors", (json_int_t)l->count,
             "bytes", (json_int_t)bytes, "seconds", l->seconds, "bytes_per_second",
             (double)bytes / l->seconds, "startup_seconds", l->startup_seconds, "direct_read_bytes",
             (json_int_t)stats->direct_read_bytes, "cast_tensors", (json_int_t)cast_count,
-            "loaded_bytes", (json_int_t)loaded_bytes, "verified", l->arguments->verify));
+            "applied_scales", (json_int_t)applied_count, "loaded_bytes", (json_int_t)loaded_bytes,
+            "verified", l->arguments->verify));
 
     printf("loaded %zu tensor%s, %s, onto %s in %.1f ms: %.2f GB/s", l->count,
            l->count == 1 ? "" : "s", cli_format_size(bytes).text, device, l->seconds * 1e3,
@@ -85,6 +90,8 @@ static int report(const load *l, const ferry_stats *stats)
     if (l->arguments->float_dtype != 0)
         printf("cast %zu of them to %s, which makes %s in all\n", cast_count,
                ferry_dtype_name(l->arguments->float_dtype), cli_format_size(loaded_bytes).text);
+    if (applied_count > 0)
+        printf("multiplied %zu of those by their scales\n", applied_count);
     if (l->arguments->verify)
         printf("verified: every byte on %s equals the checkpoint's%s\n", device,
                cast_count > 0 ? ", or its cast" : "");

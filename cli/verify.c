@@ -75,6 +75,31 @@ static int verify_tensor(verifier *v, const ferry_entry *entry, const ferry_view
     return CLI_OK;
 }
 
+/* A weight that may have a scale is compared with the CPU's dequantization of it. */
+static int verify_weight(const ferry_checkpoint *checkpoint, const ferry_entry *entry,
+                         const ferry_view *view)
+{
+    const size_t unit = (size_t)ferry_dtype_bits(view->dtype) / 8;
+    const size_t bytes = entry->bytes * unit;
+    char *expected = malloc(2 * bytes + 1);
+    if (expected == NULL)
+        return cli_fail_for_memory();
+    char *loaded = expected + bytes;
+    ferry_target target = {.name = entry->name, .view = *view};
+    target.view.data = expected;
+    ferry_error error;
+    int status = CLI_OK;
+    if (ferry_checkpoint_load_into(checkpoint, &target, 1, NULL, &error) != FERRY_OK ||
+        ferry_copy_bytes(loaded, view->data, bytes, NULL, &error) != FERRY_OK)
+        status = cli_fail(&error);
+    for (size_t at = 0; at < bytes && status == CLI_OK; at++) {
+        if (loaded[at] != expected[at])
+            status = complain(entry, "differs from", at / unit);
+    }
+    free(expected);
+    return status;
+}
+
 int cli_verify(const ferry_checkpoint *checkpoint, ferry_tensor *const *tensors)
 {
     verifier v = {.loaded = malloc(STEP), .stored = malloc(STEP), .cast = malloc(STEP)};
@@ -83,9 +108,20 @@ int cli_verify(const ferry_checkpoint *checkpoint, ferry_tensor *const *tensors)
         cli_fail_for_memory();
         status = CLI_FAILED;
     }
-    for (size_t i = 0; i < ferry_checkpoint_count(checkpoint) && status == CLI_OK; i++)
+    const size_t count = ferry_checkpoint_count(checkpoint);
+    bool has_applied_scales = false;
+    for (size_t i = 0; i < count; i++)
+        has_applied_scales |= tensors[i] == NULL;
+    for (size_t i = 0; i < count && status == CLI_OK; i++) {
+        const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
+        const ferry_view *view = ferry_tensor_view(tensors[i]);
+        if (view == NULL)
+            continue;
+        const bool may_be_scaled = has_applied_scales && view->dtype != entry->view.dtype &&
+                                   ferry_dtype_bits(entry->view.dtype) == 8;
         status =
-            verify_tensor(&v, ferry_checkpoint_entry(checkpoint, i), ferry_tensor_view(tensors[i]));
+            may_be_scaled ? verify_weight(checkpoint, entry, view) : verify_tensor(&v, entry, view);
+    }
     if (v.stream != NULL)
         fclose(v.stream);
     free(v.loaded);

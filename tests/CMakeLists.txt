@@ -3,7 +3,7 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 set(unit_suites base plan view)
 set(device_suites batch capture cast cntk convert copy counters faults fork formats forms hardship
                   lane_order lanes load manual offload omissions order pinned placement prefetch
-                  quantize quantize_calls reduce refusal reuse save save_async scratch
+                  quantize quantize_calls reduce refusal reuse save save_async scales scratch
                   serialize slices soak strided sync threads)
 set(format_suites crash folder header)
 

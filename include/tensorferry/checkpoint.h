@@ -1,4 +1,11 @@
-/** Reading safetensors checkpoints. An open one never changes, so threads may share it. */
+/**
+ * Reading safetensors checkpoints. An open one never changes, so threads may share it.
+ *
+ * A quantized weight is stored as codes, with scales in other tensors. The calls here know those by
+ * their names, and never cast the codes alone or round a scale. A float8 weight that is cast to a
+ * wider float is multiplied by its scale. Any other cast of a quantized weight gives
+ * FERRY_E_UNSUPPORTED, which names the scale. docs/conversions.md lists the schemes.
+ */
 #ifndef TENSORFERRY_CHECKPOINT_H
 #define TENSORFERRY_CHECKPOINT_H
 
@@ -20,7 +27,7 @@ typedef struct ferry_load_options {
     const ferry_copy_options *copy;   /**< The stream, and progress. */
     /** NULL, or for each tensor the part of it to load, which is NULL for the whole. */
     const ferry_slice *const *slices;
-    /** Nonzero: tensors whose dtype passes ferry_dtype_is_float() are cast to this, which must. */
+    /** Nonzero: a dtype that passes ferry_dtype_is_float(), for all such tensors but scales. */
     ferry_dtype float_dtype;
     int reserved; /**< Must be 0. */
 } ferry_load_options;
@@ -31,6 +38,12 @@ typedef struct ferry_target {
     ferry_view view;
     const ferry_slice *slice; /**< The part of the stored tensor that it receives; NULL for all. */
 } ferry_target;
+
+/** What `float_dtype` makes of one stored tensor. */
+typedef struct ferry_cast_outcome {
+    ferry_dtype dtype;
+    bool is_applied; /**< It is a scale that is multiplied into its weight, and gives no tensor. */
+} ferry_cast_outcome;
 
 /**
  * Opens a safetensors file, a shard index or a model folder, and checks every header in full.
@@ -54,7 +67,8 @@ FERRY_API size_t ferry_checkpoint_count(const ferry_checkpoint *checkpoint);
 
 /**
  * Entries come in the order they are stored, and last until the checkpoint is closed. An entry's
- * view is a source for any copy or batch. NULL past the end.
+ * view is a source for any copy or batch, which then sees only the stored values. NULL past the
+ * end.
  */
 FERRY_API const ferry_entry *ferry_checkpoint_entry(const ferry_checkpoint *checkpoint,
                                                     size_t index);
@@ -74,9 +88,26 @@ FERRY_API bool ferry_checkpoint_metadata(const ferry_checkpoint *checkpoint, siz
                                          const char **key, const char **value);
 
 /**
+ * If the tensor `name` is a scale or a zero point of a quantized weight, or of the input or output
+ * of that weight's layer, gives the weight. Otherwise NULL.
+ */
+FERRY_API const ferry_entry *ferry_checkpoint_weight_of(const ferry_checkpoint *checkpoint,
+                                                        const char *name);
+
+/**
+ * Tells what ferry_checkpoint_load() gives for these names and this `float_dtype`, for a caller who
+ * allocates the tensors. `outcomes` has room for `count`, and a failure may leave it partly
+ * written.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_plan_cast(
+    const ferry_checkpoint *checkpoint, const char *const *names, size_t count,
+    ferry_dtype float_dtype, ferry_cast_outcome *outcomes, ferry_error *err);
+
+/**
  * Loads `count` tensors into new memory on `device`, as one batch: `tensors[i]` is the one called
  * `names[i]`. With `names` NULL it is entry i, and `count` must be ferry_checkpoint_count(). The
- * caller must release each tensor.
+ * caller must release each tensor. It is NULL for a scale that `float_dtype` has multiplied into
+ * another of them.
  *
  * Blocking: until the data has arrived.
  */
@@ -85,7 +116,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
     size_t count, const ferry_load_options *options, ferry_tensor **tensors, ferry_error *err);
 
 /**
- * Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many().
+ * Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many(). If a
+ * weight's scale is among the targets, the weight's target gets the codes, with no scale applied.
  *
  * Blocking: until the data has arrived.
  * Errors:   FERRY_E_INVALID also for a cast to FERRY_U8 from any dtype but bool, since a view whose
@@ -94,6 +126,23 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
 FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint, const ferry_target *targets,
                            size_t count, const ferry_copy_options *options, ferry_error *err);
+
+/**
+ * The same for pairs, and with no check for FERRY_U8. The `name` of each pair is that of a stored
+ * tensor, and its source is that tensor's view or a slice of it, along any axes and with any steps.
+ */
+FERRY_API FERRY_NODISCARD ferry_status
+ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, const ferry_pair *pairs,
+                           size_t count, const ferry_copy_options *options, ferry_error *err);
+
+/**
+ * Sets `is_scale[i]` to whether `entries[i]` is a scale, zero point or code book, which no cast
+ * should round. None is, unless some entry is a quantized weight. Only names, dtypes and ranks
+ * count.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_entries_find_scales(const ferry_entry *entries,
+                                                                 size_t count, bool *is_scale,
+                                                                 ferry_error *err);
 
 FERRY_END_DECLS
 

@@ -30,17 +30,19 @@ enum ferry_save_flags {
     /** Do not wait for the disk. A kill is still safe; a power cut may lose both checkpoints. */
     FERRY_SAVE_NOT_DURABLE = 1,
     /** The path is one file, whatever its name. */
-    FERRY_SAVE_ONE_FILE = 2
+    FERRY_SAVE_ONE_FILE = 2,
+    /** With no metadata items, store an empty `__metadata__` rather than none. */
+    FERRY_SAVE_EMPTY_METADATA = 4
 };
 
 typedef struct ferry_save_options {
     size_t struct_size;
     const ferry_copy_options *copy;      /**< The stream, and progress. */
-    const ferry_metadata_item *metadata; /**< Every shard gets it. NULL stores none, not even {}. */
+    const ferry_metadata_item *metadata; /**< Every shard gets it. NULL if the count is 0. */
     size_t metadata_count;
     /** Nonzero: the most tensor data in a file. A larger tensor gets a file to itself. */
     uint64_t max_shard_bytes;
-    /** Nonzero: tensors whose dtype passes ferry_dtype_is_float() are cast to this, which must. */
+    /** As in ferry_load_options. A scale that is multiplied into its weight is not stored. */
     ferry_dtype float_dtype;
     unsigned flags;
 } ferry_save_options;
@@ -75,7 +77,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save_like(
 /**
  * Writes the bytes of one safetensors file to `data`, which is host memory of `capacity` bytes, and
  * sets `*bytes` to their number. With `data` NULL and `capacity` 0 it only sets `*bytes`.
- * ferry_checkpoint_open_memory() reads the result. It takes no flags.
+ * ferry_checkpoint_open_memory() reads the result. Its only flag is FERRY_SAVE_EMPTY_METADATA.
  *
  * Blocking: until the data has arrived.
  * Errors:   FERRY_E_INVALID also if the capacity is too small, or the tensors need several shards.

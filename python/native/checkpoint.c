@@ -79,11 +79,19 @@ static PyObject *checkpoint_metadata(PyObject *self, PyObject *Py_UNUSED(unused)
     return metadata;
 }
 
-static bool read_entry(operand *o, const checkpoint *c, const char *name)
+static const ferry_entry *find_entry(const checkpoint *c, const char *name)
 {
     const ferry_entry *entry = ferry_checkpoint_find(c->handle, name);
     if (entry == NULL)
-        return fail(FERRY_E_INVALID, "%s has no tensor \"%s\"", PyBytes_AsString(c->path), name);
+        fail(FERRY_E_INVALID, "%s has no tensor \"%s\"", PyBytes_AsString(c->path), name);
+    return entry;
+}
+
+static bool read_entry(operand *o, const checkpoint *c, const char *name)
+{
+    const ferry_entry *entry = find_entry(c, name);
+    if (entry == NULL)
+        return false;
     const ferry_view *stored = &entry->view;
     o->view = (ferry_view){.data = stored->data,
                            .file = stored->file,
@@ -97,8 +105,10 @@ static bool read_entry(operand *o, const checkpoint *c, const char *name)
 static PyObject *checkpoint_views(PyObject *self, PyObject *names)
 {
     views *v = views_create(PyList_Size(names), names);
-    if (v != NULL)
+    if (v != NULL) {
         v->owner = Py_NewRef(self);
+        v->checkpoint = ((checkpoint *)self)->handle;
+    }
     for (Py_ssize_t i = 0; v != NULL && i < v->count; i++) {
         if (!read_entry(&v->items[i], (checkpoint *)self, views_name(v, i)))
             Py_CLEAR(v);
@@ -106,10 +116,70 @@ static PyObject *checkpoint_views(PyObject *self, PyObject *names)
     return (PyObject *)v;
 }
 
+static PyObject *checkpoint_scales(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
+    PyObject *weights = PyDict_New();
+    for (size_t i = 0; weights != NULL && i < ferry_checkpoint_count(handle); i++) {
+        const char *name = ferry_checkpoint_entry(handle, i)->name;
+        const ferry_entry *weight = ferry_checkpoint_weight_of(handle, name);
+        PyObject *value = weight != NULL ? PyUnicode_FromString(weight->name) : NULL;
+        if (weight != NULL && (value == NULL || PyDict_SetItemString(weights, name, value) != 0))
+            Py_CLEAR(weights);
+        Py_XDECREF(value);
+    }
+    return weights;
+}
+
+static PyObject *list_outcomes(const ferry_cast_outcome *outcomes, Py_ssize_t count)
+{
+    PyObject *dtypes = PyList_New(count);
+    for (Py_ssize_t i = 0; dtypes != NULL && i < count; i++) {
+        const char *name = outcomes[i].is_applied ? NULL : ferry_dtype_name(outcomes[i].dtype);
+        PyObject *dtype = Py_BuildValue("z", name);
+        if (dtype == NULL || PyList_SetItem(dtypes, i, dtype) != 0)
+            Py_CLEAR(dtypes);
+    }
+    return dtypes;
+}
+
+static bool read_names(const checkpoint *c, PyObject *list, const char **names, Py_ssize_t count)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        names[i] = text_of(PyList_GetItem(list, i), "a tensor's name");
+        if (names[i] == NULL || find_entry(c, names[i]) == NULL)
+            return false;
+    }
+    return true;
+}
+
+static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
+{
+    const checkpoint *c = (checkpoint *)self;
+    PyObject *list = NULL;
+    element e;
+    if (!PyArg_ParseTuple(arguments, "O!O&", &PyList_Type, &list, parse_element, &e))
+        return NULL;
+    const Py_ssize_t count = PyList_Size(list);
+    const char **names = allocate(count, sizeof(*names));
+    ferry_cast_outcome *outcomes = names != NULL ? allocate(count, sizeof(*outcomes)) : NULL;
+    ferry_error err;
+    const bool is_planned = outcomes != NULL && read_names(c, list, names, count) &&
+                            succeeded(ferry_checkpoint_plan_cast(c->handle, names, (size_t)count,
+                                                                 e.dtype, outcomes, &err),
+                                      &err);
+    PyObject *dtypes = is_planned ? list_outcomes(outcomes, count) : NULL;
+    PyMem_Free(outcomes);
+    PyMem_Free(names);
+    return dtypes;
+}
+
 static PyMethodDef methods[] = {
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"metadata", checkpoint_metadata, METH_NOARGS, NULL},
     {"names", checkpoint_names, METH_NOARGS, NULL},
+    {"plan_cast", checkpoint_plan_cast, METH_VARARGS, NULL},
+    {"scales", checkpoint_scales, METH_NOARGS, NULL},
     {"views", checkpoint_views, METH_O, NULL},
     {0},
 };
@@ -123,3 +193,38 @@ static PyType_Slot slots[] = {
 
 PyType_Spec checkpoint_spec = {"tensorferry._native.Checkpoint", sizeof(checkpoint), 0, SEALED_TYPE,
                                slots};
+
+/* Takes a list of (name, dtype, rank), and gives the indexes of the scales. */
+static PyObject *find_scales(PyObject *Py_UNUSED(module), PyObject *list)
+{
+    const Py_ssize_t count = PyList_Size(list);
+    ferry_entry *entries = count >= 0 ? allocate(count, sizeof(*entries)) : NULL;
+    bool *is_scale = entries != NULL ? allocate(count, sizeof(*is_scale)) : NULL;
+    bool is_read = is_scale != NULL;
+    for (Py_ssize_t i = 0; is_read && i < count; i++) {
+        PyObject *name = NULL;
+        element e = {0};
+        is_read = PyArg_ParseTuple(PyList_GetItem(list, i), "OO&i", &name, parse_element, &e,
+                                   &entries[i].view.rank) &&
+                  (entries[i].name = text_of(name, "a tensor's name")) != NULL;
+        entries[i].view.dtype = e.dtype;
+    }
+    ferry_error err;
+    is_read = is_read &&
+              succeeded(ferry_entries_find_scales(entries, (size_t)count, is_scale, &err), &err);
+    PyObject *indexes = is_read ? PyList_New(0) : NULL;
+    for (Py_ssize_t i = 0; indexes != NULL && i < count; i++) {
+        PyObject *index = is_scale[i] ? PyLong_FromSsize_t(i) : NULL;
+        if (is_scale[i] && (index == NULL || PyList_Append(indexes, index) != 0))
+            Py_CLEAR(indexes);
+        Py_XDECREF(index);
+    }
+    PyMem_Free(is_scale);
+    PyMem_Free(entries);
+    return indexes;
+}
+
+PyMethodDef checkpoint_functions[] = {
+    {"find_scales", find_scales, METH_O, NULL},
+    {0},
+};

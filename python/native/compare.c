@@ -7,8 +7,9 @@ enum {
 };
 
 typedef struct comparison {
-    const ferry_view *views[2];
+    const views *both;
     ferry_view cast; /* the shape that both have, and the dtype in which they are compared */
+    const char *names[2];
     char *chunks[2];
     bool is_equal;
 } comparison;
@@ -28,19 +29,19 @@ static ferry_status compare_rows(comparison *c, int64_t start, int64_t stop, blo
     ferry_pair pairs[2];
     ferry_status status = FERRY_OK;
     for (int i = 0; i < 2 && status == FERRY_OK; i++) {
-        pairs[i] = (ferry_pair){.dst = c->cast, .src = *c->views[i]};
+        pairs[i] = (ferry_pair){.dst = c->cast, .src = c->both->items[i].view, .name = c->names[i]};
         pairs[i].dst.data = c->chunks[i];
         if (c->cast.rank == 0)
             continue;
         pairs[i].dst.shape = shape;
-        status = ferry_view_slice(c->views[i], &(ferry_slice){0, start, stop}, shape, strides[i],
+        status = ferry_view_slice(&pairs[i].src, &(ferry_slice){0, start, stop}, shape, strides[i],
                                   &pairs[i].src, &call->err);
     }
     uint64_t bytes = 0;
     if (status == FERRY_OK)
         status = ferry_view_bytes(&pairs[0].dst, &bytes, &call->err);
     if (status == FERRY_OK)
-        status = ferry_copy_many(pairs, 2, &call->options, &call->err);
+        status = views_copy(c->both, pairs, 2, call);
     c->is_equal = status == FERRY_OK && memcmp(c->chunks[0], c->chunks[1], bytes) == 0;
     return status;
 }
@@ -76,7 +77,8 @@ PyObject *views_are_equal(PyObject *self, PyObject *dtype)
     if (v->count != 2)
         return PyErr_Format(PyExc_ValueError, "a comparison takes two tensors");
     const ferry_view *first = &v->items[0].view;
-    comparison c = {.views = {first, &v->items[1].view},
+    comparison c = {.both = v,
+                    .names = {views_name(v, 0), views_name(v, 1)},
                     .cast = {.dtype = e.dtype, .rank = first->rank, .shape = first->shape},
                     .is_equal = have_same_shape(first, &v->items[1].view)};
     uint64_t bytes = 0;

@@ -78,8 +78,6 @@ static int code_of(const char *format)
 
 bool element_from_format(const char *format, Py_ssize_t bytes, element *e)
 {
-    if ((*format == '>' || *format == '!') && bytes > 1)
-        return fail(FERRY_E_UNSUPPORTED, "it is big-endian: swap its bytes first");
     return find(code_of(format + strspn(format, "@=<>!")), bytes * 8, e) ||
            fail(FERRY_E_UNSUPPORTED, "its buffer's format, \"%s\", is not supported", format);
 }

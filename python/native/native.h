@@ -37,9 +37,9 @@ extern PyType_Spec checkpoint_spec, stash_spec, tensor_spec, ticket_spec, transf
 extern PyTypeObject *checkpoint_type, *stash_type, *tensor_type, *ticket_type, *transfer_type,
     *views_type;
 
-extern PyMethodDef blocking_functions[], layout_functions[], numpy_functions[],
-    quantize_functions[], save_functions[], settings_functions[], stash_functions[],
-    tensor_functions[], transfer_functions[];
+extern PyMethodDef blocking_functions[], checkpoint_functions[], layout_functions[],
+    numpy_functions[], quantize_functions[], save_functions[], settings_functions[],
+    stash_functions[], tensor_functions[], transfer_functions[];
 
 /* A zeroed instance, and the last step of its tp_dealloc. */
 void *object_create(PyTypeObject *type);

@@ -246,6 +246,35 @@ static void release_buffer(void *owner)
     PyMem_Free(owner);
 }
 
+static void swap_bytes(void *data, size_t bytes, int bits)
+{
+    for (uint16_t *at = data, *end = at + bytes / 2; bits == 16 && at < end; at++)
+        *at = __builtin_bswap16(*at);
+    for (uint32_t *at = data, *end = at + bytes / 4; bits == 32 && at < end; at++)
+        *at = __builtin_bswap32(*at);
+    for (uint64_t *at = data, *end = at + bytes / 8; bits == 64 && at < end; at++)
+        *at = __builtin_bswap64(*at);
+}
+
+/* Replaces the operand's big-endian buffer with a dense copy, since the library is little-endian.
+ */
+static bool swap_buffer(operand *o, element e, int64_t *shape)
+{
+    Py_buffer *buffer = o->owner;
+    const int rank = buffer->ndim;
+    void *copy = allocate(buffer->len, 1);
+    if (copy == NULL || PyBuffer_ToContiguous(copy, buffer, buffer->len, 'C') != 0) {
+        PyMem_Free(copy);
+        return false;
+    }
+    swap_bytes(copy, (size_t)buffer->len, e.dtype == FERRY_C64 ? 32 : ferry_dtype_bits(e.dtype));
+    release_buffer(buffer);
+    o->view.data = o->owner = copy;
+    o->release = PyMem_Free;
+    o->is_read_only = o->is_swapped = true;
+    return describe(o, e, rank, shape, NULL);
+}
+
 static bool read_buffer(operand *o, PyObject *object)
 {
     Py_buffer *buffer = allocate(1, sizeof(*buffer));
@@ -268,8 +297,12 @@ static bool read_buffer(operand *o, PyObject *object)
     o->view.data = buffer->buf;
     o->is_read_only = buffer->readonly != 0;
     o->device = device_at(-1);
-    return o->device != NULL &&
-           describe(o, e, buffer->ndim, shape, buffer->strides != NULL ? strides : NULL);
+    if (o->device == NULL)
+        return false;
+    const bool is_big_endian = buffer->format != NULL && strspn(buffer->format, ">!") > 0;
+    if (is_big_endian && buffer->itemsize > 1)
+        return swap_buffer(o, e, shape);
+    return describe(o, e, buffer->ndim, shape, buffer->strides != NULL ? strides : NULL);
 }
 
 /* ---- Any object ---- */

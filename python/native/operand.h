@@ -10,6 +10,7 @@ typedef struct operand {
     ferry_device *device;
     bool is_complex128;
     bool is_read_only;
+    bool is_swapped; /* the view is of a little-endian copy of the tensor, and so is read-only */
     void (*release)(void *owner);
     void *owner;
 } operand;

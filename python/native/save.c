@@ -32,7 +32,10 @@ static bool read_metadata(request *r, PyObject *items)
     if (items == Py_None)
         return true;
     const Py_ssize_t count = PyTuple_Size(items);
-    ferry_metadata_item *metadata = count >= 0 ? allocate(count, sizeof(*metadata)) : NULL;
+    r->options.flags |= FERRY_SAVE_EMPTY_METADATA;
+    if (count <= 0)
+        return count == 0;
+    ferry_metadata_item *metadata = allocate(count, sizeof(*metadata));
     r->options.metadata = metadata;
     r->options.metadata_count = (size_t)count;
     for (Py_ssize_t i = 0; metadata != NULL && i < count; i++) {

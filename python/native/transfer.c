@@ -36,7 +36,8 @@ static bool make_pair(ferry_pair *pair, const operand *dst, const operand *src)
 {
     *pair = (ferry_pair){.dst = dst->view, .src = src->view};
     if (dst->is_read_only)
-        return fail(FERRY_E_INVALID, "the destination is read-only");
+        return fail(FERRY_E_INVALID, "the destination is %s",
+                    dst->is_swapped ? "a big-endian buffer, which can only be read" : "read-only");
     return dst->is_complex128 == src->is_complex128 ||
            fail(FERRY_E_UNSUPPORTED, "cannot cast %s to %s", element_name(operand_element(src)),
                 element_name(operand_element(dst)));
@@ -80,7 +81,7 @@ static bool add_pairs(transfer *t, const part *p, PyObject *order)
         if (!make_pair(pair, &p->dst->items[to], &p->src->items[from]))
             return blame(views_name(p->src, from));
         const char *name = views_name(p->src, from);
-        pair->name = name != NULL && *name != '\0' ? name : NULL;
+        pair->name = name != NULL && (*name != '\0' || p->src->checkpoint != NULL) ? name : NULL;
         pair->scaling = p->scaling.struct_size != 0 ? &p->scaling : NULL;
         t->count++;
     }
@@ -97,6 +98,8 @@ static PyObject *transfer_add(PyObject *self, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "O!O!|OO", views_type, &dst, views_type, &src, &order,
                           &scaling))
         return NULL;
+    if (t->last_part != NULL && t->last_part->src->checkpoint != src->checkpoint)
+        return PyErr_Format(PyExc_ValueError, "a transfer from a checkpoint has no other sources");
     part *p = allocate(1, sizeof(*p));
     if (p == NULL)
         return NULL;
@@ -123,20 +126,22 @@ static bool find_stream(const transfer *t, ferry_stream *stream)
     return streams_join(&all, stream);
 }
 
-static PyObject *run_pairs(const ferry_pair *pairs, size_t count, ferry_stream stream)
+/* `sources` may be NULL. */
+static PyObject *run_pairs(const views *sources, const ferry_pair *pairs, size_t count,
+                           ferry_stream stream)
 {
     blocking_call call;
     blocking_begin(&call, stream);
-    return blocking_end(&call, ferry_copy_many(pairs, count, &call.options, &call.err))
-               ? Py_NewRef(Py_None)
-               : NULL;
+    return blocking_end(&call, views_copy(sources, pairs, count, &call)) ? Py_NewRef(Py_None)
+                                                                         : NULL;
 }
 
 static PyObject *transfer_run(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const transfer *t = (transfer *)self;
     ferry_stream stream = NULL;
-    return find_stream(t, &stream) ? run_pairs(t->pairs, t->count, stream) : NULL;
+    const views *sources = t->last_part != NULL ? t->last_part->src : NULL;
+    return find_stream(t, &stream) ? run_pairs(sources, t->pairs, t->count, stream) : NULL;
 }
 
 static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -167,7 +172,7 @@ static PyObject *copy_one(PyObject *Py_UNUSED(module), PyObject *arguments)
                                operand_read(&dst, to, &streams) &&
                                operand_read(&src, from, &streams) && make_pair(&pair, &dst, &src) &&
                                streams_join(&streams, &stream)
-                           ? run_pairs(&pair, 1, stream)
+                           ? run_pairs(NULL, &pair, 1, stream)
                            : NULL;
     operand_clear(&dst);
     operand_clear(&src);

@@ -1,8 +1,9 @@
 """Conversions, and which tensors of a tree they apply to."""
 
-from typing import NamedTuple, TypeAlias
+import contextlib
+from typing import Any, NamedTuple, TypeAlias
 
-from . import _native
+from . import _frameworks, _native
 from ._errors import Error, InvalidError
 from ._values import Layout, Shape, read_dtype, read_layout, read_numbers
 
@@ -31,6 +32,23 @@ def read_conversion(
     biases = [] if bias is None else read_numbers(bias, "bias")
     scaling = (scales, biases, channel_axis) if scales or biases else None
     return Conversion(read_dtype(dtype), read_layout(layout), scaling)
+
+
+def find_scales(leaves: list[Any], names: list[str]) -> set[int]:
+    """The indexes of the scales of quantized weights, which a cast would round."""
+    dtypes = [getattr(leaf, "dtype", None) if _frameworks.of(leaf) else None for leaf in leaves]
+    known: dict[Any, str] = {}
+    for dtype in set(dtypes):
+        with contextlib.suppress(Error):  # such as strings, which are no weights
+            if name := read_dtype(dtype):
+                known[dtype] = name
+    if all(_native.is_float(name) and not name.startswith("float8") for name in known.values()):
+        return set()
+    indexes = [index for index, dtype in enumerate(dtypes) if dtype in known]
+    tensors = [
+        (names[index], known[dtypes[index]], getattr(leaves[index], "ndim", 2)) for index in indexes
+    ]
+    return {indexes[at] for at in _native.find_scales(tensors)}
 
 
 class Fitter:

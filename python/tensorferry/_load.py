@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
-from ._conversion import Conversion, Fitter
+from ._conversion import Conversion
 from ._errors import InvalidError, abridge
 from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
@@ -53,22 +53,25 @@ def read_tensors(
     slices: Mapping[str, Any],
     dtype: str | None = None,
 ) -> dict[str, Any]:
-    if isinstance(device, Mapping):
-        devices = {key: read_device(value) for key, value in device.items()}
-        groups: dict[str, list[str]] = {}
-        for name in names:
-            groups.setdefault(_device_for(name, devices), []).append(name)
-    else:
-        groups = {read_device(device): names}
+    """`dtype` is for floats. A scale that it multiplies into a weight is left out."""
+    casts: dict[str, str | None] = dict.fromkeys(names)
+    if dtype is not None:
+        planned = zip(names, checkpoint.plan_cast(names, dtype), strict=True)
+        casts = {name: cast for name, cast in planned if cast is not None}
+    is_spread = isinstance(device, Mapping)
+    devices = {key: read_device(d) for key, d in (device if is_spread else {"": device}).items()}
+    groups: dict[tuple[str, str | None], list[str]] = {}
+    for name, cast in casts.items():
+        place = _device_for(name, devices) if is_spread else devices[""]
+        groups.setdefault((place, cast), []).append(name)
 
-    loaded: dict[str, Any] = dict.fromkeys(names)
+    loaded: dict[str, Any] = dict.fromkeys(casts)
     transfer = _native.Transfer()
-    fitter = Fitter(is_singled_out=False)
-    for place, group in groups.items():
+    for (place, cast), group in groups.items():
         views = _open_views(checkpoint, group, slices)
         new = Results(views, group, Destination.choose(framework, place), Memory.OWN)
         for indexes, stored, shape, _, _ in views.kinds():
-            new.place(indexes, stored, shape, None, fitter.fit(Conversion(dtype), stored, shape))
+            new.place(indexes, stored, shape, None, Conversion(cast))
         new.add_to(transfer)
         loaded.update(zip(group, new.collect(group), strict=True))
     transfer.run()
@@ -86,8 +89,11 @@ def load(
 ) -> dict[str, Any]:
     """Loads a safetensors file, a shard index or a model folder: all its tensors, or `names`.
 
-    `device` may be a mapping from names, or their dotted prefixes, to devices. `dtype` applies to
-    floats. `slices` maps a name to the part to load, as an index such as `numpy.s_[:, 0:512]`.
+    `device` may be a mapping from names, or their dotted prefixes, to devices. `slices` maps a
+    name to the part to load, as an index such as `numpy.s_[:, 0:512]`.
+
+    `dtype` applies to floats other than scales. A float8 weight is multiplied by its scale, which
+    is then left out. A checkpoint that is quantized in another way loads only with no `dtype`.
     """
     maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
     checkpoint = _native.Checkpoint(path)
@@ -117,6 +123,25 @@ class Sources:
         _check_slices(slices, stored)
         self._slices = slices
         self.origins = _apply_rename(stored, rename)
+        self._weights = self.checkpoint.scales()
+
+    def quantized(self) -> dict[str, str]:
+        """From the name of each quantized weight, and of each of its scales, to the weight's."""
+        new_names = {stored: name for name, stored in self.origins.items()} if self._weights else {}
+        return {
+            new_names[stored]: new_names[weight]
+            for scale, weight in self._weights.items()
+            for stored in (scale, weight)
+            if stored in new_names and weight in new_names
+        }
+
+    def drop_spent_scales(self, targets: Mapping[str, Any]) -> None:
+        """Forgets the scales that have no target, of the weights that `fill` is to dequantize."""
+        for name, weight in self.quantized().items():
+            if name not in targets and weight in targets:
+                stored, _ = self._views([weight]).describe(0)
+                if _views.dtype_of(targets[weight], weight) != stored:
+                    del self.origins[name]
 
     def _views(self, names: list[str]) -> _native.Views:
         return _open_views(self.checkpoint, [self.origins[name] for name in names], self._slices)
@@ -192,6 +217,9 @@ def load_into(
     the names in the file. Of tied tensors the file need hold only one, and if it holds several
     they must be equal. Names, shapes and ties are checked before any write.
 
+    A float8 weight that goes to a wider float is multiplied by its scale, unless the scale has a
+    target too. Any other cast of a quantized weight is refused, as is one that rounds a scale.
+
     A module is loaded as by `load_state_dict`: its hooks and overrides run, and the entries that
     they see are checked only then. Those entries are read onto `device`, which is also where the
     module's meta tensors are created.
@@ -204,6 +232,7 @@ def load_into(
 
     targets = _views.named_tensors(tensors_or_module)
     sources, ties = Sources(path, rename, slices or {}), Ties(targets)
+    sources.drop_spent_scales(targets)
     holders = ties.holders(sources.origins)
     report = sources.report(
         [name for name in targets if name not in sources.origins and name not in holders],

@@ -77,6 +77,8 @@ class _Load:
         self._copied: dict[str, tuple[Any, Any]] = {}
         # The tensors that were read for it, and that no meta tensor has taken over yet.
         self._spares: set[Any] = set()
+        # The quantized weights and scales among those, each with its name and its weight's.
+        self._quantized: dict[Any, tuple[str, str]] = {}
 
     def _find_custom_prefixes(self) -> set[str]:
         """Those of the parts whose code may read or change any entry under their prefix."""
@@ -115,6 +117,7 @@ class _Load:
     def run(self, strict: bool) -> LoadReport:
         stored = self._sources.origins
         direct = {n: t for n, t in self._tensors.items() if n not in self._indirect}
+        self._sources.drop_spent_scales(direct)
         holders = self._ties.holders(stored)
         supplied = {n: t for n, t in direct.items() if n in stored or n in holders}
         report = self._sources.report(
@@ -160,6 +163,11 @@ class _Load:
         stored = self._sources.origins
         read = self._sources.read([name for name in stored if name in self._indirect], self._device)
         self._spares = set(read.values())
+        self._quantized = {
+            read[name]: (name, weight)
+            for name, weight in self._sources.quantized().items()
+            if name in read
+        }
         # An unexpected entry that no custom code sees is only there to be reported.
         state: Any = OrderedDict((name, read.get(name, filled.get(name))) for name in stored)
         state._metadata = _state.read_versions(self._sources.checkpoint.metadata() or {}, stored)
@@ -188,6 +196,8 @@ class _Load:
 
     def _before_copies(self, part: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Notes what PyTorch is about to copy into a part, and gives its meta tensors memory."""
+        if self._quantized:
+            self._cast_quantized(part, state, prefix)
         for name, tensor in _state.own_tensors(part).items():
             values = state.get(prefix + name)
             if not _fits(values, tensor):
@@ -198,6 +208,37 @@ class _Load:
                 self._materialiser.put_in(tensor)
                 setattr(part, name, tensor := real)  # a hook may have made the meta tensor
             self._copied[prefix + name] = (tensor, values)
+
+    def _cast_quantized(self, part: Any, state: dict[str, Any], prefix: str) -> None:
+        """Does the casts of a part's weights and scales, in which PyTorch would ignore the scales.
+
+        A hook may have renamed the entries, so they are known by their identity.
+        """
+        own = _state.own_tensors(part)
+        found = {
+            key: self._quantized[values]
+            for key, values in state.items()
+            if "." not in key.removeprefix(prefix)
+            and torch.is_tensor(values)
+            and values in self._quantized
+        }
+        dtypes = {
+            key: own[key.removeprefix(prefix)].dtype
+            for key in found
+            if key.removeprefix(prefix) in own
+        }
+        cast = {found[key][0] for key, dtype in dtypes.items() if dtype != state[key].dtype}
+        if not cast:
+            return
+        targets = {
+            found[key][0]: torch.empty_like(state[key], dtype=d) for key, d in dtypes.items()
+        }
+        self._sources.fill(targets, Ties(targets))
+        for key, (name, weight) in found.items():
+            if name in cast:
+                state[key] = targets[name]
+            elif name not in targets and weight in cast:
+                del state[key]
 
     def _check_ties(self) -> None:
         """Only now are the values known, since a hook may have changed them."""

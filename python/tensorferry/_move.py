@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
-from ._conversion import UNCHANGED, Conversion, Fitter
+from ._conversion import UNCHANGED, Conversion, Fitter, find_scales
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework, Memory
 from ._guard import SourceGuard
@@ -190,11 +190,16 @@ class Move:
     def _split_by_conversion(self) -> list[tuple[Indexes, Conversion]]:
         """The leaves that go to the requested device, with what they are to become."""
         indexes = _without(range(len(self.leaves)), self._tree.host_only)
-        if self._request.only is None:
-            return [(indexes, self._request.conversion)]
-        chosen = _choose(self._request.only, self._tree.names())
+        only, asked = self._request.only, self._request.conversion
+        scales: set[int] = set()
+        if asked.dtype is not None and not self._tree.is_leaf:
+            names = self._tree.names()
+            scales = {at for at in find_scales(self.leaves, names) if names[at] not in (only or ())}
+        if only is None and not scales:
+            return [(indexes, asked)]
+        chosen = (set(indexes) if only is None else _choose(only, self._tree.names())) - scales
         return [
-            ([index for index in indexes if index in chosen], self._request.conversion),
+            ([index for index in indexes if index in chosen], asked),
             ([index for index in indexes if index not in chosen], UNCHANGED),
         ]
 

@@ -99,6 +99,12 @@ class Checkpoint:
     @classmethod
     def from_bytes(cls, data: bytes, /) -> Checkpoint: ...
     def names(self) -> list[str]: ...
+    def plan_cast(self, names: list[str], float_dtype: str, /) -> list[str | None]:
+        """The dtype that each gets, or None for a scale that is multiplied into its weight."""
+
+    def scales(self) -> dict[str, str]:
+        """From the name of each scale or zero point to that of its quantized weight."""
+
     def metadata(self) -> dict[str, str] | None: ...
     def views(self, names: list[str], /) -> Views: ...
 
@@ -112,6 +118,9 @@ def pooled_array(numpy_api: object, nbytes: int, create: Callable[[], Any], /) -
 
 def borrow(address: int, dtype: str, shape: _Shape, /) -> Tensor:
     """A tensor over host memory that the caller keeps alive."""
+
+def find_scales(tensors: list[tuple[str, str, int]], /) -> list[int]:
+    """Takes the name, dtype and rank of each, and gives the indexes of quantized weights' scales."""
 
 def copy_one(dst: object, src: object, /) -> None: ...
 def count_bytes(dtype: str, shape: _Shape, /) -> int: ...

@@ -9,6 +9,7 @@ from . import _frameworks, _native
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework
 from ._tree import Tree
+from ._values import read_dtype
 
 Indexes: TypeAlias = Sequence[int]
 
@@ -163,6 +164,13 @@ def read(
     for framework, _, alike in groups:
         framework.follow(views, alike)
     return views
+
+
+def dtype_of(tensor: Any, name: str) -> str | None:
+    """Also for a tensor on PyTorch's meta device, which cannot be read."""
+    if getattr(tensor, "is_meta", False) is True:
+        return read_dtype(tensor.dtype)
+    return read([tensor], [name]).describe(0)[0]
 
 
 class Destinations:

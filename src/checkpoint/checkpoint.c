@@ -168,6 +168,8 @@ static ferry_status end(ferry_status status, ferry_checkpoint *opened,
     if (status == FERRY_OK)
         status = list_metadata(opened, err);
     if (status == FERRY_OK)
+        status = ferry_scales_find(&opened->scales, opened->entries, opened->entry_count, err);
+    if (status == FERRY_OK)
         *checkpoint = opened;
     else
         ferry_checkpoint_close(opened);
@@ -235,6 +237,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
         ferry_file_close(checkpoint->shards[i].source.file);
         ferry_free(checkpoint->shards[i].name);
     }
+    ferry_scales_free(&checkpoint->scales);
     json_decref(checkpoint->places);
     json_decref(checkpoint->metadata);
     ferry_free(checkpoint->metadata_items);

@@ -6,6 +6,7 @@
 
 #include "checkpoint/convention.h"
 #include "checkpoint/header.h"
+#include "checkpoint/scales.h"
 
 /* The folder that a checkpoint was opened as. */
 typedef struct ferry_origin {
@@ -36,6 +37,7 @@ struct ferry_checkpoint {
     json_t *places; /* each entry's index, by name */
     json_t *metadata;
     ferry_metadata_item *metadata_items;
+    ferry_scales scales;
 };
 
 /* Opens the file `name` in `folder`, which is "" or ends in a slash, and takes its census. */

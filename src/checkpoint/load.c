@@ -5,6 +5,7 @@
 
 #include "base/alloc.h"
 #include "base/sized.h"
+#include "checkpoint/dequantize.h"
 #include "tensor/dtype.h"
 
 static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
@@ -32,23 +33,116 @@ static ferry_status select_part(const ferry_entry *entry, const ferry_slice *sli
     return status;
 }
 
+/* With `names` NULL it is the entry at that index. */
+static ferry_status find_at(const ferry_checkpoint *checkpoint, const char *const *names,
+                            size_t index, const ferry_entry **entry, ferry_error *err)
+{
+    if (names != NULL)
+        return find(checkpoint, names[index], entry, err);
+    *entry = checkpoint->entries[index];
+    return FERRY_OK;
+}
+
+/* ---- Sets of names, which are NULL while they are empty ---- */
+
+static ferry_status add_name(json_t **names, const char *name, ferry_error *err)
+{
+    if (*names == NULL)
+        *names = json_object();
+    return json_object_set_new(*names, name, json_true()) == 0
+               ? FERRY_OK
+               : ferry_fail(err, FERRY_E_NOMEM, "out of host memory while listing the scales");
+}
+
+static bool has_name(const json_t *names, const ferry_quant_tensor *tensor)
+{
+    return json_object_get(names, tensor->entry->name) != NULL;
+}
+
+/* ---- Into new memory ---- */
+
+const ferry_entry *ferry_checkpoint_weight_of(const ferry_checkpoint *checkpoint, const char *name)
+{
+    const ferry_quant_tensor *tensor =
+        checkpoint != NULL ? ferry_scales_get(&checkpoint->scales, name) : NULL;
+    return tensor != NULL && tensor->weight != NULL ? tensor->weight->entry : NULL;
+}
+
+/* The caller releases `*weights`, the quantized ones among the names, also after a failure. */
+static ferry_status plan_cast(const ferry_checkpoint *checkpoint, const char *const *names,
+                              size_t count, ferry_dtype float_dtype, ferry_cast_outcome *outcomes,
+                              json_t **weights, ferry_error *err)
+{
+    const ferry_scales *scales = &checkpoint->scales;
+    const ferry_entry *entry = NULL;
+    for (size_t i = 0; i < count; i++) {
+        FERRY_TRY(find_at(checkpoint, names, i, &entry, err));
+        outcomes[i] = (ferry_cast_outcome){0};
+        FERRY_TRY(
+            ferry_dequantize_choose_dtype(scales, entry, float_dtype, &outcomes[i].dtype, err));
+        if (outcomes[i].dtype != entry->view.dtype && ferry_scales_get(scales, entry->name) != NULL)
+            FERRY_TRY(add_name(weights, entry->name, err));
+    }
+    for (size_t i = 0; *weights != NULL && i < count; i++) {
+        FERRY_TRY(find_at(checkpoint, names, i, &entry, err));
+        const ferry_quant_tensor *tensor = ferry_scales_get(scales, entry->name);
+        outcomes[i].is_applied =
+            ferry_dequantize_uses_up(tensor, float_dtype) && has_name(*weights, tensor->weight);
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_plan_cast(const ferry_checkpoint *checkpoint,
+                                        const char *const *names, size_t count,
+                                        ferry_dtype float_dtype, ferry_cast_outcome *outcomes,
+                                        ferry_error *err)
+{
+    FERRY_REQUIRE(checkpoint, err);
+    if (count > 0)
+        FERRY_REQUIRE(outcomes, err);
+    FERRY_TRY(ferry_float_dtype_check(float_dtype, err));
+    if (names == NULL && count != checkpoint->entry_count)
+        return ferry_fail(err, FERRY_E_INVALID, "%s has %zu tensors, but the count given is %zu",
+                          checkpoint->name, checkpoint->entry_count, count);
+    json_t *weights = NULL;
+    const ferry_status status =
+        plan_cast(checkpoint, names, count, float_dtype, outcomes, &weights, err);
+    json_decref(weights);
+    return status;
+}
+
+static ferry_status set_cast(const ferry_checkpoint *checkpoint, const ferry_view *part,
+                             ferry_dtype dtype, ferry_batch *batch, ferry_tensor *tensor,
+                             ferry_error *err)
+{
+    const ferry_quant_tensor *weight =
+        ferry_scales_get(&checkpoint->scales, ferry_tensor_name(tensor));
+    ferry_scaling *scaling = NULL;
+    if (weight != NULL)
+        FERRY_TRY(ferry_dequantize_scaling(weight, part, FERRY_STREAM_NONE, &scaling, err));
+    const ferry_form form = {.struct_size = sizeof(form), .dtype = &dtype, .scaling = scaling};
+    const ferry_status status = ferry_batch_set_form(batch, tensor, &form, err);
+    ferry_free(scaling);
+    return status;
+}
+
 static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_device *device,
                                  const char *const *names, size_t count,
-                                 const ferry_load_options *options, ferry_batch *batch,
+                                 const ferry_slice *const *slices,
+                                 const ferry_cast_outcome *outcomes, ferry_batch *batch,
                                  ferry_tensor **tensors, ferry_error *err)
 {
-    const ferry_form cast = {.struct_size = sizeof(cast), .dtype = &options->float_dtype};
     for (size_t i = 0; i < count; i++) {
-        const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
-        if (names != NULL)
-            FERRY_TRY(find(checkpoint, names[i], &entry, err));
+        if (outcomes[i].is_applied)
+            continue;
+        const ferry_entry *entry = NULL;
         int64_t axes[2 * FERRY_MAX_RANK];
         ferry_view part;
-        FERRY_TRY(select_part(entry, options->slices != NULL ? options->slices[i] : NULL, axes,
-                              &part, err));
+        FERRY_TRY(find_at(checkpoint, names, i, &entry, err));
+        FERRY_TRY(select_part(entry, slices != NULL ? slices[i] : NULL, axes, &part, err));
         FERRY_TRY(ferry_batch_add(batch, device, &part, entry->name, &tensors[i], err));
-        if (ferry_float_dtype_apply(options->float_dtype, part.dtype) != part.dtype)
-            FERRY_TRY(ferry_batch_set_form(batch, tensors[i], &cast, err));
+        if (outcomes[i].dtype != part.dtype)
+            FERRY_TRY(set_cast(checkpoint, &part, outcomes[i].dtype, batch, tensors[i], err));
     }
     return FERRY_OK;
 }
@@ -57,7 +151,6 @@ static ferry_status read_options(ferry_load_options *chosen, const ferry_load_op
                                  ferry_error *err)
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, chosen, options, err));
-    FERRY_TRY(ferry_float_dtype_check(chosen->float_dtype, err));
     return FERRY_CHECK_FLAGS(ferry_load_options, 0, 0, chosen->reserved, err);
 }
 
@@ -72,20 +165,25 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
         FERRY_REQUIRE(tensors, err);
     ferry_load_options chosen;
     FERRY_TRY(read_options(&chosen, options, err));
-    if (names == NULL && count != checkpoint->entry_count)
-        return ferry_fail(err, FERRY_E_INVALID, "%s has %zu tensors, but the count given is %zu",
-                          checkpoint->name, checkpoint->entry_count, count);
 
     ferry_tensor **loaded = ferry_calloc(count, sizeof(ferry_tensor *), err);
     if (loaded == NULL)
         return FERRY_E_NOMEM;
     ferry_batch *batch = NULL;
-    ferry_status status = ferry_batch_create(chosen.batch, &batch, err);
+    ferry_cast_outcome *outcomes = ferry_malloc(count, sizeof(*outcomes), err);
+    ferry_status status = outcomes != NULL
+                              ? ferry_checkpoint_plan_cast(checkpoint, names, count,
+                                                           chosen.float_dtype, outcomes, err)
+                              : FERRY_E_NOMEM;
     if (status == FERRY_OK)
-        status = add_to_batch(checkpoint, device, names, count, &chosen, batch, loaded, err);
+        status = ferry_batch_create(chosen.batch, &batch, err);
+    if (status == FERRY_OK)
+        status = add_to_batch(checkpoint, device, names, count, chosen.slices, outcomes, batch,
+                              loaded, err);
     if (status == FERRY_OK)
         status = ferry_batch_apply(batch, chosen.copy, err);
     ferry_batch_destroy(batch);
+    ferry_free(outcomes);
 
     for (size_t i = 0; i < count; i++) {
         if (status == FERRY_OK)
@@ -94,6 +192,80 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
             ferry_tensor_release(loaded[i]);
     }
     ferry_free(loaded);
+    return status;
+}
+
+/* ---- Into the caller's memory ---- */
+
+/* Checks the casts of weights and scales, and lists the scales that have destinations of their own.
+ */
+static ferry_status check_casts(const ferry_scales *scales, const ferry_pair *pairs, size_t count,
+                                json_t **loaded_scales, ferry_error *err)
+{
+    for (const ferry_pair *pair = pairs; pair < pairs + count; pair++) {
+        const ferry_quant_tensor *tensor = ferry_scales_get(scales, pair->name);
+        if (tensor == NULL)
+            continue;
+        if (pair->dst.dtype != tensor->entry->view.dtype)
+            FERRY_TRY(ferry_dequantize_check(tensor, pair->dst.dtype, err));
+        if (tensor->role == FERRY_QUANT_MULTIPLIER)
+            FERRY_TRY(add_name(loaded_scales, pair->name, err));
+    }
+    return FERRY_OK;
+}
+
+/* `scaled` starts as zeros. The caller frees each scaling that differs from the one in `pairs`. */
+static ferry_status add_scalings(const ferry_scales *scales, const ferry_pair *pairs, size_t count,
+                                 const json_t *loaded_scales, ferry_pair *scaled, ferry_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const ferry_quant_tensor *weight = ferry_scales_get(scales, pairs[i].name);
+        scaled[i] = pairs[i];
+        if (weight == NULL || weight->role != FERRY_QUANT_WEIGHT ||
+            pairs[i].dst.dtype == weight->entry->view.dtype ||
+            has_name(loaded_scales, weight->scale))
+            continue;
+        if (pairs[i].scaling != NULL)
+            return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                              "tensor \"%s\" has a stored scale, so it cannot take a scaling",
+                              ferry_shorten(pairs[i].name).text);
+        ferry_scaling *scaling = NULL;
+        FERRY_TRY(
+            ferry_dequantize_scaling(weight, &pairs[i].src, FERRY_STREAM_NONE, &scaling, err));
+        scaled[i].scaling = scaling;
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, const ferry_pair *pairs,
+                                        size_t count, const ferry_copy_options *options,
+                                        ferry_error *err)
+{
+    FERRY_REQUIRE(checkpoint, err);
+    if (count > 0)
+        FERRY_REQUIRE(pairs, err);
+    const ferry_scales *scales = &checkpoint->scales;
+    for (size_t i = 0; i < count; i++)
+        FERRY_TRY(find(checkpoint, pairs[i].name, &(const ferry_entry *){NULL}, err));
+    /* With no quantized weight, only a name suggests a scale, and the caller's dtype stands. */
+    if (!scales->has_weights)
+        return ferry_copy_many(pairs, count, options, err);
+
+    ferry_pair *scaled = ferry_calloc(count, sizeof(*scaled), err);
+    if (scaled == NULL)
+        return FERRY_E_NOMEM;
+    json_t *loaded_scales = NULL;
+    ferry_status status = check_casts(scales, pairs, count, &loaded_scales, err);
+    if (status == FERRY_OK)
+        status = add_scalings(scales, pairs, count, loaded_scales, scaled, err);
+    if (status == FERRY_OK)
+        status = ferry_copy_many(scaled, count, options, err);
+    for (size_t i = 0; i < count; i++) {
+        if (scaled[i].scaling != pairs[i].scaling)
+            ferry_free((void *)scaled[i].scaling);
+    }
+    json_decref(loaded_scales);
+    ferry_free(scaled);
     return status;
 }
 
@@ -140,7 +312,7 @@ ferry_status ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint,
                               ? pair_up(checkpoint, targets, count, pairs, axes, err)
                               : FERRY_E_NOMEM;
     if (status == FERRY_OK)
-        status = ferry_copy_many(pairs, count, options, err);
+        status = ferry_checkpoint_copy_many(checkpoint, pairs, count, options, err);
     ferry_free(axes);
     ferry_free(pairs);
     return status;

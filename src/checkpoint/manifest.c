@@ -6,7 +6,8 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
-#include "tensor/dtype.h"
+#include "base/sized.h"
+#include "checkpoint/dequantize.h"
 #include "tensor/view.h"
 
 enum {
@@ -62,12 +63,15 @@ static ferry_status read_metadata(const ferry_save_options *options, json_t **me
                                   ferry_error *err)
 {
     const size_t count = options->metadata_count;
-    if (options->metadata == NULL)
-        return count == 0
-                   ? FERRY_OK
-                   : ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
-    if ((*metadata = json_object()) == NULL)
+    if (options->metadata == NULL && count > 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
+    if (options->metadata != NULL && count == 0)
+        return ferry_fail(err, FERRY_E_INVALID, "metadata is given but metadata_count is 0");
+    const bool is_stored = count > 0 || (options->flags & FERRY_SAVE_EMPTY_METADATA) != 0;
+    if (is_stored && (*metadata = json_object()) == NULL)
         return refuse_for_memory(err);
+    if (count == 0)
+        return FERRY_OK;
     ferry_metadata_item *items = ferry_malloc(count, sizeof(*items), err);
     if (items == NULL)
         return FERRY_E_NOMEM;
@@ -90,6 +94,8 @@ typedef struct dealer {
     const ferry_save_options *options;
     size_t shard_capacity;
     int64_t *next_shape;
+    ferry_scales scales;
+    ferry_stream stream; /* on which the scales' values are ready */
 } dealer;
 
 static ferry_status open_shard(dealer *d, ferry_error *err)
@@ -121,8 +127,12 @@ static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
     uint64_t bytes = 0;
     FERRY_TRY(check_name(m, tensor->name, err));
     FERRY_TRY(ferry_view_bytes(src, &bytes, err));
-    const ferry_view dst = ferry_view_of_shape(
-        ferry_float_dtype_apply(d->options->float_dtype, src->dtype), src->rank, d->next_shape);
+    const ferry_dtype float_dtype = d->options->float_dtype;
+    const ferry_quant_tensor *quantized = ferry_scales_get(&d->scales, tensor->name);
+    if (ferry_dequantize_uses_up(quantized, float_dtype))
+        return FERRY_OK;
+    ferry_view dst = ferry_view_of_shape(src->dtype, src->rank, d->next_shape);
+    FERRY_TRY(ferry_dequantize_choose_dtype(&d->scales, tensor, float_dtype, &dst.dtype, err));
     for (int axis = 0; axis < src->rank; axis++)
         *d->next_shape++ = src->shape[axis];
     FERRY_TRY(ferry_view_bytes(&dst, &bytes, err));
@@ -136,7 +146,11 @@ static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
         FERRY_TRY(open_shard(d, err));
     FERRY_TRY(set(m->homes, tensor->name, json_integer((json_int_t)m->shard_count - 1), err));
     const char *kept_name = json_object_iter_key(json_object_iter_at(m->homes, tensor->name));
-    m->pairs[m->pair_count++] = (ferry_pair){.dst = dst, .src = *src, .name = kept_name};
+    ferry_scaling *scaling = NULL;
+    if (quantized != NULL && dst.dtype != src->dtype)
+        FERRY_TRY(ferry_dequantize_scaling(quantized, src, d->stream, &scaling, err));
+    m->pairs[m->pair_count++] =
+        (ferry_pair){.dst = dst, .src = *src, .name = kept_name, .scaling = scaling};
     m->shards[m->shard_count - 1].pair_count++;
     m->shards[m->shard_count - 1].data_bytes += bytes;
     return FERRY_OK;
@@ -154,16 +168,19 @@ static ferry_status deal_all(ferry_manifest *m, const ferry_entry *tensors, size
     if (m->pairs == NULL || m->shapes == NULL || m->homes == NULL)
         return refuse_for_memory(err);
 
-    dealer d = {m, options, 0, m->shapes};
-    FERRY_TRY(open_shard(&d, err));
-    for (size_t i = 0; i < count; i++) {
-        const ferry_status status = deal(&d, &tensors[i], err);
-        if (status != FERRY_OK) {
+    ferry_copy_options copy;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &copy, options->copy, err));
+    dealer d = {.manifest = m, .options = options, .next_shape = m->shapes, .stream = copy.stream};
+    ferry_status status = open_shard(&d, err);
+    if (status == FERRY_OK && options->float_dtype != 0)
+        status = ferry_scales_find_in_array(&d.scales, tensors, count, err);
+    for (size_t i = 0; i < count && status == FERRY_OK; i++) {
+        status = deal(&d, &tensors[i], err);
+        if (status != FERRY_OK)
             ferry_error_blame_tensor(err, tensors[i].name, i);
-            return status;
-        }
     }
-    return FERRY_OK;
+    ferry_scales_free(&d.scales);
+    return status;
 }
 
 /* ---- Headers ---- */
@@ -310,6 +327,8 @@ void ferry_manifest_free(ferry_manifest *manifest)
 {
     for (size_t i = 0; i < manifest->shard_count; i++)
         ferry_free(manifest->shards[i].text);
+    for (size_t i = 0; i < manifest->pair_count; i++)
+        ferry_free((void *)manifest->pairs[i].scaling);
     ferry_free(manifest->shards);
     ferry_free(manifest->pairs);
     ferry_free(manifest->shapes);

@@ -29,8 +29,9 @@ static ferry_status read_options(ferry_save_options *chosen, ferry_copy_options 
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, copy, chosen->copy, err));
-    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_save_options, chosen->flags,
-                                FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE, 0, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(
+        ferry_save_options, chosen->flags,
+        FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE | FERRY_SAVE_EMPTY_METADATA, 0, err));
     return ferry_float_dtype_check(chosen->float_dtype, err);
 }
 

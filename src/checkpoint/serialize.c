@@ -51,7 +51,8 @@ ferry_status ferry_checkpoint_save_memory(void *data, size_t capacity, const fer
     FERRY_REQUIRE(bytes, err);
     ferry_save_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, &chosen, options, err));
-    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_save_options, chosen.flags, 0, 0, err));
+    FERRY_TRY(
+        FERRY_CHECK_FLAGS(ferry_save_options, chosen.flags, FERRY_SAVE_EMPTY_METADATA, 0, err));
     FERRY_TRY(ferry_float_dtype_check(chosen.float_dtype, err));
 
     ferry_manifest manifest = {0};

@@ -73,8 +73,12 @@ ferry_status ferry_snapshot_take(ferry_snapshot *snapshot, ferry_manifest *manif
     ferry_status status = pairs != NULL ? place(snapshot, manifest, pairs, err) : FERRY_E_NOMEM;
     if (status == FERRY_OK)
         status = ferry_copy_many(pairs, manifest->pair_count, options, err);
-    for (size_t i = 0; i < manifest->pair_count && status == FERRY_OK; i++)
-        manifest->pairs[i].src = pairs[i].dst;
+    for (size_t i = 0; i < manifest->pair_count && status == FERRY_OK; i++) {
+        ferry_pair *pair = &manifest->pairs[i];
+        pair->src = pairs[i].dst;
+        ferry_free((void *)pair->scaling); /* the snapshot has it applied */
+        pair->scaling = NULL;
+    }
     ferry_free(pairs);
     return status;
 }

@@ -145,7 +145,6 @@ def test_new_jax_arrays_share_no_memory_with_constants(device):
 @pytest.mark.parametrize(
     ("values", "words"),
     [
-        (VALUES.astype(">f4"), "big-endian"),
         (VALUES.astype(np.longdouble), "format"),
         (np.zeros(2, dtype="i4,f4"), "its dtype is"),
         (np.ma.masked_less(VALUES, 0.5), "masked"),

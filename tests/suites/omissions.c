@@ -87,6 +87,13 @@ TEST(an_array_with_no_count)
     scaling.bias = &two;
     FAILS(ferry_copy_many(&pair, 1, NULL, &error), FERRY_E_INVALID, "bias_count is 0");
     assert_true(values[2] == 3);
+
+    const ferry_entry entry = {.name = "w", .view = pair.src};
+    const ferry_save_options options = {.struct_size = sizeof(options),
+                                        .metadata = &(ferry_metadata_item){"format", "pt"}};
+    FAILS(ferry_checkpoint_save("m.safetensors", &entry, 1, &options, &error), FERRY_E_INVALID,
+          "metadata_count is 0");
+    assert_int_not_equal(access("m.safetensors", F_OK), 0);
 }
 
 TEST(half_of_a_workspace)

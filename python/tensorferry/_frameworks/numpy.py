@@ -5,7 +5,7 @@ import contextvars
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy  # type: ignore[import-not-found, unused-ignore]
@@ -39,10 +39,21 @@ def byte_strides(form: Form) -> Shape | None:
     return form.strides and tuple(stride * size for stride in form.strides)
 
 
+def _bits_of(array: Any) -> Any:
+    """A view as unsigned integers, in the same byte order."""
+    return array.view(f"{array.dtype.byteorder}u{array.dtype.itemsize}")
+
+
+def _assign(dst: Any, src: Any) -> None:
+    """Copies between byte orders, which ml_dtypes' own casts may ignore."""
+    is_custom = dst.dtype.isbuiltin == 2
+    numpy.copyto(*((_bits_of(dst), _bits_of(src)) if is_custom else (dst, src)))
+
+
 def as_integers(array: Any) -> Any:
     """NumPy exports none of ml_dtypes' types, so those go as integers with a name."""
     dtype = array.dtype
-    return (array.view(f"u{dtype.itemsize}"), dtype.name) if dtype.isbuiltin == 2 else array
+    return (_bits_of(array), dtype.name) if dtype.isbuiltin == 2 else array
 
 
 class NumPy(Framework):
@@ -55,6 +66,17 @@ class NumPy(Framework):
 
     def why_unreadable(self, tensor: Any) -> str | None:
         return f"its dtype is {tensor.dtype}" if tensor.dtype.kind in "mMOSTUV" else None
+
+    def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
+        for index, array in enumerate(tensors):
+            if (
+                array.dtype.byteorder == ">"
+                and array.flags.writeable
+                and not self.why_opaque(type(array))
+            ):
+                native = numpy.empty(array.shape, array.dtype.newbyteorder("="))
+                _assign(native, array)  # some calls add to what is there
+                yield index, native, functools.partial(_assign, array, native)
 
     def without_numbers(self, tensors: list[Any]) -> Sequence[int]:
         return [index for index, array in enumerate(tensors) if array.dtype.kind in "mMOSTU"]

@@ -1,0 +1,56 @@
+/* Telling, by their names and dtypes, which tensors are quantized weights and which their scales.
+ */
+#ifndef FERRY_CHECKPOINT_SCALES_H
+#define FERRY_CHECKPOINT_SCALES_H
+
+#include <jansson.h>
+
+#include <tensorferry/view.h>
+
+#include "base/error.h"
+
+/* What a tensor is to a quantization scheme. Of a weight's companions, the first here leads. */
+typedef enum ferry_quant_role {
+    FERRY_QUANT_NONE,
+    FERRY_QUANT_WEIGHT,     /* codes, which mean something only with their companions */
+    FERRY_QUANT_MULTIPLIER, /* a scale by which the codes are to be multiplied */
+    FERRY_QUANT_SCALE,      /* a scale that is used in some other way */
+    FERRY_QUANT_PARAMETER,  /* a zero point, a code book or a group index */
+    FERRY_QUANT_GUESS, /* an unknown name with "scale" in it, beside codes that have no other */
+    FERRY_QUANT_ACTIVATION, /* a scale of a layer's input or output, or of its key-value cache */
+} ferry_quant_role;
+
+typedef struct ferry_quant_tensor ferry_quant_tensor;
+struct ferry_quant_tensor {
+    const ferry_entry *entry;
+    ferry_quant_role role;
+    ferry_quant_tensor *weight;      /* of a companion; NULL if the list does not have it */
+    const ferry_quant_tensor *scale; /* of a weight: its leading companion */
+    const ferry_quant_tensor *extra; /* of a weight: another that its values depend on, or NULL */
+    const char *scheme;              /* of a weight: the name that its users know, or NULL */
+};
+
+/* The roles in one list of tensors. Zero is a list that has no scales. */
+typedef struct ferry_scales {
+    ferry_quant_tensor *tensors;
+    json_t *places; /* each tensor's index, by name */
+    bool has_weights;
+} ferry_scales;
+
+/*
+ * The entries need not be checked, and must outlast `scales`; the array need not. The caller frees
+ * `scales`, also after a failure.
+ */
+ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *const *entries,
+                               size_t count, ferry_error *err);
+
+/* The same for entries that are side by side. */
+ferry_status ferry_scales_find_in_array(ferry_scales *scales, const ferry_entry *entries,
+                                        size_t count, ferry_error *err);
+
+void ferry_scales_free(ferry_scales *scales);
+
+/* NULL for a name that is NULL or unknown, and for an ordinary tensor. */
+const ferry_quant_tensor *ferry_scales_get(const ferry_scales *scales, const char *name);
+
+#endif
