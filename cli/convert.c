@@ -42,7 +42,7 @@ static int save(const cli_arguments *arguments, const ferry_checkpoint *from)
         const ferry_copy_options copy = {sizeof(copy), NULL, follow,
                                          isatty(STDERR_FILENO) ? &bar : NULL};
         options.copy = &copy;
-        options.metadata = options.metadata_count > 0 ? metadata : NULL;
+        options.metadata = ferry_checkpoint_has_metadata(from) ? metadata : NULL;
         signal(SIGINT, interrupt);
         signal(SIGTERM, interrupt);
         ferry_error error;

@@ -159,3 +159,15 @@ def test_convert_keeps_a_name_that_is_not_a_librarys(config):
     for _ in range(2):
         convert("m", "copy")
         assert files_in("copy") == files_in("m")
+
+
+def test_a_dequantized_model_is_no_longer_configured_as_quantized():
+    codes = torch.tensor([[448.0, -224.0]]).to(torch.float8_e4m3fn)
+    ferry.save({"a.weight": codes, "a.weight_scale": torch.tensor(0.5)}, "m")
+    config = {"limit": float("inf"), "quantization_config": {"quant_method": "fp8"}}
+    pathlib.Path("m/config.json").write_text(json.dumps(config))
+    convert("m", "same")
+    assert files_in("same") == files_in("m")
+    convert("m", "wide", "--dtype", "bf16")
+    config["former_quantization"] = config.pop("quantization_config")
+    assert json.loads(files_in("wide")["config.json"]) == config
