@@ -22,7 +22,7 @@ add_library(ferry_objects OBJECT
   checkpoint/foreign.c checkpoint/header.c checkpoint/index.c checkpoint/journal.c checkpoint/load.c
   checkpoint/manifest.c checkpoint/replace.c checkpoint/save.c checkpoint/snapshot.c
   checkpoint/source.c checkpoint/serialize.c checkpoint/turns.c checkpoint/census.c
-  checkpoint/dequantize.c checkpoint/scales.c checkpoint/cleanup.c
+  checkpoint/dequantize.c checkpoint/scale_grid.c checkpoint/scales.c checkpoint/cleanup.c
   checkpoint/companions.c checkpoint/convention.c checkpoint/listing.c checkpoint/names.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
 target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m ${CMAKE_DL_LIBS})

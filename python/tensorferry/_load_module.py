@@ -15,6 +15,7 @@ from typing import Any
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from . import _state
+from ._conversion import find_scales
 from ._errors import InvalidError, abridge
 from ._load import LoadReport, Sources
 from ._materialise import Materialiser
@@ -214,19 +215,18 @@ class _Load:
 
         A hook may have renamed the entries, so they are known by their identity.
         """
-        own = _state.own_tensors(part)
-        found = {
-            key: self._quantized[values]
+        own = {prefix + name: tensor for name, tensor in _state.own_tensors(part).items()}
+        entries = {
+            key: values
             for key, values in state.items()
-            if "." not in key.removeprefix(prefix)
-            and torch.is_tensor(values)
-            and values in self._quantized
+            if "." not in key.removeprefix(prefix) and torch.is_tensor(values)
         }
-        dtypes = {
-            key: own[key.removeprefix(prefix)].dtype
-            for key in found
-            if key.removeprefix(prefix) in own
-        }
+        found = {key: self._quantized[t] for key, t in entries.items() if t in self._quantized}
+        keys = list(entries)
+        scales = {keys[at] for at in find_scales(list(entries.values()), keys)}
+        if any(key in own and key not in found for key in scales):
+            return  # a hook has made the module a scale of its own, which goes with the codes
+        dtypes = {key: own[key].dtype for key in found if key in own}
         cast = {found[key][0] for key, dtype in dtypes.items() if dtype != state[key].dtype}
         if not cast:
             return

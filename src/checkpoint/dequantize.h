@@ -2,13 +2,11 @@
 #ifndef FERRY_CHECKPOINT_DEQUANTIZE_H
 #define FERRY_CHECKPOINT_DEQUANTIZE_H
 
-#include <tensorferry/copy.h>
-
 #include "checkpoint/scales.h"
 
 /*
  * Gives the dtype that the option `float_dtype` makes of `entry`. A scale keeps its own. If a
- * weight gets another, ferry_dequantize_scaling() can apply its scale.
+ * weight gets another, ferry_scale_grid_read() can apply its scale.
  */
 ferry_status ferry_dequantize_choose_dtype(const ferry_scales *scales, const ferry_entry *entry,
                                            ferry_dtype float_dtype, ferry_dtype *dtype,
@@ -20,14 +18,5 @@ bool ferry_dequantize_uses_up(const ferry_quant_tensor *tensor, ferry_dtype floa
 /* Checks a cast of a weight or of a companion to another dtype, which the caller chose for it. */
 ferry_status ferry_dequantize_check(const ferry_quant_tensor *tensor, ferry_dtype dtype,
                                     ferry_error *err);
-
-/*
- * Reads the scale of a weight whose cast was checked, after the work on `stream`. The scaling is
- * for `part`, which is the weight's view, or if that is dense, any slice of it. It is one
- * allocation for the caller to free, or NULL if `part` is empty.
- */
-ferry_status ferry_dequantize_scaling(const ferry_quant_tensor *weight, const ferry_view *part,
-                                      ferry_stream stream, ferry_scaling **scaling,
-                                      ferry_error *err);
 
 #endif

@@ -6,6 +6,7 @@
 #include "base/alloc.h"
 #include "base/sized.h"
 #include "checkpoint/dequantize.h"
+#include "checkpoint/scale_grid.h"
 #include "tensor/dtype.h"
 
 static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
@@ -119,7 +120,7 @@ static ferry_status set_cast(const ferry_checkpoint *checkpoint, const ferry_vie
         ferry_scales_get(&checkpoint->scales, ferry_tensor_name(tensor));
     ferry_scaling *scaling = NULL;
     if (weight != NULL)
-        FERRY_TRY(ferry_dequantize_scaling(weight, part, FERRY_STREAM_NONE, &scaling, err));
+        FERRY_TRY(ferry_scale_grid_read(weight, part, FERRY_STREAM_NONE, &scaling, err));
     const ferry_form form = {.struct_size = sizeof(form), .dtype = &dtype, .scaling = scaling};
     const ferry_status status = ferry_batch_set_form(batch, tensor, &form, err);
     ferry_free(scaling);
@@ -230,8 +231,7 @@ static ferry_status add_scalings(const ferry_scales *scales, const ferry_pair *p
                               "tensor \"%s\" has a stored scale, so it cannot take a scaling",
                               ferry_shorten(pairs[i].name).text);
         ferry_scaling *scaling = NULL;
-        FERRY_TRY(
-            ferry_dequantize_scaling(weight, &pairs[i].src, FERRY_STREAM_NONE, &scaling, err));
+        FERRY_TRY(ferry_scale_grid_read(weight, &pairs[i].src, FERRY_STREAM_NONE, &scaling, err));
         scaled[i].scaling = scaling;
     }
     return FERRY_OK;

@@ -8,6 +8,7 @@
 #include "base/numbers.h"
 #include "base/sized.h"
 #include "checkpoint/dequantize.h"
+#include "checkpoint/scale_grid.h"
 #include "tensor/view.h"
 
 enum {
@@ -148,7 +149,7 @@ static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
     const char *kept_name = json_object_iter_key(json_object_iter_at(m->homes, tensor->name));
     ferry_scaling *scaling = NULL;
     if (quantized != NULL && dst.dtype != src->dtype)
-        FERRY_TRY(ferry_dequantize_scaling(quantized, src, d->stream, &scaling, err));
+        FERRY_TRY(ferry_scale_grid_read(quantized, src, d->stream, &scaling, err));
     m->pairs[m->pair_count++] =
         (ferry_pair){.dst = dst, .src = *src, .name = kept_name, .scaling = scaling};
     m->shards[m->shard_count - 1].pair_count++;

@@ -31,7 +31,7 @@ def integers(dtype, *shape):
 
 
 def write(tensors):
-    safetensors.torch.save_file(tensors, PATH)
+    ferry.save(tensors, PATH)
     return tensors
 
 
@@ -114,6 +114,7 @@ def test_scales_of_other_dtypes(scale_dtype):
 
 
 def test_blocks_agree_with_transformers():
+    pytest.importorskip("transformers", minversion="5.27")
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     weight, scale = codes(256, 384), scales(2, 3)
@@ -254,10 +255,22 @@ def test_a_module_gets_true_values(prefix, is_meta, device):
     assert_same(model[0].weight, (weight.float() * scale).to(BF16))
 
 
+def test_a_scale_that_a_hook_rewrites_is_left_to_the_module(small):
+    def invert(_module, state, *_):
+        state["weight_scale"] = 1 / state["weight_scale"]
+
+    layer = torch.nn.Linear(2, 1, bias=False)
+    layer.register_buffer("weight_scale", torch.zeros(()))
+    layer.register_load_state_dict_pre_hook(invert)
+    ferry.load_into(layer, PATH)
+    assert_same(layer.weight, small["weight"].float())
+    assert_same(layer.weight_scale, 1 / small["weight_scale"])
+
+
 def test_tied_weights_are_compared_with_their_scales():
     weight, target = codes(3, 4), torch.zeros(3, 4)
     write({"a": weight, "b": weight.clone(), "a_scale": scales(), "b_scale": scales()})
-    with pytest.raises(ValueError, match="'a'.*'b'|'b'.*'a'"):
+    with pytest.raises(ValueError, match=r"'a'.*'b'|'b'.*'a'"):
         ferry.load_into({"a": target, "b": target}, PATH)
 
 
