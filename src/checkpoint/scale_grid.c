@@ -179,7 +179,7 @@ static int64_t cut_axis(const grid *g, const slice *s, int i, int64_t size, owne
     const slice_axis along = s->axes[i];
     made->block_shape[i] = 1;
     made->block_offsets[i] = 0;
-    if (along.step == 0 || g->counts[along.axis] == 1) {
+    if (along.step == 0 || g->counts[along.axis] <= 1) {
         made->block_shape[i] = size;
     } else if (g->block_sizes[along.axis] % along.step == 0) {
         const int64_t block = g->block_sizes[along.axis];
