@@ -56,6 +56,10 @@ def test_the_readme(run, stored, device):
     assert_same_dicts(ferry.load("checkpoint"), stored)
 
 
+def test_quantized_weights(run):
+    assert run("conversions_1")["loaded"]["weight"].dtype == torch.bfloat16
+
+
 def test_conversions(run):
     images = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
     mean, std = numpy.array([0.5, 0.4, 0.3]), numpy.array([0.2, 0.25, 0.3])
