@@ -1,29 +1,35 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ferry_objects OBJECT
-  base/alloc.c base/error.c base/exit.c base/file.c base/isa.c base/machine.c base/pages.c
-  base/roster.c base/size.c base/sized.c base/sort.c base/team.c base/thread.c base/trace.c
-  base/writer.c
-  tensor/box.c tensor/dtype.c tensor/form.c tensor/formats.c tensor/lattice.c tensor/layout.c
-  tensor/mapping.c tensor/padding.c tensor/slice.c tensor/view.c
+  base/alloc.c base/error.c base/exit.c base/isa.c base/machine.c base/options.c base/pages.c
+  base/parse_size.c base/roster.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
+  io/direct_writer.c io/file.c
+  tensor/box.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c tensor/named_layouts.c
+  tensor/padding.c tensor/slice.c tensor/strided_range.c tensor/view.c
   kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
   backend/device.c backend/cpu/backend.c
-  memory/allocator.c memory/arena.c memory/block.c memory/depot.c memory/pin.c memory/pool.c
-  memory/prefault.c memory/scratch.c memory/sheet.c memory/staging.c memory/tensor.c
-  transfer/batch.c transfer/chore.c transfer/conversion.c transfer/conveyor.c transfer/copy.c
-  transfer/counters.c transfer/cut.c transfer/engine.c transfer/file_box.c transfer/fleet.c
-  transfer/footprint.c transfer/gpu_stage.c transfer/host_stage.c transfer/job.c transfer/lane.c
-  transfer/locator.c transfer/mapped_pair.c transfer/minibatch.c transfer/notifier.c
-  transfer/overlap.c transfer/placement.c transfer/plan.c transfer/prefetcher.c transfer/rails.c
-  transfer/reuse.c transfer/route.c transfer/scheduler.c transfer/sequence.c transfer/shortcut.c
-  transfer/streams.c transfer/sync.c transfer/ticket.c transfer/transferer.c transfer/tuner.c
-  codec/bales.c codec/dense.c codec/offload.c codec/quantize.c codec/quantize_gpu.c
-  codec/quantize_host.c codec/restore.c codec/sheaf.c codec/stash.c
-  checkpoint/checkpoint.c checkpoint/destination.c checkpoint/draft.c checkpoint/folder.c
-  checkpoint/foreign.c checkpoint/header.c checkpoint/index.c checkpoint/journal.c checkpoint/load.c
-  checkpoint/manifest.c checkpoint/replace.c checkpoint/save.c checkpoint/snapshot.c
-  checkpoint/source.c checkpoint/serialize.c checkpoint/turns.c checkpoint/census.c
-  checkpoint/dequantize.c checkpoint/scale_grid.c checkpoint/scales.c checkpoint/cleanup.c
-  checkpoint/companions.c checkpoint/convention.c checkpoint/listing.c checkpoint/names.c)
+  memory/allocator.c memory/arena.c memory/block.c memory/device_pool.c memory/handle_slab.c
+  memory/pin.c memory/pinned_pool.c memory/prefault.c memory/scratch.c memory/staging.c
+  memory/tensor.c
+  plan/conversion.c plan/cut.c plan/footprint.c plan/locator.c plan/overlap.c plan/plan.c
+  plan/runs.c plan/strided.c
+  engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c engine/engine.c
+  engine/file_convert.c engine/gpu_stage.c engine/gpu_streams.c engine/host_stage.c
+  engine/host_task.c engine/job.c engine/scheduler.c engine/ticket.c engine/tuner.c
+  engine/user_streams.c
+  direct/codec_pipeline.c direct/copy.c
+  copy/batch.c copy/copy.c copy/lane.c copy/placement.c copy/reusable_plan.c copy/sync.c
+  copy/transferer.c
+  prefetch/minibatch.c prefetch/prefetcher.c
+  offload/offload.c offload/restore.c offload/segments.c offload/stash.c
+  quantize/calls.c quantize/dense.c quantize/gpu.c quantize/host.c quantize/request.c
+  formats/sniff.c formats/safetensors/header.c formats/safetensors/json.c
+  formats/safetensors/limits.c
+  checkpoint/checkpoint.c checkpoint/convention.c checkpoint/dequantize.c checkpoint/folder.c
+  checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c
+  checkpoint/scale_grid.c checkpoint/scales.c checkpoint/save/cleanup.c checkpoint/save/companions.c
+  checkpoint/save/destination.c checkpoint/save/journal.c checkpoint/save/manifest.c
+  checkpoint/save/replace.c checkpoint/save/save.c checkpoint/save/save_lock.c
+  checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
 target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m ${CMAKE_DL_LIBS})
 # The planner's inner loop calls exported functions, which nobody replaces.
@@ -60,7 +66,7 @@ if(FERRY_WITH_CUDA)
   ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h
                       backend/cuda/divisor.h)
   ferry_embed_kernels(ferry_objects backend/cuda/packing.cu backend/cuda/packing.h
-                      kernels/packing/bale.h)
+                      kernels/packing/segment.h)
   file(GLOB quantizer_headers backend/cuda/quantize*h kernels/quantizer/*.h)
   foreach(width 32 64)
     ferry_embed_kernels(ferry_objects backend/cuda/quantize${width}.cu ${quantizer_headers}
@@ -85,12 +91,12 @@ target_link_libraries(tensorferry PRIVATE ferry_objects)
 target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
 
 # The tests run the all-reduce between threads too, so only its transport needs MPI.
-add_library(ferry_collective OBJECT collective/accord.c collective/allreduce.c collective/reducer.c
+add_library(ferry_collective OBJECT collective/consensus.c collective/allreduce.c collective/reducer.c
             collective/plain.c collective/residuals.c collective/stripes.c)
 target_include_directories(ferry_collective PUBLIC . ../include)
 if(MPI_C_FOUND)
   add_public_library(tensorferry_mpi collective/exports.map collective/mpi.c base/alloc.c
-                     base/error.c base/sized.c base/thread.c)
+                     base/error.c base/options.c base/thread.c)
   target_link_libraries(tensorferry_mpi PUBLIC tensorferry MPI::MPI_C
                         PRIVATE ferry_collective Threads::Threads)
   set_target_properties(tensorferry_mpi PROPERTIES INSTALL_RPATH "$ORIGIN" EXPORT_NAME mpi)

@@ -8,7 +8,7 @@
 
 #include "backend/move.h"
 #include "base/error.h"
-#include "kernels/packing/bale.h"
+#include "kernels/packing/segment.h"
 #include "kernels/quantizer/columns.h"
 #include "tensor/box.h"
 

@@ -5,9 +5,9 @@
 #include <pthread.h>
 #include <stdalign.h>
 
-#include "base/bell.h"
+#include "base/eventcount.h"
 #include "base/numbers.h"
-#include "base/team.h"
+#include "base/thread_pool.h"
 
 enum {
     FERRY_RING_SIZE = 4096

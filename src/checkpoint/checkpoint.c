@@ -6,7 +6,7 @@
 
 #include "backend/device.h"
 #include "base/alloc.h"
-#include "base/sized.h"
+#include "base/options.h"
 
 /* An open file stays readable after a save has replaced it, which is worth a few descriptors. */
 enum {

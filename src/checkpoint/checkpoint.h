@@ -5,8 +5,8 @@
 #include <tensorferry/save.h>
 
 #include "checkpoint/convention.h"
-#include "checkpoint/header.h"
 #include "checkpoint/scales.h"
+#include "formats/safetensors/header.h"
 
 /* The folder that a checkpoint was opened as. */
 typedef struct ferry_origin {

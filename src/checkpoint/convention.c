@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
-#include "checkpoint/census.h"
+#include "formats/safetensors/limits.h"
 
 const ferry_convention ferry_transformers = {
     .library = "transformers",

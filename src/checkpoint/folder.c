@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
-#include "checkpoint/journal.h"
+#include "checkpoint/save/journal.h"
 
 static ferry_status add_named(ferry_checkpoint *checkpoint, const ferry_listing *folder,
                               const char *name, ferry_error *err)

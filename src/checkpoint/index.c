@@ -9,7 +9,7 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
-#include "checkpoint/foreign.h"
+#include "formats/sniff.h"
 
 typedef struct shard_list {
     const char *path; /* of the index */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
-#include "base/sized.h"
+#include "base/options.h"
 #include "checkpoint/dequantize.h"
 #include "checkpoint/scale_grid.h"
 #include "tensor/dtype.h"

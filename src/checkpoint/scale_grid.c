@@ -6,7 +6,7 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
-#include "checkpoint/source.h"
+#include "formats/safetensors/json.h"
 #include "tensor/view.h"
 
 enum {

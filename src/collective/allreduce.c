@@ -11,7 +11,7 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "base/thread.h"
-#include "collective/accord.h"
+#include "collective/consensus.h"
 #include "collective/reducer.h"
 
 /* ---- Checking all that can be, since afterwards the other ranks change their residuals ---- */

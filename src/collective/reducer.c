@@ -7,8 +7,8 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
-#include "base/sized.h"
-#include "collective/accord.h"
+#include "base/options.h"
+#include "collective/consensus.h"
 #include "tensor/view.h"
 
 enum {

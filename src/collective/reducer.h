@@ -11,7 +11,7 @@
 #include <tensorferry/reduce.h>
 #include <tensorferry/tensor.h>
 
-#include "base/bell.h"
+#include "base/eventcount.h"
 #include "collective/transport.h"
 
 enum {

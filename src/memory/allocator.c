@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "base/sized.h"
+#include "base/options.h"
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

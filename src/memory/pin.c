@@ -4,7 +4,7 @@
 #include <sys/resource.h>
 
 #include "base/pages.h"
-#include "memory/pool.h"
+#include "memory/pinned_pool.h"
 
 static ferry_status pin(ferry_device *gpu, void *memory, size_t bytes, ferry_error *err)
 {

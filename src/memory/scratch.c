@@ -4,9 +4,9 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
-#include "base/sized.h"
+#include "base/options.h"
 #include "base/sort.h"
-#include "memory/depot.h"
+#include "memory/device_pool.h"
 
 #define LARGEST_DEFAULT_CAPACITY (1024 * FERRY_MIB)
 

@@ -2,8 +2,8 @@
 
 #include <sys/mman.h>
 
-#include "base/file.h"
 #include "base/pages.h"
+#include "io/file.h"
 #include "memory/pin.h"
 
 /* Enough to have one filling, one crossing the link, one waiting, and one kept for others. */

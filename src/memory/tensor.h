@@ -6,7 +6,7 @@
 #include <tensorferry/tensor.h>
 
 #include "memory/block.h"
-#include "memory/sheet.h"
+#include "memory/handle_slab.h"
 
 struct ferry_tensor {
     atomic_uint references;

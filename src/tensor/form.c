@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/sized.h"
+#include "base/options.h"
 #include "tensor/dtype.h"
 #include "tensor/view.h"
 

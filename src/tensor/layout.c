@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/numbers.h"
-#include "base/sized.h"
+#include "base/options.h"
 #include "tensor/dtype.h"
 #include "tensor/view.h"
 

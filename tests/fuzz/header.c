@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "checkpoint/manifest.h"
+#include "checkpoint/save/manifest.h"
 #include "fuzz/invariants.h"
 
 enum {

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/machine.h"
 #include "base/sort.h"
-#include "base/team.h"
+#include "base/thread_pool.h"
 #include "kernels/copy.h"
 #include "support/files.h"
 

@@ -5,7 +5,7 @@
 #include <tensorferry/save.h>
 
 #include "base/alloc.h"
-#include "checkpoint/header.h"
+#include "formats/safetensors/header.h"
 #include "support/files.h"
 
 #define PATH "m.safetensors"

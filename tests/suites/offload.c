@@ -1,10 +1,10 @@
 /* Lossless offloading. Every tensor is packed and unpacked on both the device and the host. */
 #include "base/isa.h"
-#include "codec/stash.h"
+#include "engine/gpu_streams.h"
+#include "offload/stash.h"
 #include "support/schedule.h"
 #include "support/strict.h"
 #include "support/watcher.h"
-#include "transfer/rails.h"
 
 typedef enum content {
     WEIGHTS,

@@ -1,8 +1,8 @@
 /* The planner and the tuner, on an imagined machine whose addresses are never touched. */
-#include "transfer/plan.h"
+#include "plan/plan.h"
 
+#include "engine/tuner.h"
 #include "support/harness.h"
-#include "transfer/tuner.h"
 
 /* Each kind of memory has a terabyte of its own. GPU allocations are 1 GiB, side by side. */
 #define AREA (UINT64_C(1) << 40)

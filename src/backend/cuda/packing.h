@@ -2,7 +2,7 @@
 #ifndef FERRY_BACKEND_CUDA_PACKING_H
 #define FERRY_BACKEND_CUDA_PACKING_H
 
-#include "kernels/packing/bale.h"
+#include "kernels/packing/segment.h"
 
 enum {
     FERRY_PACKING_THREADS = FERRY_BLOCK_VALUES / FERRY_SAMPLE_STEP,

@@ -3,7 +3,7 @@
 #define FERRY_KERNELS_PACKING_HOST_H
 
 #include "base/isa.h"
-#include "kernels/packing/bale.h"
+#include "kernels/packing/segment.h"
 
 /* Here FERRY_PACK measures too. */
 void ferry_portable_code_bale(ferry_bale_step step, const ferry_bale *bale);

@@ -1,0 +1,56 @@
+/*
+ * The journal of a save is a hidden file beside the checkpoint. Its lock keeps out the saves of
+ * other processes. It names each file before that is created or replaced, so that after a kill a
+ * reader can tell which checkpoint is whole, and the next save can clear up.
+ *
+ * A record is its kind, a file name and a NUL.
+ */
+#ifndef FERRY_CHECKPOINT_SAVE_JOURNAL_H
+#define FERRY_CHECKPOINT_SAVE_JOURNAL_H
+
+#include "base/error.h"
+#include "checkpoint/names.h"
+
+typedef enum ferry_record_kind {
+    FERRY_RECORD_DRAFT = '~', /* a hidden file that was being written */
+    FERRY_RECORD_NEW = '+',   /* a shard, which counts only once an index lists it */
+    FERRY_RECORD_OLD = '-',   /* a shard of the checkpoint that was being replaced */
+} ferry_record_kind;
+
+typedef struct ferry_journal {
+    int folder; /* borrowed */
+    ferry_file_name name;
+    int fd;
+    struct ferry_journal *next_open;
+    bool is_locked; /* some file systems have no locks */
+    char *records;
+    size_t bytes;
+    size_t capacity;
+    size_t inherited_bytes; /* that earlier saves left */
+} ferry_journal;
+
+/* ".<name>.<ending>", with a long name cut short. */
+ferry_file_name ferry_hidden_name(const char *name, const char *ending);
+
+/* A journal that is not open yet, for the file called `name`. */
+ferry_journal ferry_journal_for(int folder, const char *name);
+
+/* Creates, locks and reads it. FERRY_E_BUSY, with no message, while another process holds it. */
+ferry_status ferry_journal_open(ferry_journal *journal, const char *folder_path, ferry_error *err);
+
+/* Only reads it. `records` stays NULL if there is none. */
+ferry_status ferry_journal_peek(ferry_journal *journal, const char *folder_path, ferry_error *err);
+
+ferry_status ferry_journal_add(ferry_journal *journal, ferry_record_kind kind, const char *name,
+                               const char *folder_path, ferry_error *err);
+
+/* The name in the next record of a kind from byte `*at` on, or NULL. */
+const char *ferry_journal_next(const ferry_journal *journal, size_t *at, ferry_record_kind kind);
+
+/*
+ * Frees the records, after which it can be opened again. If it is open, the first `kept_bytes` of
+ * its file stay; with none, the file is removed.
+ */
+void ferry_journal_close(ferry_journal *journal, size_t kept_bytes);
+
+#endif

@@ -1,0 +1,338 @@
+#include "checkpoint/save/manifest.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+#include "base/options.h"
+#include "checkpoint/dequantize.h"
+#include "checkpoint/scale_grid.h"
+#include "tensor/view.h"
+
+enum {
+    LENGTH_BYTES = sizeof(uint64_t),
+    WIDEST_BYTES = 8,
+};
+
+static ferry_status refuse_for_memory(ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while making the header");
+}
+
+/* Takes over `value`, which may be NULL. */
+static ferry_status set(json_t *object, const char *key, json_t *value, ferry_error *err)
+{
+    return json_object_set_new(object, key, value) == 0 ? FERRY_OK : refuse_for_memory(err);
+}
+
+static ferry_status check_text(const char *text, const char *what, ferry_error *err)
+{
+    if (text == NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "%s is NULL", what);
+    json_error_t fault;
+    json_t *string = json_pack_ex(&fault, 0, "s", text);
+    const bool is_text = string != NULL || json_error_code(&fault) != json_error_invalid_utf8;
+    json_decref(string);
+    return is_text ? FERRY_OK : ferry_fail(err, FERRY_E_INVALID, "%s is not UTF-8", what);
+}
+
+static int compare_items(const void *a, const void *b)
+{
+    return strcmp(((const ferry_metadata_item *)a)->key, ((const ferry_metadata_item *)b)->key);
+}
+
+static ferry_status add_sorted(json_t *metadata, ferry_metadata_item *items, size_t count,
+                               ferry_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        FERRY_TRY(check_text(items[i].key, "a metadata key", err));
+        FERRY_TRY(check_text(items[i].value, "a metadata value", err));
+    }
+    qsort(items, count, sizeof(*items), compare_items);
+    for (size_t i = 0; i < count; i++) {
+        if (json_object_get(metadata, items[i].key) != NULL)
+            return ferry_fail(err, FERRY_E_INVALID, "the metadata has \"%s\" twice", items[i].key);
+        FERRY_TRY(set(metadata, items[i].key, json_string(items[i].value), err));
+    }
+    return FERRY_OK;
+}
+
+/* `*metadata` stays NULL if there is none. The caller releases it, also after a failure. */
+static ferry_status read_metadata(const ferry_save_options *options, json_t **metadata,
+                                  ferry_error *err)
+{
+    const size_t count = options->metadata_count;
+    if (options->metadata == NULL && count > 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
+    if (options->metadata != NULL && count == 0)
+        return ferry_fail(err, FERRY_E_INVALID, "metadata is given but metadata_count is 0");
+    const bool is_stored = count > 0 || (options->flags & FERRY_SAVE_EMPTY_METADATA) != 0;
+    if (is_stored && (*metadata = json_object()) == NULL)
+        return refuse_for_memory(err);
+    if (count == 0)
+        return FERRY_OK;
+    ferry_metadata_item *items = ferry_malloc(count, sizeof(*items), err);
+    if (items == NULL)
+        return FERRY_E_NOMEM;
+    memcpy(items, options->metadata, count * sizeof(*items));
+    const ferry_status status = add_sorted(*metadata, items, count, err);
+    ferry_free(items);
+    return status;
+}
+
+uint64_t ferry_stored_bytes(const ferry_pair *pair)
+{
+    uint64_t bytes = 0;
+    return ferry_view_bytes(&pair->dst, &bytes, NULL) == FERRY_OK ? bytes : 0;
+}
+
+/* ---- Dealing ---- */
+
+typedef struct dealer {
+    ferry_manifest *manifest;
+    const ferry_save_options *options;
+    size_t shard_capacity;
+    int64_t *next_shape;
+    ferry_scales scales;
+    ferry_stream stream; /* on which the scales' values are ready */
+} dealer;
+
+static ferry_status open_shard(dealer *d, ferry_error *err)
+{
+    ferry_manifest *m = d->manifest;
+    if (m->shard_count == FERRY_MAX_SHARDS)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the shard size makes over %d shards, which is the limit",
+                          FERRY_MAX_SHARDS);
+    FERRY_TRY(FERRY_RESERVE(m->shards, d->shard_capacity, m->shard_count + 1, err));
+    m->shards[m->shard_count++] = (ferry_contents){.pairs = m->pairs + m->pair_count};
+    return FERRY_OK;
+}
+
+static ferry_status check_name(const ferry_manifest *m, const char *name, ferry_error *err)
+{
+    FERRY_TRY(check_text(name, "its name", err));
+    if (strcmp(name, FERRY_METADATA_KEY) == 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the format keeps that name for the metadata");
+    if (json_object_get(m->homes, name) != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "the name is used twice");
+    return FERRY_OK;
+}
+
+static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
+{
+    ferry_manifest *m = d->manifest;
+    const ferry_view *src = &tensor->view;
+    uint64_t bytes = 0;
+    FERRY_TRY(check_name(m, tensor->name, err));
+    FERRY_TRY(ferry_view_bytes(src, &bytes, err));
+    const ferry_dtype float_dtype = d->options->float_dtype;
+    const ferry_quant_tensor *quantized = ferry_scales_get(&d->scales, tensor->name);
+    if (ferry_dequantize_uses_up(quantized, float_dtype))
+        return FERRY_OK;
+    ferry_view dst = ferry_view_of_shape(src->dtype, src->rank, d->next_shape);
+    FERRY_TRY(ferry_dequantize_choose_dtype(&d->scales, tensor, float_dtype, &dst.dtype, err));
+    for (int axis = 0; axis < src->rank; axis++)
+        *d->next_shape++ = src->shape[axis];
+    FERRY_TRY(ferry_view_bytes(&dst, &bytes, err));
+    m->data_bytes += bytes;
+    if (m->data_bytes > INT64_MAX / 2)
+        return ferry_fail(err, FERRY_E_INVALID, "the checkpoint's total size overflows");
+
+    const uint64_t most = d->options->max_shard_bytes;
+    const uint64_t taken = m->shards[m->shard_count - 1].data_bytes;
+    if (most != 0 && taken > 0 && bytes > 0 && taken + bytes > most)
+        FERRY_TRY(open_shard(d, err));
+    FERRY_TRY(set(m->homes, tensor->name, json_integer((json_int_t)m->shard_count - 1), err));
+    const char *kept_name = json_object_iter_key(json_object_iter_at(m->homes, tensor->name));
+    ferry_scaling *scaling = NULL;
+    if (quantized != NULL && dst.dtype != src->dtype)
+        FERRY_TRY(ferry_scale_grid_read(quantized, src, d->stream, &scaling, err));
+    m->pairs[m->pair_count++] =
+        (ferry_pair){.dst = dst, .src = *src, .name = kept_name, .scaling = scaling};
+    m->shards[m->shard_count - 1].pair_count++;
+    m->shards[m->shard_count - 1].data_bytes += bytes;
+    return FERRY_OK;
+}
+
+static ferry_status deal_all(ferry_manifest *m, const ferry_entry *tensors, size_t count,
+                             const ferry_save_options *options, ferry_error *err)
+{
+    size_t axes = 0;
+    for (size_t i = 0; i < count; i++)
+        axes += ferry_min((unsigned)tensors[i].view.rank, FERRY_MAX_RANK);
+    m->pairs = ferry_malloc(count, sizeof(*m->pairs), err);
+    m->shapes = ferry_malloc(axes, sizeof(*m->shapes), err);
+    m->homes = json_object();
+    if (m->pairs == NULL || m->shapes == NULL || m->homes == NULL)
+        return refuse_for_memory(err);
+
+    ferry_copy_options copy;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &copy, options->copy, err));
+    dealer d = {.manifest = m, .options = options, .next_shape = m->shapes, .stream = copy.stream};
+    ferry_status status = open_shard(&d, err);
+    if (status == FERRY_OK && options->float_dtype != 0)
+        status = ferry_scales_find_in_array(&d.scales, tensors, count, err);
+    for (size_t i = 0; i < count && status == FERRY_OK; i++) {
+        status = deal(&d, &tensors[i], err);
+        if (status != FERRY_OK)
+            ferry_error_blame_tensor(err, tensors[i].name, i);
+    }
+    ferry_scales_free(&d.scales);
+    return status;
+}
+
+/* ---- Headers ---- */
+
+/*
+ * The format allows no padding, so the widest dtypes come first to keep every tensor aligned. Those
+ * of one width are in the safetensors package's order, so that both write the same bytes.
+ */
+static size_t position_of(ferry_dtype dtype)
+{
+    static const ferry_dtype order[] = {
+        FERRY_U64,     FERRY_I64,         FERRY_F64,         FERRY_C64,     FERRY_F32,
+        FERRY_U32,     FERRY_I32,         FERRY_BF16,        FERRY_F16,     FERRY_U16,
+        FERRY_I16,     FERRY_F8_E5M2FNUZ, FERRY_F8_E4M3FNUZ, FERRY_F8_E8M0, FERRY_F8_E4M3FN,
+        FERRY_F8_E5M2, FERRY_I8,          FERRY_U8,          FERRY_F6_E3M2, FERRY_F6_E2M3,
+        FERRY_F4_E2M1, FERRY_BOOL};
+    size_t position = 0;
+    while (position < FERRY_COUNT_OF(order) && order[position] != dtype)
+        position++;
+    return position;
+}
+
+static int compare_pairs(const void *left, const void *right)
+{
+    const ferry_pair *a = left;
+    const ferry_pair *b = right;
+    if (a->dst.dtype == b->dst.dtype)
+        return strcmp(a->name, b->name);
+    return position_of(a->dst.dtype) < position_of(b->dst.dtype) ? -1 : 1;
+}
+
+/* NULL if there is no memory. */
+static json_t *describe(const ferry_view *view, uint64_t end)
+{
+    json_t *shape = json_array();
+    for (int axis = 0; axis < view->rank; axis++) {
+        if (json_array_append_new(shape, json_integer(view->shape[axis])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return json_pack("{ss so s[II]}", "dtype", ferry_dtype_safetensors_name(view->dtype),
+                     FERRY_SHAPE_KEY, shape, "data_offsets", (json_int_t)view->offset,
+                     (json_int_t)end);
+}
+
+/* The JSON goes after `lead` bytes, padded with spaces. */
+static ferry_status set_text(ferry_contents *contents, const json_t *root, size_t flags,
+                             size_t lead, ferry_error *err)
+{
+    const size_t bytes = json_dumpb(root, NULL, 0, flags);
+    contents->text_bytes = lead + ferry_align_up(bytes, WIDEST_BYTES);
+    contents->text = ferry_malloc(1, contents->text_bytes, err);
+    if (contents->text == NULL)
+        return FERRY_E_NOMEM;
+    memset(contents->text, ' ', contents->text_bytes);
+    return bytes > 0 && json_dumpb(root, contents->text + lead, bytes, flags) == bytes
+               ? FERRY_OK
+               : refuse_for_memory(err);
+}
+
+/* The reader's own census, so that it can open all that is saved. An index has no `total`. */
+static ferry_status check_limits(const ferry_contents *contents, ferry_census *total,
+                                 ferry_error *err)
+{
+    const size_t lead = total != NULL ? LENGTH_BYTES : 0;
+    const ferry_source source = {
+        .memory = contents->text, .bytes = contents->text_bytes, .name = "cannot save"};
+    const ferry_excerpt json = {&source, lead, source.bytes - lead,
+                                total != NULL ? "one file's header" : "the index"};
+    const ferry_status status = total != NULL ? ferry_census_add_header(total, &json, err)
+                                              : ferry_census_check_index(&json, NULL, err);
+    if (status != FERRY_E_FORMAT)
+        return status;
+    if (err != NULL)
+        err->status = FERRY_E_INVALID; /* what makes a bad file there is a bad argument here */
+    return FERRY_E_INVALID;
+}
+
+/* `metadata` may be NULL. */
+static ferry_status lay_out(ferry_contents *shard, json_t *header, json_t *metadata,
+                            ferry_error *err)
+{
+    qsort(shard->pairs, shard->pair_count, sizeof(*shard->pairs), compare_pairs);
+    if (metadata != NULL)
+        FERRY_TRY(set(header, FERRY_METADATA_KEY, json_incref(metadata), err));
+    uint64_t end = 0;
+    for (ferry_pair *pair = shard->pairs; pair < shard->pairs + shard->pair_count; pair++) {
+        pair->dst.offset = end;
+        end += ferry_stored_bytes(pair);
+        FERRY_TRY(set(header, pair->name, describe(&pair->dst, end), err));
+    }
+    FERRY_TRY(set_text(shard, header, JSON_COMPACT, LENGTH_BYTES, err));
+
+    const uint64_t length = htole64(shard->text_bytes - LENGTH_BYTES);
+    memcpy(shard->text, &length, LENGTH_BYTES);
+    for (size_t i = 0; i < shard->pair_count; i++)
+        shard->pairs[i].dst.offset += shard->text_bytes;
+    return FERRY_OK;
+}
+
+ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *tensors, size_t count,
+                                 const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_TRY(deal_all(manifest, tensors, count, options, err));
+    json_t *metadata = NULL;
+    ferry_status status = read_metadata(options, &metadata, err);
+    ferry_census census = {0};
+    for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
+        json_t *header = json_object();
+        status = lay_out(&manifest->shards[i], header, metadata, err);
+        json_decref(header);
+        if (status == FERRY_OK)
+            status = check_limits(&manifest->shards[i], &census, err);
+    }
+    json_decref(metadata);
+    return status;
+}
+
+static ferry_status fill_index(const ferry_manifest *manifest, char *const *shard_names,
+                               json_t *root, ferry_contents *index, ferry_error *err)
+{
+    FERRY_TRY(check_text(shard_names[0], "the name of the index", err));
+    json_t *weight_map = json_object_get(root, FERRY_WEIGHT_MAP_KEY);
+    const char *name = NULL;
+    json_t *home = NULL;
+    json_object_foreach (manifest->homes, name, home)
+        FERRY_TRY(set(weight_map, name, json_string(shard_names[json_integer_value(home)]), err));
+    FERRY_TRY(set_text(index, root, JSON_INDENT(2), 0, err));
+    return check_limits(index, NULL, err);
+}
+
+ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *shard_names,
+                                  ferry_contents *index, ferry_error *err)
+{
+    json_t *root = json_pack("{s{sI} s{}}", "metadata", "total_size",
+                             (json_int_t)manifest->data_bytes, FERRY_WEIGHT_MAP_KEY);
+    const ferry_status status = fill_index(manifest, shard_names, root, index, err);
+    json_decref(root);
+    return status;
+}
+
+void ferry_manifest_free(ferry_manifest *manifest)
+{
+    for (size_t i = 0; i < manifest->shard_count; i++)
+        ferry_free(manifest->shards[i].text);
+    for (size_t i = 0; i < manifest->pair_count; i++)
+        ferry_free((void *)manifest->pairs[i].scaling);
+    ferry_free(manifest->shards);
+    ferry_free(manifest->pairs);
+    ferry_free(manifest->shapes);
+    json_decref(manifest->homes);
+    *manifest = (ferry_manifest){0};
+}

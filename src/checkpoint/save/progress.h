@@ -1,0 +1,42 @@
+/* The progress of a save, over all its waits and transfers. It is also how a save is cancelled. */
+#ifndef FERRY_CHECKPOINT_SAVE_PROGRESS_H
+#define FERRY_CHECKPOINT_SAVE_PROGRESS_H
+
+#include <stdatomic.h>
+
+#include "copy/copy.h"
+
+typedef struct ferry_progress {
+    ferry_copy_options copy; /* the caller's */
+    uint64_t done;           /* by the transfers that have ended */
+    uint64_t total;
+    bool is_cancelled;
+    const atomic_bool *is_superseded; /* set once a later save has landed first */
+} ferry_progress;
+
+/* A ferry_progress_fn for the transfer under way. It leaves reporting the end to the save. */
+static inline bool ferry_progress_relay(void *context, uint64_t done, uint64_t total)
+{
+    (void)total;
+    ferry_progress *p = context;
+    done = p->done + done < p->total ? p->done + done : p->total - (p->total > 0);
+    p->is_cancelled =
+        p->is_cancelled ||
+        (p->copy.progress != NULL && !p->copy.progress(p->copy.progress_context, done, p->total));
+    return !p->is_cancelled && !*p->is_superseded;
+}
+
+static inline ferry_copy_options ferry_progress_options(ferry_progress *p)
+{
+    return (ferry_copy_options){sizeof(ferry_copy_options), p->copy.stream,
+                                p->copy.progress != NULL ? ferry_progress_relay : NULL, p};
+}
+
+static inline ferry_status ferry_progress_check(ferry_progress *p, ferry_error *err)
+{
+    return ferry_progress_relay(p, 0, 0)
+               ? FERRY_OK
+               : ferry_fail(err, FERRY_E_CANCELLED, "the save was cancelled");
+}
+
+#endif

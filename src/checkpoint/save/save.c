@@ -1,0 +1,249 @@
+/* The save calls: blocking, and in the background. */
+#include <tensorferry/save.h>
+
+#include "base/alloc.h"
+#include "base/options.h"
+#include "base/thread.h"
+#include "checkpoint/save/companions.h"
+#include "checkpoint/save/replace.h"
+#include "checkpoint/save/save_lock.h"
+#include "checkpoint/save/snapshot.h"
+#include "engine/engine.h"
+#include "tensor/dtype.h"
+
+struct ferry_save {
+    atomic_uint references;
+    atomic_bool is_cancelled;
+    unsigned generation;
+    ferry_turn turn;
+    ferry_error outcome; /* to be read once the turn is over */
+
+    ferry_manifest manifest;
+    ferry_destination destination;
+    ferry_snapshot snapshot;
+    ferry_progress progress;
+};
+
+static ferry_status read_options(ferry_save_options *chosen, ferry_copy_options *copy,
+                                 const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, copy, chosen->copy, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(
+        ferry_save_options, chosen->flags,
+        FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE | FERRY_SAVE_EMPTY_METADATA, 0, err));
+    return ferry_float_dtype_check(chosen->float_dtype, err);
+}
+
+/* What the save calls have in common. */
+typedef struct request {
+    const char *path;
+    const ferry_entry *tensors;
+    size_t count;
+    const ferry_save_options *options;
+    const ferry_origin *origin; /* may be NULL */
+    bool is_async;
+} request;
+
+/* The caller then calls finish(), also after a failure. */
+static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
+{
+    save->destination.folder = -1;
+    save->progress.is_superseded = &save->turn.is_superseded;
+    ferry_save_options chosen;
+    FERRY_TRY(read_options(&chosen, &save->progress.copy, r->options, err));
+    FERRY_TRY(ferry_manifest_make(&save->manifest, r->tensors, r->count, &chosen, err));
+    save->progress.total = save->manifest.data_bytes;
+    FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin, &chosen,
+                                     save->manifest.shard_count, err));
+    return ferry_turn_join(&save->turn, &save->destination, r->is_async, err);
+}
+
+static void finish(ferry_save *save)
+{
+    ferry_snapshot_free(&save->snapshot);
+    ferry_manifest_free(&save->manifest);
+    ferry_destination_close(&save->destination);
+    ferry_turn_end(&save->turn);
+}
+
+/* A superseded save has succeeded: the path is as if it had landed and been replaced. */
+static ferry_status unless_superseded(const ferry_save *save, ferry_status status)
+{
+    return save->turn.is_superseded && !save->progress.is_cancelled ? FERRY_OK : status;
+}
+
+static ferry_status write_in_turn(ferry_save *save, ferry_error *err)
+{
+    ferry_status status = ferry_turn_await(&save->turn, &save->progress, err);
+    if (status == FERRY_OK && !save->turn.is_superseded)
+        status = ferry_checkpoint_replace(&save->destination, save->turn.journal, &save->manifest,
+                                          &save->progress, err);
+    if (status == FERRY_OK && ferry_turn_is_nested(&save->turn))
+        ferry_turn_supersede(&save->turn);
+    return unless_superseded(save, status);
+}
+
+static void report_end(const ferry_progress *progress)
+{
+    if (progress->copy.progress != NULL)
+        progress->copy.progress(progress->copy.progress_context, progress->total, progress->total);
+}
+
+static ferry_status add_companions(const ferry_save *save, const request *r, ferry_error *err)
+{
+    const bool is_durable = save->destination.is_durable;
+    /* The manifest leaves out only the scales that it applies. */
+    const bool is_dequantized = save->manifest.pair_count < r->count;
+    ferry_status status = ferry_companions_copy(r->origin, r->path, is_durable, err);
+    if (status == FERRY_OK && is_dequantized)
+        status = ferry_companions_retire_quantization(r->path, is_durable, err);
+    if (status != FERRY_OK)
+        ferry_error_prefix(err, "the weights were saved, but not the files that go with them");
+    return status;
+}
+
+static ferry_status save_now(const request *r, ferry_error *err)
+{
+    ferry_save save = {0};
+    ferry_status status = set_up(&save, r, err);
+    if (status == FERRY_OK)
+        status = write_in_turn(&save, err);
+    if (status == FERRY_OK && save.destination.takes_companions)
+        status = add_companions(&save, r, err);
+    finish(&save);
+    if (status == FERRY_OK)
+        report_end(&save.progress);
+    return status;
+}
+
+ferry_status ferry_checkpoint_save(const char *path, const ferry_entry *tensors, size_t count,
+                                   const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    return save_now(
+        &(request){.path = path, .tensors = tensors, .count = count, .options = options}, err);
+}
+
+ferry_status ferry_checkpoint_save_like(const ferry_checkpoint *original, const char *path,
+                                        const ferry_entry *tensors, size_t count,
+                                        const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(original, err);
+    FERRY_REQUIRE(path, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    const request r = {.path = path,
+                       .tensors = tensors,
+                       .count = count,
+                       .options = options,
+                       .origin = &original->origin};
+    return save_now(&r, err);
+}
+
+/* ---- In the background ---- */
+
+static bool is_still_wanted(void *save, uint64_t done, uint64_t total)
+{
+    (void)done;
+    (void)total;
+    return !((ferry_save *)save)->is_cancelled;
+}
+
+static void *run(void *argument)
+{
+    ferry_save *save = argument;
+    save->outcome.status = write_in_turn(save, &save->outcome);
+    finish(save);
+    ferry_save_release(save);
+    return NULL;
+}
+
+static ferry_status take_snapshot(ferry_save *save, ferry_error *err)
+{
+    FERRY_TRY(ferry_turns_await_room(save->manifest.data_bytes, &save->progress, err));
+    const ferry_copy_options options = ferry_progress_options(&save->progress);
+    FERRY_TRY(ferry_snapshot_take(&save->snapshot, &save->manifest, &options, err));
+    save->progress.done = save->progress.total;
+    return ferry_progress_check(&save->progress, err);
+}
+
+static ferry_status start_thread(ferry_save *save, ferry_error *err)
+{
+    save->progress = (ferry_progress){
+        .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save},
+        .is_superseded = &save->turn.is_superseded};
+    save->generation = ferry_engine_generation();
+    atomic_init(&save->references, 2);
+    FERRY_TRY(ferry_turn_move_to_background(&save->turn, err));
+    pthread_t thread;
+    FERRY_TRY(ferry_thread_start(&thread, "ferry-save", run, save, err));
+    pthread_detach(thread);
+    return FERRY_OK;
+}
+
+static ferry_status start(ferry_save *save, ferry_error *err)
+{
+    const ferry_progress callers = save->progress;
+    /* The interrupted save goes on when a nested one returns, so that one has to have ended. */
+    if (ferry_turn_is_nested(&save->turn)) {
+        FERRY_TRY(write_in_turn(save, err));
+        atomic_init(&save->references, 1);
+        finish(save);
+    } else {
+        FERRY_TRY(unless_superseded(save, take_snapshot(save, err)));
+        FERRY_TRY(start_thread(save, err));
+    }
+    report_end(&callers);
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_save_async(const char *path, const ferry_entry *tensors, size_t count,
+                                         const ferry_save_options *options, ferry_save **save,
+                                         ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    if (count > 0)
+        FERRY_REQUIRE(tensors, err);
+    FERRY_REQUIRE(save, err);
+    ferry_save *started = ferry_calloc(1, sizeof(*started), err);
+    if (started == NULL)
+        return FERRY_E_NOMEM;
+    const request r = {
+        .path = path, .tensors = tensors, .count = count, .options = options, .is_async = true};
+    ferry_status status = set_up(started, &r, err);
+    if (status == FERRY_OK)
+        status = start(started, err);
+    if (status == FERRY_OK) {
+        *save = started;
+        return FERRY_OK;
+    }
+    finish(started);
+    ferry_free(started);
+    return status;
+}
+
+ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns, ferry_error *err)
+{
+    FERRY_REQUIRE(save, err);
+    if (!save->turn.is_over) {
+        FERRY_TRY(ferry_engine_check_generation(save->generation, "save", err));
+        if (!ferry_turn_await_end(&save->turn, ferry_deadline(timeout_ns)))
+            return ferry_fail(err, FERRY_E_TIMEOUT, "the save is still under way");
+    }
+    return ferry_error_forward(err, &save->outcome);
+}
+
+void ferry_save_cancel(ferry_save *save)
+{
+    if (save != NULL)
+        save->is_cancelled = true;
+}
+
+void ferry_save_release(ferry_save *save)
+{
+    if (save != NULL && atomic_fetch_sub(&save->references, 1) == 1)
+        ferry_free(save);
+}

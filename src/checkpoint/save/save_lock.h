@@ -1,0 +1,60 @@
+/*
+ * The saves of this process, in the order of their calls. Those to one place take turns.
+ *
+ * A Python signal handler runs inside the progress function of the save that it interrupts, which
+ * cannot go on until the handler returns. So a save that is nested in one to the same place goes
+ * first, and if it lands it supersedes the saves that it has overtaken.
+ */
+#ifndef FERRY_CHECKPOINT_SAVE_SAVE_LOCK_H
+#define FERRY_CHECKPOINT_SAVE_SAVE_LOCK_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "checkpoint/save/destination.h"
+#include "checkpoint/save/progress.h"
+
+typedef struct ferry_turn {
+    struct ferry_turn *next;
+    uint64_t number; /* in the order of the calls */
+    const ferry_destination *destination;
+    ferry_file_name journal_name; /* for other threads to compare */
+    ferry_journal own_journal;
+    ferry_journal *journal; /* its own, or that of the save that it is nested in */
+    bool is_async;
+    bool is_background; /* its caller has left it to a thread */
+    pthread_t caller;
+    atomic_bool is_superseded;
+    atomic_bool is_over;
+} ferry_turn;
+
+/* Until the turn ends, it reads the names in `destination`, which may be closed before that. */
+ferry_status ferry_turn_join(ferry_turn *turn, const ferry_destination *destination, bool is_async,
+                             ferry_error *err);
+
+static inline bool ferry_turn_is_nested(const ferry_turn *turn)
+{
+    return turn->journal != &turn->own_journal;
+}
+
+/* From now on, exit() waits until the turn ends. */
+ferry_status ferry_turn_move_to_background(ferry_turn *turn, ferry_error *err);
+
+/* Tells the saves that this one has overtaken that they need not write. */
+void ferry_turn_supersede(const ferry_turn *turn);
+
+/* Waits until no earlier save goes to the same place. */
+ferry_status ferry_turn_await(const ferry_turn *turn, ferry_progress *progress, ferry_error *err);
+
+void ferry_turn_end(ferry_turn *turn);
+
+/* False if the deadline comes first. */
+bool ferry_turn_await_end(const ferry_turn *turn, uint64_t deadline_ns);
+
+/*
+ * Waits until few asynchronous saves are ahead of this thread's turn, and the pinned pool has room
+ * for `bytes` or no background save is left to make any.
+ */
+ferry_status ferry_turns_await_room(uint64_t bytes, ferry_progress *progress, ferry_error *err);
+
+#endif

@@ -1,0 +1,20 @@
+/* A copy in host memory of all that a save is to write. */
+#ifndef FERRY_CHECKPOINT_SAVE_SNAPSHOT_H
+#define FERRY_CHECKPOINT_SAVE_SNAPSHOT_H
+
+#include "checkpoint/save/manifest.h"
+
+/* Zero is empty. */
+typedef struct ferry_snapshot {
+    struct ferry_snapshot_block *blocks;
+    size_t block_count;
+    size_t block_capacity;
+} ferry_snapshot;
+
+/* Makes it the source of the manifest's tensors. The caller frees it, also after a failure. */
+ferry_status ferry_snapshot_take(ferry_snapshot *snapshot, ferry_manifest *manifest,
+                                 const ferry_copy_options *options, ferry_error *err);
+
+void ferry_snapshot_free(ferry_snapshot *snapshot);
+
+#endif

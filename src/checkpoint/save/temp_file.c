@@ -1,0 +1,195 @@
+#include "checkpoint/save/temp_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/numbers.h"
+#include "io/direct_writer.h"
+
+/* A smaller file is on the disk as soon by way of the page cache. */
+#define SMALLEST_DIRECT_BYTES (4 * FERRY_MIB)
+
+/* A file with no name vanishes if the process is killed. -1 where there can be none. */
+static int create_nameless(int folder)
+{
+    const int fd = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+    if (fd < 0 || access(ferry_path_of_fd(fd).text, F_OK) == 0)
+        return fd;
+    close(fd); /* without /proc it could never get one */
+    return -1;
+}
+
+/* A full disk shows now, and direct writes into reserved space do not wait for each other. */
+static ferry_status reserve(ferry_file *file, uint64_t bytes, ferry_error *err)
+{
+    struct rlimit limit;
+    int code = bytes > 0 ? EINTR : 0;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
+        code = EFBIG; /* the kernel would end the process */
+    while (code == EINTR)
+        code = fallocate(file->fd, 0, 0, (off_t)bytes) == 0 ? 0 : errno;
+    if (code == 0 || code == EOPNOTSUPP || code == ENOSYS || code == EINVAL)
+        return FERRY_OK;
+    return ferry_fail_errno(err, code, "cannot reserve %" PRIu64 " bytes for %s", bytes,
+                            file->path);
+}
+
+/* A private checkpoint stays private. Some file systems have no permissions to set. */
+static void inherit_permissions(const ferry_destination *d, int fd)
+{
+    struct stat old;
+    if (fstatat(d->folder, d->single.text, &old, 0) == 0 ||
+        fstatat(d->folder, d->index.text, &old, 0) == 0)
+        fchmod(fd, old.st_mode & ACCESSPERMS);
+}
+
+static ferry_status write_text(ferry_file *file, const ferry_contents *contents, ferry_error *err)
+{
+    ferry_writer writer = {.file = file};
+    const ferry_status status =
+        ferry_writer_put(&writer, 0, contents->text, contents->text_bytes, err);
+    return ferry_writer_finish(&writer, status, err);
+}
+
+static ferry_status write_tensors(ferry_file *file, const ferry_contents *contents,
+                                  const ferry_copy_options *options, ferry_error *err)
+{
+    for (size_t i = 0; i < contents->pair_count; i++)
+        contents->pairs[i].dst.file = file;
+    return ferry_copy_many(contents->pairs, contents->pair_count, options, err);
+}
+
+static ferry_status fill_unseen(ferry_file *file, const ferry_destination *d,
+                                const ferry_contents *contents, const ferry_copy_options *options,
+                                ferry_error *err)
+{
+    if (d->is_durable && contents->text_bytes + contents->data_bytes >= SMALLEST_DIRECT_BYTES)
+        FERRY_TRY(ferry_direct_begin(file, err));
+    ferry_status status = contents->text_bytes > 0 ? write_text(file, contents, err) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = write_tensors(file, contents, options, err);
+    return ferry_direct_end(file, status, err);
+}
+
+/* The header comes last, so that a reader refuses the file until it is whole. */
+static ferry_status fill_in_sight(ferry_file *file, const ferry_destination *d,
+                                  const ferry_contents *contents, const ferry_copy_options *options,
+                                  ferry_error *err)
+{
+    FERRY_TRY(write_tensors(file, contents, options, err));
+    if (d->is_durable && fsync(file->fd) != 0)
+        return ferry_fail_errno(err, errno, "cannot flush %s", file->path);
+    return ferry_file_write(file, 0, contents->text, contents->text_bytes, err);
+}
+
+/*
+ * A network file system may report a failed write no sooner than at a close(). The engine may hold
+ * the file a moment longer than we do, so ours need not be the call that closes it.
+ */
+static bool flush(const ferry_destination *d, int fd)
+{
+    if (d->is_durable)
+        return fsync(fd) == 0;
+    const int twin = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return twin >= 0 && close(twin) == 0;
+}
+
+ferry_file_name ferry_draft_name(const ferry_destination *destination, const char *purpose,
+                                 size_t number)
+{
+    char ending[52];
+    snprintf(ending, sizeof(ending), "%" PRIx64 "-%.8s%zu" FERRY_DRAFT_SUFFIX, ferry_now_ns(),
+             purpose, number);
+    return ferry_hidden_name(destination->single.text, ending);
+}
+
+static bool is_in_place(const ferry_draft *draft)
+{
+    return draft->hidden.text[0] == '\0';
+}
+
+/* Creates the file under its first name, or gives that name to `nameless_fd`. -1 on failure. */
+static int create_named(ferry_draft *draft, int folder, int nameless_fd)
+{
+    const char *name = is_in_place(draft) ? draft->name.text : draft->hidden.text;
+    int fd = nameless_fd;
+    if (fd < 0)
+        fd = openat(folder, name, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+    else if (linkat(AT_FDCWD, ferry_path_of_fd(fd).text, folder, name, AT_SYMLINK_FOLLOW) != 0)
+        fd = -1;
+    if (fd >= 0)
+        draft->state = is_in_place(draft) ? FERRY_DRAFT_PLACED : FERRY_DRAFT_HIDDEN;
+    return fd;
+}
+
+ferry_status ferry_draft_write(ferry_draft *draft, const ferry_destination *destination,
+                               const ferry_contents *contents, const ferry_copy_options *options,
+                               ferry_error *err)
+{
+    const int folder = destination->folder;
+    int fd = create_nameless(folder);
+    const bool is_nameless = fd >= 0;
+    if (!is_nameless)
+        fd = create_named(draft, folder, -1);
+    if (fd < 0)
+        return ferry_destination_fail(destination, "create", draft->name.text, err);
+
+    char path[PATH_MAX + sizeof(draft->name)];
+    snprintf(path, sizeof(path), "%s/%s", destination->folder_path, draft->name.text);
+    ferry_file *file = NULL;
+    FERRY_TRY(ferry_file_adopt(fd, path, &(ferry_file_options){.flags = FERRY_FILE_WRITABLE}, &file,
+                               err));
+    inherit_permissions(destination, fd);
+    ferry_status status = reserve(file, contents->text_bytes + contents->data_bytes, err);
+    if (status == FERRY_OK)
+        status = draft->state == FERRY_DRAFT_PLACED
+                     ? fill_in_sight(file, destination, contents, options, err)
+                     : fill_unseen(file, destination, contents, options, err);
+    if (status == FERRY_OK && is_nameless && create_named(draft, folder, fd) < 0)
+        status = ferry_destination_fail(destination, "create", draft->name.text, err);
+    if (status == FERRY_OK && !flush(destination, fd))
+        status = ferry_destination_fail(destination, "flush", draft->name.text, err);
+    ferry_file_close(file);
+    return status;
+}
+
+static bool rename_hidden(ferry_draft *draft, int folder)
+{
+    if (renameat(folder, draft->hidden.text, folder, draft->name.text) != 0)
+        return false;
+    draft->state = FERRY_DRAFT_PLACED;
+    return true;
+}
+
+ferry_status ferry_draft_place(ferry_draft *draft, const ferry_destination *destination,
+                               ferry_error *err)
+{
+    if (is_in_place(draft) || rename_hidden(draft, destination->folder))
+        return FERRY_OK;
+    return ferry_destination_fail(destination, "put in place", draft->name.text, err);
+}
+
+ferry_status ferry_draft_try_rename(ferry_draft *probe, const ferry_destination *destination,
+                                    bool *can_rename, ferry_error *err)
+{
+    const int fd = create_named(probe, destination->folder, -1);
+    if (fd < 0)
+        return ferry_destination_fail(destination, "create", probe->hidden.text, err);
+    close(fd);
+    *can_rename = rename_hidden(probe, destination->folder);
+    if (*can_rename || errno == ENOSYS || errno == EOPNOTSUPP)
+        return FERRY_OK;
+    return ferry_destination_fail(destination, "rename", probe->hidden.text, err);
+}
+
+bool ferry_draft_remove(ferry_draft *draft, const ferry_destination *destination)
+{
+    const char *name = draft->state == FERRY_DRAFT_PLACED ? draft->name.text : draft->hidden.text;
+    if (draft->state != FERRY_DRAFT_ABSENT && ferry_destination_remove(destination, name))
+        draft->state = FERRY_DRAFT_ABSENT;
+    return draft->state == FERRY_DRAFT_ABSENT;
+}

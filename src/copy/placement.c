@@ -1,0 +1,107 @@
+/* An alias where the data is in place already, and otherwise a copy. */
+#include <tensorferry/placement.h>
+
+#include "base/numbers.h"
+#include "base/options.h"
+#include "engine/user_streams.h"
+#include "memory/tensor.h"
+#include "plan/locator.h"
+#include "tensor/form.h"
+#include "tensor/view.h"
+
+static ferry_status wait_for_streams(ferry_stream stream, int gpu, ferry_error *err)
+{
+    ferry_streams streams;
+    FERRY_TRY(ferry_streams_find(&streams, stream, UINT64_C(1) << gpu, err));
+    for (size_t i = 0; i < streams.count; i++) {
+        ferry_device *owner = streams.items[i].gpu;
+        FERRY_TRY(owner->backend->stream_sync(owner, streams.items[i].stream, err));
+    }
+    return FERRY_OK;
+}
+
+/* Gives the data's address if it can be used where it is, and otherwise NULL. */
+static ferry_status find_in_place(ferry_device *device, const ferry_view *src, uint64_t bytes,
+                                  ferry_stream stream, void **data, ferry_error *err)
+{
+    *data = NULL;
+    if (src->file != NULL || !ferry_view_is_dense(src))
+        return FERRY_OK;
+    ferry_extent extent;
+    ferry_region region;
+    FERRY_TRY(ferry_view_extent(src, bytes, &extent, err));
+    FERRY_TRY(ferry_find_region(extent.begin, &region, err));
+    FERRY_TRY(ferry_region_check(&region, &extent, err));
+    if (device != (region.place == FERRY_PLACE_DEVICE ? ferry_gpu(region.gpu) : ferry_cpu()))
+        return FERRY_OK;
+    if (region.place == FERRY_PLACE_PINNED)
+        FERRY_TRY(wait_for_streams(stream, region.gpu, err));
+    *data = ferry_pointer(extent.begin);
+    return FERRY_OK;
+}
+
+static ferry_status fill(ferry_tensor *tensor, const ferry_view *src, uint64_t bytes,
+                         const ferry_placement_options *options, ferry_error *err)
+{
+    ferry_placeholder_bind(tensor, NULL, 0);
+    if (bytes == 0)
+        return FERRY_OK;
+    ferry_device *device = tensor->device;
+    FERRY_TRY(find_in_place(device, src, bytes, options->stream, &tensor->view.data, err));
+    if (tensor->view.data != NULL)
+        return FERRY_OK;
+
+    ferry_block *block = NULL;
+    FERRY_TRY((options->flags & FERRY_PLACEMENT_TEMPORARY) != 0 &&
+                      options->stream != FERRY_STREAM_NONE
+                  ? ferry_block_borrow(device, options->stream, bytes, &block, err)
+                  : ferry_block_create(device, NULL, bytes, FERRY_DEVICE_ALIGNMENT, &block, err));
+    ferry_placeholder_bind(tensor, block, 0);
+    if ((options->flags & FERRY_PLACEMENT_OUTPUT) != 0)
+        return FERRY_OK;
+    const ferry_copy_options copy = {.struct_size = sizeof(copy), .stream = options->stream};
+    return ferry_copy(&tensor->view, src, &copy, err);
+}
+
+ferry_status ferry_ensure_on_device(ferry_device *device, const ferry_view *src,
+                                    const ferry_placement_options *options, ferry_tensor **tensor,
+                                    ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(src, err);
+    FERRY_REQUIRE(tensor, err);
+    ferry_placement_options chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_placement_options, &chosen, options, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_placement_options, chosen.flags,
+                                FERRY_PLACEMENT_TEMPORARY | FERRY_PLACEMENT_OUTPUT, chosen.reserved,
+                                err));
+    ferry_recipe dense;
+    FERRY_TRY(ferry_recipe_read(&dense, src, NULL, err));
+    ferry_tensor *made = NULL;
+    FERRY_TRY(ferry_lone_placeholder_create(device, src, &made, err));
+    const ferry_status status = fill(made, src, dense.bytes, &chosen, err);
+    if (status == FERRY_OK)
+        *tensor = made;
+    else
+        ferry_tensor_release(made);
+    return status;
+}
+
+ferry_status ferry_ensure_on_host(const ferry_view *src, const ferry_placement_options *options,
+                                  ferry_tensor **tensor, ferry_error *err)
+{
+    return ferry_ensure_on_device(ferry_cpu(), src, options, tensor, err);
+}
+
+ferry_status ferry_copy_out(const ferry_view *dst, const ferry_tensor *tensor,
+                            const ferry_copy_options *options, ferry_error *err)
+{
+    FERRY_REQUIRE(dst, err);
+    FERRY_REQUIRE(tensor, err);
+    ferry_pair_bytes bytes;
+    FERRY_TRY(ferry_views_match(dst, &tensor->view, &bytes, err));
+    const bool is_alias = dst->file == NULL && dst->data != NULL && ferry_view_is_dense(dst) &&
+                          dst->dtype == tensor->view.dtype && tensor->view.layout == NULL &&
+                          (uintptr_t)dst->data + dst->offset == (uintptr_t)tensor->view.data;
+    return is_alias ? FERRY_OK : ferry_copy(dst, &tensor->view, options, err);
+}

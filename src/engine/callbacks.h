@@ -1,0 +1,16 @@
+/*
+ * Completion callbacks run on a thread of their own. On one that copies, a callback could stall the
+ * engine, or meet a lock that the waiting caller holds.
+ */
+#ifndef FERRY_ENGINE_CALLBACKS_H
+#define FERRY_ENGINE_CALLBACKS_H
+
+#include "engine/job.h"
+
+ferry_status ferry_notifier_add(ferry_job *job, ferry_done_fn function, void *context,
+                                ferry_error *err);
+
+/* Hands the callbacks of a job that is done to the thread. */
+void ferry_notify_done(ferry_job *job);
+
+#endif

@@ -1,0 +1,149 @@
+#include "engine/file_convert.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+
+enum {
+    /* Under the size for which malloc() maps fresh pages. */
+    CACHED_BUFFER_BYTES = 96 << 10,
+    DISK_BUFFER_BYTES = 2 << 20,
+    /* The first is quicker to copy than a system call; the second holds at most one whole page. */
+    FREE_CACHED_GAP = 256,
+    FREE_DISK_GAP = 2 * FERRY_DIRECT_ALIGNMENT,
+    WASTE_DIVISOR = 8,
+    /* Threads contend for a shared descriptor, which makes short reads three times as slow. */
+    READS_WORTH_A_DESCRIPTOR = 32,
+};
+
+bool ferry_gap_is_worth_reading(uint64_t gap_bytes, uint64_t useful_bytes, bool is_cold)
+{
+    return gap_bytes < (is_cold ? FREE_DISK_GAP : FREE_CACHED_GAP) ||
+           gap_bytes <= useful_bytes / WASTE_DIVISOR;
+}
+
+static int64_t buffer_bytes(const ferry_converter *c)
+{
+    return c->is_cold ? DISK_BUFFER_BYTES : CACHED_BUFFER_BYTES;
+}
+
+/* One for reading, with room to align a direct read at both ends, and then one for writing. */
+static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buffer,
+                                ferry_error *err)
+{
+    const size_t for_reading =
+        c->from != NULL ? (size_t)buffer_bytes(c) + 3 * FERRY_DIRECT_ALIGNMENT : 0;
+    if (c->buffers == NULL)
+        c->buffers =
+            ferry_malloc(1, for_reading + (c->to.file != NULL ? CACHED_BUFFER_BYTES : 0), err);
+    if (c->buffers == NULL)
+        return FERRY_E_NOMEM;
+    *buffer = c->buffers +
+              (role == FERRY_DST ? for_reading : -(uintptr_t)c->buffers % FERRY_DIRECT_ALIGNMENT);
+    return FERRY_OK;
+}
+
+/* For a box in the source's order. */
+static int64_t count_per_read(const ferry_converter *c, const ferry_box *box)
+{
+    const int64_t per_byte = box->ends[FERRY_SRC].packed_bits != 0 ? 8 : 1;
+    const int64_t room = (buffer_bytes(c) - 1) * per_byte;
+    int64_t span = ferry_end_step(&box->ends[FERRY_SRC]);
+    int64_t elements = 1;
+    for (const ferry_axis *axis = box->axes; axis < box->axes + box->rank; axis++) {
+        const int64_t stride = axis->strides[FERRY_SRC];
+        if (stride > span && !ferry_gap_is_worth_reading((uint64_t)((stride - span) / per_byte),
+                                                         (uint64_t)(span / per_byte), c->is_cold))
+            break;
+        if (stride > 0 && (room - span) / stride + 1 < axis->size)
+            return elements * ((room - span) / stride + 1);
+        elements *= axis->size;
+        span += stride * (axis->size - 1);
+    }
+    return elements;
+}
+
+static ferry_status read_part(ferry_converter *c, int fd, ferry_store store, ferry_box *part,
+                              ferry_error *err)
+{
+    uint64_t begin = 0;
+    uint64_t end = 0;
+    ferry_box_extent(part, FERRY_SRC, &begin, &end);
+    if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
+        ferry_box_is_dense(part, FERRY_DST))
+        return ferry_file_read_by(c->from, fd, begin,
+                                  ferry_pointer(ferry_box_address(part, FERRY_DST)), end - begin,
+                                  err);
+
+    char *buffer = NULL;
+    FERRY_TRY(find_buffer(c, FERRY_SRC, &buffer, err));
+    buffer += begin % FERRY_DIRECT_ALIGNMENT;
+    FERRY_TRY(c->reads_direct ? ferry_file_read_direct(c->from, begin, buffer, end - begin, err)
+                              : ferry_file_read_by(c->from, fd, begin, buffer, end - begin, err));
+    part->ends[FERRY_SRC].base += (uintptr_t)buffer - begin;
+    ferry_host_convert(c->isa, store, part);
+    return FERRY_OK;
+}
+
+/* Into memory. */
+static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_box *box,
+                             ferry_error *err)
+{
+    if (c->from == NULL) {
+        ferry_host_convert(c->isa, store, box);
+        return FERRY_OK;
+    }
+    ferry_box whole;
+    ferry_box_copy(&whole, box);
+    ferry_box_order(&whole, FERRY_SRC);
+    const int64_t elements = ferry_box_elements(&whole);
+    const int64_t most = count_per_read(c, &whole);
+    const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DESCRIPTOR;
+    const int own_fd = is_short_reads ? ferry_file_reopen(c->from, O_RDONLY) : -1;
+    ferry_status status = FERRY_OK;
+    for (int64_t done = 0; done < elements && status == FERRY_OK;) {
+        ferry_box part;
+        done += ferry_box_take(&whole, done, ferry_least(most, elements - done), &part);
+        status = read_part(c, own_fd >= 0 ? own_fd : c->from->fd, store, &part, err);
+    }
+    if (own_fd >= 0)
+        close(own_fd);
+    return status;
+}
+
+static ferry_status write_box(ferry_converter *c, const ferry_box *box, ferry_error *err)
+{
+    ferry_box whole;
+    ferry_box_copy(&whole, box);
+    ferry_box_order(&whole, FERRY_DST);
+    char *buffer = NULL;
+    FERRY_TRY(find_buffer(c, FERRY_DST, &buffer, err));
+    const int64_t unit = ferry_end_bytes(&whole.ends[FERRY_DST]);
+    const int64_t elements = ferry_box_elements(&whole);
+    const int64_t most =
+        ferry_least(ferry_box_stretch(&whole, FERRY_DST), CACHED_BUFFER_BYTES / unit);
+    for (int64_t done = 0, count = 0; done < elements; done += count) {
+        ferry_box part;
+        count = ferry_box_take(&whole, done, ferry_least(most, elements - done), &part);
+        const uint64_t offset = ferry_box_address(&part, FERRY_DST);
+        ferry_box_redirect(&part, FERRY_DST, (uintptr_t)buffer, true);
+        FERRY_TRY(read_box(c, FERRY_STORE_CACHED, &part, err));
+        FERRY_TRY(ferry_writer_put(&c->to, offset, buffer, (size_t)(count * unit), err));
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *box, ferry_error *err)
+{
+    return converter->to.file != NULL ? write_box(converter, box, err)
+                                      : read_box(converter, converter->store, box, err);
+}
+
+ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,
+                                    ferry_error *err)
+{
+    ferry_free(converter->buffers);
+    return ferry_writer_finish(&converter->to, status, err);
+}

@@ -1,0 +1,29 @@
+/* Converting a box that has a file at one end or both, through a buffer that stays in the cache. */
+#ifndef FERRY_ENGINE_FILE_CONVERT_H
+#define FERRY_ENGINE_FILE_CONVERT_H
+
+#include "io/direct_writer.h"
+#include "kernels/convert.h"
+
+typedef struct ferry_converter {
+    ferry_isa isa;
+    ferry_store store;
+    ferry_writer to; /* with no file for memory */
+    ferry_file *from;
+    bool reads_direct;
+    bool is_cold;
+    char *buffers; /* taken on first need */
+} ferry_converter;
+
+/* With no files, this is ferry_host_convert(). */
+ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *box,
+                                 ferry_error *err);
+
+/* Completes its writes if `status` is OK, and frees what it took. */
+ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,
+                                    ferry_error *err);
+
+/* Whether to read a file through a gap, rather than stop after `useful_bytes` and read again. */
+bool ferry_gap_is_worth_reading(uint64_t gap_bytes, uint64_t useful_bytes, bool is_cold);
+
+#endif

@@ -1,0 +1,102 @@
+/* Following a job, and marking a stream with one. */
+#include <tensorferry/ticket.h>
+
+#include "base/clock.h"
+#include "base/thread_pool.h"
+#include "engine/callbacks.h"
+#include "engine/engine.h"
+#include "engine/scheduler.h"
+
+static ferry_status start_mark(ferry_job *job, ferry_device *gpu, ferry_stream stream,
+                               ferry_error *err)
+{
+    FERRY_TRY(ferry_stream_check(gpu, stream, err));
+    job->gpus = UINT64_C(1) << gpu->index;
+    job->moments = FERRY_IS_QUEUED;
+    FERRY_TRY(ferry_job_add_gate(job, gpu, stream, err));
+    FERRY_TRY(ferry_engine_start(job, NULL, err));
+    ferry_team_rouse();
+    return FERRY_OK;
+}
+
+ferry_status ferry_stream_mark(ferry_device *device, ferry_stream stream, ferry_ticket **mark,
+                               ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(mark, err);
+    ferry_job *job = NULL;
+    FERRY_TRY(ferry_job_create(NULL, 1, &job, err));
+    ferry_status status = FERRY_OK;
+    if (device->info.is_gpu && stream != FERRY_STREAM_NONE)
+        status = start_mark(job, device, stream, err);
+    else
+        job->moments = FERRY_ALL_MOMENTS;
+
+    if (status == FERRY_OK)
+        *mark = job;
+    else
+        ferry_ticket_release(job);
+    return status;
+}
+
+static ferry_status outcome(const ferry_ticket *ticket, ferry_error *err)
+{
+    return ferry_job_is_done(ticket) ? ferry_error_forward(err, &ticket->error) : FERRY_OK;
+}
+
+ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64_t timeout_ns,
+                               ferry_error *err)
+{
+    FERRY_REQUIRE(ticket, err);
+    if ((unsigned)moment > FERRY_QUEUED)
+        return ferry_fail(err, FERRY_E_INVALID, "%d is not a moment", (int)moment);
+    const unsigned awaited = 1U << moment | FERRY_IS_DONE;
+    if ((ticket->moments & awaited) != 0)
+        return outcome(ticket, err);
+    FERRY_TRY(ferry_engine_check_job(ticket, err));
+
+    if (!ferry_scheduler_await(ticket, awaited, ferry_deadline(timeout_ns)))
+        return ferry_fail(err, FERRY_E_TIMEOUT, "the transfer is still under way");
+    return outcome(ticket, err);
+}
+
+ferry_status ferry_ticket_order_stream(ferry_ticket *ticket, ferry_stream stream, ferry_error *err)
+{
+    FERRY_REQUIRE(ticket, err);
+    ferry_device *owner = NULL;
+    ferry_streams streams;
+    if (stream != FERRY_STREAM_NONE)
+        FERRY_TRY(ferry_stream_device(stream, &owner, err));
+    FERRY_TRY(ferry_streams_find(&streams, stream, owner != NULL ? 0 : ticket->gpus, err));
+
+    /* With no stream to do the waiting, the host must. */
+    const ferry_moment moment = streams.count > 0 ? FERRY_QUEUED : FERRY_DONE;
+    FERRY_TRY(ferry_ticket_wait(ticket, moment, FERRY_FOREVER, err));
+    const ferry_status status =
+        ferry_job_is_done(ticket) ? FERRY_E_BUSY : ferry_scheduler_order(ticket, &streams, err);
+    return status == FERRY_E_BUSY ? ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, err)
+                                  : status;
+}
+
+ferry_status ferry_ticket_on_done(ferry_ticket *ticket, ferry_done_fn callback, void *context,
+                                  ferry_error *err)
+{
+    FERRY_REQUIRE(ticket, err);
+    FERRY_REQUIRE(callback, err);
+    FERRY_TRY(ferry_engine_check_job(ticket, err));
+    return ferry_notifier_add(ticket, callback, context, err);
+}
+
+void ferry_ticket_cancel(ferry_ticket *ticket)
+{
+    if (ticket == NULL || ticket->has_errand || ferry_job_is_done(ticket) ||
+        ferry_engine_check_job(ticket, NULL) != FERRY_OK)
+        return;
+    ferry_scheduler_cancel_through(ticket);
+    ferry_team_rouse();
+}
+
+uint64_t ferry_ticket_progress(const ferry_ticket *ticket)
+{
+    return ticket != NULL ? ticket->bytes_done : 0;
+}

@@ -1,0 +1,150 @@
+#include "formats/safetensors/json.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+#include "base/utf8.h"
+
+typedef struct reader {
+    const ferry_excerpt *excerpt;
+    uint64_t done;
+    ferry_status status;
+    ferry_error *err;
+} reader;
+
+ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void *memory,
+                               size_t bytes, ferry_error *err)
+{
+    if (source->file != NULL)
+        return ferry_file_read(source->file, offset, memory, bytes, err);
+    memcpy(memory, source->memory + offset, bytes);
+    return FERRY_OK;
+}
+
+static ferry_status refuse_for_memory(const ferry_excerpt *e, ferry_error *err)
+{
+    return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->source->name,
+                      e->what);
+}
+
+/*
+ * If the parser cannot double its buffer for a long string, it carries on, and overruns the buffer
+ * at the closing quote. malloc() may set errno and yet succeed, so the shortage is confirmed.
+ */
+static bool is_parser_starved(const reader *r)
+{
+    if (errno != ENOMEM)
+        return false;
+    void *room = ferry_malloc(2, r->done, NULL);
+    const bool is_starved = room == NULL;
+    ferry_free(room);
+    errno = 0;
+    return is_starved;
+}
+
+static size_t feed(void *buffer, size_t capacity, void *context)
+{
+    reader *r = context;
+    const ferry_excerpt *e = r->excerpt;
+    const size_t bytes = ferry_min(capacity, e->bytes - r->done);
+    if (is_parser_starved(r))
+        r->status = refuse_for_memory(e, r->err);
+    else
+        r->status = ferry_source_read(e->source, e->offset + r->done, buffer, bytes, r->err);
+    r->done += bytes;
+    return r->status == FERRY_OK ? bytes : SIZE_MAX;
+}
+
+/* The parser quotes the text up to its fault, which may be the first byte of a character. */
+static void drop_broken_quote(json_error_t *fault)
+{
+    json_t *as_utf8 = json_string(fault->text);
+    char *quote = strstr(fault->text, " near '");
+    if (as_utf8 == NULL && quote != NULL)
+        *quote = '\0';
+    json_decref(as_utf8);
+}
+
+static ferry_status explain(const ferry_excerpt *e, json_error_t *fault, ferry_error *err)
+{
+    /* Where an allocation fails, the parser often reports nothing at all, or blames the text. */
+    if (errno == ENOMEM || fault->text[0] == '\0' ||
+        json_error_code(fault) == json_error_out_of_memory)
+        return refuse_for_memory(e, err);
+    drop_broken_quote(fault);
+    const bool has_nul = json_error_code(fault) == json_error_null_character;
+    return ferry_fail(err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": %s",
+                      e->source->name, e->what, e->offset + (uint64_t)fault->position,
+                      has_nul ? "a string holds a NUL character" : fault->text);
+}
+
+ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, ferry_error *err)
+{
+    reader r = {.excerpt = excerpt, .err = err};
+    json_error_t fault;
+    errno = 0;
+    json_t *root = json_load_callback(feed, &r, JSON_REJECT_DUPLICATES, &fault);
+    if (r.status == FERRY_OK && root == NULL)
+        r.status = explain(excerpt, &fault, err);
+    if (r.status == FERRY_OK && !json_is_object(root))
+        r.status = ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object",
+                              excerpt->source->name, excerpt->what);
+    if (r.status == FERRY_OK)
+        *object = root;
+    else
+        json_decref(root);
+    return r.status;
+}
+
+/* Overwrites each such word outside the strings with a padded 0. False if there is none. */
+static bool zero_non_finite(char *text)
+{
+    bool has_any = false;
+    bool is_in_string = false;
+    for (char *at = text; *at != '\0'; at++) {
+        const char *word = *at == 'N' ? "NaN" : "Infinity";
+        if (*at == '"') {
+            is_in_string = !is_in_string;
+        } else if (is_in_string) {
+            at += at[0] == '\\' && at[1] != '\0';
+        } else if (strncmp(at, word, strlen(word)) == 0) {
+            memset(at, ' ', strlen(word));
+            *at = '0';
+            has_any = true;
+        }
+    }
+    return has_any;
+}
+
+ferry_status ferry_excerpt_parse_python(const ferry_excerpt *excerpt, json_t **object,
+                                        ferry_error *err)
+{
+    const ferry_status strict = ferry_excerpt_parse(excerpt, object, err);
+    if (strict != FERRY_E_FORMAT)
+        return strict;
+    const size_t bytes = excerpt->offset + excerpt->bytes;
+    char *text = ferry_calloc(1, bytes + 1, err);
+    if (text == NULL)
+        return FERRY_E_NOMEM;
+    const ferry_source source = {.memory = text, .bytes = bytes, .name = excerpt->source->name};
+    ferry_excerpt edited = *excerpt;
+    edited.source = &source;
+    ferry_status status = ferry_source_read(excerpt->source, 0, text, bytes, err);
+    if (status == FERRY_OK)
+        status = zero_non_finite(text) ? ferry_excerpt_parse(&edited, object, err) : strict;
+    ferry_free(text);
+    return status;
+}
+
+ferry_short_name ferry_shorten(const char *name)
+{
+    ferry_short_name shortened;
+    const size_t room = sizeof(shortened.text) - sizeof("...");
+    const size_t kept = ferry_utf8_start(name, strnlen(name, room));
+    snprintf(shortened.text, sizeof(shortened.text), "%.*s%s", (int)kept, name,
+             name[kept] != '\0' ? "..." : "");
+    return shortened;
+}

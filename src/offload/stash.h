@@ -1,0 +1,37 @@
+/* The inside of a stash. */
+#ifndef FERRY_OFFLOAD_STASH_H
+#define FERRY_OFFLOAD_STASH_H
+
+#include <tensorferry/offload.h>
+
+#include "backend/device.h"
+
+struct ferry_stash {
+    atomic_size_t references;
+    size_t count;
+    ferry_entry *entries; /* each owns one allocation, of its shape and then its name */
+    ferry_device *pin_for;
+
+    /* Constant once it has ended: */
+    atomic_bool has_ended;
+    ferry_error outcome;
+    ferry_bale *bales; /* whose `values` are offsets in their tensors */
+    size_t *owners;    /* the tensor of each */
+    size_t bale_count;
+    void **parts; /* from the pinned pool */
+    size_t part_count;
+    size_t part_capacity;
+    uint64_t bytes;
+};
+
+/* Checks and copies the names, dtypes and shapes, and makes room for the bales. */
+ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
+                                ferry_error *err);
+
+static inline ferry_stash *ferry_stash_retain(ferry_stash *stash)
+{
+    stash->references++;
+    return stash;
+}
+
+#endif

@@ -1,0 +1,45 @@
+#include "plan/conversion.h"
+
+ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c, uint32_t *note,
+                                    ferry_error *err)
+{
+    return ferry_plan_note(plan, c, offsetof(ferry_conversion, box) + ferry_box_size(&c->box), note,
+                           err);
+}
+
+void ferry_conversion_load(ferry_conversion *c, const ferry_plan *plan, const ferry_run *run,
+                           ferry_shift shift)
+{
+    const size_t head = offsetof(ferry_conversion, box.axes);
+    const char *stored = (const char *)(plan->notes + run->conversion);
+    memcpy(c, stored, head);
+    memcpy(c->box.axes, stored + head, (size_t)c->box.rank * sizeof(ferry_axis));
+    if (c->box.affines != NULL)
+        c->box.affines = (const ferry_affine *)(plan->notes + c->affines_note);
+    c->box.ends[FERRY_DST].base += shift.dst;
+    c->box.ends[FERRY_SRC].base += shift.src;
+}
+
+ferry_parts ferry_parts_between(const ferry_conversion *c, const ferry_run *run, uint64_t begin,
+                                uint64_t end)
+{
+    const ferry_run slice = ferry_run_slice(run, begin, end);
+    const int64_t unit = ferry_conversion_unit(c);
+    const int64_t first = (int64_t)(slice.position - run->position) / unit;
+    return (ferry_parts){c, FERRY_SRC_TO_DST, 0, first, first + (int64_t)slice.bytes / unit};
+}
+
+bool ferry_parts_next(ferry_parts *parts, ferry_box *part)
+{
+    if (parts->next >= parts->end)
+        return false;
+    const ferry_conversion *c = parts->conversion;
+    const int64_t count = ferry_box_take(&c->box, parts->next, parts->end - parts->next, part);
+    if (parts->half == FERRY_SRC_TO_SLOT)
+        ferry_box_redirect(part, FERRY_DST, parts->slot, c->casts_src);
+    else if (parts->half == FERRY_SLOT_TO_DST)
+        ferry_box_redirect(part, FERRY_SRC, parts->slot, !c->casts_src);
+    parts->next += count;
+    parts->slot += (uint64_t)(count * ferry_conversion_unit(c));
+    return true;
+}

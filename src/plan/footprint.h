@@ -1,0 +1,28 @@
+/* A rough bound on what some copies touch, to tell when the next one can start beside them. */
+#ifndef FERRY_PLAN_FOOTPRINT_H
+#define FERRY_PLAN_FOOTPRINT_H
+
+#include "plan/shared.h"
+
+/* Empty if `end` is 0. Host and GPU addresses never coincide, so one range serves for both. */
+typedef struct ferry_hull {
+    uint64_t begin;
+    uint64_t end;
+} ferry_hull;
+
+/* Zero touches nothing. All files count as one, and as a whole. */
+typedef struct ferry_footprint {
+    ferry_hull read;
+    ferry_hull written;
+    bool reads_files;
+    bool writes_files;
+} ferry_footprint;
+
+ferry_footprint ferry_footprint_of(const ferry_plan *plan, ferry_shift shift);
+
+/* Whether the order of the two might matter. */
+bool ferry_footprints_clash(const ferry_footprint *a, const ferry_footprint *b);
+
+void ferry_footprint_add(ferry_footprint *sum, const ferry_footprint *more);
+
+#endif

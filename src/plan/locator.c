@@ -1,0 +1,63 @@
+#include "plan/locator.h"
+
+#include <string.h>
+
+void ferry_locator_init(ferry_locator *locator, const ferry_topology *topology)
+{
+    locator->topology = topology;
+    memset(locator->is_filled, 0, sizeof(locator->is_filled));
+}
+
+static bool holds(uint64_t begin, uint64_t end, const ferry_extent *extent)
+{
+    return begin <= extent->begin && extent->end <= end;
+}
+
+ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *extent,
+                                ferry_error *err)
+{
+    if (region->place != FERRY_PLACE_DEVICE || holds(region->begin, region->end, extent))
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "it runs %" PRIu64 " bytes past the end of its allocation on cuda:%d",
+                      extent->end - region->end, region->gpu);
+}
+
+ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool rough,
+                                ferry_location *location, ferry_error *err)
+{
+    const uint64_t granule = extent->begin / FERRY_GRANULE;
+    const size_t at = granule % FERRY_LOCATOR_ENTRIES;
+    const uint64_t bit = UINT64_C(1) << at % 64;
+    ferry_region *region = &locator->entries[at].region;
+
+    const bool is_known = rough && (locator->is_filled[at / 64] & bit) != 0 &&
+                          locator->entries[at].granule == granule &&
+                          (region->place != FERRY_PLACE_DEVICE ||
+                           holds(region->mapped_begin, region->mapped_end, extent));
+    if (!is_known) {
+        FERRY_TRY(locator->topology->find_region(extent->begin, region, err));
+        locator->entries[at].granule = granule;
+        locator->is_filled[at / 64] |= bit;
+    }
+
+    const bool is_device = region->place == FERRY_PLACE_DEVICE;
+    const bool is_inside = holds(region->begin, region->end, extent);
+    if (!is_known)
+        FERRY_TRY(ferry_region_check(region, extent, err));
+    *location = (ferry_location){
+        .gpu = is_device ? locator->topology->gpu(region->gpu) : NULL,
+        .pinned_by =
+            region->place == FERRY_PLACE_PINNED ? locator->topology->gpu(region->gpu) : NULL,
+        .allocation = is_inside ? region->begin : 0,
+        .is_pinned = is_inside && region->place == FERRY_PLACE_PINNED,
+        .is_pageable = !is_known && region->place == FERRY_PLACE_PAGEABLE,
+        .begin = granule * FERRY_GRANULE,
+        .end = (granule + 1) * FERRY_GRANULE,
+    };
+    if (is_inside || is_device) {
+        location->begin = is_inside ? region->begin : region->mapped_begin;
+        location->end = is_inside ? region->end : region->mapped_end;
+    }
+    return FERRY_OK;
+}

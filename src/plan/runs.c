@@ -1,0 +1,242 @@
+#include "plan/runs.h"
+
+#include "backend/device.h"
+#include "base/alloc.h"
+#include "plan/conversion.h"
+
+enum {
+    /* Up to here, planning runs one by one costs less than a kernel for this tensor alone. */
+    MOST_SHORT_RUNS = 128,
+    /* Bounds the plan's own memory. */
+    MOST_RUNS = 1 << 22,
+    /* Sparing the CPU a pass over pinned memory is worth this many times the bytes on the link. */
+    MOST_GROWTH_FOR_DMA = 2,
+};
+
+static bool is_same_leg(const ferry_leg *a, const ferry_leg *b)
+{
+    return a->route == b->route && a->dst.gpu == b->dst.gpu && a->src.gpu == b->src.gpu &&
+           a->dst.file == b->dst.file && a->src.file == b->src.file &&
+           a->converts_src == b->converts_src && a->converts_dst == b->converts_dst &&
+           a->is_fill == b->is_fill;
+}
+
+/* Also makes room for `run_count` runs, and for one from each pair to come. */
+static ferry_status open_leg(ferry_planner *p, const ferry_leg *leg, uint64_t run_count,
+                             uint16_t *index, ferry_error *err)
+{
+    ferry_plan *plan = &p->plan;
+    FERRY_TRY(FERRY_RESERVE(plan->runs, plan->run_capacity,
+                            plan->run_count + run_count + (p->pair_count - p->pairs_added - 1),
+                            err));
+    for (size_t i = plan->leg_count; i-- > 0;) {
+        if (is_same_leg(&plan->legs[i], leg)) {
+            *index = (uint16_t)i;
+            return FERRY_OK;
+        }
+    }
+    if (plan->leg_count > UINT16_MAX)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer involves too many files");
+    FERRY_TRY(FERRY_RESERVE(plan->legs, plan->leg_capacity, plan->leg_count + 1, err));
+    ferry_file_retain(leg->dst.file);
+    ferry_file_retain(leg->src.file);
+    plan->legs[plan->leg_count] = *leg;
+    *index = (uint16_t)plan->leg_count++;
+    return FERRY_OK;
+}
+
+static bool is_worth_dmas(const ferry_planner *p, uint64_t run_bytes, uint64_t run_count)
+{
+    return run_bytes >= FERRY_SMALL_BYTES ||
+           (p->pair_count <= FERRY_FEW_RUNS && run_count <= FERRY_FEW_RUNS);
+}
+
+/* ---- Plain runs ---- */
+
+static ferry_leg leg_for_runs(const ferry_planner *p, uint64_t run_bytes, uint64_t run_count)
+{
+    const bool suits_dma = is_worth_dmas(p, run_bytes, run_count);
+    ferry_device *to = p->dst.space.gpu;
+    ferry_device *from = p->src.space.gpu;
+    ferry_leg leg = {.dst = p->dst.space, .src = p->src.space, .route = FERRY_ROUTE_DMA};
+    if (to == NULL && from == NULL)
+        leg.route = FERRY_ROUTE_HOST;
+    else if (from == NULL && !(p->src.location.is_pinned && suits_dma))
+        leg.route = FERRY_ROUTE_UPLOAD;
+    else if (to == NULL && !(p->dst.location.is_pinned && suits_dma))
+        leg.route = FERRY_ROUTE_DOWNLOAD;
+    else if (to == from && !suits_dma)
+        leg.route = FERRY_ROUTE_SHUFFLE;
+    else if (to != NULL && from != NULL && to != from && !p->locator.topology->are_peers(to, from))
+        leg.route = FERRY_ROUTE_RELAY;
+    return leg;
+}
+
+ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *err)
+{
+    const ferry_leg leg = leg_for_runs(p, bytes, 1);
+    uint16_t index = 0;
+    FERRY_TRY(open_leg(p, &leg, 1, &index, err));
+    if (p->dst.extent.first != p->src.extent.first || !ferry_planner_stays_in_place(p))
+        ferry_add_run(p, p->dst.extent.first, p->src.extent.first, bytes, index);
+    return FERRY_OK;
+}
+
+/* Of a raw box. */
+static uint64_t count_runs(const ferry_box *box, uint64_t *run_bytes)
+{
+    const int64_t row = ferry_box_has_rows(box) ? box->axes->size : 1;
+    *run_bytes = (uint64_t)(row * ferry_end_bytes(&box->ends[FERRY_DST]));
+    return (uint64_t)(ferry_box_elements(box) / row);
+}
+
+static ferry_status add_runs(ferry_planner *p, const ferry_box *box, ferry_error *err)
+{
+    uint64_t run_bytes = 0;
+    const uint64_t run_count = count_runs(box, &run_bytes);
+    const ferry_leg leg = leg_for_runs(p, run_bytes, run_count);
+    uint16_t index = 0;
+    FERRY_TRY(open_leg(p, &leg, run_count, &index, err));
+    ferry_cursor at;
+    ferry_cursor_begin(&at, box);
+    do
+        ferry_add_run(p, ferry_cursor_address(&at, box, FERRY_DST),
+                      ferry_cursor_address(&at, box, FERRY_SRC), run_bytes, index);
+    while (ferry_cursor_next(&at, box, ferry_box_has_rows(box)));
+    return FERRY_OK;
+}
+
+bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box)
+{
+    if (!ferry_box_is_raw(box))
+        return false;
+    uint64_t run_bytes = 0;
+    const uint64_t run_count = count_runs(box, &run_bytes);
+    if (run_count == 1)
+        return true;
+    const bool stays_on_gpu = p->dst.space.gpu != NULL && p->dst.space.gpu == p->src.space.gpu;
+    return p->plan.run_count + run_count <= MOST_RUNS &&
+           (run_bytes < FERRY_SMALL_BYTES ? run_count <= MOST_SHORT_RUNS : !stays_on_gpu);
+}
+
+/* ---- Conversions ---- */
+
+static bool can_convert(const ferry_planner *p, const ferry_leg *leg, ferry_device *gpu)
+{
+    const ferry_topology *topology = p->locator.topology;
+    return gpu == NULL ||
+           (topology->has_kernels(gpu) &&
+            (leg->dst.gpu == leg->src.gpu || topology->has_docks(gpu, gpu == leg->src.gpu)));
+}
+
+/* A GPU that lacks the kernels or the memory for its part of the conversion, or NULL. */
+static ferry_device *find_unable_gpu(const ferry_planner *p, const ferry_leg *leg)
+{
+    if (leg->converts_dst && !can_convert(p, leg, leg->dst.gpu))
+        return leg->dst.gpu;
+    return leg->converts_src && !can_convert(p, leg, leg->src.gpu) ? leg->src.gpu : NULL;
+}
+
+static void set_ends(ferry_leg *leg, const ferry_conversion *c)
+{
+    const bool casts = ferry_box_casts(&c->box);
+    leg->converts_src =
+        (casts && c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_SRC) || leg->src.file != NULL;
+    leg->converts_dst = (casts && !c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_DST);
+}
+
+/* The host keeps to the order of its memory, and the narrower dtype crosses the link. */
+static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion *c,
+                       bool prefers_host)
+{
+    const bool is_upload = leg->dst.gpu != NULL;
+    const ferry_role on_host = is_upload ? FERRY_SRC : FERRY_DST;
+    const ferry_role on_gpu = is_upload ? FERRY_DST : FERRY_SRC;
+    const int64_t host_bytes = ferry_end_bytes(&c->box.ends[on_host]);
+    const int64_t gpu_bytes = ferry_end_bytes(&c->box.ends[on_gpu]);
+    const int64_t elements = ferry_box_elements(&c->box);
+    leg->route = is_upload ? FERRY_ROUTE_UPLOAD : FERRY_ROUTE_DOWNLOAD;
+
+    /* A small tensor is converted by the host, so that it can share a DMA with others. */
+    const bool spares_gpu = prefers_host || elements * gpu_bytes < FERRY_SMALL_BYTES;
+    ferry_box_order(&c->box, on_gpu);
+    bool host_casts = spares_gpu && ferry_box_is_dense(&c->box, on_gpu);
+    if (!host_casts) {
+        ferry_box_order(&c->box, on_host);
+        host_casts = gpu_bytes < host_bytes;
+        if (!spares_gpu && (is_upload ? &p->src : &p->dst)->location.is_pinned &&
+            ferry_box_is_dense(&c->box, on_host) && host_bytes <= MOST_GROWTH_FOR_DMA * gpu_bytes) {
+            leg->route = FERRY_ROUTE_DMA;
+            host_casts = false;
+        }
+    }
+    c->casts_src = host_casts == is_upload;
+    set_ends(leg, c);
+}
+
+static ferry_leg leg_for_conversion(const ferry_planner *p, ferry_conversion *c, bool prefers_host)
+{
+    ferry_box *box = &c->box;
+    ferry_leg leg = {.dst = p->dst.space, .src = p->src.space, .is_fill = box->is_fill};
+    if (box->is_fill)
+        leg.src = (ferry_space){.gpu = leg.dst.gpu};
+
+    if (leg.dst.gpu == leg.src.gpu) {
+        leg.route = leg.dst.gpu != NULL ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_HOST;
+        leg.converts_src = leg.converts_dst = c->casts_src = true;
+        if (leg.dst.file != NULL || leg.src.file != NULL)
+            ferry_box_order(box, leg.dst.file != NULL ? FERRY_DST : FERRY_SRC);
+        else
+            ferry_box_order_for_both(box);
+    } else if (leg.dst.gpu != NULL && leg.src.gpu != NULL) {
+        leg.route = FERRY_ROUTE_RELAY;
+        c->casts_src =
+            ferry_end_bytes(&box->ends[FERRY_DST]) <= ferry_end_bytes(&box->ends[FERRY_SRC]);
+        ferry_box_order(box, FERRY_SRC);
+        set_ends(&leg, c);
+    } else {
+        cross_link(p, &leg, c, prefers_host);
+    }
+    return leg;
+}
+
+static ferry_status do_without_kernels(ferry_planner *p, const ferry_box *box,
+                                       const ferry_device *gpu, ferry_error *err)
+{
+    uint64_t run_bytes = 0;
+    if (ferry_box_is_raw(box) && p->plan.run_count + count_runs(box, &run_bytes) <= MOST_RUNS)
+        return add_runs(p, box, err);
+    return ferry_fail_for_kernels(gpu, "converting it", err);
+}
+
+ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err)
+{
+    if (ferry_box_makes_runs(p, box))
+        return add_runs(p, box, err);
+    if (p->dst.space.file != NULL && box->ends[FERRY_DST].packed_bits != 0)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "elements cannot be packed into a file: pack them in memory first");
+
+    ferry_conversion c;
+    ferry_box_copy(&c.box, box);
+    ferry_leg leg = leg_for_conversion(p, &c, false);
+    if (find_unable_gpu(p, &leg) != NULL) {
+        ferry_box_copy(&c.box, box);
+        leg = leg_for_conversion(p, &c, true);
+        const ferry_device *unable = find_unable_gpu(p, &leg);
+        if (unable != NULL)
+            return do_without_kernels(p, box, unable, err);
+    }
+
+    uint16_t index = 0;
+    uint32_t note = 0;
+    c.affines_note = p->affines_note;
+    FERRY_TRY(open_leg(p, &leg, 1, &index, err));
+    FERRY_TRY(ferry_conversion_store(&p->plan, &c, &note, err));
+    ferry_run *run =
+        ferry_add_run(p, ferry_box_address(&c.box, FERRY_DST), ferry_box_address(&c.box, FERRY_SRC),
+                      (uint64_t)(ferry_box_elements(&c.box) * ferry_conversion_unit(&c)), index);
+    run->conversion = note;
+    run->joins &= !ferry_leg_converts_on_gpu(&leg);
+    return FERRY_OK;
+}

@@ -1,0 +1,121 @@
+#include "plan/strided.h"
+
+#include "base/alloc.h"
+#include "plan/runs.h"
+#include "tensor/form.h"
+#include "tensor/layout.h"
+#include "tensor/mapping.h"
+
+typedef struct pair {
+    ferry_planner *planner;
+    const ferry_view *views[2];
+} pair;
+
+static ferry_status claim(ferry_planner *p, const ferry_view *const views[2], ferry_error *err)
+{
+    const ferry_verdict verdict = ferry_view_meets_itself(views[FERRY_DST]);
+    if (verdict == FERRY_MEETING)
+        return ferry_fail(err, FERRY_E_INVALID, "the destination overlaps itself");
+    if (verdict == FERRY_UNDECIDED)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "the destination's strides are too intricate to rule out an overlap");
+
+    ferry_plan *plan = &p->plan;
+    FERRY_TRY(FERRY_RESERVE(plan->claims, plan->claim_capacity, plan->claim_count + 1, err));
+    ferry_claim *made = &plan->claims[plan->claim_count];
+    made->name = p->name;
+    made->pair = (uint32_t)p->pairs_added;
+    for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
+        const ferry_side *side = role == FERRY_DST ? &p->dst : &p->src;
+        ferry_term terms[FERRY_MAX_RANK];
+        ferry_extent unshifted = side->extent;
+        unshifted.end -= role == FERRY_DST ? p->most_shift.dst : p->most_shift.src;
+        ferry_lattice lattice = ferry_lattice_of(views[role], &unshifted, terms);
+        FERRY_TRY(ferry_plan_note(plan, lattice.terms, (size_t)lattice.term_count * sizeof(*terms),
+                                  &made->ends[role].terms_note, err));
+        lattice.terms = NULL;
+        made->ends[role].lattice = lattice;
+        made->ends[role].space = side->space;
+    }
+    plan->claim_count++;
+    ferry_note_write(p, p->dst.extent.begin, p->dst.extent.end);
+    p->is_claimed = true;
+    return FERRY_OK;
+}
+
+static bool is_idle(const ferry_planner *p, const ferry_box *box)
+{
+    bool is_same = ferry_planner_stays_in_place(p) && ferry_box_is_raw(box) &&
+                   ferry_box_address(box, FERRY_DST) == ferry_box_address(box, FERRY_SRC);
+    for (int i = 0; i < box->rank; i++)
+        is_same &= box->axes[i].strides[FERRY_DST] == box->axes[i].strides[FERRY_SRC];
+    return is_same;
+}
+
+static ferry_status take_box(void *context, const ferry_box *box, ferry_error *err)
+{
+    const pair *it = context;
+    ferry_planner *p = it->planner;
+    if (is_idle(p, box))
+        return FERRY_OK;
+    if (!p->is_claimed && !ferry_box_makes_runs(p, box))
+        FERRY_TRY(claim(p, it->views, err));
+    FERRY_TRY(ferry_route_box(p, box, err));
+    return ferry_planner_check_total(p, err);
+}
+
+static bool is_same_stored_tensor(const ferry_planner *p, const ferry_view *dst,
+                                  const ferry_view *src)
+{
+    if (!ferry_planner_stays_in_place(p) || p->dst.extent.first != p->src.extent.first ||
+        dst->dtype != src->dtype)
+        return false;
+    if (dst->layout == NULL || src->layout == NULL)
+        return false;
+    ferry_geometry geometries[2];
+    return ferry_geometry_of(dst, &geometries[0], NULL) == FERRY_OK &&
+           ferry_geometry_of(src, &geometries[1], NULL) == FERRY_OK &&
+           ferry_layouts_are_equal(&geometries[0].layout, &geometries[1].layout);
+}
+
+static ferry_status note_affines(ferry_planner *p, const ferry_scaling *scaling, ferry_error *err)
+{
+    const size_t count = ferry_scaling_count(scaling);
+    FERRY_TRY(ferry_plan_note(&p->plan, NULL, count * sizeof(ferry_affine), &p->affines_note, err));
+    for (size_t i = 0; i < count; i++) {
+        const ferry_affine affine = ferry_scaling_affine(scaling, i);
+        memcpy((ferry_affine *)(p->plan.notes + p->affines_note) + i, &affine, sizeof(affine));
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_plan_mapped_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
+                                    const ferry_scaling *scaling, ferry_error *err)
+{
+    /* The notes move as they grow, so until a box is loaded it only says that it has affines. */
+    static const ferry_affine stand_in;
+    const size_t channels = ferry_scaling_count(scaling);
+    if (channels == 0 && is_same_stored_tensor(p, dst, src))
+        return FERRY_OK;
+    const bool has_blocks = channels > 1 && scaling->block_shape != NULL;
+    pair it = {p, {dst, src}};
+    const ferry_mapping mapping = {
+        .views = {dst, src},
+        .bases = {p->dst.extent.first, p->src.extent.first},
+        .affines = channels > 0 ? &stand_in : NULL,
+        .channel_axis = channels > 1 && !has_blocks ? (int)scaling->channel_axis : -1,
+        .blocks = has_blocks ? scaling : NULL,
+        .take = take_box,
+        .context = &it,
+    };
+    const size_t runs_before = p->plan.run_count;
+    ferry_status status = note_affines(p, scaling, err);
+    if (status == FERRY_OK && (dst->layout != NULL || src->layout != NULL))
+        status = claim(p, it.views, err);
+    if (status == FERRY_OK)
+        status = ferry_map(&mapping, err);
+    if (p->is_claimed && p->plan.run_count == runs_before) /* it was all in place */
+        p->plan.claim_count--;
+    p->is_claimed = false;
+    return status;
+}

@@ -1,0 +1,278 @@
+#include "prefetch/minibatch.h"
+
+#include <sched.h>
+#include <string.h>
+
+#include "base/alloc.h"
+#include "copy/copy.h"
+#include "engine/scheduler.h"
+#include "tensor/form.h"
+#include "tensor/view.h"
+
+ferry_status ferry_minibatch_init(ferry_minibatch *minibatch, ferry_device *device,
+                                  uint64_t most_bytes, const atomic_bool *is_stopped,
+                                  ferry_error *err)
+{
+    minibatch->device = device;
+    minibatch->most_bytes = most_bytes;
+    minibatch->is_stopped = is_stopped;
+    minibatch->host_memory.pin_for = device->info.is_gpu ? device : NULL;
+    minibatch->host_memory.wanted_bytes = most_bytes;
+    FERRY_TRY(ferry_job_create(NULL, 2, &minibatch->upload, err));
+    if (most_bytes == 0 || !device->info.is_gpu)
+        return FERRY_OK;
+    return ferry_block_create(device, NULL, most_bytes, FERRY_DEVICE_ALIGNMENT, &minibatch->block,
+                              err);
+}
+
+static void drop_members(ferry_minibatch *minibatch)
+{
+    for (size_t i = 0; i < minibatch->count; i++)
+        ferry_file_close(minibatch->members[i].src.file);
+    minibatch->count = 0;
+}
+
+static void await_use(ferry_device *gpu, ferry_event *use)
+{
+    if (*use != NULL && !ferry_device_is_lost(gpu)) {
+        gpu->backend->event_sync(gpu, *use);
+        gpu->backend->event_destroy(gpu, *use);
+    }
+    *use = NULL;
+}
+
+static ferry_status reclaim_upload(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err)
+{
+    ferry_job *upload = minibatch->upload;
+    FERRY_TRY(ferry_ticket_wait(upload, FERRY_DONE, FERRY_FOREVER, err));
+    await_use(minibatch->device, &minibatch->use_before_upload);
+    ferry_lane_forget(lane, upload);
+    while (upload->references > 1) { /* the scheduler and the next upload let go within a turn */
+        ferry_scheduler_catch_up();
+        sched_yield();
+    }
+    ferry_job_renew(upload);
+    minibatch->is_uploading = false;
+    return FERRY_OK;
+}
+
+ferry_status ferry_minibatch_clear(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err)
+{
+    if (minibatch->is_uploading)
+        FERRY_TRY(reclaim_upload(minibatch, lane, err));
+    drop_members(minibatch);
+    ferry_arena_reset(&minibatch->notes);
+    ferry_arena_reset(&minibatch->host_memory);
+    minibatch->bytes = minibatch->padded_bytes = minibatch->room_needed = 0;
+    minibatch->reads_callers_memory = false;
+    return FERRY_OK;
+}
+
+void ferry_minibatch_free(ferry_minibatch *minibatch)
+{
+    await_use(minibatch->device, &minibatch->use_before_upload);
+    await_use(minibatch->device, &minibatch->last_use);
+    drop_members(minibatch);
+    ferry_ticket_release(minibatch->upload);
+    ferry_block_release(minibatch->block);
+    ferry_arena_free(&minibatch->host_memory);
+    ferry_arena_free(&minibatch->notes);
+    ferry_free(minibatch->members);
+}
+
+uint64_t ferry_minibatch_device_bytes(const ferry_minibatch *minibatch)
+{
+    return minibatch->block != NULL ? minibatch->block->allocation.bytes : 0;
+}
+
+/* ---- Filling ---- */
+
+static ferry_status note(ferry_minibatch *minibatch, const void *data, size_t bytes,
+                         const void **copy, ferry_error *err)
+{
+    void *memory = NULL;
+    if (data != NULL && bytes > 0) {
+        FERRY_TRY(ferry_arena_take(&minibatch->notes, bytes, sizeof(int64_t), &memory, err));
+        memcpy(memory, data, bytes);
+    }
+    *copy = memory;
+    return FERRY_OK;
+}
+
+static ferry_status check_room(const ferry_minibatch *minibatch, uint64_t padded, ferry_error *err)
+{
+    const uint64_t limit = minibatch->most_bytes != 0 ? minibatch->most_bytes : INT64_MAX;
+    if (padded <= limit - minibatch->padded_bytes)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "it would bring the minibatch to %" PRIu64 " bytes, and the most is %" PRIu64,
+                      minibatch->padded_bytes + padded, limit);
+}
+
+/* With `data`, the source is new host memory, and `src` only gives its form. */
+static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferry_view *src,
+                        const ferry_form *form, void **data, ferry_error *err)
+{
+    if (!ferry_minibatch_is_wanted(minibatch))
+        return ferry_fail(err, FERRY_E_CANCELLED, "the prefetcher was stopped");
+    ferry_recipe recipe;
+    FERRY_TRY(ferry_recipe_read(&recipe, src, form, err));
+    const uint64_t bytes = recipe.bytes;
+    uint64_t host_bytes = 0;
+    if (data != NULL)
+        FERRY_TRY(ferry_view_bytes(src, &host_bytes, err));
+    const uint64_t padded = ferry_align_up(ferry_max(bytes, host_bytes), FERRY_DEVICE_ALIGNMENT);
+    FERRY_TRY(check_room(minibatch, padded, err));
+    FERRY_TRY(FERRY_RESERVE(minibatch->members, minibatch->capacity, minibatch->count + 1, err));
+
+    const size_t axes_bytes = (size_t)src->rank * sizeof(int64_t);
+    const void *kept[3];
+    FERRY_TRY(note(minibatch, name, name != NULL ? strlen(name) + 1 : 0, &kept[0], err));
+    FERRY_TRY(note(minibatch, src->shape, axes_bytes, &kept[1], err));
+    FERRY_TRY(note(minibatch, src->strides, axes_bytes, &kept[2], err));
+    void *recipe_memory = NULL;
+    if (ferry_recipe_size(&recipe) > 0)
+        FERRY_TRY(ferry_arena_take(&minibatch->notes, ferry_recipe_size(&recipe), sizeof(int64_t),
+                                   &recipe_memory, err));
+    ferry_recipe_keep(&recipe, recipe_memory);
+    const bool converts =
+        recipe.dtype != src->dtype || recipe.layout != NULL || recipe.scaling != NULL;
+    ferry_member m = {
+        .name = kept[0],
+        .src = {src->data, src->file, src->offset, kept[1], kept[2], src->rank, src->dtype,
+                recipe.src_layout},
+        .view = {.shape = kept[1],
+                 .rank = src->rank,
+                 .dtype = recipe.dtype,
+                 .layout = recipe.layout},
+        .scaling = recipe.scaling,
+        .offset = minibatch->room_needed,
+        /* The CPU device's consumer gets the very memory that the producer wrote. */
+        .needs_room = bytes > 0 && (data == NULL || converts || minibatch->device->info.is_gpu),
+    };
+    if (data != NULL && bytes > 0) {
+        FERRY_TRY(ferry_arena_take(&minibatch->host_memory,
+                                   ferry_align_up(host_bytes, FERRY_DEVICE_ALIGNMENT),
+                                   FERRY_DEVICE_ALIGNMENT, &m.src.data, err));
+        m.view.data = m.src.data;
+    }
+    if (data != NULL)
+        *data = m.src.data;
+
+    ferry_file_retain(m.src.file);
+    minibatch->members[minibatch->count++] = m;
+    minibatch->bytes += bytes;
+    minibatch->padded_bytes += padded;
+    minibatch->room_needed += m.needs_room ? ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT) : 0;
+    minibatch->reads_callers_memory |= data == NULL;
+    return FERRY_OK;
+}
+
+static ferry_status add_by_name(ferry_minibatch *minibatch, const char *name, const ferry_view *src,
+                                const ferry_form *form, void **data, ferry_error *err)
+{
+    const ferry_status status = add(minibatch, name, src, form, data, err);
+    if (status != FERRY_OK)
+        ferry_error_blame_tensor(err, name, minibatch->count);
+    return status;
+}
+
+ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name, ferry_dtype dtype,
+                                   int rank, const int64_t *shape, const ferry_form *form,
+                                   void **data, ferry_error *err)
+{
+    FERRY_REQUIRE(minibatch, err);
+    FERRY_REQUIRE(data, err);
+    const ferry_view like = ferry_view_of_shape(dtype, rank, shape);
+    return add_by_name(minibatch, name, &like, form, data, err);
+}
+
+ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,
+                                 const ferry_view *src, const ferry_form *form, ferry_error *err)
+{
+    FERRY_REQUIRE(minibatch, err);
+    FERRY_REQUIRE(src, err);
+    return add_by_name(minibatch, name, src, form, NULL, err);
+}
+
+bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch)
+{
+    return minibatch != NULL && !*minibatch->is_stopped;
+}
+
+/* ---- Uploading ---- */
+
+static ferry_status make_room(ferry_minibatch *minibatch, ferry_error *err)
+{
+    const uint64_t held = ferry_minibatch_device_bytes(minibatch);
+    if (minibatch->room_needed <= held)
+        return FERRY_OK;
+    await_use(minibatch->device, &minibatch->last_use);
+    ferry_block_release(minibatch->block);
+    minibatch->block = NULL;
+    const uint64_t bytes = minibatch->most_bytes != 0
+                               ? minibatch->most_bytes
+                               : ferry_grown_size(held, minibatch->room_needed);
+    return ferry_block_create(minibatch->device, NULL, bytes, FERRY_DEVICE_ALIGNMENT,
+                              &minibatch->block, err);
+}
+
+/* The destinations are ours and lie side by side, so there is no overlap to look for. */
+static ferry_status add_pairs(ferry_minibatch *minibatch, ferry_planner *planner, ferry_error *err)
+{
+    for (size_t i = 0; i < minibatch->count; i++) {
+        ferry_member *m = &minibatch->members[i];
+        if (m->needs_room)
+            m->view.data = minibatch->block->data + m->offset;
+        FERRY_TRY(ferry_planner_add(planner, &m->view, &m->src, m->scaling, m->name, err));
+    }
+    return FERRY_OK;
+}
+
+ferry_status ferry_minibatch_upload(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err)
+{
+    FERRY_TRY(make_room(minibatch, err));
+    ferry_job *job = minibatch->upload;
+    ferry_planner planner;
+    FERRY_TRY(ferry_copy_begin(&planner, minibatch->count, err));
+    ferry_planner_recycle(&planner, &job->own_plan);
+    const ferry_status status = add_pairs(minibatch, &planner, err);
+    job->own_plan = planner.plan;
+    FERRY_TRY(status);
+
+    minibatch->use_before_upload = minibatch->last_use;
+    minibatch->last_use = NULL;
+    if (minibatch->use_before_upload != NULL)
+        job->gates[job->gate_count++] =
+            (ferry_gate){minibatch->device, minibatch->use_before_upload, .is_borrowed = true};
+    FERRY_TRY(ferry_lane_submit(lane, job, err));
+    minibatch->is_uploading = true;
+    return FERRY_OK;
+}
+
+/* ---- Reading ---- */
+
+size_t ferry_minibatch_count(const ferry_minibatch *minibatch)
+{
+    return minibatch != NULL ? minibatch->count : 0;
+}
+
+const ferry_view *ferry_minibatch_view(const ferry_minibatch *minibatch, size_t index)
+{
+    return index < ferry_minibatch_count(minibatch) ? &minibatch->members[index].view : NULL;
+}
+
+const char *ferry_minibatch_name(const ferry_minibatch *minibatch, size_t index)
+{
+    return index < ferry_minibatch_count(minibatch) ? minibatch->members[index].name : NULL;
+}
+
+const ferry_view *ferry_minibatch_find(const ferry_minibatch *minibatch, const char *name)
+{
+    for (size_t i = 0; name != NULL && i < ferry_minibatch_count(minibatch); i++) {
+        const ferry_member *m = &minibatch->members[i];
+        if (m->name != NULL && strcmp(m->name, name) == 0)
+            return &m->view;
+    }
+    return NULL;
+}

@@ -1,0 +1,61 @@
+/*
+ * A prefetcher's minibatch: its tensors, the memory that they go through, and the job that moves
+ * them. All of it is kept from one use to the next. It is for one thread at a time.
+ */
+#ifndef FERRY_PREFETCH_MINIBATCH_H
+#define FERRY_PREFETCH_MINIBATCH_H
+
+#include <tensorferry/prefetch.h>
+
+#include "copy/lane.h"
+#include "memory/arena.h"
+
+typedef struct ferry_member {
+    const char *name;
+    ferry_view src; /* retains its file */
+    ferry_view view;
+    const ferry_scaling *scaling;
+    uint64_t offset; /* in the block, if it needs room there */
+    bool needs_room;
+} ferry_member;
+
+struct ferry_minibatch {
+    ferry_device *device;
+    uint64_t most_bytes; /* 0 for no limit */
+    const atomic_bool *is_stopped;
+
+    ferry_member *members;
+    size_t count;
+    size_t capacity;
+    ferry_arena notes;       /* names, shapes, strides and forms */
+    ferry_arena host_memory; /* what ferry_minibatch_alloc() gives */
+    uint64_t bytes;
+    uint64_t padded_bytes;
+    uint64_t room_needed;
+    bool reads_callers_memory;
+
+    ferry_block *block;
+    ferry_job *upload;
+    bool is_uploading;
+    /* The consumer's latest use of the block, and the one that the upload follows; or NULL. */
+    ferry_event last_use;
+    ferry_event use_before_upload;
+};
+
+/* It starts out zeroed, and is freed even on failure. */
+ferry_status ferry_minibatch_init(ferry_minibatch *minibatch, ferry_device *device,
+                                  uint64_t most_bytes, const atomic_bool *is_stopped,
+                                  ferry_error *err);
+
+/* Waits until the last upload is done, and unless that failed, empties it for the producer. */
+ferry_status ferry_minibatch_clear(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err);
+
+/* Finds the tensors room on the device, and queues their upload behind the last use. */
+ferry_status ferry_minibatch_upload(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err);
+
+uint64_t ferry_minibatch_device_bytes(const ferry_minibatch *minibatch);
+
+/* Waits for the consumer's uses. The upload must be done, or belong to another process. */
+void ferry_minibatch_free(ferry_minibatch *minibatch);
+
+#endif

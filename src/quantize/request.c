@@ -1,0 +1,253 @@
+#include "quantize/request.h"
+
+#include <math.h>
+
+#include "base/alloc.h"
+#include "base/numbers.h"
+#include "base/options.h"
+#include "quantize/dense.h"
+
+enum {
+    KNOWN_FLAGS = FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_DEDICATED_STREAM |
+                  FERRY_QUANTIZE_SYNCHRONOUS | FERRY_QUANTIZE_SATURATE
+};
+
+typedef enum role {
+    VALUES,
+    PACKED,
+    RESIDUAL,
+    NEW_RESIDUAL,
+    ROLES
+} role;
+
+static const char *const role_names[ROLES] = {"the values", "the packed matrix", "the residual",
+                                              "the new residual"};
+
+/* ---- Shapes ---- */
+
+static ferry_status measure(ferry_columns *c, const ferry_view *values, int bits,
+                            int64_t block_size, ferry_error *err)
+{
+    *c = (ferry_columns){.dtype = values->dtype, .bits = bits != 0 ? bits : 1};
+    FERRY_TRY(ferry_view_count(values, &c->count, err));
+    if (c->dtype < FERRY_F16 || c->dtype > FERRY_F64)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the quantizer takes float16, bfloat16, float32 or float64, not %s",
+                          ferry_dtype_name(c->dtype));
+    const int word_bits = 8 * (int)ferry_word_bytes(c->dtype);
+    if (c->bits < 1 || c->bits > word_bits || (c->bits & (c->bits - 1)) != 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "bits is %d; for %s it must be a power of two up to %d", bits,
+                          ferry_dtype_name(c->dtype), word_bits);
+    if (block_size < 0)
+        return ferry_fail(err, FERRY_E_INVALID, "the block size is %" PRId64, block_size);
+
+    c->rows = block_size > 0 ? block_size : values->rank > 0 ? values->shape[values->rank - 1] : 1;
+    c->words = ferry_divide_up(c->rows, word_bits / c->bits);
+    /* Packed, a value takes at most three words. */
+    if (c->count > INT64_MAX / 64 || c->rows > INT64_MAX / 64)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the packed matrix is too large: its size overflows");
+    return FERRY_OK;
+}
+
+ferry_status ferry_packed_shape(const ferry_view *values, int bits, int64_t block_size,
+                                int64_t shape[2], ferry_error *err)
+{
+    FERRY_REQUIRE(values, err);
+    FERRY_REQUIRE(shape, err);
+    ferry_columns c;
+    FERRY_TRY(measure(&c, values, bits, block_size, err));
+    shape[0] = ferry_column_count(&c);
+    shape[1] = ferry_column_bytes(&c);
+    return FERRY_OK;
+}
+
+static ferry_status check_packed(const ferry_columns *c, const ferry_view *packed, ferry_error *err)
+{
+    int64_t bytes = 0;
+    FERRY_TRY(ferry_view_count(packed, &bytes, err));
+    if (packed->dtype != FERRY_U8)
+        return ferry_fail(err, FERRY_E_INVALID, "it is %s, and must be uint8",
+                          ferry_dtype_name(packed->dtype));
+    if ((uint64_t)bytes == ferry_packed_bytes(c))
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "it has %" PRId64 " bytes, but %" PRId64 " columns of %" PRId64
+                      " %s values at %d bits take %" PRId64 " each",
+                      bytes, ferry_column_count(c), c->rows, ferry_dtype_name(c->dtype), c->bits,
+                      ferry_column_bytes(c));
+}
+
+static ferry_status check_residual(const ferry_view *values, const ferry_view *residual,
+                                   ferry_error *err)
+{
+    const ferry_dtype wanted = values->dtype == FERRY_F64 ? FERRY_F64 : FERRY_F32;
+    int64_t count = 0;
+    FERRY_TRY(ferry_view_count(residual, &count, err));
+    if (!ferry_views_have_same_shape(residual, values)) {
+        ferry_view_blame(residual, "does not have the shape of the values", err);
+        return FERRY_E_INVALID;
+    }
+    if (residual->dtype == wanted)
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID, "it is %s, and for %s values must be %s",
+                      ferry_dtype_name(residual->dtype), ferry_dtype_name(values->dtype),
+                      ferry_dtype_name(wanted));
+}
+
+/* ---- Places ---- */
+
+static const char *place_name(const ferry_device *gpu)
+{
+    return gpu != NULL ? gpu->info.name : "the host";
+}
+
+static ferry_status locate(ferry_sheaf *s, const ferry_view *view, role r, ferry_extent *extent,
+                           ferry_error *err)
+{
+    ferry_region region;
+    FERRY_TRY(ferry_dense_locate(view, extent, &region, err));
+    ferry_device *gpu = ferry_region_gpu(&region);
+    if (s->count == 0 && r == VALUES)
+        s->gpu = gpu;
+    if (gpu != s->gpu && (r != PACKED || gpu != NULL))
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it is on %s, but the call's first values are on %s", place_name(gpu),
+                          place_name(s->gpu));
+    if (region.place == FERRY_PLACE_PINNED)
+        s->pinning_gpus |= UINT64_C(1) << region.gpu;
+
+    ferry_leaf *leaf = &s->leaves[s->count];
+    if (r != PACKED || s->gpu == NULL)
+        return FERRY_OK;
+    if (region.place == FERRY_PLACE_PAGEABLE || extent->end > region.end)
+        leaf->reach = FERRY_REACH_BY_STAGING;
+    else if (gpu == NULL || extent->begin % (uint64_t)ferry_word_bytes(leaf->columns.dtype) != 0)
+        leaf->reach = FERRY_REACH_BY_DMA;
+    return FERRY_OK;
+}
+
+static role residual_to_write(const ferry_matrix *m)
+{
+    return m->new_residual != NULL ? NEW_RESIDUAL : RESIDUAL;
+}
+
+static ferry_status read_role(ferry_sheaf *s, const ferry_matrix *m, const ferry_view *view, role r,
+                              ferry_use *used, ferry_error *err)
+{
+    const ferry_columns *c = &s->leaves[s->count].columns;
+    if (r != VALUES)
+        FERRY_TRY(r == PACKED ? check_packed(c, view, err) : check_residual(&m->values, view, err));
+    used->is_written = s->is_decoding ? r == VALUES : r == PACKED || r == residual_to_write(m);
+    return c->count > 0 ? locate(s, view, r, &used->extent, err) : FERRY_OK;
+}
+
+static ferry_statistic statistic_for(ferry_range_rule rule, int bits)
+{
+    if (rule == FERRY_RANGE_AUTO)
+        rule = bits == 1 ? FERRY_RANGE_RMS : FERRY_RANGE_MINMAX;
+    if (rule == FERRY_RANGE_MINMAX)
+        return FERRY_EXTREMES;
+    return bits > 1 ? FERRY_SQUARES : rule == FERRY_RANGE_RMS ? FERRY_SIDES : FERRY_DEVIATIONS;
+}
+
+static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, ferry_use *uses,
+                                ferry_error *err)
+{
+    ferry_columns *c = &s->leaves[s->count].columns;
+    FERRY_TRY(measure(c, &m->values, s->options.bits, m->block_size, err));
+    const ferry_view *views[ROLES] = {&m->values, &m->packed, m->residual, m->new_residual};
+    for (role r = VALUES; r < (s->is_decoding ? RESIDUAL : ROLES); r++) {
+        const ferry_status status =
+            views[r] != NULL ? read_role(s, m, views[r], r, &uses[r], err) : FERRY_OK;
+        if (status != FERRY_OK) {
+            ferry_error_prefix(err, "%s", role_names[r]);
+            return status;
+        }
+    }
+    c->values = uses[VALUES].extent.begin;
+    c->packed = uses[PACKED].extent.begin;
+    c->residual = uses[RESIDUAL].extent.begin;
+    c->new_residual = uses[residual_to_write(m)].extent.begin;
+    if (m->new_residual != NULL && c->residual == c->new_residual)
+        uses[RESIDUAL] = (ferry_use){0};
+    c->statistic = statistic_for(s->options.range, c->bits);
+    c->scale = s->options.scale != 0 ? s->options.scale : 1;
+    c->is_decoding = s->is_decoding;
+    c->adds = (s->options.flags & FERRY_QUANTIZE_ADD) != 0;
+    c->saturates = (s->options.flags & FERRY_QUANTIZE_SATURATE) != 0 && c->dtype == FERRY_F16;
+    s->count += c->count > 0;
+    return FERRY_OK;
+}
+
+/* ---- The whole list ---- */
+
+static void blame(const ferry_matrix *matrices, size_t count, size_t index, ferry_error *err)
+{
+    if (count > 1 || matrices[index].name != NULL)
+        ferry_error_blame_tensor(err, matrices[index].name, index);
+}
+
+static ferry_status check_overlaps(const ferry_matrix *matrices, size_t count,
+                                   const ferry_use *uses, ferry_error *err)
+{
+    size_t clash[2];
+    FERRY_TRY(ferry_find_clash(uses, ROLES * count, clash, err));
+    if (clash[0] == clash[1])
+        return FERRY_OK;
+    ferry_error_set(err, FERRY_E_INVALID, "%s and %s of matrix %zu overlap",
+                    role_names[clash[0] % ROLES], role_names[clash[1] % ROLES], clash[1] / ROLES);
+    blame(matrices, count, clash[0] / ROLES, err);
+    return FERRY_E_INVALID;
+}
+
+static ferry_status read_matrices(ferry_sheaf *s, const ferry_matrix *matrices, size_t count,
+                                  ferry_use *uses, ferry_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        const ferry_status status = read_matrix(s, &matrices[i], &uses[i * ROLES], err);
+        if (status != FERRY_OK) {
+            blame(matrices, count, i, err);
+            return status;
+        }
+    }
+    return check_overlaps(matrices, count, uses, err);
+}
+
+static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *options,
+                                 ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_quantize_options, &s->options, options, err));
+    const ferry_quantize_options *o = &s->options;
+    if ((unsigned)o->range > FERRY_RANGE_RMS)
+        return ferry_fail(err, FERRY_E_INVALID, "%d is not a range rule", (int)o->range);
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_quantize_options, o->flags, KNOWN_FLAGS, o->reserved, err));
+    if (!isfinite(o->scale))
+        return ferry_fail(err, FERRY_E_INVALID, "the scale is %g", o->scale);
+    if (!s->is_decoding &&
+        (o->scale != 0 || (o->flags & (FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_SATURATE)) != 0))
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "scaling, adding and saturating are for unquantizing");
+    return FERRY_OK;
+}
+
+ferry_status ferry_sheaf_read(ferry_sheaf *sheaf, const ferry_matrix *matrices, size_t count,
+                              const ferry_quantize_options *options, bool is_decoding,
+                              ferry_error *err)
+{
+    *sheaf = (ferry_sheaf){.is_decoding = is_decoding};
+    FERRY_TRY(read_options(sheaf, options, err));
+    if (count == 0)
+        return FERRY_OK;
+    FERRY_REQUIRE(matrices, err);
+    sheaf->leaves = ferry_calloc(count, sizeof(*sheaf->leaves), err);
+    ferry_use *uses = ferry_calloc(count, ROLES * sizeof(*uses), err);
+    const ferry_status status = sheaf->leaves != NULL && uses != NULL
+                                    ? read_matrices(sheaf, matrices, count, uses, err)
+                                    : FERRY_E_NOMEM;
+    ferry_free(uses);
+    if (status != FERRY_OK)
+        ferry_free(sheaf->leaves);
+    return status;
+}
