@@ -21,7 +21,7 @@ enum {
 };
 
 typedef void *ferry_event;
-typedef void *ferry_pool;
+typedef void *ferry_driver_pool;
 
 /* What is known about the memory around an address. Pageable memory has no bounds. */
 typedef struct ferry_region {
@@ -107,13 +107,13 @@ struct ferry_backend {
      * A pool holds on to `keep_bytes` of freed memory. It is never destroyed: doing that while some
      * of its memory is out crashes the real driver, whatever its manual says.
      */
-    ferry_status (*pool_create)(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
+    ferry_status (*pool_create)(ferry_device *device, uint64_t keep_bytes, ferry_driver_pool *pool,
                                 ferry_error *err);
     /* Gives back all that is free now, and sets `keep_bytes` anew. */
-    ferry_status (*pool_trim)(ferry_device *device, ferry_pool pool, uint64_t keep_bytes,
+    ferry_status (*pool_trim)(ferry_device *device, ferry_driver_pool pool, uint64_t keep_bytes,
                               ferry_error *err);
     /* Both take effect in stream order. A NULL pool is the one that the whole process shares. */
-    ferry_status (*pool_alloc)(ferry_device *device, ferry_pool pool, ferry_stream stream,
+    ferry_status (*pool_alloc)(ferry_device *device, ferry_driver_pool pool, ferry_stream stream,
                                size_t bytes, void **memory, ferry_error *err);
     ferry_status (*pool_free)(ferry_device *device, ferry_stream stream, void *memory,
                               ferry_error *err);
@@ -136,8 +136,9 @@ struct ferry_backend {
                                  ferry_error *err);
     size_t (*columns_workspace)(ferry_device *device, const ferry_columns *columns);
     /* Both sides of each are in this GPU's memory. The list is read during the call. */
-    ferry_status (*code_bales)(ferry_device *device, ferry_stream stream, ferry_bale_step step,
-                               const ferry_bale *bales, size_t count, ferry_error *err);
+    ferry_status (*code_segments)(ferry_device *device, ferry_stream stream,
+                                  ferry_segment_step step, const ferry_segment *segments,
+                                  size_t count, ferry_error *err);
 };
 
 extern const ferry_backend ferry_cpu_backend;

@@ -1,11 +1,11 @@
 /*
- * A bell that threads sleep on. Unlike a condition variable it has no mutex for the woken to queue
- * at: in a virtual machine, each wake-up in such a queue costs some 50 microseconds.
+ * A wakeup that threads sleep on. Unlike a condition variable it has no mutex for the woken to
+ * queue at: in a virtual machine, each wake-up in such a queue costs some 50 microseconds.
  *
- *     sleeper:  rings = ferry_bell_listen(bell);        waker:  make the condition true;
- *               if (!condition)                                 ferry_bell_ring(bell, n);
- *                   ferry_bell_sleep(bell, rings, until);
- *               ferry_bell_leave(bell);
+ *     sleeper:  epoch = ferry_eventcount_prepare_wait(wakeup);        waker:  make the condition
+ * true; if (!condition)                                 ferry_eventcount_notify(wakeup, n);
+ *                   ferry_eventcount_commit_wait(wakeup, epoch, until);
+ *               ferry_eventcount_finish_wait(wakeup);
  */
 #ifndef FERRY_BASE_EVENTCOUNT_H
 #define FERRY_BASE_EVENTCOUNT_H
@@ -23,47 +23,49 @@ enum {
     FERRY_EVERYONE = INT_MAX
 };
 
-typedef struct ferry_bell {
-    atomic_uint rings;
-    atomic_uint listeners;
-} ferry_bell;
+typedef struct ferry_eventcount {
+    atomic_uint epoch;
+    atomic_uint waiters;
+} ferry_eventcount;
 
-static inline unsigned ferry_bell_listen(ferry_bell *bell)
+static inline unsigned ferry_eventcount_prepare_wait(ferry_eventcount *wakeup)
 {
-    bell->listeners++;
-    return bell->rings;
+    wakeup->waiters++;
+    return wakeup->epoch;
 }
 
 /* May return early. UINT64_MAX is no time limit. */
-static inline void ferry_bell_sleep(ferry_bell *bell, unsigned rings, uint64_t until_ns)
+static inline void ferry_eventcount_commit_wait(ferry_eventcount *wakeup, unsigned epoch,
+                                                uint64_t until_ns)
 {
     const struct timespec until = {(time_t)(until_ns / FERRY_SECOND),
                                    (long)(until_ns % FERRY_SECOND)};
-    syscall(SYS_futex, &bell->rings, FUTEX_WAIT_BITSET_PRIVATE, rings,
+    syscall(SYS_futex, &wakeup->epoch, FUTEX_WAIT_BITSET_PRIVATE, epoch,
             until_ns != UINT64_MAX ? &until : NULL, NULL, FUTEX_BITSET_MATCH_ANY);
 }
 
-static inline void ferry_bell_leave(ferry_bell *bell)
+static inline void ferry_eventcount_finish_wait(ferry_eventcount *wakeup)
 {
-    bell->listeners--;
+    wakeup->waiters--;
 }
 
 /* A sleeper's three steps, for a condition that `lock` guards. It is given up meanwhile. */
-static inline void ferry_bell_wait(ferry_bell *bell, pthread_mutex_t *lock, uint64_t until_ns)
+static inline void ferry_eventcount_wait(ferry_eventcount *wakeup, pthread_mutex_t *lock,
+                                         uint64_t until_ns)
 {
-    const unsigned rings = ferry_bell_listen(bell);
+    const unsigned epoch = ferry_eventcount_prepare_wait(wakeup);
     pthread_mutex_unlock(lock);
-    ferry_bell_sleep(bell, rings, until_ns);
-    ferry_bell_leave(bell);
+    ferry_eventcount_commit_wait(wakeup, epoch, until_ns);
+    ferry_eventcount_finish_wait(wakeup);
     pthread_mutex_lock(lock);
 }
 
-static inline void ferry_bell_ring(ferry_bell *bell, unsigned sleepers)
+static inline void ferry_eventcount_notify(ferry_eventcount *wakeup, unsigned sleepers)
 {
-    if (bell->listeners == 0)
+    if (wakeup->waiters == 0)
         return;
-    bell->rings++;
-    syscall(SYS_futex, &bell->rings, FUTEX_WAKE_PRIVATE, sleepers, NULL, NULL, 0);
+    wakeup->epoch++;
+    syscall(SYS_futex, &wakeup->epoch, FUTEX_WAKE_PRIVATE, sleepers, NULL, NULL, 0);
 }
 
 #endif

@@ -89,7 +89,7 @@ void ferry_pages_populate(void *memory, size_t bytes)
         MOST_STEPS = 1024
     };
     range r = {memory, bytes, ferry_align_up(bytes / MOST_STEPS + 1, FERRY_HUGE_PAGE)};
-    ferry_team_for_each((bytes + r.step - 1) / r.step, populate_step, &r);
+    ferry_threads_for_each((bytes + r.step - 1) / r.step, populate_step, &r);
 }
 
 /* Linux merges only a huge page's worth of which some part exists. */
@@ -109,7 +109,7 @@ ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry
     FERRY_TRY(map(bytes, true, node, memory, err));
     range r = {.memory = *memory, .bytes = ferry_pages_round(bytes), .step = 16 * FERRY_HUGE_PAGE};
     if (r.bytes >= FERRY_HUGE_PAGE)
-        ferry_team_for_each((r.bytes + r.step - 1) / r.step, collapse_step, &r);
+        ferry_threads_for_each((r.bytes + r.step - 1) / r.step, collapse_step, &r);
     return FERRY_OK;
 }
 

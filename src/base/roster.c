@@ -1,4 +1,4 @@
-/* Starting, placing and stopping the teams' threads. */
+/* Starting, placing and stopping the pools' threads. */
 #include "base/team_state.h"
 
 #include <stdlib.h>
@@ -12,35 +12,36 @@ enum {
     DISK_THREADS = 8,
 };
 
-static ferry_team *const copiers = &ferry_teams[FERRY_COPIERS];
+static ferry_thread_pool *const copiers = &ferry_thread_pools[FERRY_COPIERS];
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static pthread_mutex_t roster_lock; /* for starting and stopping threads, and the two below */
+static pthread_mutex_t threads_lock; /* for starting and stopping threads, and the two below */
 static unsigned chosen_copiers;
 static cpu_set_t near_cpus;
 
 /* Also runs in a forked child, which inherits none of the threads and must forget their work. */
-static void clear_teams(void)
+static void clear_pools(void)
 {
-    memset(ferry_teams, 0, sizeof(ferry_teams));
-    for (ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++)
+    memset(ferry_thread_pools, 0, sizeof(ferry_thread_pools));
+    for (ferry_thread_pool *t = ferry_thread_pools;
+         t < ferry_thread_pools + FERRY_THREAD_POOL_COUNT; t++)
         pthread_mutex_init(&t->posting_lock, NULL);
-    pthread_mutex_init(&roster_lock, NULL);
+    pthread_mutex_init(&threads_lock, NULL);
 }
 
 static void set_up(void)
 {
-    clear_teams();
-    pthread_atfork(NULL, NULL, clear_teams);
+    clear_pools();
+    pthread_atfork(NULL, NULL, clear_pools);
 }
 
 static void *work(void *t)
 {
-    ferry_team_work(t);
+    ferry_threads_work(t);
     return NULL;
 }
 
-/* With the roster locked, as for the next three. */
+/* With the threads locked, as for the next three. */
 static ferry_status count_copiers(unsigned *count, ferry_error *err)
 {
     const char *text = getenv("TENSORFERRY_THREADS"); // NOLINT(concurrency-mt-unsafe)
@@ -61,7 +62,7 @@ static ferry_status count_copiers(unsigned *count, ferry_error *err)
 }
 
 /* Always set, since a new thread would inherit the affinity of whichever caller came first. */
-static void settle(const ferry_team *t)
+static void settle(const ferry_thread_pool *t)
 {
     cpu_set_t allowed;
     cpu_set_t near;
@@ -72,12 +73,12 @@ static void settle(const ferry_team *t)
         pthread_setaffinity_np(t->threads[i], sizeof(*cpus), cpus);
 }
 
-static ferry_status start(ferry_team *t, ferry_error *err)
+static ferry_status start(ferry_thread_pool *t, ferry_error *err)
 {
     unsigned wanted = DISK_THREADS;
     if (t == copiers) {
         FERRY_TRY(count_copiers(&wanted, err));
-        wanted = wanted > 1 ? wanted - 1 : 1; /* one CPU is the guest's */
+        wanted = wanted > 1 ? wanted - 1 : 1; /* one CPU is the helper's */
     }
 
     const char *name = t == copiers ? "ferry-copy" : "ferry-disk";
@@ -91,46 +92,47 @@ static ferry_status start(ferry_team *t, ferry_error *err)
     return FERRY_OK;
 }
 
-static void stop(ferry_team *t)
+static void stop(ferry_thread_pool *t)
 {
     atomic_store(&t->stopping, true);
-    ferry_bell_ring(&t->worker_bell, FERRY_EVERYONE);
+    ferry_eventcount_notify(&t->worker_wakeup, FERRY_EVERYONE);
     for (unsigned i = 0; i < t->workers; i++)
         pthread_join(t->threads[i], NULL);
     t->workers = 0;
     atomic_store(&t->stopping, false);
 }
 
-static void lock_roster(void)
+static void lock_threads(void)
 {
     pthread_once(&once, set_up);
-    pthread_mutex_lock(&roster_lock);
+    pthread_mutex_lock(&threads_lock);
 }
 
-ferry_status ferry_team_start(ferry_team_id id, ferry_error *err)
+ferry_status ferry_threads_start(ferry_thread_pool_id id, ferry_error *err)
 {
-    lock_roster();
+    lock_threads();
     const ferry_status status =
-        ferry_teams[id].workers > 0 ? FERRY_OK : start(&ferry_teams[id], err);
-    pthread_mutex_unlock(&roster_lock);
+        ferry_thread_pools[id].workers > 0 ? FERRY_OK : start(&ferry_thread_pools[id], err);
+    pthread_mutex_unlock(&threads_lock);
     return status;
 }
 
-void ferry_teams_reset(unsigned copier_count)
+void ferry_threads_reset(unsigned copier_count)
 {
-    lock_roster();
-    for (ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++)
+    lock_threads();
+    for (ferry_thread_pool *t = ferry_thread_pools;
+         t < ferry_thread_pools + FERRY_THREAD_POOL_COUNT; t++)
         stop(t);
     chosen_copiers = copier_count;
     CPU_ZERO(&near_cpus);
-    pthread_mutex_unlock(&roster_lock);
+    pthread_mutex_unlock(&threads_lock);
 }
 
 ferry_status ferry_copier_count(unsigned *count, ferry_error *err)
 {
-    lock_roster();
+    lock_threads();
     const ferry_status status = count_copiers(count, err);
-    pthread_mutex_unlock(&roster_lock);
+    pthread_mutex_unlock(&threads_lock);
     return status;
 }
 
@@ -139,14 +141,15 @@ unsigned ferry_running_copiers(void)
     return copiers->workers + 1;
 }
 
-void ferry_teams_prefer_node(int node)
+void ferry_threads_prefer_node(int node)
 {
     cpu_set_t cpus;
     if (!ferry_node_cpus(node, &cpus))
         return;
-    lock_roster();
+    lock_threads();
     CPU_OR(&near_cpus, &near_cpus, &cpus);
-    for (const ferry_team *t = ferry_teams; t < ferry_teams + FERRY_TEAM_COUNT; t++)
+    for (const ferry_thread_pool *t = ferry_thread_pools;
+         t < ferry_thread_pools + FERRY_THREAD_POOL_COUNT; t++)
         settle(t);
-    pthread_mutex_unlock(&roster_lock);
+    pthread_mutex_unlock(&threads_lock);
 }

@@ -1,7 +1,7 @@
 /*
- * Teams of threads that run tasks piece by piece, first come first served.
+ * Pools of threads that run tasks piece by piece, first come first served.
  *
- * A thread that waits for a result joins in as a guest. While the team has a watch function, one
+ * A thread that waits for a result joins in as a helper. While the pool has a watch function, one
  * idle thread keeps calling it: eagerly after recent work, then ever more rarely. With no work and
  * nothing to watch, every thread sleeps.
  */
@@ -16,59 +16,59 @@ enum {
     FERRY_MAX_THREADS = 256
 };
 
-typedef enum ferry_team_id {
-    FERRY_COPIERS,   /* CPU-bound: sized to the CPUs, and spins briefly before it sleeps */
-    FERRY_DISK_TEAM, /* blocks on storage: sized to keep a disk busy, and never spins */
-    FERRY_TEAM_COUNT,
-} ferry_team_id;
+typedef enum ferry_thread_pool_id {
+    FERRY_COPIERS,      /* CPU-bound: sized to the CPUs, and spins briefly before it sleeps */
+    FERRY_DISK_THREADS, /* blocks on storage: sized to keep a disk busy, and never spins */
+    FERRY_THREAD_POOL_COUNT,
+} ferry_thread_pool_id;
 
 typedef struct ferry_task ferry_task;
 struct ferry_task {
     void (*run)(ferry_task *task, size_t piece);
-    void (*finish)(ferry_task *task); /* after every piece; the team is then done with the task */
+    void (*finish)(ferry_task *task); /* after every piece; the pool is then done with the task */
     size_t pieces;                    /* at least 1 */
-    /* The team's own: */
-    uint64_t first_turn;
+    /* The pool's own: */
+    uint64_t first_sequence;
     atomic_size_t unfinished;
 };
 
 /* Starts the threads if they are not running. It fails only if not even one can start. */
-ferry_status ferry_team_start(ferry_team_id id, ferry_error *err);
+ferry_status ferry_threads_start(ferry_thread_pool_id id, ferry_error *err);
 
 /* Joins all threads, and sets the number of copiers (0 for the default) from then on. */
-void ferry_teams_reset(unsigned copier_count);
+void ferry_threads_reset(unsigned copier_count);
 
-/* The number of copiers, counting one guest. */
+/* The number of copiers, counting one helper. */
 ferry_status ferry_copier_count(unsigned *count, ferry_error *err);
 
-/* The same for the team that is running, without a lock. */
+/* The same for the pool that is running, without a lock. */
 unsigned ferry_running_copiers(void);
 
 /* Keeps the threads on the nodes named so far, if we may use enough of their CPUs. */
-void ferry_teams_prefer_node(int node);
+void ferry_threads_prefer_node(int node);
 
-/* Copier tasks need a guest or a watch to be sure of running; see ferry_team_rouse(). */
-void ferry_team_post(ferry_team_id id, ferry_task *task);
+/* Copier tasks need a helper or a watch to be sure of running; see ferry_threads_wake_one(). */
+void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task);
 
-/* Whether more should wait. What the queue cannot hold, ferry_team_post() runs at once. */
-bool ferry_copiers_are_swamped(void);
+/* Whether more should wait. What the queue cannot hold, ferry_threads_post() runs at once. */
+bool ferry_copiers_are_backlogged(void);
 
 /* Posts a short task to the copiers, ahead of their backlog if they have one. */
-void ferry_team_post_first(ferry_task *task);
+void ferry_threads_post_first(ferry_task *task);
 
 /* Sets the copiers' watch function, which returns whether it made progress. NULL ends the watch. */
-void ferry_team_watch(bool (*watch)(void));
+void ferry_threads_set_poll(bool (*poll_fn)(void));
 
 /* Makes sure that a copier is awake. For those who post or start a watch and then walk away. */
-void ferry_team_rouse(void);
+void ferry_threads_wake_one(void);
 
 /* Works as a copier until `*flags` has a bit of `mask`, or the deadline. Returns which it was. */
-bool ferry_team_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns);
+bool ferry_threads_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns);
 
-/* Wakes the guests, after a change to flags that they may be waiting for. */
-void ferry_team_notify(void);
+/* Wakes the helpers, after a change to flags that they may be waiting for. */
+void ferry_threads_notify(void);
 
 /* Calls `run` for each piece, on the copiers and this thread, and returns when all are done. */
-void ferry_team_for_each(size_t pieces, void (*run)(void *context, size_t piece), void *context);
+void ferry_threads_for_each(size_t pieces, void (*run)(void *context, size_t piece), void *context);
 
 #endif

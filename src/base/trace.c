@@ -13,7 +13,7 @@ static void create_domain(void)
     domain = nvtxDomainCreateA("TensorFerry");
 }
 
-ferry_range ferry_range_begin(const char *name, uint64_t bytes)
+ferry_trace_span ferry_trace_begin(const char *name, uint64_t bytes)
 {
     pthread_once(&once, create_domain);
     if (domain == NULL)
@@ -29,7 +29,7 @@ ferry_range ferry_range_begin(const char *name, uint64_t bytes)
     return nvtxDomainRangeStartEx(domain, &range) + 1; /* 0 may be one of the profiler's */
 }
 
-void ferry_range_end(ferry_range range)
+void ferry_trace_end(ferry_trace_span range)
 {
     if (range != 0)
         nvtxDomainRangeEnd(domain, range - 1);
@@ -37,14 +37,14 @@ void ferry_range_end(ferry_range range)
 
 #else
 
-ferry_range ferry_range_begin(const char *name, uint64_t bytes)
+ferry_trace_span ferry_trace_begin(const char *name, uint64_t bytes)
 {
     (void)name;
     (void)bytes;
     return 0;
 }
 
-void ferry_range_end(ferry_range range)
+void ferry_trace_end(ferry_trace_span range)
 {
     (void)range;
 }

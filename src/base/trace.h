@@ -4,12 +4,12 @@
 
 #include <stdint.h>
 
-typedef uint64_t ferry_range;
+typedef uint64_t ferry_trace_span;
 
 /* Costs next to nothing without a profiler. `name` is read during the call. */
-ferry_range ferry_range_begin(const char *name, uint64_t bytes);
+ferry_trace_span ferry_trace_begin(const char *name, uint64_t bytes);
 
 /* On any thread. A zero range is ignored. */
-void ferry_range_end(ferry_range range);
+void ferry_trace_end(ferry_trace_span range);
 
 #endif

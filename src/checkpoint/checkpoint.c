@@ -88,7 +88,7 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char
     ferry_free(path);
     FERRY_TRY(status);
     shard->source = ferry_file_source(file);
-    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->census, &shard->header_bytes, err));
+    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->counts, &shard->header_bytes, err));
     return checkpoint->shard_count > SHARDS_ALWAYS_OPEN ? ferry_file_park_if_scarce(file, err)
                                                         : FERRY_OK;
 }
@@ -132,7 +132,7 @@ static ferry_status add_memory(ferry_checkpoint *checkpoint, const void *data, s
     ferry_shard *shard = NULL;
     FERRY_TRY(new_shard(checkpoint, checkpoint->name, &shard, err));
     shard->source = (ferry_source){.memory = data, .bytes = bytes, .name = checkpoint->name};
-    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->census, &shard->header_bytes, err));
+    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->counts, &shard->header_bytes, err));
     return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 

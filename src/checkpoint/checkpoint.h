@@ -27,7 +27,7 @@ struct ferry_checkpoint {
     ferry_file_options file_options;
     ferry_origin origin;
     bool has_metadata;
-    ferry_census census;
+    ferry_json_counts counts;
     ferry_shard *shards;
     size_t shard_count;
     size_t shard_capacity;
@@ -40,7 +40,7 @@ struct ferry_checkpoint {
     ferry_scales scales;
 };
 
-/* Opens the file `name` in `folder`, which is "" or ends in a slash, and takes its census. */
+/* Opens the file `name` in `folder`, which is "" or ends in a slash, and takes its counts. */
 ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char *folder,
                                         const char *name, ferry_error *err);
 

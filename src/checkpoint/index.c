@@ -1,6 +1,6 @@
 /*
  * A shard index: JSON whose "weight_map" gives each tensor's file. Parsing a large one takes
- * seconds, so its census names the shards, and theirs are taken first.
+ * seconds, so its counts names the shards, and theirs are taken first.
  */
 #include "checkpoint/checkpoint.h"
 
@@ -78,12 +78,12 @@ static ferry_status add_shards(ferry_checkpoint *checkpoint, const shard_list *l
     return status;
 }
 
-static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_excerpt *index,
+static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_json_range *index,
                            ferry_error *put_off, ferry_error *err)
 {
     shard_list list = {.path = index->source->name};
     ferry_status status =
-        ferry_census_check_index(index, &(ferry_shard_visitor){list_spelling, &list}, err);
+        ferry_json_check_index(index, &(ferry_shard_visitor){list_spelling, &list}, err);
     if (status == FERRY_OK && list.put_off.status == FERRY_OK &&
         add_shards(checkpoint, &list, &list.put_off) == FERRY_E_FORMAT)
         status = ferry_error_forward(err, &list.put_off); /* the fault is a shard's own */
@@ -123,12 +123,12 @@ static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_source 
     FERRY_TRY(
         ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start) - 1), err));
     const size_t skipped = strcmp(start, byte_order_mark) == 0 ? strlen(start) : 0;
-    const ferry_excerpt json = {source, skipped, source->bytes - skipped, "the index"};
+    const ferry_json_range json = {source, skipped, source->bytes - skipped, "the index"};
     ferry_error put_off;
     FERRY_TRY(survey(checkpoint, &json, &put_off, err));
 
     json_t *root = NULL;
-    FERRY_TRY(ferry_excerpt_parse_python(&json, &root, err));
+    FERRY_TRY(ferry_range_parse_python(&json, &root, err));
     *weight_map = json_incref(json_object_get(root, FERRY_WEIGHT_MAP_KEY));
     json_decref(root);
     FERRY_TRY(check_shard_names(source->name, *weight_map, err));
@@ -183,10 +183,10 @@ ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_err
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path, NULL, &file, err));
     const ferry_source source = ferry_file_source(file);
-    const ferry_excerpt json = {.source = &source, .bytes = source.bytes, .what = "the index"};
+    const ferry_json_range json = {.source = &source, .bytes = source.bytes, .what = "the index"};
     shard_list list = {.path = path};
     ferry_status status =
-        ferry_census_check_index(&json, &(ferry_shard_visitor){list_spelling, &list}, err);
+        ferry_json_check_index(&json, &(ferry_shard_visitor){list_spelling, &list}, err);
     ferry_file_close(file);
     if (status == FERRY_OK)
         status = add_to_set(&list, names, err);

@@ -8,7 +8,7 @@
 
 #define FERRY_WEIGHTS_SUFFIX ".safetensors"
 #define FERRY_INDEX_SUFFIX ".index.json"
-#define FERRY_DRAFT_SUFFIX ".draft"
+#define FERRY_TEMP_FILE_SUFFIX ".draft"
 
 /* Shards that replace a checkpoint have this many hex digits after the stem, new each time. */
 enum {

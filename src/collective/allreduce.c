@@ -184,7 +184,7 @@ static void *step_in_background(void *reducer)
     ferry_reducer *r = reducer;
     r->outcome.status = step(r, FERRY_OK, &r->outcome);
     r->has_ended = true;
-    ferry_bell_ring(&r->bell, FERRY_EVERYONE);
+    ferry_eventcount_notify(&r->wakeup, FERRY_EVERYONE);
     return NULL;
 }
 
@@ -215,10 +215,10 @@ ferry_status ferry_allreduce_wait(ferry_reducer *reducer, uint64_t timeout_ns, f
         return FERRY_OK;
     const uint64_t deadline = ferry_deadline(timeout_ns);
     while (!reducer->has_ended && ferry_now_ns() < deadline) {
-        const unsigned rings = ferry_bell_listen(&reducer->bell);
+        const unsigned rings = ferry_eventcount_prepare_wait(&reducer->wakeup);
         if (!reducer->has_ended)
-            ferry_bell_sleep(&reducer->bell, rings, deadline);
-        ferry_bell_leave(&reducer->bell);
+            ferry_eventcount_commit_wait(&reducer->wakeup, rings, deadline);
+        ferry_eventcount_finish_wait(&reducer->wakeup);
     }
     if (!reducer->has_ended)
         return ferry_fail(err, FERRY_E_TIMEOUT, "the all-reduce is still under way");

@@ -30,7 +30,7 @@ ferry_status ferry_agree_to_go_on(const ferry_transport *t, ferry_status status,
     return status;
 }
 
-ferry_status ferry_agree_on(const ferry_transport *t, const ferry_term_of_accord *terms,
+ferry_status ferry_agree_on(const ferry_transport *t, const ferry_consensus_term *terms,
                             size_t count, ferry_error *err)
 {
     uint64_t ends[FERRY_MOST_TERMS][2]; /* the greatest complement is that of the least value */

@@ -11,14 +11,14 @@ enum {
     FERRY_MOST_TERMS = 8
 };
 
-typedef struct ferry_term_of_accord {
+typedef struct ferry_consensus_term {
     const char *name;
     uint64_t value;
     bool is_readable; /* whether the value would mean anything in a message */
-} ferry_term_of_accord;
+} ferry_consensus_term;
 
 /* Fails unless all ranks have the same values. */
-ferry_status ferry_agree_on(const ferry_transport *t, const ferry_term_of_accord *terms,
+ferry_status ferry_agree_on(const ferry_transport *t, const ferry_consensus_term *terms,
                             size_t count, ferry_error *err);
 
 #endif

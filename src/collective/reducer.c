@@ -100,7 +100,7 @@ static uint64_t digest_of_shape(const ferry_member *m)
 static ferry_status compare_ranks(const ferry_reducer *r, ferry_error *err)
 {
     const ferry_reducer_options *o = &r->options;
-    const ferry_term_of_accord settings[] = {
+    const ferry_consensus_term settings[] = {
         {"the bits", (uint64_t)o->bits, true},
         {"the range rule", o->range, true},
         {"the block size", (uint64_t)o->block_size, true},
@@ -109,7 +109,7 @@ static ferry_status compare_ranks(const ferry_reducer *r, ferry_error *err)
     };
     FERRY_TRY(ferry_agree_on(&r->transport, settings, FERRY_COUNT_OF(settings), err));
     for (const ferry_member *m = r->members; m < r->members + r->count; m++) {
-        const ferry_term_of_accord facts[] = {
+        const ferry_consensus_term facts[] = {
             {"its dtype", m->like.dtype, false},
             {"the number of values in its shape", (uint64_t)m->count, true},
             {"its shape", digest_of_shape(m), false},

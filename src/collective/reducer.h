@@ -80,7 +80,7 @@ struct ferry_reducer {
     pthread_t thread;
     ferry_ticket *mark; /* of the caller's stream */
     atomic_bool has_ended;
-    ferry_bell bell;
+    ferry_eventcount wakeup;
     ferry_error outcome;
 };
 

@@ -15,20 +15,20 @@
 /* A placeholder, where it is to go, and the part of its source view that it does not share. */
 typedef struct member {
     struct member *next;
-    ferry_tensor *tensor; /* on the batch's sheets, so still readable once it is released */
+    ferry_tensor *tensor; /* on the batch's slabs, so still readable once it is released */
     size_t slab;
     uint64_t slab_offset;
     void *data;
     ferry_file *file;
     uint64_t offset;
     int64_t *strides;
-    struct special *special; /* NULL if it is a dense copy of a source with no layout */
+    struct item_spec *item_spec; /* NULL if it is a dense copy of a source with no layout */
 } member;
 
-typedef struct special {
+typedef struct item_spec {
     ferry_dtype src_dtype;
-    ferry_recipe recipe;
-} special;
+    ferry_conversion_spec spec;
+} item_spec;
 
 /* A block that is to be. */
 typedef struct slab {
@@ -40,7 +40,7 @@ typedef struct slab {
 
 /* What has been added since the last apply. */
 typedef struct queue {
-    ferry_sheets sheets;
+    ferry_handle_slabs slabs;
     member *first;
     member *last;
     size_t count;
@@ -81,7 +81,7 @@ ferry_status ferry_batch_create(const ferry_batch_options *options, ferry_batch 
     return FERRY_OK;
 }
 
-/* On a sheet, each member is followed by its tensor: three cache lines in all. */
+/* On a slab, each member is followed by its tensor: three cache lines in all. */
 static void prefetch_members_after(const member *m)
 {
     ferry_prefetch_ahead(m);
@@ -117,18 +117,19 @@ static ferry_view source_of(const member *m)
                         view->shape,
                         m->strides,
                         view->rank,
-                        m->special != NULL ? m->special->src_dtype : view->dtype,
-                        m->special != NULL ? m->special->recipe.src_layout : NULL};
+                        m->item_spec != NULL ? m->item_spec->src_dtype : view->dtype,
+                        m->item_spec != NULL ? m->item_spec->spec.src_layout : NULL};
 }
 
-static ferry_status keep(queue *q, ferry_dtype src_dtype, const ferry_recipe *recipe,
-                         special **kept, ferry_error *err)
+static ferry_status keep(queue *q, ferry_dtype src_dtype, const ferry_conversion_spec *spec,
+                         item_spec **kept, ferry_error *err)
 {
-    special *made = ferry_sheets_carve(&q->sheets, sizeof(*made) + ferry_recipe_size(recipe), err);
+    item_spec *made =
+        ferry_handle_slabs_take(&q->slabs, sizeof(*made) + ferry_conversion_spec_size(spec), err);
     if (made == NULL)
         return FERRY_E_NOMEM;
-    *made = (special){src_dtype, *recipe};
-    ferry_recipe_keep(&made->recipe, made + 1);
+    *made = (item_spec){src_dtype, *spec};
+    ferry_conversion_spec_keep(&made->spec, made + 1);
     *kept = made;
     return FERRY_OK;
 }
@@ -137,17 +138,17 @@ static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_vi
                         const char *name, ferry_tensor **tensor, ferry_error *err)
 {
     queue *q = &batch->queued;
-    ferry_recipe recipe;
-    special *kept = NULL;
-    FERRY_TRY(ferry_recipe_read(&recipe, src, NULL, err));
+    ferry_conversion_spec spec;
+    item_spec *kept = NULL;
+    FERRY_TRY(ferry_conversion_spec_read(&spec, src, NULL, err));
     if (src->layout != NULL)
-        FERRY_TRY(keep(q, src->dtype, &recipe, &kept, err));
+        FERRY_TRY(keep(q, src->dtype, &spec, &kept, err));
     FERRY_TRY(FERRY_RESERVE(batch->slabs, batch->slab_capacity, q->slab_count + 1, err));
     const size_t stride_bytes = src->strides != NULL ? (size_t)src->rank * sizeof(int64_t) : 0;
-    member *m = ferry_sheets_carve(&q->sheets, sizeof(*m) + stride_bytes, err);
+    member *m = ferry_handle_slabs_take(&q->slabs, sizeof(*m) + stride_bytes, err);
     if (m == NULL)
         return FERRY_E_NOMEM;
-    FERRY_TRY(ferry_placeholder_create(&q->sheets, device, src, name, &m->tensor, err));
+    FERRY_TRY(ferry_placeholder_create(&q->slabs, device, src, name, &m->tensor, err));
 
     prefetch_members_after(m);
     m->next = NULL;
@@ -157,9 +158,9 @@ static ferry_status add(ferry_batch *batch, ferry_device *device, const ferry_vi
     m->file = ferry_file_retain(src->file);
     m->offset = src->offset;
     m->strides = src->strides != NULL ? memcpy(m + 1, src->strides, stride_bytes) : NULL;
-    m->special = kept;
-    if (recipe.bytes > 0)
-        place(batch, m, device, recipe.bytes);
+    m->item_spec = kept;
+    if (spec.bytes > 0)
+        place(batch, m, device, spec.bytes);
 
     *(q->first != NULL ? &q->last->next : &q->first) = m;
     q->last = m;
@@ -197,12 +198,12 @@ static member *find_member(queue *q, const ferry_tensor *tensor)
 static ferry_status set_form(queue *q, member *m, const ferry_form *form, ferry_error *err)
 {
     const ferry_view src = source_of(m);
-    ferry_recipe recipe;
-    special *kept = NULL;
-    FERRY_TRY(ferry_recipe_read(&recipe, &src, form, err));
-    FERRY_TRY(keep(q, src.dtype, &recipe, &kept, err));
-    FERRY_TRY(ferry_placeholder_reform(m->tensor, recipe.dtype, kept->recipe.layout, err));
-    m->special = kept;
+    ferry_conversion_spec spec;
+    item_spec *kept = NULL;
+    FERRY_TRY(ferry_conversion_spec_read(&spec, &src, form, err));
+    FERRY_TRY(keep(q, src.dtype, &spec, &kept, err));
+    FERRY_TRY(ferry_placeholder_reform(m->tensor, spec.dtype, kept->spec.layout, err));
+    m->item_spec = kept;
     q->has_stale_places = true;
     return FERRY_OK;
 }
@@ -229,8 +230,8 @@ static ferry_status place_anew(ferry_batch *batch, ferry_error *err)
     q->slab_count = 0;
     memset(q->open_slabs, 0, sizeof(q->open_slabs));
     for (member *m = q->first; m != NULL; m = m->next) {
-        uint64_t bytes = m->special != NULL ? m->special->recipe.bytes : 0;
-        if (m->special == NULL)
+        uint64_t bytes = m->item_spec != NULL ? m->item_spec->spec.bytes : 0;
+        if (m->item_spec == NULL)
             FERRY_TRY(ferry_view_bytes(&m->tensor->view, &bytes, err));
         if (bytes > 0)
             place(batch, m, m->tensor->device, bytes);
@@ -265,9 +266,9 @@ static ferry_status bind_and_plan(ferry_batch *batch, ferry_planner *planner, fe
         ferry_placeholder_bind(tensor, block, m->slab_offset);
         const ferry_view src = source_of(m);
         ferry_view dst = tensor->view; /* whose own layout is gone if it has been released */
-        dst.layout = m->special != NULL ? m->special->recipe.layout : NULL;
+        dst.layout = m->item_spec != NULL ? m->item_spec->spec.layout : NULL;
         FERRY_TRY(ferry_planner_add(planner, &dst, &src,
-                                    m->special != NULL ? m->special->recipe.scaling : NULL,
+                                    m->item_spec != NULL ? m->item_spec->spec.scaling : NULL,
                                     tensor->name, err));
     }
     return FERRY_OK;
@@ -277,7 +278,7 @@ static void empty(queue *q)
 {
     for (const member *m = q->first; q->has_files && m != NULL; m = m->next)
         ferry_file_close(m->file);
-    ferry_sheets_close(&q->sheets);
+    ferry_handle_slabs_close(&q->slabs);
     *q = (queue){0};
 }
 

@@ -1,4 +1,4 @@
-/* The copy calls: plan, then take a shortcut or submit a job. */
+/* The copy calls: plan, then take a direct or submit a job. */
 #include "copy/copy.h"
 
 #include "base/options.h"
@@ -7,7 +7,7 @@
 #include "engine/engine.h"
 
 static const ferry_topology this_machine = {ferry_find_region, ferry_gpu, ferry_are_peers,
-                                            ferry_has_kernels, ferry_engine_has_docks};
+                                            ferry_has_kernels, ferry_engine_has_convert_buffers};
 
 typedef struct request {
     const ferry_work *work;
@@ -52,8 +52,8 @@ static ferry_status start(const request *r, ferry_ticket **ticket, ferry_error *
     ferry_status status = FERRY_OK;
     if (job->plan->run_count == 0)
         job->moments = FERRY_ALL_MOMENTS;
-    else if (r->options.progress == NULL && ferry_shortcut_applies(job->plan, &r->streams, false))
-        status = ferry_shortcut_start(job, &r->streams, err);
+    else if (r->options.progress == NULL && ferry_direct_applies(job->plan, &r->streams, false))
+        status = ferry_direct_start(job, &r->streams, err);
     else
         status = ferry_engine_start(job, &r->streams, err);
 
@@ -84,9 +84,9 @@ static ferry_status follow(ferry_ticket *ticket, const ferry_copy_options *optio
 static ferry_status run(const request *r, ferry_error *err)
 {
     const ferry_plan *plan = r->work->plan;
-    if (plan->run_count > 0 && ferry_shortcut_applies(plan, &r->streams, true) &&
-        (r->options.progress == NULL || ferry_shortcut_is_brief(plan, &r->streams)))
-        return ferry_shortcut_run(r->work, &r->streams, err);
+    if (plan->run_count > 0 && ferry_direct_applies(plan, &r->streams, true) &&
+        (r->options.progress == NULL || ferry_direct_is_brief(plan, &r->streams)))
+        return ferry_direct_run(r->work, &r->streams, err);
 
     ferry_ticket *ticket = NULL;
     FERRY_TRY(start(r, &ticket, err));
@@ -115,7 +115,7 @@ ferry_status ferry_work_start(const ferry_work *work, const ferry_copy_options *
     r.options.progress = NULL; /* it is for blocking calls */
     FERRY_TRY(start(&r, ticket, err));
     if ((*ticket)->plan->run_count > 0)
-        ferry_team_rouse();
+        ferry_threads_wake_one();
     return FERRY_OK;
 }
 

@@ -34,7 +34,7 @@ void ferry_lane_close(ferry_lane *lane)
 /* ---- Queueing ---- */
 
 /*
- * A job that is clear of all unfinished ones starts as soon as its leader has launched its last
+ * A job that is clear of all unfinished ones starts as soon as its previous has launched its last
  * chunk, which keeps the link full between them.
  */
 static ferry_status append(ferry_lane *lane, ferry_job *job, const ferry_footprint *footprint,
@@ -50,10 +50,10 @@ static ferry_status append(ferry_lane *lane, ferry_job *job, const ferry_footpri
     const bool is_alone = lane->tail == NULL || ferry_job_is_done(lane->tail);
     const bool must_wait = !is_alone && ferry_footprints_clash(&lane->footprint, footprint);
     job->starts_after = must_wait ? FERRY_IS_DONE : FERRY_IS_LAUNCHED;
-    job->leader = lane->tail;
+    job->previous = lane->tail;
     const ferry_status status = ferry_engine_start(job, &streams, err);
     if (status != FERRY_OK) {
-        job->leader = NULL;
+        job->previous = NULL;
         return status;
     }
     lane->tail = ferry_job_retain(job); /* the job has taken over the reference to the old one */
@@ -80,20 +80,20 @@ ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job *job, ferry_error *er
     FERRY_TRY(status);
 
     /* A turn starts a DMA sooner than a thread could wake. For staging, it would wake them all. */
-    if (plan->run_count == 0 || (plan->leg_count == 1 && plan->legs->route == FERRY_ROUTE_DMA))
-        ferry_scheduler_turn();
+    if (plan->run_count == 0 || (plan->group_count == 1 && plan->groups->route == FERRY_ROUTE_DMA))
+        ferry_scheduler_try_pass();
     if (ferry_scheduler_is_busy())
-        ferry_team_rouse();
+        ferry_threads_wake_one();
     return FERRY_OK;
 }
 
 static ferry_status check_direction(const ferry_lane *lane, const ferry_plan *plan,
                                     ferry_error *err)
 {
-    const ferry_space home = {.gpu = lane->device->info.is_gpu ? lane->device : NULL};
-    for (size_t i = 0; i < plan->leg_count; i++) {
-        const ferry_space *end = lane->is_upload ? &plan->legs[i].dst : &plan->legs[i].src;
-        if (ferry_space_is_same(end, &home) || plan->legs[i].is_fill)
+    const ferry_space host_address = {.gpu = lane->device->info.is_gpu ? lane->device : NULL};
+    for (size_t i = 0; i < plan->group_count; i++) {
+        const ferry_space *end = lane->is_upload ? &plan->groups[i].dst : &plan->groups[i].src;
+        if (ferry_space_is_same(end, &host_address) || plan->groups[i].is_fill)
             continue;
         const char *place = end->gpu != NULL ? end->gpu->info.name : "host memory";
         return ferry_fail(err, FERRY_E_INVALID, "the %s lane of %s cannot copy %s %s",

@@ -1,7 +1,7 @@
 /*
- * A lane is a chain of jobs, each the leader of the next. All its waiting is done by the scheduler,
- * and none on the GPU: a GPU has only a few copy queues, and four streams whose copies wait for an
- * event can block every copy in the process.
+ * A lane is a chain of jobs, each the previous of the next. All its waiting is done by the
+ * scheduler, and none on the GPU: a GPU has only a few copy queues, and four streams whose copies
+ * wait for an event can block every copy in the process.
  */
 #ifndef FERRY_COPY_LANE_H
 #define FERRY_COPY_LANE_H

@@ -75,8 +75,8 @@ ferry_status ferry_ensure_on_device(ferry_device *device, const ferry_view *src,
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_placement_options, chosen.flags,
                                 FERRY_PLACEMENT_TEMPORARY | FERRY_PLACEMENT_OUTPUT, chosen.reserved,
                                 err));
-    ferry_recipe dense;
-    FERRY_TRY(ferry_recipe_read(&dense, src, NULL, err));
+    ferry_conversion_spec dense;
+    FERRY_TRY(ferry_conversion_spec_read(&dense, src, NULL, err));
     ferry_tensor *made = NULL;
     FERRY_TRY(ferry_lone_placeholder_create(device, src, &made, err));
     const ferry_status status = fill(made, src, dense.bytes, &chosen, err);

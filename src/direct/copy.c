@@ -40,11 +40,11 @@ static bool are_idle(const ferry_streams *streams)
     return true;
 }
 
-static bool all_legs_take(const ferry_plan *plan, ferry_route route)
+static bool all_groups_take(const ferry_plan *plan, ferry_route route)
 {
-    for (size_t i = 0; i < plan->leg_count; i++) {
-        const ferry_leg *leg = &plan->legs[i];
-        if (leg->route != route || leg->dst.file != NULL || leg->src.file != NULL)
+    for (size_t i = 0; i < plan->group_count; i++) {
+        const ferry_route_group *group = &plan->groups[i];
+        if (group->route != route || group->dst.file != NULL || group->src.file != NULL)
             return false;
     }
     return true;
@@ -53,30 +53,32 @@ static bool all_legs_take(const ferry_plan *plan, ferry_route route)
 /* Whether each run is one DMA, or one conversion within the GPU. */
 static bool needs_no_slots(const ferry_plan *plan)
 {
-    for (const ferry_leg *leg = plan->legs; leg < plan->legs + plan->leg_count; leg++) {
-        if (leg->route != (ferry_leg_converts(leg) ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_DMA))
+    for (const ferry_route_group *group = plan->groups; group < plan->groups + plan->group_count;
+         group++) {
+        if (group->route != (ferry_group_converts(group) ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_DMA))
             return false;
     }
     return true;
 }
 
-bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams, bool may_block)
+bool ferry_direct_applies(const ferry_plan *plan, const ferry_streams *streams, bool may_block)
 {
     if (plan->gpus == 0)
         return may_block && plan->bytes <= LARGEST_FOR_MEMCPY &&
-               all_legs_take(plan, FERRY_ROUTE_HOST) && are_idle(streams);
+               all_groups_take(plan, FERRY_ROUTE_HOST) && are_idle(streams);
     if ((plan->gpus & (plan->gpus - 1)) != 0 || streams->count > 1)
         return false;
     if (needs_no_slots(plan))
         return may_block || plan->run_count <= MOST_QUEUED_RUNS;
     /* On a busy stream the driver may read a pageable source too early, or hold up others. */
     return may_block && plan->run_count == 1 && !plan->may_straddle &&
-           !ferry_leg_converts(&plan->legs[plan->runs->leg]) &&
-           (all_legs_take(plan, FERRY_ROUTE_UPLOAD) || all_legs_take(plan, FERRY_ROUTE_DOWNLOAD)) &&
+           !ferry_group_converts(&plan->groups[plan->runs->group]) &&
+           (all_groups_take(plan, FERRY_ROUTE_UPLOAD) ||
+            all_groups_take(plan, FERRY_ROUTE_DOWNLOAD)) &&
            suits_driver(plan->bytes) && are_idle(streams);
 }
 
-bool ferry_shortcut_is_brief(const ferry_plan *plan, const ferry_streams *streams)
+bool ferry_direct_is_brief(const ferry_plan *plan, const ferry_streams *streams)
 {
     return plan->bytes <= LARGEST_FOR_DRIVER_AT_REST && are_idle(streams);
 }
@@ -92,11 +94,11 @@ static ferry_stream stream_for(const ferry_plan *plan, const ferry_streams *stre
     if (streams->count > 0)
         return streams->items[0].stream;
     ferry_device *gpu = gpu_of(plan);
-    const ferry_leg *leg = plan->legs;
-    if (ferry_leg_converts(leg))
-        return ferry_rail_for_kernel(gpu, 0);
-    return ferry_plan_is_small(plan) ? ferry_rail_express(gpu, leg->dst.gpu, leg->src.gpu)
-                                     : ferry_rail_bulk(gpu, leg->dst.gpu, leg->src.gpu);
+    const ferry_route_group *group = plan->groups;
+    if (ferry_group_converts(group))
+        return ferry_kernel_stream(gpu, 0);
+    return ferry_plan_is_small(plan) ? ferry_small_stream(gpu, group->dst.gpu, group->src.gpu)
+                                     : ferry_bulk_stream(gpu, group->dst.gpu, group->src.gpu);
 }
 
 static ferry_status queue_runs(const ferry_plan *plan, ferry_shift shift, ferry_stream stream,
@@ -105,7 +107,7 @@ static ferry_status queue_runs(const ferry_plan *plan, ferry_shift shift, ferry_
     ferry_device *gpu = gpu_of(plan);
     for (size_t next = 0; next < plan->run_count;) {
         const ferry_run *first = &plan->runs[next];
-        if (ferry_leg_converts(&plan->legs[first->leg])) {
+        if (ferry_group_converts(&plan->groups[first->group])) {
             ferry_conversion conversion;
             ferry_conversion_load(&conversion, plan, &plan->runs[next++], shift);
             FERRY_TRY(gpu->backend->convert(gpu, stream, &conversion.box, err));
@@ -130,7 +132,7 @@ static ferry_status run_on_gpu(const ferry_work *work, ferry_stream stream, ferr
 
 static void run_on_host(const ferry_work *work, const ferry_run *run)
 {
-    if (!ferry_leg_converts(&work->plan->legs[run->leg])) {
+    if (!ferry_group_converts(&work->plan->groups[run->group])) {
         memcpy(ferry_pointer(run->dst + work->shift.dst), ferry_pointer(run->src + work->shift.src),
                run->bytes);
         return;
@@ -157,22 +159,22 @@ static ferry_status run(const ferry_work *work, const ferry_streams *streams, fe
     return status;
 }
 
-ferry_status ferry_shortcut_run(const ferry_work *work, const ferry_streams *streams,
-                                ferry_error *err)
+ferry_status ferry_direct_run(const ferry_work *work, const ferry_streams *streams,
+                              ferry_error *err)
 {
     const ferry_plan *plan = work->plan;
-    const ferry_route route = plan->legs->route;
-    const ferry_range range = ferry_range_begin(ferry_route_name(route), plan->bytes);
+    const ferry_route route = plan->groups->route;
+    const ferry_trace_span range = ferry_trace_begin(ferry_route_name(route), plan->bytes);
     const uint64_t began = ferry_now_ns();
     const ferry_status status = run(work, streams, err);
     ferry_count_time(route, plan->gpus != 0, ferry_now_ns() - began);
-    ferry_range_end(range);
+    ferry_trace_end(range);
     if (status == FERRY_OK)
         ferry_count_bytes(route, false, plan->bytes);
     return status;
 }
 
-ferry_status ferry_shortcut_start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
+ferry_status ferry_direct_start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
 {
     const ferry_plan *plan = job->plan;
     FERRY_TRY(ferry_engine_enter(&(ferry_needs){.gpus = plan->gpus, .copiers = true}, err));

@@ -5,16 +5,16 @@
 #include "engine/job.h"
 #include "engine/user_streams.h"
 
-bool ferry_shortcut_applies(const ferry_plan *plan, const ferry_streams *streams, bool may_block);
+bool ferry_direct_applies(const ferry_plan *plan, const ferry_streams *streams, bool may_block);
 
 /* Returns when the data has arrived. */
-ferry_status ferry_shortcut_run(const ferry_work *work, const ferry_streams *streams,
-                                ferry_error *err);
+ferry_status ferry_direct_run(const ferry_work *work, const ferry_streams *streams,
+                              ferry_error *err);
 
 /* Queues the job's copies, and submits it with nothing left to do but wait for them. */
-ferry_status ferry_shortcut_start(ferry_job *job, const ferry_streams *streams, ferry_error *err);
+ferry_status ferry_direct_start(ferry_job *job, const ferry_streams *streams, ferry_error *err);
 
 /* Whether it would be over too soon for anyone to follow or cancel it. */
-bool ferry_shortcut_is_brief(const ferry_plan *plan, const ferry_streams *streams);
+bool ferry_direct_is_brief(const ferry_plan *plan, const ferry_streams *streams);
 
 #endif

@@ -18,7 +18,7 @@ static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 static struct notifier {
     pthread_mutex_t lock; /* for all below, and the callbacks of every job */
-    ferry_bell bell;
+    ferry_eventcount wakeup;
     ferry_callback *first_due;
     ferry_callback *last_due;
     size_t outstanding;
@@ -44,9 +44,9 @@ static ferry_callback *take_due(void)
     pthread_mutex_lock(&state.lock);
     const uint64_t leave_at = ferry_now_ns() + LINGER_NS;
     while (state.outstanding == 0 && ferry_now_ns() < leave_at)
-        ferry_bell_wait(&state.bell, &state.lock, leave_at);
+        ferry_eventcount_wait(&state.wakeup, &state.lock, leave_at);
     while (state.outstanding > 0 && state.first_due == NULL)
-        ferry_bell_wait(&state.bell, &state.lock, UINT64_MAX);
+        ferry_eventcount_wait(&state.wakeup, &state.lock, UINT64_MAX);
 
     ferry_callback *due = state.first_due;
     if (due != NULL) {
@@ -79,8 +79,8 @@ static ferry_status keep_thread_running(ferry_error *err)
     return FERRY_OK;
 }
 
-ferry_status ferry_notifier_add(ferry_job *job, ferry_done_fn function, void *context,
-                                ferry_error *err)
+ferry_status ferry_callbacks_add(ferry_job *job, ferry_done_fn function, void *context,
+                                 ferry_error *err)
 {
     ferry_callback *callback = ferry_malloc(1, sizeof(*callback), err);
     if (callback == NULL)
@@ -104,12 +104,12 @@ ferry_status ferry_notifier_add(ferry_job *job, ferry_done_fn function, void *co
 
     /* The scheduler sets "done" and then reads the flag, so one of us at least sees the other. */
     if (ferry_job_is_done(job))
-        ferry_notify_done(job);
+        ferry_callbacks_queue(job);
     ferry_ticket_release(job);
     return status;
 }
 
-void ferry_notify_done(ferry_job *job)
+void ferry_callbacks_queue(ferry_job *job)
 {
     if (!job->has_callbacks)
         return;
@@ -120,5 +120,5 @@ void ferry_notify_done(ferry_job *job)
     }
     job->callbacks = NULL;
     pthread_mutex_unlock(&state.lock);
-    ferry_bell_ring(&state.bell, 1);
+    ferry_eventcount_notify(&state.wakeup, 1);
 }

@@ -7,10 +7,10 @@
 
 #include "engine/job.h"
 
-ferry_status ferry_notifier_add(ferry_job *job, ferry_done_fn function, void *context,
-                                ferry_error *err);
+ferry_status ferry_callbacks_add(ferry_job *job, ferry_done_fn function, void *context,
+                                 ferry_error *err);
 
 /* Hands the callbacks of a job that is done to the thread. */
-void ferry_notify_done(ferry_job *job);
+void ferry_callbacks_queue(ferry_job *job);
 
 #endif

@@ -52,8 +52,8 @@ void ferry_counters_read(ferry_stats *stats)
 static uint64_t routes_of(const ferry_plan *plan)
 {
     uint64_t taken = 0;
-    for (size_t i = 0; plan->run_count > 0 && i < plan->leg_count; i++)
-        taken |= UINT64_C(1) << plan->legs[i].route;
+    for (size_t i = 0; plan->run_count > 0 && i < plan->group_count; i++)
+        taken |= UINT64_C(1) << plan->groups[i].route;
     return taken;
 }
 
@@ -92,7 +92,7 @@ ferry_status ferry_ticket_get_stats(const ferry_ticket *ticket, ferry_ticket_sta
     const ferry_ticket_stats figures = {
         .bytes = ticket->bytes_done,
         .routes =
-            ticket->conveyed_bytes > 0 ? UINT64_C(1) << FERRY_ROUTE_DMA : routes_of(ticket->plan),
+            ticket->queued_bytes > 0 ? UINT64_C(1) << FERRY_ROUTE_DMA : routes_of(ticket->plan),
         .wait_ns = ticket->started_ns - ticket->submitted_ns,
         .run_ns = ticket->done_ns - ticket->started_ns,
         .host_ns = ticket->on_host.total_ns,

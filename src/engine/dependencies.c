@@ -30,34 +30,34 @@ void ferry_sequence_init(void)
     memset(&state, 0, sizeof(state));
 }
 
-static void begin_range(ferry_job *job, const char *name)
+static void begin_span(ferry_job *job, const char *name)
 {
-    ferry_range_end(job->range);
-    job->range = job->plan->run_count > 0 ? ferry_range_begin(name, job->plan->bytes) : 0;
+    ferry_trace_end(job->trace);
+    job->trace = job->plan->run_count > 0 ? ferry_trace_begin(name, job->plan->bytes) : 0;
 }
 
 static void start_clock(ferry_job *job, uint64_t now_ns)
 {
     job->started_ns = now_ns;
-    begin_range(job, ferry_plan_label(job->plan));
+    begin_span(job, ferry_plan_label(job->plan));
 }
 
-/* Whether its bytes were all queued before it was submitted, by a shortcut or a conveyor. */
+/* Whether its bytes were all queued before it was submitted, by a direct or a pipeline. */
 static bool came_queued(const ferry_job *job)
 {
-    return job->conveyed_bytes > 0 || (job->chunk_count == 0 && job->plan->run_count > 0);
+    return job->queued_bytes > 0 || (job->chunk_count == 0 && job->plan->run_count > 0);
 }
 
 void ferry_sequence_submit(ferry_job *job)
 {
     ferry_job_retain(job);
     job->is_listed = true;
-    job->is_parked = true;
+    job->awaits_previous = true;
     job->submitted_ns = ferry_now_ns();
     if (came_queued(job))
         start_clock(job, job->submitted_ns);
     else
-        begin_range(job, "waiting to start");
+        begin_span(job, "waiting to start");
 
     state.job_count++;
     job->next = state.submitted;
@@ -73,11 +73,11 @@ size_t ferry_sequence_job_count(void)
 static void close_accounts(ferry_job *job)
 {
     job->done_ns = ferry_now_ns();
-    ferry_range_end(job->range);
+    ferry_trace_end(job->trace);
     if (came_queued(job) && !job->has_failed) {
-        const bool is_conveyed = job->conveyed_bytes > 0;
-        const ferry_route route = is_conveyed ? FERRY_ROUTE_DMA : job->plan->legs->route;
-        job->bytes_done = is_conveyed ? job->conveyed_bytes : job->plan->bytes;
+        const bool is_queued = job->queued_bytes > 0;
+        const ferry_route route = is_queued ? FERRY_ROUTE_DMA : job->plan->groups->route;
+        job->bytes_done = is_queued ? job->queued_bytes : job->plan->bytes;
         job->on_gpu.total_ns = job->done_ns - job->started_ns;
         ferry_count_bytes(route, false, job->bytes_done);
         ferry_count_time(route, true, job->on_gpu.total_ns);
@@ -93,35 +93,35 @@ static void publish(ferry_job *job, unsigned moments)
     }
     job->moments |= moments;
     if (moments != FERRY_IS_LAUNCHED)
-        ferry_team_notify();
+        ferry_threads_notify();
     if (is_done) {
-        ferry_notify_done(job);
+        ferry_callbacks_queue(job);
         ferry_job_push(&state.finished, job);
     }
 }
 
-/* The moments that the job's leader no longer holds back. */
-static unsigned heed_leader(ferry_job *job)
+/* The moments that the job's previous no longer holds back. */
+static unsigned apply_previous(ferry_job *job)
 {
-    ferry_job *leader = job->leader;
-    if (leader == NULL)
+    ferry_job *previous = job->previous;
+    if (previous == NULL)
         return FERRY_ALL_MOMENTS;
-    if (!ferry_job_is_done(leader))
-        return leader->moments;
-    if (leader->has_failed)
-        ferry_job_fail(job, &leader->error);
-    job->leader = NULL;
-    ferry_ticket_release(leader);
+    if (!ferry_job_is_done(previous))
+        return previous->moments;
+    if (previous->has_failed)
+        ferry_job_fail(job, &previous->error);
+    job->previous = NULL;
+    ferry_ticket_release(previous);
     return FERRY_ALL_MOMENTS;
 }
 
 /* Brings the job up to date, and then those behind it. */
 static void update(ferry_job *job)
 {
-    for (; job != NULL; job = job->follower) {
-        const unsigned allowed = heed_leader(job);
-        if (job->is_parked && (allowed & job->starts_after) == job->starts_after) {
-            job->is_parked = false;
+    for (; job != NULL; job = job->next_in_lane) {
+        const unsigned allowed = apply_previous(job);
+        if (job->awaits_previous && (allowed & job->starts_after) == job->starts_after) {
+            job->awaits_previous = false;
             ferry_job_push(&state.unchecked, job);
         }
         const unsigned possible = job->has_failed ? FERRY_IS_DONE : FERRY_ALL_MOMENTS;
@@ -151,8 +151,8 @@ bool ferry_sequence_admit(void)
     }
     for (ferry_job *job = oldest, *newer; job != NULL; job = newer) {
         newer = job->next;
-        if (job->leader != NULL)
-            job->leader->follower = job;
+        if (job->previous != NULL)
+            job->previous->next_in_lane = job;
         update(job);
     }
     return true;
@@ -161,7 +161,7 @@ bool ferry_sequence_admit(void)
 static void check_gates(ferry_job_queue *jobs)
 {
     for (ferry_job *job; (job = ferry_job_pop(jobs)) != NULL;) {
-        ferry_job_heed_cancel(job);
+        ferry_job_apply_cancel(job);
         ferry_job_push(ferry_job_poll_gates(job) ? &state.ready : &state.gated, job);
     }
 }

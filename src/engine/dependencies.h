@@ -1,9 +1,9 @@
 /*
  * When a job may start, and when it counts as done.
  *
- * A job is parked until its leader has got far enough, and then waits at its gates. It holds no
+ * A job is parked until its previous has got far enough, and then waits at its gates. It holds no
  * staging meanwhile, so it cannot starve the work that it waits for. It shows no moment before its
- * leader does, and shares its leader's failure.
+ * previous does, and shares its previous's failure.
  *
  * All but the first two functions need the scheduler's lock.
  */

@@ -22,7 +22,7 @@ static unsigned generation;
 static pthread_mutex_t lock; /* for all below; the scheduler never takes it */
 static uint64_t share_bytes = DEFAULT_STAGING_BYTES / DIRECTIONS;
 static ferry_staging stagings[DIRECTIONS];
-static atomic_size_t entrants;
+static atomic_size_t active_calls;
 
 /*
  * A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
@@ -31,7 +31,7 @@ static void clear_engine(void)
 {
     pthread_mutex_init(&lock, NULL);
     memset(stagings, 0, sizeof(stagings));
-    entrants = 0;
+    active_calls = 0;
     generation++;
     ferry_scheduler_init();
 }
@@ -52,31 +52,32 @@ static void lock_engine(void)
 static ferry_needs needs_of(const ferry_plan *plan)
 {
     ferry_needs needs = {.gpus = plan->gpus, .copiers = true};
-    for (size_t i = 0; i < plan->leg_count; i++) {
-        const ferry_leg *leg = &plan->legs[i];
-        ferry_device *gpu = leg->dst.gpu != NULL ? leg->dst.gpu : leg->src.gpu;
-        const ferry_fleet_id fleet = ferry_fleet_for(leg, true);
-        needs.disk_team |= leg->dst.file != NULL || leg->src.file != NULL;
-        if (leg->dst.gpu != leg->src.gpu && leg->converts_dst && leg->dst.gpu != NULL)
-            needs.docks[false] |= UINT64_C(1) << leg->dst.gpu->index;
-        if (leg->dst.gpu != leg->src.gpu && leg->converts_src && leg->src.gpu != NULL)
-            needs.docks[true] |= UINT64_C(1) << leg->src.gpu->index;
-        if (fleet == FERRY_FLEET_UNSTAGED)
+    for (size_t i = 0; i < plan->group_count; i++) {
+        const ferry_route_group *group = &plan->groups[i];
+        ferry_device *gpu = group->dst.gpu != NULL ? group->dst.gpu : group->src.gpu;
+        const ferry_slot_pool_id pool = ferry_slot_pool_for(group, true);
+        needs.disk_threads |= group->dst.file != NULL || group->src.file != NULL;
+        if (group->dst.gpu != group->src.gpu && group->converts_dst && group->dst.gpu != NULL)
+            needs.buffers[false] |= UINT64_C(1) << group->dst.gpu->index;
+        if (group->dst.gpu != group->src.gpu && group->converts_src && group->src.gpu != NULL)
+            needs.buffers[true] |= UINT64_C(1) << group->src.gpu->index;
+        if (pool == FERRY_NO_SLOTS)
             continue;
-        needs.staging[fleet] = true;
+        needs.staging[pool] = true;
         if (gpu != NULL)
-            needs.pin_for[fleet] = gpu;
+            needs.pin_for[pool] = gpu;
     }
     return needs;
 }
 
-static ferry_status provide_staging(ferry_fleet_id fleet, ferry_device *pin_for, ferry_error *err)
+static ferry_status provide_staging(ferry_slot_pool_id pool, ferry_device *pin_for,
+                                    ferry_error *err)
 {
-    ferry_staging *staging = &stagings[fleet];
+    ferry_staging *staging = &stagings[pool];
     if (staging->memory == NULL) {
         const int node = pin_for != NULL ? pin_for->info.numa_node : -1;
         FERRY_TRY(ferry_staging_map(staging, share_bytes, node, err));
-        ferry_scheduler_equip(fleet, staging);
+        ferry_scheduler_attach_staging(pool, staging);
     }
     if (pin_for != NULL && staging->pinned_by == NULL)
         return ferry_staging_pin(staging, pin_for, err);
@@ -88,23 +89,23 @@ static ferry_status provide(const ferry_needs *needs, ferry_error *err)
     for (uint64_t gpus = needs->gpus; gpus != 0;) {
         ferry_device *gpu = ferry_take_gpu(&gpus);
         FERRY_TRY(ferry_device_open(gpu, err));
-        if (!ferry_rails_are_open(gpu)) {
-            FERRY_TRY(ferry_rails_open(gpu, err));
-            ferry_teams_prefer_node(gpu->info.numa_node);
+        if (!ferry_gpu_streams_are_open(gpu)) {
+            FERRY_TRY(ferry_gpu_streams_open(gpu, err));
+            ferry_threads_prefer_node(gpu->info.numa_node);
         }
     }
     for (int from_gpu = 0; from_gpu < DIRECTIONS; from_gpu++) {
-        for (uint64_t gpus = needs->docks[from_gpu]; gpus != 0;)
-            FERRY_TRY(ferry_docks_open(ferry_take_gpu(&gpus), from_gpu,
-                                       ferry_slot_bytes(share_bytes), err));
+        for (uint64_t gpus = needs->buffers[from_gpu]; gpus != 0;)
+            FERRY_TRY(ferry_convert_buffers_open(ferry_take_gpu(&gpus), from_gpu,
+                                                 ferry_slot_bytes(share_bytes), err));
     }
     if (needs->copiers)
-        FERRY_TRY(ferry_team_start(FERRY_COPIERS, err));
-    if (needs->disk_team)
-        FERRY_TRY(ferry_team_start(FERRY_DISK_TEAM, err));
-    for (int fleet = 0; fleet < DIRECTIONS; fleet++) {
-        if (needs->staging[fleet])
-            FERRY_TRY(provide_staging((ferry_fleet_id)fleet, needs->pin_for[fleet], err));
+        FERRY_TRY(ferry_threads_start(FERRY_COPIERS, err));
+    if (needs->disk_threads)
+        FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
+    for (int pool = 0; pool < DIRECTIONS; pool++) {
+        if (needs->staging[pool])
+            FERRY_TRY(provide_staging((ferry_slot_pool_id)pool, needs->pin_for[pool], err));
     }
     return FERRY_OK;
 }
@@ -113,20 +114,20 @@ ferry_status ferry_engine_enter(const ferry_needs *needs, ferry_error *err)
 {
     lock_engine();
     const ferry_status status = provide(needs, err);
-    entrants += status == FERRY_OK;
+    active_calls += status == FERRY_OK;
     pthread_mutex_unlock(&lock);
     return status;
 }
 
 void ferry_engine_leave(void)
 {
-    entrants--;
+    active_calls--;
 }
 
-bool ferry_engine_has_docks(ferry_device *gpu, bool from_gpu)
+bool ferry_engine_has_convert_buffers(ferry_device *gpu, bool from_gpu)
 {
     ferry_needs needs = {.gpus = UINT64_C(1) << gpu->index};
-    needs.docks[from_gpu] = needs.gpus;
+    needs.buffers[from_gpu] = needs.gpus;
     const ferry_status status = ferry_engine_enter(&needs, NULL);
     if (status == FERRY_OK)
         ferry_engine_leave();
@@ -198,12 +199,12 @@ ferry_status ferry_warm_up(ferry_device *device, ferry_error *err)
 {
     FERRY_REQUIRE(device, err);
     FERRY_TRY(ferry_device_open(device, err)); /* slow, so not under the lock */
-    ferry_needs needs = {.copiers = true, .disk_team = true};
+    ferry_needs needs = {.copiers = true, .disk_threads = true};
     if (device->info.is_gpu) {
         needs.gpus = UINT64_C(1) << device->index;
-        for (int fleet = 0; fleet < DIRECTIONS; fleet++) {
-            needs.staging[fleet] = true;
-            needs.pin_for[fleet] = device;
+        for (int pool = 0; pool < DIRECTIONS; pool++) {
+            needs.staging[pool] = true;
+            needs.pin_for[pool] = device;
         }
     }
     FERRY_TRY(ferry_engine_enter(&needs, err));
@@ -215,15 +216,15 @@ static ferry_status restart(const ferry_config *config, ferry_error *err)
 {
     ferry_scheduler_catch_up(); /* a mark that has passed is not in flight */
     /* In this order, because an entrant counts its job before it leaves. */
-    if (entrants > 0 || ferry_scheduler_is_busy())
+    if (active_calls > 0 || ferry_scheduler_is_busy())
         return ferry_fail(err, FERRY_E_BUSY, "cannot configure while transfers are in flight");
-    ferry_teams_reset((unsigned)config->threads);
-    ferry_scheduler_unequip();
-    for (int fleet = 0; fleet < DIRECTIONS; fleet++)
-        ferry_staging_free(&stagings[fleet]);
-    ferry_rails_close_all();
+    ferry_threads_reset((unsigned)config->threads);
+    ferry_scheduler_detach_staging();
+    for (int pool = 0; pool < DIRECTIONS; pool++)
+        ferry_staging_free(&stagings[pool]);
+    ferry_gpu_streams_close_all();
     share_bytes = config->staging_bytes / DIRECTIONS;
-    ferry_pool_set_cap(config->pinned_cap_bytes);
+    ferry_pinned_pool_set_cap(config->pinned_cap_bytes);
     return FERRY_OK;
 }
 
@@ -253,8 +254,8 @@ ferry_status ferry_get_stats(ferry_stats *stats, ferry_error *err)
     ferry_stats now = {.threads = threads};
     ferry_counters_read(&now);
     lock_engine();
-    for (int fleet = 0; fleet < DIRECTIONS; fleet++)
-        now.staging_bytes += stagings[fleet].bytes;
+    for (int pool = 0; pool < DIRECTIONS; pool++)
+        now.staging_bytes += stagings[pool].bytes;
     pthread_mutex_unlock(&lock);
     return FERRY_WRITE_RESULT(ferry_stats, stats, &now, err);
 }

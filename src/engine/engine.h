@@ -1,4 +1,5 @@
-/* The engine's life: its settings, and starting its threads, rails and staging on first need. */
+/* The engine's life: its settings, and starting its threads, engine_streams and staging on first
+ * need. */
 #ifndef FERRY_ENGINE_ENGINE_H
 #define FERRY_ENGINE_ENGINE_H
 
@@ -7,11 +8,11 @@
 
 /* What a transfer needs to be there. */
 typedef struct ferry_needs {
-    uint64_t gpus;     /* open, with their rails */
-    uint64_t docks[2]; /* GPUs, by whether the data comes from them */
+    uint64_t gpus;       /* open, with their engine_streams */
+    uint64_t buffers[2]; /* GPUs, by whether the data comes from them */
     bool copiers;
-    bool disk_team;
-    bool staging[2];          /* by ferry_fleet_id */
+    bool disk_threads;
+    bool staging[2];          /* by ferry_slot_pool_id */
     ferry_device *pin_for[2]; /* NULL if that staging need not be pinned */
 } ferry_needs;
 
@@ -19,15 +20,15 @@ typedef struct ferry_needs {
 ferry_status ferry_engine_enter(const ferry_needs *needs, ferry_error *err);
 void ferry_engine_leave(void);
 
-/* Opens the GPU's docks. False only if it has no room: the transfer reports other failures. */
-bool ferry_engine_has_docks(ferry_device *gpu, bool from_gpu);
+/* Opens the GPU's buffers. False only if it has no room: the transfer reports other failures. */
+bool ferry_engine_has_convert_buffers(ferry_device *gpu, bool from_gpu);
 
 /* Between entering and leaving: submits a job as it is. */
 void ferry_engine_submit(ferry_job *job);
 
 /*
  * Cuts the job's plan, makes it wait for those of the streams that are busy, and submits it. The
- * caller must then wait for the job, or call ferry_team_rouse(). `streams` may be NULL.
+ * caller must then wait for the job, or call ferry_threads_wake_one(). `streams` may be NULL.
  */
 ferry_status ferry_engine_start(ferry_job *job, const ferry_streams *streams, ferry_error *err);
 

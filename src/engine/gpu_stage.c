@@ -1,6 +1,6 @@
 /*
  * The stages that a GPU runs: a few DMAs, one kernel where the chunk is in many small parts, or for
- * a conversion, kernels that work to or from a dock.
+ * a conversion, kernels that work to or from a buffer.
  */
 #include "engine/chunk_op.h"
 
@@ -25,148 +25,146 @@ static bool continues(const ferry_run *run)
 }
 
 /* Takes from `*next` the longest stretch that one DMA could move. */
-static ferry_run take_stretch(const ferry_flight *flight, size_t *next)
+static ferry_run take_stretch(const ferry_chunk_op *op, size_t *next)
 {
-    const ferry_chunk *chunk = flight->chunk;
+    const ferry_chunk *chunk = op->chunk;
     ferry_run whole = chunk->runs[*next];
     while (++*next < chunk->run_count && continues(&chunk->runs[*next]))
         whole.bytes += chunk->runs[*next].bytes;
-    return ferry_flight_slice(flight, &whole, chunk->begin, chunk->end);
+    return ferry_op_slice(op, &whole, chunk->begin, chunk->end);
 }
 
-static bool suits_kernel(const ferry_flight *flight)
+static bool suits_kernel(const ferry_chunk_op *op)
 {
-    if (!flight->gpu->can_move || !ferry_slot_is_pinned(&flight->slot))
+    if (!op->gpu->can_move || !ferry_slot_is_pinned(&op->slot))
         return false;
     size_t stretches = 1;
-    for (size_t i = 1; i < flight->chunk->run_count; i++)
-        stretches += !continues(&flight->chunk->runs[i]);
-    return stretches > FEW_DMAS && flight->chunk->bytes / stretches < SMALL_DMA_BYTES;
+    for (size_t i = 1; i < op->chunk->run_count; i++)
+        stretches += !continues(&op->chunk->runs[i]);
+    return stretches > FEW_DMAS && op->chunk->bytes / stretches < SMALL_DMA_BYTES;
 }
 
-static ferry_status queue_kernel(const ferry_flight *flight, ferry_error *err)
+static ferry_status queue_kernel(const ferry_chunk_op *op, ferry_error *err)
 {
     size_t count = 0;
-    for (size_t next = 0; next < flight->chunk->run_count;) {
-        const ferry_run stretch = take_stretch(flight, &next);
+    for (size_t next = 0; next < op->chunk->run_count;) {
+        const ferry_run stretch = take_stretch(op, &next);
         for (uint64_t at = 0; at < stretch.bytes; at += FERRY_MOVE_MAX_BYTES)
-            flight->slot.moves[count++] = (ferry_move){
+            op->slot.moves[count++] = (ferry_move){
                 .dst = stretch.dst + at,
                 .src = stretch.src + at,
                 .bytes = ferry_min(stretch.bytes - at, FERRY_MOVE_MAX_BYTES),
             };
     }
-    return flight->gpu->backend->move(flight->gpu, flight->stream, flight->slot.moves, count, err);
+    return op->gpu->backend->move(op->gpu, op->stream, op->slot.moves, count, err);
 }
 
-static ferry_status queue_dmas(const ferry_flight *flight, ferry_error *err)
+static ferry_status queue_dmas(const ferry_chunk_op *op, ferry_error *err)
 {
-    ferry_device *gpu = flight->gpu;
-    ferry_device *to = flight->leg->dst.gpu;
-    const bool is_to_peer = flight->leg->route == FERRY_ROUTE_DMA && to != NULL && to != gpu;
-    for (size_t next = 0; next < flight->chunk->run_count;) {
-        const ferry_run stretch = take_stretch(flight, &next);
+    ferry_device *gpu = op->gpu;
+    ferry_device *to = op->group->dst.gpu;
+    const bool is_to_peer = op->group->route == FERRY_ROUTE_DMA && to != NULL && to != gpu;
+    for (size_t next = 0; next < op->chunk->run_count;) {
+        const ferry_run stretch = take_stretch(op, &next);
         if (is_to_peer)
-            FERRY_TRY(gpu->backend->copy_to_peer(gpu, flight->stream, to, stretch.dst, stretch.src,
+            FERRY_TRY(gpu->backend->copy_to_peer(gpu, op->stream, to, stretch.dst, stretch.src,
                                                  stretch.bytes, err));
         else
-            FERRY_TRY(gpu->backend->copy(gpu, flight->stream, stretch.dst, stretch.src,
-                                         stretch.bytes, err));
+            FERRY_TRY(
+                gpu->backend->copy(gpu, op->stream, stretch.dst, stretch.src, stretch.bytes, err));
     }
     return FERRY_OK;
 }
 
-static ferry_status choose_stream(ferry_flight *flight, bool uses_kernel, bool from_gpu,
+static ferry_status choose_stream(ferry_chunk_op *op, bool uses_kernel, bool from_gpu,
                                   ferry_error *err)
 {
-    const ferry_plan *plan = flight->job->plan;
-    const bool to_gpu = !from_gpu || (!flight->stage.writes_slot && flight->leg->dst.gpu != NULL);
+    const ferry_plan *plan = op->job->plan;
+    const bool to_gpu = !from_gpu || (!op->stage.writes_slot && op->group->dst.gpu != NULL);
     if (uses_kernel)
-        flight->stream = ferry_rail_for_kernel(flight->gpu, (size_t)(flight->chunk - plan->chunks));
+        op->stream = ferry_kernel_stream(op->gpu, (size_t)(op->chunk - plan->chunks));
     else if (ferry_plan_is_small(plan))
-        flight->stream = ferry_rail_express(flight->gpu, to_gpu, from_gpu);
+        op->stream = ferry_small_stream(op->gpu, to_gpu, from_gpu);
     else
-        return ferry_rail_paced(flight->gpu, to_gpu, from_gpu, flight->chunk->bytes,
-                                &flight->stream, err);
+        return ferry_next_stream(op->gpu, to_gpu, from_gpu, op->chunk->bytes, &op->stream, err);
     return FERRY_OK;
 }
 
-static ferry_status queue_bytes(ferry_flight *flight, bool from_gpu, ferry_error *err)
+static ferry_status queue_bytes(ferry_chunk_op *op, bool from_gpu, ferry_error *err)
 {
-    const bool uses_kernel = suits_kernel(flight);
-    FERRY_TRY(choose_stream(flight, uses_kernel, from_gpu, err));
+    const bool uses_kernel = suits_kernel(op);
+    FERRY_TRY(choose_stream(op, uses_kernel, from_gpu, err));
     if (!uses_kernel)
-        return queue_dmas(flight, err);
-    const ferry_status status = queue_kernel(flight, err);
-    return status == FERRY_E_NOMEM ? queue_dmas(flight, err) : status;
+        return queue_dmas(op, err);
+    const ferry_status status = queue_kernel(op, err);
+    return status == FERRY_E_NOMEM ? queue_dmas(op, err) : status;
 }
 
 /* ---- Conversions ---- */
 
-/* A dock holds a chunk as a slot does. `dock` is unused for FERRY_SRC_TO_DST. */
-static ferry_status queue_boxes(const ferry_flight *flight, ferry_half half, uint64_t dock,
+/* A buffer holds a chunk as a slot does. `buffer` is unused for FERRY_SRC_TO_DST. */
+static ferry_status queue_boxes(const ferry_chunk_op *op, ferry_half half, uint64_t buffer,
                                 ferry_error *err)
 {
-    const ferry_chunk *chunk = flight->chunk;
+    const ferry_chunk *chunk = op->chunk;
     for (const ferry_run *run = chunk->runs; run < chunk->runs + chunk->run_count; run++) {
         ferry_conversion conversion;
-        ferry_conversion_load(&conversion, flight->job->plan, run, flight->job->shift);
+        ferry_conversion_load(&conversion, op->job->plan, run, op->job->shift);
         ferry_parts parts = ferry_parts_between(&conversion, run, chunk->begin, chunk->end);
         parts.half = half;
-        parts.slot = dock + (ferry_max(run->position, chunk->begin) - chunk->origin);
+        parts.slot = buffer + (ferry_max(run->position, chunk->begin) - chunk->origin);
         for (ferry_box part; ferry_parts_next(&parts, &part);)
-            FERRY_TRY(flight->gpu->backend->convert(flight->gpu, flight->stream, &part, err));
+            FERRY_TRY(op->gpu->backend->convert(op->gpu, op->stream, &part, err));
     }
     return FERRY_OK;
 }
 
-/* Between the dock and the slot, or with no slot, the runs' own pinned memory. */
-static ferry_status queue_crossing(const ferry_flight *flight, bool from_gpu, uint64_t dock,
+/* Between the buffer and the slot, or with no slot, the runs' own pinned memory. */
+static ferry_status queue_crossing(const ferry_chunk_op *op, bool from_gpu, uint64_t buffer,
                                    ferry_error *err)
 {
-    const ferry_chunk *chunk = flight->chunk;
-    const bool has_slot = flight->stage.reads_slot || flight->stage.writes_slot;
+    const ferry_chunk *chunk = op->chunk;
+    const bool has_slot = op->stage.reads_slot || op->stage.writes_slot;
     const ferry_run whole = {.bytes = chunk->end - chunk->begin, .position = chunk->begin};
     for (size_t i = 0; i < (has_slot ? 1 : chunk->run_count); i++) {
-        ferry_run slice = ferry_flight_slice(flight, has_slot ? &whole : &chunk->runs[i],
-                                             chunk->begin, chunk->end);
-        *(from_gpu ? &slice.src : &slice.dst) = dock + (slice.position - chunk->origin);
-        FERRY_TRY(flight->gpu->backend->copy(flight->gpu, flight->stream, slice.dst, slice.src,
-                                             slice.bytes, err));
+        ferry_run slice =
+            ferry_op_slice(op, has_slot ? &whole : &chunk->runs[i], chunk->begin, chunk->end);
+        *(from_gpu ? &slice.src : &slice.dst) = buffer + (slice.position - chunk->origin);
+        FERRY_TRY(
+            op->gpu->backend->copy(op->gpu, op->stream, slice.dst, slice.src, slice.bytes, err));
     }
     return FERRY_OK;
 }
 
-static ferry_status queue_conversions(ferry_flight *flight, bool from_gpu, ferry_error *err)
+static ferry_status queue_conversions(ferry_chunk_op *op, bool from_gpu, ferry_error *err)
 {
-    if (flight->leg->route == FERRY_ROUTE_SHUFFLE) {
-        flight->stream =
-            ferry_rail_for_kernel(flight->gpu, (size_t)(flight->chunk - flight->job->plan->chunks));
-        return queue_boxes(flight, FERRY_SRC_TO_DST, 0, err);
+    if (op->group->route == FERRY_ROUTE_SHUFFLE) {
+        op->stream = ferry_kernel_stream(op->gpu, (size_t)(op->chunk - op->job->plan->chunks));
+        return queue_boxes(op, FERRY_SRC_TO_DST, 0, err);
     }
-    const ferry_dock dock = ferry_next_dock(flight->gpu, from_gpu);
-    flight->stream = dock.stream;
-    const uint64_t memory = (uintptr_t)dock.memory;
+    const ferry_convert_buffer buffer = ferry_next_convert_buffer(op->gpu, from_gpu);
+    op->stream = buffer.stream;
+    const uint64_t memory = (uintptr_t)buffer.memory;
     if (from_gpu)
-        FERRY_TRY(queue_boxes(flight, FERRY_SRC_TO_SLOT, memory, err));
-    FERRY_TRY(queue_crossing(flight, from_gpu, memory, err));
-    return from_gpu ? FERRY_OK : queue_boxes(flight, FERRY_SLOT_TO_DST, memory, err);
+        FERRY_TRY(queue_boxes(op, FERRY_SRC_TO_SLOT, memory, err));
+    FERRY_TRY(queue_crossing(op, from_gpu, memory, err));
+    return from_gpu ? FERRY_OK : queue_boxes(op, FERRY_SLOT_TO_DST, memory, err);
 }
 
-ferry_status ferry_gpu_stage_start(ferry_flight *flight, ferry_error *err)
+ferry_status ferry_gpu_stage_start(ferry_chunk_op *op, ferry_error *err)
 {
     /* Between peers the source pushes, since writes cross the link faster than reads. */
-    const ferry_leg *leg = flight->leg;
-    const bool from_gpu = !flight->stage.reads_slot && leg->src.gpu != NULL;
-    ferry_device *gpu = from_gpu ? leg->src.gpu : leg->dst.gpu;
-    flight->gpu = gpu;
+    const ferry_route_group *group = op->group;
+    const bool from_gpu = !op->stage.reads_slot && group->src.gpu != NULL;
+    ferry_device *gpu = from_gpu ? group->src.gpu : group->dst.gpu;
+    op->gpu = gpu;
 
-    flight->stream = FERRY_STREAM_NONE;
-    ferry_status status = ferry_flight_converts(flight) ? queue_conversions(flight, from_gpu, err)
-                                                        : queue_bytes(flight, from_gpu, err);
+    op->stream = FERRY_STREAM_NONE;
+    ferry_status status = ferry_op_converts(op) ? queue_conversions(op, from_gpu, err)
+                                                : queue_bytes(op, from_gpu, err);
     if (status == FERRY_OK)
-        status = gpu->backend->event_record(gpu, flight->stream, &flight->event, err);
-    if (status != FERRY_OK && flight->stream != FERRY_STREAM_NONE)
-        (void)gpu->backend->stream_sync(gpu, flight->stream, NULL);
+        status = gpu->backend->event_record(gpu, op->stream, &op->event, err);
+    if (status != FERRY_OK && op->stream != FERRY_STREAM_NONE)
+        (void)gpu->backend->stream_sync(gpu, op->stream, NULL);
     return status;
 }

@@ -17,38 +17,39 @@
 #define FERRY_BYTES_BETWEEN_CHANGES (24 * FERRY_MIB)
 
 /* GPU memory that a chunk passes through to be converted. Its own stream keeps its uses apart. */
-typedef struct ferry_dock {
+typedef struct ferry_convert_buffer {
     ferry_stream stream;
     void *memory;
-} ferry_dock;
+} ferry_convert_buffer;
 
 /* The engine serialises these four. */
-bool ferry_rails_are_open(const ferry_device *gpu);
-ferry_status ferry_rails_open(ferry_device *gpu, ferry_error *err);
-ferry_status ferry_docks_open(ferry_device *gpu, bool from_gpu, size_t bytes, ferry_error *err);
-void ferry_rails_close_all(void);
+bool ferry_gpu_streams_are_open(const ferry_device *gpu);
+ferry_status ferry_gpu_streams_open(ferry_device *gpu, ferry_error *err);
+ferry_status ferry_convert_buffers_open(ferry_device *gpu, bool from_gpu, size_t bytes,
+                                        ferry_error *err);
+void ferry_gpu_streams_close_all(void);
 
 /* For DMAs that should not queue behind those of large transfers, given which ends are on a GPU. */
-ferry_stream ferry_rail_express(const ferry_device *gpu, bool to_gpu, bool from_gpu);
+ferry_stream ferry_small_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu);
 
 /* For DMAs that the caller queues all at once. */
-ferry_stream ferry_rail_bulk(const ferry_device *gpu, bool to_gpu, bool from_gpu);
+ferry_stream ferry_bulk_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu);
 
 /* For the next `bytes` of a large transfer, which follow the last. Needs the scheduler's lock. */
-ferry_status ferry_rail_paced(ferry_device *gpu, bool to_gpu, bool from_gpu, uint64_t bytes,
-                              ferry_stream *stream, ferry_error *err);
+ferry_status ferry_next_stream(ferry_device *gpu, bool to_gpu, bool from_gpu, uint64_t bytes,
+                               ferry_stream *stream, ferry_error *err);
 
 /* Two are used in turn, so that one kernel starts while the last one ends. */
-ferry_stream ferry_rail_for_kernel(const ferry_device *gpu, size_t turn);
+ferry_stream ferry_kernel_stream(const ferry_device *gpu, size_t index);
 
-/* No rail, since it does wait for the caller's work: the quantizer's dedicated stream. */
-ferry_stream ferry_siding(const ferry_device *gpu);
+/* No stream, since it does wait for the caller's work: the quantizer's dedicated stream. */
+ferry_stream ferry_quantizer_stream(const ferry_device *gpu);
 
 /* A stream with no work, for one user. It must have none when it is given back either. */
 ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err);
 void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream);
 
 /* Two are used in turn, so that a DMA runs beside the last one's kernel. Needs the same lock. */
-ferry_dock ferry_next_dock(const ferry_device *gpu, bool from_gpu);
+ferry_convert_buffer ferry_next_convert_buffer(const ferry_device *gpu, bool from_gpu);
 
 #endif

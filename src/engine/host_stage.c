@@ -14,18 +14,18 @@ enum {
     DISK_PIECE = 2 << 20,
     /* A larger result would not stay in the cache, so it had better not pass through it. */
     LARGEST_CACHED_RESULT = 4 << 20,
-    LARGE_TEAM = 12,
+    MANY_COPIERS = 12,
 };
 
 bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
 {
-    const ferry_leg *leg = &plan->legs[chunk->runs->leg];
-    const ferry_file *file = leg->src.file;
+    const ferry_route_group *group = &plan->groups[chunk->runs->group];
+    const ferry_file *file = group->src.file;
     if (file == NULL || file->read_mode == FERRY_READ_DIRECT)
         return file != NULL;
     uint64_t begin = chunk->begin;
     uint64_t end = chunk->end;
-    if (ferry_leg_converts(leg)) { /* its first part speaks for it */
+    if (ferry_group_converts(group)) { /* its first part speaks for it */
         ferry_conversion conversion;
         ferry_conversion_load(&conversion, plan, chunk->runs, (ferry_shift){0});
         ferry_parts parts = ferry_parts_between(&conversion, chunk->runs, begin, end);
@@ -62,62 +62,61 @@ static bool ages_in_flight(const ferry_chunk *chunk)
 ferry_store ferry_guess_store(const ferry_chunk *chunk)
 {
     /* Streaming asks least of a core, but a large team fills the memory bus with it. */
-    return ferry_can_demote() && ages_in_flight(chunk) && ferry_running_copiers() >= LARGE_TEAM
+    return ferry_can_demote() && ages_in_flight(chunk) && ferry_running_copiers() >= MANY_COPIERS
                ? FERRY_STORE_CACHED
                : FERRY_STORE_STREAMED;
 }
 
-static ferry_store store_for(const ferry_flight *flight)
+static ferry_store store_for(const ferry_chunk_op *op)
 {
-    if (flight->stage.writes_slot)
-        return flight->job->store;
-    return flight->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED
-                                                            : FERRY_STORE_CACHED;
+    if (op->stage.writes_slot)
+        return op->job->store;
+    return op->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED : FERRY_STORE_CACHED;
 }
 
-static ferry_status read_span(const ferry_flight *flight, uint64_t begin, uint64_t end,
+static ferry_status read_span(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
                               ferry_error *err)
 {
-    ferry_file *file = flight->leg->src.file;
-    char *memory = flight->slot.data + (begin - flight->chunk->origin);
-    if (flight->reads_direct)
+    ferry_file *file = op->group->src.file;
+    char *memory = op->slot.data + (begin - op->chunk->origin);
+    if (op->reads_direct)
         return ferry_file_read_direct(file, begin, memory, end - begin, err);
     FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
-    if (flight->leg->dst.gpu != NULL && !ages_in_flight(flight->chunk) && ferry_can_demote())
+    if (op->group->dst.gpu != NULL && !ages_in_flight(op->chunk) && ferry_can_demote())
         ferry_demote(memory, end - begin);
     return FERRY_OK;
 }
 
 /* Runs that lie close together in the file share a read. */
-static ferry_status read_window(const ferry_flight *flight, uint64_t begin, uint64_t end,
+static ferry_status read_window(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
                                 ferry_error *err)
 {
-    const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
-    for (const ferry_run *run = first_run_after(flight->chunk, begin);
+    const ferry_run *last = op->chunk->runs + op->chunk->run_count;
+    for (const ferry_run *run = first_run_after(op->chunk, begin);
          run < last && run->position < end;) {
         const uint64_t first = ferry_max(run->position, begin);
         uint64_t reached = run->position + run->bytes;
         while (++run < last && run->position < end &&
-               ferry_gap_is_worth_reading(run->position - reached, run->bytes, flight->is_cold))
+               ferry_gap_is_worth_reading(run->position - reached, run->bytes, op->is_cold))
             reached = run->position + run->bytes;
-        FERRY_TRY(read_span(flight, first, ferry_min(reached, end), err));
+        FERRY_TRY(read_span(op, first, ferry_min(reached, end), err));
     }
     return FERRY_OK;
 }
 
-static ferry_status copy_runs(const ferry_flight *flight, uint64_t begin, uint64_t end,
+static ferry_status copy_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
                               ferry_error *err)
 {
-    const ferry_file *from = flight->stage.reads_slot ? NULL : flight->leg->src.file;
-    ferry_writer to = {.file = flight->stage.writes_slot ? NULL : flight->leg->dst.file};
+    const ferry_file *from = op->stage.reads_slot ? NULL : op->group->src.file;
+    ferry_writer to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file};
     const ferry_isa isa = ferry_isa_best();
-    const ferry_store store = store_for(flight);
+    const ferry_store store = store_for(op);
 
     ferry_status status = FERRY_OK;
-    const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
-    for (const ferry_run *run = first_run_after(flight->chunk, begin);
+    const ferry_run *last = op->chunk->runs + op->chunk->run_count;
+    for (const ferry_run *run = first_run_after(op->chunk, begin);
          status == FERRY_OK && run < last && run->position < end; run++) {
-        const ferry_run slice = ferry_flight_slice(flight, run, begin, end);
+        const ferry_run slice = ferry_op_slice(op, run, begin, end);
         if (from != NULL)
             status = ferry_file_read(from, slice.src, ferry_pointer(slice.dst), slice.bytes, err);
         else if (to.file != NULL)
@@ -141,100 +140,99 @@ static uint64_t round_bound(const ferry_chunk *chunk, const ferry_run *run, uint
     return ferry_max(run->position + into_run / granule * granule, slice.position);
 }
 
-static ferry_status convert_run(const ferry_flight *flight, ferry_converter *converter,
+static ferry_status convert_run(const ferry_chunk_op *op, ferry_converter *converter,
                                 const ferry_run *run, uint64_t begin, uint64_t end,
                                 ferry_error *err)
 {
     ferry_conversion conversion;
-    ferry_conversion_load(&conversion, flight->job->plan, run, flight->job->shift);
-    const uint64_t granule = ferry_conversion_granule(&conversion, flight->piece_bytes);
-    begin = round_bound(flight->chunk, run, granule, begin);
-    end = round_bound(flight->chunk, run, granule, end);
+    ferry_conversion_load(&conversion, op->job->plan, run, op->job->shift);
+    const uint64_t granule = ferry_conversion_granule(&conversion, op->piece_bytes);
+    begin = round_bound(op->chunk, run, granule, begin);
+    end = round_bound(op->chunk, run, granule, end);
 
     ferry_parts parts = ferry_parts_between(&conversion, run, begin, end);
-    if (flight->stage.reads_slot || flight->stage.writes_slot) {
-        parts.half = flight->stage.reads_slot ? FERRY_SLOT_TO_DST : FERRY_SRC_TO_SLOT;
-        parts.slot = (uintptr_t)flight->slot.data + (begin - flight->chunk->origin);
+    if (op->stage.reads_slot || op->stage.writes_slot) {
+        parts.half = op->stage.reads_slot ? FERRY_SLOT_TO_DST : FERRY_SRC_TO_SLOT;
+        parts.slot = (uintptr_t)op->slot.data + (begin - op->chunk->origin);
     }
     for (ferry_box part; ferry_parts_next(&parts, &part);)
         FERRY_TRY(ferry_converter_run(converter, &part, err));
     return FERRY_OK;
 }
 
-static ferry_status convert_runs(const ferry_flight *flight, uint64_t begin, uint64_t end,
+static ferry_status convert_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
                                  ferry_error *err)
 {
     ferry_converter converter = {
         .isa = ferry_isa_best(),
-        .store = store_for(flight),
-        .to = {.file = flight->stage.writes_slot ? NULL : flight->leg->dst.file},
-        .from = flight->stage.reads_slot ? NULL : flight->leg->src.file,
-        .reads_direct = flight->reads_direct,
-        .is_cold = flight->is_cold,
+        .store = store_for(op),
+        .to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file},
+        .from = op->stage.reads_slot ? NULL : op->group->src.file,
+        .reads_direct = op->reads_direct,
+        .is_cold = op->is_cold,
     };
     ferry_status status = FERRY_OK;
-    const ferry_run *last = flight->chunk->runs + flight->chunk->run_count;
-    for (const ferry_run *run = first_run_after(flight->chunk, begin);
+    const ferry_run *last = op->chunk->runs + op->chunk->run_count;
+    for (const ferry_run *run = first_run_after(op->chunk, begin);
          status == FERRY_OK && run < last && run->position < end; run++)
-        status = convert_run(flight, &converter, run, begin, end, err);
+        status = convert_run(op, &converter, run, begin, end, err);
     ferry_copy_fence();
     return ferry_converter_finish(&converter, status, err);
 }
 
-static ferry_status move_piece(const ferry_flight *flight, uint64_t begin, uint64_t end,
+static ferry_status move_piece(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
                                ferry_error *err)
 {
-    if (ferry_flight_converts(flight))
-        return convert_runs(flight, begin, end, err);
-    return flight->stage.writes_slot && flight->leg->src.file != NULL
-               ? read_window(flight, begin, end, err)
-               : copy_runs(flight, begin, end, err);
+    if (ferry_op_converts(op))
+        return convert_runs(op, begin, end, err);
+    return op->stage.writes_slot && op->group->src.file != NULL ? read_window(op, begin, end, err)
+                                                                : copy_runs(op, begin, end, err);
 }
 
 static void run_piece(ferry_task *task, size_t piece)
 {
-    const ferry_flight *flight = (ferry_flight *)task;
-    if (flight->job->has_failed)
+    const ferry_chunk_op *op = (ferry_chunk_op *)task;
+    if (op->job->has_failed)
         return;
-    const uint64_t start = flight->chunk->origin + piece * flight->piece_bytes;
-    const uint64_t begin = ferry_max(start, flight->chunk->begin);
-    const uint64_t end = ferry_min(start + flight->piece_bytes, flight->chunk->end);
+    const uint64_t start = op->chunk->origin + piece * op->piece_bytes;
+    const uint64_t begin = ferry_max(start, op->chunk->begin);
+    const uint64_t end = ferry_min(start + op->piece_bytes, op->chunk->end);
 
     ferry_error failure;
-    if (move_piece(flight, begin, end, &failure) != FERRY_OK)
-        ferry_job_fail(flight->job, &failure);
+    if (move_piece(op, begin, end, &failure) != FERRY_OK)
+        ferry_job_fail(op->job, &failure);
 }
 
-static uint64_t piece_bytes(const ferry_flight *flight, uint64_t span, bool waits_for_disk)
+static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span, bool waits_for_disk)
 {
     if (waits_for_disk)
         return DISK_PIECE;
     /* A fresh destination wants one thread for each huge page, or several clear it in vain. */
     const uint64_t bytes =
-        flight->leg->route == FERRY_ROUTE_HOST
-            ? ferry_min(flight->job->plan->bytes / PIECES_PER_TRANSFER, FERRY_HUGE_PAGE)
+        op->group->route == FERRY_ROUTE_HOST
+            ? ferry_min(op->job->plan->bytes / PIECES_PER_TRANSFER, FERRY_HUGE_PAGE)
             : ferry_min(span / PIECES_PER_CHUNK, LARGEST_STAGED_PIECE);
     return ferry_align_up(ferry_max(bytes, SMALLEST_PIECE), FERRY_DIRECT_ALIGNMENT);
 }
 
-void ferry_host_stage_start(ferry_flight *flight, void (*on_copier)(ferry_task *),
+void ferry_host_stage_start(ferry_chunk_op *op, void (*on_copier)(ferry_task *),
                             void (*on_disk_thread)(ferry_task *))
 {
-    ferry_file *source = flight->leg->src.file;
-    const bool reads_cold = flight->is_cold && !flight->stage.reads_slot;
-    const bool writes_file = flight->leg->dst.file != NULL && !flight->stage.writes_slot;
+    ferry_file *source = op->group->src.file;
+    const bool reads_cold = op->is_cold && !op->stage.reads_slot;
+    const bool writes_file = op->group->dst.file != NULL && !op->stage.writes_slot;
     const bool waits_for_disk = reads_cold || writes_file;
     if (reads_cold)
-        flight->reads_direct =
+        op->reads_direct =
             source->read_mode != FERRY_READ_BUFFERED && ferry_file_can_read_direct(source);
 
-    const uint64_t span = flight->chunk->end - flight->chunk->origin;
-    flight->piece_bytes = piece_bytes(flight, span, waits_for_disk);
-    flight->task.pieces = (span + flight->piece_bytes - 1) / flight->piece_bytes;
-    flight->task.run = run_piece;
-    flight->task.finish = waits_for_disk ? on_disk_thread : on_copier;
-    if (!waits_for_disk && ferry_plan_is_small(flight->job->plan))
-        ferry_team_post_first(&flight->task);
+    const uint64_t span = op->chunk->end - op->chunk->origin;
+    op->piece_bytes = piece_bytes(op, span, waits_for_disk);
+    op->task.pieces = (span + op->piece_bytes - 1) / op->piece_bytes;
+    op->task.run = run_piece;
+    op->task.finish = waits_for_disk ? on_disk_thread : on_copier;
+    if (!waits_for_disk && ferry_plan_is_small(op->job->plan))
+        ferry_threads_post_first(&op->task);
     else
-        ferry_team_post(waits_for_disk ? FERRY_DISK_TEAM : FERRY_COPIERS, &flight->task);
+        ferry_threads_post(waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS, &op->task);
 }

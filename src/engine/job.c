@@ -70,18 +70,18 @@ static bool poll_awaited(ferry_job *job)
     return true;
 }
 
-static void dismiss_errand(ferry_job *job)
+static void dismiss_job_task(ferry_job *job)
 {
-    if (job->errand != NULL)
-        job->errand->dismiss(job->errand);
-    job->errand = NULL;
+    if (job->job_task != NULL)
+        job->job_task->dismiss(job->job_task);
+    job->job_task = NULL;
 }
 
-static bool poll_errand(ferry_job *job)
+static bool poll_job_task(ferry_job *job)
 {
-    if (job->errand != NULL && !job->errand->advance(job->errand, job))
+    if (job->job_task != NULL && !job->job_task->advance(job->job_task, job))
         return false;
-    dismiss_errand(job);
+    dismiss_job_task(job);
     return true;
 }
 
@@ -98,7 +98,7 @@ bool ferry_job_poll_gates(ferry_job *job)
         drop_last_gate(job);
     }
     drop_gates(job);
-    return poll_awaited(job) && poll_errand(job);
+    return poll_awaited(job) && poll_job_task(job);
 }
 
 void ferry_job_fail(ferry_job *job, const ferry_error *failure)
@@ -107,7 +107,7 @@ void ferry_job_fail(ferry_job *job, const ferry_error *failure)
         job->error = *failure;
 }
 
-void ferry_job_heed_cancel(ferry_job *job)
+void ferry_job_apply_cancel(ferry_job *job)
 {
     const bool waits_in_lane =
         job->starts_after != 0 && (job->awaited != NULL || job->gate_count > 0);
@@ -120,7 +120,7 @@ void ferry_ticket_release(ferry_ticket *ticket)
     if (ticket == NULL || atomic_fetch_sub(&ticket->references, 1) != 1)
         return;
     drop_gates(ticket); /* there are some only if it was never submitted */
-    dismiss_errand(ticket);
+    dismiss_job_task(ticket);
     ferry_plan_free(&ticket->own_plan);
     ferry_copy_plan_release(ticket->shared);
     ferry_free(ticket);

@@ -12,7 +12,7 @@ enum {
     FERRY_IS_DONE = 1U << FERRY_DONE,
     FERRY_IS_READ = 1U << FERRY_SOURCE_FREE,
     FERRY_IS_QUEUED = 1U << FERRY_QUEUED,
-    FERRY_IS_LAUNCHED = FERRY_IS_QUEUED << 1, /* every chunk has a flight, or has had one */
+    FERRY_IS_LAUNCHED = FERRY_IS_QUEUED << 1, /* every chunk has a op, or has had one */
     FERRY_ALL_MOMENTS = 2 * FERRY_IS_LAUNCHED - 1,
 };
 
@@ -26,15 +26,15 @@ typedef struct ferry_gate {
 typedef struct ferry_ticket ferry_job;
 
 /* Work other than copying, for a job that has no chunks. Such a job cannot be cancelled. */
-typedef struct ferry_errand ferry_errand;
-struct ferry_errand {
+typedef struct ferry_job_task ferry_job_task;
+struct ferry_job_task {
     /*
      * Is polled under the scheduler's lock once the gates have passed or the job has failed, until
      * it says that the work is over. It must not wait.
      */
-    bool (*advance)(ferry_errand *errand, ferry_job *job);
+    bool (*advance)(ferry_job_task *job_task, ferry_job *job);
     /* Frees it, as soon as it is over, or if the job was never submitted. */
-    void (*dismiss)(ferry_errand *errand);
+    void (*dismiss)(ferry_job_task *job_task);
 };
 
 struct ferry_ticket {
@@ -53,10 +53,10 @@ struct ferry_ticket {
     ferry_plan own_plan;
     ferry_copy_plan *shared;
     ferry_shift shift;
-    bool has_errand;
-    uint64_t conveyed_bytes; /* that a conveyor has queued for it */
-    size_t chunk_count;      /* for the engine to move: none if the copies took the shortcut */
-    unsigned starts_after;   /* which moment of its leader; 0 outside a lane */
+    bool has_job_task;
+    uint64_t queued_bytes; /* that a pipeline has queued for it */
+    size_t chunk_count;    /* for the engine to move: none if the copies took the direct */
+    unsigned starts_after; /* which moment of its previous; 0 outside a lane */
 
     /* To be read only once it is done: */
     ferry_error error;
@@ -67,19 +67,19 @@ struct ferry_ticket {
     ferry_stopwatch on_gpu;
 
     /* The scheduler's own: */
-    ferry_errand *errand; /* NULL once it is over */
+    ferry_job_task *job_task; /* NULL once it is over */
     ferry_job *next;
-    ferry_job *leader;   /* the job before it in its lane, held until that is done */
-    ferry_job *follower; /* the one after it */
-    ferry_job *awaited;  /* any other job that must be done first, held until it is */
-    unsigned reached;    /* by itself, whatever its leader has */
-    bool is_parked;      /* it waits for its leader, and is in no queue */
-    bool is_listed;      /* it has yet to launch all that it is going to */
+    ferry_job *previous;     /* the job before it in its lane, held until that is done */
+    ferry_job *next_in_lane; /* the one after it */
+    ferry_job *awaited;      /* any other job that must be done first, held until it is */
+    unsigned reached;        /* by itself, whatever its previous has */
+    bool awaits_previous;    /* it waits for its previous, and is in no queue */
+    bool is_listed;          /* it has yet to launch all that it is going to */
     bool next_is_cold;
     ferry_store store;         /* for packing; set before the first launch */
     struct ferry_tuner *tuner; /* that is to learn from it, or NULL */
-    uint64_t streak;
-    ferry_range range;
+    uint64_t sample_epoch;
+    ferry_trace_span trace;
     uint64_t last_visit; /* these two are for walks through what it depends on */
     ferry_job *next_to_visit;
     size_t launched;
@@ -137,10 +137,10 @@ ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream 
                                 ferry_error *err);
 
 /* The job owns it from then on. */
-static inline void ferry_job_give_errand(ferry_job *job, ferry_errand *errand)
+static inline void ferry_job_give_job_task(ferry_job *job, ferry_job_task *job_task)
 {
-    job->errand = errand;
-    job->has_errand = true;
+    job->job_task = job_task;
+    job->has_job_task = true;
 }
 
 /* Drops what need not be waited for any more, which is all once it has failed. True if all is. */
@@ -150,6 +150,6 @@ bool ferry_job_poll_gates(ferry_job *job);
 void ferry_job_fail(ferry_job *job, const ferry_error *failure);
 
 /* Fails a job that was cancelled, if it has anything left to give up. */
-void ferry_job_heed_cancel(ferry_job *job);
+void ferry_job_apply_cancel(ferry_job *job);
 
 #endif

@@ -10,31 +10,31 @@ enum {
     MOST_EAGER_PASSES = 8
 };
 
-static pthread_mutex_t lock; /* for the sequence, the fleets, and the scheduler's fields of jobs */
+static pthread_mutex_t lock; /* for the sequence, the pools, and the scheduler's fields of jobs */
 static uint64_t visits;
 
 static bool line_up_ready_jobs(void)
 {
     bool advanced = false;
     for (ferry_job *job; (job = ferry_sequence_take_ready()) != NULL; advanced = true)
-        ferry_fleets_line_up(job);
+        ferry_dispatch_enqueue(job);
     return advanced;
 }
 
 static bool advance(bool is_eager)
 {
-    bool advanced = ferry_fleets_collect();
+    bool advanced = ferry_dispatch_collect();
     advanced |= ferry_sequence_admit();
     ferry_sequence_poll(is_eager);
     advanced |= line_up_ready_jobs();
-    do /* a job's last launch may let its follower start */
-        advanced |= ferry_fleets_launch();
+    do /* a job's last launch may let its next_in_lane start */
+        advanced |= ferry_dispatch_launch();
     while (line_up_ready_jobs());
     return advanced;
 }
 
 /* Needs the lock, and gives it up. */
-static bool take_turn(bool is_eager)
+static bool run_pass(bool is_eager)
 {
     const bool advanced = advance(is_eager);
     /* One job may await another that the last pass finished. */
@@ -43,10 +43,10 @@ static bool take_turn(bool is_eager)
 
     /* Looked at again, since a submitter that counted its job meanwhile may have set it first. */
     if (!ferry_scheduler_is_busy()) {
-        ferry_team_watch(NULL);
+        ferry_threads_set_poll(NULL);
         if (ferry_scheduler_is_busy()) {
-            ferry_team_watch(ferry_scheduler_turn);
-            ferry_team_rouse(); /* they may all have gone to sleep in the gap */
+            ferry_threads_set_poll(ferry_scheduler_try_pass);
+            ferry_threads_wake_one(); /* they may all have gone to sleep in the gap */
         }
     }
 
@@ -58,13 +58,13 @@ static bool take_turn(bool is_eager)
     return advanced;
 }
 
-bool ferry_scheduler_turn(void)
+bool ferry_scheduler_try_pass(void)
 {
     bool advanced = false;
-    /* A second turn is for a flight brought back during the first; later ones are the watch's. */
+    /* A second turn is for a op brought back during the first; later ones are the watch's. */
     for (int turns = 0; turns < 2 && pthread_mutex_trylock(&lock) == 0; turns++) {
-        advanced |= take_turn(false);
-        if (!ferry_fleets_have_returns())
+        advanced |= run_pass(false);
+        if (!ferry_dispatch_has_returns())
             break;
     }
     return advanced;
@@ -73,15 +73,15 @@ bool ferry_scheduler_turn(void)
 void ferry_scheduler_catch_up(void)
 {
     pthread_mutex_lock(&lock);
-    if (take_turn(true) && ferry_scheduler_is_busy())
-        ferry_team_rouse(); /* for what the turn started */
+    if (run_pass(true) && ferry_scheduler_is_busy())
+        ferry_threads_wake_one(); /* for what the turn started */
 }
 
 bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t deadline_ns)
 {
     if ((job->moments & moments) == 0 && ferry_now_ns() < deadline_ns) {
-        ferry_scheduler_turn();
-        ferry_team_help(&job->moments, moments, deadline_ns);
+        ferry_scheduler_try_pass();
+        ferry_threads_help(&job->moments, moments, deadline_ns);
     }
     if ((job->moments & moments) == 0)
         ferry_scheduler_catch_up();
@@ -91,7 +91,7 @@ bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t dead
 void ferry_scheduler_submit(ferry_job *job)
 {
     ferry_sequence_submit(job);
-    ferry_team_watch(ferry_scheduler_turn);
+    ferry_threads_set_poll(ferry_scheduler_try_pass);
 }
 
 bool ferry_scheduler_is_busy(void)
@@ -102,7 +102,7 @@ bool ferry_scheduler_is_busy(void)
 void ferry_scheduler_cancel_through(ferry_job *job)
 {
     pthread_mutex_lock(&lock);
-    for (; job != NULL; job = job->leader)
+    for (; job != NULL; job = job->previous)
         job->is_cancelled = true;
     pthread_mutex_unlock(&lock);
 }
@@ -129,8 +129,8 @@ static ferry_status order_stream(ferry_job *job, ferry_device *gpu, ferry_stream
             return FERRY_E_BUSY;
         for (size_t i = 0; i < job->gate_count; i++)
             FERRY_TRY(gpu->backend->stream_wait(gpu, stream, job->gates[i].event, err));
-        FERRY_TRY(ferry_fleets_order(job, gpu, stream, err));
-        plan_visit(job->leader, &to_visit);
+        FERRY_TRY(ferry_dispatch_order(job, gpu, stream, err));
+        plan_visit(job->previous, &to_visit);
         plan_visit(job->awaited, &to_visit);
     }
     return FERRY_OK;
@@ -150,19 +150,19 @@ void ferry_scheduler_init(void)
 {
     pthread_mutex_init(&lock, NULL);
     ferry_sequence_init();
-    ferry_fleets_init(ferry_scheduler_turn);
+    ferry_dispatch_init(ferry_scheduler_try_pass);
 }
 
-void ferry_scheduler_equip(ferry_fleet_id id, const ferry_staging *staging)
+void ferry_scheduler_attach_staging(ferry_slot_pool_id id, const ferry_staging *staging)
 {
     pthread_mutex_lock(&lock);
-    ferry_fleet_equip(id, staging);
+    ferry_dispatch_attach_staging(id, staging);
     pthread_mutex_unlock(&lock);
 }
 
-void ferry_scheduler_unequip(void)
+void ferry_scheduler_detach_staging(void)
 {
     pthread_mutex_lock(&lock);
-    ferry_fleets_unequip();
+    ferry_dispatch_detach_staging();
     pthread_mutex_unlock(&lock);
 }

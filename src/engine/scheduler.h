@@ -1,5 +1,5 @@
 /*
- * The scheduler takes jobs through their waits (sequence.h) and moves their chunks (fleet.h).
+ * The scheduler takes jobs through their waits (sequence.h) and moves their chunks (pool.h).
  *
  * It has no thread. It advances in short turns that never block, under one lock, on whichever
  * thread has just finished a stage or has nothing to do. So one thread at a time calls the driver,
@@ -14,20 +14,20 @@
 /* Forgets everything. For the start, and for a forked child. */
 void ferry_scheduler_init(void);
 
-/* Gives a staged fleet one flight for each slot. It must have none. */
-void ferry_scheduler_equip(ferry_fleet_id id, const ferry_staging *staging);
+/* Gives a staged pool one op for each slot. It must have none. */
+void ferry_scheduler_attach_staging(ferry_slot_pool_id id, const ferry_staging *staging);
 
-/* Takes the staged fleets' flights away, and forgets their timings. No job may be unfinished. */
-void ferry_scheduler_unequip(void);
+/* Takes the staged pools' ops away, and forgets their timings. No job may be unfinished. */
+void ferry_scheduler_detach_staging(void);
 
 /*
- * Adds a job, with a reference of its own. Its leader must have been added. The caller must then
- * wait for the job, or call ferry_team_rouse().
+ * Adds a job, with a reference of its own. Its previous must have been added. The caller must then
+ * wait for the job, or call ferry_threads_wake_one().
  */
 void ferry_scheduler_submit(ferry_job *job);
 
 /* Takes a turn unless another thread is doing so. Returns whether anything advanced. */
-bool ferry_scheduler_turn(void);
+bool ferry_scheduler_try_pass(void);
 
 /* Takes a turn for certain, so that whatever has happened on a GPU by now has been noticed. */
 void ferry_scheduler_catch_up(void);

@@ -15,7 +15,7 @@ static ferry_status start_mark(ferry_job *job, ferry_device *gpu, ferry_stream s
     job->moments = FERRY_IS_QUEUED;
     FERRY_TRY(ferry_job_add_gate(job, gpu, stream, err));
     FERRY_TRY(ferry_engine_start(job, NULL, err));
-    ferry_team_rouse();
+    ferry_threads_wake_one();
     return FERRY_OK;
 }
 
@@ -84,16 +84,16 @@ ferry_status ferry_ticket_on_done(ferry_ticket *ticket, ferry_done_fn callback, 
     FERRY_REQUIRE(ticket, err);
     FERRY_REQUIRE(callback, err);
     FERRY_TRY(ferry_engine_check_job(ticket, err));
-    return ferry_notifier_add(ticket, callback, context, err);
+    return ferry_callbacks_add(ticket, callback, context, err);
 }
 
 void ferry_ticket_cancel(ferry_ticket *ticket)
 {
-    if (ticket == NULL || ticket->has_errand || ferry_job_is_done(ticket) ||
+    if (ticket == NULL || ticket->has_job_task || ferry_job_is_done(ticket) ||
         ferry_engine_check_job(ticket, NULL) != FERRY_OK)
         return;
     ferry_scheduler_cancel_through(ticket);
-    ferry_team_rouse();
+    ferry_threads_wake_one();
 }
 
 uint64_t ferry_ticket_progress(const ferry_ticket *ticket)

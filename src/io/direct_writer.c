@@ -14,18 +14,18 @@ enum {
     BUFFER_BYTES = 4 << 20,
 };
 
-typedef struct seam {
+typedef struct partial_page {
     uint64_t offset; /* first, as the key to search by */
     size_t filled;
     char *page;
-} seam;
+} partial_page;
 
 struct ferry_direct {
     int fd;
-    pthread_mutex_t lock; /* for all below */
-    seam *seams;          /* by offset */
-    size_t seam_count;
-    size_t seam_capacity;
+    pthread_mutex_t lock;        /* for all below */
+    partial_page *partial_pages; /* by offset */
+    size_t partial_page_count;
+    size_t partial_page_capacity;
     char *spare; /* a list of buffers, each of which starts with the next one's address */
 };
 
@@ -59,8 +59,8 @@ ferry_status ferry_direct_end(ferry_file *file, ferry_status status, ferry_error
     struct ferry_direct *direct = file->direct;
     if (direct == NULL)
         return status;
-    for (size_t i = 0; i < direct->seam_count; i++) {
-        const seam *last = &direct->seams[i];
+    for (size_t i = 0; i < direct->partial_page_count; i++) {
+        const partial_page *last = &direct->partial_pages[i];
         if (status == FERRY_OK)
             status = ferry_file_write(file, last->offset, last->page, last->filled, err);
         ferry_free(last->page);
@@ -69,30 +69,33 @@ ferry_status ferry_direct_end(ferry_file *file, ferry_status status, ferry_error
         ferry_pages_unmap(buffer, BUFFER_BYTES);
     pthread_mutex_destroy(&direct->lock);
     close(direct->fd);
-    ferry_free(direct->seams);
+    ferry_free(direct->partial_pages);
     ferry_free(direct);
     file->direct = NULL;
     return status;
 }
 
-static ferry_status find_seam(struct ferry_direct *direct, uint64_t offset, seam **found,
-                              ferry_error *err)
+static ferry_status find_partial_page(struct ferry_direct *direct, uint64_t offset,
+                                      partial_page **found, ferry_error *err)
 {
-    const size_t at = ferry_lower_bound(direct->seams, direct->seam_count, sizeof(seam), offset);
-    if (at == direct->seam_count || direct->seams[at].offset != offset) {
-        FERRY_TRY(FERRY_RESERVE(direct->seams, direct->seam_capacity, direct->seam_count + 1, err));
+    const size_t at = ferry_lower_bound(direct->partial_pages, direct->partial_page_count,
+                                        sizeof(partial_page), offset);
+    if (at == direct->partial_page_count || direct->partial_pages[at].offset != offset) {
+        FERRY_TRY(FERRY_RESERVE(direct->partial_pages, direct->partial_page_capacity,
+                                direct->partial_page_count + 1, err));
         char *page = ferry_malloc(1, PAGE, err);
         if (page == NULL)
             return FERRY_E_NOMEM;
-        memmove(direct->seams + at + 1, direct->seams + at,
-                (direct->seam_count++ - at) * sizeof(seam));
-        direct->seams[at] = (seam){offset, 0, page};
+        memmove(direct->partial_pages + at + 1, direct->partial_pages + at,
+                (direct->partial_page_count++ - at) * sizeof(partial_page));
+        direct->partial_pages[at] = (partial_page){offset, 0, page};
     }
-    *found = &direct->seams[at];
+    *found = &direct->partial_pages[at];
     return FERRY_OK;
 }
 
-/* Adds our share of one page to its seam. If that completes it, our buffer gets the whole page. */
+/* Adds our share of one page to its partial_page. If that completes it, our buffer gets the whole
+ * page. */
 static ferry_status share_page(const ferry_writer *w, uint64_t offset, bool *is_ours,
                                ferry_error *err)
 {
@@ -104,9 +107,9 @@ static ferry_status share_page(const ferry_writer *w, uint64_t offset, bool *is_
 
     struct ferry_direct *direct = w->file->direct;
     char *ours = w->buffer + (offset - ferry_align_down(w->begin, PAGE));
-    seam *s = NULL;
+    partial_page *s = NULL;
     pthread_mutex_lock(&direct->lock);
-    const ferry_status status = find_seam(direct, offset, &s, err);
+    const ferry_status status = find_partial_page(direct, offset, &s, err);
     if (status == FERRY_OK) {
         memcpy(s->page + from, ours + from, bytes);
         s->filled += bytes;
@@ -115,7 +118,9 @@ static ferry_status share_page(const ferry_writer *w, uint64_t offset, bool *is_
     if (*is_ours) {
         memcpy(ours, s->page, PAGE);
         ferry_free(s->page);
-        memmove(s, s + 1, (size_t)(direct->seams + --direct->seam_count - s) * sizeof(seam));
+        memmove(s, s + 1,
+                (size_t)(direct->partial_pages + --direct->partial_page_count - s) *
+                    sizeof(partial_page));
     }
     pthread_mutex_unlock(&direct->lock);
     return status;

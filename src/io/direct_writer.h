@@ -2,8 +2,8 @@
  * Writing a new file around the page cache, in any order and from any number of threads.
  *
  * A direct write must cover whole pages, but tensors start anywhere. So each thread gathers its
- * bytes in an aligned buffer, and leaves those of a page that it shares in a seam. Whoever
- * completes the seam writes that page along with its own.
+ * bytes in an aligned buffer, and leaves those of a page that it shares in a partial_page. Whoever
+ * completes the partial_page writes that page along with its own.
  */
 #ifndef FERRY_IO_DIRECT_WRITER_H
 #define FERRY_IO_DIRECT_WRITER_H

@@ -6,78 +6,78 @@
 #include "base/numbers.h"
 
 enum {
-    LARGEST_SHEET = 32 << 10
+    LARGEST_SLAB = 32 << 10
 };
 
 /* The carver's share of the count. It exceeds any number of holders, so they are added up late. */
 #define CARVER_SHARE (SIZE_MAX / 2)
 
-struct ferry_sheet {
+struct ferry_handle_slab {
     atomic_size_t references;
     size_t carver_share;
     size_t bytes;
-    ferry_sheet *older;
+    ferry_handle_slab *older;
     uint64_t memory[];
 };
 
-static void settle_newest(ferry_sheets *sheets)
+static void settle_newest(ferry_handle_slabs *slabs)
 {
-    if (sheets->newest != NULL)
-        sheets->newest->carver_share -= sheets->holders;
-    sheets->holders = 0;
+    if (slabs->newest != NULL)
+        slabs->newest->carver_share -= slabs->holders;
+    slabs->holders = 0;
 }
 
-/* Sheets double in size, so a lone tensor takes only what it needs. */
-static bool add_sheet(ferry_sheets *sheets, size_t needed, ferry_error *err)
+/* Slabs double in size, so a lone tensor takes only what it needs. */
+static bool add_slab(ferry_handle_slabs *slabs, size_t needed, ferry_error *err)
 {
-    const size_t doubled = sheets->newest != NULL ? 2 * sheets->newest->bytes : 0;
-    const size_t bytes = ferry_max(needed, ferry_min(doubled, LARGEST_SHEET));
-    ferry_sheet *sheet = ferry_malloc(1, sizeof(*sheet) + bytes, err);
-    if (sheet == NULL)
+    const size_t doubled = slabs->newest != NULL ? 2 * slabs->newest->bytes : 0;
+    const size_t bytes = ferry_max(needed, ferry_min(doubled, LARGEST_SLAB));
+    ferry_handle_slab *slab = ferry_malloc(1, sizeof(*slab) + bytes, err);
+    if (slab == NULL)
         return false;
-    settle_newest(sheets);
-    atomic_init(&sheet->references, CARVER_SHARE);
-    sheet->carver_share = CARVER_SHARE;
-    sheet->bytes = bytes;
-    sheet->older = sheets->newest;
-    *sheets = (ferry_sheets){.newest = sheet, .next = (char *)sheet->memory, .room = bytes};
+    settle_newest(slabs);
+    atomic_init(&slab->references, CARVER_SHARE);
+    slab->carver_share = CARVER_SHARE;
+    slab->bytes = bytes;
+    slab->older = slabs->newest;
+    *slabs = (ferry_handle_slabs){.newest = slab, .next = (char *)slab->memory, .room = bytes};
     return true;
 }
 
-void *ferry_sheets_carve(ferry_sheets *sheets, size_t bytes, ferry_error *err)
+void *ferry_handle_slabs_take(ferry_handle_slabs *slabs, size_t bytes, ferry_error *err)
 {
     bytes = ferry_align_up(bytes, sizeof(uint64_t));
-    if (bytes > sheets->room && !add_sheet(sheets, bytes, err))
+    if (bytes > slabs->room && !add_slab(slabs, bytes, err))
         return NULL;
-    void *carved = sheets->next;
-    sheets->next += bytes;
-    sheets->room -= bytes;
+    void *carved = slabs->next;
+    slabs->next += bytes;
+    slabs->room -= bytes;
     return carved;
 }
 
-ferry_sheet *ferry_sheets_hold(ferry_sheets *sheets)
+ferry_handle_slab *ferry_handle_slabs_hold(ferry_handle_slabs *slabs)
 {
-    sheets->holders++;
-    return sheets->newest;
+    slabs->holders++;
+    return slabs->newest;
 }
 
-static void release(ferry_sheet *sheet, size_t references)
+static void release(ferry_handle_slab *slab, size_t references)
 {
-    if (atomic_fetch_sub(&sheet->references, references) == references)
-        ferry_free(sheet);
+    if (atomic_fetch_sub(&slab->references, references) == references)
+        ferry_free(slab);
 }
 
-void ferry_sheet_release(ferry_sheet *sheet)
+void ferry_handle_slab_release(ferry_handle_slab *slab)
 {
-    release(sheet, 1);
+    release(slab, 1);
 }
 
-void ferry_sheets_close(ferry_sheets *sheets)
+void ferry_handle_slabs_close(ferry_handle_slabs *slabs)
 {
-    settle_newest(sheets);
-    for (ferry_sheet *sheet = sheets->newest, *older; sheet != NULL; sheet = older) {
-        older = sheet->older;
-        release(sheet, sheet->carver_share);
+    settle_newest(slabs);
+    for (ferry_handle_slab *slab = slabs->newest, *older; slab != NULL; slab = older) {
+        older = slab->older;
+        release(slab, slab->carver_share);
     }
-    *sheets = (ferry_sheets){0};
+    *slabs = (ferry_handle_slabs){0};
 }

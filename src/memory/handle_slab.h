@@ -1,5 +1,5 @@
 /*
- * Sheets: small heap allocations that many handles share. With an allocation for each, making the
+ * Slabs: small heap allocations that many handles share. With an allocation for each, making the
  * handles of 10,000 tensors takes longer than uploading them.
  */
 #ifndef FERRY_MEMORY_HANDLE_SLAB_H
@@ -7,24 +7,25 @@
 
 #include "base/error.h"
 
-typedef struct ferry_sheet ferry_sheet;
+typedef struct ferry_handle_slab ferry_handle_slab;
 
 /* What one thread has carved so far. Zero is empty. */
-typedef struct ferry_sheets {
-    ferry_sheet *newest;
+typedef struct ferry_handle_slabs {
+    ferry_handle_slab *newest;
     char *next;
     size_t room;
-    size_t holders; /* of the newest sheet, not yet added to its count */
-} ferry_sheets;
+    size_t holders; /* of the newest slab, not yet added to its count */
+} ferry_handle_slabs;
 
-/* Uninitialised memory, aligned to 8 bytes, that lasts until the sheets are closed. */
-void *ferry_sheets_carve(ferry_sheets *sheets, size_t bytes, ferry_error *err);
+/* Uninitialised memory, aligned to 8 bytes, that lasts until the slabs are closed. */
+void *ferry_handle_slabs_take(ferry_handle_slabs *slabs, size_t bytes, ferry_error *err);
 
-/* Makes the memory carved last also last until ferry_sheet_release(), which any thread may call. */
-ferry_sheet *ferry_sheets_hold(ferry_sheets *sheets);
+/* Makes the memory carved last also last until ferry_handle_slab_release(), which any thread may
+ * call. */
+ferry_handle_slab *ferry_handle_slabs_hold(ferry_handle_slabs *slabs);
 
-void ferry_sheet_release(ferry_sheet *sheet);
+void ferry_handle_slab_release(ferry_handle_slab *slab);
 
-void ferry_sheets_close(ferry_sheets *sheets);
+void ferry_handle_slabs_close(ferry_handle_slabs *slabs);
 
 #endif

@@ -318,7 +318,7 @@ void ferry_pinned_trim(uint64_t keep_bytes)
     unlock_pool();
 }
 
-void ferry_pool_set_cap(uint64_t bytes)
+void ferry_pinned_pool_set_cap(uint64_t bytes)
 {
     lock_pool();
     chosen_cap = bytes;

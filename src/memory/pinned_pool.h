@@ -19,7 +19,7 @@ ferry_status ferry_pool_alloc(ferry_device *device, size_t bytes, ferry_inherita
                               void **memory, ferry_error *err);
 
 /* 0 means the default. Cached memory over the new cap is dropped; memory in use stays. */
-void ferry_pool_set_cap(uint64_t bytes);
+void ferry_pinned_pool_set_cap(uint64_t bytes);
 
 /* Whether any of the range is the pool's. */
 bool ferry_pool_overlaps(const void *memory, size_t bytes);

@@ -1,4 +1,4 @@
-/* Scratch memory: the accounts, and the choice between the depot and other allocators. */
+/* Scratch memory: the accounts, and the choice between the cache and other allocators. */
 #include <pthread.h>
 #include <string.h>
 
@@ -16,10 +16,10 @@ typedef struct loan {
     bool is_overflow;
 } loan;
 
-/* The depot is called under the lock. Other allocators may be slow, or call us, so they are not. */
+/* The cache is called under the lock. Other allocators may be slow, or call us, so they are not. */
 typedef struct ledger {
     pthread_mutex_t lock;
-    ferry_depot depot;
+    ferry_device_pool cache;
     bool has_chosen_capacity;
     ferry_scratch_stats totals;
     loan *loans; /* by address */
@@ -112,8 +112,8 @@ static ferry_status take_pooled(ledger *l, ferry_device *gpu, loan *made, ferry_
 {
     FERRY_TRY(FERRY_RESERVE(l->loans, l->loan_capacity, l->loan_count + 1, err));
     made->is_overflow = made->allocation.bytes > room_left(l);
-    FERRY_TRY(ferry_depot_take(&l->depot, gpu, l->totals.capacity_bytes, room_left(l),
-                               &made->allocation, err));
+    FERRY_TRY(ferry_device_pool_take(&l->cache, gpu, l->totals.capacity_bytes, room_left(l),
+                                     &made->allocation, err));
     enter(l, made);
     return FERRY_OK;
 }
@@ -186,8 +186,8 @@ static ferry_status settle(ledger *l, ferry_device *device, void *memory, ferry_
         FERRY_TRY(ferry_stream_check(device, stream, err));
 
     if (settled->is_pooled) {
-        const bool may_keep = !settled->is_overflow && l->depot.spare_bytes <= room_left(l);
-        FERRY_TRY(ferry_depot_give(&l->depot, device, a, stream, may_keep, err));
+        const bool may_keep = !settled->is_overflow && l->cache.cached_bytes <= room_left(l);
+        FERRY_TRY(ferry_device_pool_give(&l->cache, device, a, stream, may_keep, err));
     } else if (changes_stream) {
         FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
     }
@@ -220,14 +220,15 @@ static ferry_status trim(ferry_device *device, ferry_error *err)
 {
     ferry_stream freeing = NULL;
     ledger *l = lock_ledger(device);
-    ferry_status status = unlock_ledger(l, ferry_depot_clear(&l->depot, device, &freeing, err));
+    ferry_status status =
+        unlock_ledger(l, ferry_device_pool_clear(&l->cache, device, &freeing, err));
     if (freeing != NULL) {
         (void)device->backend->stream_sync(device, freeing, NULL);
         device->backend->stream_destroy(device, freeing);
     }
     l = lock_ledger(device);
-    if (status == FERRY_OK && l->depot.pool != NULL)
-        status = device->backend->pool_trim(device, l->depot.pool, l->totals.capacity_bytes, err);
+    if (status == FERRY_OK && l->cache.pool != NULL)
+        status = device->backend->pool_trim(device, l->cache.pool, l->totals.capacity_bytes, err);
     return unlock_ledger(l, status);
 }
 

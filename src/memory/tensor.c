@@ -5,13 +5,13 @@
 #include "base/alloc.h"
 #include "tensor/view.h"
 
-ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device,
+ferry_status ferry_placeholder_create(ferry_handle_slabs *slabs, ferry_device *device,
                                       const ferry_view *like, const char *name,
                                       ferry_tensor **tensor, ferry_error *err)
 {
     const size_t name_bytes = name != NULL ? strlen(name) + 1 : 0;
-    ferry_tensor *t = ferry_sheets_carve(
-        sheets, sizeof(*t) + (size_t)like->rank * sizeof(int64_t) + name_bytes, err);
+    ferry_tensor *t = ferry_handle_slabs_take(
+        slabs, sizeof(*t) + (size_t)like->rank * sizeof(int64_t) + name_bytes, err);
     if (t == NULL)
         return FERRY_E_NOMEM;
 
@@ -19,7 +19,7 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
     for (int axis = 0; axis < like->rank; axis++)
         shape[axis] = like->shape[axis];
     atomic_init(&t->references, 1);
-    t->sheet = ferry_sheets_hold(sheets);
+    t->slab = ferry_handle_slabs_hold(slabs);
     t->device = device;
     t->name = name != NULL ? memcpy(shape + like->rank, name, name_bytes) : NULL;
     t->view = ferry_view_of_shape(like->dtype, like->rank, shape);
@@ -31,9 +31,9 @@ ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device
 ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
                                            ferry_tensor **tensor, ferry_error *err)
 {
-    ferry_sheets sheets = {0};
-    const ferry_status status = ferry_placeholder_create(&sheets, device, like, NULL, tensor, err);
-    ferry_sheets_close(&sheets);
+    ferry_handle_slabs slabs = {0};
+    const ferry_status status = ferry_placeholder_create(&slabs, device, like, NULL, tensor, err);
+    ferry_handle_slabs_close(&slabs);
     return status;
 }
 
@@ -106,5 +106,5 @@ void ferry_tensor_release(ferry_tensor *tensor)
         return;
     ferry_block_release(tensor->block);
     ferry_free((void *)tensor->view.layout);
-    ferry_sheet_release(tensor->sheet);
+    ferry_handle_slab_release(tensor->slab);
 }

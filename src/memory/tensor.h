@@ -11,7 +11,7 @@
 struct ferry_tensor {
     atomic_uint references;
     bool is_bound;
-    ferry_sheet *sheet; /* which holds this handle, its shape and its name */
+    ferry_handle_slab *slab; /* which holds this handle, its shape and its name */
     ferry_device *device;
     ferry_block *block; /* NULL for a placeholder, an alias and an empty tensor */
     const char *name;
@@ -19,11 +19,11 @@ struct ferry_tensor {
 };
 
 /* Copies the dtype and shape of `like`, which has been checked. */
-ferry_status ferry_placeholder_create(ferry_sheets *sheets, ferry_device *device,
+ferry_status ferry_placeholder_create(ferry_handle_slabs *slabs, ferry_device *device,
                                       const ferry_view *like, const char *name,
                                       ferry_tensor **tensor, ferry_error *err);
 
-/* The same on a sheet of its own, with no name. */
+/* The same on a slab of its own, with no name. */
 ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
                                            ferry_tensor **tensor, ferry_error *err);
 

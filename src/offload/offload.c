@@ -1,6 +1,6 @@
 /*
- * Filling a stash. The bales on each device make one part, and so does each window of the files. A
- * part is measured first, so that it can be given pinned memory of its exact size.
+ * Filling a stash. The segments on each device make one part, and so does each window of the files.
+ * A part is measured first, so that it can be given pinned memory of its exact size.
  */
 #include "base/alloc.h"
 #include "base/options.h"
@@ -22,7 +22,7 @@ typedef struct source {
 } source;
 
 typedef struct offloading {
-    ferry_chore chore;
+    ferry_thread_task task;
     ferry_stash *stash;
     bool packs;
     uint64_t gpus; /* that hold any tensors */
@@ -34,60 +34,62 @@ typedef struct offloading {
     source sources[];
 } offloading;
 
-/* ---- One part, whose bales are the stash's last, and meanwhile have their real addresses ---- */
+/* ---- One part, whose segments are the stash's last, and meanwhile have their real addresses ----
+ */
 
-static void take_measure(ferry_bale *bale, const ferry_block_entry *directory)
+static void take_measure(ferry_segment *segment, const ferry_block_entry *directory)
 {
-    const uint32_t last = ferry_block_count(bale) - 1;
-    const uint32_t raw = ferry_block_bytes(bale->dtype, FERRY_BLOCK_VALUES, FERRY_RAW_BLOCK);
-    const uint32_t least = ferry_block_bytes(bale->dtype, FERRY_BLOCK_VALUES, 0);
-    uint32_t bytes =
-        ferry_directory_bytes(bale) +
-        ferry_block_bytes(bale->dtype, ferry_block_length(bale, last), directory[last].escapes);
+    const uint32_t last = ferry_block_count(segment) - 1;
+    const uint32_t raw = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, FERRY_RAW_BLOCK);
+    const uint32_t least = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, 0);
+    uint32_t bytes = ferry_directory_bytes(segment) +
+                     ferry_block_bytes(segment->dtype, ferry_block_length(segment, last),
+                                       directory[last].escapes);
     /* The link is idle meanwhile, so this is kept short. FERRY_RAW_BLOCK is more than `raw`. */
     for (uint32_t block = 0; block < last; block++)
         bytes += (uint32_t)ferry_min(least + ferry_pad(directory[block].escapes), raw);
-    if (bytes < bale->packed_bytes)
-        bale->packed_bytes = bytes;
+    if (bytes < segment->packed_bytes)
+        segment->packed_bytes = bytes;
     else
-        bale->dtype = FERRY_U8;
+        segment->dtype = FERRY_U8;
 }
 
-/* Gives the bales one stretch of pinned memory, in order. */
-static ferry_status house(ferry_device *pin_for, ferry_bale *bales, size_t count, void **memory,
-                          ferry_error *err)
+/* Gives the segments one stretch of pinned memory, in order. */
+static ferry_status alloc_packed(ferry_device *pin_for, ferry_segment *segments, size_t count,
+                                 void **memory, ferry_error *err)
 {
     uint64_t bytes = 0;
     for (size_t i = 0; i < count; i++)
-        bytes += bales[i].packed_bytes;
+        bytes += segments[i].packed_bytes;
     FERRY_TRY(ferry_pool_alloc(pin_for, bytes, FERRY_INHERIT_SHARED, memory, err));
     for (size_t i = 0; i < count; i++) {
-        bales[i].joins_packed = i > 0;
-        bales[i].packed =
-            i > 0 ? bales[i - 1].packed + bales[i - 1].packed_bytes : (uintptr_t)*memory;
+        segments[i].joins_packed = i > 0;
+        segments[i].packed =
+            i > 0 ? segments[i - 1].packed + segments[i - 1].packed_bytes : (uintptr_t)*memory;
     }
     return FERRY_OK;
 }
 
-static ferry_status measure(ferry_device *gpu, ferry_bale *bales, size_t count, ferry_error *err)
+static ferry_status measure(ferry_device *gpu, ferry_segment *segments, size_t count,
+                            ferry_error *err)
 {
-    ferry_bale *packable = ferry_malloc(count, sizeof(*packable), err);
+    ferry_segment *packable = ferry_malloc(count, sizeof(*packable), err);
     if (packable == NULL)
         return FERRY_E_NOMEM;
     size_t listed = 0;
-    for (const ferry_bale *bale = bales; bale < bales + count; bale++) {
-        packable[listed] = *bale;
-        if (bale->dtype != FERRY_U8)
-            packable[listed++].packed_bytes = ferry_directory_bytes(bale);
+    for (const ferry_segment *segment = segments; segment < segments + count; segment++) {
+        packable[listed] = *segment;
+        if (segment->dtype != FERRY_U8)
+            packable[listed++].packed_bytes = ferry_directory_bytes(segment);
     }
     void *directories = NULL;
     ferry_status status =
-        house(gpu != NULL ? gpu : ferry_cpu(), packable, listed, &directories, err);
+        alloc_packed(gpu != NULL ? gpu : ferry_cpu(), packable, listed, &directories, err);
     if (status == FERRY_OK)
-        status = ferry_bales_code(gpu, FERRY_MEASURE, packable, listed, err);
+        status = ferry_segments_code(gpu, FERRY_MEASURE, packable, listed, err);
     for (size_t i = 0, next = 0; status == FERRY_OK && i < count; i++) {
-        if (bales[i].dtype != FERRY_U8)
-            take_measure(&bales[i], ferry_pointer(packable[next++].packed));
+        if (segments[i].dtype != FERRY_U8)
+            take_measure(&segments[i], ferry_pointer(packable[next++].packed));
     }
     ferry_pinned_free(directories, NULL);
     ferry_free(packable);
@@ -105,45 +107,46 @@ static ferry_status report(const offloading *o, ferry_error *err)
 static ferry_status pack_part(offloading *o, ferry_device *gpu, size_t first, ferry_error *err)
 {
     ferry_stash *s = o->stash;
-    ferry_bale *bales = s->bales + first;
-    const size_t count = s->bale_count - first;
+    ferry_segment *segments = s->segments + first;
+    const size_t count = s->segment_count - first;
     if (count == 0)
         return FERRY_OK;
-    FERRY_TRY(measure(gpu, bales, count, err));
+    FERRY_TRY(measure(gpu, segments, count, err));
     FERRY_TRY(FERRY_RESERVE(s->parts, s->part_capacity, s->part_count + 1, err));
-    FERRY_TRY(house(s->pin_for, bales, count, &s->parts[s->part_count], err));
+    FERRY_TRY(alloc_packed(s->pin_for, segments, count, &s->parts[s->part_count], err));
     s->part_count++;
-    bales->joins_values = false;
-    FERRY_TRY(ferry_bales_code(gpu, FERRY_PACK, bales, count, err));
+    segments->joins_values = false;
+    FERRY_TRY(ferry_segments_code(gpu, FERRY_PACK, segments, count, err));
     for (size_t i = 0; i < count; i++)
-        o->bytes_done += bales[i].bytes;
+        o->bytes_done += segments[i].bytes;
     return report(o, err);
 }
 
-/* ---- Where the bales come from ---- */
+/* ---- Where the segments come from ---- */
 
-static void add_bale(const offloading *o, size_t tensor, uint64_t offset, uint64_t address)
+static void add_segment(const offloading *o, size_t tensor, uint64_t offset, uint64_t address)
 {
     ferry_stash *s = o->stash;
     const ferry_entry *entry = &s->entries[tensor];
     const ferry_dtype dtype = entry->view.dtype;
     const bool packs =
         o->packs && (dtype == FERRY_F16 || dtype == FERRY_BF16 || dtype == FERRY_F32);
-    const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - offset, FERRY_BALE_BYTES);
-    s->owners[s->bale_count] = tensor;
-    s->bales[s->bale_count++] = (ferry_bale){address, .bytes = bytes, ferry_pad(bytes),
-                                             packs ? dtype : FERRY_U8, .joins_values = offset > 0};
+    const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - offset, FERRY_SEGMENT_BYTES);
+    s->owners[s->segment_count] = tensor;
+    s->segments[s->segment_count++] =
+        (ferry_segment){address, .bytes = bytes, ferry_pad(bytes), packs ? dtype : FERRY_U8,
+                        .joins_values = offset > 0};
 }
 
 static ferry_status pack_device(offloading *o, ferry_device *gpu, ferry_error *err)
 {
-    const size_t first = o->stash->bale_count;
+    const size_t first = o->stash->segment_count;
     for (size_t i = 0; i < o->stash->count; i++) {
         const source *from = &o->sources[i];
         const uint64_t bytes =
             from->file == NULL && from->gpu == gpu ? o->stash->entries[i].bytes : 0;
-        for (uint64_t offset = 0; offset < bytes; offset += FERRY_BALE_BYTES)
-            add_bale(o, i, offset, from->address + offset);
+        for (uint64_t offset = 0; offset < bytes; offset += FERRY_SEGMENT_BYTES)
+            add_segment(o, i, offset, from->address + offset);
     }
     return pack_part(o, gpu, first, err);
 }
@@ -152,18 +155,18 @@ typedef struct window {
     void *memory;
     uint64_t bytes;
     uint64_t used;
-    size_t first_bale;
+    size_t first_segment;
     size_t count;
-    ferry_pair pairs[WINDOW_BYTES / FERRY_BALE_BYTES * 8];
-    int64_t sizes[WINDOW_BYTES / FERRY_BALE_BYTES * 8];
+    ferry_pair pairs[WINDOW_BYTES / FERRY_SEGMENT_BYTES * 8];
+    int64_t sizes[WINDOW_BYTES / FERRY_SEGMENT_BYTES * 8];
 } window;
 
 static ferry_status pack_window(offloading *o, window *w, ferry_error *err)
 {
     const ferry_copy_options at_once = {sizeof(at_once), .stream = FERRY_STREAM_NONE};
     FERRY_TRY(ferry_copy_many(w->pairs, w->count, &at_once, err));
-    FERRY_TRY(pack_part(o, NULL, w->first_bale, err));
-    w->first_bale = o->stash->bale_count;
+    FERRY_TRY(pack_part(o, NULL, w->first_segment, err));
+    w->first_segment = o->stash->segment_count;
     w->used = w->count = 0;
     return FERRY_OK;
 }
@@ -173,8 +176,8 @@ static ferry_status pack_through(offloading *o, window *w, ferry_error *err)
     for (size_t i = 0; i < o->stash->count; i++) {
         const source *from = &o->sources[i];
         const ferry_entry *entry = &o->stash->entries[i];
-        for (uint64_t at = 0; from->file != NULL && at < entry->bytes; at += FERRY_BALE_BYTES) {
-            const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - at, FERRY_BALE_BYTES);
+        for (uint64_t at = 0; from->file != NULL && at < entry->bytes; at += FERRY_SEGMENT_BYTES) {
+            const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - at, FERRY_SEGMENT_BYTES);
             if (w->used + bytes > w->bytes || w->count == FERRY_COUNT_OF(w->pairs))
                 FERRY_TRY(pack_window(o, w, err));
             const int64_t *size = &w->sizes[w->count];
@@ -183,7 +186,7 @@ static ferry_status pack_through(offloading *o, window *w, ferry_error *err)
                 {w->memory, .offset = w->used, .shape = size, .rank = 1},
                 {.file = from->file, .offset = from->address + at, .shape = size, .rank = 1},
                 .name = entry->name};
-            add_bale(o, i, at, (uintptr_t)w->memory + w->used);
+            add_segment(o, i, at, (uintptr_t)w->memory + w->used);
             w->used += ferry_pad(bytes);
         }
     }
@@ -201,7 +204,7 @@ static ferry_status pack_files(offloading *o, ferry_error *err)
     if (w == NULL)
         return FERRY_E_NOMEM;
     w->bytes = ferry_min(bytes, WINDOW_BYTES);
-    w->first_bale = o->stash->bale_count;
+    w->first_segment = o->stash->segment_count;
     ferry_status status = ferry_pages_map(w->bytes, -1, &w->memory, err);
     if (status == FERRY_OK) {
         status = pack_through(o, w, err);
@@ -211,18 +214,18 @@ static ferry_status pack_files(offloading *o, ferry_error *err)
     return status;
 }
 
-static ferry_status work(ferry_chore *chore, ferry_error *err)
+static ferry_status work(ferry_thread_task *task, ferry_error *err)
 {
-    offloading *o = (offloading *)chore;
+    offloading *o = (offloading *)task;
     ferry_stash *s = o->stash;
     for (uint64_t gpus = o->gpus; gpus != 0;)
         FERRY_TRY(pack_device(o, ferry_take_gpu(&gpus), err));
     FERRY_TRY(pack_device(o, NULL, err));
     FERRY_TRY(pack_files(o, err));
-    for (size_t i = 0; i < s->bale_count; i++) {
+    for (size_t i = 0; i < s->segment_count; i++) {
         const bool continues = i > 0 && s->owners[i] == s->owners[i - 1];
-        s->bales[i].values = continues ? s->bales[i - 1].values + FERRY_BALE_BYTES : 0;
-        s->bytes += s->bales[i].packed_bytes;
+        s->segments[i].values = continues ? s->segments[i - 1].values + FERRY_SEGMENT_BYTES : 0;
+        s->bytes += s->segments[i].packed_bytes;
     }
     if (o->progress != NULL)
         o->progress(o->progress_context, o->bytes_total, o->bytes_total);
@@ -236,9 +239,9 @@ static void discard(offloading *o)
     ferry_free(o);
 }
 
-static void end(ferry_chore *chore, const ferry_error *outcome)
+static void end(ferry_thread_task *task, const ferry_error *outcome)
 {
-    offloading *o = (offloading *)chore;
+    offloading *o = (offloading *)task;
     ferry_stash *s = o->stash;
     (void)ferry_error_forward(&s->outcome, outcome); /* which may be a part of `o` */
     s->has_ended = true;
@@ -307,8 +310,8 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
     offloading *o = ferry_calloc(1, sizeof(*o) + count * sizeof(source), err);
     ferry_status status = FERRY_E_NOMEM;
     if (o != NULL) {
-        o->chore.work = work;
-        o->chore.end = end;
+        o->task.work = work;
+        o->task.end = end;
         o->stash = s;
         o->packs = (chosen.flags & FERRY_OFFLOAD_RAW) == 0;
         o->progress = ticket == NULL ? chosen.progress : NULL;
@@ -317,8 +320,8 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
     }
     if (status == FERRY_OK) {
         ferry_stash_retain(s);
-        status = ferry_chore_run(&o->chore, chosen.stream, o->gpus != 0 ? o->gpus : o->pinning_gpus,
-                                 ticket, err);
+        status = ferry_thread_task_run(&o->task, chosen.stream,
+                                       o->gpus != 0 ? o->gpus : o->pinning_gpus, ticket, err);
     } else {
         discard(o);
     }

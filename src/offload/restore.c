@@ -9,24 +9,24 @@
 #include "quantize/dense.h"
 
 typedef struct restoring {
-    ferry_chore chore;
+    ferry_thread_task task;
     ferry_stash *stash;
     size_t first;
     size_t count;
     uint64_t gpus; /* that have any destinations */
     uint64_t pinning_gpus;
     bool has_host_destinations;
-    ferry_use *uses;      /* of each destination, and then of the workspace */
-    ferry_device **homes; /* the GPU of each, or NULL */
-    ferry_bale *bales;    /* those of one device at a time */
+    ferry_use *uses;         /* of each destination, and then of the workspace */
+    ferry_device **devices;  /* the GPU of each, or NULL */
+    ferry_segment *segments; /* those of one device at a time */
 } restoring;
 
 static void discard(restoring *r)
 {
     ferry_stash_release(r->stash);
     ferry_free(r->uses);
-    ferry_free(r->homes);
-    ferry_free(r->bales);
+    ferry_free(r->devices);
+    ferry_free(r->segments);
     ferry_free(r);
 }
 
@@ -64,10 +64,10 @@ static ferry_status locate(restoring *r, size_t index, const ferry_view *view, f
     ferry_region region;
     FERRY_TRY(ferry_dense_locate(view, &r->uses[index].extent, &region, err));
     r->uses[index].is_written = true;
-    r->homes[index] = ferry_region_gpu(&region);
-    r->has_host_destinations |= r->homes[index] == NULL;
+    r->devices[index] = ferry_region_gpu(&region);
+    r->has_host_destinations |= r->devices[index] == NULL;
     if (region.place != FERRY_PLACE_PAGEABLE)
-        *(r->homes[index] != NULL ? &r->gpus : &r->pinning_gpus) |= UINT64_C(1) << region.gpu;
+        *(r->devices[index] != NULL ? &r->gpus : &r->pinning_gpus) |= UINT64_C(1) << region.gpu;
     return FERRY_OK;
 }
 
@@ -105,9 +105,9 @@ static ferry_status prepare(restoring *r, const ferry_view *destinations,
 {
     const ferry_stash *s = r->stash;
     r->uses = ferry_calloc(r->count + 1, sizeof(*r->uses), err);
-    r->homes = ferry_calloc(r->count + 1, sizeof(ferry_device *), err);
-    r->bales = ferry_malloc(s->bale_count + 1, sizeof(*r->bales), err);
-    if (r->uses == NULL || r->homes == NULL || r->bales == NULL)
+    r->devices = ferry_calloc(r->count + 1, sizeof(ferry_device *), err);
+    r->segments = ferry_malloc(s->segment_count + 1, sizeof(*r->segments), err);
+    if (r->uses == NULL || r->devices == NULL || r->segments == NULL)
         return FERRY_E_NOMEM;
     for (size_t i = 0; i < r->count; i++) {
         const ferry_status status = locate(r, i, &destinations[i], err);
@@ -131,40 +131,40 @@ static ferry_status prepare(restoring *r, const ferry_view *destinations,
 
 /* ---- Unpacking ---- */
 
-/* Lists the bales for a GPU, or with NULL for the host, and counts them. */
-static size_t list_bales(const restoring *r, const ferry_device *gpu)
+/* Lists the segments for a GPU, or with NULL for the host, and counts them. */
+static size_t list_segments(const restoring *r, const ferry_device *gpu)
 {
     const ferry_stash *s = r->stash;
     size_t count = 0;
     bool follows_last = false;
-    for (size_t i = 0; i < s->bale_count; i++) {
+    for (size_t i = 0; i < s->segment_count; i++) {
         const size_t index = s->owners[i] - r->first; /* huge for an earlier tensor */
-        const bool is_wanted = index < r->count && r->homes[index] == gpu;
+        const bool is_wanted = index < r->count && r->devices[index] == gpu;
         if (is_wanted) {
-            ferry_bale *bale = &r->bales[count++];
-            *bale = s->bales[i];
-            bale->values += r->uses[index].extent.begin;
-            bale->joins_packed &= follows_last;
+            ferry_segment *segment = &r->segments[count++];
+            *segment = s->segments[i];
+            segment->values += r->uses[index].extent.begin;
+            segment->joins_packed &= follows_last;
         }
         follows_last = is_wanted;
     }
     return count;
 }
 
-static ferry_status work(ferry_chore *chore, ferry_error *err)
+static ferry_status work(ferry_thread_task *task, ferry_error *err)
 {
-    const restoring *r = (restoring *)chore;
+    const restoring *r = (restoring *)task;
     for (uint64_t gpus = r->gpus; gpus != 0;) {
         ferry_device *gpu = ferry_take_gpu(&gpus);
-        FERRY_TRY(ferry_bales_code(gpu, FERRY_UNPACK, r->bales, list_bales(r, gpu), err));
+        FERRY_TRY(ferry_segments_code(gpu, FERRY_UNPACK, r->segments, list_segments(r, gpu), err));
     }
-    return ferry_bales_code(NULL, FERRY_UNPACK, r->bales, list_bales(r, NULL), err);
+    return ferry_segments_code(NULL, FERRY_UNPACK, r->segments, list_segments(r, NULL), err);
 }
 
-static void end(ferry_chore *chore, const ferry_error *outcome)
+static void end(ferry_thread_task *task, const ferry_error *outcome)
 {
     (void)outcome;
-    discard((restoring *)chore);
+    discard((restoring *)task);
 }
 
 static void release_stash(void *stash)
@@ -175,14 +175,14 @@ static void release_stash(void *stash)
 static ferry_status convey(const restoring *r, const ferry_restore_options *options,
                            ferry_ticket **ticket, ferry_error *err)
 {
-    const ferry_conveyor conveyor = {.gpu = only_gpu(r),
-                                     .callers_stream = options->stream,
-                                     .memory = options->workspace,
-                                     .slot_bytes = options->workspace_bytes,
-                                     .let_go = release_stash,
-                                     .held = ferry_stash_retain(r->stash)};
-    return ferry_bales_convey(&conveyor, FERRY_UNPACK, r->bales, list_bales(r, conveyor.gpu),
-                              ticket, err);
+    const ferry_codec_pipeline pipeline = {.gpu = only_gpu(r),
+                                           .callers_stream = options->stream,
+                                           .memory = options->workspace,
+                                           .slot_bytes = options->workspace_bytes,
+                                           .release = release_stash,
+                                           .context = ferry_stash_retain(r->stash)};
+    return ferry_segments_queue(&pipeline, FERRY_UNPACK, r->segments,
+                                list_segments(r, pipeline.gpu), ticket, err);
 }
 
 static ferry_status restore(ferry_stash *stash, const ferry_view *destinations, size_t count,
@@ -197,15 +197,15 @@ static ferry_status restore(ferry_stash *stash, const ferry_view *destinations, 
     restoring *r = ferry_calloc(1, sizeof(*r), err);
     if (r == NULL)
         return FERRY_E_NOMEM;
-    r->chore.work = work;
-    r->chore.end = end;
+    r->task.work = work;
+    r->task.end = end;
     r->stash = ferry_stash_retain(stash);
     r->first = chosen.first;
     r->count = count;
     ferry_status status = prepare(r, destinations, &chosen, err);
     if (status == FERRY_OK && only_gpu(r) == NULL)
-        return ferry_chore_run(&r->chore, chosen.stream, r->gpus != 0 ? r->gpus : r->pinning_gpus,
-                               ticket, err);
+        return ferry_thread_task_run(&r->task, chosen.stream,
+                                     r->gpus != 0 ? r->gpus : r->pinning_gpus, ticket, err);
     if (status == FERRY_OK)
         status = convey(r, &chosen, ticket, err);
     discard(r);

@@ -24,7 +24,7 @@ static ferry_status copy_entry(ferry_entry *copy, const ferry_entry *entry, ferr
 
 static ferry_status fill(ferry_stash *s, const ferry_entry *tensors, size_t count, ferry_error *err)
 {
-    size_t bales = 1;
+    size_t segments = 1;
     if ((s->entries = ferry_calloc(count + 1, sizeof(*s->entries), err)) == NULL)
         return FERRY_E_NOMEM;
     for (; s->count < count; s->count++) {
@@ -33,12 +33,13 @@ static ferry_status fill(ferry_stash *s, const ferry_entry *tensors, size_t coun
             ferry_error_blame_tensor(err, tensors[s->count].name, s->count);
             return status;
         }
-        bales += (size_t)ferry_divide_up((int64_t)s->entries[s->count].bytes, FERRY_BALE_BYTES);
-        bales = ferry_min(bales, SIZE_MAX / 2);
+        segments +=
+            (size_t)ferry_divide_up((int64_t)s->entries[s->count].bytes, FERRY_SEGMENT_BYTES);
+        segments = ferry_min(segments, SIZE_MAX / 2);
     }
-    s->bales = ferry_malloc(bales, sizeof(*s->bales), err);
-    s->owners = ferry_malloc(bales, sizeof(*s->owners), err);
-    return s->bales != NULL && s->owners != NULL ? FERRY_OK : FERRY_E_NOMEM;
+    s->segments = ferry_malloc(segments, sizeof(*s->segments), err);
+    s->owners = ferry_malloc(segments, sizeof(*s->owners), err);
+    return s->segments != NULL && s->owners != NULL ? FERRY_OK : FERRY_E_NOMEM;
 }
 
 ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
@@ -68,7 +69,7 @@ void ferry_stash_release(ferry_stash *stash)
     }
     ferry_free(stash->parts);
     ferry_free(stash->owners);
-    ferry_free(stash->bales);
+    ferry_free(stash->segments);
     ferry_free(stash->entries);
     ferry_free(stash);
 }

@@ -15,16 +15,16 @@ struct ferry_stash {
     /* Constant once it has ended: */
     atomic_bool has_ended;
     ferry_error outcome;
-    ferry_bale *bales; /* whose `values` are offsets in their tensors */
-    size_t *owners;    /* the tensor of each */
-    size_t bale_count;
+    ferry_segment *segments; /* whose `values` are offsets in their tensors */
+    size_t *owners;          /* the tensor of each */
+    size_t segment_count;
     void **parts; /* from the pinned pool */
     size_t part_count;
     size_t part_capacity;
     uint64_t bytes;
 };
 
-/* Checks and copies the names, dtypes and shapes, and makes room for the bales. */
+/* Checks and copies the names, dtypes and shapes, and makes room for the segments. */
 ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
                                 ferry_error *err);
 

@@ -1,21 +1,21 @@
 #include "plan/conversion.h"
 
-ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c, uint32_t *note,
+ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c, uint32_t *record,
                                     ferry_error *err)
 {
-    return ferry_plan_note(plan, c, offsetof(ferry_conversion, box) + ferry_box_size(&c->box), note,
-                           err);
+    return ferry_plan_add_aux(plan, c, offsetof(ferry_conversion, box) + ferry_box_size(&c->box),
+                              record, err);
 }
 
 void ferry_conversion_load(ferry_conversion *c, const ferry_plan *plan, const ferry_run *run,
                            ferry_shift shift)
 {
     const size_t head = offsetof(ferry_conversion, box.axes);
-    const char *stored = (const char *)(plan->notes + run->conversion);
+    const char *stored = (const char *)(plan->aux + run->conversion);
     memcpy(c, stored, head);
     memcpy(c->box.axes, stored + head, (size_t)c->box.rank * sizeof(ferry_axis));
     if (c->box.affines != NULL)
-        c->box.affines = (const ferry_affine *)(plan->notes + c->affines_note);
+        c->box.affines = (const ferry_affine *)(plan->aux + c->affines_record);
     c->box.ends[FERRY_DST].base += shift.dst;
     c->box.ends[FERRY_SRC].base += shift.src;
 }

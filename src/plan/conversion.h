@@ -9,7 +9,7 @@
 #include "tensor/box.h"
 
 typedef struct ferry_conversion {
-    uint32_t affines_note;
+    uint32_t affines_record;
     bool casts_src; /* so that a slot holds the destination's dtype, rather than the source's */
     ferry_box box;  /* last, since only the axes that it uses are stored */
 } ferry_conversion;
@@ -42,7 +42,7 @@ static inline uint64_t ferry_conversion_granule(const ferry_conversion *c, uint6
     return (uint64_t)(ferry_box_granule(&c->box, (int64_t)most_bytes / unit) * unit);
 }
 
-ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c, uint32_t *note,
+ferry_status ferry_conversion_store(ferry_plan *plan, const ferry_conversion *c, uint32_t *record,
                                     ferry_error *err);
 
 void ferry_conversion_load(ferry_conversion *c, const ferry_plan *plan, const ferry_run *run,

@@ -32,18 +32,19 @@ static uint64_t staged_chunk_bytes(uint64_t total, uint64_t slot_bytes)
     return ferry_min(ferry_max(UINT64_C(1) << log2, SMALLEST_CHUNK_BYTES), slot_bytes);
 }
 
-static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_leg *leg, uint64_t slot_bytes)
+static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_route_group *group,
+                            uint64_t slot_bytes)
 {
-    switch (leg->route) {
+    switch (group->route) {
     case FERRY_ROUTE_HOST: /* a file may turn out to need staging */
-        return ferry_leg_mirrors_file(leg) ? slot_bytes : UNSTAGED_CHUNK_BYTES;
+        return ferry_group_mirrors_file(group) ? slot_bytes : UNSTAGED_CHUNK_BYTES;
     case FERRY_ROUTE_DMA:
-        if (ferry_leg_converts(leg)) /* a dock is as large as a slot */
+        if (ferry_group_converts(group)) /* a buffer is as large as a slot */
             return slot_bytes;
-        return leg->dst.gpu != NULL && leg->src.gpu != NULL ? DEVICE_CHUNK_BYTES
-                                                            : UNSTAGED_CHUNK_BYTES;
+        return group->dst.gpu != NULL && group->src.gpu != NULL ? DEVICE_CHUNK_BYTES
+                                                                : UNSTAGED_CHUNK_BYTES;
     case FERRY_ROUTE_SHUFFLE:
-        return ferry_leg_converts(leg) ? DEVICE_CHUNK_BYTES : UNSTAGED_CHUNK_BYTES;
+        return ferry_group_converts(group) ? DEVICE_CHUNK_BYTES : UNSTAGED_CHUNK_BYTES;
     case FERRY_ROUTE_DOWNLOAD:
         return staged_chunk_bytes(plan->bytes, ferry_min(slot_bytes, LARGEST_DOWNLOAD_CHUNK));
     default:
@@ -51,15 +52,15 @@ static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_leg *leg, uint64
     }
 }
 
-static uint64_t leg_of(const ferry_plan *plan, const ferry_run *run)
+static uint64_t group_of(const ferry_plan *plan, const ferry_run *run)
 {
     (void)plan;
-    return run->leg;
+    return run->group;
 }
 
 static uint64_t file_offset_of(const ferry_plan *plan, const ferry_run *run)
 {
-    return plan->legs[run->leg].src.file != NULL ? run->src : 0;
+    return plan->groups[run->group].src.file != NULL ? run->src : 0;
 }
 
 /* The workspace holds a copy of the runs, and two keys for each. */
@@ -77,17 +78,17 @@ static void sort_runs(ferry_plan *plan, uint64_t (*key_of)(const ferry_plan *, c
     }
 }
 
-/* Brings each leg's runs together, and those that read a file into the file's order. */
+/* Brings each group's runs together, and those that read a file into the file's order. */
 static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
 {
-    if (plan->leg_count == 1 && plan->legs->src.file == NULL)
+    if (plan->group_count == 1 && plan->groups->src.file == NULL)
         return FERRY_OK;
     bool is_grouped = true;
     for (size_t i = 1; i < plan->run_count && is_grouped; i++) {
         const ferry_run *a = &plan->runs[i - 1];
         const ferry_run *b = &plan->runs[i];
-        is_grouped =
-            a->leg == b->leg ? file_offset_of(plan, a) <= file_offset_of(plan, b) : a->leg < b->leg;
+        is_grouped = a->group == b->group ? file_offset_of(plan, a) <= file_offset_of(plan, b)
+                                          : a->group < b->group;
     }
     if (is_grouped)
         return FERRY_OK;
@@ -95,7 +96,7 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
     const size_t needed = plan->run_count * (sizeof(ferry_run) + 2 * sizeof(ferry_keyed));
     FERRY_TRY(FERRY_RESERVE(plan->workspace, plan->workspace_capacity, needed, err));
     sort_runs(plan, file_offset_of);
-    sort_runs(plan, leg_of);
+    sort_runs(plan, group_of);
     if (!plan->is_recycled) {
         ferry_free(plan->workspace);
         plan->workspace = NULL;
@@ -105,9 +106,10 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
 }
 
 /* Staging mirrors a file, so that one read fills it. Other sources are packed side by side. */
-static uint64_t position_for(const ferry_run *run, const ferry_leg *leg, const ferry_chunk *open)
+static uint64_t position_for(const ferry_run *run, const ferry_route_group *group,
+                             const ferry_chunk *open)
 {
-    if (ferry_leg_mirrors_file(leg))
+    if (ferry_group_mirrors_file(group))
         return run->src;
     if (open == NULL)
         return 0;
@@ -122,8 +124,8 @@ static bool can_take(const ferry_chunk *chunk, uint64_t position, uint64_t limit
 
 typedef struct cutter {
     ferry_plan *plan;
-    ferry_chunk *open; /* NULL at the start of a leg */
-    uint64_t limit;    /* of the leg's chunks */
+    ferry_chunk *open; /* NULL at the start of a group */
+    uint64_t limit;    /* of the group's chunks */
 } cutter;
 
 static ferry_status open_chunk(cutter *c, const ferry_run *run, uint64_t origin, uint64_t begin,
@@ -156,12 +158,12 @@ static ferry_status cut_bytes(cutter *c, const ferry_run *run, ferry_error *err)
 }
 
 /* One that does not fit starts a new chunk, and is cut where its parts stay regular. */
-static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_leg *leg,
+static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_route_group *group,
                                    ferry_error *err)
 {
     const uint64_t run_end = run->position + run->bytes;
     if (can_take(c->open, run->position, c->limit) && run_end <= c->open->origin + c->limit &&
-        (c->open->run_count < MOST_KERNELS || !ferry_leg_converts_on_gpu(leg))) {
+        (c->open->run_count < MOST_KERNELS || !ferry_group_converts_on_gpu(group))) {
         extend(c->open, run->position, run_end);
         return FERRY_OK;
     }
@@ -183,12 +185,12 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
     cutter c = {.plan = plan};
     for (size_t i = 0; i < plan->run_count; i++) {
         ferry_run *run = &plan->runs[i];
-        const ferry_leg *leg = &plan->legs[run->leg];
-        if (i == 0 || run[-1].leg != run->leg)
-            c = (cutter){plan, NULL, chunk_bytes(plan, leg, slot_bytes)};
-        run->position = position_for(run, leg, c.open);
-        FERRY_TRY(ferry_leg_converts(leg) ? cut_conversion(&c, run, leg, err)
-                                          : cut_bytes(&c, run, err));
+        const ferry_route_group *group = &plan->groups[run->group];
+        if (i == 0 || run[-1].group != run->group)
+            c = (cutter){plan, NULL, chunk_bytes(plan, group, slot_bytes)};
+        run->position = position_for(run, group, c.open);
+        FERRY_TRY(ferry_group_converts(group) ? cut_conversion(&c, run, group, err)
+                                              : cut_bytes(&c, run, err));
     }
     plan->slot_bytes = slot_bytes;
     return FERRY_OK;

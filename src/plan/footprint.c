@@ -1,15 +1,15 @@
 #include "plan/footprint.h"
 
-static void widen(ferry_hull *hull, uint64_t begin, uint64_t end)
+static void widen(ferry_address_range *range, uint64_t begin, uint64_t end)
 {
     if (end == 0)
         return;
-    hull->begin = hull->end != 0 ? ferry_min(hull->begin, begin) : begin;
-    hull->end = ferry_max(hull->end, end);
+    range->begin = range->end != 0 ? ferry_min(range->begin, begin) : begin;
+    range->end = ferry_max(range->end, end);
 }
 
-static void add_ends(ferry_footprint *f, const ferry_space *dst, ferry_hull written,
-                     const ferry_space *src, ferry_hull read, ferry_shift shift)
+static void add_ends(ferry_footprint *f, const ferry_space *dst, ferry_address_range written,
+                     const ferry_space *src, ferry_address_range read, ferry_shift shift)
 {
     f->reads_files |= src->file != NULL;
     f->writes_files |= dst->file != NULL;
@@ -24,22 +24,23 @@ ferry_footprint ferry_footprint_of(const ferry_plan *plan, ferry_shift shift)
     ferry_footprint made = {0};
     for (size_t i = 0; i < plan->run_count; i++) {
         const ferry_run *run = &plan->runs[i];
-        const ferry_leg *leg = &plan->legs[run->leg];
-        if (!run->is_claimed)
-            add_ends(&made, &leg->dst, (ferry_hull){run->dst, run->dst + run->bytes}, &leg->src,
-                     (ferry_hull){run->src, run->src + run->bytes}, shift);
+        const ferry_route_group *group = &plan->groups[run->group];
+        if (!run->has_access)
+            add_ends(&made, &group->dst, (ferry_address_range){run->dst, run->dst + run->bytes},
+                     &group->src, (ferry_address_range){run->src, run->src + run->bytes}, shift);
     }
-    for (size_t i = 0; i < plan->claim_count; i++) {
-        const ferry_claim *claim = &plan->claims[i];
-        const ferry_lattice *to = &claim->ends[FERRY_DST].lattice;
-        const ferry_lattice *from = &claim->ends[FERRY_SRC].lattice;
-        add_ends(&made, &claim->ends[FERRY_DST].space, (ferry_hull){to->begin, to->end},
-                 &claim->ends[FERRY_SRC].space, (ferry_hull){from->begin, from->end}, shift);
+    for (size_t i = 0; i < plan->access_count; i++) {
+        const ferry_access *access = &plan->accesses[i];
+        const ferry_strided_range *to = &access->ends[FERRY_DST].range;
+        const ferry_strided_range *from = &access->ends[FERRY_SRC].range;
+        add_ends(&made, &access->ends[FERRY_DST].space, (ferry_address_range){to->begin, to->end},
+                 &access->ends[FERRY_SRC].space, (ferry_address_range){from->begin, from->end},
+                 shift);
     }
     return made;
 }
 
-static bool meet(ferry_hull a, ferry_hull b)
+static bool meet(ferry_address_range a, ferry_address_range b)
 {
     return a.begin < b.end && b.begin < a.end;
 }

@@ -5,15 +5,15 @@
 #include "plan/shared.h"
 
 /* Empty if `end` is 0. Host and GPU addresses never coincide, so one range serves for both. */
-typedef struct ferry_hull {
+typedef struct ferry_address_range {
     uint64_t begin;
     uint64_t end;
-} ferry_hull;
+} ferry_address_range;
 
 /* Zero touches nothing. All files count as one, and as a whole. */
 typedef struct ferry_footprint {
-    ferry_hull read;
-    ferry_hull written;
+    ferry_address_range read;
+    ferry_address_range written;
     bool reads_files;
     bool writes_files;
 } ferry_footprint;

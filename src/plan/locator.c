@@ -23,7 +23,7 @@ ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *
                       extent->end - region->end, region->gpu);
 }
 
-ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool rough,
+ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool use_cached,
                                 ferry_location *location, ferry_error *err)
 {
     const uint64_t granule = extent->begin / FERRY_GRANULE;
@@ -31,7 +31,7 @@ ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *exte
     const uint64_t bit = UINT64_C(1) << at % 64;
     ferry_region *region = &locator->entries[at].region;
 
-    const bool is_known = rough && (locator->is_filled[at / 64] & bit) != 0 &&
+    const bool is_known = use_cached && (locator->is_filled[at / 64] & bit) != 0 &&
                           locator->entries[at].granule == granule &&
                           (region->place != FERRY_PLACE_DEVICE ||
                            holds(region->mapped_begin, region->mapped_end, extent));

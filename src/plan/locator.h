@@ -13,7 +13,7 @@ typedef struct ferry_topology {
     ferry_device *(*gpu)(int index);
     bool (*are_peers)(ferry_device *a, ferry_device *b);
     bool (*has_kernels)(ferry_device *gpu);
-    bool (*has_docks)(ferry_device *gpu, bool from_gpu);
+    bool (*has_convert_buffers)(ferry_device *gpu, bool from_gpu);
 } ferry_topology;
 
 typedef struct ferry_location {
@@ -46,10 +46,10 @@ ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *
 void ferry_locator_init(ferry_locator *locator, const ferry_topology *topology);
 
 /*
- * Refuses a range that runs past its GPU allocation. A `rough` answer may take pinned memory for
- * plain host memory, and checks a range only against the mapping that its allocation is in.
+ * Refuses a range that runs past its GPU allocation. A `use_cached` answer may take pinned memory
+ * for plain host memory, and checks a range only against the mapping that its allocation is in.
  */
-ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool rough,
+ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool use_cached,
                                 ferry_location *location, ferry_error *err);
 
 #endif

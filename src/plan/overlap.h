@@ -4,20 +4,20 @@
 
 #include "plan/plan.h"
 
-typedef struct ferry_culprit {
+typedef struct ferry_offender {
     const char *name;
     uint32_t pair;
-} ferry_culprit;
+} ferry_offender;
 
-typedef struct ferry_overlap {
-    ferry_verdict verdict;
-    ferry_culprit writer;
-    ferry_culprit other;
+typedef struct ferry_conflict {
+    ferry_overlap overlap;
+    ferry_offender writer;
+    ferry_offender other;
     bool other_reads;
-} ferry_overlap;
+} ferry_conflict;
 
 /* Exact unless there are shifts, so interleaved views pass. Fails only for lack of memory. */
-ferry_status ferry_find_overlap(const ferry_plan *plan, ferry_shift most_shift,
-                                ferry_overlap *found, ferry_error *err);
+ferry_status ferry_find_conflict(const ferry_plan *plan, ferry_shift most_shift,
+                                 ferry_conflict *found, ferry_error *err);
 
 #endif

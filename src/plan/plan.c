@@ -21,9 +21,9 @@ void ferry_planner_begin(ferry_planner *planner, size_t pair_count, const ferry_
 
 static void close_files(const ferry_plan *plan)
 {
-    for (size_t i = 0; i < plan->leg_count; i++) {
-        ferry_file_close(plan->legs[i].dst.file);
-        ferry_file_close(plan->legs[i].src.file);
+    for (size_t i = 0; i < plan->group_count; i++) {
+        ferry_file_close(plan->groups[i].dst.file);
+        ferry_file_close(plan->groups[i].src.file);
     }
 }
 
@@ -31,17 +31,17 @@ void ferry_planner_recycle(ferry_planner *planner, ferry_plan *spent)
 {
     close_files(spent);
     planner->plan = (ferry_plan){
-        .legs = spent->legs,
+        .groups = spent->groups,
         .runs = spent->runs,
         .chunks = spent->chunks,
-        .claims = spent->claims,
-        .notes = spent->notes,
+        .accesses = spent->accesses,
+        .aux = spent->aux,
         .may_straddle = planner->plan.may_straddle,
-        .leg_capacity = spent->leg_capacity,
+        .group_capacity = spent->group_capacity,
         .run_capacity = spent->run_capacity,
         .chunk_capacity = spent->chunk_capacity,
-        .claim_capacity = spent->claim_capacity,
-        .note_capacity = spent->note_capacity,
+        .access_capacity = spent->access_capacity,
+        .aux_capacity = spent->aux_capacity,
         .is_recycled = true,
         .workspace = spent->workspace,
         .workspace_capacity = spent->workspace_capacity,
@@ -61,14 +61,15 @@ static ferry_status find_in_file(ferry_side *side, ferry_file *file, bool is_wri
     return FERRY_OK;
 }
 
-static bool is_rough(const ferry_planner *p, uint64_t bytes)
+static bool may_use_cached(const ferry_planner *p, uint64_t bytes)
 {
     return p->pair_count > FERRY_FEW_RUNS && bytes < FERRY_SMALL_BYTES && !p->is_exact;
 }
 
-static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool rough, ferry_error *err)
+static ferry_status find_in_memory(ferry_planner *p, ferry_side *side, bool use_cached,
+                                   ferry_error *err)
 {
-    FERRY_TRY(ferry_locator_find(&p->locator, &side->extent, rough, &side->location, err));
+    FERRY_TRY(ferry_locator_find(&p->locator, &side->extent, use_cached, &side->location, err));
     side->space = (ferry_space){.gpu = side->location.gpu};
     if (side->location.pinned_by != NULL)
         p->plan.pinning_gpus |= UINT64_C(1) << side->location.pinned_by->index;
@@ -98,23 +99,23 @@ static ferry_status find_side(ferry_planner *p, ferry_side *side, const ferry_vi
         status = extend(&side->extent, view, is_dst ? p->most_shift.dst : p->most_shift.src, err);
     if (status == FERRY_OK)
         status = view->file != NULL ? find_in_file(side, view->file, is_dst, err)
-                                    : find_in_memory(p, side, is_rough(p, bytes), err);
+                                    : find_in_memory(p, side, may_use_cached(p, bytes), err);
     if (status != FERRY_OK)
         ferry_error_prefix(err, "%s", is_dst ? "destination" : "source");
     return status;
 }
 
-ferry_status ferry_plan_note(ferry_plan *plan, const void *data, size_t bytes, uint32_t *note,
-                             ferry_error *err)
+ferry_status ferry_plan_add_aux(ferry_plan *plan, const void *data, size_t bytes, uint32_t *record,
+                                ferry_error *err)
 {
-    const size_t words = bytes / sizeof(*plan->notes);
-    if (words > UINT32_MAX - plan->note_count)
+    const size_t words = bytes / sizeof(*plan->aux);
+    if (words > UINT32_MAX - plan->aux_words)
         return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer has too many conversions");
-    FERRY_TRY(FERRY_RESERVE(plan->notes, plan->note_capacity, plan->note_count + words, err));
+    FERRY_TRY(FERRY_RESERVE(plan->aux, plan->aux_capacity, plan->aux_words + words, err));
     if (data != NULL && bytes > 0)
-        memcpy(plan->notes + plan->note_count, data, bytes);
-    *note = (uint32_t)plan->note_count;
-    plan->note_count += words;
+        memcpy(plan->aux + plan->aux_words, data, bytes);
+    *record = (uint32_t)plan->aux_words;
+    plan->aux_words += words;
     return FERRY_OK;
 }
 
@@ -139,13 +140,13 @@ __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, con
         return FERRY_OK;
     FERRY_TRY(find_side(p, &p->src, src, bytes.src, err));
     FERRY_TRY(find_side(p, &p->dst, dst, bytes.dst, err));
-    p->last_was_rough = false;
+    p->last_used_cached = false;
     if (given != NULL || !ferry_views_are_alike(dst, src))
-        return ferry_plan_mapped_pair(p, dst, src, &scaling, err);
+        return ferry_plan_strided_pair(p, dst, src, &scaling, err);
 
     const size_t runs_before = p->plan.run_count;
     FERRY_TRY(ferry_route_bytes(p, bytes.src, err));
-    p->last_was_rough = is_rough(p, bytes.src) && p->plan.run_count > runs_before;
+    p->last_used_cached = may_use_cached(p, bytes.src) && p->plan.run_count > runs_before;
     return ferry_planner_check_total(p, err);
 }
 
@@ -160,11 +161,11 @@ static uint64_t address_beside(const ferry_side *side, const ferry_view *view, u
                : 0;
 }
 
-/* Most of a long list is small dense tensors next to each other, which all take one leg. */
+/* Most of a long list is small dense tensors next to each other, which all take one group. */
 static bool add_beside_last(ferry_planner *p, const ferry_view *dst, const ferry_view *src)
 {
     ferry_pair_bytes bytes;
-    if (!p->last_was_rough || !ferry_views_are_alike(dst, src) ||
+    if (!p->last_used_cached || !ferry_views_are_alike(dst, src) ||
         ferry_views_match(dst, src, &bytes, NULL) != FERRY_OK || bytes.src == 0 ||
         bytes.src >= FERRY_SMALL_BYTES)
         return false;
@@ -172,7 +173,7 @@ static bool add_beside_last(ferry_planner *p, const ferry_view *dst, const ferry
     const uint64_t from = address_beside(&p->src, src, bytes.src);
     if (to == 0 || from == 0 || to == from)
         return false;
-    ferry_add_run(p, to, from, bytes.src, p->plan.runs[p->plan.run_count - 1].leg);
+    ferry_add_run(p, to, from, bytes.src, p->plan.runs[p->plan.run_count - 1].group);
     return true;
 }
 
@@ -207,15 +208,15 @@ ferry_planner_add(ferry_planner *planner, const ferry_view *dst, const ferry_vie
 ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err)
 {
     const ferry_plan *plan = &planner->plan;
-    if (plan->run_count == 0 || (plan->leg_count == 1 && planner->writes_ascend &&
-                                 !ferry_space_is_same(&plan->legs->dst, &plan->legs->src)))
+    if (plan->run_count == 0 || (plan->group_count == 1 && planner->writes_ascend &&
+                                 !ferry_space_is_same(&plan->groups->dst, &plan->groups->src)))
         return FERRY_OK;
 
-    ferry_overlap found;
-    FERRY_TRY(ferry_find_overlap(plan, planner->most_shift, &found, err));
-    if (found.verdict == FERRY_APART)
+    ferry_conflict found;
+    FERRY_TRY(ferry_find_conflict(plan, planner->most_shift, &found, err));
+    if (found.overlap == FERRY_DISJOINT)
         return FERRY_OK;
-    const bool is_sure = found.verdict == FERRY_MEETING;
+    const bool is_sure = found.overlap == FERRY_OVERLAPS;
     const ferry_status status = is_sure ? FERRY_E_INVALID : FERRY_E_UNSUPPORTED;
     const char *verb = is_sure ? "overlaps" : "has strides too intricate to tell it apart from";
     const label writer = label_of(found.writer.name, found.writer.pair);
@@ -230,11 +231,11 @@ ferry_status ferry_planner_end(const ferry_planner *planner, ferry_error *err)
 void ferry_plan_free(ferry_plan *plan)
 {
     close_files(plan);
-    ferry_free(plan->legs);
+    ferry_free(plan->groups);
     ferry_free(plan->runs);
     ferry_free(plan->chunks);
-    ferry_free(plan->claims);
-    ferry_free(plan->notes);
+    ferry_free(plan->accesses);
+    ferry_free(plan->aux);
     ferry_free(plan->workspace);
     *plan = (ferry_plan){0};
 }

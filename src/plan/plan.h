@@ -26,7 +26,7 @@ typedef struct ferry_space {
 } ferry_space;
 
 /* All the runs that go between the same two spaces by the same route. It retains its files. */
-typedef struct ferry_leg {
+typedef struct ferry_route_group {
     ferry_space dst;
     ferry_space src;
     ferry_route route;
@@ -34,36 +34,37 @@ typedef struct ferry_leg {
     bool converts_src;
     bool converts_dst;
     bool is_fill; /* it writes padding, so its source is nominal */
-} ferry_leg;
+} ferry_route_group;
 
 typedef struct ferry_run {
     uint64_t dst; /* an address, or a file offset */
     uint64_t src;
     uint64_t bytes;
     union {
-        const char *name;  /* of its pair, while the plan is being built */
-        uint64_t position; /* once cut: in its leg's stream of bytes, which a slot is a window on */
+        const char *name; /* of its pair, while the plan is being built */
+        uint64_t
+            position; /* once cut: in its group's stream of bytes, which a slot is a window on */
     };
     union {
-        uint32_t pair;       /* in a plain leg */
+        uint32_t pair;       /* in a plain group */
         uint32_t conversion; /* in one that converts: a note */
     };
-    uint16_t leg;
+    uint16_t group;
     /* On every side that the GPU sees, it continues the run before, in the same allocation. */
     bool joins;
-    bool is_claimed;
+    bool has_access;
 } ferry_run;
 
 /* What a pair touches, where that cannot be told from its runs. */
-typedef struct ferry_claim {
+typedef struct ferry_access {
     struct {
         ferry_space space;
-        ferry_lattice lattice;
-        uint32_t terms_note;
+        ferry_strided_range range;
+        uint32_t steps_record;
     } ends[2]; /* by role */
     const char *name;
     uint32_t pair;
-} ferry_claim;
+} ferry_access;
 
 /* What the engine moves as a unit: the parts of some runs between two positions. */
 typedef struct ferry_chunk {
@@ -76,16 +77,16 @@ typedef struct ferry_chunk {
 } ferry_chunk;
 
 typedef struct ferry_plan {
-    ferry_leg *legs;
-    size_t leg_count;
+    ferry_route_group *groups;
+    size_t group_count;
     ferry_run *runs;
     size_t run_count;
     ferry_chunk *chunks;
     size_t chunk_count;
-    ferry_claim *claims;
-    size_t claim_count;
-    uint64_t *notes; /* records of any length, each known by the index of its first word */
-    size_t note_count;
+    ferry_access *accesses;
+    size_t access_count;
+    uint64_t *aux; /* records of any length, each known by the index of its first word */
+    size_t aux_words;
     uint64_t bytes;
     uint64_t gpus;         /* a bit for each that it touches */
     uint64_t pinning_gpus; /* and for each that pinned some of its host memory */
@@ -93,11 +94,11 @@ typedef struct ferry_plan {
     bool may_straddle;
     uint64_t slot_bytes; /* that it is cut for, or 0 */
 
-    size_t leg_capacity;
+    size_t group_capacity;
     size_t run_capacity;
     size_t chunk_capacity;
-    size_t claim_capacity;
-    size_t note_capacity;
+    size_t access_capacity;
+    size_t aux_capacity;
     bool is_recycled; /* so its workspace is worth keeping too */
     char *workspace;
     size_t workspace_capacity;
@@ -129,11 +130,11 @@ typedef struct ferry_planner {
     bool is_exact;          /* every pair is looked up, however long the list */
     uint64_t last_write_end;
     bool writes_ascend;
-    bool last_was_rough; /* and made a run, whose leg the next pair may share */
+    bool last_used_cached; /* and made a run, whose group the next pair may share */
     /* Of the pair being added: */
     const char *name;
-    bool is_claimed;
-    uint32_t affines_note;
+    bool has_access;
+    uint32_t affines_record;
     ferry_side dst;
     ferry_side src;
     ferry_locator locator; /* last, and large: it is not cleared with the rest */
@@ -158,27 +159,27 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
 void ferry_plan_free(ferry_plan *plan);
 
 /* Adds a note of whole words, which is left uninitialised if `data` is NULL. */
-ferry_status ferry_plan_note(ferry_plan *plan, const void *data, size_t bytes, uint32_t *note,
-                             ferry_error *err);
+ferry_status ferry_plan_add_aux(ferry_plan *plan, const void *data, size_t bytes, uint32_t *record,
+                                ferry_error *err);
 
 /* A pair has at most 2^60 bytes, so the total cannot wrap between two of these checks. */
 ferry_status ferry_planner_check_total(const ferry_planner *planner, ferry_error *err);
 
-static inline bool ferry_leg_converts(const ferry_leg *leg)
+static inline bool ferry_group_converts(const ferry_route_group *group)
 {
-    return leg->converts_src || leg->converts_dst;
+    return group->converts_src || group->converts_dst;
 }
 
-static inline bool ferry_leg_converts_on_gpu(const ferry_leg *leg)
+static inline bool ferry_group_converts_on_gpu(const ferry_route_group *group)
 {
-    return (leg->converts_src && leg->src.gpu != NULL) ||
-           (leg->converts_dst && leg->dst.gpu != NULL);
+    return (group->converts_src && group->src.gpu != NULL) ||
+           (group->converts_dst && group->dst.gpu != NULL);
 }
 
-/* Whether a slot is a window on the leg's file, so that one read fills it. */
-static inline bool ferry_leg_mirrors_file(const ferry_leg *leg)
+/* Whether a slot is a window on the group's file, so that one read fills it. */
+static inline bool ferry_group_mirrors_file(const ferry_route_group *group)
 {
-    return leg->src.file != NULL && !ferry_leg_converts(leg);
+    return group->src.file != NULL && !ferry_group_converts(group);
 }
 
 /* A small transfer goes ahead of large ones wherever it can, and hardly delays them by that. */

@@ -13,7 +13,7 @@ enum {
     MOST_GROWTH_FOR_DMA = 2,
 };
 
-static bool is_same_leg(const ferry_leg *a, const ferry_leg *b)
+static bool is_same_group(const ferry_route_group *a, const ferry_route_group *b)
 {
     return a->route == b->route && a->dst.gpu == b->dst.gpu && a->src.gpu == b->src.gpu &&
            a->dst.file == b->dst.file && a->src.file == b->src.file &&
@@ -22,26 +22,26 @@ static bool is_same_leg(const ferry_leg *a, const ferry_leg *b)
 }
 
 /* Also makes room for `run_count` runs, and for one from each pair to come. */
-static ferry_status open_leg(ferry_planner *p, const ferry_leg *leg, uint64_t run_count,
-                             uint16_t *index, ferry_error *err)
+static ferry_status open_group(ferry_planner *p, const ferry_route_group *group, uint64_t run_count,
+                               uint16_t *index, ferry_error *err)
 {
     ferry_plan *plan = &p->plan;
     FERRY_TRY(FERRY_RESERVE(plan->runs, plan->run_capacity,
                             plan->run_count + run_count + (p->pair_count - p->pairs_added - 1),
                             err));
-    for (size_t i = plan->leg_count; i-- > 0;) {
-        if (is_same_leg(&plan->legs[i], leg)) {
+    for (size_t i = plan->group_count; i-- > 0;) {
+        if (is_same_group(&plan->groups[i], group)) {
             *index = (uint16_t)i;
             return FERRY_OK;
         }
     }
-    if (plan->leg_count > UINT16_MAX)
+    if (plan->group_count > UINT16_MAX)
         return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer involves too many files");
-    FERRY_TRY(FERRY_RESERVE(plan->legs, plan->leg_capacity, plan->leg_count + 1, err));
-    ferry_file_retain(leg->dst.file);
-    ferry_file_retain(leg->src.file);
-    plan->legs[plan->leg_count] = *leg;
-    *index = (uint16_t)plan->leg_count++;
+    FERRY_TRY(FERRY_RESERVE(plan->groups, plan->group_capacity, plan->group_count + 1, err));
+    ferry_file_retain(group->dst.file);
+    ferry_file_retain(group->src.file);
+    plan->groups[plan->group_count] = *group;
+    *index = (uint16_t)plan->group_count++;
     return FERRY_OK;
 }
 
@@ -53,30 +53,31 @@ static bool is_worth_dmas(const ferry_planner *p, uint64_t run_bytes, uint64_t r
 
 /* ---- Plain runs ---- */
 
-static ferry_leg leg_for_runs(const ferry_planner *p, uint64_t run_bytes, uint64_t run_count)
+static ferry_route_group group_for_runs(const ferry_planner *p, uint64_t run_bytes,
+                                        uint64_t run_count)
 {
     const bool suits_dma = is_worth_dmas(p, run_bytes, run_count);
     ferry_device *to = p->dst.space.gpu;
     ferry_device *from = p->src.space.gpu;
-    ferry_leg leg = {.dst = p->dst.space, .src = p->src.space, .route = FERRY_ROUTE_DMA};
+    ferry_route_group group = {.dst = p->dst.space, .src = p->src.space, .route = FERRY_ROUTE_DMA};
     if (to == NULL && from == NULL)
-        leg.route = FERRY_ROUTE_HOST;
+        group.route = FERRY_ROUTE_HOST;
     else if (from == NULL && !(p->src.location.is_pinned && suits_dma))
-        leg.route = FERRY_ROUTE_UPLOAD;
+        group.route = FERRY_ROUTE_UPLOAD;
     else if (to == NULL && !(p->dst.location.is_pinned && suits_dma))
-        leg.route = FERRY_ROUTE_DOWNLOAD;
+        group.route = FERRY_ROUTE_DOWNLOAD;
     else if (to == from && !suits_dma)
-        leg.route = FERRY_ROUTE_SHUFFLE;
+        group.route = FERRY_ROUTE_SHUFFLE;
     else if (to != NULL && from != NULL && to != from && !p->locator.topology->are_peers(to, from))
-        leg.route = FERRY_ROUTE_RELAY;
-    return leg;
+        group.route = FERRY_ROUTE_RELAY;
+    return group;
 }
 
 ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *err)
 {
-    const ferry_leg leg = leg_for_runs(p, bytes, 1);
+    const ferry_route_group group = group_for_runs(p, bytes, 1);
     uint16_t index = 0;
-    FERRY_TRY(open_leg(p, &leg, 1, &index, err));
+    FERRY_TRY(open_group(p, &group, 1, &index, err));
     if (p->dst.extent.first != p->src.extent.first || !ferry_planner_stays_in_place(p))
         ferry_add_run(p, p->dst.extent.first, p->src.extent.first, bytes, index);
     return FERRY_OK;
@@ -94,9 +95,9 @@ static ferry_status add_runs(ferry_planner *p, const ferry_box *box, ferry_error
 {
     uint64_t run_bytes = 0;
     const uint64_t run_count = count_runs(box, &run_bytes);
-    const ferry_leg leg = leg_for_runs(p, run_bytes, run_count);
+    const ferry_route_group group = group_for_runs(p, run_bytes, run_count);
     uint16_t index = 0;
-    FERRY_TRY(open_leg(p, &leg, run_count, &index, err));
+    FERRY_TRY(open_group(p, &group, run_count, &index, err));
     ferry_cursor at;
     ferry_cursor_begin(&at, box);
     do
@@ -121,41 +122,41 @@ bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box)
 
 /* ---- Conversions ---- */
 
-static bool can_convert(const ferry_planner *p, const ferry_leg *leg, ferry_device *gpu)
+static bool can_convert(const ferry_planner *p, const ferry_route_group *group, ferry_device *gpu)
 {
     const ferry_topology *topology = p->locator.topology;
-    return gpu == NULL ||
-           (topology->has_kernels(gpu) &&
-            (leg->dst.gpu == leg->src.gpu || topology->has_docks(gpu, gpu == leg->src.gpu)));
+    return gpu == NULL || (topology->has_kernels(gpu) &&
+                           (group->dst.gpu == group->src.gpu ||
+                            topology->has_convert_buffers(gpu, gpu == group->src.gpu)));
 }
 
 /* A GPU that lacks the kernels or the memory for its part of the conversion, or NULL. */
-static ferry_device *find_unable_gpu(const ferry_planner *p, const ferry_leg *leg)
+static ferry_device *find_unable_gpu(const ferry_planner *p, const ferry_route_group *group)
 {
-    if (leg->converts_dst && !can_convert(p, leg, leg->dst.gpu))
-        return leg->dst.gpu;
-    return leg->converts_src && !can_convert(p, leg, leg->src.gpu) ? leg->src.gpu : NULL;
+    if (group->converts_dst && !can_convert(p, group, group->dst.gpu))
+        return group->dst.gpu;
+    return group->converts_src && !can_convert(p, group, group->src.gpu) ? group->src.gpu : NULL;
 }
 
-static void set_ends(ferry_leg *leg, const ferry_conversion *c)
+static void set_ends(ferry_route_group *group, const ferry_conversion *c)
 {
     const bool casts = ferry_box_casts(&c->box);
-    leg->converts_src =
-        (casts && c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_SRC) || leg->src.file != NULL;
-    leg->converts_dst = (casts && !c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_DST);
+    group->converts_src = (casts && c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_SRC) ||
+                          group->src.file != NULL;
+    group->converts_dst = (casts && !c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_DST);
 }
 
 /* The host keeps to the order of its memory, and the narrower dtype crosses the link. */
-static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion *c,
+static void cross_link(const ferry_planner *p, ferry_route_group *group, ferry_conversion *c,
                        bool prefers_host)
 {
-    const bool is_upload = leg->dst.gpu != NULL;
+    const bool is_upload = group->dst.gpu != NULL;
     const ferry_role on_host = is_upload ? FERRY_SRC : FERRY_DST;
     const ferry_role on_gpu = is_upload ? FERRY_DST : FERRY_SRC;
     const int64_t host_bytes = ferry_end_bytes(&c->box.ends[on_host]);
     const int64_t gpu_bytes = ferry_end_bytes(&c->box.ends[on_gpu]);
     const int64_t elements = ferry_box_elements(&c->box);
-    leg->route = is_upload ? FERRY_ROUTE_UPLOAD : FERRY_ROUTE_DOWNLOAD;
+    group->route = is_upload ? FERRY_ROUTE_UPLOAD : FERRY_ROUTE_DOWNLOAD;
 
     /* A small tensor is converted by the host, so that it can share a DMA with others. */
     const bool spares_gpu = prefers_host || elements * gpu_bytes < FERRY_SMALL_BYTES;
@@ -166,38 +167,39 @@ static void cross_link(const ferry_planner *p, ferry_leg *leg, ferry_conversion 
         host_casts = gpu_bytes < host_bytes;
         if (!spares_gpu && (is_upload ? &p->src : &p->dst)->location.is_pinned &&
             ferry_box_is_dense(&c->box, on_host) && host_bytes <= MOST_GROWTH_FOR_DMA * gpu_bytes) {
-            leg->route = FERRY_ROUTE_DMA;
+            group->route = FERRY_ROUTE_DMA;
             host_casts = false;
         }
     }
     c->casts_src = host_casts == is_upload;
-    set_ends(leg, c);
+    set_ends(group, c);
 }
 
-static ferry_leg leg_for_conversion(const ferry_planner *p, ferry_conversion *c, bool prefers_host)
+static ferry_route_group group_for_conversion(const ferry_planner *p, ferry_conversion *c,
+                                              bool prefers_host)
 {
     ferry_box *box = &c->box;
-    ferry_leg leg = {.dst = p->dst.space, .src = p->src.space, .is_fill = box->is_fill};
+    ferry_route_group group = {.dst = p->dst.space, .src = p->src.space, .is_fill = box->is_fill};
     if (box->is_fill)
-        leg.src = (ferry_space){.gpu = leg.dst.gpu};
+        group.src = (ferry_space){.gpu = group.dst.gpu};
 
-    if (leg.dst.gpu == leg.src.gpu) {
-        leg.route = leg.dst.gpu != NULL ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_HOST;
-        leg.converts_src = leg.converts_dst = c->casts_src = true;
-        if (leg.dst.file != NULL || leg.src.file != NULL)
-            ferry_box_order(box, leg.dst.file != NULL ? FERRY_DST : FERRY_SRC);
+    if (group.dst.gpu == group.src.gpu) {
+        group.route = group.dst.gpu != NULL ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_HOST;
+        group.converts_src = group.converts_dst = c->casts_src = true;
+        if (group.dst.file != NULL || group.src.file != NULL)
+            ferry_box_order(box, group.dst.file != NULL ? FERRY_DST : FERRY_SRC);
         else
             ferry_box_order_for_both(box);
-    } else if (leg.dst.gpu != NULL && leg.src.gpu != NULL) {
-        leg.route = FERRY_ROUTE_RELAY;
+    } else if (group.dst.gpu != NULL && group.src.gpu != NULL) {
+        group.route = FERRY_ROUTE_RELAY;
         c->casts_src =
             ferry_end_bytes(&box->ends[FERRY_DST]) <= ferry_end_bytes(&box->ends[FERRY_SRC]);
         ferry_box_order(box, FERRY_SRC);
-        set_ends(&leg, c);
+        set_ends(&group, c);
     } else {
-        cross_link(p, &leg, c, prefers_host);
+        cross_link(p, &group, c, prefers_host);
     }
-    return leg;
+    return group;
 }
 
 static ferry_status do_without_kernels(ferry_planner *p, const ferry_box *box,
@@ -219,24 +221,24 @@ ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error
 
     ferry_conversion c;
     ferry_box_copy(&c.box, box);
-    ferry_leg leg = leg_for_conversion(p, &c, false);
-    if (find_unable_gpu(p, &leg) != NULL) {
+    ferry_route_group group = group_for_conversion(p, &c, false);
+    if (find_unable_gpu(p, &group) != NULL) {
         ferry_box_copy(&c.box, box);
-        leg = leg_for_conversion(p, &c, true);
-        const ferry_device *unable = find_unable_gpu(p, &leg);
+        group = group_for_conversion(p, &c, true);
+        const ferry_device *unable = find_unable_gpu(p, &group);
         if (unable != NULL)
             return do_without_kernels(p, box, unable, err);
     }
 
     uint16_t index = 0;
-    uint32_t note = 0;
-    c.affines_note = p->affines_note;
-    FERRY_TRY(open_leg(p, &leg, 1, &index, err));
-    FERRY_TRY(ferry_conversion_store(&p->plan, &c, &note, err));
+    uint32_t record = 0;
+    c.affines_record = p->affines_record;
+    FERRY_TRY(open_group(p, &group, 1, &index, err));
+    FERRY_TRY(ferry_conversion_store(&p->plan, &c, &record, err));
     ferry_run *run =
         ferry_add_run(p, ferry_box_address(&c.box, FERRY_DST), ferry_box_address(&c.box, FERRY_SRC),
                       (uint64_t)(ferry_box_elements(&c.box) * ferry_conversion_unit(&c)), index);
-    run->conversion = note;
-    run->joins &= !ferry_leg_converts_on_gpu(&leg);
+    run->conversion = record;
+    run->joins &= !ferry_group_converts_on_gpu(&group);
     return FERRY_OK;
 }

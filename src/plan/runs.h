@@ -1,4 +1,4 @@
-/* The planner's choice of legs and runs for a pair whose two ends it has found. */
+/* The planner's choice of groups and runs for a pair whose two ends it has found. */
 #ifndef FERRY_PLAN_RUNS_H
 #define FERRY_PLAN_RUNS_H
 
@@ -15,7 +15,7 @@ enum {
 /* For views that are alike. */
 ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *err);
 
-/* Whether the box would become plain runs, which need no claims. */
+/* Whether the box would become plain runs, which need no accesses. */
 bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box);
 
 ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err);
@@ -27,7 +27,7 @@ static inline bool ferry_side_continues(const ferry_side *side, uint64_t last_en
            side->location.allocation == side->last_run_allocation;
 }
 
-static inline void ferry_note_write(ferry_planner *p, uint64_t begin, uint64_t end)
+static inline void ferry_record_write(ferry_planner *p, uint64_t begin, uint64_t end)
 {
     p->writes_ascend &= p->last_write_end <= begin;
     p->last_write_end = end;
@@ -35,28 +35,28 @@ static inline void ferry_note_write(ferry_planner *p, uint64_t begin, uint64_t e
 
 /* There must be room for it. */
 static inline ferry_run *ferry_add_run(ferry_planner *p, uint64_t dst, uint64_t src, uint64_t bytes,
-                                       uint16_t leg)
+                                       uint16_t group)
 {
     ferry_plan *plan = &p->plan;
     bool joins = false;
     if (plan->run_count > 0) {
         const ferry_run *last = &plan->runs[plan->run_count - 1];
-        const ferry_route route = plan->legs[leg].route;
-        joins = last->leg == leg &&
+        const ferry_route route = plan->groups[group].route;
+        joins = last->group == group &&
                 (route == FERRY_ROUTE_DOWNLOAD ||
                  ferry_side_continues(&p->dst, last->dst + last->bytes, dst)) &&
                 (route == FERRY_ROUTE_UPLOAD ||
                  ferry_side_continues(&p->src, last->src + last->bytes, src));
     }
-    if (!p->is_claimed)
-        ferry_note_write(p, dst, dst + bytes);
+    if (!p->has_access)
+        ferry_record_write(p, dst, dst + bytes);
     p->dst.last_run_allocation = p->dst.location.allocation;
     p->src.last_run_allocation = p->src.location.allocation;
     plan->bytes += bytes;
     ferry_run *run = &plan->runs[plan->run_count++];
     ferry_prefetch_ahead(run);
-    *run = (ferry_run){dst, src,   bytes,        {p->name}, {(uint32_t)p->pairs_added},
-                       leg, joins, p->is_claimed};
+    *run = (ferry_run){dst,   src,   bytes,        {p->name}, {(uint32_t)p->pairs_added},
+                       group, joins, p->has_access};
     return run;
 }
 

@@ -11,35 +11,35 @@ typedef struct pair {
     const ferry_view *views[2];
 } pair;
 
-static ferry_status claim(ferry_planner *p, const ferry_view *const views[2], ferry_error *err)
+static ferry_status add_access(ferry_planner *p, const ferry_view *const views[2], ferry_error *err)
 {
-    const ferry_verdict verdict = ferry_view_meets_itself(views[FERRY_DST]);
-    if (verdict == FERRY_MEETING)
+    const ferry_overlap overlap = ferry_view_overlaps_itself(views[FERRY_DST]);
+    if (overlap == FERRY_OVERLAPS)
         return ferry_fail(err, FERRY_E_INVALID, "the destination overlaps itself");
-    if (verdict == FERRY_UNDECIDED)
+    if (overlap == FERRY_UNDECIDED)
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
                           "the destination's strides are too intricate to rule out an overlap");
 
     ferry_plan *plan = &p->plan;
-    FERRY_TRY(FERRY_RESERVE(plan->claims, plan->claim_capacity, plan->claim_count + 1, err));
-    ferry_claim *made = &plan->claims[plan->claim_count];
+    FERRY_TRY(FERRY_RESERVE(plan->accesses, plan->access_capacity, plan->access_count + 1, err));
+    ferry_access *made = &plan->accesses[plan->access_count];
     made->name = p->name;
     made->pair = (uint32_t)p->pairs_added;
     for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
         const ferry_side *side = role == FERRY_DST ? &p->dst : &p->src;
-        ferry_term terms[FERRY_MAX_RANK];
+        ferry_step steps[FERRY_MAX_RANK];
         ferry_extent unshifted = side->extent;
         unshifted.end -= role == FERRY_DST ? p->most_shift.dst : p->most_shift.src;
-        ferry_lattice lattice = ferry_lattice_of(views[role], &unshifted, terms);
-        FERRY_TRY(ferry_plan_note(plan, lattice.terms, (size_t)lattice.term_count * sizeof(*terms),
-                                  &made->ends[role].terms_note, err));
-        lattice.terms = NULL;
-        made->ends[role].lattice = lattice;
+        ferry_strided_range range = ferry_strided_range_of(views[role], &unshifted, steps);
+        FERRY_TRY(ferry_plan_add_aux(plan, range.steps, (size_t)range.step_count * sizeof(*steps),
+                                     &made->ends[role].steps_record, err));
+        range.steps = NULL;
+        made->ends[role].range = range;
         made->ends[role].space = side->space;
     }
-    plan->claim_count++;
-    ferry_note_write(p, p->dst.extent.begin, p->dst.extent.end);
-    p->is_claimed = true;
+    plan->access_count++;
+    ferry_record_write(p, p->dst.extent.begin, p->dst.extent.end);
+    p->has_access = true;
     return FERRY_OK;
 }
 
@@ -58,8 +58,8 @@ static ferry_status take_box(void *context, const ferry_box *box, ferry_error *e
     ferry_planner *p = it->planner;
     if (is_idle(p, box))
         return FERRY_OK;
-    if (!p->is_claimed && !ferry_box_makes_runs(p, box))
-        FERRY_TRY(claim(p, it->views, err));
+    if (!p->has_access && !ferry_box_makes_runs(p, box))
+        FERRY_TRY(add_access(p, it->views, err));
     FERRY_TRY(ferry_route_box(p, box, err));
     return ferry_planner_check_total(p, err);
 }
@@ -78,19 +78,20 @@ static bool is_same_stored_tensor(const ferry_planner *p, const ferry_view *dst,
            ferry_layouts_are_equal(&geometries[0].layout, &geometries[1].layout);
 }
 
-static ferry_status note_affines(ferry_planner *p, const ferry_scaling *scaling, ferry_error *err)
+static ferry_status store_affines(ferry_planner *p, const ferry_scaling *scaling, ferry_error *err)
 {
     const size_t count = ferry_scaling_count(scaling);
-    FERRY_TRY(ferry_plan_note(&p->plan, NULL, count * sizeof(ferry_affine), &p->affines_note, err));
+    FERRY_TRY(
+        ferry_plan_add_aux(&p->plan, NULL, count * sizeof(ferry_affine), &p->affines_record, err));
     for (size_t i = 0; i < count; i++) {
         const ferry_affine affine = ferry_scaling_affine(scaling, i);
-        memcpy((ferry_affine *)(p->plan.notes + p->affines_note) + i, &affine, sizeof(affine));
+        memcpy((ferry_affine *)(p->plan.aux + p->affines_record) + i, &affine, sizeof(affine));
     }
     return FERRY_OK;
 }
 
-ferry_status ferry_plan_mapped_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
-                                    const ferry_scaling *scaling, ferry_error *err)
+ferry_status ferry_plan_strided_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
+                                     const ferry_scaling *scaling, ferry_error *err)
 {
     /* The notes move as they grow, so until a box is loaded it only says that it has affines. */
     static const ferry_affine stand_in;
@@ -109,13 +110,13 @@ ferry_status ferry_plan_mapped_pair(ferry_planner *p, const ferry_view *dst, con
         .context = &it,
     };
     const size_t runs_before = p->plan.run_count;
-    ferry_status status = note_affines(p, scaling, err);
+    ferry_status status = store_affines(p, scaling, err);
     if (status == FERRY_OK && (dst->layout != NULL || src->layout != NULL))
-        status = claim(p, it.views, err);
+        status = add_access(p, it.views, err);
     if (status == FERRY_OK)
         status = ferry_map(&mapping, err);
-    if (p->is_claimed && p->plan.run_count == runs_before) /* it was all in place */
-        p->plan.claim_count--;
-    p->is_claimed = false;
+    if (p->has_access && p->plan.run_count == runs_before) /* it was all in place */
+        p->plan.access_count--;
+    p->has_access = false;
     return status;
 }

@@ -25,10 +25,10 @@ ferry_status ferry_minibatch_init(ferry_minibatch *minibatch, ferry_device *devi
                               err);
 }
 
-static void drop_members(ferry_minibatch *minibatch)
+static void drop_tensors(ferry_minibatch *minibatch)
 {
     for (size_t i = 0; i < minibatch->count; i++)
-        ferry_file_close(minibatch->members[i].src.file);
+        ferry_file_close(minibatch->tensors[i].src.file);
     minibatch->count = 0;
 }
 
@@ -60,8 +60,8 @@ ferry_status ferry_minibatch_clear(ferry_minibatch *minibatch, ferry_lane *lane,
 {
     if (minibatch->is_uploading)
         FERRY_TRY(reclaim_upload(minibatch, lane, err));
-    drop_members(minibatch);
-    ferry_arena_reset(&minibatch->notes);
+    drop_tensors(minibatch);
+    ferry_arena_reset(&minibatch->descriptions);
     ferry_arena_reset(&minibatch->host_memory);
     minibatch->bytes = minibatch->padded_bytes = minibatch->room_needed = 0;
     minibatch->reads_callers_memory = false;
@@ -72,12 +72,12 @@ void ferry_minibatch_free(ferry_minibatch *minibatch)
 {
     await_use(minibatch->device, &minibatch->use_before_upload);
     await_use(minibatch->device, &minibatch->last_use);
-    drop_members(minibatch);
+    drop_tensors(minibatch);
     ferry_ticket_release(minibatch->upload);
     ferry_block_release(minibatch->block);
     ferry_arena_free(&minibatch->host_memory);
-    ferry_arena_free(&minibatch->notes);
-    ferry_free(minibatch->members);
+    ferry_arena_free(&minibatch->descriptions);
+    ferry_free(minibatch->tensors);
 }
 
 uint64_t ferry_minibatch_device_bytes(const ferry_minibatch *minibatch)
@@ -87,12 +87,12 @@ uint64_t ferry_minibatch_device_bytes(const ferry_minibatch *minibatch)
 
 /* ---- Filling ---- */
 
-static ferry_status note(ferry_minibatch *minibatch, const void *data, size_t bytes,
-                         const void **copy, ferry_error *err)
+static ferry_status keep_copy(ferry_minibatch *minibatch, const void *data, size_t bytes,
+                              const void **copy, ferry_error *err)
 {
     void *memory = NULL;
     if (data != NULL && bytes > 0) {
-        FERRY_TRY(ferry_arena_take(&minibatch->notes, bytes, sizeof(int64_t), &memory, err));
+        FERRY_TRY(ferry_arena_take(&minibatch->descriptions, bytes, sizeof(int64_t), &memory, err));
         memcpy(memory, data, bytes);
     }
     *copy = memory;
@@ -115,37 +115,33 @@ static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferr
 {
     if (!ferry_minibatch_is_wanted(minibatch))
         return ferry_fail(err, FERRY_E_CANCELLED, "the prefetcher was stopped");
-    ferry_recipe recipe;
-    FERRY_TRY(ferry_recipe_read(&recipe, src, form, err));
-    const uint64_t bytes = recipe.bytes;
+    ferry_conversion_spec spec;
+    FERRY_TRY(ferry_conversion_spec_read(&spec, src, form, err));
+    const uint64_t bytes = spec.bytes;
     uint64_t host_bytes = 0;
     if (data != NULL)
         FERRY_TRY(ferry_view_bytes(src, &host_bytes, err));
     const uint64_t padded = ferry_align_up(ferry_max(bytes, host_bytes), FERRY_DEVICE_ALIGNMENT);
     FERRY_TRY(check_room(minibatch, padded, err));
-    FERRY_TRY(FERRY_RESERVE(minibatch->members, minibatch->capacity, minibatch->count + 1, err));
+    FERRY_TRY(FERRY_RESERVE(minibatch->tensors, minibatch->capacity, minibatch->count + 1, err));
 
     const size_t axes_bytes = (size_t)src->rank * sizeof(int64_t);
     const void *kept[3];
-    FERRY_TRY(note(minibatch, name, name != NULL ? strlen(name) + 1 : 0, &kept[0], err));
-    FERRY_TRY(note(minibatch, src->shape, axes_bytes, &kept[1], err));
-    FERRY_TRY(note(minibatch, src->strides, axes_bytes, &kept[2], err));
-    void *recipe_memory = NULL;
-    if (ferry_recipe_size(&recipe) > 0)
-        FERRY_TRY(ferry_arena_take(&minibatch->notes, ferry_recipe_size(&recipe), sizeof(int64_t),
-                                   &recipe_memory, err));
-    ferry_recipe_keep(&recipe, recipe_memory);
-    const bool converts =
-        recipe.dtype != src->dtype || recipe.layout != NULL || recipe.scaling != NULL;
-    ferry_member m = {
+    FERRY_TRY(keep_copy(minibatch, name, name != NULL ? strlen(name) + 1 : 0, &kept[0], err));
+    FERRY_TRY(keep_copy(minibatch, src->shape, axes_bytes, &kept[1], err));
+    FERRY_TRY(keep_copy(minibatch, src->strides, axes_bytes, &kept[2], err));
+    void *spec_memory = NULL;
+    if (ferry_conversion_spec_size(&spec) > 0)
+        FERRY_TRY(ferry_arena_take(&minibatch->descriptions, ferry_conversion_spec_size(&spec),
+                                   sizeof(int64_t), &spec_memory, err));
+    ferry_conversion_spec_keep(&spec, spec_memory);
+    const bool converts = spec.dtype != src->dtype || spec.layout != NULL || spec.scaling != NULL;
+    ferry_minibatch_tensor m = {
         .name = kept[0],
         .src = {src->data, src->file, src->offset, kept[1], kept[2], src->rank, src->dtype,
-                recipe.src_layout},
-        .view = {.shape = kept[1],
-                 .rank = src->rank,
-                 .dtype = recipe.dtype,
-                 .layout = recipe.layout},
-        .scaling = recipe.scaling,
+                spec.src_layout},
+        .view = {.shape = kept[1], .rank = src->rank, .dtype = spec.dtype, .layout = spec.layout},
+        .scaling = spec.scaling,
         .offset = minibatch->room_needed,
         /* The CPU device's consumer gets the very memory that the producer wrote. */
         .needs_room = bytes > 0 && (data == NULL || converts || minibatch->device->info.is_gpu),
@@ -160,7 +156,7 @@ static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferr
         *data = m.src.data;
 
     ferry_file_retain(m.src.file);
-    minibatch->members[minibatch->count++] = m;
+    minibatch->tensors[minibatch->count++] = m;
     minibatch->bytes += bytes;
     minibatch->padded_bytes += padded;
     minibatch->room_needed += m.needs_room ? ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT) : 0;
@@ -204,15 +200,15 @@ bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch)
 
 static ferry_status make_room(ferry_minibatch *minibatch, ferry_error *err)
 {
-    const uint64_t held = ferry_minibatch_device_bytes(minibatch);
-    if (minibatch->room_needed <= held)
+    const uint64_t context = ferry_minibatch_device_bytes(minibatch);
+    if (minibatch->room_needed <= context)
         return FERRY_OK;
     await_use(minibatch->device, &minibatch->last_use);
     ferry_block_release(minibatch->block);
     minibatch->block = NULL;
     const uint64_t bytes = minibatch->most_bytes != 0
                                ? minibatch->most_bytes
-                               : ferry_grown_size(held, minibatch->room_needed);
+                               : ferry_grown_size(context, minibatch->room_needed);
     return ferry_block_create(minibatch->device, NULL, bytes, FERRY_DEVICE_ALIGNMENT,
                               &minibatch->block, err);
 }
@@ -221,7 +217,7 @@ static ferry_status make_room(ferry_minibatch *minibatch, ferry_error *err)
 static ferry_status add_pairs(ferry_minibatch *minibatch, ferry_planner *planner, ferry_error *err)
 {
     for (size_t i = 0; i < minibatch->count; i++) {
-        ferry_member *m = &minibatch->members[i];
+        ferry_minibatch_tensor *m = &minibatch->tensors[i];
         if (m->needs_room)
             m->view.data = minibatch->block->data + m->offset;
         FERRY_TRY(ferry_planner_add(planner, &m->view, &m->src, m->scaling, m->name, err));
@@ -259,18 +255,18 @@ size_t ferry_minibatch_count(const ferry_minibatch *minibatch)
 
 const ferry_view *ferry_minibatch_view(const ferry_minibatch *minibatch, size_t index)
 {
-    return index < ferry_minibatch_count(minibatch) ? &minibatch->members[index].view : NULL;
+    return index < ferry_minibatch_count(minibatch) ? &minibatch->tensors[index].view : NULL;
 }
 
 const char *ferry_minibatch_name(const ferry_minibatch *minibatch, size_t index)
 {
-    return index < ferry_minibatch_count(minibatch) ? minibatch->members[index].name : NULL;
+    return index < ferry_minibatch_count(minibatch) ? minibatch->tensors[index].name : NULL;
 }
 
 const ferry_view *ferry_minibatch_find(const ferry_minibatch *minibatch, const char *name)
 {
     for (size_t i = 0; name != NULL && i < ferry_minibatch_count(minibatch); i++) {
-        const ferry_member *m = &minibatch->members[i];
+        const ferry_minibatch_tensor *m = &minibatch->tensors[i];
         if (m->name != NULL && strcmp(m->name, name) == 0)
             return &m->view;
     }

@@ -10,25 +10,25 @@
 #include "copy/lane.h"
 #include "memory/arena.h"
 
-typedef struct ferry_member {
+typedef struct ferry_minibatch_tensor {
     const char *name;
     ferry_view src; /* retains its file */
     ferry_view view;
     const ferry_scaling *scaling;
     uint64_t offset; /* in the block, if it needs room there */
     bool needs_room;
-} ferry_member;
+} ferry_minibatch_tensor;
 
 struct ferry_minibatch {
     ferry_device *device;
     uint64_t most_bytes; /* 0 for no limit */
     const atomic_bool *is_stopped;
 
-    ferry_member *members;
+    ferry_minibatch_tensor *tensors;
     size_t count;
     size_t capacity;
-    ferry_arena notes;       /* names, shapes, strides and forms */
-    ferry_arena host_memory; /* what ferry_minibatch_alloc() gives */
+    ferry_arena descriptions; /* names, shapes, strides and forms */
+    ferry_arena host_memory;  /* what ferry_minibatch_alloc() gives */
     uint64_t bytes;
     uint64_t padded_bytes;
     uint64_t room_needed;

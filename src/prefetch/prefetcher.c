@@ -39,8 +39,8 @@ struct ferry_prefetcher {
     atomic_bool is_stopped;
 
     pthread_mutex_t lock; /* for all below. A minibatch belongs to the side that its state says */
-    ferry_bell producer_bell;
-    ferry_bell consumer_bell;
+    ferry_eventcount producer_wakeup;
+    ferry_eventcount consumer_wakeup;
     uint64_t sent;
     uint64_t released;
     ferry_error ending; /* what comes after the last one sent; FERRY_OK until that is known */
@@ -78,7 +78,7 @@ static slot *claim_free_slot(ferry_prefetcher *p)
     pthread_mutex_lock(&p->lock);
     while (!p->is_stopped && (s = find_slot(p, SLOT_FREE)) == NULL) {
         const uint64_t began = ferry_now_ns();
-        ferry_bell_wait(&p->producer_bell, &p->lock, FERRY_FOREVER);
+        ferry_eventcount_wait(&p->producer_wakeup, &p->lock, FERRY_FOREVER);
         p->totals.producer_wait_ns += ferry_now_ns() - began;
     }
     if (s != NULL)
@@ -90,11 +90,11 @@ static slot *claim_free_slot(ferry_prefetcher *p)
 static ferry_status call_producer(ferry_prefetcher *p, ferry_minibatch *minibatch, ferry_error *err)
 {
     err->message[0] = '\0';
-    const ferry_range range = ferry_range_begin("producer", 0);
+    const ferry_trace_span range = ferry_trace_begin("producer", 0);
     const uint64_t began = ferry_now_ns();
     const ferry_status status = p->produce(p->context, minibatch, err);
     count_time(p, &p->totals.produce_ns, ferry_now_ns() - began);
-    ferry_range_end(range);
+    ferry_trace_end(range);
 
     if (status == FERRY_OK)
         return FERRY_OK;
@@ -119,7 +119,7 @@ static ferry_status dispatch(ferry_prefetcher *p, slot *s, ferry_error *err)
     s->device_bytes = ferry_minibatch_device_bytes(minibatch);
     s->host_bytes = minibatch->host_memory.held_bytes;
     pthread_mutex_unlock(&p->lock);
-    ferry_bell_ring(&p->consumer_bell, FERRY_EVERYONE);
+    ferry_eventcount_notify(&p->consumer_wakeup, FERRY_EVERYONE);
     if (p->is_stopped) /* which may have cancelled the lane just too early */
         ferry_lane_cancel(&p->lane);
     return FERRY_OK;
@@ -157,7 +157,7 @@ static void *run_producer(void *prefetcher)
     pthread_mutex_lock(&p->lock);
     p->ending = ending;
     pthread_mutex_unlock(&p->lock);
-    ferry_bell_ring(&p->consumer_bell, FERRY_EVERYONE);
+    ferry_eventcount_notify(&p->consumer_wakeup, FERRY_EVERYONE);
     return NULL;
 }
 
@@ -172,7 +172,7 @@ static ferry_status check_owner(const ferry_prefetcher *p, ferry_error *err)
 static ferry_status await_sent(ferry_prefetcher *p, uint64_t deadline_ns, slot **sent,
                                ferry_error *err)
 {
-    for (;; ferry_bell_wait(&p->consumer_bell, &p->lock, deadline_ns)) {
+    for (;; ferry_eventcount_wait(&p->consumer_wakeup, &p->lock, deadline_ns)) {
         if (p->is_stopped)
             return ferry_error_forward(err, &stopped);
         *sent = find_slot(p, SLOT_SENT);
@@ -229,12 +229,12 @@ ferry_status ferry_prefetcher_next(ferry_prefetcher *prefetcher, ferry_stream st
     if (!prefetcher->device->info.is_gpu)
         stream = FERRY_STREAM_NONE;
 
-    const ferry_range range = ferry_range_begin("waiting for a minibatch", 0);
+    const ferry_trace_span range = ferry_trace_begin("waiting for a minibatch", 0);
     const uint64_t began = ferry_now_ns();
     const ferry_status status =
         take(prefetcher, stream, ferry_deadline(timeout_ns), minibatch, err);
     count_time(prefetcher, &prefetcher->totals.consumer_wait_ns, ferry_now_ns() - began);
-    ferry_range_end(range);
+    ferry_trace_end(range);
     return status;
 }
 
@@ -255,7 +255,7 @@ static ferry_status give_back(ferry_prefetcher *p, const ferry_minibatch *miniba
     }
     s->state = SLOT_FREE;
     s->turn = ++p->released;
-    ferry_bell_ring(&p->producer_bell, 1);
+    ferry_eventcount_notify(&p->producer_wakeup, 1);
     return FERRY_OK;
 }
 
@@ -359,8 +359,8 @@ void ferry_prefetcher_stop(ferry_prefetcher *prefetcher)
     pthread_mutex_lock(&prefetcher->lock);
     prefetcher->is_stopped = true;
     ferry_lane_cancel(&prefetcher->lane);
-    ferry_bell_ring(&prefetcher->producer_bell, 1);
-    ferry_bell_ring(&prefetcher->consumer_bell, FERRY_EVERYONE);
+    ferry_eventcount_notify(&prefetcher->producer_wakeup, 1);
+    ferry_eventcount_notify(&prefetcher->consumer_wakeup, FERRY_EVERYONE);
     pthread_mutex_unlock(&prefetcher->lock);
 }
 

@@ -1,5 +1,5 @@
 /*
- * The quantizer on a GPU. A packed matrix that the kernels cannot reach goes by a conveyor.
+ * The quantizer on a GPU. A packed matrix that the kernels cannot reach goes by a pipeline.
  * Pageable memory has a stand-in from the pinned pool, since only the host can copy between the
  * two.
  */
@@ -19,8 +19,8 @@ enum {
 /* Columns whose `packed` is in a slot. */
 typedef struct slice {
     ferry_columns columns;
-    uint64_t home;     /* where the DMA finds or leaves the bytes */
-    uint64_t pageable; /* what that stands in for, or 0 */
+    uint64_t host_address; /* where the DMA finds or leaves the bytes */
+    uint64_t pageable;     /* what that stands in for, or 0 */
 } slice;
 
 typedef struct slot_load {
@@ -29,15 +29,16 @@ typedef struct slot_load {
 } slot_load;
 
 typedef struct pipeline {
-    ferry_conveyor conveyor; /* which holds the stand-in */
-    const ferry_sheaf *sheaf;
-    size_t next_leaf;
+    ferry_codec_pipeline pipeline; /* which holds the stand-in */
+    const ferry_quantize_request *request;
+    size_t next_item;
     int64_t next_column;
     uint64_t staged_bytes;
     bool has_written;
 } pipeline;
 
-static ferry_status queue_columns(ferry_conveyor *c, const ferry_columns *columns, ferry_error *err)
+static ferry_status queue_columns(ferry_codec_pipeline *c, const ferry_columns *columns,
+                                  ferry_error *err)
 {
     pipeline *p = (pipeline *)c;
     ferry_status status =
@@ -48,10 +49,10 @@ static ferry_status queue_columns(ferry_conveyor *c, const ferry_columns *column
                             "%s ran out of memory with the quantizer's work half done",
                             c->gpu->info.name);
     p->has_written = true;
-    return ferry_conveyor_step(c, status, err);
+    return ferry_pipeline_step(c, status, err);
 }
 
-static ferry_status queue_kernels(ferry_conveyor *c, const void *load, ferry_error *err)
+static ferry_status queue_kernels(ferry_codec_pipeline *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
     for (const slice *s = l->slices; s < l->slices + l->count; s++)
@@ -59,16 +60,16 @@ static ferry_status queue_kernels(ferry_conveyor *c, const void *load, ferry_err
     return FERRY_OK;
 }
 
-static ferry_status queue_dmas(ferry_conveyor *c, const void *load, ferry_error *err)
+static ferry_status queue_dmas(ferry_codec_pipeline *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
     for (const slice *s = l->slices; s < l->slices + l->count; s++)
-        FERRY_TRY(ferry_conveyor_dma(c, s->columns.packed, s->home, ferry_packed_bytes(&s->columns),
-                                     err));
+        FERRY_TRY(ferry_pipeline_dma(c, s->columns.packed, s->host_address,
+                                     ferry_packed_bytes(&s->columns), err));
     return FERRY_OK;
 }
 
-static ferry_status copy_stand_ins(ferry_conveyor *c, const slot_load *l, ferry_error *err)
+static ferry_status copy_stand_ins(ferry_codec_pipeline *c, const slot_load *l, ferry_error *err)
 {
     ferry_pair pairs[MOST_SLICES_IN_SLOT];
     int64_t sizes[MOST_SLICES_IN_SLOT];
@@ -76,36 +77,37 @@ static ferry_status copy_stand_ins(ferry_conveyor *c, const slot_load *l, ferry_
     for (const slice *s = l->slices; s < l->slices + l->count; s++) {
         if (s->pageable == 0)
             continue;
-        FERRY_TRY(ferry_pair_of_bytes(
-            &pairs[used], &sizes[used], ferry_pointer(c->is_up ? s->home : s->pageable),
-            ferry_pointer(c->is_up ? s->pageable : s->home), ferry_packed_bytes(&s->columns), err));
+        FERRY_TRY(ferry_pair_of_bytes(&pairs[used], &sizes[used],
+                                      ferry_pointer(c->is_up ? s->host_address : s->pageable),
+                                      ferry_pointer(c->is_up ? s->pageable : s->host_address),
+                                      ferry_packed_bytes(&s->columns), err));
         used++;
     }
-    return ferry_conveyor_host_copy(c, pairs, used, err);
+    return ferry_pipeline_host_copy(c, pairs, used, err);
 }
 
 /* Takes the next columns that must cross, as many as fit the slot. False if there are none. */
 static bool take_slices(pipeline *p, slot_load *l)
 {
-    const ferry_conveyor *c = &p->conveyor;
+    const ferry_codec_pipeline *c = &p->pipeline;
     uint64_t used = 0;
     l->count = 0;
-    while (p->next_leaf < p->sheaf->count && l->count < MOST_SLICES_IN_SLOT) {
-        const ferry_leaf *leaf = &p->sheaf->leaves[p->next_leaf];
-        if (leaf->reach == FERRY_REACH_DIRECT ||
-            p->next_column >= ferry_column_count(&leaf->columns)) {
-            p->next_leaf++;
+    while (p->next_item < p->request->count && l->count < MOST_SLICES_IN_SLOT) {
+        const ferry_quantize_item *item = &p->request->items[p->next_item];
+        if (item->reach == FERRY_REACH_DIRECT ||
+            p->next_column >= ferry_column_count(&item->columns)) {
+            p->next_item++;
             p->next_column = 0;
             continue;
         }
-        const int64_t room = (int64_t)(c->slot_bytes - used) / ferry_column_bytes(&leaf->columns);
+        const int64_t room = (int64_t)(c->slot_bytes - used) / ferry_column_bytes(&item->columns);
         if (room == 0)
             break;
         slice *s = &l->slices[l->count++];
-        s->columns = ferry_columns_slice(&leaf->columns, p->next_column, room);
-        s->pageable = leaf->reach == FERRY_REACH_BY_STAGING ? s->columns.packed : 0;
-        s->home = s->pageable ? (uintptr_t)c->held + p->staged_bytes : s->columns.packed;
-        s->columns.packed = ferry_conveyor_slot(c) + used;
+        s->columns = ferry_columns_slice(&item->columns, p->next_column, room);
+        s->pageable = item->reach == FERRY_REACH_BY_STAGING ? s->columns.packed : 0;
+        s->host_address = s->pageable ? (uintptr_t)c->context + p->staged_bytes : s->columns.packed;
+        s->columns.packed = ferry_pipeline_slot(c) + used;
         p->staged_bytes += s->pageable ? ferry_packed_bytes(&s->columns) : 0;
         p->next_column += room;
         used += ferry_align_up(ferry_packed_bytes(&s->columns), SLICE_ALIGNMENT);
@@ -113,17 +115,18 @@ static bool take_slices(pipeline *p, slot_load *l)
     return l->count > 0;
 }
 
-static ferry_status queue(ferry_conveyor *c, ferry_error *err)
+static ferry_status queue(ferry_codec_pipeline *c, ferry_error *err)
 {
     pipeline *p = (pipeline *)c;
-    for (const ferry_leaf *l = p->sheaf->leaves; l < p->sheaf->leaves + p->sheaf->count; l++) {
+    for (const ferry_quantize_item *l = p->request->items;
+         l < p->request->items + p->request->count; l++) {
         if (l->reach == FERRY_REACH_DIRECT)
             FERRY_TRY(queue_columns(c, &l->columns, err));
     }
     for (slot_load load; take_slices(p, &load);) {
         if (c->is_up)
             FERRY_TRY(copy_stand_ins(c, &load, err));
-        FERRY_TRY(ferry_conveyor_turn(c, queue_dmas, queue_kernels, &load, err));
+        FERRY_TRY(ferry_pipeline_use_slot(c, queue_dmas, queue_kernels, &load, err));
         if (!c->is_up)
             FERRY_TRY(copy_stand_ins(c, &load, err));
     }
@@ -135,12 +138,13 @@ static void free_stand_in(void *memory)
     ferry_pinned_free(memory, NULL);
 }
 
-static ferry_status equip(ferry_conveyor *c, const ferry_sheaf *sheaf, ferry_error *err)
+static ferry_status size_buffers(ferry_codec_pipeline *c, const ferry_quantize_request *request,
+                                 ferry_error *err)
 {
     uint64_t crossing_bytes = 0;
     uint64_t pageable_bytes = 0;
     uint64_t column_bytes = 0;
-    for (const ferry_leaf *l = sheaf->leaves; l < sheaf->leaves + sheaf->count; l++) {
+    for (const ferry_quantize_item *l = request->items; l < request->items + request->count; l++) {
         c->workspace_bytes =
             ferry_max(c->workspace_bytes, c->gpu->backend->columns_workspace(c->gpu, &l->columns));
         if (l->reach == FERRY_REACH_DIRECT)
@@ -149,28 +153,29 @@ static ferry_status equip(ferry_conveyor *c, const ferry_sheaf *sheaf, ferry_err
         pageable_bytes += l->reach == FERRY_REACH_BY_STAGING ? ferry_packed_bytes(&l->columns) : 0;
         column_bytes = ferry_max(column_bytes, (uint64_t)ferry_column_bytes(&l->columns));
     }
-    const uint64_t wanted =
-        ferry_clamp(crossing_bytes / FERRY_WANTED_TURNS, LEAST_SLOT_BYTES, USUAL_MOST_SLOT_BYTES);
+    const uint64_t wanted = ferry_clamp(crossing_bytes / FERRY_WANTED_SLOT_USES, LEAST_SLOT_BYTES,
+                                        USUAL_MOST_SLOT_BYTES);
     c->slot_bytes = ferry_align_up(ferry_max(ferry_min(wanted, crossing_bytes), column_bytes),
                                    FERRY_DEVICE_ALIGNMENT);
     c->slots = crossing_bytes > c->slot_bytes ? FERRY_RING_SLOTS : 1;
     c->workspace_bytes = ferry_align_up(c->workspace_bytes, FERRY_DEVICE_ALIGNMENT);
-    return ferry_pinned_alloc(c->gpu, pageable_bytes, &c->held, err);
+    return ferry_pinned_alloc(c->gpu, pageable_bytes, &c->context, err);
 }
 
-ferry_status ferry_sheaf_run_on_gpu(ferry_sheaf *sheaf, ferry_ticket **ticket, ferry_error *err)
+ferry_status ferry_quantize_on_gpu(ferry_quantize_request *request, ferry_ticket **ticket,
+                                   ferry_error *err)
 {
-    const unsigned flags = sheaf->options.flags;
-    pipeline p = {.sheaf = sheaf,
-                  .conveyor = {.gpu = sheaf->gpu,
-                               .callers_stream = sheaf->options.stream,
+    const unsigned flags = request->options.flags;
+    pipeline p = {.request = request,
+                  .pipeline = {.gpu = request->gpu,
+                               .callers_stream = request->options.stream,
                                .is_dedicated = (flags & FERRY_QUANTIZE_DEDICATED_STREAM) != 0,
                                .is_synchronous = (flags & FERRY_QUANTIZE_SYNCHRONOUS) != 0,
-                               .is_up = sheaf->is_decoding,
+                               .is_up = request->is_decoding,
                                .queue = queue,
-                               .let_go = free_stand_in}};
-    if (!ferry_has_kernels(sheaf->gpu))
-        return ferry_fail_for_kernels(sheaf->gpu, "the quantizer", err);
-    FERRY_TRY(equip(&p.conveyor, sheaf, err));
-    return ferry_conveyor_run(&p.conveyor, ticket, err);
+                               .release = free_stand_in}};
+    if (!ferry_has_kernels(request->gpu))
+        return ferry_fail_for_kernels(request->gpu, "the quantizer", err);
+    FERRY_TRY(size_buffers(&p.pipeline, request, err));
+    return ferry_pipeline_run(&p.pipeline, ticket, err);
 }

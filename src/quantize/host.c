@@ -11,19 +11,19 @@
 #include "quantize/runners.h"
 
 enum {
-    SHARE_VALUES = 64 << 10,
+    PART_VALUES = 64 << 10,
     MOST_PIECES = 1024, /* well within what the team queues */
 };
 
 /* Some whole columns, or some of a column that is taller than a share. */
-typedef struct share {
+typedef struct part {
     const ferry_columns *matrix;
     int64_t column;
     int64_t columns;
-    int64_t part;
-    int64_t parts; /* 0 for whole columns */
+    int64_t piece;
+    int64_t pieces; /* 0 for whole columns */
     ferry_tally tally;
-} share;
+} part;
 
 /* Every share ends one round before any begins the next. Only tall columns need the first two. */
 typedef enum stage {
@@ -32,63 +32,64 @@ typedef enum stage {
     CODE,
 } stage;
 
-typedef struct crew {
-    ferry_errand errand;
+typedef struct host_quantize {
+    ferry_job_task job_task;
     ferry_task task;
-    ferry_leaf *leaves;
-    share *shares;
-    size_t share_count;
+    ferry_quantize_item *items;
+    part *parts;
+    size_t part_count;
     stage stage;
     bool has_begun;
     atomic_bool is_over;
-} crew;
+} host_quantize;
 
-static crew *crew_of(ferry_task *task)
+static host_quantize *host_quantize_of(ferry_task *task)
 {
-    return (crew *)((char *)task - offsetof(crew, task));
+    return (host_quantize *)((char *)task - offsetof(host_quantize, task));
 }
 
-/* Gives the number of shares, and lists them unless `shares` is NULL. */
-static size_t cut(const ferry_columns *matrix, share *shares)
+/* Gives the number of shares, and lists them unless `parts` is NULL. */
+static size_t cut(const ferry_columns *matrix, part *parts)
 {
     const int64_t columns = ferry_column_count(matrix);
-    const int64_t parts = ferry_divide_up(matrix->rows, SHARE_VALUES);
-    const int64_t width = parts > 1 ? 1 : SHARE_VALUES / matrix->rows;
-    const int64_t count = ferry_divide_up(columns, width) * parts;
-    for (int64_t i = 0; shares != NULL && i < count; i++)
-        shares[i] =
-            (share){matrix, i / parts * width, width, i % parts, .parts = parts > 1 ? parts : 0};
+    const int64_t pieces = ferry_divide_up(matrix->rows, PART_VALUES);
+    const int64_t width = pieces > 1 ? 1 : PART_VALUES / matrix->rows;
+    const int64_t count = ferry_divide_up(columns, width) * pieces;
+    for (int64_t i = 0; parts != NULL && i < count; i++)
+        parts[i] = (part){matrix, i / pieces * width, width, i % pieces,
+                          .pieces = pieces > 1 ? pieces : 0};
     return (size_t)count;
 }
 
-static ferry_statistic statistic_of(const crew *c, const share *s)
+static ferry_statistic statistic_of(const host_quantize *c, const part *s)
 {
     return c->stage == FIND_MEANS ? FERRY_SUM : s->matrix->statistic;
 }
 
-static void run_share(const crew *c, share *s)
+static void run_part(const host_quantize *c, part *s)
 {
     const ferry_columns slice = ferry_columns_slice(s->matrix, s->column, s->columns);
     const ferry_column_loops *loops = ferry_column_loops_for(ferry_isa_best(), slice.dtype);
-    const int64_t words = SHARE_VALUES * slice.bits / (8 * ferry_word_bytes(slice.dtype));
-    if (s->parts == 0 && c->stage == CODE)
+    const int64_t words = PART_VALUES * slice.bits / (8 * ferry_word_bytes(slice.dtype));
+    if (s->pieces == 0 && c->stage == CODE)
         loops->code(&slice);
     else if (c->stage == CODE)
-        loops->code_words(&slice, s->part * words, ferry_least((s->part + 1) * words, slice.words));
-    else if (s->parts > 0)
-        s->tally = loops->tally(&slice, statistic_of(c, s), s->part * SHARE_VALUES,
-                                ferry_least((s->part + 1) * SHARE_VALUES, slice.count));
+        loops->code_words(&slice, s->piece * words,
+                          ferry_least((s->piece + 1) * words, slice.words));
+    else if (s->pieces > 0)
+        s->tally = loops->tally(&slice, statistic_of(c, s), s->piece * PART_VALUES,
+                                ferry_least((s->piece + 1) * PART_VALUES, slice.count));
 }
 
-static void settle_tall_columns(const crew *c)
+static void settle_tall_columns(const host_quantize *c)
 {
-    for (const share *s = c->shares; s < c->shares + c->share_count; s++) {
-        if (s->parts == 0 || s->part != 0)
+    for (const part *s = c->parts; s < c->parts + c->part_count; s++) {
+        if (s->pieces == 0 || s->piece != 0)
             continue;
         const ferry_columns column = ferry_columns_slice(s->matrix, s->column, 1);
         ferry_tally whole = s->tally;
-        for (int64_t part = 1; part < s->parts; part++)
-            whole = ferry_tally_join(statistic_of(c, s), whole, s[part].tally);
+        for (int64_t piece = 1; piece < s->pieces; piece++)
+            whole = ferry_tally_join(statistic_of(c, s), whole, s[piece].tally);
         ferry_column_loops_for(ferry_isa_best(), column.dtype)
             ->settle(&column, statistic_of(c, s), whole);
     }
@@ -105,17 +106,17 @@ static fenv_t use_default_arithmetic(void)
 
 static void run_piece(ferry_task *task, size_t piece)
 {
-    const crew *c = crew_of(task);
+    const host_quantize *c = host_quantize_of(task);
     const fenv_t callers = use_default_arithmetic();
-    for (size_t i = piece * c->share_count / task->pieces;
-         i < (piece + 1) * c->share_count / task->pieces; i++)
-        run_share(c, &c->shares[i]);
+    for (size_t i = piece * c->part_count / task->pieces;
+         i < (piece + 1) * c->part_count / task->pieces; i++)
+        run_part(c, &c->parts[i]);
     fesetenv(&callers);
 }
 
 static void finish_stage(ferry_task *task)
 {
-    crew *c = crew_of(task);
+    host_quantize *c = host_quantize_of(task);
     if (c->stage == CODE) {
         c->is_over = true;
         return;
@@ -124,72 +125,73 @@ static void finish_stage(ferry_task *task)
     settle_tall_columns(c);
     fesetenv(&callers);
     c->stage++;
-    ferry_team_post(FERRY_COPIERS, task);
+    ferry_threads_post(FERRY_COPIERS, task);
 }
 
-static bool advance(ferry_errand *errand, ferry_job *job)
+static bool advance(ferry_job_task *job_task, ferry_job *job)
 {
-    crew *c = (crew *)errand;
+    host_quantize *c = (host_quantize *)job_task;
     if (c->has_begun)
         return c->is_over;
     if (job->has_failed)
         return true;
-    if (ferry_copiers_are_swamped())
+    if (ferry_copiers_are_backlogged())
         return false;
     c->has_begun = true;
-    ferry_team_post(FERRY_COPIERS, &c->task);
-    ferry_team_rouse();
+    ferry_threads_post(FERRY_COPIERS, &c->task);
+    ferry_threads_wake_one();
     return false;
 }
 
-static void dismiss(ferry_errand *errand)
+static void dismiss(ferry_job_task *job_task)
 {
-    crew *c = (crew *)errand;
-    ferry_free(c->shares);
-    ferry_free(c->leaves);
+    host_quantize *c = (host_quantize *)job_task;
+    ferry_free(c->parts);
+    ferry_free(c->items);
     ferry_free(c);
 }
 
-static ferry_status gather_crew(ferry_sheaf *sheaf, crew **gathered, ferry_error *err)
+static ferry_status gather_host_quantize(ferry_quantize_request *request, host_quantize **gathered,
+                                         ferry_error *err)
 {
     size_t count = 0;
-    for (size_t i = 0; i < sheaf->count; i++)
-        count += cut(&sheaf->leaves[i].columns, NULL);
-    crew *c = ferry_calloc(1, sizeof(*c), err);
-    share *shares = ferry_malloc(count, sizeof(*shares), err);
-    if (c == NULL || shares == NULL) {
-        ferry_free(shares);
+    for (size_t i = 0; i < request->count; i++)
+        count += cut(&request->items[i].columns, NULL);
+    host_quantize *c = ferry_calloc(1, sizeof(*c), err);
+    part *parts = ferry_malloc(count, sizeof(*parts), err);
+    if (c == NULL || parts == NULL) {
+        ferry_free(parts);
         ferry_free(c);
         return FERRY_E_NOMEM;
     }
-    c->errand = (ferry_errand){advance, dismiss};
+    c->job_task = (ferry_job_task){advance, dismiss};
     c->task.run = run_piece;
     c->task.finish = finish_stage;
     c->task.pieces = ferry_min(count, MOST_PIECES);
-    c->leaves = sheaf->leaves;
-    c->shares = shares;
+    c->items = request->items;
+    c->parts = parts;
     c->stage = CODE;
-    for (size_t i = 0; i < sheaf->count; i++) {
-        const ferry_columns *matrix = &c->leaves[i].columns;
-        if (!sheaf->is_decoding && matrix->rows > SHARE_VALUES)
+    for (size_t i = 0; i < request->count; i++) {
+        const ferry_columns *matrix = &c->items[i].columns;
+        if (!request->is_decoding && matrix->rows > PART_VALUES)
             c->stage = matrix->statistic == FERRY_DEVIATIONS ? FIND_MEANS : FIND_RANGES;
-        c->share_count += cut(matrix, shares + c->share_count);
+        c->part_count += cut(matrix, parts + c->part_count);
     }
-    sheaf->leaves = NULL;
+    request->items = NULL;
     *gathered = c;
     return FERRY_OK;
 }
 
-static ferry_status start(ferry_sheaf *sheaf, const ferry_streams *streams, ferry_job **started,
-                          ferry_error *err)
+static ferry_status start(ferry_quantize_request *request, const ferry_streams *streams,
+                          ferry_job **started, ferry_error *err)
 {
     ferry_job *job = NULL;
-    crew *c = NULL;
+    host_quantize *c = NULL;
     FERRY_TRY(ferry_job_create(NULL, streams->count, &job, err));
-    job->gpus = sheaf->pinning_gpus;
-    ferry_status status = gather_crew(sheaf, &c, err);
+    job->gpus = request->pinning_gpus;
+    ferry_status status = gather_host_quantize(request, &c, err);
     if (status == FERRY_OK) {
-        ferry_job_give_errand(job, &c->errand);
+        ferry_job_give_job_task(job, &c->job_task);
         status = ferry_engine_start(job, streams, err);
     }
     if (status == FERRY_OK)
@@ -199,34 +201,36 @@ static ferry_status start(ferry_sheaf *sheaf, const ferry_streams *streams, ferr
     return status;
 }
 
-static bool is_one_share(const ferry_sheaf *sheaf)
+static bool is_one_part(const ferry_quantize_request *request)
 {
     int64_t values = 0;
-    for (size_t i = 0; i < sheaf->count && values <= SHARE_VALUES; i++)
-        values += ferry_column_count(&sheaf->leaves[i].columns) * sheaf->leaves[i].columns.rows;
-    return values <= SHARE_VALUES;
+    for (size_t i = 0; i < request->count && values <= PART_VALUES; i++)
+        values += ferry_column_count(&request->items[i].columns) * request->items[i].columns.rows;
+    return values <= PART_VALUES;
 }
 
-static void run_alone(const ferry_sheaf *sheaf)
+static void run_alone(const ferry_quantize_request *request)
 {
     const fenv_t callers = use_default_arithmetic();
-    for (const ferry_leaf *leaf = sheaf->leaves; leaf < sheaf->leaves + sheaf->count; leaf++)
-        ferry_column_loops_for(ferry_isa_best(), leaf->columns.dtype)->code(&leaf->columns);
+    for (const ferry_quantize_item *item = request->items; item < request->items + request->count;
+         item++)
+        ferry_column_loops_for(ferry_isa_best(), item->columns.dtype)->code(&item->columns);
     fesetenv(&callers);
 }
 
-ferry_status ferry_sheaf_run_on_host(ferry_sheaf *sheaf, ferry_ticket **ticket, ferry_error *err)
+ferry_status ferry_quantize_on_host(ferry_quantize_request *request, ferry_ticket **ticket,
+                                    ferry_error *err)
 {
     ferry_streams streams;
-    FERRY_TRY(ferry_streams_find(&streams, sheaf->options.stream, sheaf->pinning_gpus, err));
-    if (ticket == NULL && streams.count == 0 && is_one_share(sheaf)) {
-        run_alone(sheaf);
+    FERRY_TRY(ferry_streams_find(&streams, request->options.stream, request->pinning_gpus, err));
+    if (ticket == NULL && streams.count == 0 && is_one_part(request)) {
+        run_alone(request);
         return FERRY_OK;
     }
     ferry_job *job = NULL;
-    FERRY_TRY(start(sheaf, &streams, &job, err));
+    FERRY_TRY(start(request, &streams, &job, err));
     if (ticket != NULL) {
-        ferry_team_rouse();
+        ferry_threads_wake_one();
         *ticket = job;
         return FERRY_OK;
     }

@@ -103,8 +103,8 @@ static const char *place_name(const ferry_device *gpu)
     return gpu != NULL ? gpu->info.name : "the host";
 }
 
-static ferry_status locate(ferry_sheaf *s, const ferry_view *view, role r, ferry_extent *extent,
-                           ferry_error *err)
+static ferry_status locate(ferry_quantize_request *s, const ferry_view *view, role r,
+                           ferry_extent *extent, ferry_error *err)
 {
     ferry_region region;
     FERRY_TRY(ferry_dense_locate(view, extent, &region, err));
@@ -118,13 +118,13 @@ static ferry_status locate(ferry_sheaf *s, const ferry_view *view, role r, ferry
     if (region.place == FERRY_PLACE_PINNED)
         s->pinning_gpus |= UINT64_C(1) << region.gpu;
 
-    ferry_leaf *leaf = &s->leaves[s->count];
+    ferry_quantize_item *item = &s->items[s->count];
     if (r != PACKED || s->gpu == NULL)
         return FERRY_OK;
     if (region.place == FERRY_PLACE_PAGEABLE || extent->end > region.end)
-        leaf->reach = FERRY_REACH_BY_STAGING;
-    else if (gpu == NULL || extent->begin % (uint64_t)ferry_word_bytes(leaf->columns.dtype) != 0)
-        leaf->reach = FERRY_REACH_BY_DMA;
+        item->reach = FERRY_REACH_BY_STAGING;
+    else if (gpu == NULL || extent->begin % (uint64_t)ferry_word_bytes(item->columns.dtype) != 0)
+        item->reach = FERRY_REACH_BY_DMA;
     return FERRY_OK;
 }
 
@@ -133,10 +133,10 @@ static role residual_to_write(const ferry_matrix *m)
     return m->new_residual != NULL ? NEW_RESIDUAL : RESIDUAL;
 }
 
-static ferry_status read_role(ferry_sheaf *s, const ferry_matrix *m, const ferry_view *view, role r,
-                              ferry_use *used, ferry_error *err)
+static ferry_status read_role(ferry_quantize_request *s, const ferry_matrix *m,
+                              const ferry_view *view, role r, ferry_use *used, ferry_error *err)
 {
-    const ferry_columns *c = &s->leaves[s->count].columns;
+    const ferry_columns *c = &s->items[s->count].columns;
     if (r != VALUES)
         FERRY_TRY(r == PACKED ? check_packed(c, view, err) : check_residual(&m->values, view, err));
     used->is_written = s->is_decoding ? r == VALUES : r == PACKED || r == residual_to_write(m);
@@ -152,10 +152,10 @@ static ferry_statistic statistic_for(ferry_range_rule rule, int bits)
     return bits > 1 ? FERRY_SQUARES : rule == FERRY_RANGE_RMS ? FERRY_SIDES : FERRY_DEVIATIONS;
 }
 
-static ferry_status read_matrix(ferry_sheaf *s, const ferry_matrix *m, ferry_use *uses,
+static ferry_status read_matrix(ferry_quantize_request *s, const ferry_matrix *m, ferry_use *uses,
                                 ferry_error *err)
 {
-    ferry_columns *c = &s->leaves[s->count].columns;
+    ferry_columns *c = &s->items[s->count].columns;
     FERRY_TRY(measure(c, &m->values, s->options.bits, m->block_size, err));
     const ferry_view *views[ROLES] = {&m->values, &m->packed, m->residual, m->new_residual};
     for (role r = VALUES; r < (s->is_decoding ? RESIDUAL : ROLES); r++) {
@@ -202,8 +202,8 @@ static ferry_status check_overlaps(const ferry_matrix *matrices, size_t count,
     return FERRY_E_INVALID;
 }
 
-static ferry_status read_matrices(ferry_sheaf *s, const ferry_matrix *matrices, size_t count,
-                                  ferry_use *uses, ferry_error *err)
+static ferry_status read_matrices(ferry_quantize_request *s, const ferry_matrix *matrices,
+                                  size_t count, ferry_use *uses, ferry_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         const ferry_status status = read_matrix(s, &matrices[i], &uses[i * ROLES], err);
@@ -215,7 +215,7 @@ static ferry_status read_matrices(ferry_sheaf *s, const ferry_matrix *matrices, 
     return check_overlaps(matrices, count, uses, err);
 }
 
-static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *options,
+static ferry_status read_options(ferry_quantize_request *s, const ferry_quantize_options *options,
                                  ferry_error *err)
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_quantize_options, &s->options, options, err));
@@ -232,22 +232,23 @@ static ferry_status read_options(ferry_sheaf *s, const ferry_quantize_options *o
     return FERRY_OK;
 }
 
-ferry_status ferry_sheaf_read(ferry_sheaf *sheaf, const ferry_matrix *matrices, size_t count,
-                              const ferry_quantize_options *options, bool is_decoding,
-                              ferry_error *err)
+ferry_status ferry_quantize_request_read(ferry_quantize_request *request,
+                                         const ferry_matrix *matrices, size_t count,
+                                         const ferry_quantize_options *options, bool is_decoding,
+                                         ferry_error *err)
 {
-    *sheaf = (ferry_sheaf){.is_decoding = is_decoding};
-    FERRY_TRY(read_options(sheaf, options, err));
+    *request = (ferry_quantize_request){.is_decoding = is_decoding};
+    FERRY_TRY(read_options(request, options, err));
     if (count == 0)
         return FERRY_OK;
     FERRY_REQUIRE(matrices, err);
-    sheaf->leaves = ferry_calloc(count, sizeof(*sheaf->leaves), err);
+    request->items = ferry_calloc(count, sizeof(*request->items), err);
     ferry_use *uses = ferry_calloc(count, ROLES * sizeof(*uses), err);
-    const ferry_status status = sheaf->leaves != NULL && uses != NULL
-                                    ? read_matrices(sheaf, matrices, count, uses, err)
+    const ferry_status status = request->items != NULL && uses != NULL
+                                    ? read_matrices(request, matrices, count, uses, err)
                                     : FERRY_E_NOMEM;
     ferry_free(uses);
     if (status != FERRY_OK)
-        ferry_free(sheaf->leaves);
+        ferry_free(request->items);
     return status;
 }

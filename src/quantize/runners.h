@@ -1,5 +1,5 @@
 /*
- * Running a sheaf that is not empty. With `ticket` NULL both return when the work is done. Either
+ * Running a request that is not empty. With `ticket` NULL both return when the work is done. Either
  * may take over the leaves, and then sets them to NULL.
  */
 #ifndef FERRY_QUANTIZE_RUNNERS_H
@@ -7,8 +7,10 @@
 
 #include "quantize/request.h"
 
-ferry_status ferry_sheaf_run_on_host(ferry_sheaf *sheaf, ferry_ticket **ticket, ferry_error *err);
+ferry_status ferry_quantize_on_host(ferry_quantize_request *request, ferry_ticket **ticket,
+                                    ferry_error *err);
 
-ferry_status ferry_sheaf_run_on_gpu(ferry_sheaf *sheaf, ferry_ticket **ticket, ferry_error *err);
+ferry_status ferry_quantize_on_gpu(ferry_quantize_request *request, ferry_ticket **ticket,
+                                   ferry_error *err);
 
 #endif

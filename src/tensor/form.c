@@ -103,12 +103,12 @@ ferry_affine ferry_scaling_affine(const ferry_scaling *scaling, size_t channel)
     };
 }
 
-ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, const ferry_form *form,
-                               ferry_error *err)
+ferry_status ferry_conversion_spec_read(ferry_conversion_spec *spec, const ferry_view *src,
+                                        const ferry_form *form, ferry_error *err)
 {
-    *recipe = (ferry_recipe){.src_layout = src->layout, .dtype = src->dtype};
+    *spec = (ferry_conversion_spec){.src_layout = src->layout, .dtype = src->dtype};
     if (form == NULL && src->layout == NULL)
-        return ferry_view_bytes(src, &recipe->bytes, err);
+        return ferry_view_bytes(src, &spec->bytes, err);
 
     ferry_form chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_form, &chosen, form, err));
@@ -120,7 +120,7 @@ ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, cons
     ferry_scaling scaling;
     FERRY_TRY(ferry_views_match(&dst, src, &bytes, err));
     FERRY_TRY(ferry_scaling_read(&scaling, chosen.scaling, &dst, src, err));
-    *recipe = (ferry_recipe){
+    *spec = (ferry_conversion_spec){
         .src_layout = src->layout,
         .layout = chosen.layout,
         .scaling = ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL,
@@ -131,27 +131,27 @@ ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, cons
     return FERRY_OK;
 }
 
-static ferry_scaling scaling_of(const ferry_recipe *recipe)
+static ferry_scaling scaling_of(const ferry_conversion_spec *spec)
 {
     ferry_scaling scaling;
-    (void)read_scaling(&scaling, recipe->scaling, NULL);
+    (void)read_scaling(&scaling, spec->scaling, NULL);
     return scaling;
 }
 
-static size_t axes_bytes(const ferry_recipe *recipe, const int64_t *axes)
+static size_t axes_bytes(const ferry_conversion_spec *spec, const int64_t *axes)
 {
-    return axes != NULL ? (size_t)recipe->rank * sizeof(*axes) : 0;
+    return axes != NULL ? (size_t)spec->rank * sizeof(*axes) : 0;
 }
 
-size_t ferry_recipe_size(const ferry_recipe *recipe)
+size_t ferry_conversion_spec_size(const ferry_conversion_spec *spec)
 {
-    const size_t layouts = (size_t)(recipe->src_layout != NULL) + (recipe->layout != NULL);
-    if (recipe->scaling == NULL)
+    const size_t layouts = (size_t)(spec->src_layout != NULL) + (spec->layout != NULL);
+    if (spec->scaling == NULL)
         return layouts * sizeof(ferry_layout);
-    const ferry_scaling scaling = scaling_of(recipe);
+    const ferry_scaling scaling = scaling_of(spec);
     return layouts * sizeof(ferry_layout) + sizeof(scaling) +
            (scaling.scale_count + scaling.bias_count) * sizeof(double) +
-           axes_bytes(recipe, scaling.block_shape) + axes_bytes(recipe, scaling.block_offsets);
+           axes_bytes(spec, scaling.block_shape) + axes_bytes(spec, scaling.block_offsets);
 }
 
 static void *put(char **next, const void *data, size_t bytes)
@@ -171,19 +171,19 @@ static const ferry_layout *keep_layout(char **next, const ferry_layout *given)
     return put(next, &layout, sizeof(layout));
 }
 
-void ferry_recipe_keep(ferry_recipe *recipe, void *memory)
+void ferry_conversion_spec_keep(ferry_conversion_spec *spec, void *memory)
 {
     char *next = memory;
-    recipe->src_layout = keep_layout(&next, recipe->src_layout);
-    recipe->layout = keep_layout(&next, recipe->layout);
-    if (recipe->scaling == NULL)
+    spec->src_layout = keep_layout(&next, spec->src_layout);
+    spec->layout = keep_layout(&next, spec->layout);
+    if (spec->scaling == NULL)
         return;
-    ferry_scaling scaling = scaling_of(recipe);
+    ferry_scaling scaling = scaling_of(spec);
     scaling.struct_size = sizeof(scaling);
     scaling.scale = put(&next, scaling.scale, scaling.scale_count * sizeof(double));
     scaling.bias = put(&next, scaling.bias, scaling.bias_count * sizeof(double));
-    scaling.block_shape = put(&next, scaling.block_shape, axes_bytes(recipe, scaling.block_shape));
+    scaling.block_shape = put(&next, scaling.block_shape, axes_bytes(spec, scaling.block_shape));
     scaling.block_offsets =
-        put(&next, scaling.block_offsets, axes_bytes(recipe, scaling.block_offsets));
-    recipe->scaling = put(&next, &scaling, sizeof(scaling));
+        put(&next, scaling.block_offsets, axes_bytes(spec, scaling.block_offsets));
+    spec->scaling = put(&next, &scaling, sizeof(scaling));
 }

@@ -23,23 +23,23 @@ int64_t ferry_scaling_blocks(const ferry_scaling *scaling, const ferry_view *vie
 ferry_affine ferry_scaling_affine(const ferry_scaling *scaling, size_t channel);
 
 /* A source's layout and its form, checked. All points into the caller's memory until it is kept. */
-typedef struct ferry_recipe {
+typedef struct ferry_conversion_spec {
     const ferry_layout *src_layout;
     const ferry_layout *layout;
     const ferry_scaling *scaling;
     ferry_dtype dtype;
     int rank;
     uint64_t bytes; /* of the result */
-} ferry_recipe;
+} ferry_conversion_spec;
 
 /* `form` may be NULL. */
-ferry_status ferry_recipe_read(ferry_recipe *recipe, const ferry_view *src, const ferry_form *form,
-                               ferry_error *err);
+ferry_status ferry_conversion_spec_read(ferry_conversion_spec *spec, const ferry_view *src,
+                                        const ferry_form *form, ferry_error *err);
 
 /* The memory that keeping it takes, which is often none. */
-size_t ferry_recipe_size(const ferry_recipe *recipe);
+size_t ferry_conversion_spec_size(const ferry_conversion_spec *spec);
 
 /* Copies what it points to into aligned memory of that size. */
-void ferry_recipe_keep(ferry_recipe *recipe, void *memory);
+void ferry_conversion_spec_keep(ferry_conversion_spec *spec, void *memory);
 
 #endif

@@ -27,17 +27,17 @@ enum {
 typedef struct builder builder;
 
 /*
- * A recipe lists levels by the letters of their axes. Where an axis also has a small letter, that
+ * A spec lists levels by the letters of their axes. Where an axis also has a small letter, that
  * is the place in a block, and the capital the block: `block` long for C, 16 for N, and 4 for H and
  * W together. A star joins two levels.
  */
 typedef struct format {
     const char *name;
     const char *axes;
-    const char *recipe;
+    const char *spec;
     int block;
     unsigned traits;
-    ferry_status (*build)(builder *b, ferry_error *err); /* NULL to follow the recipe */
+    ferry_status (*build)(builder *b, ferry_error *err); /* NULL to follow the spec */
 } format;
 
 struct builder {
@@ -77,14 +77,14 @@ static void add_axes(builder *b, int count)
         add_level(b, axis, 1, false);
 }
 
-static void follow(builder *b, const char *recipe)
+static void follow(builder *b, const char *spec)
 {
-    for (const char *at = recipe; *at != '\0'; at++) {
+    for (const char *at = spec; *at != '\0'; at++) {
         if (!isalpha(*at))
             continue;
         const int64_t block = *at == 'C' ? b->block : *at == 'N' ? TILE : PIXEL;
-        const bool is_block = isupper(*at) && strchr(b->format->recipe, tolower(*at)) != NULL;
-        add_level(b, axis_of(b, toupper(*at)), is_block ? block : 1, at > recipe && at[-1] == '*');
+        const bool is_block = isupper(*at) && strchr(b->format->spec, tolower(*at)) != NULL;
+        add_level(b, axis_of(b, toupper(*at)), is_block ? block : 1, at > spec && at[-1] == '*');
     }
 }
 
@@ -134,7 +134,7 @@ static ferry_status divide_into_groups(const builder *b, int letter, int64_t *gr
 static ferry_status build_fractal_z(builder *b, ferry_error *err)
 {
     if (b->options.groups == 1) {
-        follow(b, b->format->recipe);
+        follow(b, b->format->spec);
         return FERRY_OK;
     }
     int64_t outputs = 0;
@@ -145,7 +145,7 @@ static ferry_status build_fractal_z(builder *b, ferry_error *err)
         b->options.groups, for_inputs / ferry_gcd(for_inputs, for_outputs) * for_outputs);
     b->layout.diagonal = (ferry_diagonal){axis_of(b, 'N'), axis_of(b, 'C'), outputs, sharing};
     add_level(b, axis_of(b, 'N'), sharing * outputs, false);
-    follow(b, b->format->recipe);
+    follow(b, b->format->spec);
     b->layout.levels[1].joins = true;
     return FERRY_OK;
 }
@@ -158,7 +158,7 @@ static ferry_status build_fractal_z_c04(builder *b, ferry_error *err)
     const bool has_rows = axis_of(b, 'H') < b->like->rank;
     if (has_rows && axis_of(b, 'W') < b->like->rank)
         b->layout.merged_axes = UINT32_C(1) << axis_of(b, 'W');
-    follow(b, b->format->recipe);
+    follow(b, b->format->spec);
     for (int i = 0; !has_rows && i < b->layout.level_count; i++) {
         if (b->layout.levels[i].axis == axis_of(b, 'H'))
             b->layout.levels[i].axis = axis_of(b, 'W');
@@ -170,7 +170,7 @@ static ferry_status build_diagonal_tiles(builder *b, ferry_error *err)
 {
     (void)err;
     const int spare = b->like->rank + FERRY_SPARE_AXES - 1;
-    follow(b, b->format->recipe);
+    follow(b, b->format->spec);
     add_level(b, spare, 1, false);
     b->layout.diagonal = (ferry_diagonal){axis_of(b, 'C'), spare, 1, b->block};
     return FERRY_OK;
@@ -179,7 +179,7 @@ static ferry_status build_diagonal_tiles(builder *b, ferry_error *err)
 static ferry_status build_nchw4(builder *b, ferry_error *err)
 {
     if (b->options.groups == 1) {
-        follow(b, b->format->recipe);
+        follow(b, b->format->spec);
         return FERRY_OK;
     }
     int64_t channels = 0;
@@ -233,7 +233,7 @@ static ferry_status build_image(builder *b, ferry_error *err)
 
 static ferry_status build_nhwcd4_image(builder *b, ferry_error *err)
 {
-    follow(b, b->format->recipe);
+    follow(b, b->format->spec);
     const int64_t row = ferry_divide_up(size_of(b, 'C'), PIXEL) * size_of(b, 'W') * PIXEL;
     return set_pitch(b, &b->layout.levels[2], row, err);
 }
@@ -353,7 +353,7 @@ static ferry_status build(builder *b, ferry_error *err)
     if (b->format->build != NULL)
         FERRY_TRY(b->format->build(b, err));
     else
-        follow(b, b->format->recipe);
+        follow(b, b->format->spec);
 
     ferry_view view = *b->like;
     view.strides = NULL;

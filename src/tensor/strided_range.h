@@ -5,33 +5,33 @@
 #include "tensor/view.h"
 
 /* The multiples of a positive stride, from 0 to `most` times. */
-typedef struct ferry_term {
+typedef struct ferry_step {
     int64_t stride;
     int64_t most;
-} ferry_term;
+} ferry_step;
 
 /* `unit_bytes` at `begin` plus each sum of one value from every term. */
-typedef struct ferry_lattice {
+typedef struct ferry_strided_range {
     uint64_t begin;
     uint64_t end;
     uint64_t unit_bytes;
-    const ferry_term *terms; /* shortest stride first */
-    int term_count;
-} ferry_lattice;
+    const ferry_step *steps; /* shortest stride first */
+    int step_count;
+} ferry_strided_range;
 
-typedef enum ferry_verdict {
-    FERRY_APART,
-    FERRY_MEETING,
+typedef enum ferry_overlap {
+    FERRY_DISJOINT,
+    FERRY_OVERLAPS,
     FERRY_UNDECIDED, /* the question is hard in general, so the search is bounded */
-} ferry_verdict;
+} ferry_overlap;
 
-/* A layout counts as all its bytes. `terms` receives those of the result. */
-ferry_lattice ferry_lattice_of(const ferry_view *view, const ferry_extent *extent,
-                               ferry_term terms[FERRY_MAX_RANK]);
+/* A layout counts as all its bytes. `steps` receives those of the result. */
+ferry_strided_range ferry_strided_range_of(const ferry_view *view, const ferry_extent *extent,
+                                           ferry_step steps[FERRY_MAX_RANK]);
 
-ferry_verdict ferry_lattices_meet(const ferry_lattice *a, const ferry_lattice *b);
+ferry_overlap ferry_ranges_overlap(const ferry_strided_range *a, const ferry_strided_range *b);
 
 /* Whether two elements share a byte, in a view that has passed ferry_view_extent(). */
-ferry_verdict ferry_view_meets_itself(const ferry_view *view);
+ferry_overlap ferry_view_overlaps_itself(const ferry_view *view);
 
 #endif

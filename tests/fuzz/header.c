@@ -24,16 +24,16 @@ static uint64_t count_within(json_t *json, int depth) // NOLINT(misc-no-recursio
     return count;
 }
 
-/* The limits bound nothing if the parser can be made to build what the census did not see. */
-static void check_census(const uint8_t *file, size_t bytes)
+/* The limits bound nothing if the parser can be made to build what the counts did not see. */
+static void check_counts(const uint8_t *file, size_t bytes)
 {
     const ferry_source source = {.memory = (const char *)file, .bytes = bytes, .name = ""};
-    ferry_census census = {0};
+    ferry_json_counts counts = {0};
     uint64_t length = 0;
-    if (ferry_header_survey(&source, &census, &length, NULL) != FERRY_OK)
+    if (ferry_header_survey(&source, &counts, &length, NULL) != FERRY_OK)
         return;
     json_t *root = json_loadb(source.memory + LENGTH_BYTES, length, 0, NULL);
-    HOLDS(count_within(root, 1) <= census.values);
+    HOLDS(count_within(root, 1) <= counts.values);
     json_decref(root);
 }
 
@@ -76,7 +76,7 @@ static void check_round_trip(const ferry_checkpoint *checkpoint)
 
 static void try_file(const uint8_t *file, size_t bytes)
 {
-    check_census(file, bytes);
+    check_counts(file, bytes);
     ferry_checkpoint *checkpoint = NULL;
     ferry_error error;
     const ferry_status status = ferry_checkpoint_open_memory(file, bytes, &checkpoint, &error);
@@ -85,8 +85,8 @@ static void try_file(const uint8_t *file, size_t bytes)
         check_refusal(status, &error, "the checkpoint in memory");
         return;
     }
-    HOLDS(ferry_checkpoint_count(checkpoint) == checkpoint->census.tensors);
-    HOLDS(json_object_size(checkpoint->metadata) == checkpoint->census.metadata_items);
+    HOLDS(ferry_checkpoint_count(checkpoint) == checkpoint->counts.tensors);
+    HOLDS(json_object_size(checkpoint->metadata) == checkpoint->counts.metadata_items);
     check_entries(checkpoint);
     check_data_is_tiled(checkpoint, file, bytes);
     check_round_trip(checkpoint);

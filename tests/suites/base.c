@@ -142,7 +142,7 @@ TEST(the_team_runs_each_piece_once_even_past_its_ring)
     use_small_staging();
     unsigned char *visits = calloc(PIECES, 1);
     for (int round = 1; round <= 3; round++) {
-        ferry_team_for_each(PIECES, count_visit, visits);
+        ferry_threads_for_each(PIECES, count_visit, visits);
         for (size_t i = 0; i < PIECES; i++)
             assert_int_equal(visits[i], round);
     }

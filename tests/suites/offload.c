@@ -375,7 +375,7 @@ TEST(a_change_of_streams_does_not_overtake_the_callers)
     specimen *sources[COUNT] = {
         create(FERRY_PLACE_PAGEABLE, FERRY_U8, FERRY_BYTES_BETWEEN_CHANGES, NOISE, 0),
         create(FERRY_PLACE_PAGEABLE, FERRY_BF16, 1000000, WEIGHTS, 0),
-        create(FERRY_PLACE_PAGEABLE, FERRY_U8, FERRY_BALE_BYTES, NOISE, 0),
+        create(FERRY_PLACE_PAGEABLE, FERRY_U8, FERRY_SEGMENT_BYTES, NOISE, 0),
     };
     specimen *targets[COUNT];
     ferry_entry entries[COUNT];

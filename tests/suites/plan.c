@@ -45,14 +45,15 @@ static bool has_kernels(ferry_device *gpu)
     return gpu->index < 2;
 }
 
-static bool has_docks(ferry_device *gpu, bool from_gpu)
+static bool has_convert_buffers(ferry_device *gpu, bool from_gpu)
 {
     (void)gpu;
     (void)from_gpu;
     return true;
 }
 
-static const ferry_topology topology = {find_region, find_gpu, are_peers, has_kernels, has_docks};
+static const ferry_topology topology = {find_region, find_gpu, are_peers, has_kernels,
+                                        has_convert_buffers};
 
 /* `count` copies of `bytes`, each `step` further on than the last. */
 static ferry_plan make_plan(uint64_t dst, uint64_t src, int64_t bytes, size_t count, uint64_t step)
@@ -90,8 +91,8 @@ TEST(each_pair_of_places_has_its_route)
     for (size_t i = 0; i < 2 * FERRY_COUNT_OF(cases); i++) {
         ferry_plan plan =
             make_plan(cases[i / 2].dst, cases[i / 2].src, 4096, i % 2 ? 100 : 1, 8192);
-        assert_int_equal(plan.leg_count, 1);
-        assert_int_equal(plan.legs->route, i % 2 ? cases[i / 2].among_many : cases[i / 2].alone);
+        assert_int_equal(plan.group_count, 1);
+        assert_int_equal(plan.groups->route, i % 2 ? cases[i / 2].among_many : cases[i / 2].alone);
         ferry_plan_free(&plan);
     }
 }
@@ -303,7 +304,7 @@ TEST(a_conversion_is_one_run_whatever_its_size)
     OK(ferry_planner_add(&planner, &dst, &src, NULL, NULL, &error));
     OK(ferry_plan_cut(&planner.plan, 8 * MIB, &error));
     assert_true(planner.plan.run_count == 1 && planner.plan.chunk_count == 32);
-    assert_true(planner.plan.legs->converts_src && planner.plan.legs->converts_dst);
+    assert_true(planner.plan.groups->converts_src && planner.plan.groups->converts_dst);
     ferry_plan_free(&planner.plan);
 }
 

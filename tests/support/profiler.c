@@ -13,7 +13,7 @@ static nvtxDomainHandle_t create_domain(const char *name)
     return (nvtxDomainHandle_t)&begun;
 }
 
-static nvtxRangeId_t begin_range(nvtxDomainHandle_t domain, const nvtxEventAttributes_t *range)
+static nvtxRangeId_t begin_span(nvtxDomainHandle_t domain, const nvtxEventAttributes_t *range)
 {
     (void)domain;
     printf("range %s: %lu\n", range->message.ascii, (unsigned long)range->payload.ullValue);
@@ -42,7 +42,7 @@ int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t find)
         !callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE2, &table, &size))
         return 0;
     *table[NVTX_CBID_CORE2_DomainCreateA] = (NvtxFunctionPointer)create_domain;
-    *table[NVTX_CBID_CORE2_DomainRangeStartEx] = (NvtxFunctionPointer)begin_range;
+    *table[NVTX_CBID_CORE2_DomainRangeStartEx] = (NvtxFunctionPointer)begin_span;
     *table[NVTX_CBID_CORE2_DomainRangeEnd] = (NvtxFunctionPointer)end_range;
     return 1;
 }

@@ -75,7 +75,7 @@ typedef struct strict_op {
         STRICT_MOVE,
         STRICT_CONVERT,
         STRICT_CODE,
-        STRICT_BALE,
+        STRICT_SEGMENT,
         STRICT_FILL,
         STRICT_ALLOC,
         STRICT_FREE,
@@ -88,7 +88,7 @@ typedef struct strict_op {
     size_t count;          /* of bytes, or of moves */
     ferry_box *box;        /* followed by its affines; the operation owns it */
     ferry_columns columns; /* with `count` bytes of workspace at `dst` */
-    ferry_bale bale;       /* with its step in `src` */
+    ferry_segment segment; /* with its step in `src` */
     void *staged;          /* a copy's pageable source, as it was; the operation owns it */
     strict_event *event;
     struct strict_op *next;

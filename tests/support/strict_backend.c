@@ -311,7 +311,7 @@ static void event_destroy(ferry_device *gpu, ferry_event event)
     strict_unlock();
 }
 
-static ferry_status pool_create(ferry_device *gpu, uint64_t keep_bytes, ferry_pool *pool,
+static ferry_status pool_create(ferry_device *gpu, uint64_t keep_bytes, ferry_driver_pool *pool,
                                 ferry_error *err)
 {
     (void)keep_bytes;
@@ -321,7 +321,7 @@ static ferry_status pool_create(ferry_device *gpu, uint64_t keep_bytes, ferry_po
     return leave(ok, err);
 }
 
-static ferry_status pool_trim(ferry_device *gpu, ferry_pool pool, uint64_t keep_bytes,
+static ferry_status pool_trim(ferry_device *gpu, ferry_driver_pool pool, uint64_t keep_bytes,
                               ferry_error *err)
 {
     (void)keep_bytes;
@@ -330,7 +330,7 @@ static ferry_status pool_trim(ferry_device *gpu, ferry_pool pool, uint64_t keep_
     return leave(ok, err);
 }
 
-static ferry_status pool_alloc(ferry_device *gpu, ferry_pool pool, ferry_stream stream,
+static ferry_status pool_alloc(ferry_device *gpu, ferry_driver_pool pool, ferry_stream stream,
                                size_t bytes, void **memory, ferry_error *err)
 {
     FERRY_TRY(alloc(gpu, bytes, memory, err));
@@ -491,16 +491,16 @@ static ferry_status code_columns(ferry_device *gpu, ferry_stream stream,
     return push(gpu, stream, op, err);
 }
 
-static ferry_status code_bales(ferry_device *gpu, ferry_stream stream, ferry_bale_step step,
-                               const ferry_bale *bales, size_t count, ferry_error *err)
+static ferry_status code_segments(ferry_device *gpu, ferry_stream stream, ferry_segment_step step,
+                                  const ferry_segment *segments, size_t count, ferry_error *err)
 {
     const bool ok = enter();
     strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
-    for (const ferry_bale *bale = bales; ok && bale < bales + count; bale++) {
-        require_reach(gpu, bale->values, false);
-        strict_require(bale->packed % 16 == 0, "a bale is unaligned");
+    for (const ferry_segment *segment = segments; ok && segment < segments + count; segment++) {
+        require_reach(gpu, segment->values, false);
+        strict_require(segment->packed % 16 == 0, "a bale is unaligned");
         strict_push(strict_stream_of(gpu->index, stream),
-                    (strict_op){.kind = STRICT_BALE, .src = step, .bale = *bale});
+                    (strict_op){.kind = STRICT_SEGMENT, .src = step, .segment = *segment});
     }
     return leave(ok, err);
 }
@@ -539,5 +539,5 @@ const ferry_backend strict_backend = {
     .convert = convert,
     .code_columns = code_columns,
     .columns_workspace = columns_workspace,
-    .code_bales = code_bales,
+    .code_segments = code_segments,
 };

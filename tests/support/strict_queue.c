@@ -160,10 +160,11 @@ static void run_coding(strict_op *op)
     fesetenv(&callers);
 }
 
-static void run_bale(ferry_bale_step what, ferry_bale *bale)
+static void run_segment(ferry_segment_step what, ferry_segment *segment)
 {
-    if (resolve(&bale->values, bale->bytes) && resolve(&bale->packed, bale->packed_bytes))
-        ferry_code_bale(ferry_isa_best(), what, bale);
+    if (resolve(&segment->values, segment->bytes) &&
+        resolve(&segment->packed, segment->packed_bytes))
+        ferry_code_segment(ferry_isa_best(), what, segment);
 }
 
 static void run_staged_copy(strict_op *op)
@@ -188,8 +189,8 @@ static void step(strict_stream *stream)
         run_conversion(op->box);
     else if (op->kind == STRICT_CODE)
         run_coding(op);
-    else if (op->kind == STRICT_BALE)
-        run_bale((ferry_bale_step)op->src, &op->bale);
+    else if (op->kind == STRICT_SEGMENT)
+        run_segment((ferry_segment_step)op->src, &op->segment);
     else if (op->kind == STRICT_FILL)
         run_fill(op);
     else if (op->kind == STRICT_ALLOC)

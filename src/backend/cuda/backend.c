@@ -94,5 +94,5 @@ const ferry_backend ferry_cuda_backend = {
     .convert = ferry_cuda_convert,
     .code_columns = ferry_cuda_code_columns,
     .columns_workspace = ferry_cuda_columns_workspace,
-    .code_bales = ferry_cuda_code_bales,
+    .code_segments = ferry_cuda_code_segments,
 };

@@ -36,9 +36,9 @@ static const struct {
     {ferry_tiles_fatbin, "ferry_vector_tiles_4"},
     {ferry_tiles_fatbin, "ferry_vector_tiles_8"},
     {ferry_tiles_fatbin, "ferry_vector_tiles_16"},
-    {ferry_packing_fatbin, "ferry_measure_bales"},
-    {ferry_packing_fatbin, "ferry_pack_bales"},
-    {ferry_packing_fatbin, "ferry_unpack_bales"},
+    {ferry_packing_fatbin, "ferry_measure_segments"},
+    {ferry_packing_fatbin, "ferry_pack_segments"},
+    {ferry_packing_fatbin, "ferry_unpack_segments"},
     COLUMN_SOURCES(ferry_quantize32_fatbin, "2", "4"),
     COLUMN_SOURCES(ferry_quantize32_fatbin, "2_aligned", "4"),
     COLUMN_SOURCES(ferry_quantize32_fatbin, "4", "4"),
@@ -189,14 +189,15 @@ ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const fe
         err);
 }
 
-ferry_status ferry_cuda_code_bales(ferry_device *device, ferry_stream stream, ferry_bale_step step,
-                                   const ferry_bale *bales, size_t count, ferry_error *err)
+ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
+                                      ferry_segment_step step, const ferry_segment *segments,
+                                      size_t count, ferry_error *err)
 {
-    ferry_bale_launch listed;
-    for (size_t done = 0; done < count; done += FERRY_BALES_IN_LAUNCH) {
-        const size_t here = ferry_min(count - done, FERRY_BALES_IN_LAUNCH);
-        memcpy(listed.bales, bales + done, here * sizeof(*bales));
-        const ferry_launch launch = {(ferry_kernel)(FERRY_KERNEL_BALES + (int)step),
+    ferry_segment_launch listed;
+    for (size_t done = 0; done < count; done += FERRY_SEGMENTS_IN_LAUNCH) {
+        const size_t here = ferry_min(count - done, FERRY_SEGMENTS_IN_LAUNCH);
+        memcpy(listed.segments, segments + done, here * sizeof(*segments));
+        const ferry_launch launch = {(ferry_kernel)(FERRY_KERNEL_SEGMENTS + (int)step),
                                      (unsigned)here * FERRY_MOST_BLOCKS, FERRY_PACKING_THREADS,
                                      &listed, 0};
         FERRY_TRY(ferry_cuda_launch(device, stream, launch, err));

@@ -18,11 +18,11 @@ typedef enum ferry_kernel {
     FERRY_KERNEL_MOVE,
     FERRY_KERNEL_NARROW_STRIPS,
     FERRY_KERNEL_WIDE_STRIPS,
-    FERRY_KERNEL_TILES,                                 /* plus log2 of the element's bytes */
-    FERRY_KERNEL_VECTOR_TILES = FERRY_KERNEL_TILES + 4, /* likewise */
-    FERRY_KERNEL_BALES = FERRY_KERNEL_VECTOR_TILES + 5, /* plus the step */
+    FERRY_KERNEL_TILES,                                    /* plus log2 of the element's bytes */
+    FERRY_KERNEL_VECTOR_TILES = FERRY_KERNEL_TILES + 4,    /* likewise */
+    FERRY_KERNEL_SEGMENTS = FERRY_KERNEL_VECTOR_TILES + 5, /* plus the step */
     /* All the column kernels for values of 2 bytes, 2 aligned, 4, 4 aligned, and 8. */
-    FERRY_KERNEL_COLUMNS = FERRY_KERNEL_BALES + 3,
+    FERRY_KERNEL_COLUMNS = FERRY_KERNEL_SEGMENTS + 3,
     FERRY_KERNEL_COUNT = FERRY_KERNEL_COLUMNS + 5 * FERRY_COLUMN_KERNELS,
 } ferry_kernel;
 

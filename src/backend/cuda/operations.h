@@ -39,12 +39,13 @@ void ferry_cuda_event_sync(ferry_device *device, ferry_event event);
 
 /* pool.c */
 bool ferry_cuda_has_pools(const ferry_device *device);
-ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
-                                    ferry_error *err);
-ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_pool pool, uint64_t keep_bytes,
+ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes,
+                                    ferry_driver_pool *pool, ferry_error *err);
+ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_driver_pool pool, uint64_t keep_bytes,
                                   ferry_error *err);
-ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_pool pool, ferry_stream stream,
-                                   size_t bytes, void **memory, ferry_error *err);
+ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_driver_pool pool,
+                                   ferry_stream stream, size_t bytes, void **memory,
+                                   ferry_error *err);
 ferry_status ferry_cuda_pool_free(ferry_device *device, ferry_stream stream, void *memory,
                                   ferry_error *err);
 
@@ -54,8 +55,9 @@ ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const fe
                              size_t count, ferry_error *err);
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,
                                 ferry_error *err);
-ferry_status ferry_cuda_code_bales(ferry_device *device, ferry_stream stream, ferry_bale_step step,
-                                   const ferry_bale *bales, size_t count, ferry_error *err);
+ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
+                                      ferry_segment_step step, const ferry_segment *segments,
+                                      size_t count, ferry_error *err);
 
 /* quantize.c */
 ferry_status ferry_cuda_code_columns(ferry_device *device, ferry_stream stream,

@@ -116,9 +116,9 @@ template <ferry_dtype DTYPE> struct share {
     int count; /* of this thread's: 0 or less if it has none */
     row<uint16_t, OWN * HALVES> halves;
 
-    __device__ share(const ferry_bale &bale, uint32_t block)
-        : length(ferry_block_length(&bale, block)),
-          block_values((uint16_t *)bale.values + block * FERRY_BLOCK_VALUES * HALVES),
+    __device__ share(const ferry_segment &segment, uint32_t block)
+        : length(ferry_block_length(&segment, block)),
+          block_values((uint16_t *)segment.values + block * FERRY_BLOCK_VALUES * HALVES),
           values(block_values + threadIdx.x * OWN * HALVES), count(length - threadIdx.x * OWN)
     {
     }
@@ -161,7 +161,7 @@ template <ferry_dtype DTYPE> struct share {
 
 /* ---- The steps ---- */
 
-DEVICE void keep_raw(ferry_bale_step step, uint8_t *values, uint8_t *packed, uint32_t bytes)
+DEVICE void keep_raw(ferry_segment_step step, uint8_t *values, uint8_t *packed, uint32_t bytes)
 {
     const uint32_t wide = (uintptr_t)values % 16 == 0 ? bytes / 16 : 0;
     const bool is_packing = step == FERRY_PACK;
@@ -174,9 +174,9 @@ DEVICE void keep_raw(ferry_bale_step step, uint8_t *values, uint8_t *packed, uin
         to[i] = i < bytes ? from[i] : 0;
 }
 
-template <ferry_dtype DTYPE> DEVICE void measure(const ferry_bale &bale, uint32_t block)
+template <ferry_dtype DTYPE> DEVICE void measure(const ferry_segment &segment, uint32_t block)
 {
-    share<DTYPE> own(bale, block);
+    share<DTYPE> own(segment, block);
     const uint32_t sample = ferry_sample_at(threadIdx.x);
     const bool has_sample = sample < own.length;
     const uint16_t high = has_sample ? own.block_values[(sample + 1) * own.HALVES - 1] : 0;
@@ -190,12 +190,12 @@ template <ferry_dtype DTYPE> DEVICE void measure(const ferry_bale &bale, uint32_
         escapes -= OWN - max(own.count, 0);
     escapes = total_of(escapes);
 
-    ferry_block_entry *directory = (ferry_block_entry *)bale.packed;
+    ferry_block_entry *directory = (ferry_block_entry *)segment.packed;
     const uint32_t entry = block + threadIdx.x;
     if (threadIdx.x == 0)
         directory[block] = ferry_entry_for(DTYPE, own.length, base, escapes);
-    else if (block + 1 == ferry_block_count(&bale) &&
-             entry < ferry_directory_bytes(&bale) / sizeof(*directory))
+    else if (block + 1 == ferry_block_count(&segment) &&
+             entry < ferry_directory_bytes(&segment) / sizeof(*directory))
         directory[entry] = {};
 }
 
@@ -270,23 +270,23 @@ DEVICE void unpack(share<DTYPE> &own, const uint8_t *body, ferry_block_entry ent
     own.store();
 }
 
-template <ferry_bale_step STEP, ferry_dtype DTYPE>
-DEVICE void code_block(const ferry_bale &bale, uint32_t block)
+template <ferry_segment_step STEP, ferry_dtype DTYPE>
+DEVICE void code_block(const ferry_segment &segment, uint32_t block)
 {
-    if (block >= ferry_block_count(&bale))
+    if (block >= ferry_block_count(&segment))
         return;
     if (STEP == FERRY_MEASURE)
-        return measure<DTYPE>(bale, block);
+        return measure<DTYPE>(segment, block);
 
-    const ferry_block_entry *directory = (const ferry_block_entry *)bale.packed;
+    const ferry_block_entry *directory = (const ferry_block_entry *)segment.packed;
     const ferry_block_entry entry = directory[block];
     const uint32_t earlier = threadIdx.x < block ? ferry_block_bytes(DTYPE, FERRY_BLOCK_VALUES,
                                                                      directory[threadIdx.x].escapes)
                                                  : 0;
-    const uint32_t offset = ferry_directory_bytes(&bale) + add_up(earlier).total;
-    share<DTYPE> own(bale, block);
-    uint8_t *body = (uint8_t *)bale.packed + offset;
-    if (offset + ferry_block_bytes(DTYPE, own.length, entry.escapes) > bale.packed_bytes)
+    const uint32_t offset = ferry_directory_bytes(&segment) + add_up(earlier).total;
+    share<DTYPE> own(segment, block);
+    uint8_t *body = (uint8_t *)segment.packed + offset;
+    if (offset + ferry_block_bytes(DTYPE, own.length, entry.escapes) > segment.packed_bytes)
         return;
     if (entry.escapes == FERRY_RAW_BLOCK)
         keep_raw(STEP, (uint8_t *)own.block_values, body, own.length * ferry_packed_width(DTYPE));
@@ -296,30 +296,30 @@ DEVICE void code_block(const ferry_bale &bale, uint32_t block)
         unpack(own, body, entry);
 }
 
-template <ferry_bale_step STEP> DEVICE void code_bales(const ferry_bale_launch &launch)
+template <ferry_segment_step STEP> DEVICE void code_segments(const ferry_segment_launch &launch)
 {
-    constexpr uint32_t RAW_BYTES = FERRY_BALE_BYTES / FERRY_MOST_BLOCKS;
-    const ferry_bale &bale = launch.bales[blockIdx.x / FERRY_MOST_BLOCKS];
+    constexpr uint32_t RAW_BYTES = FERRY_SEGMENT_BYTES / FERRY_MOST_BLOCKS;
+    const ferry_segment &segment = launch.segments[blockIdx.x / FERRY_MOST_BLOCKS];
     const uint32_t block = blockIdx.x % FERRY_MOST_BLOCKS;
     const uint32_t skipped = block * RAW_BYTES;
-    if (bale.dtype == FERRY_BF16)
-        code_block<STEP, FERRY_BF16>(bale, block);
-    else if (bale.dtype == FERRY_F16)
-        code_block<STEP, FERRY_F16>(bale, block);
-    else if (bale.dtype == FERRY_F32)
-        code_block<STEP, FERRY_F32>(bale, block);
-    else if (STEP != FERRY_MEASURE && skipped < bale.bytes)
-        keep_raw(STEP, (uint8_t *)bale.values + skipped, (uint8_t *)bale.packed + skipped,
-                 min(bale.bytes - skipped, RAW_BYTES));
+    if (segment.dtype == FERRY_BF16)
+        code_block<STEP, FERRY_BF16>(segment, block);
+    else if (segment.dtype == FERRY_F16)
+        code_block<STEP, FERRY_F16>(segment, block);
+    else if (segment.dtype == FERRY_F32)
+        code_block<STEP, FERRY_F32>(segment, block);
+    else if (STEP != FERRY_MEASURE && skipped < segment.bytes)
+        keep_raw(STEP, (uint8_t *)segment.values + skipped, (uint8_t *)segment.packed + skipped,
+                 min(segment.bytes - skipped, RAW_BYTES));
 }
 
 #define KERNEL(name, step)                                                                         \
     extern "C" __global__ void __launch_bounds__(THREADS)                                          \
-        name(const __grid_constant__ ferry_bale_launch launch)                                     \
+        name(const __grid_constant__ ferry_segment_launch launch)                                  \
     {                                                                                              \
-        code_bales<step>(launch);                                                                  \
+        code_segments<step>(launch);                                                               \
     }
 
-KERNEL(ferry_measure_bales, FERRY_MEASURE)
-KERNEL(ferry_pack_bales, FERRY_PACK)
-KERNEL(ferry_unpack_bales, FERRY_UNPACK)
+KERNEL(ferry_measure_segments, FERRY_MEASURE)
+KERNEL(ferry_pack_segments, FERRY_PACK)
+KERNEL(ferry_unpack_segments, FERRY_UNPACK)

@@ -6,12 +6,12 @@
 
 enum {
     FERRY_PACKING_THREADS = FERRY_BLOCK_VALUES / FERRY_SAMPLE_STEP,
-    FERRY_BALES_IN_LAUNCH = 120, /* a kernel's arguments may take 4 KiB */
+    FERRY_SEGMENTS_IN_LAUNCH = 120, /* a kernel's arguments may take 4 KiB */
 };
 
-/* Each bale gets FERRY_MOST_BLOCKS blocks of threads, and those beyond its end do nothing. */
-typedef struct ferry_bale_launch {
-    ferry_bale bales[FERRY_BALES_IN_LAUNCH];
-} ferry_bale_launch;
+/* Each segment gets FERRY_MOST_BLOCKS blocks of threads, and those beyond its end do nothing. */
+typedef struct ferry_segment_launch {
+    ferry_segment segments[FERRY_SEGMENTS_IN_LAUNCH];
+} ferry_segment_launch;
 
 #endif

@@ -12,8 +12,8 @@ bool ferry_cuda_has_pools(const ferry_device *device)
            has_pools;
 }
 
-ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes, ferry_pool *pool,
-                                    ferry_error *err)
+ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes,
+                                    ferry_driver_pool *pool, ferry_error *err)
 {
     const CUmemPoolProps properties = {
         .allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
@@ -29,7 +29,7 @@ ferry_status ferry_cuda_pool_create(ferry_device *device, uint64_t keep_bytes, f
     return status;
 }
 
-ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_pool pool, uint64_t keep_bytes,
+ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_driver_pool pool, uint64_t keep_bytes,
                                   ferry_error *err)
 {
     /* The driver reserves in large steps, and would give back a last one that is partly over. */
@@ -40,8 +40,9 @@ ferry_status ferry_cuda_pool_trim(ferry_device *device, ferry_pool pool, uint64_
     return FERRY_CUDA(device, err, MemPoolTrimTo, pool, 0);
 }
 
-ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_pool pool, ferry_stream stream,
-                                   size_t bytes, void **memory, ferry_error *err)
+ferry_status ferry_cuda_pool_alloc(ferry_device *device, ferry_driver_pool pool,
+                                   ferry_stream stream, size_t bytes, void **memory,
+                                   ferry_error *err)
 {
     CUdeviceptr address = 0;
     const CUresult result =

@@ -103,8 +103,8 @@ static bool is_named_as_we_name_shards(const ferry_destination *to, const char *
 static bool may_remove(const ferry_cleanup *c, ferry_record_kind kind, const char *name,
                        bool is_inherited)
 {
-    if (kind == FERRY_RECORD_DRAFT)
-        return name[0] == '.' && ferry_has_suffix(name, FERRY_DRAFT_SUFFIX);
+    if (kind == FERRY_RECORD_TEMP_FILE)
+        return name[0] == '.' && ferry_has_suffix(name, FERRY_TEMP_FILE_SUFFIX);
     return json_object_get(c->spared, name) == NULL &&
            (!is_inherited || is_named_as_we_name_shards(c->to, name));
 }

@@ -42,21 +42,21 @@ static bool is_companion(const ferry_origin *origin, const char *name)
 static ferry_status put(const ferry_destination *to, const char *name,
                         const ferry_contents *contents, ferry_error *err)
 {
-    ferry_draft probe = {.hidden = ferry_draft_name(to, "probe", 0),
-                         .name = ferry_draft_name(to, "probe", 1)};
+    ferry_temp_file probe = {.hidden = ferry_temp_file_name(to, "probe", 0),
+                             .name = ferry_temp_file_name(to, "probe", 1)};
     bool can_rename = false;
-    const ferry_status probed = ferry_draft_try_rename(&probe, to, &can_rename, err);
-    ferry_draft_remove(&probe, to);
+    const ferry_status probed = ferry_temp_file_try_rename(&probe, to, &can_rename, err);
+    ferry_temp_file_remove(&probe, to);
     FERRY_TRY(probed);
 
-    ferry_draft draft = {.name = ferry_name_join(name, "")};
+    ferry_temp_file temp_file = {.name = ferry_name_join(name, "")};
     if (can_rename)
-        draft.hidden = ferry_draft_name(to, "copy", 0);
-    ferry_status status = ferry_draft_write(&draft, to, contents, NULL, err);
+        temp_file.hidden = ferry_temp_file_name(to, "copy", 0);
+    ferry_status status = ferry_temp_file_write(&temp_file, to, contents, NULL, err);
     if (status == FERRY_OK)
-        status = ferry_draft_place(&draft, to, err);
+        status = ferry_temp_file_place(&temp_file, to, err);
     if (status != FERRY_OK)
-        ferry_draft_remove(&draft, to);
+        ferry_temp_file_remove(&temp_file, to);
     return status;
 }
 

@@ -12,9 +12,9 @@
 #include "checkpoint/names.h"
 
 typedef enum ferry_record_kind {
-    FERRY_RECORD_DRAFT = '~', /* a hidden file that was being written */
-    FERRY_RECORD_NEW = '+',   /* a shard, which counts only once an index lists it */
-    FERRY_RECORD_OLD = '-',   /* a shard of the checkpoint that was being replaced */
+    FERRY_RECORD_TEMP_FILE = '~', /* a hidden file that was being written */
+    FERRY_RECORD_NEW = '+',       /* a shard, which counts only once an index lists it */
+    FERRY_RECORD_OLD = '-',       /* a shard of the checkpoint that was being replaced */
 } ferry_record_kind;
 
 typedef struct ferry_journal {

@@ -243,17 +243,17 @@ static ferry_status set_text(ferry_contents *contents, const json_t *root, size_
                : refuse_for_memory(err);
 }
 
-/* The reader's own census, so that it can open all that is saved. An index has no `total`. */
-static ferry_status check_limits(const ferry_contents *contents, ferry_census *total,
+/* The reader's own counts, so that it can open all that is saved. An index has no `total`. */
+static ferry_status check_limits(const ferry_contents *contents, ferry_json_counts *total,
                                  ferry_error *err)
 {
     const size_t lead = total != NULL ? LENGTH_BYTES : 0;
     const ferry_source source = {
         .memory = contents->text, .bytes = contents->text_bytes, .name = "cannot save"};
-    const ferry_excerpt json = {&source, lead, source.bytes - lead,
-                                total != NULL ? "one file's header" : "the index"};
-    const ferry_status status = total != NULL ? ferry_census_add_header(total, &json, err)
-                                              : ferry_census_check_index(&json, NULL, err);
+    const ferry_json_range json = {&source, lead, source.bytes - lead,
+                                   total != NULL ? "one file's header" : "the index"};
+    const ferry_status status = total != NULL ? ferry_json_count_header(total, &json, err)
+                                              : ferry_json_check_index(&json, NULL, err);
     if (status != FERRY_E_FORMAT)
         return status;
     if (err != NULL)
@@ -289,13 +289,13 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
     FERRY_TRY(deal_all(manifest, tensors, count, options, err));
     json_t *metadata = NULL;
     ferry_status status = read_metadata(options, &metadata, err);
-    ferry_census census = {0};
+    ferry_json_counts counts = {0};
     for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
         json_t *header = json_object();
         status = lay_out(&manifest->shards[i], header, metadata, err);
         json_decref(header);
         if (status == FERRY_OK)
-            status = check_limits(&manifest->shards[i], &census, err);
+            status = check_limits(&manifest->shards[i], &counts, err);
     }
     json_decref(metadata);
     return status;

@@ -1,5 +1,5 @@
 /*
- * Every file is first written as a draft. Then, with the folder flushed between the steps:
+ * Every file is first written as a temp_file. Then, with the folder flushed between the steps:
  *
  *     to shards:    rename the shards;  rename the index;  remove the single file
  *     to one file:  rename the file;  remove the index
@@ -27,12 +27,12 @@ typedef struct change {
     size_t first_record; /* where this save's records begin in the journal */
     size_t records_end;
     ferry_cleanup cleanup;
-    bool has_index; /* the new checkpoint; then the last draft is that */
+    bool has_index; /* the new checkpoint; then the last temp_file is that */
     bool can_rename;
-    ferry_draft probe;
-    ferry_draft *drafts; /* one for each shard */
-    size_t draft_count;
-    size_t placed; /* how many drafts have their final names */
+    ferry_temp_file probe;
+    ferry_temp_file *temp_files; /* one for each shard */
+    size_t temp_file_count;
+    size_t placed; /* how many temp_files have their final names */
 } change;
 
 static ferry_status note(change *c, ferry_record_kind kind, const char *name, ferry_error *err)
@@ -66,12 +66,12 @@ static const char *find_old_file(const ferry_destination *to)
 static ferry_status probe_rename(change *c, ferry_error *err)
 {
     const ferry_destination *to = c->to;
-    c->probe.hidden = ferry_draft_name(to, "probe", 0);
-    c->probe.name = ferry_draft_name(to, "probe", 1);
-    FERRY_TRY(note(c, FERRY_RECORD_DRAFT, c->probe.hidden.text, err));
-    FERRY_TRY(note(c, FERRY_RECORD_DRAFT, c->probe.name.text, err));
-    FERRY_TRY(ferry_draft_try_rename(&c->probe, to, &c->can_rename, err));
-    ferry_draft_remove(&c->probe, to); /* if this fails, clear_up() tries again */
+    c->probe.hidden = ferry_temp_file_name(to, "probe", 0);
+    c->probe.name = ferry_temp_file_name(to, "probe", 1);
+    FERRY_TRY(note(c, FERRY_RECORD_TEMP_FILE, c->probe.hidden.text, err));
+    FERRY_TRY(note(c, FERRY_RECORD_TEMP_FILE, c->probe.name.text, err));
+    FERRY_TRY(ferry_temp_file_try_rename(&c->probe, to, &c->can_rename, err));
+    ferry_temp_file_remove(&c->probe, to); /* if this fails, clear_up() tries again */
     const char *old = c->can_rename ? NULL : find_old_file(to);
     if (old == NULL)
         return FERRY_OK;
@@ -100,7 +100,7 @@ static ferry_status name_shards(change *c, ferry_error *err)
     if (c->is_nested || find_old_file(to) != NULL)
         choose_mark(mark, sizeof(mark));
     for (size_t named = 0; named < count;) {
-        char *name = c->drafts[named++].name.text;
+        char *name = c->temp_files[named++].name.text;
         if (snprintf(name, NAME_MAX + 1, "%.*s%s-%05zu-of-%05zu" FERRY_WEIGHTS_SUFFIX,
                      to->stem_length, to->single.text, mark, named, count) > NAME_MAX)
             return ferry_fail_errno(err, ENAMETOOLONG, "cannot name the shards of %s",
@@ -111,25 +111,25 @@ static ferry_status name_shards(change *c, ferry_error *err)
         }
     }
     for (size_t i = 0; i < count; i++) {
-        FERRY_TRY(note(c, FERRY_RECORD_NEW, c->drafts[i].name.text, err));
-        FERRY_TRY(ferry_cleanup_spare(&c->cleanup, c->drafts[i].name.text, err));
+        FERRY_TRY(note(c, FERRY_RECORD_NEW, c->temp_files[i].name.text, err));
+        FERRY_TRY(ferry_cleanup_spare(&c->cleanup, c->temp_files[i].name.text, err));
     }
     return FERRY_OK;
 }
 
-static ferry_status name_drafts(change *c, ferry_error *err)
+static ferry_status name_temp_files(change *c, ferry_error *err)
 {
     const size_t count = c->manifest->shard_count + c->has_index;
-    c->drafts = ferry_calloc(count, sizeof(*c->drafts), err);
-    if (c->drafts == NULL)
+    c->temp_files = ferry_calloc(count, sizeof(*c->temp_files), err);
+    if (c->temp_files == NULL)
         return FERRY_E_NOMEM;
-    c->draft_count = count;
-    c->drafts[count - 1].name = c->has_index ? c->to->index : c->to->single;
+    c->temp_file_count = count;
+    c->temp_files[count - 1].name = c->has_index ? c->to->index : c->to->single;
     if (c->has_index)
         FERRY_TRY(name_shards(c, err));
     for (size_t i = 0; i < count && c->can_rename; i++) {
-        c->drafts[i].hidden = ferry_draft_name(c->to, "file", i);
-        FERRY_TRY(note(c, FERRY_RECORD_DRAFT, c->drafts[i].hidden.text, err));
+        c->temp_files[i].hidden = ferry_temp_file_name(c->to, "file", i);
+        FERRY_TRY(note(c, FERRY_RECORD_TEMP_FILE, c->temp_files[i].hidden.text, err));
     }
     return FERRY_OK;
 }
@@ -137,8 +137,8 @@ static ferry_status name_drafts(change *c, ferry_error *err)
 static ferry_status prepare(change *c, ferry_error *err)
 {
     const ferry_destination *to = c->to;
-    if (!c->is_nested) /* first, since the drafts of a killed save may fill the disk */
-        ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_DRAFT);
+    if (!c->is_nested) /* first, since the temp_files of a killed save may fill the disk */
+        ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_TEMP_FILE);
     if (to->kind != FERRY_TO_FILE)
         FERRY_TRY(ferry_cleanup_survey(&c->cleanup, err));
     FERRY_TRY(probe_rename(c, err));
@@ -146,7 +146,7 @@ static ferry_status prepare(change *c, ferry_error *err)
     const bool is_single_in_use =
         c->cleanup.is_single_a_shard && to->convention != NULL && to->convention->prefers_index;
     c->has_index = c->manifest->shard_count > 1 || to->kind == FERRY_TO_INDEX || is_single_in_use;
-    return name_drafts(c, err);
+    return name_temp_files(c, err);
 }
 
 /* ---- Writing ---- */
@@ -158,7 +158,7 @@ static ferry_status make_index(const change *c, ferry_contents *index, ferry_err
     if (names == NULL)
         return FERRY_E_NOMEM;
     for (size_t i = 0; i < count; i++)
-        names[i] = c->drafts[i].name.text;
+        names[i] = c->temp_files[i].name.text;
     const ferry_status status = ferry_manifest_index(c->manifest, names, index, err);
     ferry_free(names);
     return status;
@@ -169,7 +169,7 @@ static ferry_status write_shards(const change *c, ferry_progress *progress, ferr
     const ferry_copy_options options = ferry_progress_options(progress);
     for (size_t i = 0; i < c->manifest->shard_count; i++) {
         const ferry_contents *shard = &c->manifest->shards[i];
-        FERRY_TRY(ferry_draft_write(&c->drafts[i], c->to, shard, &options, err));
+        FERRY_TRY(ferry_temp_file_write(&c->temp_files[i], c->to, shard, &options, err));
         progress->done += shard->data_bytes;
         FERRY_TRY(ferry_progress_check(progress, err));
     }
@@ -177,14 +177,15 @@ static ferry_status write_shards(const change *c, ferry_progress *progress, ferr
 }
 
 /* The index is made first, as it may be past a limit, and written last, as it may be in place. */
-static ferry_status write_drafts(const change *c, ferry_progress *progress, ferry_error *err)
+static ferry_status write_temp_files(const change *c, ferry_progress *progress, ferry_error *err)
 {
     ferry_contents index = {0};
     ferry_status status = c->has_index ? make_index(c, &index, err) : FERRY_OK;
     if (status == FERRY_OK)
         status = write_shards(c, progress, err);
     if (status == FERRY_OK && c->has_index)
-        status = ferry_draft_write(&c->drafts[c->draft_count - 1], c->to, &index, NULL, err);
+        status =
+            ferry_temp_file_write(&c->temp_files[c->temp_file_count - 1], c->to, &index, NULL, err);
     ferry_free(index.text);
     return status;
 }
@@ -193,7 +194,7 @@ static ferry_status write_drafts(const change *c, ferry_progress *progress, ferr
 
 static ferry_status place_next(change *c, ferry_error *err)
 {
-    FERRY_TRY(ferry_draft_place(&c->drafts[c->placed], c->to, err));
+    FERRY_TRY(ferry_temp_file_place(&c->temp_files[c->placed], c->to, err));
     c->placed++;
     return FERRY_OK;
 }
@@ -208,7 +209,7 @@ static ferry_status change_over(change *c, ferry_error *err)
             return ferry_destination_fail(to, "flush", c->journal->name.text, err);
         FERRY_TRY(ferry_destination_sync(to, err));
     }
-    while (c->placed + 1 < c->draft_count)
+    while (c->placed + 1 < c->temp_file_count)
         FERRY_TRY(place_next(c, err));
     if (c->has_index)
         FERRY_TRY(ferry_destination_sync(to, err));
@@ -225,7 +226,7 @@ static ferry_status change_over(change *c, ferry_error *err)
 
 static bool remove_old_files(const change *c)
 {
-    bool is_clean = !c->is_nested || ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_DRAFT);
+    bool is_clean = !c->is_nested || ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_TEMP_FILE);
     if (c->to->kind != FERRY_TO_FILE) {
         is_clean &= ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_OLD);
         is_clean &= ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_NEW);
@@ -236,17 +237,17 @@ static bool remove_old_files(const change *c)
 static bool remove_new_files(const change *c)
 {
     /* Either checkpoint may be the one that lasts, so both stay. */
-    if (c->placed > 0 && c->placed == c->draft_count)
+    if (c->placed > 0 && c->placed == c->temp_file_count)
         return c->to->kind == FERRY_TO_FILE;
     bool is_clean = c->journal->bytes == c->records_end; /* or a nested save has left files */
-    for (size_t i = c->draft_count; i > 0; i--)
-        is_clean &= ferry_draft_remove(&c->drafts[i - 1], c->to);
+    for (size_t i = c->temp_file_count; i > 0; i--)
+        is_clean &= ferry_temp_file_remove(&c->temp_files[i - 1], c->to);
     return is_clean;
 }
 
 static void clear_up(change *c, ferry_status status)
 {
-    bool is_clean = ferry_draft_remove(&c->probe, c->to);
+    bool is_clean = ferry_temp_file_remove(&c->probe, c->to);
     is_clean &= status == FERRY_OK ? remove_old_files(c) : remove_new_files(c);
     /* An interrupted save goes on using the journal, unless the nested one has superseded it. */
     if (status == FERRY_OK)
@@ -254,7 +255,7 @@ static void clear_up(change *c, ferry_status status)
     else if (!c->is_nested)
         ferry_journal_close(c->journal, is_clean ? c->first_record : c->journal->bytes);
     ferry_cleanup_free(&c->cleanup);
-    ferry_free(c->drafts);
+    ferry_free(c->temp_files);
 }
 
 ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferry_journal *journal,
@@ -272,7 +273,7 @@ ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferr
         status = prepare(&c, err);
     c.records_end = journal->bytes;
     if (status == FERRY_OK)
-        status = write_drafts(&c, progress, err);
+        status = write_temp_files(&c, progress, err);
     if (status == FERRY_OK)
         status = change_over(&c, err);
     clear_up(&c, status);

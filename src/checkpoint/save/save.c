@@ -15,7 +15,7 @@ struct ferry_save {
     atomic_uint references;
     atomic_bool is_cancelled;
     unsigned generation;
-    ferry_turn turn;
+    ferry_save_lock save_lock;
     ferry_error outcome; /* to be read once the turn is over */
 
     ferry_manifest manifest;
@@ -49,14 +49,14 @@ typedef struct request {
 static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
 {
     save->destination.folder = -1;
-    save->progress.is_superseded = &save->turn.is_superseded;
+    save->progress.is_superseded = &save->save_lock.is_superseded;
     ferry_save_options chosen;
     FERRY_TRY(read_options(&chosen, &save->progress.copy, r->options, err));
     FERRY_TRY(ferry_manifest_make(&save->manifest, r->tensors, r->count, &chosen, err));
     save->progress.total = save->manifest.data_bytes;
     FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin, &chosen,
                                      save->manifest.shard_count, err));
-    return ferry_turn_join(&save->turn, &save->destination, r->is_async, err);
+    return ferry_save_lock_enqueue(&save->save_lock, &save->destination, r->is_async, err);
 }
 
 static void finish(ferry_save *save)
@@ -64,23 +64,23 @@ static void finish(ferry_save *save)
     ferry_snapshot_free(&save->snapshot);
     ferry_manifest_free(&save->manifest);
     ferry_destination_close(&save->destination);
-    ferry_turn_end(&save->turn);
+    ferry_save_lock_release(&save->save_lock);
 }
 
 /* A superseded save has succeeded: the path is as if it had landed and been replaced. */
 static ferry_status unless_superseded(const ferry_save *save, ferry_status status)
 {
-    return save->turn.is_superseded && !save->progress.is_cancelled ? FERRY_OK : status;
+    return save->save_lock.is_superseded && !save->progress.is_cancelled ? FERRY_OK : status;
 }
 
-static ferry_status write_in_turn(ferry_save *save, ferry_error *err)
+static ferry_status write_when_locked(ferry_save *save, ferry_error *err)
 {
-    ferry_status status = ferry_turn_await(&save->turn, &save->progress, err);
-    if (status == FERRY_OK && !save->turn.is_superseded)
-        status = ferry_checkpoint_replace(&save->destination, save->turn.journal, &save->manifest,
-                                          &save->progress, err);
-    if (status == FERRY_OK && ferry_turn_is_nested(&save->turn))
-        ferry_turn_supersede(&save->turn);
+    ferry_status status = ferry_save_lock_acquire(&save->save_lock, &save->progress, err);
+    if (status == FERRY_OK && !save->save_lock.is_superseded)
+        status = ferry_checkpoint_replace(&save->destination, save->save_lock.journal,
+                                          &save->manifest, &save->progress, err);
+    if (status == FERRY_OK && ferry_save_lock_is_nested(&save->save_lock))
+        ferry_save_lock_supersede(&save->save_lock);
     return unless_superseded(save, status);
 }
 
@@ -108,7 +108,7 @@ static ferry_status save_now(const request *r, ferry_error *err)
     ferry_save save = {0};
     ferry_status status = set_up(&save, r, err);
     if (status == FERRY_OK)
-        status = write_in_turn(&save, err);
+        status = write_when_locked(&save, err);
     if (status == FERRY_OK && save.destination.takes_companions)
         status = add_companions(&save, r, err);
     finish(&save);
@@ -155,7 +155,7 @@ static bool is_still_wanted(void *save, uint64_t done, uint64_t total)
 static void *run(void *argument)
 {
     ferry_save *save = argument;
-    save->outcome.status = write_in_turn(save, &save->outcome);
+    save->outcome.status = write_when_locked(save, &save->outcome);
     finish(save);
     ferry_save_release(save);
     return NULL;
@@ -163,7 +163,7 @@ static void *run(void *argument)
 
 static ferry_status take_snapshot(ferry_save *save, ferry_error *err)
 {
-    FERRY_TRY(ferry_turns_await_room(save->manifest.data_bytes, &save->progress, err));
+    FERRY_TRY(ferry_save_locks_await_room(save->manifest.data_bytes, &save->progress, err));
     const ferry_copy_options options = ferry_progress_options(&save->progress);
     FERRY_TRY(ferry_snapshot_take(&save->snapshot, &save->manifest, &options, err));
     save->progress.done = save->progress.total;
@@ -174,10 +174,10 @@ static ferry_status start_thread(ferry_save *save, ferry_error *err)
 {
     save->progress = (ferry_progress){
         .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save},
-        .is_superseded = &save->turn.is_superseded};
+        .is_superseded = &save->save_lock.is_superseded};
     save->generation = ferry_engine_generation();
     atomic_init(&save->references, 2);
-    FERRY_TRY(ferry_turn_move_to_background(&save->turn, err));
+    FERRY_TRY(ferry_save_lock_move_to_background(&save->save_lock, err));
     pthread_t thread;
     FERRY_TRY(ferry_thread_start(&thread, "ferry-save", run, save, err));
     pthread_detach(thread);
@@ -188,8 +188,8 @@ static ferry_status start(ferry_save *save, ferry_error *err)
 {
     const ferry_progress callers = save->progress;
     /* The interrupted save goes on when a nested one returns, so that one has to have ended. */
-    if (ferry_turn_is_nested(&save->turn)) {
-        FERRY_TRY(write_in_turn(save, err));
+    if (ferry_save_lock_is_nested(&save->save_lock)) {
+        FERRY_TRY(write_when_locked(save, err));
         atomic_init(&save->references, 1);
         finish(save);
     } else {
@@ -228,9 +228,9 @@ ferry_status ferry_checkpoint_save_async(const char *path, const ferry_entry *te
 ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns, ferry_error *err)
 {
     FERRY_REQUIRE(save, err);
-    if (!save->turn.is_over) {
+    if (!save->save_lock.is_over) {
         FERRY_TRY(ferry_engine_check_generation(save->generation, "save", err));
-        if (!ferry_turn_await_end(&save->turn, ferry_deadline(timeout_ns)))
+        if (!ferry_save_lock_await_release(&save->save_lock, ferry_deadline(timeout_ns)))
             return ferry_fail(err, FERRY_E_TIMEOUT, "the save is still under way");
     }
     return ferry_error_forward(err, &save->outcome);

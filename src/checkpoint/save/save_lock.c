@@ -14,29 +14,29 @@ enum {
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-static struct turns {
-    pthread_mutex_t lock; /* for all below */
-    ferry_bell bell;      /* rung when a turn ends */
-    ferry_turn *first;
+static struct save_locks {
+    pthread_mutex_t lock;    /* for all below */
+    ferry_eventcount wakeup; /* rung when a turn ends */
+    ferry_save_lock *first;
     uint64_t joined;
     bool is_exiting;
     pthread_t exiting_thread;
 } state;
 
 /* Also runs in a forked child, whose parent finishes the saves. */
-static void clear_turns(void)
+static void clear_save_locks(void)
 {
-    state = (struct turns){0};
+    state = (struct save_locks){0};
     pthread_mutex_init(&state.lock, NULL);
 }
 
 static void set_up(void)
 {
-    clear_turns();
-    pthread_atfork(NULL, NULL, clear_turns);
+    clear_save_locks();
+    pthread_atfork(NULL, NULL, clear_save_locks);
 }
 
-static void lock_turns(void)
+static void lock_queue(void)
 {
     pthread_once(&once, set_up);
     pthread_mutex_lock(&state.lock);
@@ -46,10 +46,10 @@ typedef bool condition(const void *subject);
 
 static bool await(condition *holds, const void *subject, uint64_t deadline_ns)
 {
-    lock_turns();
+    lock_queue();
     bool has_held = false;
     while (!(has_held = holds(subject)) && ferry_now_ns() < deadline_ns)
-        ferry_bell_wait(&state.bell, &state.lock, deadline_ns);
+        ferry_eventcount_wait(&state.wakeup, &state.lock, deadline_ns);
     pthread_mutex_unlock(&state.lock);
     return has_held;
 }
@@ -62,7 +62,7 @@ static ferry_status await_unless_cancelled(condition *holds, const void *subject
     return FERRY_OK;
 }
 
-static bool are_rivals(const ferry_turn *a, const ferry_turn *b)
+static bool are_rivals(const ferry_save_lock *a, const ferry_save_lock *b)
 {
     return a->destination->folder_facts.st_dev == b->destination->folder_facts.st_dev &&
            a->destination->folder_facts.st_ino == b->destination->folder_facts.st_ino &&
@@ -70,7 +70,7 @@ static bool are_rivals(const ferry_turn *a, const ferry_turn *b)
 }
 
 /* Rivals share a journal, but "x.json" and the file "x" are two checkpoints. */
-static bool replaces(const ferry_turn *later, const ferry_turn *earlier)
+static bool replaces(const ferry_save_lock *later, const ferry_save_lock *earlier)
 {
     const ferry_destination *a = later->destination;
     const ferry_destination *b = earlier->destination;
@@ -79,32 +79,33 @@ static bool replaces(const ferry_turn *later, const ferry_turn *earlier)
            (!has_index || strcmp(a->index.text, b->index.text) == 0);
 }
 
-static bool is_this_threads(const ferry_turn *turn)
+static bool is_this_threads(const ferry_save_lock *save_lock)
 {
-    return !turn->is_background && pthread_equal(turn->caller, pthread_self());
+    return !save_lock->is_background && pthread_equal(save_lock->caller, pthread_self());
 }
 
-static bool is_next(const void *turn)
+static bool is_next(const void *save_lock)
 {
-    const ferry_turn *earlier = state.first;
-    while (!are_rivals(earlier, turn))
+    const ferry_save_lock *earlier = state.first;
+    while (!are_rivals(earlier, save_lock))
         earlier = earlier->next;
-    return earlier == turn;
+    return earlier == save_lock;
 }
 
-static bool is_over(const void *turn)
+static bool is_over(const void *save_lock)
 {
-    return ((const ferry_turn *)turn)->is_over;
+    return ((const ferry_save_lock *)save_lock)->is_over;
 }
 
 /* If we are inside a save's progress function, those behind that save cannot end before we do. */
 static bool is_background_idle(const void *unused)
 {
     (void)unused;
-    for (const ferry_turn *turn = state.first; turn != NULL; turn = turn->next) {
-        if (is_this_threads(turn))
+    for (const ferry_save_lock *save_lock = state.first; save_lock != NULL;
+         save_lock = save_lock->next) {
+        if (is_this_threads(save_lock))
             break;
-        if (turn->is_background)
+        if (save_lock->is_background)
             return false;
     }
     return true;
@@ -114,9 +115,9 @@ static bool is_background_idle(const void *unused)
 static bool has_room(const void *bytes)
 {
     int pending = 0;
-    for (const ferry_turn *turn = state.first; turn != NULL && !is_this_threads(turn);
-         turn = turn->next)
-        pending += turn->is_async;
+    for (const ferry_save_lock *save_lock = state.first;
+         save_lock != NULL && !is_this_threads(save_lock); save_lock = save_lock->next)
+        pending += save_lock->is_async;
     ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
     return pending < MOST_PENDING &&
            (is_background_idle(NULL) || ferry_pinned_get_stats(&pool, NULL) != FERRY_OK ||
@@ -125,102 +126,105 @@ static bool has_room(const void *bytes)
 
 static void finish_before_exit(void)
 {
-    lock_turns();
+    lock_queue();
     state.is_exiting = true;
     state.exiting_thread = pthread_self();
     pthread_mutex_unlock(&state.lock);
     await(is_background_idle, NULL, UINT64_MAX);
 }
 
-static ferry_status join(ferry_turn *turn, ferry_error *err)
+static ferry_status join(ferry_save_lock *save_lock, ferry_error *err)
 {
-    ferry_turn **place = &state.first;
-    while (*place != NULL && !(is_this_threads(*place) && are_rivals(*place, turn)))
+    ferry_save_lock **place = &state.first;
+    while (*place != NULL && !(is_this_threads(*place) && are_rivals(*place, save_lock)))
         place = &(*place)->next;
-    const ferry_turn *interrupted = *place;
-    if (interrupted != NULL && !replaces(turn, interrupted))
+    const ferry_save_lock *interrupted = *place;
+    if (interrupted != NULL && !replaces(save_lock, interrupted))
         return ferry_fail(err, FERRY_E_BUSY, "this thread is already saving to %s/%s",
-                          turn->destination->folder_path, interrupted->destination->index.text);
+                          save_lock->destination->folder_path,
+                          interrupted->destination->index.text);
     if (interrupted != NULL)
-        turn->journal = interrupted->journal;
-    turn->number = state.joined++;
-    turn->next = *place;
-    *place = turn;
+        save_lock->journal = interrupted->journal;
+    save_lock->number = state.joined++;
+    save_lock->next = *place;
+    *place = save_lock;
     return FERRY_OK;
 }
 
-ferry_status ferry_turn_join(ferry_turn *turn, const ferry_destination *destination, bool is_async,
-                             ferry_error *err)
+ferry_status ferry_save_lock_enqueue(ferry_save_lock *save_lock,
+                                     const ferry_destination *destination, bool is_async,
+                                     ferry_error *err)
 {
     const ferry_journal journal = ferry_journal_for(destination->folder, destination->single.text);
-    *turn = (ferry_turn){
+    *save_lock = (ferry_save_lock){
         .destination = destination,
         .journal_name = journal.name,
         .own_journal = journal,
-        .journal = &turn->own_journal,
+        .journal = &save_lock->own_journal,
         .is_async = is_async,
         .caller = pthread_self(),
     };
-    lock_turns();
-    const ferry_status status = join(turn, err);
+    lock_queue();
+    const ferry_status status = join(save_lock, err);
     pthread_mutex_unlock(&state.lock);
     return status;
 }
 
-static ferry_status move_to_background(ferry_turn *turn, ferry_error *err)
+static ferry_status move_to_background(ferry_save_lock *save_lock, ferry_error *err)
 {
     /* Or a thread that keeps saving would hold up the exit for ever. */
-    if (state.is_exiting && !pthread_equal(state.exiting_thread, turn->caller))
+    if (state.is_exiting && !pthread_equal(state.exiting_thread, save_lock->caller))
         return ferry_fail(err, FERRY_E_UNAVAILABLE, "cannot start a save: the process is exiting");
     if (!ferry_exit_finish_with(finish_before_exit))
         return ferry_fail(err, FERRY_E_NOMEM, "out of host memory: cannot have exit() wait");
-    turn->is_background = true;
+    save_lock->is_background = true;
     return FERRY_OK;
 }
 
-ferry_status ferry_turn_move_to_background(ferry_turn *turn, ferry_error *err)
+ferry_status ferry_save_lock_move_to_background(ferry_save_lock *save_lock, ferry_error *err)
 {
-    lock_turns();
-    const ferry_status status = move_to_background(turn, err);
+    lock_queue();
+    const ferry_status status = move_to_background(save_lock, err);
     pthread_mutex_unlock(&state.lock);
     return status;
 }
 
-void ferry_turn_supersede(const ferry_turn *turn)
+void ferry_save_lock_supersede(const ferry_save_lock *save_lock)
 {
-    lock_turns();
-    for (ferry_turn *behind = turn->next; behind != NULL; behind = behind->next) {
-        if (behind->number < turn->number && replaces(turn, behind))
+    lock_queue();
+    for (ferry_save_lock *behind = save_lock->next; behind != NULL; behind = behind->next) {
+        if (behind->number < save_lock->number && replaces(save_lock, behind))
             behind->is_superseded = true;
     }
     pthread_mutex_unlock(&state.lock);
 }
 
-ferry_status ferry_turn_await(const ferry_turn *turn, ferry_progress *progress, ferry_error *err)
+ferry_status ferry_save_lock_acquire(const ferry_save_lock *save_lock, ferry_progress *progress,
+                                     ferry_error *err)
 {
-    return await_unless_cancelled(is_next, turn, progress, err);
+    return await_unless_cancelled(is_next, save_lock, progress, err);
 }
 
-void ferry_turn_end(ferry_turn *turn)
+void ferry_save_lock_release(ferry_save_lock *save_lock)
 {
-    lock_turns();
-    for (ferry_turn **link = &state.first; *link != NULL; link = &(*link)->next) {
-        if (*link == turn) {
-            *link = turn->next;
+    lock_queue();
+    for (ferry_save_lock **link = &state.first; *link != NULL; link = &(*link)->next) {
+        if (*link == save_lock) {
+            *link = save_lock->next;
             break;
         }
     }
-    turn->is_over = true;
+    save_lock->is_over = true;
     pthread_mutex_unlock(&state.lock);
-    ferry_bell_ring(&state.bell, FERRY_EVERYONE);
+    ferry_eventcount_notify(&state.wakeup, FERRY_EVERYONE);
 }
 
-bool ferry_turn_await_end(const ferry_turn *turn, uint64_t deadline_ns)
+bool ferry_save_lock_await_release(const ferry_save_lock *save_lock, uint64_t deadline_ns)
 {
-    return await(is_over, turn, deadline_ns);
+    return await(is_over, save_lock, deadline_ns);
 }
 
-ferry_status ferry_turns_await_room(uint64_t bytes, ferry_progress *progress, ferry_error *err)
+ferry_status ferry_save_locks_await_room(uint64_t bytes, ferry_progress *progress, ferry_error *err)
 {
     return await_unless_cancelled(has_room, &bytes, progress, err);
 }

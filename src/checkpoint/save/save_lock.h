@@ -14,8 +14,8 @@
 #include "checkpoint/save/destination.h"
 #include "checkpoint/save/progress.h"
 
-typedef struct ferry_turn {
-    struct ferry_turn *next;
+typedef struct ferry_save_lock {
+    struct ferry_save_lock *next;
     uint64_t number; /* in the order of the calls */
     const ferry_destination *destination;
     ferry_file_name journal_name; /* for other threads to compare */
@@ -26,35 +26,38 @@ typedef struct ferry_turn {
     pthread_t caller;
     atomic_bool is_superseded;
     atomic_bool is_over;
-} ferry_turn;
+} ferry_save_lock;
 
 /* Until the turn ends, it reads the names in `destination`, which may be closed before that. */
-ferry_status ferry_turn_join(ferry_turn *turn, const ferry_destination *destination, bool is_async,
-                             ferry_error *err);
+ferry_status ferry_save_lock_enqueue(ferry_save_lock *save_lock,
+                                     const ferry_destination *destination, bool is_async,
+                                     ferry_error *err);
 
-static inline bool ferry_turn_is_nested(const ferry_turn *turn)
+static inline bool ferry_save_lock_is_nested(const ferry_save_lock *save_lock)
 {
-    return turn->journal != &turn->own_journal;
+    return save_lock->journal != &save_lock->own_journal;
 }
 
 /* From now on, exit() waits until the turn ends. */
-ferry_status ferry_turn_move_to_background(ferry_turn *turn, ferry_error *err);
+ferry_status ferry_save_lock_move_to_background(ferry_save_lock *save_lock, ferry_error *err);
 
 /* Tells the saves that this one has overtaken that they need not write. */
-void ferry_turn_supersede(const ferry_turn *turn);
+void ferry_save_lock_supersede(const ferry_save_lock *save_lock);
 
 /* Waits until no earlier save goes to the same place. */
-ferry_status ferry_turn_await(const ferry_turn *turn, ferry_progress *progress, ferry_error *err);
+ferry_status ferry_save_lock_acquire(const ferry_save_lock *save_lock, ferry_progress *progress,
+                                     ferry_error *err);
 
-void ferry_turn_end(ferry_turn *turn);
+void ferry_save_lock_release(ferry_save_lock *save_lock);
 
 /* False if the deadline comes first. */
-bool ferry_turn_await_end(const ferry_turn *turn, uint64_t deadline_ns);
+bool ferry_save_lock_await_release(const ferry_save_lock *save_lock, uint64_t deadline_ns);
 
 /*
  * Waits until few asynchronous saves are ahead of this thread's turn, and the pinned pool has room
  * for `bytes` or no background save is left to make any.
  */
-ferry_status ferry_turns_await_room(uint64_t bytes, ferry_progress *progress, ferry_error *err);
+ferry_status ferry_save_locks_await_room(uint64_t bytes, ferry_progress *progress,
+                                         ferry_error *err);
 
 #endif

@@ -98,83 +98,84 @@ static bool flush(const ferry_destination *d, int fd)
     return twin >= 0 && close(twin) == 0;
 }
 
-ferry_file_name ferry_draft_name(const ferry_destination *destination, const char *purpose,
-                                 size_t number)
+ferry_file_name ferry_temp_file_name(const ferry_destination *destination, const char *purpose,
+                                     size_t number)
 {
     char ending[52];
-    snprintf(ending, sizeof(ending), "%" PRIx64 "-%.8s%zu" FERRY_DRAFT_SUFFIX, ferry_now_ns(),
+    snprintf(ending, sizeof(ending), "%" PRIx64 "-%.8s%zu" FERRY_TEMP_FILE_SUFFIX, ferry_now_ns(),
              purpose, number);
     return ferry_hidden_name(destination->single.text, ending);
 }
 
-static bool is_in_place(const ferry_draft *draft)
+static bool is_in_place(const ferry_temp_file *temp_file)
 {
-    return draft->hidden.text[0] == '\0';
+    return temp_file->hidden.text[0] == '\0';
 }
 
 /* Creates the file under its first name, or gives that name to `nameless_fd`. -1 on failure. */
-static int create_named(ferry_draft *draft, int folder, int nameless_fd)
+static int create_named(ferry_temp_file *temp_file, int folder, int nameless_fd)
 {
-    const char *name = is_in_place(draft) ? draft->name.text : draft->hidden.text;
+    const char *name = is_in_place(temp_file) ? temp_file->name.text : temp_file->hidden.text;
     int fd = nameless_fd;
     if (fd < 0)
         fd = openat(folder, name, O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
     else if (linkat(AT_FDCWD, ferry_path_of_fd(fd).text, folder, name, AT_SYMLINK_FOLLOW) != 0)
         fd = -1;
     if (fd >= 0)
-        draft->state = is_in_place(draft) ? FERRY_DRAFT_PLACED : FERRY_DRAFT_HIDDEN;
+        temp_file->state = is_in_place(temp_file) ? FERRY_TEMP_FILE_PLACED : FERRY_TEMP_FILE_HIDDEN;
     return fd;
 }
 
-ferry_status ferry_draft_write(ferry_draft *draft, const ferry_destination *destination,
-                               const ferry_contents *contents, const ferry_copy_options *options,
-                               ferry_error *err)
+ferry_status ferry_temp_file_write(ferry_temp_file *temp_file, const ferry_destination *destination,
+                                   const ferry_contents *contents,
+                                   const ferry_copy_options *options, ferry_error *err)
 {
     const int folder = destination->folder;
     int fd = create_nameless(folder);
     const bool is_nameless = fd >= 0;
     if (!is_nameless)
-        fd = create_named(draft, folder, -1);
+        fd = create_named(temp_file, folder, -1);
     if (fd < 0)
-        return ferry_destination_fail(destination, "create", draft->name.text, err);
+        return ferry_destination_fail(destination, "create", temp_file->name.text, err);
 
-    char path[PATH_MAX + sizeof(draft->name)];
-    snprintf(path, sizeof(path), "%s/%s", destination->folder_path, draft->name.text);
+    char path[PATH_MAX + sizeof(temp_file->name)];
+    snprintf(path, sizeof(path), "%s/%s", destination->folder_path, temp_file->name.text);
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_adopt(fd, path, &(ferry_file_options){.flags = FERRY_FILE_WRITABLE}, &file,
                                err));
     inherit_permissions(destination, fd);
     ferry_status status = reserve(file, contents->text_bytes + contents->data_bytes, err);
     if (status == FERRY_OK)
-        status = draft->state == FERRY_DRAFT_PLACED
+        status = temp_file->state == FERRY_TEMP_FILE_PLACED
                      ? fill_in_sight(file, destination, contents, options, err)
                      : fill_unseen(file, destination, contents, options, err);
-    if (status == FERRY_OK && is_nameless && create_named(draft, folder, fd) < 0)
-        status = ferry_destination_fail(destination, "create", draft->name.text, err);
+    if (status == FERRY_OK && is_nameless && create_named(temp_file, folder, fd) < 0)
+        status = ferry_destination_fail(destination, "create", temp_file->name.text, err);
     if (status == FERRY_OK && !flush(destination, fd))
-        status = ferry_destination_fail(destination, "flush", draft->name.text, err);
+        status = ferry_destination_fail(destination, "flush", temp_file->name.text, err);
     ferry_file_close(file);
     return status;
 }
 
-static bool rename_hidden(ferry_draft *draft, int folder)
+static bool rename_hidden(ferry_temp_file *temp_file, int folder)
 {
-    if (renameat(folder, draft->hidden.text, folder, draft->name.text) != 0)
+    if (renameat(folder, temp_file->hidden.text, folder, temp_file->name.text) != 0)
         return false;
-    draft->state = FERRY_DRAFT_PLACED;
+    temp_file->state = FERRY_TEMP_FILE_PLACED;
     return true;
 }
 
-ferry_status ferry_draft_place(ferry_draft *draft, const ferry_destination *destination,
-                               ferry_error *err)
+ferry_status ferry_temp_file_place(ferry_temp_file *temp_file, const ferry_destination *destination,
+                                   ferry_error *err)
 {
-    if (is_in_place(draft) || rename_hidden(draft, destination->folder))
+    if (is_in_place(temp_file) || rename_hidden(temp_file, destination->folder))
         return FERRY_OK;
-    return ferry_destination_fail(destination, "put in place", draft->name.text, err);
+    return ferry_destination_fail(destination, "put in place", temp_file->name.text, err);
 }
 
-ferry_status ferry_draft_try_rename(ferry_draft *probe, const ferry_destination *destination,
-                                    bool *can_rename, ferry_error *err)
+ferry_status ferry_temp_file_try_rename(ferry_temp_file *probe,
+                                        const ferry_destination *destination, bool *can_rename,
+                                        ferry_error *err)
 {
     const int fd = create_named(probe, destination->folder, -1);
     if (fd < 0)
@@ -186,10 +187,11 @@ ferry_status ferry_draft_try_rename(ferry_draft *probe, const ferry_destination 
     return ferry_destination_fail(destination, "rename", probe->hidden.text, err);
 }
 
-bool ferry_draft_remove(ferry_draft *draft, const ferry_destination *destination)
+bool ferry_temp_file_remove(ferry_temp_file *temp_file, const ferry_destination *destination)
 {
-    const char *name = draft->state == FERRY_DRAFT_PLACED ? draft->name.text : draft->hidden.text;
-    if (draft->state != FERRY_DRAFT_ABSENT && ferry_destination_remove(destination, name))
-        draft->state = FERRY_DRAFT_ABSENT;
-    return draft->state == FERRY_DRAFT_ABSENT;
+    const char *name =
+        temp_file->state == FERRY_TEMP_FILE_PLACED ? temp_file->name.text : temp_file->hidden.text;
+    if (temp_file->state != FERRY_TEMP_FILE_ABSENT && ferry_destination_remove(destination, name))
+        temp_file->state = FERRY_TEMP_FILE_ABSENT;
+    return temp_file->state == FERRY_TEMP_FILE_ABSENT;
 }

@@ -56,9 +56,9 @@ static ferry_status read_length(const ferry_source *source, uint64_t *length, fe
                       source->name, *length, FERRY_MAX_JSON_BYTES);
 }
 
-static ferry_excerpt json_of(const ferry_source *source, uint64_t length)
+static ferry_json_range json_of(const ferry_source *source, uint64_t length)
 {
-    return (ferry_excerpt){source, LENGTH_BYTES, length, "the header"};
+    return (ferry_json_range){source, LENGTH_BYTES, length, "the header"};
 }
 
 bool ferry_header_is_present(const ferry_source *source)
@@ -66,12 +66,12 @@ bool ferry_header_is_present(const ferry_source *source)
     return read_length(source, &(uint64_t){0}, NULL) == FERRY_OK;
 }
 
-ferry_status ferry_header_survey(const ferry_source *source, ferry_census *census, uint64_t *length,
-                                 ferry_error *err)
+ferry_status ferry_header_survey(const ferry_source *source, ferry_json_counts *counts,
+                                 uint64_t *length, ferry_error *err)
 {
     FERRY_TRY(read_length(source, length, err));
-    const ferry_excerpt json = json_of(source, *length);
-    return ferry_census_add_header(census, &json, err);
+    const ferry_json_range json = json_of(source, *length);
+    return ferry_json_count_header(counts, &json, err);
 }
 
 static bool read_sizes(const json_t *list, int64_t *sizes)
@@ -218,9 +218,9 @@ static ferry_status interpret(json_t *root, const ferry_source *source, uint64_t
 ferry_status ferry_header_read(const ferry_source *source, uint64_t length, ferry_header *header,
                                ferry_error *err)
 {
-    const ferry_excerpt json = json_of(source, length);
+    const ferry_json_range json = json_of(source, length);
     json_t *root = NULL;
-    FERRY_TRY(ferry_excerpt_parse(&json, &root, err));
+    FERRY_TRY(ferry_json_parse(&json, &root, err));
 
     *header = (ferry_header){0};
     const ferry_status status = interpret(root, source, LENGTH_BYTES + length, header, err);

@@ -9,7 +9,7 @@
 #include "base/utf8.h"
 
 typedef struct reader {
-    const ferry_excerpt *excerpt;
+    const ferry_json_range *range;
     uint64_t done;
     ferry_status status;
     ferry_error *err;
@@ -24,7 +24,7 @@ ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void
     return FERRY_OK;
 }
 
-static ferry_status refuse_for_memory(const ferry_excerpt *e, ferry_error *err)
+static ferry_status refuse_for_memory(const ferry_json_range *e, ferry_error *err)
 {
     return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->source->name,
                       e->what);
@@ -48,7 +48,7 @@ static bool is_parser_starved(const reader *r)
 static size_t feed(void *buffer, size_t capacity, void *context)
 {
     reader *r = context;
-    const ferry_excerpt *e = r->excerpt;
+    const ferry_json_range *e = r->range;
     const size_t bytes = ferry_min(capacity, e->bytes - r->done);
     if (is_parser_starved(r))
         r->status = refuse_for_memory(e, r->err);
@@ -68,7 +68,7 @@ static void drop_broken_quote(json_error_t *fault)
     json_decref(as_utf8);
 }
 
-static ferry_status explain(const ferry_excerpt *e, json_error_t *fault, ferry_error *err)
+static ferry_status explain(const ferry_json_range *e, json_error_t *fault, ferry_error *err)
 {
     /* Where an allocation fails, the parser often reports nothing at all, or blames the text. */
     if (errno == ENOMEM || fault->text[0] == '\0' ||
@@ -81,17 +81,17 @@ static ferry_status explain(const ferry_excerpt *e, json_error_t *fault, ferry_e
                       has_nul ? "a string holds a NUL character" : fault->text);
 }
 
-ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, ferry_error *err)
+ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, ferry_error *err)
 {
-    reader r = {.excerpt = excerpt, .err = err};
+    reader r = {.range = range, .err = err};
     json_error_t fault;
     errno = 0;
     json_t *root = json_load_callback(feed, &r, JSON_REJECT_DUPLICATES, &fault);
     if (r.status == FERRY_OK && root == NULL)
-        r.status = explain(excerpt, &fault, err);
+        r.status = explain(range, &fault, err);
     if (r.status == FERRY_OK && !json_is_object(root))
         r.status = ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object",
-                              excerpt->source->name, excerpt->what);
+                              range->source->name, range->what);
     if (r.status == FERRY_OK)
         *object = root;
     else
@@ -119,22 +119,22 @@ static bool zero_non_finite(char *text)
     return has_any;
 }
 
-ferry_status ferry_excerpt_parse_python(const ferry_excerpt *excerpt, json_t **object,
-                                        ferry_error *err)
+ferry_status ferry_range_parse_python(const ferry_json_range *range, json_t **object,
+                                      ferry_error *err)
 {
-    const ferry_status strict = ferry_excerpt_parse(excerpt, object, err);
+    const ferry_status strict = ferry_json_parse(range, object, err);
     if (strict != FERRY_E_FORMAT)
         return strict;
-    const size_t bytes = excerpt->offset + excerpt->bytes;
+    const size_t bytes = range->offset + range->bytes;
     char *text = ferry_calloc(1, bytes + 1, err);
     if (text == NULL)
         return FERRY_E_NOMEM;
-    const ferry_source source = {.memory = text, .bytes = bytes, .name = excerpt->source->name};
-    ferry_excerpt edited = *excerpt;
+    const ferry_source source = {.memory = text, .bytes = bytes, .name = range->source->name};
+    ferry_json_range edited = *range;
     edited.source = &source;
-    ferry_status status = ferry_source_read(excerpt->source, 0, text, bytes, err);
+    ferry_status status = ferry_source_read(range->source, 0, text, bytes, err);
     if (status == FERRY_OK)
-        status = zero_non_finite(text) ? ferry_excerpt_parse(&edited, object, err) : strict;
+        status = zero_non_finite(text) ? ferry_json_parse(&edited, object, err) : strict;
     ferry_free(text);
     return status;
 }

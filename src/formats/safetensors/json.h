@@ -14,12 +14,12 @@ typedef struct ferry_source {
 } ferry_source;
 
 /* A range of a source that should hold one JSON object. */
-typedef struct ferry_excerpt {
+typedef struct ferry_json_range {
     const ferry_source *source;
     uint64_t offset;
     uint64_t bytes;
     const char *what; /* for messages, such as "the header" */
-} ferry_excerpt;
+} ferry_json_range;
 
 static inline ferry_source ferry_file_source(ferry_file *file)
 {
@@ -30,12 +30,12 @@ static inline ferry_source ferry_file_source(ferry_file *file)
 ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void *memory,
                                size_t bytes, ferry_error *err);
 
-/* No key may occur twice. Its census comes first: nothing here bounds the time or the memory. */
-ferry_status ferry_excerpt_parse(const ferry_excerpt *excerpt, json_t **object, ferry_error *err);
+/* No key may occur twice. Its counts comes first: nothing here bounds the time or the memory. */
+ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, ferry_error *err);
 
 /* The same for a text from Python's json module, whose NaN and Infinity are read as 0. */
-ferry_status ferry_excerpt_parse_python(const ferry_excerpt *excerpt, json_t **object,
-                                        ferry_error *err);
+ferry_status ferry_range_parse_python(const ferry_json_range *range, json_t **object,
+                                      ferry_error *err);
 
 typedef struct ferry_short_name {
     char text[200];

@@ -25,10 +25,10 @@ typedef struct spelling {
 } spelling;
 
 typedef struct tally {
-    const ferry_excerpt *excerpt;
+    const ferry_json_range *range;
     bool is_index;
     const ferry_shard_visitor *visitor;
-    ferry_census found;
+    ferry_json_counts found;
     int depth;
     spelling string;    /* the latest, until a mark follows it */
     char mark;          /* the latest */
@@ -71,7 +71,7 @@ static ferry_status check(const tally *t, uint64_t count, int limit, const char 
     if (count <= (uint64_t)limit)
         return FERRY_OK;
     return ferry_fail(t->err, FERRY_E_FORMAT, "%s: %s has over %d %s, which is the limit",
-                      t->excerpt->source->name, t->excerpt->what, limit, things);
+                      t->range->source->name, t->range->what, limit, things);
 }
 
 static ferry_status count_shard(tally *t, spelling name)
@@ -167,7 +167,7 @@ static ferry_status count_text(tally *t, const char *text, const char *end)
 /* The parser overlooks one that follows a number. */
 static ferry_status refuse_nul(const tally *t, const char *text)
 {
-    const ferry_excerpt *e = t->excerpt;
+    const ferry_json_range *e = t->range;
     const char *nul = memchr(text, '\0', e->bytes);
     if (nul == NULL)
         return FERRY_OK;
@@ -185,7 +185,7 @@ static ferry_status visit_shards(const tally *t)
 
 static ferry_status take(tally *t)
 {
-    const ferry_excerpt *e = t->excerpt;
+    const ferry_json_range *e = t->range;
     FERRY_TRY(check(t, e->bytes, FERRY_MAX_JSON_BYTES, "bytes"));
     char *text = ferry_malloc(e->bytes, 1, t->err);
     if (text == NULL)
@@ -210,13 +210,13 @@ static ferry_status add(const tally *t, uint64_t *total, uint64_t count, int lim
         return FERRY_OK;
     return ferry_fail(t->err, FERRY_E_FORMAT,
                       "%s: the checkpoint's headers have over %d %s in all, which is the limit",
-                      t->excerpt->source->name, limit, things);
+                      t->range->source->name, limit, things);
 }
 
-ferry_status ferry_census_add_header(ferry_census *total, const ferry_excerpt *header,
+ferry_status ferry_json_count_header(ferry_json_counts *total, const ferry_json_range *header,
                                      ferry_error *err)
 {
-    tally t = {.excerpt = header, .err = err};
+    tally t = {.range = header, .err = err};
     FERRY_TRY(add(&t, &total->bytes, header->bytes, FERRY_MAX_TOTAL_BYTES, "bytes"));
     FERRY_TRY(take(&t));
     FERRY_TRY(add(&t, &total->tensors, t.found.tensors, FERRY_MAX_TENSORS, "tensors"));
@@ -225,8 +225,8 @@ ferry_status ferry_census_add_header(ferry_census *total, const ferry_excerpt *h
     return add(&t, &total->values, t.found.values, FERRY_MAX_TOTAL_VALUES, "keys and values");
 }
 
-ferry_status ferry_census_check_index(const ferry_excerpt *index,
-                                      const ferry_shard_visitor *visitor, ferry_error *err)
+ferry_status ferry_json_check_index(const ferry_json_range *index,
+                                    const ferry_shard_visitor *visitor, ferry_error *err)
 {
-    return take(&(tally){.excerpt = index, .is_index = true, .visitor = visitor, .err = err});
+    return take(&(tally){.range = index, .is_index = true, .visitor = visitor, .err = err});
 }

@@ -30,12 +30,12 @@ enum {
 };
 
 /* What a checkpoint's headers hold between them. Zero is empty. */
-typedef struct ferry_census {
+typedef struct ferry_json_counts {
     uint64_t bytes;
     uint64_t values;
     uint64_t tensors;
     uint64_t metadata_items;
-} ferry_census;
+} ferry_json_counts;
 
 /* Is given each distinct spelling of a shard's name, with its quotes, if the index passes. */
 typedef struct ferry_shard_visitor {
@@ -44,10 +44,10 @@ typedef struct ferry_shard_visitor {
 } ferry_shard_visitor;
 
 /* Both fail with FERRY_E_FORMAT past a limit, and leave the syntax to the parser. */
-ferry_status ferry_census_add_header(ferry_census *total, const ferry_excerpt *header,
+ferry_status ferry_json_count_header(ferry_json_counts *total, const ferry_json_range *header,
                                      ferry_error *err);
-ferry_status ferry_census_check_index(const ferry_excerpt *index,
-                                      const ferry_shard_visitor *visitor /* may be NULL */,
-                                      ferry_error *err);
+ferry_status ferry_json_check_index(const ferry_json_range *index,
+                                    const ferry_shard_visitor *visitor /* may be NULL */,
+                                    ferry_error *err);
 
 #endif

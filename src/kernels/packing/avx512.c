@@ -15,5 +15,5 @@ FERRY_INLINE void spread_planes(uint8_t *codes, const uint64_t *bits, uint32_t p
     _mm512_storeu_si512(codes, all);
 }
 
-#define LOOPS_NAME ferry_avx512_code_bale
+#define LOOPS_NAME ferry_avx512_code_segment
 #include "kernels/packing/loops.h"

@@ -6,20 +6,22 @@
 #include "kernels/packing/segment.h"
 
 /* Here FERRY_PACK measures too. */
-void ferry_portable_code_bale(ferry_bale_step step, const ferry_bale *bale);
-void ferry_avx2_code_bale(ferry_bale_step step, const ferry_bale *bale);
-void ferry_avx512_code_bale(ferry_bale_step step, const ferry_bale *bale);
+void ferry_portable_code_segment(ferry_segment_step step, const ferry_segment *segment);
+void ferry_avx2_code_segment(ferry_segment_step step, const ferry_segment *segment);
+void ferry_avx512_code_segment(ferry_segment_step step, const ferry_segment *segment);
 
-static inline void ferry_code_bale(ferry_isa isa, ferry_bale_step step, const ferry_bale *bale)
+static inline void ferry_code_segment(ferry_isa isa, ferry_segment_step step,
+                                      const ferry_segment *segment)
 {
 #ifdef __x86_64__
     if (isa != FERRY_ISA_PORTABLE) {
-        (isa == FERRY_ISA_AVX2 ? ferry_avx2_code_bale : ferry_avx512_code_bale)(step, bale);
+        (isa == FERRY_ISA_AVX2 ? ferry_avx2_code_segment : ferry_avx512_code_segment)(step,
+                                                                                      segment);
         return;
     }
 #endif
     (void)isa;
-    ferry_portable_code_bale(step, bale);
+    ferry_portable_code_segment(step, segment);
 }
 
 #endif

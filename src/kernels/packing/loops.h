@@ -118,7 +118,7 @@ FERRY_INLINE void unpack(ferry_dtype dtype, block b, ferry_block_entry entry,
     }
 }
 
-static void keep_raw(ferry_bale_step step, void *values, uint8_t *packed, uint32_t bytes)
+static void keep_raw(ferry_segment_step step, void *values, uint8_t *packed, uint32_t bytes)
 {
     if (step == FERRY_UNPACK) {
         memcpy(values, packed, bytes);
@@ -128,25 +128,26 @@ static void keep_raw(ferry_bale_step step, void *values, uint8_t *packed, uint32
     }
 }
 
-FERRY_INLINE void code_blocks(ferry_dtype dtype, ferry_bale_step step, const ferry_bale *bale)
+FERRY_INLINE void code_blocks(ferry_dtype dtype, ferry_segment_step step,
+                              const ferry_segment *segment)
 {
     _Alignas(FERRY_CACHE_LINE) uint8_t tops[FERRY_BLOCK_VALUES];
     _Alignas(FERRY_CACHE_LINE) uint8_t codes[FERRY_BLOCK_VALUES];
     const uint32_t width = ferry_packed_width(dtype);
-    ferry_block_entry *directory = ferry_pointer(bale->packed);
-    uint32_t offset = ferry_directory_bytes(bale);
+    ferry_block_entry *directory = ferry_pointer(segment->packed);
+    uint32_t offset = ferry_directory_bytes(segment);
     if (step != FERRY_UNPACK)
         memset(directory, 0, offset);
-    for (uint32_t at = 0; at < ferry_block_count(bale); at++) {
-        const uint32_t length = ferry_block_length(bale, at);
-        const block b = {ferry_pointer(bale->values + at * FERRY_BLOCK_VALUES * width),
-                         ferry_pointer(bale->packed + offset), length,
+    for (uint32_t at = 0; at < ferry_block_count(segment); at++) {
+        const uint32_t length = ferry_block_length(segment, at);
+        const block b = {ferry_pointer(segment->values + at * FERRY_BLOCK_VALUES * width),
+                         ferry_pointer(segment->packed + offset), length,
                          ferry_parts_of(dtype, length)};
         if (step != FERRY_UNPACK)
             directory[at] = measure(dtype, b, tops, codes);
         const uint32_t bytes = ferry_block_bytes(dtype, length, directory[at].escapes);
         offset += bytes;
-        if (step == FERRY_MEASURE || offset > bale->packed_bytes)
+        if (step == FERRY_MEASURE || offset > segment->packed_bytes)
             continue;
         if (directory[at].escapes == FERRY_RAW_BLOCK)
             keep_raw(step, b.values, b.body, length * width);
@@ -157,14 +158,15 @@ FERRY_INLINE void code_blocks(ferry_dtype dtype, ferry_bale_step step, const fer
     }
 }
 
-void LOOPS_NAME(ferry_bale_step step, const ferry_bale *bale)
+void LOOPS_NAME(ferry_segment_step step, const ferry_segment *segment)
 {
-    if (bale->dtype == FERRY_BF16)
-        code_blocks(FERRY_BF16, step, bale);
-    else if (bale->dtype == FERRY_F16)
-        code_blocks(FERRY_F16, step, bale);
-    else if (bale->dtype == FERRY_F32)
-        code_blocks(FERRY_F32, step, bale);
+    if (segment->dtype == FERRY_BF16)
+        code_blocks(FERRY_BF16, step, segment);
+    else if (segment->dtype == FERRY_F16)
+        code_blocks(FERRY_F16, step, segment);
+    else if (segment->dtype == FERRY_F32)
+        code_blocks(FERRY_F32, step, segment);
     else
-        keep_raw(step, ferry_pointer(bale->values), ferry_pointer(bale->packed), bale->bytes);
+        keep_raw(step, ferry_pointer(segment->values), ferry_pointer(segment->packed),
+                 segment->bytes);
 }

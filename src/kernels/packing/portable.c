@@ -27,5 +27,5 @@ FERRY_INLINE void spread_planes(uint8_t *codes, const uint64_t *bits, uint32_t p
     }
 }
 
-#define LOOPS_NAME ferry_portable_code_bale
+#define LOOPS_NAME ferry_portable_code_segment
 #include "kernels/packing/loops.h"

@@ -2,7 +2,7 @@
  * Lossless packing, as the host's loops and the CUDA kernel both write it. It lives in memory only,
  * so it may change freely.
  *
- * A bale is up to 1 MiB of one tensor. Packed, it is a directory with an entry for each block of
+ * A segment is up to 1 MiB of one tensor. Packed, it is a directory with an entry for each block of
  * 4096 values, and then the blocks; or if that is no smaller, its bytes as they are. A block is
  * likewise its bytes, or these parts, for its values and as many zeros as fill a group:
  *
@@ -20,9 +20,9 @@
 #include "kernels/element.h"
 
 enum {
-    FERRY_BALE_BYTES = 1 << 20,
+    FERRY_SEGMENT_BYTES = 1 << 20,
     FERRY_BLOCK_VALUES = 4096,
-    FERRY_MOST_BLOCKS = FERRY_BALE_BYTES / 2 / FERRY_BLOCK_VALUES,
+    FERRY_MOST_BLOCKS = FERRY_SEGMENT_BYTES / 2 / FERRY_BLOCK_VALUES,
     FERRY_GROUP_VALUES = 128,
     FERRY_CODE_PLANES = 3,
     FERRY_ESCAPE = 7,
@@ -31,23 +31,24 @@ enum {
     FERRY_RAW_BLOCK = 0xffff, /* in place of an entry's count of escapes */
 };
 
-typedef enum ferry_bale_step {
+typedef enum ferry_segment_step {
     FERRY_MEASURE, /* writes the directory alone */
     FERRY_PACK,    /* follows that */
     FERRY_UNPACK,
-} ferry_bale_step;
+} ferry_segment_step;
 
-typedef struct ferry_bale {
+typedef struct ferry_segment {
     uint64_t values;
     uint64_t packed;
     uint32_t bytes;
     /* No step goes past it, even if the values have changed since they were measured. */
     uint32_t packed_bytes;
     ferry_dtype dtype; /* U8 if it is raw */
-    /* Whether it follows the bale before it in one allocation, packed, and then as values too. */
+    /* Whether it follows the segment before it in one allocation, packed, and then as values too.
+     */
     bool joins_packed;
     bool joins_values;
-} ferry_bale;
+} ferry_segment;
 
 typedef struct ferry_block_entry {
     uint16_t escapes;
@@ -83,21 +84,21 @@ FERRY_INLINE uint32_t ferry_sample_at(uint32_t index)
     return index * FERRY_SAMPLE_STEP + index % FERRY_SAMPLE_STEP;
 }
 
-FERRY_INLINE uint32_t ferry_block_count(const ferry_bale *bale)
+FERRY_INLINE uint32_t ferry_block_count(const ferry_segment *segment)
 {
-    return (bale->bytes / ferry_packed_width(bale->dtype) - 1) / FERRY_BLOCK_VALUES + 1;
+    return (segment->bytes / ferry_packed_width(segment->dtype) - 1) / FERRY_BLOCK_VALUES + 1;
 }
 
-FERRY_INLINE uint32_t ferry_block_length(const ferry_bale *bale, uint32_t block)
+FERRY_INLINE uint32_t ferry_block_length(const ferry_segment *segment, uint32_t block)
 {
     const uint32_t left =
-        bale->bytes / ferry_packed_width(bale->dtype) - block * FERRY_BLOCK_VALUES;
+        segment->bytes / ferry_packed_width(segment->dtype) - block * FERRY_BLOCK_VALUES;
     return left < FERRY_BLOCK_VALUES ? left : FERRY_BLOCK_VALUES;
 }
 
-FERRY_INLINE uint32_t ferry_directory_bytes(const ferry_bale *bale)
+FERRY_INLINE uint32_t ferry_directory_bytes(const ferry_segment *segment)
 {
-    return ferry_pad(ferry_block_count(bale) * (uint32_t)sizeof(ferry_block_entry));
+    return ferry_pad(ferry_block_count(segment) * (uint32_t)sizeof(ferry_block_entry));
 }
 
 FERRY_INLINE ferry_block_parts ferry_parts_of(ferry_dtype dtype, uint32_t length)
