@@ -95,7 +95,8 @@ sanitize:
 
 mutants:
 	@scripts/packages.sh build test
-	tests/remove_waits.sh
+	$(call build,$(BUILD)-mutants,-DFERRY_TESTS=ON $(ON_CPU_ALONE) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-DFERRY_MUTANTS,--target ferry_tests)
+	tests/mutants.sh $(BUILD)-mutants/ferry_tests
 
 SECONDS ?= 600
 FOR_LIBFUZZER = -DCMAKE_C_COMPILER=clang -DFERRY_SANITIZE='address;undefined;fuzzer-no-link'
@@ -127,4 +128,4 @@ install: all
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint $(BUILD)-venv
+	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint $(BUILD)-mutants $(BUILD)-venv

@@ -1,7 +1,7 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ferry_objects OBJECT
-  base/alloc.c base/error.c base/exit.c base/isa.c base/machine.c base/options.c base/pages.c
-  base/parse_size.c base/roster.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
+  base/alloc.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c base/options.c
+  base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
   io/direct_writer.c io/file.c
   tensor/box.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c tensor/named_layouts.c
   tensor/padding.c tensor/slice.c tensor/strided_range.c tensor/view.c
@@ -11,16 +11,16 @@ add_library(ferry_objects OBJECT
   memory/pin.c memory/pinned_pool.c memory/prefault.c memory/scratch.c memory/staging.c
   memory/tensor.c
   plan/conversion.c plan/cut.c plan/footprint.c plan/locator.c plan/overlap.c plan/plan.c
-  plan/runs.c plan/strided.c
-  engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c engine/engine.c
-  engine/file_convert.c engine/gpu_stage.c engine/gpu_streams.c engine/host_stage.c
-  engine/host_task.c engine/job.c engine/scheduler.c engine/ticket.c engine/tuner.c
-  engine/user_streams.c
-  direct/codec_pipeline.c direct/copy.c
+  plan/planner.c plan/routes.c plan/runs.c plan/shared.c plan/strided.c
+  engine/actions.c engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c
+  engine/engine.c engine/file_convert.c engine/gpu_stage.c engine/gpu_streams.c engine/host_stage.c
+  engine/host_task.c engine/job.c engine/scheduler.c engine/stages.c engine/submit.c engine/ticket.c
+  engine/tuner.c engine/user_streams.c
+  direct/codec_pipeline.c direct/copy.c direct/direct.c
   copy/batch.c copy/copy.c copy/lane.c copy/placement.c copy/reusable_plan.c copy/sync.c
-  copy/transferer.c
   prefetch/minibatch.c prefetch/prefetcher.c
-  offload/offload.c offload/restore.c offload/segments.c offload/stash.c
+  offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
+  offload/walk.c
   quantize/calls.c quantize/dense.c quantize/gpu.c quantize/host.c quantize/request.c
   formats/sniff.c formats/safetensors/header.c formats/safetensors/json.c
   formats/safetensors/limits.c
@@ -67,7 +67,7 @@ if(FERRY_WITH_CUDA)
                       backend/cuda/divisor.h)
   ferry_embed_kernels(ferry_objects backend/cuda/packing.cu backend/cuda/packing.h
                       kernels/packing/segment.h)
-  file(GLOB quantizer_headers backend/cuda/quantize*h kernels/quantizer/*.h)
+  file(GLOB quantizer_headers backend/cuda/quantize_launch.h kernels/quantizer/*.h)
   foreach(width 32 64)
     ferry_embed_kernels(ferry_objects backend/cuda/quantize${width}.cu ${quantizer_headers}
                         backend/cuda/divisor.h kernels/element.h)

@@ -1,10 +1,10 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan view)
-set(device_suites batch capture cast cntk convert copy counters faults fork formats forms hardship
-                  lane_order lanes load manual offload omissions order pinned placement prefetch
-                  quantize quantize_calls reduce refusal reuse save save_async scales scratch
-                  serialize slices soak strided sync threads)
+set(device_suites batch capture cast cntk convert copy counters fairness faults fork formats forms
+                  hardship lane_order lanes load manual offload offload_views omissions order pinned
+                  placement prefetch quantize quantize_calls reduce refusal reuse save save_async
+                  scales scratch serialize slices soak strided sync threads)
 set(format_suites crash folder header)
 
 add_executable(ferry_tests
@@ -21,7 +21,7 @@ list(JOIN FERRY_SANITIZE , sanitizers)
 target_compile_definitions(ferry_tests PRIVATE SANITIZERS="${sanitizers}")
 target_link_libraries(ferry_tests PRIVATE ferry_objects ferry_collective PkgConfig::cmocka)
 # See support/disk.c.
-foreach(call fallocate64 fsync linkat openat64 pread64 pwrite64 renameat unlinkat)
+foreach(call fallocate64 fsync linkat mincore openat64 pread64 pwrite64 renameat unlinkat)
   target_link_options(ferry_tests PRIVATE LINKER:--wrap=${call})
 endforeach()
 

@@ -9,8 +9,8 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_formats(void), run_forms(void), run_slices(void), run_sync(void), run_save(void),
     run_serialize(void), run_save_async(void), run_crash(void), run_quantize(void),
     run_quantize_calls(void), run_cntk(void), run_reduce(void), run_offload(void),
-    run_hardship(void), run_soak(void), run_manual(void), run_omissions(void), run_scales(void),
-    run_cuda(void);
+    run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
+    run_offload_views(void), run_omissions(void), run_scales(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -56,6 +56,8 @@ static const struct {
     {"cntk", run_cntk},
     {"reduce", run_reduce},
     {"offload", run_offload},
+    {"offload_views", run_offload_views},
+    {"fairness", run_fairness},
     {"hardship", run_hardship},
     {"soak", run_soak},
     {"manual", run_manual},

@@ -13,7 +13,10 @@ typedef struct ferry_config {
      * the TENSORFERRY_THREADS variable, or else the CPUs that the process may use, up to 16.
      */
     size_t threads;
-    /** The most staging memory, half for each direction; 2 MiB or more. The default is 128 MiB. */
+    /**
+     * The most staging memory on each NUMA node whose GPUs are used, half for each direction; 2 MiB
+     * or more. The default is 128 MiB.
+     */
     uint64_t staging_bytes;
     /** The pinned pool's cap. The default is half of the memory that the process may use. */
     uint64_t pinned_cap_bytes;

@@ -30,12 +30,17 @@ typedef struct ferry_offload_options {
     unsigned flags;
     int reserved; /**< Must be 0. */
     /**
-     * Blocking calls only. It counts unpacked bytes, and is called between one device or window of
-     * the files and the next, and once on success.
+     * Blocking calls only. It counts unpacked bytes, and is called after each window or GiB, and
+     * once on success.
      */
     ferry_progress_fn progress;
     void *progress_context;
 } ferry_offload_options;
+
+enum ferry_restore_flags {
+    FERRY_RESTORE_CAST =
+        1 /**< A destination may have another dtype, and is cast to as by a copy. */
+};
 
 typedef struct ferry_restore_options {
     size_t struct_size;
@@ -49,11 +54,14 @@ typedef struct ferry_restore_options {
     void *workspace;
     uint64_t workspace_bytes;
     size_t first; /**< The index in the stash of the first tensor to restore. */
+    unsigned flags;
+    int reserved; /**< Must be 0. */
 } ferry_restore_options;
 
 /**
- * Makes a stash of dense tensors, which may be on any devices or in files. An entry's name may be
- * NULL. Files pass through a window of 128 MiB of host memory.
+ * Makes a stash of tensors, which may be on any devices or in files, with any strides but no
+ * layout. An entry's name may be NULL. Tensors that are in files, strided or unaligned pass through
+ * a window of up to 128 MiB of host memory, or 32 MiB of their GPU's scratch.
  *
  * Blocking: until the tensors have been read, and may be freed.
  */
@@ -62,8 +70,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_offload(const ferry_entry *tensors,
                                                      ferry_stash **stash, ferry_error *err);
 
 /**
- * Starts the same, and also gives a ticket to release, which cannot be cancelled. Restoring gives
- * FERRY_E_BUSY until that is done, and afterwards its failure, if it had one.
+ * Starts the same, and also gives a ticket to release. Restoring gives FERRY_E_BUSY until that is
+ * done, and afterwards its failure, if it had one. Cancelling stops it within a window or a GiB.
  *
  * Blocking: waits for no stream.
  * Lifetime: the tensors' memory must stay valid and unchanged until FERRY_DONE.
@@ -85,8 +93,8 @@ FERRY_API const ferry_entry *ferry_stash_entry(const ferry_stash *stash, size_t 
 FERRY_API uint64_t ferry_stash_bytes(const ferry_stash *stash);
 
 /**
- * Writes `count` consecutive tensors of the stash, each to dense memory of its dtype and shape on
- * any device.
+ * Writes `count` consecutive tensors of the stash, each to a view of its dtype and shape on any
+ * device. A view may have any strides but no layout, and passes through a window as in an offload.
  *
  * Blocking: until the data has arrived.
  * Errors:   the whole list is checked first, and no two destinations may overlap.
@@ -97,7 +105,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_restore(ferry_stash *stash,
                                                      ferry_error *err);
 
 /**
- * Starts the same and gives a ticket to release, which cannot be cancelled.
+ * Starts the same and gives a ticket to release. Cancelling stops it before the next GPU, or
+ * within a window or a GiB on the host. A restore to one GPU is all in its queue, and goes on.
  *
  * Order:    if the destinations are all on one GPU, this is work on the stream, and later work
  *           there follows it. Otherwise wait for the ticket.

@@ -48,8 +48,8 @@ static bool on_progress(void *call, uint64_t done, uint64_t total)
 void blocking_begin(blocking_call *call, ferry_stream stream)
 {
     call->is_interrupted = false;
-    call->options = (ferry_copy_options){sizeof(call->options), stream,
-                                         handles_signals() ? on_progress : NULL, call};
+    /* Every thread gives the callback, so that a call takes the same executor on all of them. */
+    call->options = (ferry_copy_options){sizeof(call->options), stream, on_progress, call};
     call->thread = PyEval_SaveThread();
 }
 

@@ -6,6 +6,8 @@
 
 #include <tensorferry/status.h>
 
+#include "base/wait_marks.h"
+
 #define FERRY_PRINTF(at) __attribute__((cold, noinline, format(printf, (at), (at) + 1)))
 
 FERRY_PRINTF(3)

@@ -30,6 +30,14 @@ size_t ferry_pages_round(size_t bytes)
     return bytes > PTRDIFF_MAX ? bytes : ferry_align_up(bytes, granule_for(bytes));
 }
 
+void ferry_pages_place(void *memory, size_t bytes, int node)
+{
+    if (node < 0 || node >= 64)
+        return;
+    const uint64_t nodes = UINT64_C(1) << node;
+    syscall(SYS_mbind, memory, bytes, MPOL_PREFERRED, &nodes, 65UL, MPOL_MF_MOVE);
+}
+
 static ferry_status map(size_t bytes, bool is_shared, int node, void **memory, ferry_error *err)
 {
     bytes = ferry_pages_round(bytes);
@@ -57,10 +65,7 @@ static ferry_status map(size_t bytes, bool is_shared, int node, void **memory, f
     /* Both are only advice, so a refusal costs nothing but speed. */
     if (bytes >= FERRY_HUGE_PAGE)
         madvise(mapped + lead, bytes, MADV_HUGEPAGE);
-    if (node >= 0 && node < 64) {
-        const uint64_t nodes = UINT64_C(1) << node;
-        syscall(SYS_mbind, mapped + lead, bytes, MPOL_PREFERRED, &nodes, 65UL, 0U);
-    }
+    ferry_pages_place(mapped + lead, bytes, node);
     *memory = mapped + lead;
     return FERRY_OK;
 }

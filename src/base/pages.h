@@ -18,6 +18,9 @@ ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error 
 /* The same, but a forked child gets the very pages, not a copy. It may fault them in. */
 ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry_error *err);
 
+/* Asks for the pages to be on NUMA `node`, and moves those that exist. It ignores a node of -1. */
+void ferry_pages_place(void *memory, size_t bytes, int node);
+
 /* Faults the pages in on all copiers, keeping their contents. Pinning would do it on one thread. */
 void ferry_pages_populate(void *memory, size_t bytes);
 

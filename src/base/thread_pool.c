@@ -1,16 +1,46 @@
-/* Posting, claiming and waiting for work. */
-#include "base/team_state.h"
+#include "base/thread_pool.h"
+
+#include <stdalign.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
+#include "base/eventcount.h"
+#include "base/fork.h"
+#include "base/machine.h"
+#include "base/numbers.h"
+#include "base/thread.h"
 
 enum {
     /* A sleeper takes about as long to arrive as this many pieces take to copy. */
     PIECES_WORTH_A_WAKE = 4,
     SPINS_PER_YIELD = 32,
+    RING_SIZE = 4096,
+    MOST_DEFAULT_COPIERS = 16, /* more than fill any link */
+    DISK_THREADS = 8,
 };
 
 #define SPIN_NS (300 * FERRY_MICROSECOND)
 #define LONGEST_NAP_NS FERRY_MILLISECOND
+
+typedef struct thread_pool {
+    /* One entry a piece. Turns only count up, so a piece is claimed with one compare-and-swap. */
+    alignas(FERRY_CACHE_LINE) _Atomic uint64_t claimed;
+    alignas(FERRY_CACHE_LINE) _Atomic uint64_t posted;
+    _Atomic(ferry_task *) urgent; /* goes before all that is in the ring */
+    _Atomic(bool (*)(void)) poll_fn;
+    atomic_uint wake_requests;
+    atomic_bool stopping;
+    alignas(FERRY_CACHE_LINE) atomic_bool being_polled;
+    alignas(FERRY_CACHE_LINE) _Atomic(ferry_task *) ring[RING_SIZE];
+
+    pthread_mutex_t posting_lock;
+    ferry_eventcount worker_wakeup;
+    ferry_eventcount helper_wakeup;
+    atomic_bool has_poller; /* a sleeper will wake by itself to call the poll_fn function */
+    atomic_uint workers;
+    pthread_t threads[FERRY_MAX_THREADS];
+} thread_pool;
 
 /* What a thread serves for: a worker until the pool stops, a helper until its flag or deadline. */
 typedef struct goal {
@@ -19,10 +49,10 @@ typedef struct goal {
     uint64_t deadline_ns;
 } goal;
 
-ferry_thread_pool ferry_thread_pools[FERRY_THREAD_POOL_COUNT];
-static ferry_thread_pool *const copiers = &ferry_thread_pools[FERRY_COPIERS];
+static thread_pool pools[FERRY_THREAD_POOL_COUNT];
+static thread_pool *const copiers = &pools[FERRY_COPIERS];
 
-static bool has_work(const ferry_thread_pool *t)
+static bool has_work(const thread_pool *t)
 {
     return atomic_load(&t->claimed) < atomic_load(&t->posted) || atomic_load(&t->urgent) != NULL;
 }
@@ -34,14 +64,14 @@ static void run_piece(ferry_task *task, size_t piece)
         task->finish(task);
 }
 
-static void run_urgent_task(ferry_thread_pool *t)
+static void run_urgent_task(thread_pool *t)
 {
     ferry_task *task = atomic_exchange(&t->urgent, NULL);
     for (size_t left = task != NULL ? task->pieces : 0; left-- > 0;)
         run_piece(task, left);
 }
 
-static void run_next_piece(ferry_thread_pool *t)
+static void run_next_piece(thread_pool *t)
 {
     if (atomic_load(&t->urgent) != NULL)
         run_urgent_task(t);
@@ -49,7 +79,7 @@ static void run_next_piece(ferry_thread_pool *t)
     while (sequence < atomic_load(&t->posted)) {
         /* The entry may be stale, but only if the turn was taken, and then the swap fails. */
         ferry_task *task =
-            atomic_load_explicit(&t->ring[sequence % FERRY_RING_SIZE], memory_order_relaxed);
+            atomic_load_explicit(&t->ring[sequence % RING_SIZE], memory_order_relaxed);
         if (atomic_compare_exchange_weak(&t->claimed, &sequence, sequence + 1)) {
             run_piece(task, sequence - task->first_sequence);
             return;
@@ -57,7 +87,7 @@ static void run_next_piece(ferry_thread_pool *t)
     }
 }
 
-static bool is_reached(const ferry_thread_pool *t, const goal *g)
+static bool is_reached(const thread_pool *t, const goal *g)
 {
     return g->flags != NULL ? (atomic_load(g->flags) & g->mask) != 0 : atomic_load(&t->stopping);
 }
@@ -65,7 +95,7 @@ static bool is_reached(const ferry_thread_pool *t, const goal *g)
 /*
  * Sleeps until woken. While there is a watch, one sleeper only naps, for longer as idleness lasts.
  */
-static void sleep_until_woken(ferry_thread_pool *t, const goal *g, uint64_t idle_ns,
+static void sleep_until_woken(thread_pool *t, const goal *g, uint64_t idle_ns,
                               unsigned wake_requests)
 {
     ferry_eventcount *wakeup = g->flags != NULL ? &t->helper_wakeup : &t->worker_wakeup;
@@ -86,7 +116,7 @@ static void sleep_until_woken(ferry_thread_pool *t, const goal *g, uint64_t idle
  * Yielding matters when the thread that we are waiting for needs this very CPU. But it can cost
  * milliseconds, so a helper, whose caller is waiting, does it only where there may be no other CPU.
  */
-static void relax(const ferry_thread_pool *t, const goal *g, unsigned spins)
+static void relax(const thread_pool *t, const goal *g, unsigned spins)
 {
     if (spins % SPINS_PER_YIELD == 0 && (g->flags == NULL || t->workers <= 1))
         sched_yield();
@@ -101,7 +131,7 @@ static void relax(const ferry_thread_pool *t, const goal *g, unsigned spins)
  * Spins until there is work, the goal is reached or `until_ns` passes, and returns whether the
  * watch made progress. One thread watches at a time, so the driver's data stays in one cache.
  */
-static bool spin(ferry_thread_pool *t, const goal *g, uint64_t until_ns)
+static bool spin(thread_pool *t, const goal *g, uint64_t until_ns)
 {
     bool is_polling = false;
     bool progressed = false;
@@ -120,7 +150,7 @@ static bool spin(ferry_thread_pool *t, const goal *g, uint64_t until_ns)
     return progressed;
 }
 
-static void serve(ferry_thread_pool *t, const goal *g)
+static void serve(thread_pool *t, const goal *g)
 {
     const uint64_t spin_ns = t == copiers ? SPIN_NS : 0;
     uint64_t active_at = ferry_now_ns();
@@ -148,12 +178,7 @@ static void serve(ferry_thread_pool *t, const goal *g)
     }
 }
 
-void ferry_threads_work(ferry_thread_pool *t)
-{
-    serve(t, &(goal){.deadline_ns = UINT64_MAX});
-}
-
-static void wake_until_awake(ferry_thread_pool *t, uint64_t wanted)
+static void wake_until_awake(thread_pool *t, uint64_t wanted)
 {
     const unsigned workers = t->workers;
     const unsigned awake = workers - (unsigned)ferry_min(t->worker_wakeup.waiters, workers);
@@ -165,17 +190,17 @@ static void wake_until_awake(ferry_thread_pool *t, uint64_t wanted)
 
 void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task)
 {
-    ferry_thread_pool *t = &ferry_thread_pools[id];
+    thread_pool *t = &pools[id];
     const size_t pieces = task->pieces;
     atomic_init(&task->unfinished, pieces);
 
     pthread_mutex_lock(&t->posting_lock);
     const uint64_t first = atomic_load(&t->posted);
     const uint64_t backlog = first - atomic_load(&t->claimed);
-    const size_t queued = ferry_min(pieces, FERRY_RING_SIZE - backlog);
+    const size_t queued = ferry_min(pieces, RING_SIZE - backlog);
     task->first_sequence = first;
     for (size_t i = 0; i < queued; i++)
-        atomic_store_explicit(&t->ring[(first + i) % FERRY_RING_SIZE], task, memory_order_relaxed);
+        atomic_store_explicit(&t->ring[(first + i) % RING_SIZE], task, memory_order_relaxed);
     atomic_store(&t->posted, first + queued);
     pthread_mutex_unlock(&t->posting_lock);
 
@@ -190,7 +215,7 @@ void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task)
 bool ferry_copiers_are_backlogged(void)
 {
     const uint64_t claimed = atomic_load(&copiers->claimed);
-    return atomic_load(&copiers->posted) - claimed > FERRY_RING_SIZE / 4;
+    return atomic_load(&copiers->posted) - claimed > RING_SIZE / 4;
 }
 
 void ferry_threads_post_first(ferry_task *task)
@@ -204,6 +229,13 @@ void ferry_threads_post_first(ferry_task *task)
 void ferry_threads_set_poll(bool (*poll_fn)(void))
 {
     atomic_store(&copiers->poll_fn, poll_fn);
+}
+
+void ferry_threads_poll(void)
+{
+    bool (*const poll_fn)(void) = atomic_load(&copiers->poll_fn);
+    if (poll_fn != NULL)
+        poll_fn();
 }
 
 void ferry_threads_wake_one(void)
@@ -256,4 +288,135 @@ void ferry_threads_for_each(size_t pieces, void (*run)(void *context, size_t pie
     loop l = {{.run = run_loop, .finish = finish_loop, .pieces = pieces}, run, context, 0};
     ferry_threads_post(FERRY_COPIERS, &l.task);
     ferry_threads_help(&l.finished, 1, UINT64_MAX);
+}
+
+/* ---- Starting, placing and stopping the threads ---- */
+
+static pthread_mutex_t threads_lock; /* for starting and stopping threads, and the two below */
+static unsigned chosen_copiers;
+static cpu_set_t near_cpus;
+
+/* Also runs in a forked child, which inherits none of the threads and must forget their work. */
+static void clear_pools(void)
+{
+    memset(pools, 0, sizeof(pools));
+    for (thread_pool *t = pools; t < pools + FERRY_THREAD_POOL_COUNT; t++)
+        pthread_mutex_init(&t->posting_lock, NULL);
+    pthread_mutex_init(&threads_lock, NULL);
+}
+
+FERRY_AT_LOAD set_up(void)
+{
+    clear_pools();
+    ferry_fork_register(FERRY_FORK_THREAD_POOLS, NULL, clear_pools);
+}
+
+static void *work(void *t)
+{
+    serve(t, &(goal){.deadline_ns = UINT64_MAX});
+    return NULL;
+}
+
+/* With the threads locked, as for the next three. */
+static ferry_status count_copiers(unsigned *count, ferry_error *err)
+{
+    const char *text = getenv("TENSORFERRY_THREADS"); // NOLINT(concurrency-mt-unsafe)
+    if (chosen_copiers != 0) {
+        *count = chosen_copiers;
+    } else if (text == NULL || text[0] == '\0') {
+        *count = (unsigned)ferry_min(ferry_usable_cpu_count(), MOST_DEFAULT_COPIERS);
+    } else {
+        char *end = NULL;
+        const unsigned long number = strtoul(text, &end, 10);
+        if (*end != '\0' || number < 1 || number > FERRY_MAX_THREADS)
+            return ferry_fail(err, FERRY_E_INVALID,
+                              "TENSORFERRY_THREADS is \"%s\"; it must be a number from 1 to %d",
+                              text, FERRY_MAX_THREADS);
+        *count = (unsigned)number;
+    }
+    return FERRY_OK;
+}
+
+/* Always set, since a new thread would inherit the affinity of whichever caller came first. */
+static void settle(const thread_pool *t)
+{
+    cpu_set_t allowed;
+    cpu_set_t near;
+    ferry_allowed_cpus(&allowed);
+    CPU_AND(&near, &allowed, &near_cpus);
+    const cpu_set_t *cpus = (unsigned)CPU_COUNT(&near) > copiers->workers ? &near : &allowed;
+    for (unsigned i = 0; i < t->workers; i++)
+        pthread_setaffinity_np(t->threads[i], sizeof(*cpus), cpus);
+}
+
+static ferry_status start(thread_pool *t, ferry_error *err)
+{
+    unsigned wanted = DISK_THREADS;
+    if (t == copiers) {
+        FERRY_TRY(count_copiers(&wanted, err));
+        wanted = wanted > 1 ? wanted - 1 : 1; /* one CPU is the helper's */
+    }
+
+    const char *name = t == copiers ? "ferry-copy" : "ferry-disk";
+    FERRY_TRY(ferry_thread_start(&t->threads[0], name, work, t, err));
+    unsigned started = 1;
+    while (started < wanted &&
+           ferry_thread_start(&t->threads[started], name, work, t, NULL) == FERRY_OK)
+        started++;
+    t->workers = started;
+    settle(t);
+    return FERRY_OK;
+}
+
+static void stop(thread_pool *t)
+{
+    atomic_store(&t->stopping, true);
+    ferry_eventcount_notify(&t->worker_wakeup, FERRY_EVERYONE);
+    for (unsigned i = 0; i < t->workers; i++)
+        pthread_join(t->threads[i], NULL);
+    t->workers = 0;
+    atomic_store(&t->stopping, false);
+}
+
+ferry_status ferry_threads_start(ferry_thread_pool_id id, ferry_error *err)
+{
+    pthread_mutex_lock(&threads_lock);
+    const ferry_status status = pools[id].workers > 0 ? FERRY_OK : start(&pools[id], err);
+    pthread_mutex_unlock(&threads_lock);
+    return status;
+}
+
+void ferry_threads_reset(unsigned copier_count)
+{
+    pthread_mutex_lock(&threads_lock);
+    for (thread_pool *t = pools; t < pools + FERRY_THREAD_POOL_COUNT; t++)
+        stop(t);
+    chosen_copiers = copier_count;
+    CPU_ZERO(&near_cpus);
+    pthread_mutex_unlock(&threads_lock);
+}
+
+ferry_status ferry_copier_count(unsigned *count, ferry_error *err)
+{
+    pthread_mutex_lock(&threads_lock);
+    const ferry_status status = count_copiers(count, err);
+    pthread_mutex_unlock(&threads_lock);
+    return status;
+}
+
+unsigned ferry_running_copiers(void)
+{
+    return copiers->workers + 1;
+}
+
+void ferry_threads_prefer_node(int node)
+{
+    cpu_set_t cpus;
+    if (!ferry_node_cpus(node, &cpus))
+        return;
+    pthread_mutex_lock(&threads_lock);
+    CPU_OR(&near_cpus, &near_cpus, &cpus);
+    for (const thread_pool *t = pools; t < pools + FERRY_THREAD_POOL_COUNT; t++)
+        settle(t);
+    pthread_mutex_unlock(&threads_lock);
 }

@@ -59,7 +59,10 @@ void ferry_threads_post_first(ferry_task *task);
 /* Sets the copiers' watch function, which returns whether it made progress. NULL ends the watch. */
 void ferry_threads_set_poll(bool (*poll_fn)(void));
 
-/* Makes sure that a copier is awake. For those who post or start a watch and then walk away. */
+/* Calls the poll function once, if there is one. */
+void ferry_threads_poll(void);
+
+/* Makes sure that a copier is awake. For those who post or start a poll_fn and then walk away. */
 void ferry_threads_wake_one(void);
 
 /* Works as a copier until `*flags` has a bit of `mask`, or the deadline. Returns which it was. */

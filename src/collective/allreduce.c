@@ -158,7 +158,8 @@ static ferry_status reduce(ferry_reducer *r, ferry_error *err)
 static ferry_status step(ferry_reducer *r, ferry_status status, ferry_error *err)
 {
     if (status == FERRY_OK)
-        status = ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, err);
+        status = FERRY_WAIT(reducer_for_stream,
+                            ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, err));
     else if (r->mark != NULL) /* a failure leaves nothing in flight */
         (void)!ferry_ticket_wait(r->mark, FERRY_DONE, FERRY_FOREVER, NULL);
     ferry_ticket_release(r->mark);

@@ -287,12 +287,14 @@ ferry_status ferry_batch_apply(ferry_batch *batch, const ferry_copy_options *opt
 {
     FERRY_REQUIRE(batch, err);
     ferry_planner planner;
-    FERRY_TRY(ferry_copy_begin(&planner, batch->queued.count, err));
+    ferry_planner_begin(&planner, batch->queued.count, &ferry_this_machine);
     ferry_status status = allocate_blocks(batch, err);
     if (status == FERRY_OK)
         status = bind_and_plan(batch, &planner, err);
     if (status == FERRY_OK)
-        status = ferry_copy_finish(&planner, options, err);
+        status = ferry_planner_end(&planner, err);
+    if (status == FERRY_OK)
+        status = ferry_work_run(&(ferry_work){.plan = &planner.plan}, options, NULL, err);
     ferry_plan_free(&planner.plan);
 
     for (size_t i = 0; i < batch->queued.slab_count; i++) {

@@ -1,27 +1,33 @@
 #include "copy/lane.h"
 
+#include <tensorferry/config.h>
+
+#include "base/alloc.h"
 #include "base/clock.h"
-#include "base/thread_pool.h"
-#include "copy/copy.h"
-#include "engine/engine.h"
-#include "engine/scheduler.h"
+#include "base/fork.h"
+#include "plan/planner.h"
+
+struct ferry_transferer {
+    ferry_lane uploads;
+    ferry_lane downloads;
+};
 
 void ferry_lane_init(ferry_lane *lane, ferry_device *device, bool is_upload)
 {
-    *lane = (ferry_lane){device, is_upload, .generation = ferry_engine_generation()};
+    *lane =
+        (ferry_lane){.device = device, .is_upload = is_upload, .fork_count = ferry_fork_count()};
     pthread_mutex_init(&lane->lock, NULL);
 }
 
 static ferry_status check_owner(const ferry_lane *lane, ferry_error *err)
 {
-    return ferry_engine_check_generation(lane->generation, "lane", err);
+    return ferry_fork_check(lane->fork_count, "lane", err);
 }
 
 void ferry_lane_close(ferry_lane *lane)
 {
     if (check_owner(lane, NULL) == FERRY_OK) {
-        if (lane->tail != NULL)
-            ferry_scheduler_await(lane->tail, FERRY_IS_DONE, FERRY_FOREVER);
+        ferry_job_await(lane->tail, FERRY_DONE);
         if (lane->stream != NULL) {
             (void)lane->device->backend->stream_sync(lane->device, lane->stream, NULL);
             lane->device->backend->stream_destroy(lane->device, lane->stream);
@@ -34,66 +40,54 @@ void ferry_lane_close(ferry_lane *lane)
 /* ---- Queueing ---- */
 
 /*
- * A job that is clear of all unfinished ones starts as soon as its previous has launched its last
- * chunk, which keeps the link full between them.
+ * A job that touches nothing of the unfinished ones starts as soon as the previous job has launched
+ * its last chunk, which keeps the link full between them. Any other waits until that one is done.
  */
-static ferry_status append(ferry_lane *lane, ferry_job *job, const ferry_footprint *footprint,
-                           ferry_error *err)
+static ferry_status append(ferry_lane *lane, ferry_job_spec *spec, const ferry_footprint *footprint,
+                           ferry_job **job, ferry_error *err)
 {
     ferry_streams streams;
-    streams.count = lane->stream != NULL;
-    streams.items[0].gpu = lane->device;
-    streams.items[0].stream = lane->stream;
-    if (lane->stream != NULL)
+    if (lane->stream != NULL && FERRY_WAITS(lane_for_its_stream)) {
         FERRY_TRY(lane->device->backend->stream_check(lane->device, lane->stream, err));
-
+        spec->streams = ferry_one_stream(&streams, lane->device, lane->stream);
+    }
     const bool is_alone = lane->tail == NULL || ferry_job_is_done(lane->tail);
     const bool must_wait = !is_alone && ferry_footprints_clash(&lane->footprint, footprint);
-    job->starts_after = must_wait ? FERRY_IS_DONE : FERRY_IS_LAUNCHED;
-    job->previous = lane->tail;
-    const ferry_status status = ferry_engine_start(job, &streams, err);
-    if (status != FERRY_OK) {
-        job->previous = NULL;
-        return status;
-    }
-    lane->tail = ferry_job_retain(job); /* the job has taken over the reference to the old one */
+    spec->start = must_wait && FERRY_WAITS(lane_for_clash) ? FERRY_START_AFTER_DONE
+                                                           : FERRY_START_AFTER_LAUNCH;
+    spec->previous = lane->tail;
+    spec->defers_wake = true; /* until the lane is unlocked */
+    spec->gpus = ferry_gpu_bit(lane->device);
+    FERRY_TRY(ferry_submit(spec, job, err));
+    lane->tail = ferry_job_retain(*job);
     if (is_alone || must_wait)
         lane->footprint = (ferry_footprint){0};
     ferry_footprint_add(&lane->footprint, footprint);
     return FERRY_OK;
 }
 
-ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job *job, ferry_error *err)
+ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job_spec spec, ferry_job **job,
+                               ferry_error *err)
 {
-    const ferry_plan *plan = job->plan;
-    if (lane->device->info.is_gpu)
-        job->gpus |= UINT64_C(1) << lane->device->index;
-    /* With nothing to copy, a job is only waits, and a stream can take those over. */
-    if (plan->run_count == 0 &&
-        (job->awaited == NULL || (job->awaited->moments & FERRY_IS_QUEUED) != 0))
-        job->reached = FERRY_IS_QUEUED;
-    const ferry_footprint footprint = ferry_footprint_of(plan, job->shift);
-
+    const ferry_footprint footprint = spec.work != NULL
+                                          ? ferry_footprint_of(spec.work->plan, spec.work->shift)
+                                          : (ferry_footprint){0};
     pthread_mutex_lock(&lane->lock);
-    const ferry_status status = append(lane, job, &footprint, err);
+    const ferry_status status = append(lane, &spec, &footprint, job, err);
     pthread_mutex_unlock(&lane->lock);
     FERRY_TRY(status);
-
-    /* A turn starts a DMA sooner than a thread could wake. For staging, it would wake them all. */
-    if (plan->run_count == 0 || (plan->group_count == 1 && plan->groups->route == FERRY_ROUTE_DMA))
-        ferry_scheduler_try_pass();
-    if (ferry_scheduler_is_busy())
-        ferry_threads_wake_one();
+    ferry_job_wake(*job);
+    ferry_ticket_release(spec.previous); /* the reference that the lane had to its old tail */
     return FERRY_OK;
 }
 
 static ferry_status check_direction(const ferry_lane *lane, const ferry_plan *plan,
                                     ferry_error *err)
 {
-    const ferry_space host_address = {.gpu = lane->device->info.is_gpu ? lane->device : NULL};
+    const ferry_space own_space = {.gpu = lane->device->info.is_gpu ? lane->device : NULL};
     for (size_t i = 0; i < plan->group_count; i++) {
         const ferry_space *end = lane->is_upload ? &plan->groups[i].dst : &plan->groups[i].src;
-        if (ferry_space_is_same(end, &host_address) || plan->groups[i].is_fill)
+        if (ferry_space_is_same(end, &own_space) || plan->groups[i].is_fill)
             continue;
         const char *place = end->gpu != NULL ? end->gpu->info.name : "host memory";
         return ferry_fail(err, FERRY_E_INVALID, "the %s lane of %s cannot copy %s %s",
@@ -112,31 +106,23 @@ static ferry_status queue(ferry_lane *lane, const ferry_work *work, ferry_job *a
     if (work != NULL)
         FERRY_TRY(check_direction(lane, work->plan, err));
     ferry_job *job = NULL;
-    FERRY_TRY(ferry_job_create(work, 1, &job, err));
-    job->awaited = awaited != NULL ? ferry_job_retain(awaited) : NULL;
-
-    const ferry_status status = ferry_lane_submit(lane, job, err);
-    if (status != FERRY_OK)
-        ferry_ticket_release(awaited);
-    if (status == FERRY_OK && ticket != NULL)
+    FERRY_TRY(
+        ferry_lane_submit(lane, (ferry_job_spec){.awaited = awaited, .work = work}, &job, err));
+    if (ticket != NULL)
         *ticket = job;
     else
         ferry_ticket_release(job);
-    return status;
+    return FERRY_OK;
 }
 
 ferry_status ferry_lane_copy(ferry_lane *lane, const ferry_pair *pairs, size_t count,
                              ferry_ticket **ticket, ferry_error *err)
 {
     FERRY_REQUIRE(lane, err);
-    if (count > 0)
-        FERRY_REQUIRE(pairs, err);
-    ferry_planner planner;
-    FERRY_TRY(ferry_copy_begin(&planner, count, err));
-    ferry_status status = ferry_copy_add_all(&planner, pairs, err);
-    if (status == FERRY_OK)
-        status = queue(lane, &(ferry_work){.plan = &planner.plan}, NULL, ticket, err);
-    ferry_plan_free(&planner.plan);
+    ferry_plan plan;
+    FERRY_TRY(ferry_plan_pairs(&plan, pairs, count, &ferry_this_machine, err));
+    const ferry_status status = queue(lane, &(ferry_work){.plan = &plan}, NULL, ticket, err);
+    ferry_plan_free(&plan);
     return status;
 }
 
@@ -180,7 +166,7 @@ ferry_status ferry_lane_follow(ferry_lane *lane, ferry_ticket *ticket, ferry_err
 static ferry_job *hold_tail(ferry_lane *lane, ferry_stream *stream)
 {
     pthread_mutex_lock(&lane->lock);
-    ferry_job *tail = lane->tail != NULL ? ferry_job_retain(lane->tail) : NULL;
+    ferry_job *tail = ferry_job_retain(lane->tail);
     if (stream != NULL)
         *stream = lane->stream;
     pthread_mutex_unlock(&lane->lock);
@@ -208,13 +194,12 @@ static ferry_status await_kernels(ferry_device *gpu, ferry_stream stream, uint64
         return FERRY_OK;
     ferry_job *mark = NULL;
     FERRY_TRY(ferry_stream_mark(gpu, stream, &mark, err));
-    ferry_error failure;
     const ferry_status status =
-        ferry_ticket_wait(mark, FERRY_DONE, ferry_time_until(deadline_ns), &failure);
-    if (status == FERRY_E_TIMEOUT) /* which ends it, so that polling does not pile up marks */
-        ferry_job_fail(mark, &failure);
+        ferry_ticket_wait(mark, FERRY_DONE, ferry_time_until(deadline_ns), err);
+    if (status == FERRY_E_TIMEOUT) /* so that polling does not pile up marks */
+        ferry_job_abandon(mark);
     ferry_ticket_release(mark);
-    return status == FERRY_OK ? FERRY_OK : ferry_error_forward(err, &failure);
+    return status;
 }
 
 ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns, ferry_error *err)
@@ -226,9 +211,10 @@ ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns, ferry_error 
     ferry_job *tail = hold_tail(lane, &stream);
 
     /* The caller's kernels come first, so that a failure too means that all has stopped. */
-    ferry_status status =
-        stream != NULL ? await_kernels(lane->device, stream, deadline, err) : FERRY_OK;
-    if (tail != NULL && status != FERRY_E_TIMEOUT) {
+    ferry_status status = stream != NULL && FERRY_WAITS(host_for_lane_stream)
+                              ? await_kernels(lane->device, stream, deadline, err)
+                              : FERRY_OK;
+    if (tail != NULL && status != FERRY_E_TIMEOUT && FERRY_WAITS(host_for_lane)) {
         const ferry_status copied =
             ferry_ticket_wait(tail, FERRY_DONE, ferry_time_until(deadline), err);
         status = copied != FERRY_OK ? copied : status;
@@ -244,9 +230,9 @@ void ferry_lane_reset(ferry_lane *lane)
     /* Again if another thread has queued something meanwhile, which then shares the failure. */
     for (bool is_clear = false; !is_clear;) {
         ferry_job *tail = hold_tail(lane, NULL);
-        if (tail != NULL)
-            ferry_scheduler_await(tail, FERRY_IS_DONE, FERRY_FOREVER);
-        is_clear = tail == NULL || !tail->has_failed || ferry_lane_forget(lane, tail);
+        is_clear = tail == NULL ||
+                   ferry_ticket_wait(tail, FERRY_DONE, FERRY_FOREVER, NULL) == FERRY_OK ||
+                   ferry_lane_forget(lane, tail);
         ferry_ticket_release(tail);
     }
 }
@@ -281,9 +267,47 @@ ferry_status ferry_lane_stream(ferry_lane *lane, ferry_stream *stream, ferry_err
         FERRY_TRY(open_stream(lane, &own, err));
 
     ferry_job *tail = hold_tail(lane, NULL);
-    const ferry_status status = tail != NULL ? ferry_ticket_order_stream(tail, own, err) : FERRY_OK;
+    const ferry_status status =
+        tail != NULL ? FERRY_WAIT(lane_stream_for_copies, ferry_ticket_order_stream(tail, own, err))
+                     : FERRY_OK;
     ferry_ticket_release(tail);
     if (status == FERRY_OK)
         *stream = own;
     return status;
+}
+
+/* ---- A transferer is a pair of lanes ---- */
+
+ferry_status ferry_transferer_create(ferry_device *device, ferry_transferer **transferer,
+                                     ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(transferer, err);
+    FERRY_TRY(ferry_warm_up(device, err));
+    ferry_transferer *created = ferry_malloc(1, sizeof(*created), err);
+    if (created == NULL)
+        return FERRY_E_NOMEM;
+    ferry_lane_init(&created->uploads, device, true);
+    ferry_lane_init(&created->downloads, device, false);
+    *transferer = created;
+    return FERRY_OK;
+}
+
+ferry_lane *ferry_transferer_uploads(ferry_transferer *transferer)
+{
+    return transferer != NULL ? &transferer->uploads : NULL;
+}
+
+ferry_lane *ferry_transferer_downloads(ferry_transferer *transferer)
+{
+    return transferer != NULL ? &transferer->downloads : NULL;
+}
+
+void ferry_transferer_destroy(ferry_transferer *transferer)
+{
+    if (transferer == NULL)
+        return;
+    ferry_lane_close(&transferer->uploads);
+    ferry_lane_close(&transferer->downloads);
+    ferry_free(transferer);
 }

@@ -34,7 +34,7 @@ static ferry_status find_in_place(ferry_device *device, const ferry_view *src, u
     FERRY_TRY(ferry_region_check(&region, &extent, err));
     if (device != (region.place == FERRY_PLACE_DEVICE ? ferry_gpu(region.gpu) : ferry_cpu()))
         return FERRY_OK;
-    if (region.place == FERRY_PLACE_PINNED)
+    if (region.place == FERRY_PLACE_PINNED && FERRY_WAITS(placement_alias_for_stream))
         FERRY_TRY(wait_for_streams(stream, region.gpu, err));
     *data = ferry_pointer(extent.begin);
     return FERRY_OK;
@@ -59,7 +59,9 @@ static ferry_status fill(ferry_tensor *tensor, const ferry_view *src, uint64_t b
     ferry_placeholder_bind(tensor, block, 0);
     if ((options->flags & FERRY_PLACEMENT_OUTPUT) != 0)
         return FERRY_OK;
-    const ferry_copy_options copy = {.struct_size = sizeof(copy), .stream = options->stream};
+    const ferry_copy_options copy = {
+        .struct_size = sizeof(copy),
+        .stream = FERRY_WAITS(placement_fill_for_stream) ? options->stream : FERRY_STREAM_NONE};
     return ferry_copy(&tensor->view, src, &copy, err);
 }
 
@@ -103,5 +105,7 @@ ferry_status ferry_copy_out(const ferry_view *dst, const ferry_tensor *tensor,
     const bool is_alias = dst->file == NULL && dst->data != NULL && ferry_view_is_dense(dst) &&
                           dst->dtype == tensor->view.dtype && tensor->view.layout == NULL &&
                           (uintptr_t)dst->data + dst->offset == (uintptr_t)tensor->view.data;
-    return is_alias ? FERRY_OK : ferry_copy(dst, &tensor->view, options, err);
+    return is_alias ? FERRY_OK
+                    : ferry_copy(dst, &tensor->view,
+                                 FERRY_WAITS(placement_output_for_stream) ? options : NULL, err);
 }

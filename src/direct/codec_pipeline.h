@@ -1,80 +1,81 @@
 /*
- * The DMA route for a codec's bytes. A pipeline takes them between a GPU's kernels and pinned
- * memory, through a small ring of slots on the GPU. Kernels run on one stream and DMAs on another:
- * whichever comes first fills a slot, and the other empties it. It takes no staging, so like a
- * direct it is all queued during the call, as work on the caller's stream.
+ * Direct work that overlaps a codec's kernels with the DMAs of its packed bytes.
+ *
+ * The bytes pass between pinned memory and a small ring of slots in GPU memory. Kernels run on one
+ * stream and DMAs on another. On the way up a DMA fills a slot and kernels empty it; on the way
+ * down it is the reverse. Events keep each slot from being refilled before it has been emptied.
  */
 #ifndef FERRY_DIRECT_CODEC_PIPELINE_H
 #define FERRY_DIRECT_CODEC_PIPELINE_H
 
-#include "base/numbers.h"
-#include "engine/job.h"
+#include "direct/direct.h"
 
 enum {
     FERRY_RING_SLOTS = 4,
-    /* What the first or last slot takes is not overlapped, but each slot costs a gap. */
+    /* The first and last use of a slot overlap nothing, but each further use costs a gap. */
     FERRY_WANTED_SLOT_USES = 8,
 };
 
 typedef struct ferry_codec_pipeline ferry_codec_pipeline;
+typedef ferry_status (*ferry_pipeline_fn)(ferry_codec_pipeline *pipeline, ferry_error *err);
+
 struct ferry_codec_pipeline {
-    /* The user sets these: */
-    ferry_device *gpu;
+    /* The codec sets `call.gpu`. `call.stream` is the stream for its kernels. */
+    ferry_direct_call call;
+
+    /* The codec sets these: */
     ferry_stream callers_stream;
-    bool is_dedicated; /* run on the GPU's siding */
-    bool is_synchronous;
+    bool is_dedicated;   /* the kernels go on ferry_quantizer_stream(), after the caller's stream */
+    bool is_synchronous; /* the host waits after every DMA and kernel */
     bool is_up;
     uint64_t workspace_bytes; /* for the kernels; both sizes are multiples of 16 */
     uint64_t slot_bytes;
     unsigned slots; /* 1 or FERRY_RING_SLOTS */
-    void *memory;   /* for the workspace and then the slots; NULL to have scratch taken */
-    ferry_status (*queue)(ferry_codec_pipeline *pipeline, ferry_error *err);
-    void (*release)(
-        void *context); /* is called once the work is over, whatever happens; may be NULL */
+    void *memory;   /* the workspace and then the slots. If NULL, scratch memory is taken. */
+    ferry_pipeline_fn queue;        /* calls ferry_pipeline_overlap() once or more */
+    void (*release)(void *context); /* if set, is called once the work is over, or has failed */
     void *context;
 
-    /* For `queue`: */
-    ferry_stream kernel_stream;
-
     /* The pipeline's own: */
-    struct ferry_pipeline_state *pipeline_state;
-    ferry_stream dma_stream; /* may be the kernels' */
-    ferry_job *last_job;     /* of the chain of host copies, which the ticket is to cover */
-    uint64_t bytes;          /* of all DMAs so far */
-    uint64_t bytes_at_change;
-    unsigned index;
+    ferry_stream dma_stream;  /* may be the kernels' */
+    uint64_t bytes_at_change; /* `call.bytes` when the DMAs last changed streams */
+    unsigned slot;
     ferry_event emptied[FERRY_RING_SLOTS];
 };
 
-/* With `ticket` NULL it returns when the work is done. */
+/* Calls `pipeline->queue`. With `ticket` NULL it returns when the work is done. */
 ferry_status ferry_pipeline_run(ferry_codec_pipeline *pipeline, ferry_ticket **ticket,
                                 ferry_error *err);
 
-static inline uint64_t ferry_pipeline_slot(const ferry_codec_pipeline *c)
+/* ---- For `queue` ---- */
+
+/*
+ * Calls `queue`, which may use the functions below. Its DMAs start after what is now on the
+ * kernels' stream, and later work on that stream follows them.
+ */
+ferry_status ferry_pipeline_overlap(ferry_codec_pipeline *pipeline, ferry_pipeline_fn queue,
+                                    ferry_error *err);
+
+/* The address of the slot that is to be used next. */
+static inline uint64_t ferry_pipeline_slot(const ferry_codec_pipeline *p)
 {
-    return (uintptr_t)c->memory + c->workspace_bytes + c->index * c->slot_bytes;
+    return (uintptr_t)p->memory + p->workspace_bytes + p->slot * p->slot_bytes;
 }
 
-/* Queues one half of the slot's turn: its DMAs, or its kernels. */
+/* Queues the DMAs, or the kernels, for one slot's `load`. */
 typedef ferry_status (*ferry_slot_fn)(ferry_codec_pipeline *pipeline, const void *load,
                                       ferry_error *err);
 
-/* Queues both in the right order, and moves on to the next slot. */
+/* Calls both in the right order, and moves on to the next slot. */
 ferry_status ferry_pipeline_use_slot(ferry_codec_pipeline *pipeline, ferry_slot_fn dmas,
                                      ferry_slot_fn kernels, const void *load, ferry_error *err);
 
-/* In the pipeline's direction. */
-ferry_status ferry_pipeline_dma(ferry_codec_pipeline *pipeline, uint64_t on_gpu,
+/* Queues one DMA in the pipeline's direction. */
+ferry_status ferry_pipeline_dma(ferry_codec_pipeline *pipeline, uint64_t gpu_address,
                                 uint64_t host_address, uint64_t bytes, ferry_error *err);
 
-/*
- * Copies between pageable memory and the pinned memory that stands in for it: at once on the way
- * up, and on the way down after the DMAs so far.
+/* Passes on the status of a launch, and first waits for the launch if the pipeline is synchronous.
  */
-ferry_status ferry_pipeline_host_copy(ferry_codec_pipeline *pipeline, const ferry_pair *pairs,
-                                      size_t count, ferry_error *err);
-
-/* Takes the status of queueing kernels, and waits for them if the pipeline is synchronous. */
 ferry_status ferry_pipeline_step(const ferry_codec_pipeline *pipeline, ferry_status status,
                                  ferry_error *err);
 

@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/eventcount.h"
+#include "base/fork.h"
 #include "base/thread.h"
 
 /* With no callback outstanding for this long, the thread ends. */
@@ -14,31 +15,32 @@ typedef struct ferry_callback {
     void *context;
 } ferry_callback;
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-static struct notifier {
-    pthread_mutex_t lock; /* for all below, and the callbacks of every job */
+static struct callbacks {
+    /* Held while the thread is started. The scheduler takes the other lock, and must not wait. */
+    pthread_mutex_t start_lock;
+    pthread_mutex_t lock; /* guards all below, and the callbacks of every job */
     ferry_eventcount wakeup;
     ferry_callback *first_due;
     ferry_callback *last_due;
-    size_t outstanding;
+    size_t outstanding; /* added, and not yet called */
     bool is_running;
 } state;
 
 /* Also runs in a forked child, whose parent makes the calls that are due. */
-static void clear_notifier(void)
+static void clear_callbacks(void)
 {
-    state = (struct notifier){0};
+    state = (struct callbacks){0};
+    pthread_mutex_init(&state.start_lock, NULL);
     pthread_mutex_init(&state.lock, NULL);
 }
 
-static void set_up(void)
+FERRY_AT_LOAD set_up(void)
 {
-    clear_notifier();
-    pthread_atfork(NULL, NULL, clear_notifier);
+    clear_callbacks();
+    ferry_fork_register(FERRY_FORK_CALLBACKS, NULL, clear_callbacks);
 }
 
-/* NULL when it is time to end. */
+/* Waits for the next callback that is due. It gives NULL when the thread should end. */
 static ferry_callback *take_due(void)
 {
     pthread_mutex_lock(&state.lock);
@@ -68,45 +70,54 @@ static void *make_calls(void *unused)
     return unused;
 }
 
-static ferry_status keep_thread_running(ferry_error *err)
+/* Counts one more callback as outstanding, which keeps the thread from ending. */
+static ferry_status reserve_thread(ferry_error *err)
 {
-    if (state.is_running)
-        return FERRY_OK;
-    pthread_t thread;
-    FERRY_TRY(ferry_thread_start(&thread, "ferry-notify", make_calls, NULL, err));
-    pthread_detach(thread);
+    pthread_mutex_lock(&state.start_lock);
+    pthread_mutex_lock(&state.lock);
+    const bool was_running = state.is_running;
     state.is_running = true;
-    return FERRY_OK;
+    state.outstanding++;
+    pthread_mutex_unlock(&state.lock);
+
+    pthread_t thread;
+    const ferry_status status =
+        was_running ? FERRY_OK : ferry_thread_start(&thread, "ferry-notify", make_calls, NULL, err);
+    if (status != FERRY_OK) { /* with no thread, nobody else uses these two */
+        state.is_running = false;
+        state.outstanding = 0;
+    } else if (!was_running) {
+        pthread_detach(thread);
+    }
+    pthread_mutex_unlock(&state.start_lock);
+    return status;
 }
 
 ferry_status ferry_callbacks_add(ferry_job *job, ferry_done_fn function, void *context,
                                  ferry_error *err)
 {
     ferry_callback *callback = ferry_malloc(1, sizeof(*callback), err);
-    if (callback == NULL)
-        return FERRY_E_NOMEM;
-    ferry_job_retain(job); /* the callback may release the caller's reference before we return */
-    pthread_once(&once, set_up);
-    pthread_mutex_lock(&state.lock);
-    const ferry_status status = keep_thread_running(err);
-    if (status == FERRY_OK) {
-        *callback = (ferry_callback){NULL, ferry_job_retain(job), function, context};
-        ferry_callback **end = &job->callbacks;
-        while (*end != NULL)
-            end = &(*end)->next;
-        *end = callback;
-        state.outstanding++;
-        job->has_callbacks = true;
-    } else {
+    const ferry_status status = callback != NULL ? reserve_thread(err) : FERRY_E_NOMEM;
+    if (status != FERRY_OK) {
         ferry_free(callback);
+        return status;
     }
+    /* One is the callback's. The other is ours, since the callback may release the caller's. */
+    job->references += 2;
+    *callback = (ferry_callback){.job = job, .function = function, .context = context};
+    pthread_mutex_lock(&state.lock);
+    ferry_callback **end = &job->callbacks;
+    while (*end != NULL)
+        end = &(*end)->next;
+    *end = callback;
+    job->has_callbacks = true;
     pthread_mutex_unlock(&state.lock);
 
     /* The scheduler sets "done" and then reads the flag, so one of us at least sees the other. */
-    if (ferry_job_is_done(job))
+    if (ferry_job_has(job, FERRY_IS_DONE))
         ferry_callbacks_queue(job);
     ferry_ticket_release(job);
-    return status;
+    return FERRY_OK;
 }
 
 void ferry_callbacks_queue(ferry_job *job)

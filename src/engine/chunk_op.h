@@ -1,8 +1,7 @@
-/* A chunk on its way: one or two stages, each run by a team or by a GPU. */
+/* A chunk in flight. It goes through the one or two stages of its route. */
 #ifndef FERRY_ENGINE_CHUNK_OP_H
 #define FERRY_ENGINE_CHUNK_OP_H
 
-#include "base/thread_pool.h"
 #include "engine/job.h"
 #include "memory/staging.h"
 
@@ -12,27 +11,31 @@ typedef struct ferry_stage {
     bool writes_slot; /* rather than their destinations; then another stage follows */
 } ferry_stage;
 
-typedef struct ferry_chunk_op {
-    ferry_task task; /* first, so that the team's pointer is the op's */
-    struct ferry_chunk_op *next;
+typedef struct ferry_chunk_op ferry_chunk_op;
+struct ferry_chunk_op {
+    ferry_chunk_op *next; /* among the idle ops of its pool, or those on a GPU */
     struct ferry_slot_pool *pool;
     ferry_slot slot;
+    void (*complete)(ferry_chunk_op *op); /* is called after the last stage, or a failed one */
 
     ferry_job *job;
+    ferry_link *link;
     const ferry_chunk *chunk;
     const ferry_route_group *group;
+    const ferry_route_row *route; /* the group's, or the one for a cold file */
+    bool is_cold;                 /* the source is a file that is not in the page cache */
     ferry_stage stage;
     ferry_trace_span trace; /* of the stage */
-    bool is_cold;           /* its source is a file that is not in the page cache */
 
     /* In a host stage: */
+    ferry_pool_call call;
     uint64_t piece_bytes;
-    bool reads_direct;
+    atomic_bool has_read_direct;
     /* In a GPU stage: */
     ferry_device *gpu;
     ferry_stream stream;
     ferry_event event;
-} ferry_chunk_op;
+};
 
 /* The slice of `run` between two positions, with the slot in place of the end that it replaces. */
 static inline ferry_run ferry_op_slice(const ferry_chunk_op *op, const ferry_run *run,
@@ -56,17 +59,20 @@ static inline bool ferry_op_converts(const ferry_chunk_op *op)
            (op->group->converts_dst && !op->stage.writes_slot);
 }
 
-/* Whether the chunk reads a file that had better not be read through the page cache. */
+/* ---- host_stage.c ---- */
+
+/* Whether the chunk's source is a file that should be read around the page cache. It may block. */
 bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk);
 
-/* How to pack an upload that starts with this chunk, before anything has been measured. */
+/* How to write the slots of an upload that starts with this chunk, until the tuner knows better. */
 ferry_store ferry_guess_store(const ferry_chunk *chunk);
 
-/* Hands the stage to a team. Its last thread calls `on_copier` or `on_disk_thread`. */
-void ferry_host_stage_start(ferry_chunk_op *op, void (*on_copier)(ferry_task *),
-                            void (*on_disk_thread)(ferry_task *));
+/* Cuts the stage into pieces and chooses their thread pool, in `op->call`. */
+void ferry_host_stage_prepare(ferry_chunk_op *op);
 
-/* Queues the stage and its event. On failure, nothing of it is still running. */
+/* ---- gpu_stage.c ---- */
+
+/* Queues the stage and then `op->event`. On failure, nothing of the stage is still running. */
 ferry_status ferry_gpu_stage_start(ferry_chunk_op *op, ferry_error *err);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include <tensorferry/config.h>
 
-#include "plan/plan.h"
+#include "plan/routes.h"
 
 /* Adds up the time in which at least one of several things is going on. */
 typedef struct ferry_stopwatch {
@@ -13,18 +13,18 @@ typedef struct ferry_stopwatch {
     uint64_t total_ns;
 } ferry_stopwatch;
 
-/* Takes on a user, or with -1 drops one. Returns the time that this added to the total. */
+/* `change` is 1 when a thing starts and -1 when one ends. Returns the time added to the total. */
 uint64_t ferry_stopwatch_step(ferry_stopwatch *watch, int change, uint64_t now_ns);
 
-/* Each call is one chunk. */
+/* Each call counts one chunk. */
 void ferry_count_bytes(ferry_route route, bool was_read_direct, uint64_t bytes);
 
 void ferry_count_time(ferry_route route, bool is_on_gpu, uint64_t elapsed_ns);
 
+/* Counts work that went by the direct executor, under the first of a set of routes. */
+void ferry_count_direct(uint64_t routes, bool is_on_gpu, uint64_t bytes, uint64_t elapsed_ns);
+
 /* Fills in the byte counts. */
 void ferry_counters_read(ferry_stats *stats);
-
-/* The name of the plan's one route, or else words that say it has several. */
-const char *ferry_plan_label(const ferry_plan *plan);
 
 #endif

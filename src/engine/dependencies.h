@@ -1,9 +1,10 @@
 /*
- * When a job may start, and when it counts as done.
+ * When a job may start, and when its moments are reported.
  *
- * A job is parked until its previous has got far enough, and then waits at its gates. It holds no
- * staging meanwhile, so it cannot starve the work that it waits for. It shows no moment before its
- * previous does, and shares its previous's failure.
+ * A job first waits for the previous job in its chain to get far enough, and then for its gates and
+ * the job that it awaits. It holds no staging meanwhile, so it cannot starve the work that it waits
+ * for. It is not reported as queued, source-free or done until the previous job is. If that one
+ * fails, so does this one.
  *
  * All but the first two functions need the scheduler's lock.
  */
@@ -12,26 +13,24 @@
 
 #include "engine/job.h"
 
-void ferry_sequence_submit(ferry_job *job);
+/* Retains the job until it is done. */
+void ferry_dependencies_add(ferry_job *job);
 
-/* The jobs that have been submitted and are not done. */
-size_t ferry_sequence_job_count(void);
+/* Whether any job has been added and is not done. */
+bool ferry_engine_is_busy(void);
 
-void ferry_sequence_init(void);
+void ferry_dependencies_init(void);
 
-/* Takes in the submitted jobs. Returns whether there were any. */
-bool ferry_sequence_admit(void);
+/* Looks again at the jobs that are waiting. Unless `is_eager`, it rests between two looks. */
+void ferry_dependencies_poll(bool is_eager);
 
-/* Polls the gates; unless `is_eager`, only if that has not been done too lately. */
-void ferry_sequence_poll(bool is_eager);
+/* Gives a job that has nothing more to wait for, or NULL. It may have failed. */
+ferry_job *ferry_dependencies_take_ready(void);
 
-/* A job that has nothing more to wait for, or NULL. */
-ferry_job *ferry_sequence_take_ready(void);
+/* Records that the job's own work has reached the moments. FERRY_IS_DONE implies the others. */
+void ferry_job_reach(ferry_job *job, unsigned moments);
 
-/* Notes moments that the job has reached by itself. FERRY_IS_DONE implies the others. */
-void ferry_sequence_reach(ferry_job *job, unsigned moments);
-
-/* The jobs that are done, for the caller to release. */
-ferry_job_queue ferry_sequence_take_finished(void);
+/* Reaches FERRY_IS_DONE, for the job that `action` is part of. */
+void ferry_job_finish(ferry_action *action);
 
 #endif

@@ -2,40 +2,131 @@
 
 #include <string.h>
 
-#include "base/clock.h"
-#include "engine/chunk_op.h"
 #include "engine/dependencies.h"
-#include "engine/tuner.h"
+#include "engine/stages.h"
 
 enum {
     UNSTAGED_OPS = 9,
-    /* For one job. More would only crowd the shared cache, and hold up the next job longer. */
+    /* For one link of one job. More would only crowd the CPU's cache, and delay the next job. */
     MOST_BYTES_ON_LINK = 32 << 20,
+    CHUNKS_PER_PROBE = 4,
 };
 
+/* Links whose next chunk needs a slot, first come first served. */
+typedef struct line {
+    ferry_link *first;
+    ferry_link *last;
+    size_t free_slots; /* how many more ops the line may have in flight */
+} line;
+
 typedef struct ferry_slot_pool {
-    ferry_chunk_op *idle; /* last in, first out, so that a job keeps to the slots that are cached */
-    ferry_job_queue waiting; /* jobs whose next chunk needs this pool */
+    ferry_chunk_op *idle; /* last in, first out, so that a job keeps to slots that are cached */
+    line for_disk;        /* these chunks may take long, so they get only about half the slots */
+    line for_memory;
     ferry_chunk_op ops[FERRY_MAX_SLOTS];
-} ferry_slot_pool;
+} slot_pool;
 
-static struct {
-    _Atomic(ferry_chunk_op *) back_from_host; /* a stack, which any thread pushes onto */
-    bool (*run_pass)(void);
+/* The first has no staging. Then come the upload and the download pool of each node. */
+static slot_pool pools[1 + FERRY_MAX_NODES * (FERRY_SLOT_KINDS - 1)];
+static size_t pool_count;
+static size_t ops_in_flight;
 
-    ferry_chunk_op *on_gpu; /* oldest first */
-    size_t in_flight;
-    ferry_slot_pool pools[FERRY_SLOT_POOL_COUNT];
-    ferry_stopwatch route_watches[FERRY_ROUTE_COUNT][2]; /* by whether the stage is on a GPU */
+static slot_pool *pool_at(size_t node, ferry_slot_kind kind)
+{
+    return &pools[kind == FERRY_NO_SLOT ? 0 : node * (FERRY_SLOT_KINDS - 1) + kind];
+}
 
-    /* A sample_epoch is jobs that have the engine to themselves, each overlapping only its
-     * previous. */
-    ferry_tuner tuners[2]
-                      [2]; /* by whether an upload overlaps its previous, and the host converts */
-    uint64_t sample_epoch;
-    const ferry_job *last_begun;
-    uint64_t last_finished_ns;
-} state;
+static const ferry_route_group *next_group(const ferry_link *link)
+{
+    return &link->job->plan->groups[link->chunk->runs->group];
+}
+
+static bool is_next_cold(const ferry_link *link)
+{
+    return (link->cold & 1) != 0;
+}
+
+static const ferry_route_row *next_route(const ferry_link *link)
+{
+    const ferry_route_group *group = next_group(link);
+    return is_next_cold(link) ? ferry_route_for(group->facts | FERRY_COLD_FILE) : group->route;
+}
+
+static line *line_for(slot_pool *pool, const ferry_route_group *group, bool is_cold)
+{
+    return is_cold || group->dst.file != NULL ? &pool->for_disk : &pool->for_memory;
+}
+
+static bool has_more(const ferry_link *link)
+{
+    if (link->chunk < link->end && link->job->is_cancelled)
+        ferry_job_fail(link->job, &ferry_cancellation);
+    return link->chunk < link->end && !link->job->has_failed;
+}
+
+static void finish_if_over(ferry_job *job)
+{
+    if (job->links_launching > 0 || job->ops_in_flight > 0)
+        return;
+    if (job->chunks_launched > 0)
+        ferry_tuner_end(&job->sample, job->bytes, job->started_ns, !job->has_failed);
+    ferry_job_reach(job, FERRY_IS_DONE);
+}
+
+static void end_launching(ferry_job *job)
+{
+    if (--job->links_launching > 0)
+        return;
+    ferry_job_reach(job, FERRY_IS_LAUNCHED);
+    finish_if_over(job);
+}
+
+/* ---- Waiting in line ---- */
+
+static void enqueue(ferry_link *link);
+
+static void probe(ferry_task *task, size_t piece)
+{
+    (void)piece;
+    ferry_link *link = FERRY_OWNER(task, ferry_link, probe.task);
+    for (; link->probed < CHUNKS_PER_PROBE && link->chunk + link->probed < link->end;
+         link->probed++)
+        link->cold |= (unsigned)ferry_chunk_is_cold(link->job->plan, link->chunk + link->probed)
+                      << link->probed;
+}
+
+static void enqueue_probed(ferry_action *action)
+{
+    enqueue(FERRY_OWNER(action, ferry_link, probe.action));
+}
+
+/* A file's chunk cannot choose its pool until a thread has asked the page cache about it. */
+static void enqueue(ferry_link *link)
+{
+    if (!has_more(link)) {
+        end_launching(link->job);
+    } else if (next_group(link)->src.file != NULL && link->probed == 0) {
+        link->probe = (ferry_pool_call){
+            .task = {.run = probe, .pieces = 1}, .is_urgent = true, .on_done = enqueue_probed};
+        ferry_run_on_threads(&link->probe);
+    } else {
+        line *l = line_for(pool_at(link->node, next_route(link)->slot), next_group(link),
+                           is_next_cold(link));
+        link->next = NULL;
+        *(l->first != NULL ? &l->last->next : &l->first) = link;
+        l->last = link;
+    }
+}
+
+void ferry_dispatch_start(ferry_job *job)
+{
+    job->links_launching = job->link_count + 1; /* so that a job with no links ends too */
+    for (size_t i = 0; i < job->link_count; i++)
+        enqueue(&job->links[i]);
+    end_launching(job);
+}
+
+/* ---- Launching ---- */
 
 static void release_op(ferry_chunk_op *op)
 {
@@ -43,236 +134,91 @@ static void release_op(ferry_chunk_op *op)
     op->pool->idle = op;
 }
 
-ferry_slot_pool_id ferry_slot_pool_for(const ferry_route_group *group, bool is_cold)
-{
-    switch (group->route) {
-    case FERRY_ROUTE_UPLOAD:
-        return FERRY_UPLOAD_SLOTS;
-    case FERRY_ROUTE_SHUFFLE: /* plain runs need a slot for its table alone */
-        return ferry_group_converts(group) ? FERRY_NO_SLOTS : FERRY_UPLOAD_SLOTS;
-    case FERRY_ROUTE_DOWNLOAD:
-    case FERRY_ROUTE_RELAY:
-        return FERRY_DOWNLOAD_SLOTS;
-    default:
-        return ferry_group_mirrors_file(group) && (is_cold || group->dst.file != NULL)
-                   ? FERRY_UPLOAD_SLOTS
-                   : FERRY_NO_SLOTS;
-    }
-}
-
-/* ---- Jobs ---- */
-
-static void finish_if_over(ferry_job *job)
-{
-    if (job->is_listed || job->bytes_in_flight > 0)
-        return;
-    if (job->launched > 0) {
-        const uint64_t now = ferry_now_ns();
-        if (job->tuner != NULL && job->sample_epoch == state.sample_epoch && !job->has_failed)
-            ferry_tuner_record(job->tuner, job->plan->bytes, job->store,
-                               now - ferry_max(job->started_ns, state.last_finished_ns));
-        state.last_finished_ns = now;
-    }
-    ferry_sequence_reach(job, FERRY_IS_DONE);
-}
-
-static bool has_more(ferry_job *job)
-{
-    ferry_job_apply_cancel(job);
-    return job->launched < job->chunk_count && !job->has_failed;
-}
-
-static const ferry_route_group *group_of(const ferry_job *job, const ferry_chunk *chunk)
-{
-    return &job->plan->groups[chunk->runs->group];
-}
-
-void ferry_dispatch_enqueue(ferry_job *job)
-{
-    job->is_listed = has_more(job);
-    if (!job->is_listed) {
-        ferry_sequence_reach(job, FERRY_IS_LAUNCHED);
-        finish_if_over(job);
-        return;
-    }
-    const ferry_chunk *chunk = &job->plan->chunks[job->launched];
-    const ferry_route_group *group = group_of(job, chunk);
-    job->next_is_cold = ferry_chunk_is_cold(job->plan, chunk);
-    ferry_job_push(&state.pools[ferry_slot_pool_for(group, job->next_is_cold)].waiting, job);
-}
-
-/* ---- Stages ---- */
-
-static void time_stage(ferry_chunk_op *op, int change)
-{
-    const uint64_t now = ferry_now_ns();
-    const bool is_on_gpu = op->stage.is_on_gpu;
-    const ferry_route route = op->group->route;
-    ferry_stopwatch_step(is_on_gpu ? &op->job->on_gpu : &op->job->on_host, change, now);
-    ferry_count_time(route, is_on_gpu,
-                     ferry_stopwatch_step(&state.route_watches[route][is_on_gpu], change, now));
-    if (change > 0)
-        op->trace = ferry_trace_begin(is_on_gpu ? "chunk on the GPU" : "chunk on the host",
-                                      op->chunk->bytes);
-    else
-        ferry_trace_end(op->trace);
-}
-
-static void count_chunk(ferry_job *job, size_t *counter, unsigned moment)
-{
-    if (++*counter == job->chunk_count)
-        ferry_sequence_reach(job, moment);
-}
-
 static void complete(ferry_chunk_op *op)
 {
     ferry_job *job = op->job;
     if (!job->has_failed) {
         job->bytes_done += op->chunk->bytes;
-        ferry_count_bytes(op->group->route, op->reads_direct, op->chunk->bytes);
+        ferry_count_bytes(op->route->counted_as, op->has_read_direct, op->chunk->bytes);
     }
     release_op(op);
-    state.in_flight--;
-    job->bytes_in_flight -= op->chunk->bytes;
+    line_for(op->pool, op->group, op->is_cold)->free_slots++;
+    op->link->bytes_in_flight -= op->chunk->bytes;
+    ops_in_flight--;
+    job->ops_in_flight--;
     finish_if_over(job);
 }
 
-static void return_on_copier(ferry_task *task)
+static void begin_sample(ferry_job *job)
 {
-    ferry_chunk_op *op = (ferry_chunk_op *)task;
-    op->next = state.back_from_host;
-    while (!atomic_compare_exchange_weak(&state.back_from_host, &op->next, op)) {
-    }
-    state.run_pass();
+    const ferry_route_group *group = job->plan->groups;
+    ferry_tuner_begin(
+        &job->sample,
+        &(ferry_upload_facts){.previous = job->previous != NULL ? &job->previous->sample : NULL,
+                              .bytes = job->bytes,
+                              .guess = ferry_guess_store(job->plan->chunks),
+                              .is_tunable = job->plan->group_count == 1 && group->route->is_tuned &&
+                                            group->src.file == NULL,
+                              .converts = group->converts_src,
+                              .overlaps = ops_in_flight > 0});
 }
 
-static void return_on_disk_thread(ferry_task *task)
+static void launch(slot_pool *pool, ferry_link *link)
 {
-    return_on_copier(task);
-    ferry_threads_wake_one(); /* this thread will not see to what the turn started */
-}
-
-static void start_stage(ferry_chunk_op *op, ferry_stage stage)
-{
-    op->stage = stage;
-    time_stage(op, 1);
-    if (!stage.is_on_gpu) {
-        ferry_host_stage_start(op, return_on_copier, return_on_disk_thread);
-        return;
-    }
-    ferry_error failure;
-    if (ferry_gpu_stage_start(op, &failure) != FERRY_OK) {
-        ferry_job_fail(op->job, &failure);
-        time_stage(op, -1);
-        complete(op);
-        return;
-    }
-    ferry_chunk_op **end = &state.on_gpu;
-    while (*end != NULL)
-        end = &(*end)->next;
-    op->next = NULL;
-    *end = op;
-    if (!stage.writes_slot)
-        count_chunk(op->job, &op->job->chunks_queued, FERRY_IS_QUEUED);
-}
-
-static void end_stage(ferry_chunk_op *op)
-{
-    ferry_job *job = op->job;
-    const ferry_stage stage = op->stage;
-    time_stage(op, -1);
-    if (!stage.reads_slot)
-        count_chunk(job, &job->chunks_read, FERRY_IS_READ);
-    if (!stage.writes_slot && !stage.is_on_gpu)
-        count_chunk(job, &job->chunks_queued, FERRY_IS_QUEUED);
-
-    if (stage.writes_slot && !job->has_failed)
-        start_stage(op, (ferry_stage){.is_on_gpu = op->group->dst.gpu, .reads_slot = true});
-    else
-        complete(op);
-}
-
-/* ---- Launching ---- */
-
-static void begin_job(ferry_job *job)
-{
-    const ferry_plan *plan = job->plan;
-    const bool is_plain_upload = plan->group_count == 1 &&
-                                 plan->groups->route == FERRY_ROUTE_UPLOAD &&
-                                 plan->groups->src.file == NULL;
-    const bool overlaps = state.in_flight > 0;
-    const bool intrudes = overlaps && job->previous != state.last_begun;
-    const bool was_quiet = !overlaps || (!intrudes && job->previous->tuner != NULL);
-    state.sample_epoch += intrudes;
-    state.last_begun = job;
-
-    ferry_tuner *tuner = &state.tuners[overlaps && !intrudes][plan->groups->converts_src];
-    job->sample_epoch = state.sample_epoch;
-    job->tuner = is_plain_upload && was_quiet ? tuner : NULL;
-    job->store =
-        ferry_tuner_choose(tuner, plan->bytes, ferry_guess_store(plan->chunks), job->tuner != NULL);
-}
-
-static void launch(ferry_slot_pool *pool, ferry_job *job)
-{
-    if (job->launched == 0)
-        begin_job(job);
+    ferry_job *job = link->job;
+    if (job->chunks_launched++ == 0)
+        begin_sample(job);
     ferry_chunk_op *op = pool->idle;
     pool->idle = op->next;
-    state.in_flight++;
     op->job = job;
-    op->chunk = &job->plan->chunks[job->launched++];
-    op->group = group_of(job, op->chunk);
-    op->is_cold = job->next_is_cold;
-    op->reads_direct = false;
-    job->bytes_in_flight += op->chunk->bytes;
+    op->link = link;
+    op->group = next_group(link);
+    op->route = next_route(link);
+    op->is_cold = is_next_cold(link);
+    op->has_read_direct = false;
+    op->chunk = link->chunk++;
+    link->cold >>= 1;
+    link->probed -= link->probed > 0;
 
-    const ferry_route_group *group = op->group;
-    const bool is_staged = op->slot.memory != NULL && group->route != FERRY_ROUTE_SHUFFLE;
-    if (group->route == FERRY_ROUTE_DOWNLOAD)
+    line_for(pool, op->group, op->is_cold)->free_slots--;
+    link->bytes_in_flight += op->chunk->bytes;
+    ops_in_flight++;
+    job->ops_in_flight++;
+    if (op->route->rotates_slot)
         ferry_slot_advance(&op->slot, op->chunk->end - op->chunk->origin);
     else
         op->slot.data = op->slot.memory;
-    start_stage(op, (ferry_stage){
-                        .is_on_gpu = group->src.gpu != NULL || group->route == FERRY_ROUTE_DMA,
-                        .writes_slot = is_staged,
-                    });
+    ferry_stage_start(op, 0);
 }
 
-/* The last op is kept for a job that has none in the air. */
-static bool has_its_share(const ferry_slot_pool *pool, const ferry_job *job)
+/* Whether the link must let others go first. The last slot is kept for a link that has none. */
+static bool has_its_share(const slot_pool *pool, const ferry_link *link)
 {
-    const ferry_chunk *next = &job->plan->chunks[job->launched];
-    const ferry_route_group *group = group_of(job, next);
-    const bool is_capped = pool->idle->slot.memory != NULL || group->dst.file != NULL ||
-                           (group->dst.gpu == NULL) != (group->src.gpu == NULL);
-    return job->bytes_in_flight > 0 &&
-           (pool->idle->next == NULL ||
-            (is_capped && job->bytes_in_flight + next->bytes > MOST_BYTES_ON_LINK));
+
+    const uint64_t most = next_route(link)->is_capped ? MOST_BYTES_ON_LINK : UINT64_MAX;
+    return link->bytes_in_flight > 0 &&
+           (pool->idle->next == NULL || link->bytes_in_flight + link->chunk->bytes > most);
 }
 
-/* One chunk for each job in turn. */
-static bool launch_from(ferry_slot_pool *pool)
+/* A link that launches a chunk goes to the back of the line. One that may not keeps its place. */
+static bool launch_from(slot_pool *pool, line *l)
 {
     bool advanced = false;
-    ferry_job_queue passed_over = {0};
-    while (pool->waiting.first != NULL && pool->idle != NULL) {
-        ferry_job *job = ferry_job_pop(&pool->waiting);
-        const bool may_launch = has_more(job);
-        if (may_launch && has_its_share(pool, job)) {
-            ferry_job_push(&passed_over, job);
+    for (ferry_link *before = NULL, *link; pool->idle != NULL && l->free_slots > 0;) {
+        ferry_link **at = before != NULL ? &before->next : &l->first;
+        if ((link = *at) == NULL)
+            break;
+        const bool may_launch = has_more(link);
+        if (may_launch && has_its_share(pool, link)) {
+            before = link;
             continue;
         }
+        if ((*at = link->next) == NULL)
+            l->last = before;
         if (may_launch)
-            launch(pool, job);
-        ferry_dispatch_enqueue(job);
+            launch(pool, link);
+        enqueue(link);
         advanced = true;
-    }
-    if (passed_over.first != NULL) {
-        passed_over.last->next = pool->waiting.first;
-        if (pool->waiting.first == NULL)
-            pool->waiting.last = passed_over.last;
-        pool->waiting.first = passed_over.first;
     }
     return advanced;
 }
@@ -280,104 +226,36 @@ static bool launch_from(ferry_slot_pool *pool)
 bool ferry_dispatch_launch(void)
 {
     bool advanced = false;
-    for (int id = 0; id < FERRY_SLOT_POOL_COUNT; id++)
-        advanced |= launch_from(&state.pools[id]);
-    return advanced;
-}
-
-/* ---- Collecting ---- */
-
-bool ferry_dispatch_has_returns(void)
-{
-    return state.back_from_host != NULL;
-}
-
-static bool collect_from_host(void)
-{
-    if (!ferry_dispatch_has_returns())
-        return false;
-    for (ferry_chunk_op *op = atomic_exchange(&state.back_from_host, NULL), *next; op != NULL;
-         op = next) {
-        next = op->next;
-        end_stage(op);
-    }
-    return true;
-}
-
-static bool is_behind_another(const ferry_chunk_op *op)
-{
-    for (const ferry_chunk_op *older = state.on_gpu; older != op; older = older->next) {
-        if (older->stream == op->stream)
-            return true;
-    }
-    return false;
-}
-
-static bool has_left_gpu(ferry_chunk_op *op)
-{
-    ferry_device *gpu = op->gpu;
-    bool has_happened = false;
-    ferry_error failure;
-    if (gpu->backend->event_query(gpu, op->event, &has_happened, &failure) != FERRY_OK)
-        ferry_job_fail(op->job, &failure);
-    else if (!has_happened)
-        return false;
-    gpu->backend->event_destroy(gpu, op->event);
-    return true;
-}
-
-bool ferry_dispatch_collect(void)
-{
-    bool advanced = collect_from_host();
-    for (ferry_chunk_op **link = &state.on_gpu; *link != NULL;) {
-        ferry_chunk_op *op = *link;
-        if (is_behind_another(op) || !has_left_gpu(op)) {
-            link = &op->next;
-            continue;
-        }
-        *link = op->next;
-        end_stage(op);
-        advanced = true;
+    for (slot_pool *pool = pools; pool < pools + pool_count; pool++) {
+        advanced |= launch_from(pool, &pool->for_disk);
+        advanced |= launch_from(pool, &pool->for_memory);
     }
     return advanced;
-}
-
-ferry_status ferry_dispatch_order(const ferry_job *job, ferry_device *gpu, ferry_stream stream,
-                                  ferry_error *err)
-{
-    for (const ferry_chunk_op *op = state.on_gpu; op != NULL; op = op->next) {
-        if (op->job == job)
-            FERRY_TRY(gpu->backend->stream_wait(gpu, stream, op->event, err));
-    }
-    return FERRY_OK;
 }
 
 /* ---- Setting up ---- */
 
-static void add_op(ferry_slot_pool *pool, size_t index, ferry_slot slot)
+static void fill_pool(slot_pool *pool, size_t count, const ferry_staging *staging)
 {
-    pool->ops[index].pool = pool;
-    pool->ops[index].slot = slot;
-    release_op(&pool->ops[index]);
+    *pool = (slot_pool){.for_disk.free_slots = (count + 1) / 2, .for_memory.free_slots = count};
+    for (size_t i = count; i-- > 0;) {
+        pool->ops[i].pool = pool;
+        pool->ops[i].slot = staging != NULL ? ferry_staging_slot(staging, i) : (ferry_slot){0};
+        pool->ops[i].complete = complete;
+        release_op(&pool->ops[i]);
+    }
+    pool_count = ferry_max(pool_count, (size_t)(pool - pools) + 1);
 }
 
-void ferry_dispatch_init(bool (*run_pass)(void))
+void ferry_dispatch_init(void)
 {
-    memset(&state, 0, sizeof(state));
-    state.run_pass = run_pass;
-    for (size_t i = 0; i < UNSTAGED_OPS; i++)
-        add_op(&state.pools[FERRY_NO_SLOTS], i, (ferry_slot){0});
+    memset(pools, 0, pool_count * sizeof(*pools));
+    pool_count = ops_in_flight = 0;
+    fill_pool(pool_at(0, FERRY_NO_SLOT), UNSTAGED_OPS, NULL);
+    ferry_tuner_reset();
 }
 
-void ferry_dispatch_attach_staging(ferry_slot_pool_id id, const ferry_staging *staging)
+void ferry_dispatch_attach_staging(size_t node, ferry_slot_kind kind, const ferry_staging *staging)
 {
-    for (size_t i = staging->slot_count; i-- > 0;)
-        add_op(&state.pools[id], i, ferry_staging_slot(staging, i));
-}
-
-void ferry_dispatch_detach_staging(void)
-{
-    state.pools[FERRY_UPLOAD_SLOTS].idle = NULL;
-    state.pools[FERRY_DOWNLOAD_SLOTS].idle = NULL;
-    memset(state.tuners, 0, sizeof(state.tuners));
+    fill_pool(pool_at(node, kind), staging->slot_count, staging);
 }

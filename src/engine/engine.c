@@ -1,11 +1,7 @@
 #include "engine/engine.h"
 
-#include <pthread.h>
-#include <string.h>
-
+#include "base/fork.h"
 #include "base/options.h"
-#include "base/thread_pool.h"
-#include "engine/counters.h"
 #include "engine/gpu_streams.h"
 #include "engine/scheduler.h"
 #include "memory/pinned_pool.h"
@@ -13,109 +9,114 @@
 #define DEFAULT_STAGING_BYTES (128 * FERRY_MIB)
 
 enum {
-    DIRECTIONS = 2
+    DIRECTIONS = 2,
+    STAGING_COUNT = FERRY_MAX_NODES * FERRY_SLOT_KINDS,
 };
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
-static unsigned generation;
+static pthread_mutex_t lock; /* guards all below. The scheduler never takes it. */
+static uint64_t direction_bytes = DEFAULT_STAGING_BYTES / DIRECTIONS; /* of staging, on each node */
+static atomic_size_t active_calls; /* that have entered and not left */
 
-static pthread_mutex_t lock; /* for all below; the scheduler never takes it */
-static uint64_t share_bytes = DEFAULT_STAGING_BYTES / DIRECTIONS;
-static ferry_staging stagings[DIRECTIONS];
-static atomic_size_t active_calls;
+/* The host uses the first node's staging, which it may map before any GPU says where that is. */
+static struct nodes {
+    size_t count;
+    int numbers[FERRY_MAX_NODES];          /* the system's; -1 if it does not say */
+    ferry_staging stagings[STAGING_COUNT]; /* by node, and then by kind of slot */
+    size_t of_gpu[FERRY_MAX_GPUS];
+} nodes;
 
-/*
- * A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
+/* A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
  */
 static void clear_engine(void)
 {
     pthread_mutex_init(&lock, NULL);
-    memset(stagings, 0, sizeof(stagings));
+    nodes = (struct nodes){0};
     active_calls = 0;
-    generation++;
     ferry_scheduler_init();
 }
 
-static void set_up(void)
+FERRY_AT_LOAD set_up(void)
 {
     clear_engine();
-    pthread_atfork(NULL, NULL, clear_engine);
+    ferry_fork_register(FERRY_FORK_ENGINE, NULL, clear_engine);
 }
 
-static void lock_engine(void)
+size_t ferry_engine_node_of(const ferry_device *gpu)
 {
-    pthread_once(&once, set_up);
-    pthread_mutex_lock(&lock);
+    return gpu != NULL ? nodes.of_gpu[gpu->index] : 0;
 }
 
-/* Everything that the plan's chunks may need. */
-static ferry_needs needs_of(const ferry_plan *plan)
+static ferry_status provide_gpu(ferry_device *gpu, ferry_error *err)
 {
-    ferry_needs needs = {.gpus = plan->gpus, .copiers = true};
-    for (size_t i = 0; i < plan->group_count; i++) {
-        const ferry_route_group *group = &plan->groups[i];
-        ferry_device *gpu = group->dst.gpu != NULL ? group->dst.gpu : group->src.gpu;
-        const ferry_slot_pool_id pool = ferry_slot_pool_for(group, true);
-        needs.disk_threads |= group->dst.file != NULL || group->src.file != NULL;
-        if (group->dst.gpu != group->src.gpu && group->converts_dst && group->dst.gpu != NULL)
-            needs.buffers[false] |= UINT64_C(1) << group->dst.gpu->index;
-        if (group->dst.gpu != group->src.gpu && group->converts_src && group->src.gpu != NULL)
-            needs.buffers[true] |= UINT64_C(1) << group->src.gpu->index;
-        if (pool == FERRY_NO_SLOTS)
-            continue;
-        needs.staging[pool] = true;
-        if (gpu != NULL)
-            needs.pin_for[pool] = gpu;
-    }
-    return needs;
+    FERRY_TRY(ferry_device_open(gpu, err));
+    if (ferry_gpu_streams_are_open(gpu))
+        return FERRY_OK;
+    size_t node = 0;
+    while (node < nodes.count && nodes.numbers[node] != gpu->info.numa_node)
+        node++;
+    if (node == nodes.count && node < FERRY_MAX_NODES)
+        nodes.numbers[nodes.count++] = gpu->info.numa_node;
+    nodes.of_gpu[gpu->index] = node % FERRY_MAX_NODES;
+    ferry_threads_prefer_node(gpu->info.numa_node);
+    return ferry_gpu_streams_open(gpu, err);
 }
 
-static ferry_status provide_staging(ferry_slot_pool_id pool, ferry_device *pin_for,
-                                    ferry_error *err)
+/* `gpu` is NULL if only threads will touch the slots, which then need not be pinned. */
+static ferry_status provide_staging(ferry_slot_kind kind, ferry_device *gpu, ferry_error *err)
 {
-    ferry_staging *staging = &stagings[pool];
+    const size_t node = ferry_engine_node_of(gpu);
+    ferry_staging *staging = &nodes.stagings[node * FERRY_SLOT_KINDS + kind];
     if (staging->memory == NULL) {
-        const int node = pin_for != NULL ? pin_for->info.numa_node : -1;
-        FERRY_TRY(ferry_staging_map(staging, share_bytes, node, err));
-        ferry_scheduler_attach_staging(pool, staging);
+        FERRY_TRY(ferry_staging_map(staging, direction_bytes, err));
+        ferry_scheduler_attach_staging(node, kind, staging);
     }
-    if (pin_for != NULL && staging->pinned_by == NULL)
-        return ferry_staging_pin(staging, pin_for, err);
-    return FERRY_OK;
+    return gpu != NULL && staging->pinned_by == NULL ? ferry_staging_pin(staging, gpu, err)
+                                                     : FERRY_OK;
+}
+
+static ferry_status provide_group(const ferry_route_group *group, ferry_error *err)
+{
+    const size_t slot_bytes = ferry_slot_bytes(direction_bytes);
+    if (group->dst.gpu != group->src.gpu && group->converts_dst && group->dst.gpu != NULL)
+        FERRY_TRY(ferry_convert_buffers_open(group->dst.gpu, FERRY_UPWARD, slot_bytes, err));
+    if (group->dst.gpu != group->src.gpu && group->converts_src && group->src.gpu != NULL)
+        FERRY_TRY(ferry_convert_buffers_open(group->src.gpu, FERRY_DOWNWARD, slot_bytes, err));
+    if (group->dst.file != NULL || group->src.file != NULL)
+        FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
+    /* Any chunk of a file may turn out to be cold. */
+    const ferry_slot_kind kind = ferry_route_for(group->facts | FERRY_COLD_FILE)->slot;
+    return kind != FERRY_NO_SLOT ? provide_staging(kind, ferry_group_gpu(group), err) : FERRY_OK;
+}
+
+/* The slots change size only while no job is in flight, so then no job is reading the chunks. */
+static ferry_status cut(ferry_plan *plan, ferry_error *err)
+{
+    const size_t slot_bytes = ferry_slot_bytes(direction_bytes);
+    return plan->slot_bytes != slot_bytes ? ferry_plan_cut(plan, slot_bytes, err) : FERRY_OK;
 }
 
 static ferry_status provide(const ferry_needs *needs, ferry_error *err)
 {
-    for (uint64_t gpus = needs->gpus; gpus != 0;) {
-        ferry_device *gpu = ferry_take_gpu(&gpus);
-        FERRY_TRY(ferry_device_open(gpu, err));
-        if (!ferry_gpu_streams_are_open(gpu)) {
-            FERRY_TRY(ferry_gpu_streams_open(gpu, err));
-            ferry_threads_prefer_node(gpu->info.numa_node);
-        }
-    }
-    for (int from_gpu = 0; from_gpu < DIRECTIONS; from_gpu++) {
-        for (uint64_t gpus = needs->buffers[from_gpu]; gpus != 0;)
-            FERRY_TRY(ferry_convert_buffers_open(ferry_take_gpu(&gpus), from_gpu,
-                                                 ferry_slot_bytes(share_bytes), err));
-    }
+    const ferry_work *work = needs->work;
+    for (uint64_t gpus = needs->gpus | (work != NULL ? work->plan->gpus : 0); gpus != 0;)
+        FERRY_TRY(provide_gpu(ferry_take_gpu(&gpus), err));
     if (needs->copiers)
         FERRY_TRY(ferry_threads_start(FERRY_COPIERS, err));
-    if (needs->disk_threads)
-        FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
-    for (int pool = 0; pool < DIRECTIONS; pool++) {
-        if (needs->staging[pool])
-            FERRY_TRY(provide_staging((ferry_slot_pool_id)pool, needs->pin_for[pool], err));
-    }
-    return FERRY_OK;
+    for (size_t i = 0; work != NULL && i < work->plan->group_count; i++)
+        FERRY_TRY(provide_group(&work->plan->groups[i], err));
+    return work != NULL && work->shared != NULL ? cut(work->plan, err) : FERRY_OK;
 }
 
 ferry_status ferry_engine_enter(const ferry_needs *needs, ferry_error *err)
 {
-    lock_engine();
-    const ferry_status status = provide(needs, err);
+    pthread_mutex_lock(&lock);
+    ferry_status status = provide(needs, err);
     active_calls += status == FERRY_OK;
     pthread_mutex_unlock(&lock);
+    /* Cutting a long list takes a while, and no other thread sees a plan that is not shared. */
+    if (status == FERRY_OK && needs->work != NULL &&
+        (status = cut(needs->work->plan, err)) != FERRY_OK)
+        ferry_engine_leave();
     return status;
 }
 
@@ -124,106 +125,66 @@ void ferry_engine_leave(void)
     active_calls--;
 }
 
-bool ferry_engine_has_convert_buffers(ferry_device *gpu, bool from_gpu)
-{
-    ferry_needs needs = {.gpus = UINT64_C(1) << gpu->index};
-    needs.buffers[from_gpu] = needs.gpus;
-    const ferry_status status = ferry_engine_enter(&needs, NULL);
-    if (status == FERRY_OK)
-        ferry_engine_leave();
-    return status != FERRY_E_NOMEM;
-}
-
-void ferry_engine_submit(ferry_job *job)
-{
-    job->generation = generation;
-    ferry_scheduler_submit(job);
-}
-
-/* The slots change size only while no job is in flight, so then no job is reading the chunks. */
 ferry_status ferry_engine_cut_shared(ferry_copy_plan *shared, ferry_error *err)
 {
-    lock_engine();
-    const size_t slot_bytes = ferry_slot_bytes(share_bytes);
-    const ferry_status status = shared->plan.slot_bytes != slot_bytes
-                                    ? ferry_plan_cut(&shared->plan, slot_bytes, err)
-                                    : FERRY_OK;
+    pthread_mutex_lock(&lock);
+    const ferry_status status = cut(&shared->plan, err);
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-static ferry_status start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
+/* Opens the buffers. It is false only if the GPU has no room: the transfer reports other failures.
+ */
+static bool has_convert_buffers(ferry_device *gpu, bool from_gpu)
 {
-    FERRY_TRY(job->shared != NULL ? ferry_engine_cut_shared(job->shared, err)
-                                  : ferry_plan_cut(job->plan, ferry_slot_bytes(share_bytes), err));
-    job->chunk_count = job->plan->chunk_count;
-    for (size_t i = 0; streams != NULL && i < streams->count; i++) {
-        ferry_device *gpu = streams->items[i].gpu;
-        if (!gpu->backend->stream_is_idle(gpu, streams->items[i].stream))
-            FERRY_TRY(ferry_job_add_gate(job, gpu, streams->items[i].stream, err));
-    }
-    ferry_engine_submit(job);
-    return FERRY_OK;
+    pthread_mutex_lock(&lock);
+    ferry_status status = provide_gpu(gpu, NULL);
+    if (status == FERRY_OK)
+        status = ferry_convert_buffers_open(gpu, from_gpu ? FERRY_DOWNWARD : FERRY_UPWARD,
+                                            ferry_slot_bytes(direction_bytes), NULL);
+    pthread_mutex_unlock(&lock);
+    return status != FERRY_E_NOMEM;
 }
 
-ferry_status ferry_engine_start(ferry_job *job, const ferry_streams *streams, ferry_error *err)
-{
-    const ferry_needs needs = needs_of(job->plan);
-    FERRY_TRY(ferry_engine_enter(&needs, err));
-    const ferry_status status = start(job, streams, err);
-    ferry_engine_leave();
-    return status;
-}
+const ferry_topology ferry_this_machine = {.find_region = ferry_find_region,
+                                           .gpu = ferry_gpu,
+                                           .are_peers = ferry_are_peers,
+                                           .has_kernels = ferry_has_kernels,
+                                           .has_convert_buffers = has_convert_buffers};
 
-unsigned ferry_engine_generation(void)
+static ferry_status warm_up(ferry_device *device, ferry_error *err)
 {
-    pthread_once(&once, set_up);
-    return generation;
-}
-
-ferry_status ferry_engine_check_generation(unsigned made_in, const char *what, ferry_error *err)
-{
-    if (made_in == generation)
+    FERRY_TRY(provide(&(ferry_needs){.gpus = ferry_gpu_bit(device), .copiers = true}, err));
+    FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
+    if (!device->info.is_gpu)
         return FERRY_OK;
-    return ferry_fail(err, FERRY_E_UNAVAILABLE,
-                      "the %s belongs to the process that this one was forked from", what);
-}
-
-ferry_status ferry_engine_check_job(const ferry_job *job, ferry_error *err)
-{
-    return ferry_job_is_done(job) ? FERRY_OK
-                                  : ferry_engine_check_generation(job->generation, "transfer", err);
+    FERRY_TRY(provide_staging(FERRY_UPLOAD_SLOT, device, err));
+    return provide_staging(FERRY_DOWNLOAD_SLOT, device, err);
 }
 
 ferry_status ferry_warm_up(ferry_device *device, ferry_error *err)
 {
     FERRY_REQUIRE(device, err);
     FERRY_TRY(ferry_device_open(device, err)); /* slow, so not under the lock */
-    ferry_needs needs = {.copiers = true, .disk_threads = true};
-    if (device->info.is_gpu) {
-        needs.gpus = UINT64_C(1) << device->index;
-        for (int pool = 0; pool < DIRECTIONS; pool++) {
-            needs.staging[pool] = true;
-            needs.pin_for[pool] = device;
-        }
-    }
-    FERRY_TRY(ferry_engine_enter(&needs, err));
-    ferry_engine_leave();
-    return FERRY_OK;
+    pthread_mutex_lock(&lock);
+    const ferry_status status = warm_up(device, err);
+    pthread_mutex_unlock(&lock);
+    return status;
 }
 
 static ferry_status restart(const ferry_config *config, ferry_error *err)
 {
     ferry_scheduler_catch_up(); /* a mark that has passed is not in flight */
-    /* In this order, because an entrant counts its job before it leaves. */
-    if (active_calls > 0 || ferry_scheduler_is_busy())
+    /* In this order, because a call counts its job before it leaves. */
+    if (active_calls > 0 || ferry_engine_is_busy())
         return ferry_fail(err, FERRY_E_BUSY, "cannot configure while transfers are in flight");
     ferry_threads_reset((unsigned)config->threads);
     ferry_scheduler_detach_staging();
-    for (int pool = 0; pool < DIRECTIONS; pool++)
-        ferry_staging_free(&stagings[pool]);
+    for (size_t i = 0; i < STAGING_COUNT; i++)
+        ferry_staging_free(&nodes.stagings[i]);
+    nodes = (struct nodes){0};
     ferry_gpu_streams_close_all();
-    share_bytes = config->staging_bytes / DIRECTIONS;
+    direction_bytes = config->staging_bytes / DIRECTIONS;
     ferry_pinned_pool_set_cap(config->pinned_cap_bytes);
     return FERRY_OK;
 }
@@ -240,7 +201,7 @@ ferry_status ferry_configure(const ferry_config *config, ferry_error *err)
     if (chosen.threads > FERRY_MAX_THREADS)
         return ferry_fail(err, FERRY_E_INVALID, "threads is %zu; the most is %d", chosen.threads,
                           FERRY_MAX_THREADS);
-    lock_engine();
+    pthread_mutex_lock(&lock);
     const ferry_status status = restart(&chosen, err);
     pthread_mutex_unlock(&lock);
     return status;
@@ -253,9 +214,9 @@ ferry_status ferry_get_stats(ferry_stats *stats, ferry_error *err)
     FERRY_TRY(ferry_copier_count(&threads, err));
     ferry_stats now = {.threads = threads};
     ferry_counters_read(&now);
-    lock_engine();
-    for (int pool = 0; pool < DIRECTIONS; pool++)
-        now.staging_bytes += stagings[pool].bytes;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < STAGING_COUNT; i++)
+        now.staging_bytes += nodes.stagings[i].bytes;
     pthread_mutex_unlock(&lock);
     return FERRY_WRITE_RESULT(ferry_stats, stats, &now, err);
 }

@@ -63,7 +63,7 @@ static ferry_status queue_dmas(const ferry_chunk_op *op, ferry_error *err)
 {
     ferry_device *gpu = op->gpu;
     ferry_device *to = op->group->dst.gpu;
-    const bool is_to_peer = op->group->route == FERRY_ROUTE_DMA && to != NULL && to != gpu;
+    const bool is_to_peer = !op->stage.writes_slot && to != NULL && to != gpu;
     for (size_t next = 0; next < op->chunk->run_count;) {
         const ferry_run stretch = take_stretch(op, &next);
         if (is_to_peer)
@@ -81,12 +81,13 @@ static ferry_status choose_stream(ferry_chunk_op *op, bool uses_kernel, bool fro
 {
     const ferry_plan *plan = op->job->plan;
     const bool to_gpu = !from_gpu || (!op->stage.writes_slot && op->group->dst.gpu != NULL);
+    const ferry_direction direction = ferry_direction_of(to_gpu, from_gpu);
     if (uses_kernel)
         op->stream = ferry_kernel_stream(op->gpu, (size_t)(op->chunk - plan->chunks));
     else if (ferry_plan_is_small(plan))
-        op->stream = ferry_small_stream(op->gpu, to_gpu, from_gpu);
+        op->stream = ferry_small_stream(op->gpu, direction);
     else
-        return ferry_next_stream(op->gpu, to_gpu, from_gpu, op->chunk->bytes, &op->stream, err);
+        return ferry_next_stream(op->gpu, direction, op->chunk->bytes, &op->stream, err);
     return FERRY_OK;
 }
 
@@ -138,11 +139,12 @@ static ferry_status queue_crossing(const ferry_chunk_op *op, bool from_gpu, uint
 
 static ferry_status queue_conversions(ferry_chunk_op *op, bool from_gpu, ferry_error *err)
 {
-    if (op->group->route == FERRY_ROUTE_SHUFFLE) {
+    if (op->group->dst.gpu == op->group->src.gpu) {
         op->stream = ferry_kernel_stream(op->gpu, (size_t)(op->chunk - op->job->plan->chunks));
         return queue_boxes(op, FERRY_SRC_TO_DST, 0, err);
     }
-    const ferry_convert_buffer buffer = ferry_next_convert_buffer(op->gpu, from_gpu);
+    const ferry_convert_buffer buffer =
+        ferry_next_convert_buffer(op->gpu, from_gpu ? FERRY_DOWNWARD : FERRY_UPWARD);
     op->stream = buffer.stream;
     const uint64_t memory = (uintptr_t)buffer.memory;
     if (from_gpu)

@@ -3,37 +3,36 @@
 #include <string.h>
 
 enum {
-    /* Each direction has twin engine_streams, and then an express one. */
-    UP = 0,
-    DOWN = 3,
+    /* Each direction of the link has two streams for large transfers, and then one for small. */
+    PER_DIRECTION = 3,
     SMALL = 2,
     ACROSS = 6,
-    /* Kernels may wait for busy multiprocessors, so they keep out of the DMAs' way. */
+    /* Kernels may wait for busy multiprocessors, so they have two streams that no DMA is behind. */
     KERNEL = 7,
     QUANTIZER = 9,
     STREAM_COUNT = 10,
     SPARE_STREAMS = 8,
 };
 
-typedef struct pace {
-    int twin;
+/* Which of a direction's two large streams is in use, and how much it has been given. */
+typedef struct alternation {
+    int current;
     uint64_t bytes;
-} pace;
+} alternation;
 
 /* Opened by the first conversion that needs them. */
 typedef struct buffer_pair {
     ferry_stream streams[2];
-    char *memory; /* for both */
+    char *memory; /* of both */
     size_t bytes; /* of each */
-    size_t index;
+    size_t uses;
 } buffer_pair;
 
 static struct engine_streams {
-    /* Created in order, so the last says whether all are there. */
-    _Atomic(ferry_stream) streams[STREAM_COUNT];
-    pace up;
-    pace down;
-    buffer_pair buffers[2]; /* by whether they are for data from the GPU */
+    _Atomic(ferry_stream)
+        streams[STREAM_COUNT]; /* made in order, so the last says whether all are there */
+    alternation alternations[FERRY_ACROSS]; /* by direction */
+    buffer_pair buffers[FERRY_ACROSS];      /* by direction */
 } engine_streams[FERRY_MAX_GPUS];
 
 static _Atomic(ferry_stream) spare_streams[FERRY_MAX_GPUS][SPARE_STREAMS];
@@ -80,10 +79,10 @@ ferry_status ferry_gpu_streams_open(ferry_device *gpu, ferry_error *err)
     return FERRY_OK;
 }
 
-ferry_status ferry_convert_buffers_open(ferry_device *gpu, bool from_gpu, size_t bytes,
+ferry_status ferry_convert_buffers_open(ferry_device *gpu, ferry_direction direction, size_t bytes,
                                         ferry_error *err)
 {
-    buffer_pair *buffers = &engine_streams[gpu->index].buffers[from_gpu];
+    buffer_pair *buffers = &engine_streams[gpu->index].buffers[direction];
     if (buffers->memory != NULL)
         return FERRY_OK;
     void *memory = NULL;
@@ -119,37 +118,36 @@ void ferry_gpu_streams_close_all(void)
     }
 }
 
-static ferry_stream dma_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu, int which)
+static ferry_stream dma_stream(const ferry_device *gpu, ferry_direction direction, int which)
 {
-    const int first = to_gpu ? UP : DOWN;
-    return engine_streams[gpu->index].streams[to_gpu && from_gpu ? ACROSS : first + which];
+    const int index = direction == FERRY_ACROSS ? ACROSS : (int)direction * PER_DIRECTION + which;
+    return engine_streams[gpu->index].streams[index];
 }
 
-ferry_stream ferry_small_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu)
+ferry_stream ferry_small_stream(const ferry_device *gpu, ferry_direction direction)
 {
-    return dma_stream(gpu, to_gpu, from_gpu, SMALL);
+    return dma_stream(gpu, direction, SMALL);
 }
 
-ferry_stream ferry_bulk_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu)
+ferry_stream ferry_bulk_stream(const ferry_device *gpu, ferry_direction direction)
 {
-    return dma_stream(gpu, to_gpu, from_gpu, 0);
+    return dma_stream(gpu, direction, 0);
 }
 
-ferry_status ferry_next_stream(ferry_device *gpu, bool to_gpu, bool from_gpu, uint64_t bytes,
+ferry_status ferry_next_stream(ferry_device *gpu, ferry_direction direction, uint64_t bytes,
                                ferry_stream *stream, ferry_error *err)
 {
-    if (to_gpu && from_gpu) {
-        *stream = engine_streams[gpu->index].streams[ACROSS];
+    *stream = dma_stream(gpu, direction, 0);
+    if (direction == FERRY_ACROSS)
         return FERRY_OK;
+    alternation *a = &engine_streams[gpu->index].alternations[direction];
+    if (a->bytes + bytes > FERRY_BYTES_BETWEEN_CHANGES) {
+        FERRY_TRY(ferry_stream_follow(gpu, dma_stream(gpu, direction, 1 - a->current),
+                                      dma_stream(gpu, direction, a->current), err));
+        *a = (alternation){.current = 1 - a->current};
     }
-    pace *p = to_gpu ? &engine_streams[gpu->index].up : &engine_streams[gpu->index].down;
-    if (p->bytes + bytes > FERRY_BYTES_BETWEEN_CHANGES) {
-        FERRY_TRY(ferry_stream_follow(gpu, dma_stream(gpu, to_gpu, from_gpu, !p->twin),
-                                      dma_stream(gpu, to_gpu, from_gpu, p->twin), err));
-        *p = (pace){.twin = !p->twin};
-    }
-    p->bytes += bytes;
-    *stream = dma_stream(gpu, to_gpu, from_gpu, p->twin);
+    a->bytes += bytes;
+    *stream = dma_stream(gpu, direction, a->current);
     return FERRY_OK;
 }
 
@@ -178,10 +176,11 @@ void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream)
     destroy_streams(gpu, &stream, 1);
 }
 
-ferry_convert_buffer ferry_next_convert_buffer(const ferry_device *gpu, bool from_gpu)
+ferry_convert_buffer ferry_next_convert_buffer(const ferry_device *gpu, ferry_direction direction)
 {
-    buffer_pair *buffers = &engine_streams[gpu->index].buffers[from_gpu];
-    const size_t index = buffers->index++ % 2;
-    return (ferry_convert_buffer){buffers->streams[index],
-                                  buffers->memory + index * buffers->bytes};
+    buffer_pair *buffers = &engine_streams[gpu->index].buffers[direction];
+    const size_t index = buffers->uses++ % 2;
+    return (ferry_convert_buffer){
+        buffers->streams[index],
+        buffers->memory + (FERRY_WAITS(convert_buffers_apart) ? index * buffers->bytes : 0)};
 }

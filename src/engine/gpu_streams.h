@@ -1,7 +1,7 @@
 /*
- * Rails: the engine's own streams on each GPU. Nothing on them ever waits for the caller's work, so
- * what is queued there always finishes, and gives its staging back. While a GPU is too full to
- * create one, its handle is NULL, so the default stream stands in for it.
+ * The engine's own streams on each GPU. Apart from the quantizer's, they never wait for the
+ * caller's work. So what is queued on them always finishes, and gives its staging back. While a GPU
+ * is too full to create one, its handle is NULL, so the default stream stands in for it.
  */
 #ifndef FERRY_ENGINE_GPU_STREAMS_H
 #define FERRY_ENGINE_GPU_STREAMS_H
@@ -11,10 +11,21 @@
 
 /*
  * A copy engine stays with one stream for as long as that has work ready, whatever the priorities,
- * so a long transfer would shut out every other copy in the process. Changing to a twin stream lets
- * them in, and costs the link 3 to 8 us.
+ * so a long transfer would shut out every other copy in the process. Changing to a second stream
+ * lets them in, and costs the link 3 to 8 us.
  */
 #define FERRY_BYTES_BETWEEN_CHANGES (24 * FERRY_MIB)
+
+typedef enum ferry_direction {
+    FERRY_UPWARD,   /* from the host to a GPU */
+    FERRY_DOWNWARD, /* from a GPU to the host */
+    FERRY_ACROSS,   /* from GPU memory to GPU memory */
+} ferry_direction;
+
+static inline ferry_direction ferry_direction_of(bool to_gpu, bool from_gpu)
+{
+    return !to_gpu ? FERRY_DOWNWARD : from_gpu ? FERRY_ACROSS : FERRY_UPWARD;
+}
 
 /* GPU memory that a chunk passes through to be converted. Its own stream keeps its uses apart. */
 typedef struct ferry_convert_buffer {
@@ -22,34 +33,38 @@ typedef struct ferry_convert_buffer {
     void *memory;
 } ferry_convert_buffer;
 
-/* The engine serialises these four. */
+/* These four need the engine's lock. Buffers are only for the two directions of the link. */
 bool ferry_gpu_streams_are_open(const ferry_device *gpu);
 ferry_status ferry_gpu_streams_open(ferry_device *gpu, ferry_error *err);
-ferry_status ferry_convert_buffers_open(ferry_device *gpu, bool from_gpu, size_t bytes,
+ferry_status ferry_convert_buffers_open(ferry_device *gpu, ferry_direction direction, size_t bytes,
                                         ferry_error *err);
 void ferry_gpu_streams_close_all(void);
 
-/* For DMAs that should not queue behind those of large transfers, given which ends are on a GPU. */
-ferry_stream ferry_small_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu);
+/* For DMAs that should not queue behind those of large transfers. */
+ferry_stream ferry_small_stream(const ferry_device *gpu, ferry_direction direction);
 
-/* For DMAs that the caller queues all at once. */
-ferry_stream ferry_bulk_stream(const ferry_device *gpu, bool to_gpu, bool from_gpu);
+/* For a large transfer whose DMAs are all queued at once. */
+ferry_stream ferry_bulk_stream(const ferry_device *gpu, ferry_direction direction);
 
-/* For the next `bytes` of a large transfer, which follow the last. Needs the scheduler's lock. */
-ferry_status ferry_next_stream(ferry_device *gpu, bool to_gpu, bool from_gpu, uint64_t bytes,
+/*
+ * For the next `bytes` of a large transfer that is queued a chunk at a time. The stream is ordered
+ * after the one that the last call gave. It needs the scheduler's lock.
+ */
+ferry_status ferry_next_stream(ferry_device *gpu, ferry_direction direction, uint64_t bytes,
                                ferry_stream *stream, ferry_error *err);
 
-/* Two are used in turn, so that one kernel starts while the last one ends. */
+/* Even and odd indexes give two streams, so that one kernel starts while the last one ends. */
 ferry_stream ferry_kernel_stream(const ferry_device *gpu, size_t index);
 
-/* No stream, since it does wait for the caller's work: the quantizer's dedicated stream. */
+/* The stream of FERRY_QUANTIZE_DEDICATED_STREAM. */
 ferry_stream ferry_quantizer_stream(const ferry_device *gpu);
 
-/* A stream with no work, for one user. It must have none when it is given back either. */
+/* Lends a stream that has no work, to one user. It must have none when it is given back. */
 ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err);
 void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream);
 
-/* Two are used in turn, so that a DMA runs beside the last one's kernel. Needs the same lock. */
-ferry_convert_buffer ferry_next_convert_buffer(const ferry_device *gpu, bool from_gpu);
+/* Two alternate, so that a DMA runs beside the last chunk's kernel. It needs the scheduler's lock.
+ */
+ferry_convert_buffer ferry_next_convert_buffer(const ferry_device *gpu, ferry_direction direction);
 
 #endif

@@ -6,7 +6,7 @@
 #include "plan/conversion.h"
 
 enum {
-    /* Staged pieces are small, so that the whole team works on the oldest chunk. */
+    /* Staged pieces are small, so that the copiers all work on the oldest chunk. */
     PIECES_PER_CHUNK = 16,
     SMALLEST_PIECE = 64 << 10,
     LARGEST_STAGED_PIECE = 256 << 10,
@@ -25,7 +25,7 @@ bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
         return file != NULL;
     uint64_t begin = chunk->begin;
     uint64_t end = chunk->end;
-    if (ferry_group_converts(group)) { /* its first part speaks for it */
+    if (ferry_group_converts(group)) { /* the chunk is judged by its first part */
         ferry_conversion conversion;
         ferry_conversion_load(&conversion, plan, chunk->runs, (ferry_shift){0});
         ferry_parts parts = ferry_parts_between(&conversion, chunk->runs, begin, end);
@@ -61,7 +61,7 @@ static bool ages_in_flight(const ferry_chunk *chunk)
 
 ferry_store ferry_guess_store(const ferry_chunk *chunk)
 {
-    /* Streaming asks least of a core, but a large team fills the memory bus with it. */
+    /* Streaming asks least of a core, but many cores fill the memory bus with it. */
     return ferry_can_demote() && ages_in_flight(chunk) && ferry_running_copiers() >= MANY_COPIERS
                ? FERRY_STORE_CACHED
                : FERRY_STORE_STREAMED;
@@ -70,16 +70,27 @@ ferry_store ferry_guess_store(const ferry_chunk *chunk)
 static ferry_store store_for(const ferry_chunk_op *op)
 {
     if (op->stage.writes_slot)
-        return op->job->store;
+        return op->job->sample.store;
     return op->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED : FERRY_STORE_CACHED;
 }
 
-static ferry_status read_span(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
-                              ferry_error *err)
+/* The first direct read of a file opens it again, which may block. */
+static bool reads_direct(ferry_chunk_op *op)
+{
+    ferry_file *file = op->group->src.file;
+    const bool is_direct = op->is_cold && !op->stage.reads_slot &&
+                           file->read_mode != FERRY_READ_BUFFERED &&
+                           ferry_file_can_read_direct(file);
+    if (is_direct)
+        op->has_read_direct = true;
+    return is_direct;
+}
+
+static ferry_status read_span(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
 {
     ferry_file *file = op->group->src.file;
     char *memory = op->slot.data + (begin - op->chunk->origin);
-    if (op->reads_direct)
+    if (reads_direct(op))
         return ferry_file_read_direct(file, begin, memory, end - begin, err);
     FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
     if (op->group->dst.gpu != NULL && !ages_in_flight(op->chunk) && ferry_can_demote())
@@ -88,8 +99,7 @@ static ferry_status read_span(const ferry_chunk_op *op, uint64_t begin, uint64_t
 }
 
 /* Runs that lie close together in the file share a read. */
-static ferry_status read_window(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
-                                ferry_error *err)
+static ferry_status read_window(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
 {
     const ferry_run *last = op->chunk->runs + op->chunk->run_count;
     for (const ferry_run *run = first_run_after(op->chunk, begin);
@@ -160,15 +170,14 @@ static ferry_status convert_run(const ferry_chunk_op *op, ferry_converter *conve
     return FERRY_OK;
 }
 
-static ferry_status convert_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
-                                 ferry_error *err)
+static ferry_status convert_runs(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
 {
     ferry_converter converter = {
         .isa = ferry_isa_best(),
         .store = store_for(op),
         .to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file},
         .from = op->stage.reads_slot ? NULL : op->group->src.file,
-        .reads_direct = op->reads_direct,
+        .reads_direct = reads_direct(op),
         .is_cold = op->is_cold,
     };
     ferry_status status = FERRY_OK;
@@ -180,8 +189,7 @@ static ferry_status convert_runs(const ferry_chunk_op *op, uint64_t begin, uint6
     return ferry_converter_finish(&converter, status, err);
 }
 
-static ferry_status move_piece(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
-                               ferry_error *err)
+static ferry_status move_piece(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
 {
     if (ferry_op_converts(op))
         return convert_runs(op, begin, end, err);
@@ -191,7 +199,7 @@ static ferry_status move_piece(const ferry_chunk_op *op, uint64_t begin, uint64_
 
 static void run_piece(ferry_task *task, size_t piece)
 {
-    const ferry_chunk_op *op = (ferry_chunk_op *)task;
+    ferry_chunk_op *op = FERRY_OWNER(task, ferry_chunk_op, call.task);
     if (op->job->has_failed)
         return;
     const uint64_t start = op->chunk->origin + piece * op->piece_bytes;
@@ -209,30 +217,22 @@ static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span, bool waits_
         return DISK_PIECE;
     /* A fresh destination wants one thread for each huge page, or several clear it in vain. */
     const uint64_t bytes =
-        op->group->route == FERRY_ROUTE_HOST
+        ferry_group_gpu(op->group) == NULL
             ? ferry_min(op->job->plan->bytes / PIECES_PER_TRANSFER, FERRY_HUGE_PAGE)
             : ferry_min(span / PIECES_PER_CHUNK, LARGEST_STAGED_PIECE);
     return ferry_align_up(ferry_max(bytes, SMALLEST_PIECE), FERRY_DIRECT_ALIGNMENT);
 }
 
-void ferry_host_stage_start(ferry_chunk_op *op, void (*on_copier)(ferry_task *),
-                            void (*on_disk_thread)(ferry_task *))
+void ferry_host_stage_prepare(ferry_chunk_op *op)
 {
-    ferry_file *source = op->group->src.file;
     const bool reads_cold = op->is_cold && !op->stage.reads_slot;
     const bool writes_file = op->group->dst.file != NULL && !op->stage.writes_slot;
     const bool waits_for_disk = reads_cold || writes_file;
-    if (reads_cold)
-        op->reads_direct =
-            source->read_mode != FERRY_READ_BUFFERED && ferry_file_can_read_direct(source);
-
     const uint64_t span = op->chunk->end - op->chunk->origin;
     op->piece_bytes = piece_bytes(op, span, waits_for_disk);
-    op->task.pieces = (span + op->piece_bytes - 1) / op->piece_bytes;
-    op->task.run = run_piece;
-    op->task.finish = waits_for_disk ? on_disk_thread : on_copier;
-    if (!waits_for_disk && ferry_plan_is_small(op->job->plan))
-        ferry_threads_post_first(&op->task);
-    else
-        ferry_threads_post(waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS, &op->task);
+    op->call = (ferry_pool_call){
+        .task = {.run = run_piece, .pieces = (span + op->piece_bytes - 1) / op->piece_bytes},
+        .pool = waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS,
+        .is_urgent = !waits_for_disk && ferry_plan_is_small(op->job->plan),
+    };
 }

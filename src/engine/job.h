@@ -1,62 +1,73 @@
-/* A transfer in progress, or with nothing to copy, a mark. Its public face is the ticket. */
+/* The inside of a job. Only the engine sees it; clients use submit.h. */
 #ifndef FERRY_ENGINE_JOB_H
 #define FERRY_ENGINE_JOB_H
 
 #include "base/trace.h"
+#include "engine/actions.h"
 #include "engine/counters.h"
-#include "kernels/copy.h"
-#include "plan/shared.h"
+#include "engine/job_spec.h"
+#include "engine/tuner.h"
 
-/* The public moments, as bits, and one more. */
+/* The public moments as bits, and one that is private. */
 enum {
     FERRY_IS_DONE = 1U << FERRY_DONE,
     FERRY_IS_READ = 1U << FERRY_SOURCE_FREE,
     FERRY_IS_QUEUED = 1U << FERRY_QUEUED,
-    FERRY_IS_LAUNCHED = FERRY_IS_QUEUED << 1, /* every chunk has a op, or has had one */
+    FERRY_IS_LAUNCHED = FERRY_IS_QUEUED << 1, /* no chunk is left to launch */
     FERRY_ALL_MOMENTS = 2 * FERRY_IS_LAUNCHED - 1,
 };
 
-/* A point on one of the caller's streams that the job waits for. */
+/* A point on one of the caller's streams. The job does not start until the stream has passed it. */
 typedef struct ferry_gate {
     ferry_device *gpu;
     ferry_event event;
-    bool is_borrowed; /* its owner keeps it until the job is done */
+    bool is_borrowed; /* the job does not destroy the event */
 } ferry_gate;
 
-typedef struct ferry_ticket ferry_job;
-
-/* Work other than copying, for a job that has no chunks. Such a job cannot be cancelled. */
-typedef struct ferry_job_task ferry_job_task;
-struct ferry_job_task {
-    /*
-     * Is polled under the scheduler's lock once the gates have passed or the job has failed, until
-     * it says that the work is over. It must not wait.
-     */
-    bool (*advance)(ferry_job_task *job_task, ferry_job *job);
-    /* Frees it, as soon as it is over, or if the job was never submitted. */
-    void (*dismiss)(ferry_job_task *job_task);
-};
+/*
+ * A job's chunks for one GPU's link, or for the host. Each link launches its own chunks in order,
+ * so a transfer to several GPUs keeps all their links busy. dispatch.c owns the fields.
+ */
+typedef struct ferry_link {
+    ferry_job *job;
+    struct ferry_link *next;  /* in the line for a slot */
+    const ferry_chunk *chunk; /* the next to launch */
+    const ferry_chunk *end;
+    uint64_t bytes_in_flight;
+    size_t node;           /* which staging memory it uses; see ferry_engine_node_of() */
+    ferry_pool_call probe; /* asks the page cache about the next few chunks */
+    unsigned probed;       /* how many chunks, from `chunk` on, have been asked about */
+    unsigned cold;         /* a bit for each of them, set if its file is not cached */
+} ferry_link;
 
 struct ferry_ticket {
+    size_t room; /* the bytes allocated for it, with its gates and links */
+
+    /* Any thread may read these: */
     atomic_uint references;
-    atomic_uint moments; /* that it and all its leaders have reached */
+    atomic_uint moments; /* that it and all the jobs before it in its chain have reached */
     atomic_bool is_cancelled;
     atomic_bool has_failed;
     atomic_bool has_callbacks;
+    atomic_bool is_releasing; /* its direct work is over, and `release` is being called */
     _Atomic uint64_t bytes_done;
-    struct ferry_callback *callbacks; /* the notifier's own */
+    struct ferry_callback *callbacks; /* guarded by the lock in callbacks.c */
 
-    /* Constant once the job is submitted: */
-    unsigned generation; /* of the engine that runs it, which a fork replaces */
-    uint64_t gpus;       /* whose default streams NULL stands for */
-    ferry_plan *plan;    /* its own, or the shared one's */
+    /* Constant once it is submitted; most are as in ferry_job_spec: */
+    ferry_job_kind kind;
+    unsigned fork_count;
+    unsigned starts_after; /* the moment of `previous` that it waits for, or 0 */
+    bool is_cancellable;
+    uint64_t gpus;
+    uint64_t bytes;
+    uint64_t routes;
+    ferry_plan *plan; /* `own_plan`, which is empty unless the job is staged, or the shared one's */
     ferry_plan own_plan;
     ferry_copy_plan *shared;
     ferry_shift shift;
-    bool has_job_task;
-    uint64_t queued_bytes; /* that a pipeline has queued for it */
-    size_t chunk_count;    /* for the engine to move: none if the copies took the direct */
-    unsigned starts_after; /* which moment of its previous; 0 outside a lane */
+    void (*release)(void *context);
+    void (*run)(void *context, ferry_job *job);
+    void *context;
 
     /* To be read only once it is done: */
     ferry_error error;
@@ -66,90 +77,42 @@ struct ferry_ticket {
     ferry_stopwatch on_host;
     ferry_stopwatch on_gpu;
 
-    /* The scheduler's own: */
-    ferry_job_task *job_task; /* NULL once it is over */
-    ferry_job *next;
-    ferry_job *previous;     /* the job before it in its lane, held until that is done */
-    ferry_job *next_in_lane; /* the one after it */
-    ferry_job *awaited;      /* any other job that must be done first, held until it is */
-    unsigned reached;        /* by itself, whatever its previous has */
-    bool awaits_previous;    /* it waits for its previous, and is in no queue */
-    bool is_listed;          /* it has yet to launch all that it is going to */
-    bool next_is_cold;
-    ferry_store store;         /* for packing; set before the first launch */
-    struct ferry_tuner *tuner; /* that is to learn from it, or NULL */
-    uint64_t sample_epoch;
+    /* Guarded by the scheduler's lock: */
+    ferry_action action;
+    ferry_job *next;         /* in a queue of dependencies.c */
+    ferry_job *previous;     /* retained until it is done */
+    ferry_job *next_in_lane; /* the job whose `previous` this is */
+    ferry_job *awaited;      /* retained until it is done */
+    unsigned reached;        /* its own moments, which `previous` may be holding back */
+    bool awaits_previous;
     ferry_trace_span trace;
-    uint64_t last_visit; /* these two are for walks through what it depends on */
+    uint64_t last_visit; /* these two serve the walk in ferry_scheduler_order() */
     ferry_job *next_to_visit;
-    size_t launched;
-    uint64_t bytes_in_flight;
+    ferry_upload_sample sample;
+    ferry_link *links;
+    size_t link_count;
+    size_t links_launching; /* that have yet to launch all that they are going to */
+    size_t ops_in_flight;
+    size_t chunks_launched;
     size_t chunks_read;
     size_t chunks_queued;
     size_t gate_count;
     ferry_gate gates[];
 };
 
-/* First in, first out. A job is in one at most. Zero is empty. */
-typedef struct ferry_job_queue {
-    ferry_job *first;
-    ferry_job *last;
-} ferry_job_queue;
-
-static inline void ferry_job_push(ferry_job_queue *queue, ferry_job *job)
-{
-    job->next = NULL;
-    *(queue->first != NULL ? &queue->last->next : &queue->first) = job;
-    queue->last = job;
-}
-
-static inline ferry_job *ferry_job_pop(ferry_job_queue *queue)
-{
-    ferry_job *job = queue->first;
-    if (job != NULL)
-        queue->first = job->next;
-    return job;
-}
-
-static inline ferry_job *ferry_job_retain(ferry_job *job)
-{
-    job->references++;
-    return job;
-}
-
-static inline bool ferry_job_is_done(const ferry_job *job)
-{
-    return (job->moments & FERRY_IS_DONE) != 0;
-}
-
-/*
- * On success it has taken over the work's plan, or retained it if it is shared. `work` is NULL for
- * a mark. The job starts with the caller's one reference.
- */
-ferry_status ferry_job_create(const ferry_work *work, size_t most_gates, ferry_job **job,
-                              ferry_error *err);
-
-/* Makes a done job that nobody else holds as good as new, except for its own plan. */
-void ferry_job_renew(ferry_job *job);
-
-/* Makes the job wait for the work now on `stream`. */
-ferry_status ferry_job_add_gate(ferry_job *job, ferry_device *gpu, ferry_stream stream,
-                                ferry_error *err);
-
-/* The job owns it from then on. */
-static inline void ferry_job_give_job_task(ferry_job *job, ferry_job_task *job_task)
-{
-    job->job_task = job_task;
-    job->has_job_task = true;
-}
-
-/* Drops what need not be waited for any more, which is all once it has failed. True if all is. */
-bool ferry_job_poll_gates(ferry_job *job);
-
 /* Keeps the first failure. Any thread that works on the job may call it. */
 void ferry_job_fail(ferry_job *job, const ferry_error *failure);
 
-/* Fails a job that was cancelled, if it has anything left to give up. */
-void ferry_job_apply_cancel(ferry_job *job);
+void ferry_job_drop_last_gate(ferry_job *job);
+
+/* ferry_ticket_release() for the holder of the scheduler's lock. `job` may be NULL. */
+void ferry_job_release_locked(ferry_job *job);
+
+static inline bool ferry_job_has(const ferry_job *job, unsigned moments)
+{
+    return (job->moments & moments) != 0;
+}
+
+extern const ferry_error ferry_cancellation;
 
 #endif

@@ -3,33 +3,74 @@
 #include <pthread.h>
 
 #include "base/clock.h"
-#include "base/thread_pool.h"
-#include "engine/dependencies.h"
+
+#include "engine/dispatch.h"
+#include "engine/stages.h"
 
 enum {
-    MOST_EAGER_PASSES = 8
+    MOST_EAGER_ROUNDS = 8
 };
 
-static pthread_mutex_t lock; /* for the sequence, the pools, and the scheduler's fields of jobs */
+/* Guards dependencies.c, dispatch.c, stages.c, tuner.c and most fields of a job. */
+static pthread_mutex_t lock;
 static uint64_t visits;
 
-static bool line_up_ready_jobs(void)
+/* Whether this thread is running what a pass left for afterwards. Passes do not nest. */
+static _Thread_local bool is_after_pass;
+
+/* ---- Starting a job on its executor ---- */
+
+static void run_host_task(ferry_action *action)
+{
+    ferry_job *job = FERRY_OWNER(action, ferry_job, action);
+    job->run(job->context, job);
+}
+
+static void release_direct_work(ferry_action *action)
+{
+    ferry_job *job = FERRY_OWNER(action, ferry_job, action);
+    job->release(job->context);
+    ferry_run_locked(action, ferry_job_finish);
+}
+
+static void start(ferry_job *job)
+{
+    switch (job->kind) {
+    case FERRY_JOB_STAGED:
+        ferry_dispatch_start(job);
+        break;
+    case FERRY_JOB_DIRECT: /* its gate was the end of its work */
+        job->is_releasing = job->release != NULL;
+        if (job->is_releasing)
+            ferry_run_unlocked(&job->action, release_direct_work);
+        else
+            ferry_job_reach(job, FERRY_IS_DONE);
+        break;
+    case FERRY_JOB_HOST_TASK:
+        ferry_run_unlocked(&job->action, run_host_task);
+        break;
+    }
+}
+
+/* ---- Passes ---- */
+
+static bool start_ready_jobs(void)
 {
     bool advanced = false;
-    for (ferry_job *job; (job = ferry_sequence_take_ready()) != NULL; advanced = true)
-        ferry_dispatch_enqueue(job);
+    for (ferry_job *job; (job = ferry_dependencies_take_ready()) != NULL; advanced = true)
+        start(job);
     return advanced;
 }
 
 static bool advance(bool is_eager)
 {
-    bool advanced = ferry_dispatch_collect();
-    advanced |= ferry_sequence_admit();
-    ferry_sequence_poll(is_eager);
-    advanced |= line_up_ready_jobs();
-    do /* a job's last launch may let its next_in_lane start */
+    bool advanced = ferry_run_actions(ferry_take_locked_actions());
+    advanced |= ferry_stages_poll_gpus();
+    ferry_dependencies_poll(is_eager);
+    advanced |= start_ready_jobs();
+    do /* a job's last launch may let the next in its lane start */
         advanced |= ferry_dispatch_launch();
-    while (line_up_ready_jobs());
+    while (start_ready_jobs());
     return advanced;
 }
 
@@ -37,34 +78,38 @@ static bool advance(bool is_eager)
 static bool run_pass(bool is_eager)
 {
     const bool advanced = advance(is_eager);
-    /* One job may await another that the last pass finished. */
-    for (int pass = 1; advanced && is_eager && pass < MOST_EAGER_PASSES && advance(true);)
-        pass++;
+    /* A job may await another that the last round finished. */
+    for (int round = 1; advanced && is_eager && round < MOST_EAGER_ROUNDS && advance(true);)
+        round++;
 
-    /* Looked at again, since a submitter that counted its job meanwhile may have set it first. */
-    if (!ferry_scheduler_is_busy()) {
+    /* A job that is added between the two tests may have set the poll function before we clear it.
+     */
+    bool must_wake = false;
+    if (!ferry_engine_is_busy()) {
         ferry_threads_set_poll(NULL);
-        if (ferry_scheduler_is_busy()) {
+        must_wake = ferry_engine_is_busy();
+        if (must_wake)
             ferry_threads_set_poll(ferry_scheduler_try_pass);
-            ferry_threads_wake_one(); /* they may all have gone to sleep in the gap */
-        }
     }
 
-    /* Released outside the lock, since closing a file can be slow. */
-    ferry_job_queue finished = ferry_sequence_take_finished();
+    ferry_action *afterwards = ferry_take_unlocked_actions();
     pthread_mutex_unlock(&lock);
-    for (ferry_job *job; (job = ferry_job_pop(&finished)) != NULL;)
-        ferry_ticket_release(job);
+    is_after_pass = true;
+    ferry_run_actions(afterwards);
+    is_after_pass = false;
+    if (must_wake) /* the threads may all have gone to sleep in the gap */
+        ferry_threads_wake_one();
     return advanced;
 }
 
 bool ferry_scheduler_try_pass(void)
 {
     bool advanced = false;
-    /* A second turn is for a op brought back during the first; later ones are the watch's. */
-    for (int turns = 0; turns < 2 && pthread_mutex_trylock(&lock) == 0; turns++) {
+    /* A second pass is for what came back during the first. Any more are left to the poller. */
+    for (int passes = 0; passes < 2 && !is_after_pass && pthread_mutex_trylock(&lock) == 0;
+         passes++) {
         advanced |= run_pass(false);
-        if (!ferry_dispatch_has_returns())
+        if (!ferry_has_locked_actions())
             break;
     }
     return advanced;
@@ -72,31 +117,34 @@ bool ferry_scheduler_try_pass(void)
 
 void ferry_scheduler_catch_up(void)
 {
-    pthread_mutex_lock(&lock);
-    if (run_pass(true) && ferry_scheduler_is_busy())
-        ferry_threads_wake_one(); /* for what the turn started */
+    bool advanced = false;
+    for (int passes = 0; passes == 0 || (passes < MOST_EAGER_ROUNDS && ferry_has_locked_actions());
+         passes++) {
+        pthread_mutex_lock(&lock);
+        advanced |= run_pass(true);
+    }
+    if (advanced && ferry_engine_is_busy())
+        ferry_threads_wake_one(); /* for what the passes started */
 }
 
 bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t deadline_ns)
 {
-    if ((job->moments & moments) == 0 && ferry_now_ns() < deadline_ns) {
+    if (!ferry_job_has(job, moments) && ferry_now_ns() < deadline_ns) {
         ferry_scheduler_try_pass();
         ferry_threads_help(&job->moments, moments, deadline_ns);
     }
-    if ((job->moments & moments) == 0)
+    if (!ferry_job_has(job, moments))
         ferry_scheduler_catch_up();
-    return (job->moments & moments) != 0;
+    /* Whoever has seen the stream finish must find the job done, whichever thread is releasing. */
+    if (job->is_releasing && !ferry_job_has(job, moments))
+        ferry_threads_help(&job->moments, moments, UINT64_MAX);
+    return ferry_job_has(job, moments);
 }
 
-void ferry_scheduler_submit(ferry_job *job)
+void ferry_scheduler_add(ferry_job *job)
 {
-    ferry_sequence_submit(job);
+    ferry_dependencies_add(job);
     ferry_threads_set_poll(ferry_scheduler_try_pass);
-}
-
-bool ferry_scheduler_is_busy(void)
-{
-    return ferry_sequence_job_count() > 0;
 }
 
 void ferry_scheduler_cancel_through(ferry_job *job)
@@ -106,6 +154,8 @@ void ferry_scheduler_cancel_through(ferry_job *job)
         job->is_cancelled = true;
     pthread_mutex_unlock(&lock);
 }
+
+/* ---- Making a stream wait for a job ---- */
 
 static void plan_visit(ferry_job *job, ferry_job **to_visit)
 {
@@ -127,11 +177,11 @@ static ferry_status order_stream(ferry_job *job, ferry_device *gpu, ferry_stream
         to_visit = job->next_to_visit;
         if (job->has_failed)
             return FERRY_E_BUSY;
-        for (size_t i = 0; i < job->gate_count; i++)
+        for (size_t i = 0; FERRY_WAITS(stream_for_gates) && i < job->gate_count; i++)
             FERRY_TRY(gpu->backend->stream_wait(gpu, stream, job->gates[i].event, err));
-        FERRY_TRY(ferry_dispatch_order(job, gpu, stream, err));
-        plan_visit(job->previous, &to_visit);
-        plan_visit(job->awaited, &to_visit);
+        FERRY_TRY(FERRY_WAIT(stream_for_chunks, ferry_stages_order(job, gpu, stream, err)));
+        plan_visit(FERRY_WAITS(stream_for_previous) ? job->previous : NULL, &to_visit);
+        plan_visit(FERRY_WAITS(stream_for_awaited) ? job->awaited : NULL, &to_visit);
     }
     return FERRY_OK;
 }
@@ -146,23 +196,27 @@ ferry_status ferry_scheduler_order(ferry_job *job, const ferry_streams *streams,
     return status;
 }
 
+/* ---- Setting up ---- */
+
 void ferry_scheduler_init(void)
 {
     pthread_mutex_init(&lock, NULL);
-    ferry_sequence_init();
-    ferry_dispatch_init(ferry_scheduler_try_pass);
+    ferry_actions_init();
+    ferry_dependencies_init();
+    ferry_stages_init();
+    ferry_dispatch_init();
 }
 
-void ferry_scheduler_attach_staging(ferry_slot_pool_id id, const ferry_staging *staging)
+void ferry_scheduler_attach_staging(size_t node, ferry_slot_kind kind, const ferry_staging *staging)
 {
     pthread_mutex_lock(&lock);
-    ferry_dispatch_attach_staging(id, staging);
+    ferry_dispatch_attach_staging(node, kind, staging);
     pthread_mutex_unlock(&lock);
 }
 
 void ferry_scheduler_detach_staging(void)
 {
     pthread_mutex_lock(&lock);
-    ferry_dispatch_detach_staging();
+    ferry_dispatch_init();
     pthread_mutex_unlock(&lock);
 }

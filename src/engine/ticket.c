@@ -1,42 +1,26 @@
-/* Following a job, and marking a stream with one. */
+/* The public calls on tickets. */
 #include <tensorferry/ticket.h>
 
 #include "base/clock.h"
-#include "base/thread_pool.h"
+#include "base/options.h"
 #include "engine/callbacks.h"
-#include "engine/engine.h"
 #include "engine/scheduler.h"
-
-static ferry_status start_mark(ferry_job *job, ferry_device *gpu, ferry_stream stream,
-                               ferry_error *err)
-{
-    FERRY_TRY(ferry_stream_check(gpu, stream, err));
-    job->gpus = UINT64_C(1) << gpu->index;
-    job->moments = FERRY_IS_QUEUED;
-    FERRY_TRY(ferry_job_add_gate(job, gpu, stream, err));
-    FERRY_TRY(ferry_engine_start(job, NULL, err));
-    ferry_threads_wake_one();
-    return FERRY_OK;
-}
+#include "engine/submit.h"
 
 ferry_status ferry_stream_mark(ferry_device *device, ferry_stream stream, ferry_ticket **mark,
                                ferry_error *err)
 {
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(mark, err);
-    ferry_job *job = NULL;
-    FERRY_TRY(ferry_job_create(NULL, 1, &job, err));
-    ferry_status status = FERRY_OK;
-    if (device->info.is_gpu && stream != FERRY_STREAM_NONE)
-        status = start_mark(job, device, stream, err);
-    else
-        job->moments = FERRY_ALL_MOMENTS;
-
-    if (status == FERRY_OK)
-        *mark = job;
-    else
-        ferry_ticket_release(job);
-    return status;
+    if (!device->info.is_gpu || stream == FERRY_STREAM_NONE)
+        return ferry_submit(&(ferry_job_spec){0}, mark, err);
+    FERRY_TRY(ferry_stream_check(device, stream, err));
+    ferry_streams marked;
+    const ferry_job_spec spec = {
+        .kind = FERRY_JOB_DIRECT,
+        .streams = FERRY_WAITS(mark_for_stream) ? ferry_one_stream(&marked, device, stream) : NULL,
+        .gpus = ferry_gpu_bit(device)};
+    return ferry_submit(&spec, mark, err);
 }
 
 static ferry_status outcome(const ferry_ticket *ticket, ferry_error *err)
@@ -51,7 +35,7 @@ ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64
     if ((unsigned)moment > FERRY_QUEUED)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a moment", (int)moment);
     const unsigned awaited = 1U << moment | FERRY_IS_DONE;
-    if ((ticket->moments & awaited) != 0)
+    if (ferry_job_has(ticket, awaited))
         return outcome(ticket, err);
     FERRY_TRY(ferry_engine_check_job(ticket, err));
 
@@ -89,7 +73,7 @@ ferry_status ferry_ticket_on_done(ferry_ticket *ticket, ferry_done_fn callback, 
 
 void ferry_ticket_cancel(ferry_ticket *ticket)
 {
-    if (ticket == NULL || ticket->has_job_task || ferry_job_is_done(ticket) ||
+    if (ticket == NULL || !ticket->is_cancellable || ferry_job_is_done(ticket) ||
         ferry_engine_check_job(ticket, NULL) != FERRY_OK)
         return;
     ferry_scheduler_cancel_through(ticket);
@@ -99,4 +83,22 @@ void ferry_ticket_cancel(ferry_ticket *ticket)
 uint64_t ferry_ticket_progress(const ferry_ticket *ticket)
 {
     return ticket != NULL ? ticket->bytes_done : 0;
+}
+
+ferry_status ferry_ticket_get_stats(const ferry_ticket *ticket, ferry_ticket_stats *stats,
+                                    ferry_error *err)
+{
+    FERRY_REQUIRE(ticket, err);
+    FERRY_REQUIRE(stats, err);
+    if (!ferry_job_is_done(ticket))
+        return ferry_fail(err, FERRY_E_BUSY, "the transfer is still under way");
+    const ferry_ticket_stats figures = {
+        .bytes = ticket->bytes_done,
+        .routes = ticket->routes,
+        .wait_ns = ticket->started_ns - ticket->submitted_ns,
+        .run_ns = ticket->done_ns - ticket->started_ns,
+        .host_ns = ticket->on_host.total_ns,
+        .gpu_ns = ticket->on_gpu.total_ns,
+    };
+    return FERRY_WRITE_RESULT(ferry_ticket_stats, stats, &figures, err);
 }

@@ -19,6 +19,22 @@ typedef struct ferry_streams {
 ferry_status ferry_streams_find(ferry_streams *streams, ferry_stream stream, uint64_t gpus,
                                 ferry_error *err);
 
+/* Makes the list hold just this stream, and returns the list. */
+static inline ferry_streams *ferry_one_stream(ferry_streams *list, ferry_device *gpu,
+                                              ferry_stream stream)
+{
+    list->count = 1;
+    list->items[0].gpu = gpu;
+    list->items[0].stream = stream;
+    return list;
+}
+
+/* The set that holds just this device. It is empty for NULL or the CPU. */
+static inline uint64_t ferry_gpu_bit(const ferry_device *device)
+{
+    return device != NULL && device->info.is_gpu ? UINT64_C(1) << device->index : 0;
+}
+
 /* Removes the first GPU from a set that is not empty, and returns it. */
 static inline ferry_device *ferry_take_gpu(uint64_t *gpus)
 {

@@ -24,7 +24,8 @@ static ferry_status free_oldest_cached(ferry_device_pool *cache, ferry_device *g
     if (stream == FERRY_STREAM_NONE || oldest->stream_id != stream_id) {
         FERRY_TRY(open_join_stream(cache, gpu, err));
         stream = cache->join_stream;
-        FERRY_TRY(gpu->backend->stream_wait(gpu, stream, oldest->freed, err));
+        FERRY_TRY(FERRY_WAIT(trim_for_cached_block,
+                             gpu->backend->stream_wait(gpu, stream, oldest->freed, err)));
     }
     FERRY_TRY(gpu->backend->pool_free(gpu, stream, oldest->memory, err));
     remove_cached(cache, gpu, 0);
@@ -45,7 +46,8 @@ static bool take_cached(ferry_device_pool *cache, ferry_device *gpu, uint64_t st
 {
     for (size_t i = cache->cached_count; i-- > 0;) {
         if (cache->cached_blocks[i].bytes == a->bytes &&
-            cache->cached_blocks[i].stream_id == stream_id) {
+            (cache->cached_blocks[i].stream_id == stream_id ||
+             !FERRY_WAITS(reuse_for_other_stream))) {
             a->memory = cache->cached_blocks[i].memory;
             remove_cached(cache, gpu, i);
             return true;
@@ -85,8 +87,10 @@ ferry_status ferry_device_pool_give(ferry_device_pool *cache, ferry_device *gpu,
                                  NULL};
     if (stream != allocation->stream) {
         FERRY_TRY(open_join_stream(cache, gpu, err));
-        FERRY_TRY(ferry_stream_follow(gpu, cache->join_stream, allocation->stream, err));
-        FERRY_TRY(ferry_stream_follow(gpu, cache->join_stream, stream, err));
+        FERRY_TRY(FERRY_WAIT(free_for_taking_stream, ferry_stream_follow(gpu, cache->join_stream,
+                                                                         allocation->stream, err)));
+        FERRY_TRY(FERRY_WAIT(free_for_freeing_stream,
+                             ferry_stream_follow(gpu, cache->join_stream, stream, err)));
         return gpu->backend->pool_free(gpu, cache->join_stream, cached.memory, err);
     }
     if (!may_keep)

@@ -189,7 +189,8 @@ static ferry_status settle(ledger *l, ferry_device *device, void *memory, ferry_
         const bool may_keep = !settled->is_overflow && l->cache.cached_bytes <= room_left(l);
         FERRY_TRY(ferry_device_pool_give(&l->cache, device, a, stream, may_keep, err));
     } else if (changes_stream) {
-        FERRY_TRY(ferry_stream_follow(device, a->stream, stream, err));
+        FERRY_TRY(FERRY_WAIT(scratch_for_freeing_stream,
+                             ferry_stream_follow(device, a->stream, stream, err)));
     }
     strike_out(l, at);
     return FERRY_OK;
@@ -209,7 +210,8 @@ ferry_status ferry_scratch_free(ferry_device *device, void *memory, ferry_stream
     if (settled.is_pooled)
         return FERRY_OK;
     if (device->info.is_gpu && !ferry_allocation_is_custom(&settled.allocation))
-        (void)device->backend->stream_sync(device, settled.allocation.stream, NULL);
+        (void)FERRY_WAIT(scratch_for_taking_stream,
+                         device->backend->stream_sync(device, settled.allocation.stream, NULL));
     ferry_allocation_free(&settled.allocation, device);
     return FERRY_OK;
 }

@@ -26,15 +26,14 @@ size_t ferry_slot_bytes(uint64_t share_bytes)
     return ferry_min(UINT64_C(1) << ferry_log2(room), FERRY_MAX_SLOT_BYTES);
 }
 
-ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int node,
-                               ferry_error *err)
+ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, ferry_error *err)
 {
     const size_t slot_bytes = ferry_slot_bytes(share_bytes);
     const size_t slot_count =
         ferry_min(usable(share_bytes) / (slot_bytes + TABLE_BYTES), FERRY_MAX_SLOTS);
     const size_t bytes = ferry_pages_round(slot_count * (slot_bytes + TABLE_BYTES));
     void *memory = NULL;
-    FERRY_TRY(ferry_pages_map(bytes, node, &memory, err));
+    FERRY_TRY(ferry_pages_map(bytes, -1, &memory, err));
     /* Copy-on-write would part our pages from those that the GPU or the disk is writing to. */
     madvise(memory, bytes, MADV_DONTFORK);
     *staging = (ferry_staging){memory, bytes, slot_bytes, slot_count, NULL};
@@ -43,6 +42,7 @@ ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int
 
 ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err)
 {
+    ferry_pages_place(staging->memory, staging->bytes, gpu->info.numa_node);
     ferry_error failure;
     const ferry_status status = ferry_pages_pin(gpu, staging->memory, staging->bytes, &failure);
     if (status == FERRY_OK)

@@ -5,6 +5,7 @@
 #include "backend/device.h"
 
 enum {
+    FERRY_MAX_NODES = 8, /* that get staging of their own; GPUs on further nodes share the first */
     FERRY_MAX_SLOTS = 16,
     FERRY_SLOT_MOVES = 4096,
     FERRY_MAX_SLOT_BYTES = 8 << 20,
@@ -32,12 +33,12 @@ typedef struct ferry_staging {
 size_t ferry_slot_bytes(uint64_t share_bytes);
 
 /* Takes address space only. */
-ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, int node,
-                               ferry_error *err);
+ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, ferry_error *err);
 
 /*
- * Slots may be in use meanwhile. If there is no memory to pin with, as on a full GPU, this succeeds
- * and leaves the slots pageable: copies through them are then slower, and kernels cannot use them.
+ * Moves the memory to the GPU's NUMA node, and pins it. Slots may be in use meanwhile. If there is
+ * no memory to pin with, as on a full GPU, this succeeds and leaves the slots pageable: copies
+ * through them are then slower, and kernels cannot use them.
  */
 ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err);
 

@@ -1,42 +1,24 @@
 /*
- * Filling a stash. The segments on each device make one part, and so does each window of the files.
- * A part is measured first, so that it can be given pinned memory of its exact size.
+ * Filling a stash. Each batch of segments becomes one part. A batch is measured first, so that its
+ * part can be pinned memory of the exact size.
  */
 #include "base/alloc.h"
 #include "base/options.h"
-#include "base/pages.h"
-#include "engine/host_task.h"
-#include "engine/user_streams.h"
-#include "io/file.h"
 #include "memory/pinned_pool.h"
+#include "offload/operands.h"
 #include "offload/segments.h"
-#include "offload/stash.h"
-#include "quantize/dense.h"
 
-#define WINDOW_BYTES (128 * FERRY_MIB)
-
-typedef struct source {
-    ferry_file *file;
-    ferry_device *gpu;
-    uint64_t address; /* or offset */
-} source;
-
-typedef struct offloading {
-    ferry_thread_task task;
-    ferry_stash *stash;
-    bool packs;
-    uint64_t gpus; /* that hold any tensors */
-    uint64_t pinning_gpus;
-    ferry_progress_fn progress;
-    void *progress_context;
+typedef struct offload_task {
+    ferry_thread_task task; /* first, so that a pointer to it is one to this */
+    ferry_operands sources;
+    ferry_offload_options options;
     uint64_t bytes_done;
     uint64_t bytes_total;
-    source sources[];
-} offloading;
+} offload_task;
 
-/* ---- One part, whose segments are the stash's last, and meanwhile have their real addresses ----
- */
+/* ---- One batch ---- */
 
+/* Sets the segment's packed size from its directory, or makes it raw if packing does not pay. */
 static void take_measure(ferry_segment *segment, const ferry_block_entry *directory)
 {
     const uint32_t last = ferry_block_count(segment) - 1;
@@ -96,191 +78,102 @@ static ferry_status measure(ferry_device *gpu, ferry_segment *segments, size_t c
     return status;
 }
 
-static ferry_status report(const offloading *o, ferry_error *err)
+static ferry_status pack_batch(ferry_segment_walk *walk, ferry_error *err)
 {
-    if (o->progress == NULL || o->bytes_done == o->bytes_total ||
-        o->progress(o->progress_context, o->bytes_done, o->bytes_total))
+    offload_task *o = walk->context;
+    ferry_stash *s = o->sources.stash;
+
+    FERRY_TRY(ferry_job_check(o->task.job, err));
+    FERRY_TRY(measure(walk->gpu, walk->segments, walk->count, err));
+    FERRY_TRY(FERRY_RESERVE(s->parts, s->part_capacity, s->part_count + 1, err));
+    FERRY_TRY(alloc_packed(s->pin_for, walk->segments, walk->count, &s->parts[s->part_count], err));
+    s->part_count++;
+    FERRY_TRY(ferry_segments_code(walk->gpu, FERRY_PACK, walk->segments, walk->count, err));
+    for (size_t i = 0; i < walk->count; i++) {
+        ferry_segment *kept = &s->segments[walk->indexes[i]];
+        walk->segments[i].values = kept->values;
+        *kept = walk->segments[i];
+        s->bytes += kept->packed_bytes;
+        o->bytes_done += kept->bytes;
+    }
+    if (o->options.progress == NULL || o->bytes_done == o->bytes_total ||
+        o->options.progress(o->options.progress_context, o->bytes_done, o->bytes_total))
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_CANCELLED, "the offload was cancelled");
 }
 
-static ferry_status pack_part(offloading *o, ferry_device *gpu, size_t first, ferry_error *err)
+/* ---- All of them ---- */
+
+/* Segments are added in the order in which they are walked, so that neighbours share a part. */
+static void add_segments(const offload_task *o, const ferry_device *gpu, bool use_window)
 {
-    ferry_stash *s = o->stash;
-    ferry_segment *segments = s->segments + first;
-    const size_t count = s->segment_count - first;
-    if (count == 0)
-        return FERRY_OK;
-    FERRY_TRY(measure(gpu, segments, count, err));
-    FERRY_TRY(FERRY_RESERVE(s->parts, s->part_capacity, s->part_count + 1, err));
-    FERRY_TRY(alloc_packed(s->pin_for, segments, count, &s->parts[s->part_count], err));
-    s->part_count++;
-    segments->joins_values = false;
-    FERRY_TRY(ferry_segments_code(gpu, FERRY_PACK, segments, count, err));
-    for (size_t i = 0; i < count; i++)
-        o->bytes_done += segments[i].bytes;
-    return report(o, err);
-}
-
-/* ---- Where the segments come from ---- */
-
-static void add_segment(const offloading *o, size_t tensor, uint64_t offset, uint64_t address)
-{
-    ferry_stash *s = o->stash;
-    const ferry_entry *entry = &s->entries[tensor];
-    const ferry_dtype dtype = entry->view.dtype;
-    const bool packs =
-        o->packs && (dtype == FERRY_F16 || dtype == FERRY_BF16 || dtype == FERRY_F32);
-    const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - offset, FERRY_SEGMENT_BYTES);
-    s->owners[s->segment_count] = tensor;
-    s->segments[s->segment_count++] =
-        (ferry_segment){address, .bytes = bytes, ferry_pad(bytes), packs ? dtype : FERRY_U8,
-                        .joins_values = offset > 0};
-}
-
-static ferry_status pack_device(offloading *o, ferry_device *gpu, ferry_error *err)
-{
-    const size_t first = o->stash->segment_count;
-    for (size_t i = 0; i < o->stash->count; i++) {
-        const source *from = &o->sources[i];
-        const uint64_t bytes =
-            from->file == NULL && from->gpu == gpu ? o->stash->entries[i].bytes : 0;
-        for (uint64_t offset = 0; offset < bytes; offset += FERRY_SEGMENT_BYTES)
-            add_segment(o, i, offset, from->address + offset);
-    }
-    return pack_part(o, gpu, first, err);
-}
-
-typedef struct window {
-    void *memory;
-    uint64_t bytes;
-    uint64_t used;
-    size_t first_segment;
-    size_t count;
-    ferry_pair pairs[WINDOW_BYTES / FERRY_SEGMENT_BYTES * 8];
-    int64_t sizes[WINDOW_BYTES / FERRY_SEGMENT_BYTES * 8];
-} window;
-
-static ferry_status pack_window(offloading *o, window *w, ferry_error *err)
-{
-    const ferry_copy_options at_once = {sizeof(at_once), .stream = FERRY_STREAM_NONE};
-    FERRY_TRY(ferry_copy_many(w->pairs, w->count, &at_once, err));
-    FERRY_TRY(pack_part(o, NULL, w->first_segment, err));
-    w->first_segment = o->stash->segment_count;
-    w->used = w->count = 0;
-    return FERRY_OK;
-}
-
-static ferry_status pack_through(offloading *o, window *w, ferry_error *err)
-{
-    for (size_t i = 0; i < o->stash->count; i++) {
-        const source *from = &o->sources[i];
-        const ferry_entry *entry = &o->stash->entries[i];
-        for (uint64_t at = 0; from->file != NULL && at < entry->bytes; at += FERRY_SEGMENT_BYTES) {
-            const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - at, FERRY_SEGMENT_BYTES);
-            if (w->used + bytes > w->bytes || w->count == FERRY_COUNT_OF(w->pairs))
-                FERRY_TRY(pack_window(o, w, err));
-            const int64_t *size = &w->sizes[w->count];
-            w->sizes[w->count] = bytes;
-            w->pairs[w->count++] = (ferry_pair){
-                {w->memory, .offset = w->used, .shape = size, .rank = 1},
-                {.file = from->file, .offset = from->address + at, .shape = size, .rank = 1},
-                .name = entry->name};
-            add_segment(o, i, at, (uintptr_t)w->memory + w->used);
-            w->used += ferry_pad(bytes);
+    ferry_stash *s = o->sources.stash;
+    for (size_t i = 0; i < s->count; i++) {
+        const ferry_operand *source = &o->sources.items[i];
+        const ferry_entry *entry = &s->entries[i];
+        if (source->gpu != gpu || (source->address == 0) != use_window)
+            continue;
+        const bool packs = (o->options.flags & FERRY_OFFLOAD_RAW) == 0 &&
+                           ferry_dtype_is_packable(entry->view.dtype);
+        for (uint64_t offset = 0; offset < entry->bytes; offset += FERRY_SEGMENT_BYTES) {
+            const uint32_t bytes = (uint32_t)ferry_min(entry->bytes - offset, FERRY_SEGMENT_BYTES);
+            s->owners[s->segment_count] = i;
+            s->segments[s->segment_count++] =
+                (ferry_segment){.values = offset,
+                                .bytes = bytes,
+                                .packed_bytes = ferry_pad(bytes),
+                                .dtype = packs ? entry->view.dtype : FERRY_U8,
+                                .joins_values = offset > 0};
         }
     }
-    return pack_window(o, w, err);
 }
 
-static ferry_status pack_files(offloading *o, ferry_error *err)
+static ferry_status pack_device(offload_task *o, ferry_device *gpu, ferry_error *err)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < o->stash->count && bytes < WINDOW_BYTES; i++)
-        bytes += o->sources[i].file != NULL ? ferry_align_up(o->stash->entries[i].bytes, 16) : 0;
-    if (bytes == 0)
-        return FERRY_OK;
-    window *w = ferry_calloc(1, sizeof(*w), err);
-    if (w == NULL)
-        return FERRY_E_NOMEM;
-    w->bytes = ferry_min(bytes, WINDOW_BYTES);
-    w->first_segment = o->stash->segment_count;
-    ferry_status status = ferry_pages_map(w->bytes, -1, &w->memory, err);
-    if (status == FERRY_OK) {
-        status = pack_through(o, w, err);
-        ferry_pages_unmap(w->memory, w->bytes);
-    }
-    ferry_free(w);
-    return status;
+    add_segments(o, gpu, true);
+    add_segments(o, gpu, false);
+    ferry_segment_walk walk = {.operands = &o->sources,
+                               .gpu = gpu,
+                               .stream = FERRY_STREAM_NONE,
+                               .most_bytes = FERRY_BATCH_BYTES,
+                               .code = pack_batch,
+                               .context = o};
+    return ferry_walk_segments(&walk, err);
 }
 
 static ferry_status work(ferry_thread_task *task, ferry_error *err)
 {
-    offloading *o = (offloading *)task;
-    ferry_stash *s = o->stash;
-    for (uint64_t gpus = o->gpus; gpus != 0;)
+    offload_task *o = (offload_task *)task;
+    for (uint64_t gpus = o->sources.gpus; gpus != 0;)
         FERRY_TRY(pack_device(o, ferry_take_gpu(&gpus), err));
     FERRY_TRY(pack_device(o, NULL, err));
-    FERRY_TRY(pack_files(o, err));
-    for (size_t i = 0; i < s->segment_count; i++) {
-        const bool continues = i > 0 && s->owners[i] == s->owners[i - 1];
-        s->segments[i].values = continues ? s->segments[i - 1].values + FERRY_SEGMENT_BYTES : 0;
-        s->bytes += s->segments[i].packed_bytes;
-    }
-    if (o->progress != NULL)
-        o->progress(o->progress_context, o->bytes_total, o->bytes_total);
+    if (o->options.progress != NULL)
+        o->options.progress(o->options.progress_context, o->bytes_total, o->bytes_total);
     return FERRY_OK;
-}
-
-static void discard(offloading *o)
-{
-    for (size_t i = 0; o != NULL && i < o->stash->count; i++)
-        ferry_file_close(o->sources[i].file);
-    ferry_free(o);
 }
 
 static void end(ferry_thread_task *task, const ferry_error *outcome)
 {
-    offloading *o = (offloading *)task;
-    ferry_stash *s = o->stash;
-    (void)ferry_error_forward(&s->outcome, outcome); /* which may be a part of `o` */
-    s->has_ended = true;
-    discard(o);
-    ferry_stash_release(s);
+    offload_task *o = (offload_task *)task;
+    (void)ferry_error_forward(&o->sources.stash->outcome, outcome);
+    o->sources.stash->has_ended = true;
+    ferry_operands_free(&o->sources);
+    ferry_free(o);
 }
 
 /* ---- The calls ---- */
 
-static ferry_status locate(offloading *o, const ferry_view *view, uint64_t bytes, source *from,
-                           ferry_error *err)
-{
-    ferry_extent extent;
-    ferry_region region = {.place = FERRY_PLACE_FILE};
-    if (view->file != NULL && view->layout == NULL && ferry_view_is_dense(view))
-        FERRY_TRY(ferry_view_extent(view, bytes, &extent, err));
-    else
-        FERRY_TRY(ferry_dense_locate(view, &extent, &region, err));
-    *from = (source){ferry_file_retain(view->file), ferry_region_gpu(&region), extent.begin};
-    if (region.place == FERRY_PLACE_DEVICE || region.place == FERRY_PLACE_PINNED)
-        *(from->gpu != NULL ? &o->gpus : &o->pinning_gpus) |= UINT64_C(1) << region.gpu;
-    return FERRY_OK;
-}
-
-static ferry_status prepare(offloading *o, const ferry_entry *tensors, ferry_device *pin_for,
+static ferry_status prepare(offload_task *o, ferry_stash *s, const ferry_entry *tensors,
                             ferry_error *err)
 {
-    ferry_stash *s = o->stash;
+    ferry_planner planner;
+    FERRY_TRY(ferry_operands_init(&o->sources, s, 0, s->count, false, &planner, err));
     for (size_t i = 0; i < s->count; i++) {
-        const uint64_t bytes = s->entries[i].bytes;
-        const ferry_status status =
-            bytes > 0 ? locate(o, &tensors[i].view, bytes, &o->sources[i], err) : FERRY_OK;
-        if (status != FERRY_OK) {
-            ferry_error_blame_tensor(err, tensors[i].name, i);
-            return status;
-        }
-        o->bytes_total += bytes;
+        FERRY_TRY(ferry_operands_add(&o->sources, &planner, &tensors[i].view, err));
+        o->bytes_total += s->entries[i].bytes;
     }
-    uint64_t gpus = o->gpus;
+    uint64_t gpus = o->sources.gpus;
+    ferry_device *pin_for = o->options.pin_for;
     if (pin_for != NULL && !pin_for->info.is_gpu && gpus != 0)
         return ferry_fail(err, FERRY_E_INVALID,
                           "a GPU's tensors need memory that is pinned for one");
@@ -291,6 +184,25 @@ static ferry_status prepare(offloading *o, const ferry_entry *tensors, ferry_dev
     if (ferry_device_open(s->pin_for, NULL) != FERRY_OK)
         s->pin_for = ferry_cpu(); /* another process may have the GPU to itself */
     return FERRY_OK;
+}
+
+static ferry_status fill(ferry_stash *s, const ferry_entry *tensors,
+                         const ferry_offload_options *options, ferry_ticket **ticket,
+                         ferry_error *err)
+{
+    offload_task *o = ferry_malloc(1, sizeof(*o), err);
+    if (o == NULL)
+        return FERRY_E_NOMEM;
+    *o = (offload_task){.task = {.work = work, .end = end}, .options = *options};
+    o->options.progress = ticket == NULL ? options->progress : NULL;
+    const ferry_status status = prepare(o, s, tensors, err);
+    if (status == FERRY_OK)
+        return ferry_thread_task_run(
+            &o->task, FERRY_WAITS(offload_for_stream) ? options->stream : FERRY_STREAM_NONE,
+            ferry_operands_gpus(&o->sources), ticket, err);
+    ferry_operands_free(&o->sources);
+    ferry_free(o);
+    return status;
 }
 
 static ferry_status offload(const ferry_entry *tensors, size_t count,
@@ -307,24 +219,7 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
 
     ferry_stash *s = NULL;
     FERRY_TRY(ferry_stash_create(tensors, count, &s, err));
-    offloading *o = ferry_calloc(1, sizeof(*o) + count * sizeof(source), err);
-    ferry_status status = FERRY_E_NOMEM;
-    if (o != NULL) {
-        o->task.work = work;
-        o->task.end = end;
-        o->stash = s;
-        o->packs = (chosen.flags & FERRY_OFFLOAD_RAW) == 0;
-        o->progress = ticket == NULL ? chosen.progress : NULL;
-        o->progress_context = chosen.progress_context;
-        status = prepare(o, tensors, chosen.pin_for, err);
-    }
-    if (status == FERRY_OK) {
-        ferry_stash_retain(s);
-        status = ferry_thread_task_run(&o->task, chosen.stream,
-                                       o->gpus != 0 ? o->gpus : o->pinning_gpus, ticket, err);
-    } else {
-        discard(o);
-    }
+    const ferry_status status = fill(s, tensors, &chosen, ticket, err);
     if (status == FERRY_OK)
         *stash = s;
     else

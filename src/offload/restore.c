@@ -1,33 +1,27 @@
-/* Unpacking a stash into its destinations. */
+/*
+ * Unpacking a stash. If the destinations are all on one GPU, the restore is direct work on the
+ * caller's stream. Otherwise it is a host task that takes one device after another.
+ */
 #include "base/alloc.h"
 #include "base/options.h"
-#include "engine/host_task.h"
-#include "engine/user_streams.h"
 #include "memory/tensor.h"
+#include "offload/operands.h"
 #include "offload/segments.h"
-#include "offload/stash.h"
-#include "quantize/dense.h"
 
-typedef struct restoring {
-    ferry_thread_task task;
-    ferry_stash *stash;
-    size_t first;
-    size_t count;
-    uint64_t gpus; /* that have any destinations */
-    uint64_t pinning_gpus;
-    bool has_host_destinations;
-    ferry_use *uses;         /* of each destination, and then of the workspace */
-    ferry_device **devices;  /* the GPU of each, or NULL */
-    ferry_segment *segments; /* those of one device at a time */
-} restoring;
+typedef struct restore_task {
+    ferry_thread_task task; /* first, so that a pointer to it is one to this */
+    ferry_operands destinations;
+    ferry_restore_options options;
 
-static void discard(restoring *r)
+} restore_task;
+
+/* NULL unless all the destinations are on one. */
+static ferry_device *only_gpu(const restore_task *r)
 {
-    ferry_stash_release(r->stash);
-    ferry_free(r->uses);
-    ferry_free(r->devices);
-    ferry_free(r->segments);
-    ferry_free(r);
+    uint64_t gpus = r->destinations.gpus;
+    ferry_device *gpu =
+        gpus != 0 && !r->destinations.are_any_on_host ? ferry_take_gpu(&gpus) : NULL;
+    return gpus == 0 ? gpu : NULL;
 }
 
 /* ---- Checking ---- */
@@ -37,6 +31,10 @@ static ferry_status read_request(const ferry_stash *s, size_t count,
                                  ferry_error *err)
 {
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_restore_options, options, given, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_restore_options, options->flags, FERRY_RESTORE_CAST,
+                                options->reserved, err));
+    if ((options->workspace == NULL) != (options->workspace_bytes == 0))
+        return ferry_fail(err, FERRY_E_INVALID, "workspace and workspace_bytes need each other");
     if (!s->has_ended)
         return ferry_fail(err, FERRY_E_BUSY, "the stash is still being filled");
     FERRY_TRY(ferry_error_forward(err, &s->outcome));
@@ -47,124 +45,78 @@ static ferry_status read_request(const ferry_stash *s, size_t count,
     return FERRY_OK;
 }
 
-static void blame(const restoring *r, size_t index, ferry_error *err)
+static ferry_status match(const restore_task *r, size_t index, const ferry_view *view,
+                          ferry_error *err)
 {
-    ferry_error_blame_tensor(err, r->stash->entries[r->first + index].name, r->first + index);
-}
-
-static ferry_status locate(restoring *r, size_t index, const ferry_view *view, ferry_error *err)
-{
-    const ferry_entry *entry = &r->stash->entries[r->first + index];
-    if (view->dtype != entry->view.dtype || !ferry_views_have_same_shape(view, &entry->view)) {
+    const ferry_entry *entry = &r->destinations.stash->entries[index];
+    ferry_pair_bytes bytes;
+    ferry_status status = FERRY_E_INVALID;
+    if (!ferry_views_have_same_shape(view, &entry->view) ||
+        (view->dtype != entry->view.dtype && (r->options.flags & FERRY_RESTORE_CAST) == 0))
         ferry_view_blame(&entry->view, "was offloaded, and its destination differs", err);
-        return FERRY_E_INVALID;
-    }
-    if (entry->bytes == 0)
-        return FERRY_OK;
-    ferry_region region;
-    FERRY_TRY(ferry_dense_locate(view, &r->uses[index].extent, &region, err));
-    r->uses[index].is_written = true;
-    r->devices[index] = ferry_region_gpu(&region);
-    r->has_host_destinations |= r->devices[index] == NULL;
-    if (region.place != FERRY_PLACE_PAGEABLE)
-        *(r->devices[index] != NULL ? &r->gpus : &r->pinning_gpus) |= UINT64_C(1) << region.gpu;
-    return FERRY_OK;
-}
-
-/* NULL unless all the destinations are on one. */
-static ferry_device *only_gpu(const restoring *r)
-{
-    uint64_t gpus = r->gpus;
-    ferry_device *gpu = gpus != 0 && !r->has_host_destinations ? ferry_take_gpu(&gpus) : NULL;
-    return gpus == 0 ? gpu : NULL;
-}
-
-static ferry_status locate_workspace(restoring *r, const ferry_restore_options *o, ferry_error *err)
-{
-    if ((o->workspace == NULL) != (o->workspace_bytes == 0))
-        return ferry_fail(err, FERRY_E_INVALID, "workspace and workspace_bytes need each other");
-    if (o->workspace == NULL || (r->gpus == 0 && !r->has_host_destinations))
-        return FERRY_OK;
-    const int64_t bytes = (int64_t)ferry_clamp(o->workspace_bytes, 1, INT64_MAX);
-    ferry_use *use = &r->uses[r->count];
-    ferry_region region;
-    use->is_written = true;
-    const ferry_status status = ferry_dense_locate(
-        &(ferry_view){o->workspace, .shape = &bytes, .rank = 1}, &use->extent, &region, err);
+    else
+        status = view->dtype == entry->view.dtype
+                     ? FERRY_OK
+                     : ferry_views_match(view, &entry->view, &bytes, err);
     if (status != FERRY_OK)
-        ferry_error_prefix(err, "the workspace");
-    else if (only_gpu(r) == NULL || ferry_region_gpu(&region) != only_gpu(r) ||
-             use->extent.begin % 16 != 0)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "the workspace must be aligned, and on the GPU of all the destinations");
+        ferry_error_blame_tensor(err, entry->name, index);
     return status;
 }
 
-static ferry_status prepare(restoring *r, const ferry_view *destinations,
-                            const ferry_restore_options *options, ferry_error *err)
+static ferry_status add_workspace(const restore_task *r, ferry_planner *planner, ferry_error *err)
 {
-    const ferry_stash *s = r->stash;
-    r->uses = ferry_calloc(r->count + 1, sizeof(*r->uses), err);
-    r->devices = ferry_calloc(r->count + 1, sizeof(ferry_device *), err);
-    r->segments = ferry_malloc(s->segment_count + 1, sizeof(*r->segments), err);
-    if (r->uses == NULL || r->devices == NULL || r->segments == NULL)
-        return FERRY_E_NOMEM;
-    for (size_t i = 0; i < r->count; i++) {
-        const ferry_status status = locate(r, i, &destinations[i], err);
-        if (status != FERRY_OK) {
-            blame(r, i, err);
-            return status;
-        }
-    }
-    if (r->gpus != 0 && !s->pin_for->info.is_gpu)
-        return ferry_fail(err, FERRY_E_INVALID, "the stash is not pinned, so no GPU can read it");
-    FERRY_TRY(locate_workspace(r, options, err));
-    size_t clash[2];
-    FERRY_TRY(ferry_find_clash(r->uses, r->count + 1, clash, err));
-    if (clash[0] == clash[1])
+    if (r->options.workspace == NULL ||
+        (r->destinations.gpus == 0 && !r->destinations.are_any_on_host))
         return FERRY_OK;
-    ferry_error_set(err, FERRY_E_INVALID, "its destination overlaps %s",
-                    ferry_max(clash[0], clash[1]) < r->count ? "another" : "the workspace");
-    blame(r, ferry_min(clash[0], clash[1]), err);
-    return FERRY_E_INVALID;
+    const int64_t bytes = (int64_t)ferry_min(r->options.workspace_bytes, INT64_MAX);
+    const ferry_view view = {.data = r->options.workspace, .shape = &bytes, .rank = 1};
+    FERRY_TRY(ferry_planner_add_view(planner, &view, true, "the workspace", err));
+    if (only_gpu(r) == NULL || planner->dst.space.gpu != only_gpu(r) ||
+        (uintptr_t)view.data % 16 != 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the workspace must be aligned, and on the GPU of all the destinations");
+    return FERRY_OK;
 }
 
-/* ---- Unpacking ---- */
-
-/* Lists the segments for a GPU, or with NULL for the host, and counts them. */
-static size_t list_segments(const restoring *r, const ferry_device *gpu)
+static ferry_status prepare(restore_task *r, ferry_stash *stash, const ferry_view *destinations,
+                            size_t count, ferry_planner *planner, ferry_error *err)
 {
-    const ferry_stash *s = r->stash;
-    size_t count = 0;
-    bool follows_last = false;
-    for (size_t i = 0; i < s->segment_count; i++) {
-        const size_t index = s->owners[i] - r->first; /* huge for an earlier tensor */
-        const bool is_wanted = index < r->count && r->devices[index] == gpu;
-        if (is_wanted) {
-            ferry_segment *segment = &r->segments[count++];
-            *segment = s->segments[i];
-            segment->values += r->uses[index].extent.begin;
-            segment->joins_packed &= follows_last;
-        }
-        follows_last = is_wanted;
+    FERRY_TRY(
+        ferry_operands_init(&r->destinations, stash, r->options.first, count, true, planner, err));
+    for (size_t i = 0; i < count; i++) {
+        FERRY_TRY(match(r, r->options.first + i, &destinations[i], err));
+        FERRY_TRY(ferry_operands_add(&r->destinations, planner, &destinations[i], err));
     }
-    return count;
+    if (r->destinations.gpus != 0 && !stash->pin_for->info.is_gpu)
+        return ferry_fail(err, FERRY_E_INVALID, "the stash is not pinned, so no GPU can read it");
+    FERRY_TRY(add_workspace(r, planner, err));
+    return ferry_planner_end(planner, err);
 }
 
-static ferry_status work(ferry_thread_task *task, ferry_error *err)
+/* ---- To one GPU: all the batches are one piece of direct work ---- */
+
+typedef struct gpu_restore {
+    ferry_segment_pipeline segments; /* first, so that a pointer to its pipeline is one to this */
+    const ferry_operands *destinations;
+} gpu_restore;
+
+static ferry_status queue_batch(ferry_segment_walk *walk, ferry_error *err)
 {
-    const restoring *r = (restoring *)task;
-    for (uint64_t gpus = r->gpus; gpus != 0;) {
-        ferry_device *gpu = ferry_take_gpu(&gpus);
-        FERRY_TRY(ferry_segments_code(gpu, FERRY_UNPACK, r->segments, list_segments(r, gpu), err));
-    }
-    return ferry_segments_code(NULL, FERRY_UNPACK, r->segments, list_segments(r, NULL), err);
+    ferry_segment_pipeline *p = walk->context;
+    p->segments = walk->segments;
+    p->count = walk->count;
+    return ferry_segments_queue(&p->pipeline, err);
 }
 
-static void end(ferry_thread_task *task, const ferry_error *outcome)
+static ferry_status queue_batches(ferry_codec_pipeline *pipeline, ferry_error *err)
 {
-    (void)outcome;
-    discard((restoring *)task);
+    ferry_segment_walk walk = {.operands = ((gpu_restore *)pipeline)->destinations,
+                               .gpu = pipeline->call.gpu,
+                               .stream = pipeline->call.stream,
+                               .most_bytes = UINT64_MAX,
+                               .code = queue_batch,
+                               .context = pipeline};
+    return ferry_walk_segments(&walk, err);
 }
 
 static void release_stash(void *stash)
@@ -172,18 +124,56 @@ static void release_stash(void *stash)
     ferry_stash_release(stash);
 }
 
-static ferry_status convey(const restoring *r, const ferry_restore_options *options,
-                           ferry_ticket **ticket, ferry_error *err)
+static ferry_status restore_to_gpu(const restore_task *r, ferry_device *gpu, ferry_stream stream,
+                                   ferry_ticket **ticket, ferry_error *err)
 {
-    const ferry_codec_pipeline pipeline = {.gpu = only_gpu(r),
-                                           .callers_stream = options->stream,
-                                           .memory = options->workspace,
-                                           .slot_bytes = options->workspace_bytes,
-                                           .release = release_stash,
-                                           .context = ferry_stash_retain(r->stash)};
-    return ferry_segments_queue(&pipeline, FERRY_UNPACK, r->segments,
-                                list_segments(r, pipeline.gpu), ticket, err);
+    ferry_stash *stash = r->destinations.stash;
+    gpu_restore g = {.segments = {.pipeline = {.call.gpu = gpu,
+                                               .callers_stream = stream,
+                                               .memory = r->options.workspace,
+                                               .queue = queue_batches,
+                                               .release = release_stash},
+                                  .step = FERRY_UNPACK},
+                     .destinations = &r->destinations};
+    for (size_t i = 0; i < stash->segment_count; i++) {
+        if (ferry_operand_of(&r->destinations, gpu, i) != NULL)
+            ferry_segments_expect(&g.segments, &stash->segments[i]);
+    }
+    FERRY_TRY(ferry_segments_size_slots(&g.segments, r->options.workspace_bytes, err));
+    g.segments.pipeline.context = ferry_stash_retain(stash);
+    return ferry_pipeline_run(&g.segments.pipeline, ticket, err);
 }
+
+/* ---- To the host, or to several devices ---- */
+
+static ferry_status unpack_on_host(ferry_segment_walk *walk, ferry_error *err)
+{
+    FERRY_TRY(ferry_job_check(walk->context, err));
+    return ferry_segments_code(NULL, FERRY_UNPACK, walk->segments, walk->count, err);
+}
+
+static ferry_status work(ferry_thread_task *task, ferry_error *err)
+{
+    restore_task *r = (restore_task *)task;
+    for (uint64_t gpus = r->destinations.gpus; gpus != 0;) {
+        FERRY_TRY(ferry_job_check(task->job, err));
+        FERRY_TRY(restore_to_gpu(r, ferry_take_gpu(&gpus), FERRY_STREAM_NONE, NULL, err));
+    }
+    ferry_segment_walk walk = {.operands = &r->destinations,
+                               .most_bytes = FERRY_BATCH_BYTES,
+                               .code = unpack_on_host,
+                               .context = task->job};
+    return ferry_walk_segments(&walk, err);
+}
+
+static void end(ferry_thread_task *task, const ferry_error *outcome)
+{
+    (void)outcome;
+    ferry_operands_free(&((restore_task *)task)->destinations);
+    ferry_free(task);
+}
+
+/* ---- The calls ---- */
 
 static ferry_status restore(ferry_stash *stash, const ferry_view *destinations, size_t count,
                             const ferry_restore_options *options, ferry_ticket **ticket,
@@ -194,21 +184,20 @@ static ferry_status restore(ferry_stash *stash, const ferry_view *destinations, 
     if (count > 0)
         FERRY_REQUIRE(destinations, err);
     FERRY_TRY(read_request(stash, count, options, &chosen, err));
-    restoring *r = ferry_calloc(1, sizeof(*r), err);
+    restore_task *r = ferry_malloc(1, sizeof(*r), err);
     if (r == NULL)
         return FERRY_E_NOMEM;
-    r->task.work = work;
-    r->task.end = end;
-    r->stash = ferry_stash_retain(stash);
-    r->first = chosen.first;
-    r->count = count;
-    ferry_status status = prepare(r, destinations, &chosen, err);
+    *r = (restore_task){.task = {.work = work, .end = end}, .options = chosen};
+    ferry_planner planner;
+    ferry_status status = prepare(r, stash, destinations, count, &planner, err);
+    ferry_plan_free(&planner.plan);
+
     if (status == FERRY_OK && only_gpu(r) == NULL)
-        return ferry_thread_task_run(&r->task, chosen.stream,
-                                     r->gpus != 0 ? r->gpus : r->pinning_gpus, ticket, err);
+        return ferry_thread_task_run(&r->task, chosen.stream, ferry_operands_gpus(&r->destinations),
+                                     ticket, err);
     if (status == FERRY_OK)
-        status = convey(r, &chosen, ticket, err);
-    discard(r);
+        status = restore_to_gpu(r, only_gpu(r), chosen.stream, ticket, err);
+    end(&r->task, NULL);
     return status;
 }
 

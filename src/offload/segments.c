@@ -1,23 +1,14 @@
 #include "offload/segments.h"
 
-#include "base/thread_pool.h"
-#include "engine/engine.h"
 #include "kernels/packing/host.h"
 
 enum {
     MOST_SEGMENTS_IN_SLOT = 240,
     MOST_SLOT_BYTES = 16 << 20,
-    SEGMENTS_PER_TASK = 1024, /* well within what it queues */
+    SEGMENTS_PER_TASK = 1024, /* well within what the copiers' queue holds */
 };
 
 /* ---- On a GPU ---- */
-
-typedef struct crossing {
-    ferry_codec_pipeline pipeline;
-    ferry_segment_step step;
-    const ferry_segment *segments;
-    size_t count;
-} crossing;
 
 typedef struct slot_load {
     ferry_segment_step step;
@@ -37,11 +28,11 @@ static ferry_status queue_dma(ferry_codec_pipeline *c, const void *load, ferry_e
 static ferry_status queue_kernels(ferry_codec_pipeline *c, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
-    const ferry_backend *backend = c->gpu->backend;
+    const ferry_backend *backend = c->call.gpu->backend;
     if (l->step == FERRY_PACK)
-        FERRY_TRY(backend->code_segments(c->gpu, c->kernel_stream, FERRY_MEASURE, l->segments,
+        FERRY_TRY(backend->code_segments(c->call.gpu, c->call.stream, FERRY_MEASURE, l->segments,
                                          l->count, err));
-    return backend->code_segments(c->gpu, c->kernel_stream, l->step, l->segments, l->count, err);
+    return backend->code_segments(c->call.gpu, c->call.stream, l->step, l->segments, l->count, err);
 }
 
 /* A large raw segment is worth a DMA of its own, and needs no slot. */
@@ -63,8 +54,8 @@ static ferry_status send_straight(ferry_codec_pipeline *c, const ferry_segment *
                               err);
 }
 
-static ferry_status send_by_slot(crossing *x, const ferry_segment *segments, size_t *count,
-                                 ferry_error *err)
+static ferry_status send_by_slot(ferry_segment_pipeline *x, const ferry_segment *segments,
+                                 size_t *count, ferry_error *err)
 {
     ferry_codec_pipeline *c = &x->pipeline;
     slot_load l;
@@ -83,9 +74,9 @@ static ferry_status send_by_slot(crossing *x, const ferry_segment *segments, siz
     return ferry_pipeline_use_slot(c, queue_dma, queue_kernels, &l, err);
 }
 
-static ferry_status queue(ferry_codec_pipeline *c, ferry_error *err)
+static ferry_status queue_batch(ferry_codec_pipeline *c, ferry_error *err)
 {
-    crossing *x = (crossing *)c;
+    ferry_segment_pipeline *x = (ferry_segment_pipeline *)c;
     for (size_t done = 0, count = 0; done < x->count; done += count) {
         const ferry_segment *next = x->segments + done;
         count = x->count - done;
@@ -95,69 +86,72 @@ static ferry_status queue(ferry_codec_pipeline *c, ferry_error *err)
     return FERRY_OK;
 }
 
-static ferry_status size_slots(crossing *x, ferry_error *err)
+ferry_status ferry_segments_queue(ferry_codec_pipeline *pipeline, ferry_error *err)
 {
-    ferry_codec_pipeline *c = &x->pipeline;
-    uint64_t total = 0;
-    uint64_t largest = 0;
-    for (const ferry_segment *b = x->segments; b < x->segments + x->count; b++) {
-        total += goes_straight(b) ? 0 : b->packed_bytes;
-        largest = ferry_max(largest, goes_straight(b) ? 0 : b->packed_bytes);
-    }
-    if (total > 0 && !ferry_has_kernels(c->gpu))
-        return ferry_fail_for_kernels(c->gpu, "offloading and restoring", err);
-    const uint64_t room = c->memory != NULL ? c->slot_bytes : UINT64_MAX;
+    return ferry_pipeline_overlap(pipeline, queue_batch, err);
+}
+
+void ferry_segments_expect(ferry_segment_pipeline *p, const ferry_segment *segment)
+{
+    const uint64_t bytes = goes_straight(segment) ? 0 : segment->packed_bytes;
+    p->segment_count++;
+    p->bytes_by_slot += bytes;
+    p->largest_by_slot = ferry_max(p->largest_by_slot, bytes);
+}
+
+ferry_status ferry_segments_size_slots(ferry_segment_pipeline *p, uint64_t memory_bytes,
+                                       ferry_error *err)
+{
+    ferry_codec_pipeline *c = &p->pipeline;
+    const uint64_t total = p->bytes_by_slot;
+    const uint64_t largest = p->largest_by_slot;
+    c->is_up = p->step == FERRY_UNPACK;
+    if (total > 0 && !ferry_has_kernels(c->call.gpu))
+        return ferry_fail_for_kernels(c->call.gpu, "offloading and restoring", err);
+    const uint64_t room = c->memory != NULL ? memory_bytes : UINT64_MAX;
     if (room < largest)
         return ferry_fail(err, FERRY_E_INVALID,
                           "the workspace has %" PRIu64 " bytes, and needs %" PRIu64, room, largest);
     const uint64_t wanted = ferry_min(
         ferry_clamp(total / FERRY_WANTED_SLOT_USES, FERRY_SEGMENT_BYTES, MOST_SLOT_BYTES), total);
     /* Measuring sends little, and takes many turns only because a load lists so many segments. */
-    const bool reuses_slots = total > ferry_min(wanted, room) || x->count > MOST_SEGMENTS_IN_SLOT;
+    const bool reuses_slots =
+        total > ferry_min(wanted, room) || p->segment_count > MOST_SEGMENTS_IN_SLOT;
     c->slots = reuses_slots && room / FERRY_RING_SLOTS >= largest ? FERRY_RING_SLOTS : 1;
     c->slot_bytes = ferry_align_down(ferry_min(wanted, room / c->slots), 16);
     return FERRY_OK;
 }
 
-ferry_status ferry_segments_queue(const ferry_codec_pipeline *pipeline, ferry_segment_step step,
-                                  const ferry_segment *segments, size_t count,
-                                  ferry_ticket **ticket, ferry_error *err)
-{
-    crossing x = {*pipeline, step, segments, count};
-    x.pipeline.is_up = step == FERRY_UNPACK;
-    x.pipeline.queue = queue;
-    const ferry_status status = size_slots(&x, err);
-    if (status == FERRY_OK)
-        return ferry_pipeline_run(&x.pipeline, ticket, err);
-    if (pipeline->release != NULL)
-        pipeline->release(pipeline->context);
-    return status;
-}
-
 /* ---- On the host ---- */
 
-typedef struct lot {
+typedef struct host_batch {
     ferry_segment_step step;
     const ferry_segment *segments;
-} lot;
+} host_batch;
 
 static void code_one(void *context, size_t index)
 {
-    const lot *l = context;
+    const host_batch *l = context;
     ferry_code_segment(ferry_isa_best(), l->step, &l->segments[index]);
 }
 
 ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
                                  const ferry_segment *segments, size_t count, ferry_error *err)
 {
-    if (gpu != NULL && count > 0)
-        return ferry_segments_queue(
-            &(ferry_codec_pipeline){gpu, .callers_stream = FERRY_STREAM_NONE}, step, segments,
-            count, NULL, err);
-    FERRY_TRY(ferry_engine_enter(&(ferry_needs){0}, err)); /* so that the team stays as it is */
+    if (gpu != NULL && count > 0) {
+        ferry_segment_pipeline p = {.pipeline = {.call.gpu = gpu,
+                                                 .callers_stream = FERRY_STREAM_NONE,
+                                                 .queue = ferry_segments_queue},
+                                    .step = step,
+                                    .segments = segments,
+                                    .count = count};
+        for (size_t i = 0; i < count; i++)
+            ferry_segments_expect(&p, &segments[i]);
+        FERRY_TRY(ferry_segments_size_slots(&p, 0, err));
+        return ferry_pipeline_run(&p.pipeline, NULL, err);
+    }
     for (size_t done = 0; done < count; done += SEGMENTS_PER_TASK)
-        ferry_threads_for_each(ferry_min(count - done, SEGMENTS_PER_TASK), code_one,
-                               &(lot){step, segments + done});
-    ferry_engine_leave();
+        FERRY_TRY(ferry_engine_for_each(ferry_min(count - done, SEGMENTS_PER_TASK), code_one,
+                                        &(host_batch){step, segments + done}, err));
     return FERRY_OK;
 }

@@ -1,19 +1,35 @@
-/* Coding lists of segments whose packed side is in pinned memory, on the host or on a GPU. */
+/* Packing and unpacking lists of segments whose packed side is in pinned memory. */
 #ifndef FERRY_OFFLOAD_SEGMENTS_H
 #define FERRY_OFFLOAD_SEGMENTS_H
 
 #include "direct/codec_pipeline.h"
 
-/* The values are on `gpu`, or with NULL on the host. It follows no stream, and blocks. */
+/* The values are on `gpu`, or on the host if that is NULL. It follows no stream, and blocks. */
 ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
                                  const ferry_segment *segments, size_t count, ferry_error *err);
 
-/*
- * The same on a pipeline whose GPU, stream and `context` are set. If it has `memory`, its
- * `slot_bytes` is the size of all that. With `ticket` NULL it blocks.
- */
-ferry_status ferry_segments_queue(const ferry_codec_pipeline *pipeline, ferry_segment_step step,
-                                  const ferry_segment *segments, size_t count,
-                                  ferry_ticket **ticket, ferry_error *err);
+/* ---- The same on a GPU's stream, in batches ---- */
+
+typedef struct ferry_segment_pipeline {
+    ferry_codec_pipeline pipeline; /* first, so that a pointer to it is one to this */
+    ferry_segment_step step;
+    /* Of all the batches: */
+    size_t segment_count;
+    uint64_t bytes_by_slot;
+    uint64_t largest_by_slot;
+    /* The batch that is being queued: */
+    const ferry_segment *segments;
+    size_t count;
+} ferry_segment_pipeline;
+
+/* Call it for each segment of all the batches, before sizing the slots. */
+void ferry_segments_expect(ferry_segment_pipeline *p, const ferry_segment *segment);
+
+/* Sets the pipeline's direction and slots. If it has `memory`, that is `memory_bytes` long. */
+ferry_status ferry_segments_size_slots(ferry_segment_pipeline *p, uint64_t memory_bytes,
+                                       ferry_error *err);
+
+/* Queues the batch. It is, or is called by, the pipeline's `queue`. */
+ferry_status ferry_segments_queue(ferry_codec_pipeline *pipeline, ferry_error *err);
 
 #endif

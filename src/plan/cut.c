@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "backend/backend.h"
 #include "base/alloc.h"
 #include "base/sort.h"
 #include "plan/conversion.h"
@@ -14,10 +15,6 @@ enum {
     PACKING_ALIGNMENT = 128,
     /* Leaving a gap this small in a slot is cheaper than a chunk more. */
     LARGEST_GAP = 64 << 10,
-    /* With whole slots, 256 MiB takes up to a tenth longer to come down. */
-    LARGEST_DOWNLOAD_CHUNK = 4 << 20,
-    UNSTAGED_CHUNK_BYTES = 8 << 20,
-    DEVICE_CHUNK_BYTES = 256 << 20,
     /* The scheduler does nothing else while it launches a chunk's kernels. */
     MOST_KERNELS = 64,
 };
@@ -26,36 +23,20 @@ enum {
  * The link idles while the first chunk is packed, and a little between any two. Those losses add up
  * to the least when a chunk is the geometric mean of the total and one chunk's overhead.
  */
-static uint64_t staged_chunk_bytes(uint64_t total, uint64_t slot_bytes)
+static uint64_t chunk_bytes(const ferry_route_row *route, uint64_t total, uint64_t slot_bytes)
 {
+    const uint64_t most =
+        ferry_min(route->most_chunk_bytes, route->fits_slot ? slot_bytes : UINT64_MAX);
     const unsigned log2 = (ferry_log2(total) + ferry_log2(CHUNK_OVERHEAD_BYTES)) / 2;
-    return ferry_min(ferry_max(UINT64_C(1) << log2, SMALLEST_CHUNK_BYTES), slot_bytes);
+    return route->scales_chunks ? ferry_clamp(UINT64_C(1) << log2, SMALLEST_CHUNK_BYTES, most)
+                                : most;
 }
 
-static uint64_t chunk_bytes(const ferry_plan *plan, const ferry_route_group *group,
-                            uint64_t slot_bytes)
+/* Orders the groups so that those of one GPU are together. */
+static uint64_t group_key_of(const ferry_plan *plan, const ferry_run *run)
 {
-    switch (group->route) {
-    case FERRY_ROUTE_HOST: /* a file may turn out to need staging */
-        return ferry_group_mirrors_file(group) ? slot_bytes : UNSTAGED_CHUNK_BYTES;
-    case FERRY_ROUTE_DMA:
-        if (ferry_group_converts(group)) /* a buffer is as large as a slot */
-            return slot_bytes;
-        return group->dst.gpu != NULL && group->src.gpu != NULL ? DEVICE_CHUNK_BYTES
-                                                                : UNSTAGED_CHUNK_BYTES;
-    case FERRY_ROUTE_SHUFFLE:
-        return ferry_group_converts(group) ? DEVICE_CHUNK_BYTES : UNSTAGED_CHUNK_BYTES;
-    case FERRY_ROUTE_DOWNLOAD:
-        return staged_chunk_bytes(plan->bytes, ferry_min(slot_bytes, LARGEST_DOWNLOAD_CHUNK));
-    default:
-        return staged_chunk_bytes(plan->bytes, slot_bytes);
-    }
-}
-
-static uint64_t group_of(const ferry_plan *plan, const ferry_run *run)
-{
-    (void)plan;
-    return run->group;
+    const ferry_device *gpu = ferry_group_gpu(&plan->groups[run->group]);
+    return (gpu != NULL ? (uint64_t)gpu->index + 1 : 0) << 16 | run->group;
 }
 
 static uint64_t file_offset_of(const ferry_plan *plan, const ferry_run *run)
@@ -88,7 +69,7 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
         const ferry_run *a = &plan->runs[i - 1];
         const ferry_run *b = &plan->runs[i];
         is_grouped = a->group == b->group ? file_offset_of(plan, a) <= file_offset_of(plan, b)
-                                          : a->group < b->group;
+                                          : group_key_of(plan, a) < group_key_of(plan, b);
     }
     if (is_grouped)
         return FERRY_OK;
@@ -96,7 +77,7 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
     const size_t needed = plan->run_count * (sizeof(ferry_run) + 2 * sizeof(ferry_keyed));
     FERRY_TRY(FERRY_RESERVE(plan->workspace, plan->workspace_capacity, needed, err));
     sort_runs(plan, file_offset_of);
-    sort_runs(plan, group_of);
+    sort_runs(plan, group_key_of);
     if (!plan->is_recycled) {
         ferry_free(plan->workspace);
         plan->workspace = NULL;
@@ -187,7 +168,7 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
         ferry_run *run = &plan->runs[i];
         const ferry_route_group *group = &plan->groups[run->group];
         if (i == 0 || run[-1].group != run->group)
-            c = (cutter){plan, NULL, chunk_bytes(plan, group, slot_bytes)};
+            c = (cutter){plan, NULL, chunk_bytes(group->route, plan->bytes, slot_bytes)};
         run->position = position_for(run, group, c.open);
         FERRY_TRY(ferry_group_converts(group) ? cut_conversion(&c, run, group, err)
                                               : cut_bytes(&c, run, err));

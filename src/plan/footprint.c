@@ -29,7 +29,7 @@ ferry_footprint ferry_footprint_of(const ferry_plan *plan, ferry_shift shift)
             add_ends(&made, &group->dst, (ferry_address_range){run->dst, run->dst + run->bytes},
                      &group->src, (ferry_address_range){run->src, run->src + run->bytes}, shift);
     }
-    for (size_t i = 0; i < plan->access_count; i++) {
+    for (size_t i = 0; FERRY_WAITS(lane_for_strided_writes) && i < plan->access_count; i++) {
         const ferry_access *access = &plan->accesses[i];
         const ferry_strided_range *to = &access->ends[FERRY_DST].range;
         const ferry_strided_range *from = &access->ends[FERRY_SRC].range;

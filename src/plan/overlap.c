@@ -159,6 +159,8 @@ ferry_status ferry_find_conflict(const ferry_plan *plan, ferry_shift most_shift,
 {
     *found = (ferry_conflict){.overlap = FERRY_DISJOINT};
     const size_t most = plan->run_count + plan->access_count;
+    if (most == 0)
+        return FERRY_OK;
     ferry_keyed *spare = ferry_malloc(most, 3 * sizeof(*spare) + 2 * sizeof(size_t), err);
     if (spare == NULL)
         return FERRY_E_NOMEM;

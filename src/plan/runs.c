@@ -21,11 +21,22 @@ static bool is_same_group(const ferry_route_group *a, const ferry_route_group *b
            a->is_fill == b->is_fill;
 }
 
-/* Also makes room for `run_count` runs, and for one from each pair to come. */
-static ferry_status open_group(ferry_planner *p, const ferry_route_group *group, uint64_t run_count,
-                               uint16_t *index, ferry_error *err)
+static unsigned facts_of(const ferry_route_group *g)
+{
+    return (g->src.gpu != NULL ? FERRY_FROM_GPU : 0U) | (g->dst.gpu != NULL ? FERRY_TO_GPU : 0U) |
+           (g->src.gpu != NULL && g->src.gpu == g->dst.gpu ? FERRY_WITHIN_GPU : 0U) |
+           (g->src.file != NULL ? FERRY_READS_FILE : 0U) |
+           (g->dst.file != NULL ? FERRY_WRITES_FILE : 0U) |
+           (ferry_group_converts(g) ? FERRY_CONVERTS : 0U);
+}
+
+ferry_status ferry_open_group(ferry_planner *p, ferry_route_group *group, uint64_t run_count,
+                              uint16_t *index, ferry_error *err)
 {
     ferry_plan *plan = &p->plan;
+    group->facts |= facts_of(group);
+    group->route = ferry_route_for(group->facts);
+    plan->routes |= UINT64_C(1) << group->route->counted_as;
     FERRY_TRY(FERRY_RESERVE(plan->runs, plan->run_capacity,
                             plan->run_count + run_count + (p->pair_count - p->pairs_added - 1),
                             err));
@@ -45,39 +56,33 @@ static ferry_status open_group(ferry_planner *p, const ferry_route_group *group,
     return FERRY_OK;
 }
 
-static bool is_worth_dmas(const ferry_planner *p, uint64_t run_bytes, uint64_t run_count)
-{
-    return run_bytes >= FERRY_SMALL_BYTES ||
-           (p->pair_count <= FERRY_FEW_RUNS && run_count <= FERRY_FEW_RUNS);
-}
-
 /* ---- Plain runs ---- */
+
+static bool suits_dma(const ferry_planner *p, uint64_t run_bytes, uint64_t run_count)
+{
+    ferry_device *to = p->dst.space.gpu;
+    ferry_device *from = p->src.space.gpu;
+    if (to != NULL && from != NULL && to != from)
+        return p->locator.topology->are_peers(to, from);
+    const bool is_reachable = to != NULL ? from != NULL || p->src.location.is_pinned
+                                         : from != NULL && p->dst.location.is_pinned;
+    return is_reachable && (run_bytes >= FERRY_SMALL_BYTES ||
+                            (p->pair_count <= FERRY_FEW_RUNS && run_count <= FERRY_FEW_RUNS));
+}
 
 static ferry_route_group group_for_runs(const ferry_planner *p, uint64_t run_bytes,
                                         uint64_t run_count)
 {
-    const bool suits_dma = is_worth_dmas(p, run_bytes, run_count);
-    ferry_device *to = p->dst.space.gpu;
-    ferry_device *from = p->src.space.gpu;
-    ferry_route_group group = {.dst = p->dst.space, .src = p->src.space, .route = FERRY_ROUTE_DMA};
-    if (to == NULL && from == NULL)
-        group.route = FERRY_ROUTE_HOST;
-    else if (from == NULL && !(p->src.location.is_pinned && suits_dma))
-        group.route = FERRY_ROUTE_UPLOAD;
-    else if (to == NULL && !(p->dst.location.is_pinned && suits_dma))
-        group.route = FERRY_ROUTE_DOWNLOAD;
-    else if (to == from && !suits_dma)
-        group.route = FERRY_ROUTE_SHUFFLE;
-    else if (to != NULL && from != NULL && to != from && !p->locator.topology->are_peers(to, from))
-        group.route = FERRY_ROUTE_RELAY;
-    return group;
+    return (ferry_route_group){.dst = p->dst.space,
+                               .src = p->src.space,
+                               .facts = suits_dma(p, run_bytes, run_count) ? FERRY_SUITS_DMA : 0};
 }
 
 ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *err)
 {
-    const ferry_route_group group = group_for_runs(p, bytes, 1);
+    ferry_route_group group = group_for_runs(p, bytes, 1);
     uint16_t index = 0;
-    FERRY_TRY(open_group(p, &group, 1, &index, err));
+    FERRY_TRY(ferry_open_group(p, &group, 1, &index, err));
     if (p->dst.extent.first != p->src.extent.first || !ferry_planner_stays_in_place(p))
         ferry_add_run(p, p->dst.extent.first, p->src.extent.first, bytes, index);
     return FERRY_OK;
@@ -95,9 +100,9 @@ static ferry_status add_runs(ferry_planner *p, const ferry_box *box, ferry_error
 {
     uint64_t run_bytes = 0;
     const uint64_t run_count = count_runs(box, &run_bytes);
-    const ferry_route_group group = group_for_runs(p, run_bytes, run_count);
+    ferry_route_group group = group_for_runs(p, run_bytes, run_count);
     uint16_t index = 0;
-    FERRY_TRY(open_group(p, &group, run_count, &index, err));
+    FERRY_TRY(ferry_open_group(p, &group, run_count, &index, err));
     ferry_cursor at;
     ferry_cursor_begin(&at, box);
     do
@@ -117,7 +122,8 @@ bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box)
         return true;
     const bool stays_on_gpu = p->dst.space.gpu != NULL && p->dst.space.gpu == p->src.space.gpu;
     return p->plan.run_count + run_count <= MOST_RUNS &&
-           (run_bytes < FERRY_SMALL_BYTES ? run_count <= MOST_SHORT_RUNS : !stays_on_gpu);
+           (run_bytes < FERRY_SMALL_BYTES && !p->prefers_kernels ? run_count <= MOST_SHORT_RUNS
+                                                                 : !stays_on_gpu);
 }
 
 /* ---- Conversions ---- */
@@ -156,7 +162,6 @@ static void cross_link(const ferry_planner *p, ferry_route_group *group, ferry_c
     const int64_t host_bytes = ferry_end_bytes(&c->box.ends[on_host]);
     const int64_t gpu_bytes = ferry_end_bytes(&c->box.ends[on_gpu]);
     const int64_t elements = ferry_box_elements(&c->box);
-    group->route = is_upload ? FERRY_ROUTE_UPLOAD : FERRY_ROUTE_DOWNLOAD;
 
     /* A small tensor is converted by the host, so that it can share a DMA with others. */
     const bool spares_gpu = prefers_host || elements * gpu_bytes < FERRY_SMALL_BYTES;
@@ -167,7 +172,7 @@ static void cross_link(const ferry_planner *p, ferry_route_group *group, ferry_c
         host_casts = gpu_bytes < host_bytes;
         if (!spares_gpu && (is_upload ? &p->src : &p->dst)->location.is_pinned &&
             ferry_box_is_dense(&c->box, on_host) && host_bytes <= MOST_GROWTH_FOR_DMA * gpu_bytes) {
-            group->route = FERRY_ROUTE_DMA;
+            group->facts = FERRY_SUITS_DMA;
             host_casts = false;
         }
     }
@@ -184,14 +189,12 @@ static ferry_route_group group_for_conversion(const ferry_planner *p, ferry_conv
         group.src = (ferry_space){.gpu = group.dst.gpu};
 
     if (group.dst.gpu == group.src.gpu) {
-        group.route = group.dst.gpu != NULL ? FERRY_ROUTE_SHUFFLE : FERRY_ROUTE_HOST;
         group.converts_src = group.converts_dst = c->casts_src = true;
         if (group.dst.file != NULL || group.src.file != NULL)
             ferry_box_order(box, group.dst.file != NULL ? FERRY_DST : FERRY_SRC);
         else
             ferry_box_order_for_both(box);
     } else if (group.dst.gpu != NULL && group.src.gpu != NULL) {
-        group.route = FERRY_ROUTE_RELAY;
         c->casts_src =
             ferry_end_bytes(&box->ends[FERRY_DST]) <= ferry_end_bytes(&box->ends[FERRY_SRC]);
         ferry_box_order(box, FERRY_SRC);
@@ -233,7 +236,7 @@ ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error
     uint16_t index = 0;
     uint32_t record = 0;
     c.affines_record = p->affines_record;
-    FERRY_TRY(open_group(p, &group, 1, &index, err));
+    FERRY_TRY(ferry_open_group(p, &group, 1, &index, err));
     FERRY_TRY(ferry_conversion_store(&p->plan, &c, &record, err));
     ferry_run *run =
         ferry_add_run(p, ferry_box_address(&c.box, FERRY_DST), ferry_box_address(&c.box, FERRY_SRC),

@@ -2,7 +2,7 @@
 #ifndef FERRY_PLAN_RUNS_H
 #define FERRY_PLAN_RUNS_H
 
-#include "plan/plan.h"
+#include "plan/planner_state.h"
 #include "tensor/box.h"
 
 enum {
@@ -12,7 +12,15 @@ enum {
     FERRY_SMALL_BYTES = 256 << 10,
 };
 
-/* For views that are alike. */
+/*
+ * Chooses the route for `group`, whose facts need only say whether it suits DMAs, and gives its
+ * index among the plan's groups. It also makes room for `run_count` runs, and one for each later
+ * pair.
+ */
+ferry_status ferry_open_group(ferry_planner *p, ferry_route_group *group, uint64_t run_count,
+                              uint16_t *index, ferry_error *err);
+
+/* Makes the one run of a pair whose views are alike. */
 ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *err);
 
 /* Whether the box would become plain runs, which need no accesses. */
@@ -41,11 +49,12 @@ static inline ferry_run *ferry_add_run(ferry_planner *p, uint64_t dst, uint64_t 
     bool joins = false;
     if (plan->run_count > 0) {
         const ferry_run *last = &plan->runs[plan->run_count - 1];
-        const ferry_route route = plan->groups[group].route;
+        /* An end that threads copy to or from a slot need not be contiguous. */
+        const ferry_worker *stages = plan->groups[group].route->stages;
         joins = last->group == group &&
-                (route == FERRY_ROUTE_DOWNLOAD ||
+                (stages[1] == FERRY_THREADS ||
                  ferry_side_continues(&p->dst, last->dst + last->bytes, dst)) &&
-                (route == FERRY_ROUTE_UPLOAD ||
+                ((stages[0] == FERRY_THREADS && stages[1] == FERRY_GPU) ||
                  ferry_side_continues(&p->src, last->src + last->bytes, src));
     }
     if (!p->has_access)

@@ -11,6 +11,7 @@ typedef struct pair {
     const ferry_view *views[2];
 } pair;
 
+/* The source view is NULL if nothing is read. */
 static ferry_status add_access(ferry_planner *p, const ferry_view *const views[2], ferry_error *err)
 {
     const ferry_overlap overlap = ferry_view_overlaps_itself(views[FERRY_DST]);
@@ -23,9 +24,8 @@ static ferry_status add_access(ferry_planner *p, const ferry_view *const views[2
     ferry_plan *plan = &p->plan;
     FERRY_TRY(FERRY_RESERVE(plan->accesses, plan->access_capacity, plan->access_count + 1, err));
     ferry_access *made = &plan->accesses[plan->access_count];
-    made->name = p->name;
-    made->pair = (uint32_t)p->pairs_added;
-    for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
+    *made = (ferry_access){.name = p->name, .pair = (uint32_t)p->pairs_added};
+    for (int role = FERRY_DST; role <= FERRY_SRC && views[role] != NULL; role++) {
         const ferry_side *side = role == FERRY_DST ? &p->dst : &p->src;
         ferry_step steps[FERRY_MAX_RANK];
         ferry_extent unshifted = side->extent;
@@ -41,6 +41,14 @@ static ferry_status add_access(ferry_planner *p, const ferry_view *const views[2
     ferry_record_write(p, p->dst.extent.begin, p->dst.extent.end);
     p->has_access = true;
     return FERRY_OK;
+}
+
+ferry_status ferry_plan_written_view(ferry_planner *p, const ferry_view *dst, ferry_error *err)
+{
+    /* The search for overlaps visits the spaces that groups write to, so the view needs a group. */
+    uint16_t group = 0;
+    FERRY_TRY(ferry_open_group(p, &(ferry_route_group){.dst = p->dst.space}, 0, &group, err));
+    return add_access(p, (const ferry_view *[]){dst, NULL}, err);
 }
 
 static bool is_idle(const ferry_planner *p, const ferry_box *box)

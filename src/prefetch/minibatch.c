@@ -1,11 +1,9 @@
 #include "prefetch/minibatch.h"
 
-#include <sched.h>
 #include <string.h>
 
 #include "base/alloc.h"
-#include "copy/copy.h"
-#include "engine/scheduler.h"
+#include "plan/planner.h"
 #include "tensor/form.h"
 #include "tensor/view.h"
 
@@ -18,7 +16,7 @@ ferry_status ferry_minibatch_init(ferry_minibatch *minibatch, ferry_device *devi
     minibatch->is_stopped = is_stopped;
     minibatch->host_memory.pin_for = device->info.is_gpu ? device : NULL;
     minibatch->host_memory.wanted_bytes = most_bytes;
-    FERRY_TRY(ferry_job_create(NULL, 2, &minibatch->upload, err));
+    FERRY_TRY(ferry_job_reserve(&minibatch->upload, err));
     if (most_bytes == 0 || !device->info.is_gpu)
         return FERRY_OK;
     return ferry_block_create(device, NULL, most_bytes, FERRY_DEVICE_ALIGNMENT, &minibatch->block,
@@ -35,7 +33,8 @@ static void drop_tensors(ferry_minibatch *minibatch)
 static void await_use(ferry_device *gpu, ferry_event *use)
 {
     if (*use != NULL && !ferry_device_is_lost(gpu)) {
-        gpu->backend->event_sync(gpu, *use);
+        if (FERRY_WAITS(minibatch_for_last_use))
+            gpu->backend->event_sync(gpu, *use);
         gpu->backend->event_destroy(gpu, *use);
     }
     *use = NULL;
@@ -47,11 +46,7 @@ static ferry_status reclaim_upload(ferry_minibatch *minibatch, ferry_lane *lane,
     FERRY_TRY(ferry_ticket_wait(upload, FERRY_DONE, FERRY_FOREVER, err));
     await_use(minibatch->device, &minibatch->use_before_upload);
     ferry_lane_forget(lane, upload);
-    while (upload->references > 1) { /* the scheduler and the next upload let go within a turn */
-        ferry_scheduler_catch_up();
-        sched_yield();
-    }
-    ferry_job_renew(upload);
+    ferry_job_reclaim(upload, &minibatch->plan);
     minibatch->is_uploading = false;
     return FERRY_OK;
 }
@@ -59,7 +54,8 @@ static ferry_status reclaim_upload(ferry_minibatch *minibatch, ferry_lane *lane,
 ferry_status ferry_minibatch_clear(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err)
 {
     if (minibatch->is_uploading)
-        FERRY_TRY(reclaim_upload(minibatch, lane, err));
+        FERRY_TRY(FERRY_WAITS(producer_for_upload) ? reclaim_upload(minibatch, lane, err)
+                                                   : ferry_job_reserve(&minibatch->upload, err));
     drop_tensors(minibatch);
     ferry_arena_reset(&minibatch->descriptions);
     ferry_arena_reset(&minibatch->host_memory);
@@ -74,6 +70,7 @@ void ferry_minibatch_free(ferry_minibatch *minibatch)
     await_use(minibatch->device, &minibatch->last_use);
     drop_tensors(minibatch);
     ferry_ticket_release(minibatch->upload);
+    ferry_plan_free(&minibatch->plan);
     ferry_block_release(minibatch->block);
     ferry_arena_free(&minibatch->host_memory);
     ferry_arena_free(&minibatch->descriptions);
@@ -228,20 +225,21 @@ static ferry_status add_pairs(ferry_minibatch *minibatch, ferry_planner *planner
 ferry_status ferry_minibatch_upload(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err)
 {
     FERRY_TRY(make_room(minibatch, err));
-    ferry_job *job = minibatch->upload;
     ferry_planner planner;
-    FERRY_TRY(ferry_copy_begin(&planner, minibatch->count, err));
-    ferry_planner_recycle(&planner, &job->own_plan);
+    ferry_planner_begin(&planner, minibatch->count, &ferry_this_machine);
+    ferry_planner_recycle(&planner, &minibatch->plan);
     const ferry_status status = add_pairs(minibatch, &planner, err);
-    job->own_plan = planner.plan;
+    minibatch->plan = planner.plan;
     FERRY_TRY(status);
 
     minibatch->use_before_upload = minibatch->last_use;
     minibatch->last_use = NULL;
-    if (minibatch->use_before_upload != NULL)
-        job->gates[job->gate_count++] =
-            (ferry_gate){minibatch->device, minibatch->use_before_upload, .is_borrowed = true};
-    FERRY_TRY(ferry_lane_submit(lane, job, err));
+    const ferry_job_spec spec = {
+        .event_gpu = minibatch->device,
+        .event = FERRY_WAITS(upload_for_last_use) ? minibatch->use_before_upload : NULL,
+        .work = &(ferry_work){.plan = &minibatch->plan},
+        .storage = minibatch->upload};
+    FERRY_TRY(ferry_lane_submit(lane, spec, &minibatch->upload, err));
     minibatch->is_uploading = true;
     return FERRY_OK;
 }

@@ -35,7 +35,8 @@ struct ferry_minibatch {
     bool reads_callers_memory;
 
     ferry_block *block;
-    ferry_job *upload;
+    ferry_plan plan;   /* the last upload's, whose arrays the next one reuses */
+    ferry_job *upload; /* between uploads, only storage for the next */
     bool is_uploading;
     /* The consumer's latest use of the block, and the one that the upload follows; or NULL. */
     ferry_event last_use;

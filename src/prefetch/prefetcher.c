@@ -3,11 +3,12 @@
 
 #include "base/alloc.h"
 #include "base/eventcount.h"
+#include "base/fork.h"
 #include "base/options.h"
 #include "base/thread.h"
+#include "base/trace.h"
 #include "copy/lane.h"
-#include "engine/engine.h"
-#include "engine/scheduler.h"
+
 #include "prefetch/minibatch.h"
 
 enum {
@@ -126,11 +127,12 @@ static ferry_status dispatch(ferry_prefetcher *p, slot *s, ferry_error *err)
 }
 
 /* The producer may change its own memory as soon as it is called again. */
-static void await_sources(ferry_prefetcher *p, const ferry_job *upload)
+static void await_sources(ferry_prefetcher *p, ferry_job *upload)
 {
     const uint64_t began = ferry_now_ns();
-    ferry_scheduler_await(upload, FERRY_IS_READ | FERRY_IS_DONE, FERRY_FOREVER);
-    count_time(p, &p->totals.producer_wait_ns, ferry_max(upload->started_ns, began) - began);
+    ferry_job_await(upload, FERRY_SOURCE_FREE);
+    count_time(p, &p->totals.producer_wait_ns,
+               ferry_max(ferry_job_started_ns(upload), began) - began);
 }
 
 static ferry_status produce_one(ferry_prefetcher *p, ferry_error *err)
@@ -143,7 +145,7 @@ static ferry_status produce_one(ferry_prefetcher *p, ferry_error *err)
     if (p->is_stopped)
         return ferry_error_forward(err, &stopped);
     FERRY_TRY(dispatch(p, s, err));
-    if (s->minibatch.reads_callers_memory)
+    if (s->minibatch.reads_callers_memory && FERRY_WAITS(producer_for_sources))
         await_sources(p, s->minibatch.upload);
     return FERRY_OK;
 }
@@ -165,7 +167,7 @@ static void *run_producer(void *prefetcher)
 
 static ferry_status check_owner(const ferry_prefetcher *p, ferry_error *err)
 {
-    return ferry_engine_check_generation(p->lane.generation, "prefetcher", err);
+    return ferry_fork_check(p->lane.fork_count, "prefetcher", err);
 }
 
 /* Needs the lock. */
@@ -206,7 +208,7 @@ static ferry_status take(ferry_prefetcher *p, ferry_stream stream, uint64_t dead
     ferry_job *upload = s->minibatch.upload;
     const ferry_moment moment = stream != FERRY_STREAM_NONE ? FERRY_QUEUED : FERRY_DONE;
     FERRY_TRY(ferry_ticket_wait(upload, moment, ferry_time_until(deadline_ns), err));
-    FERRY_TRY(ferry_ticket_order_stream(upload, stream, err));
+    FERRY_TRY(FERRY_WAIT(consumer_for_upload, ferry_ticket_order_stream(upload, stream, err)));
 
     pthread_mutex_lock(&p->lock);
     s->state = SLOT_TAKEN;
@@ -298,7 +300,8 @@ static void free_prefetcher(ferry_prefetcher *p)
     ferry_lane_close(&p->lane);
     for (slot *s = p->slots; s < p->slots + p->slot_count; s++) {
         if (is_ours && s->state == SLOT_TAKEN && s->stream != FERRY_STREAM_NONE)
-            (void)p->device->backend->stream_sync(p->device, s->stream, NULL);
+            (void)FERRY_WAIT(prefetcher_for_consumer,
+                             p->device->backend->stream_sync(p->device, s->stream, NULL));
         /* After a fork, the producer's may have been caught half changed. */
         if (is_ours || s->state != SLOT_FILLING)
             ferry_minibatch_free(&s->minibatch);

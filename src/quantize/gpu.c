@@ -5,8 +5,8 @@
  */
 #include <tensorferry/pinned.h>
 
-#include "copy/copy.h"
 #include "direct/codec_pipeline.h"
+#include "plan/planner.h"
 #include "quantize/runners.h"
 
 enum {
@@ -41,13 +41,13 @@ static ferry_status queue_columns(ferry_codec_pipeline *c, const ferry_columns *
                                   ferry_error *err)
 {
     pipeline *p = (pipeline *)c;
-    ferry_status status =
-        c->gpu->backend->code_columns(c->gpu, c->kernel_stream, columns, (uintptr_t)c->memory, err);
+    ferry_status status = c->call.gpu->backend->code_columns(c->call.gpu, c->call.stream, columns,
+                                                             (uintptr_t)c->memory, err);
     /* FERRY_E_NOMEM would invite a second call, which would update some residuals twice. */
     if (status == FERRY_E_NOMEM && p->has_written)
         status = ferry_fail(err, FERRY_E_DEVICE,
                             "%s ran out of memory with the quantizer's work half done",
-                            c->gpu->info.name);
+                            c->call.gpu->info.name);
     p->has_written = true;
     return ferry_pipeline_step(c, status, err);
 }
@@ -69,6 +69,25 @@ static ferry_status queue_dmas(ferry_codec_pipeline *c, const void *load, ferry_
     return FERRY_OK;
 }
 
+/* Submits a host copy that starts once the DMAs so far are over. The call's end waits for it. */
+static ferry_status copy_after_dmas(ferry_codec_pipeline *c, const ferry_pair *pairs, size_t count,
+                                    ferry_error *err)
+{
+    ferry_plan plan;
+    ferry_streams streams;
+    ferry_one_stream(&streams, c->call.gpu, c->dma_stream);
+    const ferry_job_spec spec = {.streams = FERRY_WAITS(host_copy_for_dmas) ? &streams : NULL,
+                                 .previous = c->call.previous,
+                                 .work = &(ferry_work){.plan = &plan}};
+    FERRY_TRY(ferry_plan_pairs(&plan, pairs, count, &ferry_this_machine, err));
+    const ferry_status status = ferry_submit(&spec, &c->call.previous, err);
+    if (status == FERRY_OK)
+        ferry_ticket_release(spec.previous);
+    ferry_plan_free(&plan);
+    return status;
+}
+
+/* Copies between a slot's pageable memory and the pinned memory that stands in for it. */
 static ferry_status copy_stand_ins(ferry_codec_pipeline *c, const slot_load *l, ferry_error *err)
 {
     ferry_pair pairs[MOST_SLICES_IN_SLOT];
@@ -83,7 +102,11 @@ static ferry_status copy_stand_ins(ferry_codec_pipeline *c, const slot_load *l, 
                                       ferry_packed_bytes(&s->columns), err));
         used++;
     }
-    return ferry_pipeline_host_copy(c, pairs, used, err);
+    const ferry_copy_options at_once = {sizeof(at_once), .stream = FERRY_STREAM_NONE};
+    if (used == 0)
+        return FERRY_OK;
+    return c->is_up || c->is_synchronous ? ferry_copy_many(pairs, used, &at_once, err)
+                                         : copy_after_dmas(c, pairs, used, err);
 }
 
 /* Takes the next columns that must cross, as many as fit the slot. False if there are none. */
@@ -115,7 +138,7 @@ static bool take_slices(pipeline *p, slot_load *l)
     return l->count > 0;
 }
 
-static ferry_status queue(ferry_codec_pipeline *c, ferry_error *err)
+static ferry_status queue_items(ferry_codec_pipeline *c, ferry_error *err)
 {
     pipeline *p = (pipeline *)c;
     for (const ferry_quantize_item *l = p->request->items;
@@ -133,6 +156,11 @@ static ferry_status queue(ferry_codec_pipeline *c, ferry_error *err)
     return FERRY_OK;
 }
 
+static ferry_status queue(ferry_codec_pipeline *c, ferry_error *err)
+{
+    return ferry_pipeline_overlap(c, queue_items, err);
+}
+
 static void free_stand_in(void *memory)
 {
     ferry_pinned_free(memory, NULL);
@@ -145,8 +173,8 @@ static ferry_status size_buffers(ferry_codec_pipeline *c, const ferry_quantize_r
     uint64_t pageable_bytes = 0;
     uint64_t column_bytes = 0;
     for (const ferry_quantize_item *l = request->items; l < request->items + request->count; l++) {
-        c->workspace_bytes =
-            ferry_max(c->workspace_bytes, c->gpu->backend->columns_workspace(c->gpu, &l->columns));
+        c->workspace_bytes = ferry_max(
+            c->workspace_bytes, c->call.gpu->backend->columns_workspace(c->call.gpu, &l->columns));
         if (l->reach == FERRY_REACH_DIRECT)
             continue;
         crossing_bytes += ferry_align_up(ferry_packed_bytes(&l->columns), SLICE_ALIGNMENT);
@@ -159,7 +187,7 @@ static ferry_status size_buffers(ferry_codec_pipeline *c, const ferry_quantize_r
                                    FERRY_DEVICE_ALIGNMENT);
     c->slots = crossing_bytes > c->slot_bytes ? FERRY_RING_SLOTS : 1;
     c->workspace_bytes = ferry_align_up(c->workspace_bytes, FERRY_DEVICE_ALIGNMENT);
-    return ferry_pinned_alloc(c->gpu, pageable_bytes, &c->context, err);
+    return ferry_pinned_alloc(c->call.gpu, pageable_bytes, &c->context, err);
 }
 
 ferry_status ferry_quantize_on_gpu(ferry_quantize_request *request, ferry_ticket **ticket,
@@ -167,7 +195,7 @@ ferry_status ferry_quantize_on_gpu(ferry_quantize_request *request, ferry_ticket
 {
     const unsigned flags = request->options.flags;
     pipeline p = {.request = request,
-                  .pipeline = {.gpu = request->gpu,
+                  .pipeline = {.call = {.gpu = request->gpu},
                                .callers_stream = request->options.stream,
                                .is_dedicated = (flags & FERRY_QUANTIZE_DEDICATED_STREAM) != 0,
                                .is_synchronous = (flags & FERRY_QUANTIZE_SYNCHRONOUS) != 0,

@@ -6,7 +6,7 @@
 
 #include "base/alloc.h"
 #include "base/thread_pool.h"
-#include "engine/engine.h"
+#include "engine/submit.h"
 #include "kernels/quantizer/host.h"
 #include "quantize/runners.h"
 
@@ -33,19 +33,23 @@ typedef enum stage {
 } stage;
 
 typedef struct host_quantize {
-    ferry_job_task job_task;
-    ferry_task task;
+    ferry_task task; /* first, so that a pointer to it is one to this */
+    ferry_job *job;
     ferry_quantize_item *items;
     part *parts;
     size_t part_count;
     stage stage;
-    bool has_begun;
-    atomic_bool is_over;
+
 } host_quantize;
 
-static host_quantize *host_quantize_of(ferry_task *task)
+static void end(host_quantize *c)
 {
-    return (host_quantize *)((char *)task - offsetof(host_quantize, task));
+    ferry_job *job = c->job;
+    ferry_free(c->parts);
+    ferry_free(c->items);
+    ferry_free(c);
+    if (job != NULL)
+        ferry_job_end_task(job, &(ferry_error){FERRY_OK});
 }
 
 /* Gives the number of shares, and lists them unless `parts` is NULL. */
@@ -106,7 +110,7 @@ static fenv_t use_default_arithmetic(void)
 
 static void run_piece(ferry_task *task, size_t piece)
 {
-    const host_quantize *c = host_quantize_of(task);
+    const host_quantize *c = (host_quantize *)task;
     const fenv_t callers = use_default_arithmetic();
     for (size_t i = piece * c->part_count / task->pieces;
          i < (piece + 1) * c->part_count / task->pieces; i++)
@@ -116,9 +120,9 @@ static void run_piece(ferry_task *task, size_t piece)
 
 static void finish_stage(ferry_task *task)
 {
-    host_quantize *c = host_quantize_of(task);
+    host_quantize *c = (host_quantize *)task;
     if (c->stage == CODE) {
-        c->is_over = true;
+        end(c);
         return;
     }
     const fenv_t callers = use_default_arithmetic();
@@ -128,31 +132,23 @@ static void finish_stage(ferry_task *task)
     ferry_threads_post(FERRY_COPIERS, task);
 }
 
-static bool advance(ferry_job_task *job_task, ferry_job *job)
+static void begin(void *context, ferry_job *job)
 {
-    host_quantize *c = (host_quantize *)job_task;
-    if (c->has_begun)
-        return c->is_over;
-    if (job->has_failed)
-        return true;
-    if (ferry_copiers_are_backlogged())
-        return false;
-    c->has_begun = true;
+    host_quantize *c = context;
+    c->job = job;
+    if (ferry_job_check(job, NULL) != FERRY_OK) {
+        end(c);
+        return;
+    }
+    /* With a backlog, many small pieces would only fill the queue. */
+    c->task.pieces = ferry_min(
+        c->part_count, ferry_copiers_are_backlogged() ? ferry_running_copiers() : MOST_PIECES);
     ferry_threads_post(FERRY_COPIERS, &c->task);
     ferry_threads_wake_one();
-    return false;
 }
 
-static void dismiss(ferry_job_task *job_task)
-{
-    host_quantize *c = (host_quantize *)job_task;
-    ferry_free(c->parts);
-    ferry_free(c->items);
-    ferry_free(c);
-}
-
-static ferry_status gather_host_quantize(ferry_quantize_request *request, host_quantize **gathered,
-                                         ferry_error *err)
+static ferry_status cut_into_parts(ferry_quantize_request *request, host_quantize **made,
+                                   ferry_error *err)
 {
     size_t count = 0;
     for (size_t i = 0; i < request->count; i++)
@@ -164,10 +160,10 @@ static ferry_status gather_host_quantize(ferry_quantize_request *request, host_q
         ferry_free(c);
         return FERRY_E_NOMEM;
     }
-    c->job_task = (ferry_job_task){advance, dismiss};
+
     c->task.run = run_piece;
     c->task.finish = finish_stage;
-    c->task.pieces = ferry_min(count, MOST_PIECES);
+
     c->items = request->items;
     c->parts = parts;
     c->stage = CODE;
@@ -178,27 +174,8 @@ static ferry_status gather_host_quantize(ferry_quantize_request *request, host_q
         c->part_count += cut(matrix, parts + c->part_count);
     }
     request->items = NULL;
-    *gathered = c;
+    *made = c;
     return FERRY_OK;
-}
-
-static ferry_status start(ferry_quantize_request *request, const ferry_streams *streams,
-                          ferry_job **started, ferry_error *err)
-{
-    ferry_job *job = NULL;
-    host_quantize *c = NULL;
-    FERRY_TRY(ferry_job_create(NULL, streams->count, &job, err));
-    job->gpus = request->pinning_gpus;
-    ferry_status status = gather_host_quantize(request, &c, err);
-    if (status == FERRY_OK) {
-        ferry_job_give_job_task(job, &c->job_task);
-        status = ferry_engine_start(job, streams, err);
-    }
-    if (status == FERRY_OK)
-        *started = job;
-    else
-        ferry_ticket_release(job);
-    return status;
 }
 
 static bool is_one_part(const ferry_quantize_request *request)
@@ -227,14 +204,18 @@ ferry_status ferry_quantize_on_host(ferry_quantize_request *request, ferry_ticke
         run_alone(request);
         return FERRY_OK;
     }
+    host_quantize *c = NULL;
     ferry_job *job = NULL;
-    FERRY_TRY(start(request, &streams, &job, err));
-    if (ticket != NULL) {
-        ferry_threads_wake_one();
-        *ticket = job;
-        return FERRY_OK;
-    }
-    const ferry_status status = ferry_ticket_wait(job, FERRY_DONE, FERRY_FOREVER, err);
-    ferry_ticket_release(job);
-    return status;
+    FERRY_TRY(cut_into_parts(request, &c, err));
+    const ferry_job_spec spec = {.kind = FERRY_JOB_HOST_TASK,
+                                 .streams =
+                                     FERRY_WAITS(host_quantize_for_streams) ? &streams : NULL,
+                                 .run = begin,
+                                 .context = c,
+                                 .gpus = request->pinning_gpus,
+                                 .defers_wake = ticket == NULL};
+    const ferry_status status = ferry_submit(&spec, ticket != NULL ? ticket : &job, err);
+    if (status != FERRY_OK)
+        end(c);
+    return job != NULL ? ferry_job_join(job, err) : status;
 }

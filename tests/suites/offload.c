@@ -2,6 +2,7 @@
 #include "base/isa.h"
 #include "engine/gpu_streams.h"
 #include "offload/stash.h"
+#include "support/disk.h"
 #include "support/schedule.h"
 #include "support/strict.h"
 #include "support/watcher.h"
@@ -207,10 +208,15 @@ TEST(many_tensors_from_and_to_anywhere)
     check_many(FERRY_PLACE_DEVICE, PLACES, FERRY_OFFLOAD_RAW, false);
 }
 
+static bool refuse(void)
+{
+    return true;
+}
+
 TEST(a_file_passes_through_a_window)
 {
     enum {
-        PARTS = 1500, /* more than a window lists */
+        PARTS = 1500,
         LENGTH = 300
     };
     static ferry_entry entries[PARTS];
@@ -223,7 +229,7 @@ TEST(a_file_passes_through_a_window)
         entries[i].view.offset += i * LENGTH * 2;
     }
     ferry_stash *stash = offload(entries, PARTS, 0);
-    assert_int_equal(stash->part_count, 2);
+    assert_int_equal(stash->part_count, 1);
     assert_int_equal(ferry_stash_count(stash), PARTS);
     assert_string_equal(ferry_stash_entry(stash, 0)->name, "w");
     assert_null(ferry_stash_entry(stash, PARTS));
@@ -236,11 +242,13 @@ TEST(a_file_passes_through_a_window)
     }
 
     ferry_ticket *ticket = NULL;
-    entries[0].view.offset = s->b.bytes - 2;
+    disk_set_read_hook(refuse);
     OK(ferry_offload_async(entries, 1, NULL, &stash, &ticket, &error));
-    FAILS(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_INVALID, "\"w\"");
-    FAILS(ferry_restore_new(stash, cpu, ferry_stash_count(stash), NULL, tensors, &error),
-          FERRY_E_INVALID, "\"w\"");
+    FAILS(ferry_ticket_wait(ticket, FERRY_DONE, FERRY_FOREVER, &error), FERRY_E_IO, "cannot read");
+    disk_set_read_hook(NULL);
+    FAILS(ferry_restore_new(stash, cpu, 1, NULL, tensors, &error), FERRY_E_IO, "cannot read");
+    entries[0].view.offset = s->b.bytes - 2;
+    FAILS(ferry_offload(entries, 1, NULL, &stash, &error), FERRY_E_INVALID, "\"w\"");
     ferry_ticket_release(ticket);
     ferry_stash_release(stash);
     destroy(s);
@@ -248,9 +256,10 @@ TEST(a_file_passes_through_a_window)
 
 TEST(progress_is_reported_after_each_part_and_can_cancel)
 {
+    skip_unless(!UNDER_TSAN);
     specimen *in_memory = create(FERRY_PLACE_DEVICE, FERRY_BF16, 5000, WEIGHTS, 0);
-    specimen *in_file = create(FERRY_PLACE_FILE, FERRY_BF16, 300, WEIGHTS, 0);
-    static ferry_entry entries[1500]; /* more than a window lists */
+    specimen *in_file = create(FERRY_PLACE_FILE, FERRY_U8, MIB, NOISE, 0);
+    static ferry_entry entries[130]; /* more than a window holds */
     const size_t count = FERRY_COUNT_OF(entries);
     for (size_t i = 0; i < count; i++)
         entries[i] = i == 7 ? in_memory->entry : in_file->entry;
@@ -315,7 +324,7 @@ TEST(restoring_is_work_on_the_stream_in_any_workspace)
         buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, d->b.bytes);
         const ferry_restore_options options = {sizeof(options), stream,
                                                room < MIB ? NULL : workspace.memory,
-                                               room < MIB ? 0 : room, 0};
+                                               .workspace_bytes = room < MIB ? 0 : room};
         ferry_ticket *ticket = NULL;
         rig->stall(stream);
         rig->queue_fill(stream, d->b.memory, 0, d->entry.bytes);
@@ -410,11 +419,9 @@ TEST(bad_requests_are_refused)
     specimen *s = create(FERRY_PLACE_DEVICE, FERRY_F32, 1000, WEIGHTS, 0);
     ferry_stash *stash = NULL;
     ferry_entry odd = s->entry;
-    odd.view.strides = (int64_t[]){0};
-    FAILS(ferry_offload(&odd, 1, NULL, &stash, &error), FERRY_E_INVALID, "\"w\": it must be dense");
-    odd = s->entry;
-    odd.view.offset = 2;
-    FAILS(ferry_offload(&odd, 1, NULL, &stash, &error), FERRY_E_INVALID, "not aligned");
+    odd.view.data = NULL;
+    FAILS(ferry_offload(&odd, 1, NULL, &stash, &error), FERRY_E_INVALID,
+          "\"w\": source: its data is NULL");
     FAILS(ferry_offload(NULL, 1, NULL, &stash, &error), FERRY_E_INVALID, "tensors is NULL");
 
     stash = offload((ferry_entry[]){s->entry, s->entry}, 2, 0);
@@ -423,11 +430,13 @@ TEST(bad_requests_are_refused)
     const ferry_restore_options from_last = {sizeof(from_last), .first = 1};
     FAILS(ferry_restore(stash, views, 2, &from_last, &error), FERRY_E_INVALID,
           "has 2 tensors, so not 2 from number 1");
-    FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "overlaps another");
+    FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID,
+          "overlaps the destination of");
     views[1].dtype = FERRY_I32;
     FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "destination differs");
     views[1] = s->entry.view;
-    ferry_restore_options options = {sizeof(options), NULL, d->b.model, 16, 0};
+    ferry_restore_options options = {sizeof(options), .workspace = d->b.model,
+                                     .workspace_bytes = 16};
     FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "on the GPU of all");
     if (rig->is_gpu) {
         options.workspace = d->b.memory;

@@ -1,5 +1,5 @@
 /* The planner and the tuner, on an imagined machine whose addresses are never touched. */
-#include "plan/plan.h"
+#include "plan/planner.h"
 
 #include "engine/tuner.h"
 #include "support/harness.h"
@@ -92,7 +92,8 @@ TEST(each_pair_of_places_has_its_route)
         ferry_plan plan =
             make_plan(cases[i / 2].dst, cases[i / 2].src, 4096, i % 2 ? 100 : 1, 8192);
         assert_int_equal(plan.group_count, 1);
-        assert_int_equal(plan.groups->route, i % 2 ? cases[i / 2].among_many : cases[i / 2].alone);
+        assert_int_equal(plan.groups->route->counted_as,
+                         i % 2 ? cases[i / 2].among_many : cases[i / 2].alone);
         ferry_plan_free(&plan);
     }
 }

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -22,6 +23,13 @@ static bool (*_Atomic refuse_read)(void);
 void disk_set_read_hook(bool (*refuse)(void))
 {
     refuse_read = refuse;
+}
+
+static bool (*_Atomic refuse_cache)(void);
+
+void disk_set_cache_hook(bool (*refuse)(void))
+{
+    refuse_cache = refuse;
 }
 
 static bool may(disk_call call)
@@ -42,6 +50,7 @@ __typeof__(openat64) __real_openat64, __wrap_openat64;
 __typeof__(fallocate64) __real_fallocate64, __wrap_fallocate64;
 __typeof__(pread64) __real_pread64, __wrap_pread64;
 __typeof__(pwrite64) __real_pwrite64, __wrap_pwrite64;
+__typeof__(mincore) __real_mincore, __wrap_mincore;
 __typeof__(linkat) __real_linkat, __wrap_linkat;
 __typeof__(fsync) __real_fsync, __wrap_fsync;
 __typeof__(renameat) __real_renameat, __wrap_renameat;
@@ -73,6 +82,12 @@ ssize_t __wrap_pread64(int fd, void *data, size_t bytes, off_t offset)
         return __real_pread64(fd, data, bytes, offset);
     errno = EIO;
     return -1;
+}
+
+int __wrap_mincore(void *memory, size_t bytes, unsigned char *resident)
+{
+    bool (*const refuse)(void) = refuse_cache;
+    return refuse != NULL && refuse() ? -1 : __real_mincore(memory, bytes, resident);
 }
 
 ssize_t __wrap_pwrite64(int fd, const void *data, size_t bytes, off_t offset)

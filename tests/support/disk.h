@@ -22,4 +22,7 @@ void disk_set_hook(int (*hook)(disk_call call));
 /* The same for reads, which may be on many threads at once. True fails one with EIO. */
 void disk_set_read_hook(bool (*refuse)(void));
 
+/* The same for asking whether a page is cached. */
+void disk_set_cache_hook(bool (*refuse)(void));
+
 #endif

@@ -1,7 +1,7 @@
 #include "backend/cuda/kernels.h"
 
 #include "backend/cuda/packing.h"
-#include "backend/cuda/quantize.h"
+#include "backend/cuda/quantize_launch.h"
 #include "backend/device.h"
 #include "base/numbers.h"
 

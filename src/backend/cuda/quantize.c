@@ -1,5 +1,5 @@
 /* Choosing and launching the quantizer's kernels. */
-#include "backend/cuda/quantize.h"
+#include "backend/cuda/quantize_launch.h"
 
 #include "backend/cuda/kernels.h"
 #include "base/numbers.h"

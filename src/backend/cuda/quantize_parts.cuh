@@ -1,5 +1,5 @@
 /* What the quantizer's kernels share: moving four values at once, and joining threads' sums. */
-#include "backend/cuda/quantize.h"
+#include "backend/cuda/quantize_launch.h"
 #include "kernels/quantizer/range.h"
 
 #define DEVICE static __device__ __forceinline__

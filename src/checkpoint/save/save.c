@@ -2,19 +2,20 @@
 #include <tensorferry/save.h>
 
 #include "base/alloc.h"
+#include "base/fork.h"
 #include "base/options.h"
 #include "base/thread.h"
 #include "checkpoint/save/companions.h"
 #include "checkpoint/save/replace.h"
 #include "checkpoint/save/save_lock.h"
 #include "checkpoint/save/snapshot.h"
-#include "engine/engine.h"
+
 #include "tensor/dtype.h"
 
 struct ferry_save {
     atomic_uint references;
     atomic_bool is_cancelled;
-    unsigned generation;
+    unsigned fork_count;
     ferry_save_lock save_lock;
     ferry_error outcome; /* to be read once the turn is over */
 
@@ -175,7 +176,7 @@ static ferry_status start_thread(ferry_save *save, ferry_error *err)
     save->progress = (ferry_progress){
         .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save},
         .is_superseded = &save->save_lock.is_superseded};
-    save->generation = ferry_engine_generation();
+    save->fork_count = ferry_fork_count();
     atomic_init(&save->references, 2);
     FERRY_TRY(ferry_save_lock_move_to_background(&save->save_lock, err));
     pthread_t thread;
@@ -229,7 +230,7 @@ ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns, ferry_error 
 {
     FERRY_REQUIRE(save, err);
     if (!save->save_lock.is_over) {
-        FERRY_TRY(ferry_engine_check_generation(save->generation, "save", err));
+        FERRY_TRY(ferry_fork_check(save->fork_count, "save", err));
         if (!ferry_save_lock_await_release(&save->save_lock, ferry_deadline(timeout_ns)))
             return ferry_fail(err, FERRY_E_TIMEOUT, "the save is still under way");
     }

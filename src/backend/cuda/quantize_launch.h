@@ -1,6 +1,6 @@
 /* What quantize.c and the quantizer's kernels agree on. */
-#ifndef FERRY_BACKEND_CUDA_QUANTIZE_H
-#define FERRY_BACKEND_CUDA_QUANTIZE_H
+#ifndef FERRY_BACKEND_CUDA_QUANTIZE_LAUNCH_H
+#define FERRY_BACKEND_CUDA_QUANTIZE_LAUNCH_H
 
 #include "backend/cuda/divisor.h"
 #include "kernels/quantizer/columns.h"

@@ -1,0 +1,41 @@
+/*
+ * What happens at a fork. A child has none of its parent's threads, so each part of the library
+ * says here what it needs. The parts are handled in the order below, whichever was used first.
+ */
+#ifndef FERRY_BASE_FORK_H
+#define FERRY_BASE_FORK_H
+
+#include <pthread.h>
+
+#include "base/error.h"
+
+/* A part's lock may be held while those of later parts are taken, and never the other way round. */
+typedef enum ferry_fork_part {
+    FERRY_FORK_SAVE_LOCKS,
+    FERRY_FORK_JOURNALS,
+    FERRY_FORK_ENGINE,
+    FERRY_FORK_CALLBACKS,
+    FERRY_FORK_SCRATCH,
+    FERRY_FORK_ALLOCATOR,
+    FERRY_FORK_PINNED_POOL,
+    FERRY_FORK_DEVICES,
+    FERRY_FORK_THREAD_POOLS,
+    FERRY_FORK_PARTS,
+} ferry_fork_part;
+
+/*
+ * `lock` is held across the fork, so that the child inherits what it guards in a whole state.
+ * `in_child` runs in the child, before the lock is released. Either may be NULL.
+ */
+void ferry_fork_register(ferry_fork_part part, pthread_mutex_t *lock, void (*in_child)(void));
+
+/* Marks a function that runs when the library is loaded, which is when parts register. */
+#define FERRY_AT_LOAD __attribute__((constructor)) static void
+
+/* How many forks lie between this process and the one that loaded the library. */
+unsigned ferry_fork_count(void);
+
+/* Refuses `what` if it was made at another count, by a process whose threads are not here. */
+ferry_status ferry_fork_check(unsigned made_at, const char *what, ferry_error *err);
+
+#endif
