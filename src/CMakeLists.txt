@@ -3,13 +3,14 @@ add_library(ferry_objects OBJECT
   base/alloc.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c base/options.c
   base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
   io/direct_writer.c io/file.c
-  tensor/box.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c tensor/named_layouts.c
-  tensor/padding.c tensor/slice.c tensor/strided_range.c tensor/view.c
+  tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapper.c
+  tensor/mapping.c tensor/named_layouts.c tensor/padding.c tensor/slice.c tensor/strided_range.c
+  tensor/view.c
   kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/device_pool.c memory/handle_slab.c
-  memory/pin.c memory/pinned_pool.c memory/prefault.c memory/scratch.c memory/staging.c
-  memory/tensor.c
+  memory/pin.c memory/pinned_pool.c memory/scratch.c memory/staging.c
+  memory/tensor.c memory/user_memory.c
   plan/conversion.c plan/cut.c plan/footprint.c plan/locator.c plan/overlap.c plan/plan.c
   plan/planner.c plan/routes.c plan/runs.c plan/shared.c plan/strided.c
   engine/actions.c engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c

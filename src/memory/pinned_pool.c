@@ -210,11 +210,11 @@ static ferry_status create(buffer *b, ferry_error *err)
     const int node = b->device->info.numa_node;
     FERRY_TRY(is_shared(b) ? ferry_pages_map_shared(b->bytes, node, &memory, err)
                            : ferry_pages_map(b->bytes, node, &memory, err));
-    ferry_status status = FERRY_OK;
-    if (b->device->info.is_gpu)
-        status = ferry_pages_pin(b->device, memory, b->bytes, err);
-    else /* or the threads that unpack a download would each clear the same huge page */
-        ferry_pages_populate(memory, b->bytes);
+    /* Also for the CPU, or the threads that unpack a download would each clear the same huge page.
+     */
+    ferry_pages_populate(memory, b->bytes);
+    const ferry_status status =
+        b->device->info.is_gpu ? ferry_pages_pin(b->device, memory, b->bytes, err) : FERRY_OK;
     if (status == FERRY_OK)
         b->memory = memory;
     else

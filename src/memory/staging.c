@@ -43,6 +43,7 @@ ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, fer
 ferry_status ferry_staging_pin(ferry_staging *staging, ferry_device *gpu, ferry_error *err)
 {
     ferry_pages_place(staging->memory, staging->bytes, gpu->info.numa_node);
+    ferry_pages_populate(staging->memory, staging->bytes);
     ferry_error failure;
     const ferry_status status = ferry_pages_pin(gpu, staging->memory, staging->bytes, &failure);
     if (status == FERRY_OK)

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-#include <tensorferry/view.h>
+#include <tensorferry/convert.h>
 
 #include "tensor/affine.h"
 
@@ -43,6 +43,18 @@ typedef struct ferry_box {
     int rank;
     ferry_axis axes[FERRY_BOX_AXES]; /* innermost first, and none is empty */
 } ferry_box;
+
+/* A pair of views to make boxes of, for ferry_map(). */
+typedef struct ferry_mapping {
+    const ferry_view *views[2]; /* by role: matched, not empty, and with extents that are checked */
+    uint64_t bases[2];          /* of their first elements */
+    const ferry_affine *affines;
+    int channel_axis;            /* -1 unless there is an affine for each channel */
+    const ferry_scaling *blocks; /* NULL unless there is an affine for each of its blocks */
+    /* Gets each box. No two write the same bit. */
+    ferry_status (*take)(void *context, const ferry_box *box, ferry_error *err);
+    void *context;
+} ferry_mapping;
 
 /* Of the struct, without the axes that it does not use. */
 static inline size_t ferry_box_size(const ferry_box *box)

@@ -4,8 +4,8 @@
 
 #include "base/numbers.h"
 #include "base/options.h"
+#include "tensor/describe.h"
 #include "tensor/dtype.h"
-#include "tensor/view.h"
 
 int64_t ferry_merged_size(const ferry_view *view, uint32_t merged_axes, int axis)
 {
@@ -168,24 +168,6 @@ __attribute__((noinline)) ferry_status ferry_layout_bytes(const ferry_view *view
     ferry_geometry geometry;
     FERRY_TRY(ferry_geometry_of(view, &geometry, err));
     *bytes = geometry.bytes;
-    return FERRY_OK;
-}
-
-ferry_status ferry_view_physical_shape(const ferry_view *view, int *rank,
-                                       int64_t shape[FERRY_MAX_LEVELS], ferry_error *err)
-{
-    FERRY_REQUIRE(view, err);
-    FERRY_REQUIRE(rank, err);
-    FERRY_REQUIRE(shape, err);
-    int64_t elements = 0;
-    FERRY_TRY(ferry_view_count(view, &elements, err));
-    ferry_geometry geometry;
-    geometry.rank = view->rank;
-    if (view->layout != NULL)
-        FERRY_TRY(ferry_geometry_of(view, &geometry, err));
-    for (int axis = 0; axis < geometry.rank; axis++)
-        shape[axis] = view->layout != NULL ? geometry.axes[axis].size : view->shape[axis];
-    *rank = geometry.rank;
     return FERRY_OK;
 }
 

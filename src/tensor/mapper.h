@@ -1,10 +1,10 @@
-/* The walk over a layout's digits, which mapping.c takes for elements and padding.c for the rest.
+/* The walk over a layout's digits, which mapper.c takes for elements and padding.c for the rest.
  */
 #ifndef FERRY_TENSOR_MAPPER_H
 #define FERRY_TENSOR_MAPPER_H
 
+#include "tensor/box.h"
 #include "tensor/layout.h"
-#include "tensor/mapping.h"
 
 enum {
     /* After the roles: for each view, how far its diagonal shifts the index across. */
@@ -48,6 +48,13 @@ struct mapper {
     size_t box_count;
     ferry_error *err;
 };
+
+/* Makes the one box of two views that have no layouts and no blocks of scales. */
+ferry_status ferry_map_strides(const ferry_mapping *mapping, ferry_error *err);
+
+/* Sets up `m`, which keeps its geometries in `geometries`, and makes the boxes of the elements. */
+ferry_status ferry_mapper_map_elements(mapper *m, const ferry_mapping *mapping,
+                                       ferry_geometry geometries[2], ferry_error *err);
 
 int64_t ferry_mapper_size(const mapper *m, int axis);
 

@@ -1,36 +1,10 @@
 #include "tensor/view.h"
 
-#include <stdio.h>
-
 #include "tensor/dtype.h"
 #include "tensor/layout.h"
 
 /* More than any address space has, and little enough to count in bits. */
 #define LARGEST_REACH (UINT64_C(1) << 57)
-
-typedef struct description {
-    char text[32 + FERRY_MAX_RANK * sizeof("-9223372036854775808, ")];
-} description;
-
-/* "float32 [2, 3]" */
-static const char *describe(const ferry_view *view, description *out)
-{
-    char *at = out->text;
-    const char *end = out->text + sizeof(out->text);
-    at += snprintf(at, (size_t)(end - at), "%s [", ferry_dtype_name(view->dtype));
-    for (int axis = 0; axis < view->rank; axis++)
-        at +=
-            snprintf(at, (size_t)(end - at), "%s%" PRId64, axis > 0 ? ", " : "", view->shape[axis]);
-    snprintf(at, (size_t)(end - at), "]");
-    return out->text;
-}
-
-__attribute__((noinline)) void ferry_view_blame(const ferry_view *view, const char *why,
-                                                ferry_error *err)
-{
-    description shape;
-    ferry_error_set(err, FERRY_E_INVALID, "%s %s", describe(view, &shape), why);
-}
 
 ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_error *err)
 {
@@ -87,6 +61,24 @@ ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_err
         return FERRY_E_INVALID;
     }
     *bytes = (uint64_t)(elements * bits) / 8;
+    return FERRY_OK;
+}
+
+ferry_status ferry_view_physical_shape(const ferry_view *view, int *rank,
+                                       int64_t shape[FERRY_MAX_LEVELS], ferry_error *err)
+{
+    FERRY_REQUIRE(view, err);
+    FERRY_REQUIRE(rank, err);
+    FERRY_REQUIRE(shape, err);
+    int64_t elements = 0;
+    FERRY_TRY(ferry_view_count(view, &elements, err));
+    ferry_geometry geometry;
+    geometry.rank = view->rank;
+    if (view->layout != NULL)
+        FERRY_TRY(ferry_geometry_of(view, &geometry, err));
+    for (int axis = 0; axis < geometry.rank; axis++)
+        shape[axis] = view->layout != NULL ? geometry.axes[axis].size : view->shape[axis];
+    *rank = geometry.rank;
     return FERRY_OK;
 }
 
@@ -177,10 +169,10 @@ ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src,
 
     FERRY_TRY(measure(dst, "destination", &bytes->dst, err));
     if (!same_shape) {
-        description to;
-        description from;
+        ferry_view_text to;
+        ferry_view_text from;
         return ferry_fail(err, FERRY_E_INVALID, "the destination is %s but the source is %s",
-                          describe(dst, &to), describe(src, &from));
+                          ferry_view_describe(dst, &to), ferry_view_describe(src, &from));
     }
     if (dst->dtype == src->dtype ||
         (ferry_dtype_can_cast(dst->dtype) && ferry_dtype_can_cast(src->dtype)))

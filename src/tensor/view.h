@@ -2,9 +2,7 @@
 #ifndef FERRY_TENSOR_VIEW_H
 #define FERRY_TENSOR_VIEW_H
 
-#include <tensorferry/view.h>
-
-#include "base/error.h"
+#include "tensor/describe.h"
 
 /* Addresses in memory, or offsets in a file. */
 typedef struct ferry_extent {
@@ -37,10 +35,6 @@ bool ferry_views_have_same_shape(const ferry_view *a, const ferry_view *b);
 
 /* Checks the dtype and shape alone, and counts the elements. */
 ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_error *err);
-
-/* Refuses the view as "<dtype> <shape> <why>". */
-__attribute__((cold)) void ferry_view_blame(const ferry_view *view, const char *why,
-                                            ferry_error *err);
 
 typedef struct ferry_pair_bytes {
     uint64_t dst;
