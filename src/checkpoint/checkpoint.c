@@ -7,6 +7,7 @@
 #include "backend/device.h"
 #include "base/alloc.h"
 #include "base/options.h"
+#include "io/local_file.h"
 
 /* An open file stays readable after a save has replaced it, which is worth a few descriptors. */
 enum {
@@ -39,7 +40,7 @@ static ferry_status add_entry(ferry_checkpoint *checkpoint, const ferry_entry *e
 static ferry_status read_shard(ferry_checkpoint *checkpoint, ferry_shard *shard,
                                const json_t *weight_map, ferry_error *err)
 {
-    FERRY_TRY(ferry_header_read(&shard->source, shard->header_bytes, &shard->header, err));
+    FERRY_TRY(ferry_header_read(shard->file, shard->header_bytes, &shard->header, err));
     for (size_t i = 0; i < shard->header.count; i++) {
         const ferry_entry *entry = &shard->header.entries[i];
         const char *home = json_string_value(json_object_get(weight_map, entry->name));
@@ -87,8 +88,8 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char
     const ferry_status status = ferry_file_open(path, &checkpoint->file_options, &file, err);
     ferry_free(path);
     FERRY_TRY(status);
-    shard->source = ferry_file_source(file);
-    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->counts, &shard->header_bytes, err));
+    shard->file = file;
+    FERRY_TRY(ferry_header_survey(shard->file, &checkpoint->counts, &shard->header_bytes, err));
     return checkpoint->shard_count > SHARDS_ALWAYS_OPEN ? ferry_file_park_if_scarce(file, err)
                                                         : FERRY_OK;
 }
@@ -105,8 +106,7 @@ static ferry_status add_json_named(ferry_checkpoint *checkpoint, const char *pat
 {
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path, NULL, &file, err));
-    const ferry_source source = ferry_file_source(file);
-    const bool has_header = ferry_header_is_present(&source);
+    const bool has_header = ferry_header_is_present(file);
     ferry_file_close(file);
     return has_header ? ferry_checkpoint_add_file(checkpoint, "", path, err)
                       : ferry_checkpoint_add_index(checkpoint, path, err);
@@ -131,8 +131,9 @@ static ferry_status add_memory(ferry_checkpoint *checkpoint, const void *data, s
         return ferry_fail(err, FERRY_E_INVALID, "a checkpoint cannot be opened in GPU memory");
     ferry_shard *shard = NULL;
     FERRY_TRY(new_shard(checkpoint, checkpoint->name, &shard, err));
-    shard->source = (ferry_source){.memory = data, .bytes = bytes, .name = checkpoint->name};
-    FERRY_TRY(ferry_header_survey(&shard->source, &checkpoint->counts, &shard->header_bytes, err));
+    checkpoint->in_memory = ferry_memory_file(data, bytes, checkpoint->name);
+    shard->file = &checkpoint->in_memory;
+    FERRY_TRY(ferry_header_survey(shard->file, &checkpoint->counts, &shard->header_bytes, err));
     return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
@@ -234,7 +235,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
         return;
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
         ferry_header_free(&checkpoint->shards[i].header);
-        ferry_file_close(checkpoint->shards[i].source.file);
+        ferry_file_close(checkpoint->shards[i].file);
         ferry_free(checkpoint->shards[i].name);
     }
     ferry_scales_free(&checkpoint->scales);

@@ -16,8 +16,8 @@ typedef struct ferry_origin {
 } ferry_origin;
 
 typedef struct ferry_shard {
-    ferry_source source; /* it owns the file, if there is one */
-    char *name;          /* as the index or the folder has it */
+    ferry_file *file;
+    char *name; /* as the index or the folder has it */
     uint64_t header_bytes;
     ferry_header header;
 } ferry_shard;
@@ -25,6 +25,7 @@ typedef struct ferry_shard {
 struct ferry_checkpoint {
     char *name; /* for messages */
     ferry_file_options file_options;
+    ferry_file in_memory; /* the file of the only shard, if the checkpoint was opened in memory */
     ferry_origin origin;
     bool has_metadata;
     ferry_json_counts counts;

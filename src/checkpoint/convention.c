@@ -31,8 +31,7 @@ const ferry_convention ferry_peft = {
 
 static ferry_status parse_config(ferry_file *file, json_t **config, ferry_error *err)
 {
-    const ferry_source source = ferry_file_source(file);
-    const ferry_json_range text = {.source = &source, .bytes = source.bytes, .what = "the config"};
+    const ferry_json_range text = {.file = file, .bytes = file->size, .what = "the config"};
     FERRY_TRY(ferry_json_check_index(&text, NULL, err));
     return ferry_range_parse_python(&text, config, err);
 }

@@ -81,7 +81,7 @@ static ferry_status add_shards(ferry_checkpoint *checkpoint, const shard_list *l
 static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_json_range *index,
                            ferry_error *put_off, ferry_error *err)
 {
-    shard_list list = {.path = index->source->name};
+    shard_list list = {.path = index->file->path};
     ferry_status status =
         ferry_json_check_index(index, &(ferry_shard_visitor){list_spelling, &list}, err);
     if (status == FERRY_OK && list.put_off.status == FERRY_OK &&
@@ -114,16 +114,15 @@ static ferry_status check_shard_names(const char *path, json_t *weight_map, ferr
 }
 
 /* Adds the shards, and gives the weight map to release, also after a failure. */
-static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_source *source,
+static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_file *file,
                                json_t **weight_map, ferry_error *err)
 {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     char start[sizeof(byte_order_mark)] = "";
-    FERRY_TRY(ferry_refuse_foreign(source, "a shard index", err));
-    FERRY_TRY(
-        ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start) - 1), err));
+    FERRY_TRY(ferry_refuse_foreign(file, "a shard index", err));
+    FERRY_TRY(ferry_file_read(file, 0, start, ferry_min(file->size, sizeof(start) - 1), err));
     const size_t skipped = strcmp(start, byte_order_mark) == 0 ? strlen(start) : 0;
-    const ferry_json_range json = {source, skipped, source->bytes - skipped, "the index"};
+    const ferry_json_range json = {file, skipped, file->size - skipped, "the index"};
     ferry_error put_off;
     FERRY_TRY(survey(checkpoint, &json, &put_off, err));
 
@@ -131,7 +130,7 @@ static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_source 
     FERRY_TRY(ferry_range_parse_python(&json, &root, err));
     *weight_map = json_incref(json_object_get(root, FERRY_WEIGHT_MAP_KEY));
     json_decref(root);
-    FERRY_TRY(check_shard_names(source->name, *weight_map, err));
+    FERRY_TRY(check_shard_names(file->path, *weight_map, err));
     return ferry_error_forward(err, &put_off);
 }
 
@@ -156,9 +155,8 @@ ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char
 {
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path, NULL, &file, err));
-    const ferry_source source = ferry_file_source(file);
     json_t *weight_map = NULL;
-    ferry_status status = read_index(checkpoint, &source, &weight_map, err);
+    ferry_status status = read_index(checkpoint, file, &weight_map, err);
     ferry_file_close(file);
     if (status == FERRY_OK)
         status = follow(checkpoint, path, weight_map, err);
@@ -182,8 +180,7 @@ ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_err
 {
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path, NULL, &file, err));
-    const ferry_source source = ferry_file_source(file);
-    const ferry_json_range json = {.source = &source, .bytes = source.bytes, .what = "the index"};
+    const ferry_json_range json = {.file = file, .bytes = file->size, .what = "the index"};
     shard_list list = {.path = path};
     ferry_status status =
         ferry_json_check_index(&json, &(ferry_shard_visitor){list_spelling, &list}, err);

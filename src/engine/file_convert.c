@@ -1,32 +1,27 @@
 #include "engine/file_convert.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include "base/alloc.h"
 #include "base/numbers.h"
 
 enum {
     /* Under the size for which malloc() maps fresh pages. */
     CACHED_BUFFER_BYTES = 96 << 10,
-    DISK_BUFFER_BYTES = 2 << 20,
-    /* The first is quicker to copy than a system call; the second holds at most one whole page. */
+    /* Copying this many bytes is quicker than a system call. */
     FREE_CACHED_GAP = 256,
-    FREE_DISK_GAP = 2 * FERRY_DIRECT_ALIGNMENT,
     WASTE_DIVISOR = 8,
-    /* Threads contend for a shared descriptor, which makes short reads three times as slow. */
-    READS_WORTH_A_DESCRIPTOR = 32,
+    READS_WORTH_A_DUPLICATE = 32,
 };
 
-bool ferry_gap_is_worth_reading(uint64_t gap_bytes, uint64_t useful_bytes, bool is_cold)
+bool ferry_gap_is_worth_reading(const ferry_file *file, bool is_cold, uint64_t gap_bytes,
+                                uint64_t useful_bytes)
 {
-    return gap_bytes < (is_cold ? FREE_DISK_GAP : FREE_CACHED_GAP) ||
+    return gap_bytes < (is_cold ? file->source->cold_gap_bytes : FREE_CACHED_GAP) ||
            gap_bytes <= useful_bytes / WASTE_DIVISOR;
 }
 
 static int64_t buffer_bytes(const ferry_converter *c)
 {
-    return c->is_cold ? DISK_BUFFER_BYTES : CACHED_BUFFER_BYTES;
+    return c->is_cold ? (int64_t)c->from->source->cold_read_bytes : CACHED_BUFFER_BYTES;
 }
 
 /* One for reading, with room to align a direct read at both ends, and then one for writing. */
@@ -54,8 +49,9 @@ static int64_t count_per_read(const ferry_converter *c, const ferry_box *box)
     int64_t elements = 1;
     for (const ferry_axis *axis = box->axes; axis < box->axes + box->rank; axis++) {
         const int64_t stride = axis->strides[FERRY_SRC];
-        if (stride > span && !ferry_gap_is_worth_reading((uint64_t)((stride - span) / per_byte),
-                                                         (uint64_t)(span / per_byte), c->is_cold))
+        if (stride > span &&
+            !ferry_gap_is_worth_reading(c->from, c->is_cold, (uint64_t)((stride - span) / per_byte),
+                                        (uint64_t)(span / per_byte)))
             break;
         if (stride > 0 && (room - span) / stride + 1 < axis->size)
             return elements * ((room - span) / stride + 1);
@@ -65,23 +61,22 @@ static int64_t count_per_read(const ferry_converter *c, const ferry_box *box)
     return elements;
 }
 
-static ferry_status read_part(ferry_converter *c, int fd, ferry_store store, ferry_box *part,
-                              ferry_error *err)
+static ferry_status read_part(ferry_converter *c, const ferry_file *from, ferry_store store,
+                              ferry_box *part, ferry_error *err)
 {
     uint64_t begin = 0;
     uint64_t end = 0;
     ferry_box_extent(part, FERRY_SRC, &begin, &end);
     if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
         ferry_box_is_dense(part, FERRY_DST))
-        return ferry_file_read_by(c->from, fd, begin,
-                                  ferry_pointer(ferry_box_address(part, FERRY_DST)), end - begin,
-                                  err);
+        return ferry_file_read(from, begin, ferry_pointer(ferry_box_address(part, FERRY_DST)),
+                               end - begin, err);
 
     char *buffer = NULL;
     FERRY_TRY(find_buffer(c, FERRY_SRC, &buffer, err));
     buffer += begin % FERRY_DIRECT_ALIGNMENT;
-    FERRY_TRY(c->reads_direct ? ferry_file_read_direct(c->from, begin, buffer, end - begin, err)
-                              : ferry_file_read_by(c->from, fd, begin, buffer, end - begin, err));
+    FERRY_TRY(c->reads_direct ? from->source->read_direct(from, begin, buffer, end - begin, err)
+                              : ferry_file_read(from, begin, buffer, end - begin, err));
     part->ends[FERRY_SRC].base += (uintptr_t)buffer - begin;
     ferry_host_convert(c->isa, store, part);
     return FERRY_OK;
@@ -100,16 +95,17 @@ static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_
     ferry_box_order(&whole, FERRY_SRC);
     const int64_t elements = ferry_box_elements(&whole);
     const int64_t most = count_per_read(c, &whole);
-    const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DESCRIPTOR;
-    const int own_fd = is_short_reads ? ferry_file_reopen(c->from, O_RDONLY) : -1;
+    const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DUPLICATE;
+    const ferry_source *source = c->from->source;
+    ferry_file *own =
+        is_short_reads && source->duplicate != NULL ? source->duplicate(c->from) : NULL;
     ferry_status status = FERRY_OK;
     for (int64_t done = 0; done < elements && status == FERRY_OK;) {
         ferry_box part;
         done += ferry_box_take(&whole, done, ferry_least(most, elements - done), &part);
-        status = read_part(c, own_fd >= 0 ? own_fd : c->from->fd, store, &part, err);
+        status = read_part(c, own != NULL ? own : c->from, store, &part, err);
     }
-    if (own_fd >= 0)
-        close(own_fd);
+    ferry_file_close(own);
     return status;
 }
 

@@ -24,6 +24,7 @@ ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status sta
                                     ferry_error *err);
 
 /* Whether to read a file through a gap, rather than stop after `useful_bytes` and read again. */
-bool ferry_gap_is_worth_reading(uint64_t gap_bytes, uint64_t useful_bytes, bool is_cold);
+bool ferry_gap_is_worth_reading(const ferry_file *file, bool is_cold, uint64_t gap_bytes,
+                                uint64_t useful_bytes);
 
 #endif

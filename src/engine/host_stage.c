@@ -11,7 +11,7 @@ enum {
     SMALLEST_PIECE = 64 << 10,
     LARGEST_STAGED_PIECE = 256 << 10,
     PIECES_PER_TRANSFER = 64,
-    DISK_PIECE = 2 << 20,
+    WRITTEN_PIECE = 2 << 20,
     /* A larger result would not stay in the cache, so it had better not pass through it. */
     LARGEST_CACHED_RESULT = 4 << 20,
     MANY_COPIERS = 12,
@@ -21,8 +21,10 @@ bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
 {
     const ferry_route_group *group = &plan->groups[chunk->runs->group];
     const ferry_file *file = group->src.file;
-    if (file == NULL || file->read_mode == FERRY_READ_DIRECT)
-        return file != NULL;
+    if (file == NULL || file->source->is_cached == NULL)
+        return false;
+    if (file->read_mode == FERRY_READ_DIRECT)
+        return true;
     uint64_t begin = chunk->begin;
     uint64_t end = chunk->end;
     if (ferry_group_converts(group)) { /* the chunk is judged by its first part */
@@ -33,7 +35,7 @@ bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
         if (ferry_parts_next(&parts, &part))
             ferry_box_extent(&part, FERRY_SRC, &begin, &end);
     }
-    return !ferry_file_is_cached(file, begin, end - begin);
+    return !file->source->is_cached(file, begin, end - begin);
 }
 
 /* The first of the chunk's runs that ends after `position`. */
@@ -78,9 +80,9 @@ static ferry_store store_for(const ferry_chunk_op *op)
 static bool reads_direct(ferry_chunk_op *op)
 {
     ferry_file *file = op->group->src.file;
-    const bool is_direct = op->is_cold && !op->stage.reads_slot &&
-                           file->read_mode != FERRY_READ_BUFFERED &&
-                           ferry_file_can_read_direct(file);
+    const bool is_direct =
+        op->is_cold && !op->stage.reads_slot && file->read_mode != FERRY_READ_BUFFERED &&
+        file->source->can_read_direct != NULL && file->source->can_read_direct(file);
     if (is_direct)
         op->has_read_direct = true;
     return is_direct;
@@ -91,7 +93,7 @@ static ferry_status read_span(ferry_chunk_op *op, uint64_t begin, uint64_t end, 
     ferry_file *file = op->group->src.file;
     char *memory = op->slot.data + (begin - op->chunk->origin);
     if (reads_direct(op))
-        return ferry_file_read_direct(file, begin, memory, end - begin, err);
+        return file->source->read_direct(file, begin, memory, end - begin, err);
     FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
     if (op->group->dst.gpu != NULL && !ages_in_flight(op->chunk) && ferry_can_demote())
         ferry_demote(memory, end - begin);
@@ -107,7 +109,8 @@ static ferry_status read_window(ferry_chunk_op *op, uint64_t begin, uint64_t end
         const uint64_t first = ferry_max(run->position, begin);
         uint64_t reached = run->position + run->bytes;
         while (++run < last && run->position < end &&
-               ferry_gap_is_worth_reading(run->position - reached, run->bytes, op->is_cold))
+               ferry_gap_is_worth_reading(op->group->src.file, op->is_cold, run->position - reached,
+                                          run->bytes))
             reached = run->position + run->bytes;
         FERRY_TRY(read_span(op, first, ferry_min(reached, end), err));
     }
@@ -211,10 +214,8 @@ static void run_piece(ferry_task *task, size_t piece)
         ferry_job_fail(op->job, &failure);
 }
 
-static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span, bool waits_for_disk)
+static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
 {
-    if (waits_for_disk)
-        return DISK_PIECE;
     /* A fresh destination wants one thread for each huge page, or several clear it in vain. */
     const uint64_t bytes =
         ferry_group_gpu(op->group) == NULL
@@ -229,7 +230,10 @@ void ferry_host_stage_prepare(ferry_chunk_op *op)
     const bool writes_file = op->group->dst.file != NULL && !op->stage.writes_slot;
     const bool waits_for_disk = reads_cold || writes_file;
     const uint64_t span = op->chunk->end - op->chunk->origin;
-    op->piece_bytes = piece_bytes(op, span, waits_for_disk);
+    if (reads_cold)
+        op->piece_bytes = op->group->src.file->source->cold_read_bytes;
+    else
+        op->piece_bytes = writes_file ? WRITTEN_PIECE : piece_bytes(op, span);
     op->call = (ferry_pool_call){
         .task = {.run = run_piece, .pieces = (span + op->piece_bytes - 1) / op->piece_bytes},
         .pool = waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS,

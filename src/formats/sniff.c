@@ -42,14 +42,13 @@ static const char *recognise(const char *head)
     return NULL;
 }
 
-ferry_status ferry_refuse_foreign(const ferry_source *source, const char *expected,
-                                  ferry_error *err)
+ferry_status ferry_refuse_foreign(const ferry_file *file, const char *expected, ferry_error *err)
 {
     char head[256] = "";
-    FERRY_TRY(ferry_source_read(source, 0, head, ferry_min(source->bytes, sizeof(head) - 1), err));
-    const char *kind = source->bytes == 0 ? "empty" : recognise(head);
+    FERRY_TRY(ferry_file_read(file, 0, head, ferry_min(file->size, sizeof(head) - 1), err));
+    const char *kind = file->size == 0 ? "empty" : recognise(head);
     if (kind != NULL)
-        return ferry_fail(err, FERRY_E_FORMAT, "%s is not %s: it is %s", source->name, expected,
+        return ferry_fail(err, FERRY_E_FORMAT, "%s is not %s: it is %s", file->path, expected,
                           kind);
     return FERRY_OK;
 }

@@ -5,10 +5,9 @@
 #include "formats/safetensors/json.h"
 
 /*
- * Fails if the source starts like a known kind of file, saying that it is not `expected`. Ask only
- * about a source that is known to be wrong: a header's length can look like a magic number.
+ * Fails if the file starts like a known kind of file, saying that it is not `expected`. Ask only
+ * about a file that is known to be wrong: a header's length can look like a magic number.
  */
-ferry_status ferry_refuse_foreign(const ferry_source *source, const char *expected,
-                                  ferry_error *err);
+ferry_status ferry_refuse_foreign(const ferry_file *file, const char *expected, ferry_error *err);
 
 #endif

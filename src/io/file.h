@@ -1,90 +1,100 @@
-/* Reading and writing files at an offset, from any number of threads. */
+/*
+ * A ferry_file is bytes that any number of threads can read at any offset. Where the bytes come
+ * from is known only to its source, which is a table of functions.
+ */
 #ifndef FERRY_IO_FILE_H
 #define FERRY_IO_FILE_H
 
 #include <stdatomic.h>
-#include <sys/types.h>
 
 #include <tensorferry/file.h>
 
 #include "base/error.h"
 
-/* Of the offset, size and memory of a direct read or write. */
+/* The alignment of the offset, size and memory of a read or write that bypasses the page cache. */
 enum {
     FERRY_DIRECT_ALIGNMENT = 4096
 };
 
+/* Gives all the bytes or fails. It may block. */
+typedef ferry_status ferry_read_fn(const ferry_file *file, uint64_t offset, void *memory,
+                                   size_t bytes, ferry_error *err);
+
+/* Only `read` is required, and with `is_cached`, the two limits. */
+typedef struct ferry_source {
+    /* ferry_file_open() passes the paths that start with `prefix` to `open`, with valid options. */
+    const char *prefix;
+    ferry_status (*open)(const char *path, const ferry_file_options *options, ferry_file **file,
+                         ferry_error *err);
+    /* Frees the file when its last reference is gone. */
+    void (*destroy)(ferry_file *file);
+
+    ferry_read_fn *read;
+    /* Needed if a file can be `writable`. */
+    ferry_status (*write)(const ferry_file *file, uint64_t offset, const void *memory, size_t bytes,
+                          ferry_error *err);
+    /* The size at this moment, for a source whose files can grow. */
+    uint64_t (*size)(const ferry_file *file);
+
+    /*
+     * Whether the range can be read at about the speed of memory. If not, it is "cold", and the
+     * disk threads read it. Without this function, no range is cold.
+     */
+    bool (*is_cached)(const ferry_file *file, uint64_t offset, uint64_t bytes);
+    /* The most to ask for in one cold read: a multiple of FERRY_DIRECT_ALIGNMENT. */
+    uint64_t cold_read_bytes;
+    /* A cold read goes on through any unwanted gap that is shorter than this. */
+    uint64_t cold_gap_bytes;
+
+    /*
+     * A faster read for cold ranges, which is used only if `can_read_direct` agrees. `memory` and
+     * `offset` are equally far from alignment, and the read may overwrite the memory out to the
+     * aligned bounds on both sides.
+     */
+    ferry_read_fn *read_direct;
+    bool (*can_read_direct)(ferry_file *file);
+
+    /* Another handle, on which one thread can `read` without contending with others; or NULL. */
+    ferry_file *(*duplicate)(const ferry_file *file);
+} ferry_source;
+
+/* A source that has more state puts this first in a struct of its own. */
 struct ferry_file {
+    const ferry_source *source;
     atomic_size_t references;
-    int fd;            /* -1 once it is parked */
-    char *parked_path; /* absolute */
-    struct timespec parked_mtime;
-    atomic_int direct_fd; /* opened on first need; see file.c for its other values */
-    bool writable;
-    ferry_read_mode read_mode;
-    dev_t filesystem;
-    ino_t inode;
+    const char *path;      /* for messages */
     _Atomic uint64_t size; /* as last seen */
-    void *window;          /* never touched: it is mapped only to ask what is cached */
-    size_t window_bytes;
-    struct ferry_direct *direct; /* while it is written around the page cache; see writer.h */
-    char path[];
+    uint64_t identity[2];  /* the same for any two handles that one source has on the same bytes */
+    const char *memory;    /* the bytes, if they are in host memory; or NULL */
+    ferry_read_mode read_mode;
+    bool writable;
+    struct ferry_direct_writes *direct_writes; /* see direct_writer.h; usually NULL */
 };
 
-/* Makes a handle that owns `fd`, a regular file's; or fails and closes it. */
-ferry_status ferry_file_adopt(int fd, const char *path, const ferry_file_options *options,
-                              ferry_file **file, ferry_error *err);
+/* A file whose bytes are in host memory. It borrows `data` and `name`, and need not be closed. */
+ferry_file ferry_memory_file(const void *data, size_t bytes, const char *name);
 
 ferry_file *ferry_file_retain(ferry_file *file);
 
-/*
- * If the process has used half of its descriptors, closes that of a read-only file which nothing is
- * using yet. Each read then opens the file again, and fails if that is no longer the same file.
- */
-ferry_status ferry_file_park_if_scarce(ferry_file *file, ferry_error *err);
-
 static inline bool ferry_file_is_same(const ferry_file *a, const ferry_file *b)
 {
-    return a->filesystem == b->filesystem && a->inode == b->inode;
+    return a->source == b->source && a->identity[0] == b->identity[0] &&
+           a->identity[1] == b->identity[1];
 }
 
-/* Fails unless the file has `end` bytes. */
+/* Fails unless the file has at least `end` bytes. */
 ferry_status ferry_file_check_size(ferry_file *file, uint64_t end, ferry_error *err);
-
-/* Whether most of the range is in the page cache, going by a few samples. True if unknown. */
-bool ferry_file_is_cached(const ferry_file *file, uint64_t offset, uint64_t bytes);
-
-/* Whether the file system has accepted direct reads so far. */
-bool ferry_file_can_read_direct(ferry_file *file);
-
-typedef struct ferry_fd_path {
-    char text[32];
-} ferry_fd_path;
-
-/* A path to the descriptor's file, whatever has become of its name. */
-ferry_fd_path ferry_path_of_fd(int fd);
-
-/* Another descriptor for it, with these open() flags, which the caller closes; or -1. */
-int ferry_file_reopen(const ferry_file *file, int flags);
-
-/* `fd` is the file's own, or one from ferry_file_reopen(). */
-ferry_status ferry_file_read_by(const ferry_file *file, int fd, uint64_t offset, void *memory,
-                                size_t bytes, ferry_error *err);
 
 static inline ferry_status ferry_file_read(const ferry_file *file, uint64_t offset, void *memory,
                                            size_t bytes, ferry_error *err)
 {
-    return ferry_file_read_by(file, file->fd, offset, memory, bytes, err);
+    return file->source->read(file, offset, memory, bytes, err);
 }
 
-/*
- * Reads around the page cache if it can. `memory` and `offset` must be equally far from alignment,
- * and the memory is written out to the aligned bounds on both sides.
- */
-ferry_status ferry_file_read_direct(ferry_file *file, uint64_t offset, void *memory, size_t bytes,
-                                    ferry_error *err);
-
-ferry_status ferry_file_write(const ferry_file *file, uint64_t offset, const void *memory,
-                              size_t bytes, ferry_error *err);
+static inline ferry_status ferry_file_write(const ferry_file *file, uint64_t offset,
+                                            const void *memory, size_t bytes, ferry_error *err)
+{
+    return file->source->write(file, offset, memory, bytes, err);
+}
 
 #endif

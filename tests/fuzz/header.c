@@ -27,7 +27,7 @@ static uint64_t count_within(json_t *json, int depth) // NOLINT(misc-no-recursio
 /* The limits bound nothing if the parser can be made to build what the counts did not see. */
 static void check_counts(const uint8_t *file, size_t bytes)
 {
-    const ferry_source source = {.memory = (const char *)file, .bytes = bytes, .name = ""};
+    const ferry_file source = ferry_memory_file(file, bytes, "");
     ferry_json_counts counts = {0};
     uint64_t length = 0;
     if (ferry_header_survey(&source, &counts, &length, NULL) != FERRY_OK)

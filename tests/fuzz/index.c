@@ -29,7 +29,7 @@ static bool is_file_at(const ferry_file *file, const char *folder, const char *n
     const int fd = open(folder, O_PATH | O_CLOEXEC);
     HOLDS(fstatat(fd, name, &facts, 0) == 0);
     close(fd);
-    return file->filesystem == facts.st_dev && file->inode == facts.st_ino;
+    return file->identity[0] == facts.st_dev && file->identity[1] == facts.st_ino;
 }
 
 static void check_weight_map_is_obeyed(const ferry_checkpoint *checkpoint, const uint8_t *text,

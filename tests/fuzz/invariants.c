@@ -34,7 +34,7 @@ static void check_entry(const ferry_checkpoint *checkpoint, const ferry_entry *e
         HOLDS(view->shape[axis] >= 0 && !__builtin_mul_overflow(bits, view->shape[axis], &bits));
     HOLDS(bits % 8 == 0 && bits / 8 == entry->bytes);
 
-    const uint64_t size = view->file != NULL ? view->file->size : checkpoint->shards->source.bytes;
+    const uint64_t size = view->file != NULL ? view->file->size : checkpoint->in_memory.size;
     HOLDS(view->offset <= size && entry->bytes <= size - view->offset);
 }
 

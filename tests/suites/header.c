@@ -198,8 +198,7 @@ static ferry_status survey(ferry_json_counts *census)
 {
     ferry_file *file = NULL;
     OK(ferry_file_open(PATH, NULL, &file, &error));
-    const ferry_source source = ferry_file_source(file);
-    const ferry_status status = ferry_header_survey(&source, census, &(uint64_t){0}, &error);
+    const ferry_status status = ferry_header_survey(file, census, &(uint64_t){0}, &error);
     ferry_file_close(file);
     return status;
 }

@@ -248,9 +248,8 @@ static ferry_status check_limits(const ferry_contents *contents, ferry_json_coun
                                  ferry_error *err)
 {
     const size_t lead = total != NULL ? LENGTH_BYTES : 0;
-    const ferry_source source = {
-        .memory = contents->text, .bytes = contents->text_bytes, .name = "cannot save"};
-    const ferry_json_range json = {&source, lead, source.bytes - lead,
+    const ferry_file file = ferry_memory_file(contents->text, contents->text_bytes, "cannot save");
+    const ferry_json_range json = {&file, lead, file.size - lead,
                                    total != NULL ? "one file's header" : "the index"};
     const ferry_status status = total != NULL ? ferry_json_count_header(total, &json, err)
                                               : ferry_json_check_index(&json, NULL, err);

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "io/direct_writer.h"
+#include "io/local_file.h"
 
 /* A smaller file is on the disk as soon by way of the page cache. */
 #define SMALLEST_DIRECT_BYTES (4 * FERRY_MIB)
@@ -31,7 +32,7 @@ static ferry_status reserve(ferry_file *file, uint64_t bytes, ferry_error *err)
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur)
         code = EFBIG; /* the kernel would end the process */
     while (code == EINTR)
-        code = fallocate(file->fd, 0, 0, (off_t)bytes) == 0 ? 0 : errno;
+        code = fallocate(ferry_file_descriptor(file), 0, 0, (off_t)bytes) == 0 ? 0 : errno;
     if (code == 0 || code == EOPNOTSUPP || code == ENOSYS || code == EINVAL)
         return FERRY_OK;
     return ferry_fail_errno(err, code, "cannot reserve %" PRIu64 " bytes for %s", bytes,
@@ -68,11 +69,11 @@ static ferry_status fill_unseen(ferry_file *file, const ferry_destination *d,
                                 ferry_error *err)
 {
     if (d->is_durable && contents->text_bytes + contents->data_bytes >= SMALLEST_DIRECT_BYTES)
-        FERRY_TRY(ferry_direct_begin(file, err));
+        FERRY_TRY(ferry_direct_writes_begin(file, err));
     ferry_status status = contents->text_bytes > 0 ? write_text(file, contents, err) : FERRY_OK;
     if (status == FERRY_OK)
         status = write_tensors(file, contents, options, err);
-    return ferry_direct_end(file, status, err);
+    return ferry_direct_writes_end(file, status, err);
 }
 
 /* The header comes last, so that a reader refuses the file until it is whole. */
@@ -81,7 +82,7 @@ static ferry_status fill_in_sight(ferry_file *file, const ferry_destination *d,
                                   ferry_error *err)
 {
     FERRY_TRY(write_tensors(file, contents, options, err));
-    if (d->is_durable && fsync(file->fd) != 0)
+    if (d->is_durable && fsync(ferry_file_descriptor(file)) != 0)
         return ferry_fail_errno(err, errno, "cannot flush %s", file->path);
     return ferry_file_write(file, 0, contents->text, contents->text_bytes, err);
 }

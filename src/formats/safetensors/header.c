@@ -19,58 +19,58 @@ typedef struct cursor {
     char *name;
 } cursor;
 
-static ferry_status read_length(const ferry_source *source, uint64_t *length, ferry_error *err)
+static ferry_status read_length(const ferry_file *file, uint64_t *length, ferry_error *err)
 {
     char start[LENGTH_BYTES + 1] = "";
-    FERRY_TRY(ferry_source_read(source, 0, start, ferry_min(source->bytes, sizeof(start)), err));
+    FERRY_TRY(ferry_file_read(file, 0, start, ferry_min(file->size, sizeof(start)), err));
     memcpy(length, start, LENGTH_BYTES);
     *length = le64toh(*length);
     const char first = start[LENGTH_BYTES];
     const bool is_plausible =
         *length <= FERRY_MAX_JSON_BYTES && first != '\0' && strchr("{ \t\r\n", first) != NULL;
-    if (is_plausible && *length <= source->bytes - LENGTH_BYTES)
+    if (is_plausible && *length <= file->size - LENGTH_BYTES)
         return FERRY_OK;
 
     if (is_plausible)
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s is cut short: %" PRIu64 " bytes of its header are missing",
-                          source->name, *length - (source->bytes - LENGTH_BYTES));
-    FERRY_TRY(ferry_refuse_foreign(source, "a safetensors file", err));
-    if (source->bytes <= LENGTH_BYTES)
+                          file->path, *length - (file->size - LENGTH_BYTES));
+    FERRY_TRY(ferry_refuse_foreign(file, "a safetensors file", err));
+    if (file->size <= LENGTH_BYTES)
         return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is not a safetensors file: it has only %" PRIu64 " bytes",
-                          source->name, source->bytes);
+                          "%s is not a safetensors file: it has only %" PRIu64 " bytes", file->path,
+                          file->size);
     if (start[0] == '{' && strnlen(start, sizeof(start)) == sizeof(start))
         return ferry_fail(
             err, FERRY_E_FORMAT,
             "%s is not a safetensors file: it looks like JSON, and is read as a shard "
             "index only if its name ends in .json",
-            source->name);
+            file->path);
     if (*length <= FERRY_MAX_JSON_BYTES)
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s is not a safetensors file: its header does not start with '{'",
-                          source->name);
+                          file->path);
     return ferry_fail(err, FERRY_E_FORMAT,
                       "%s is not a safetensors file: its header would be %" PRIu64
                       " bytes long, and the limit is %d",
-                      source->name, *length, FERRY_MAX_JSON_BYTES);
+                      file->path, *length, FERRY_MAX_JSON_BYTES);
 }
 
-static ferry_json_range json_of(const ferry_source *source, uint64_t length)
+static ferry_json_range json_of(const ferry_file *file, uint64_t length)
 {
-    return (ferry_json_range){source, LENGTH_BYTES, length, "the header"};
+    return (ferry_json_range){file, LENGTH_BYTES, length, "the header"};
 }
 
-bool ferry_header_is_present(const ferry_source *source)
+bool ferry_header_is_present(const ferry_file *file)
 {
-    return read_length(source, &(uint64_t){0}, NULL) == FERRY_OK;
+    return read_length(file, &(uint64_t){0}, NULL) == FERRY_OK;
 }
 
-ferry_status ferry_header_survey(const ferry_source *source, ferry_json_counts *counts,
+ferry_status ferry_header_survey(const ferry_file *file, ferry_json_counts *counts,
                                  uint64_t *length, ferry_error *err)
 {
-    FERRY_TRY(read_length(source, length, err));
-    const ferry_json_range json = json_of(source, *length);
+    FERRY_TRY(read_length(file, length, err));
+    const ferry_json_range json = json_of(file, *length);
     return ferry_json_count_header(counts, &json, err);
 }
 
@@ -199,35 +199,35 @@ static ferry_status check_coverage(const ferry_header *header, uint64_t data_byt
     return FERRY_OK;
 }
 
-static ferry_status interpret(json_t *root, const ferry_source *source, uint64_t data_offset,
+static ferry_status interpret(json_t *root, const ferry_file *file, uint64_t data_offset,
                               ferry_header *header, ferry_error *err)
 {
     FERRY_TRY(take_metadata(root, header, err));
     FERRY_TRY(read_entries(root, header, err));
     qsort(header->entries, header->count, sizeof(*header->entries), compare_places);
-    FERRY_TRY(check_coverage(header, source->bytes - data_offset, err));
+    FERRY_TRY(check_coverage(header, file->size - data_offset, err));
     for (size_t i = 0; i < header->count; i++) {
         ferry_view *view = &header->entries[i].view;
-        view->file = source->file;
-        view->data = (void *)source->memory;
+        view->file = file->memory == NULL ? (ferry_file *)file : NULL;
+        view->data = (void *)file->memory;
         view->offset += data_offset;
     }
     return FERRY_OK;
 }
 
-ferry_status ferry_header_read(const ferry_source *source, uint64_t length, ferry_header *header,
+ferry_status ferry_header_read(const ferry_file *file, uint64_t length, ferry_header *header,
                                ferry_error *err)
 {
-    const ferry_json_range json = json_of(source, length);
+    const ferry_json_range json = json_of(file, length);
     json_t *root = NULL;
     FERRY_TRY(ferry_json_parse(&json, &root, err));
 
     *header = (ferry_header){0};
-    const ferry_status status = interpret(root, source, LENGTH_BYTES + length, header, err);
+    const ferry_status status = interpret(root, file, LENGTH_BYTES + length, header, err);
     json_decref(root);
     if (status != FERRY_OK) {
         ferry_header_free(header);
-        ferry_error_prefix(err, "%s", source->name);
+        ferry_error_prefix(err, "%s", file->path);
         if (err != NULL)
             err->status = status; /* a shape that is a bad argument elsewhere is a bad file here */
     }

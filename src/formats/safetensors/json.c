@@ -15,18 +15,9 @@ typedef struct reader {
     ferry_error *err;
 } reader;
 
-ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void *memory,
-                               size_t bytes, ferry_error *err)
-{
-    if (source->file != NULL)
-        return ferry_file_read(source->file, offset, memory, bytes, err);
-    memcpy(memory, source->memory + offset, bytes);
-    return FERRY_OK;
-}
-
 static ferry_status refuse_for_memory(const ferry_json_range *e, ferry_error *err)
 {
-    return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->source->name,
+    return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->file->path,
                       e->what);
 }
 
@@ -53,7 +44,7 @@ static size_t feed(void *buffer, size_t capacity, void *context)
     if (is_parser_starved(r))
         r->status = refuse_for_memory(e, r->err);
     else
-        r->status = ferry_source_read(e->source, e->offset + r->done, buffer, bytes, r->err);
+        r->status = ferry_file_read(e->file, e->offset + r->done, buffer, bytes, r->err);
     r->done += bytes;
     return r->status == FERRY_OK ? bytes : SIZE_MAX;
 }
@@ -77,7 +68,7 @@ static ferry_status explain(const ferry_json_range *e, json_error_t *fault, ferr
     drop_broken_quote(fault);
     const bool has_nul = json_error_code(fault) == json_error_null_character;
     return ferry_fail(err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": %s",
-                      e->source->name, e->what, e->offset + (uint64_t)fault->position,
+                      e->file->path, e->what, e->offset + (uint64_t)fault->position,
                       has_nul ? "a string holds a NUL character" : fault->text);
 }
 
@@ -90,8 +81,8 @@ ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, fe
     if (r.status == FERRY_OK && root == NULL)
         r.status = explain(range, &fault, err);
     if (r.status == FERRY_OK && !json_is_object(root))
-        r.status = ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object",
-                              range->source->name, range->what);
+        r.status = ferry_fail(err, FERRY_E_FORMAT, "%s: %s is not a JSON object", range->file->path,
+                              range->what);
     if (r.status == FERRY_OK)
         *object = root;
     else
@@ -129,10 +120,10 @@ ferry_status ferry_range_parse_python(const ferry_json_range *range, json_t **ob
     char *text = ferry_calloc(1, bytes + 1, err);
     if (text == NULL)
         return FERRY_E_NOMEM;
-    const ferry_source source = {.memory = text, .bytes = bytes, .name = range->source->name};
+    const ferry_file file = ferry_memory_file(text, bytes, range->file->path);
     ferry_json_range edited = *range;
-    edited.source = &source;
-    ferry_status status = ferry_source_read(range->source, 0, text, bytes, err);
+    edited.file = &file;
+    ferry_status status = ferry_file_read(range->file, 0, text, bytes, err);
     if (status == FERRY_OK)
         status = zero_non_finite(text) ? ferry_json_parse(&edited, object, err) : strict;
     ferry_free(text);

@@ -6,29 +6,13 @@
 
 #include "io/file.h"
 
-typedef struct ferry_source {
-    ferry_file *file; /* or else `memory` */
-    const char *memory;
-    uint64_t bytes;
-    const char *name; /* for messages */
-} ferry_source;
-
-/* A range of a source that should hold one JSON object. */
+/* A range of a file that should hold one JSON object. */
 typedef struct ferry_json_range {
-    const ferry_source *source;
+    const ferry_file *file;
     uint64_t offset;
     uint64_t bytes;
     const char *what; /* for messages, such as "the header" */
 } ferry_json_range;
-
-static inline ferry_source ferry_file_source(ferry_file *file)
-{
-    return (ferry_source){.file = file, .bytes = file->size, .name = file->path};
-}
-
-/* The range must be inside the source. */
-ferry_status ferry_source_read(const ferry_source *source, uint64_t offset, void *memory,
-                               size_t bytes, ferry_error *err);
 
 /* No key may occur twice. Its counts comes first: nothing here bounds the time or the memory. */
 ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, ferry_error *err);

@@ -71,7 +71,7 @@ static ferry_status check(const tally *t, uint64_t count, int limit, const char 
     if (count <= (uint64_t)limit)
         return FERRY_OK;
     return ferry_fail(t->err, FERRY_E_FORMAT, "%s: %s has over %d %s, which is the limit",
-                      t->range->source->name, t->range->what, limit, things);
+                      t->range->file->path, t->range->what, limit, things);
 }
 
 static ferry_status count_shard(tally *t, spelling name)
@@ -172,7 +172,7 @@ static ferry_status refuse_nul(const tally *t, const char *text)
     if (nul == NULL)
         return FERRY_OK;
     return ferry_fail(t->err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": a NUL",
-                      e->source->name, e->what, e->offset + (uint64_t)(nul - text));
+                      e->file->path, e->what, e->offset + (uint64_t)(nul - text));
 }
 
 static ferry_status visit_shards(const tally *t)
@@ -190,7 +190,7 @@ static ferry_status take(tally *t)
     char *text = ferry_malloc(e->bytes, 1, t->err);
     if (text == NULL)
         return FERRY_E_NOMEM;
-    ferry_status status = ferry_source_read(e->source, e->offset, text, e->bytes, t->err);
+    ferry_status status = ferry_file_read(e->file, e->offset, text, e->bytes, t->err);
     if (status == FERRY_OK)
         status = refuse_nul(t, text);
     if (status == FERRY_OK)
@@ -210,7 +210,7 @@ static ferry_status add(const tally *t, uint64_t *total, uint64_t count, int lim
         return FERRY_OK;
     return ferry_fail(t->err, FERRY_E_FORMAT,
                       "%s: the checkpoint's headers have over %d %s in all, which is the limit",
-                      t->range->source->name, limit, things);
+                      t->range->file->path, limit, things);
 }
 
 ferry_status ferry_json_count_header(ferry_json_counts *total, const ferry_json_range *header,
