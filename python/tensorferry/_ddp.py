@@ -2,6 +2,8 @@
 
 All collectives start on the thread that runs the hook, bucket by bucket, so every rank has them in
 one order. A bucket's stripes travel while the next one's gradients are computed, and then its sums.
+
+This module is not in `_torch/`, because the pickles of version 1.0 name `tensorferry._ddp._Bucket`.
 """
 
 import contextlib
@@ -11,12 +13,12 @@ from typing import Any
 import torch  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
 
-from ._ddp_exchange import Exchange, PackedExchange, PlainExchange, Stripes
-from ._ddp_residuals import Bucket, Residuals, Unpickled, residual_dtype
 from ._errors import InvalidError, UnsupportedError, abridge
 from ._quantize import read_coding
+from ._torch.ddp_exchange import Exchange, PackedExchange, PlainExchange, Stripes
+from ._torch.ddp_residuals import Bucket, Residuals, Unpickled, residual_dtype
 
-_Bucket = Bucket  # its name in the pickles of version 1.0
+_Bucket = Bucket
 
 
 def _describe_group(group: Any) -> tuple[list[int], str]:

@@ -184,7 +184,7 @@ class Sources:
             else:
                 parts.setdefault(holder, [holder]).append(name)
         for names in parts.values():
-            from ._storage import check_agreement
+            from ._torch.storage import check_agreement
 
             check_agreement({name: targets[name] for name in names}, self.read(names, "cpu"))
 
@@ -225,7 +225,7 @@ def load_into(
     module's meta tensors are created.
     """
     if _frameworks.is_module(tensors_or_module):
-        from ._load_module import load_into_module
+        from ._torch.load_module import load_into_module
 
         sources = Sources(path, rename, slices or {})
         return load_into_module(tensors_or_module, sources, strict, read_device(device))

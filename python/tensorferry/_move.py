@@ -18,7 +18,7 @@ from ._values import read_device
 from ._views import Indexes
 
 if TYPE_CHECKING:
-    from ._module import ModuleGroup
+    from ._torch.module import ModuleGroup
 
 Choice: TypeAlias = str | int | Iterable[str | int]
 
@@ -223,7 +223,7 @@ class Move:
 
     def _add_modules(self, indexes: Indexes, asked: Conversion) -> set[int]:
         """Gives the ids of their parameters."""
-        from ._module import ModuleGroup
+        from ._torch.module import ModuleGroup
 
         names = _views.pick(self._tree.names(), indexes)
         named = list(zip(names, self._at(indexes), strict=True))

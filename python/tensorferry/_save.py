@@ -50,7 +50,7 @@ def _contents_of(
     module: Any, metadata: Mapping[str, str] | None
 ) -> tuple[dict[str, Any], Mapping[str, str] | None]:
     """The tensors and the metadata to store for a module."""
-    from ._state import record_versions
+    from ._torch.state import record_versions
 
     state = module.state_dict()
     named = _views.named_tensors(state)

@@ -41,7 +41,7 @@ class Ties:
         if not of_torch:
             self._join_twins({name: tensors[name] for name in self._names})
             return
-        from ._storage import find_overlaps, is_ordinary
+        from ._torch.storage import find_overlaps, is_ordinary
 
         ordinary = {name: tensor for name, tensor in of_torch.items() if is_ordinary(tensor)}
         others = {name: tensors[name] for name in self._names if name not in of_torch}

@@ -14,7 +14,7 @@ from ._values import FilePath
 
 if TYPE_CHECKING:
     from ._ddp import CompressionState, compression_hook
-    from ._streaming import LayerStream, stream_layers
+    from ._torch.streaming import LayerStream, stream_layers
 
 __all__ = [
     "CompressionState",
@@ -36,8 +36,8 @@ __all__ = [
 _NEEDING_TORCH = {
     "CompressionState": "._ddp",
     "compression_hook": "._ddp",
-    "LayerStream": "._streaming",
-    "stream_layers": "._streaming",
+    "LayerStream": "._torch.streaming",
+    "stream_layers": "._torch.streaming",
 }
 
 
@@ -93,7 +93,7 @@ def save_model(
 
     The metadata maps each name that was left out to the one that holds its values.
     """
-    from ._state import record_versions
+    from ._torch.state import record_versions
 
     state = model.state_dict()
     with _drop_in.as_safetensors_errors():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from ._errors import InvalidError
+from .._errors import InvalidError
 
 EXTRA_STATE = "_extra_state"
 # The metadata key under which a checkpoint has what `state_dict()._metadata` holds.

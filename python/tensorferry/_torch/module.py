@@ -5,11 +5,11 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from . import _frameworks
-from ._conversion import Conversion
-from ._errors import InvalidError, UnsupportedError
-from ._results import Destination
-from ._values import read_float_dtype
+from .. import _frameworks
+from .._conversion import Conversion
+from .._errors import InvalidError, UnsupportedError
+from .._results import Destination
+from .._values import read_float_dtype
 
 
 def torch_device(device: str) -> str:

@@ -17,7 +17,7 @@ from torch._functorch.pyfunctorch import (  # type: ignore[import-not-found, unu
     temporarily_clear_interpreter_stack,
 )
 
-from .._errors import InvalidError, about
+from ..._errors import InvalidError, about
 from .absent import StreamedWeight
 from .blocks import Weight
 from .gradients import freeze

@@ -8,10 +8,10 @@ from typing import Any
 import torch  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
 
-from . import _native
-from ._ddp_residuals import Residuals, split
-from ._quantize import quantize, quantize_async, unquantize, unquantize_async
-from ._values import read_dtype
+from .. import _native
+from .._quantize import quantize, quantize_async, unquantize, unquantize_async
+from .._values import read_dtype
+from .ddp_residuals import Residuals, split
 
 USER_COUNT = torch.int32
 

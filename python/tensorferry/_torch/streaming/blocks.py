@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .. import _frameworks
-from .._errors import InvalidError, UnsupportedError, about
+from ... import _frameworks
+from ..._errors import InvalidError, UnsupportedError, about
 
 ALIGNMENT = 512  # as PyTorch's allocator gives, since libraries choose kernels by it
 _SEGMENT_BYTES = 1 << 20  # see ferry_restore_options

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .._errors import UnsupportedError
+from ..._errors import UnsupportedError
 
 FROZEN = "streamed weights are frozen, so there are no gradients of them or through them"
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .._tree import Tree
+from ..._tree import Tree
 from .blocks import entry
 from .gradients import freeze, without_graph
 from .parameters import counting_writes, tensor_like

@@ -14,21 +14,30 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from . import _state
-from ._conversion import find_scales
-from ._errors import InvalidError, abridge
-from ._load import LoadReport, Sources
-from ._materialise import Materialiser
-from ._module import torch_device
-from ._storage import check_agreement, is_ordinary
-from ._ties import Ties, conflict
-from ._tree import Tree
+from .._conversion import find_scales
+from .._errors import InvalidError, abridge
+from .._load import LoadReport, Sources
+from .._ties import Ties, conflict
+from .._tree import Tree
+from .materialise import Materialiser
+from .module import torch_device
+from .state import (
+    EXTRA_STATE,
+    edits_state,
+    is_norm,
+    overrides,
+    own_tensors,
+    read_versions,
+    takes_extra_state,
+    walk,
+)
+from .storage import check_agreement, is_ordinary
 
 _REFUSAL = "Error(s) in loading state_dict"
 
 
 def _tensors_of(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {p + name: t for p, part in parts for name, t in _state.own_tensors(part).items()}
+    return {p + name: t for p, part in parts for name, t in own_tensors(part).items()}
 
 
 def _prefixes(name: str) -> Iterator[str]:
@@ -66,7 +75,7 @@ def _nest_extra_state(state: dict[str, Any], key: str, part: Any) -> None:
 class _Load:
     def __init__(self, module: Any, sources: Sources, device: str) -> None:
         self._module, self._sources, self._device = module, sources, torch_device(device)
-        self._parts = list(_state.walk(module))
+        self._parts = list(walk(module))
         self._tensors = _tensors_of(self._parts)
         self._has_meta = any(tensor.is_meta for tensor in self._tensors.values())
         self._materialiser = Materialiser(module.modules() if self._has_meta else (), self._device)
@@ -83,9 +92,9 @@ class _Load:
 
     def _find_custom_prefixes(self) -> set[str]:
         """Those of the parts whose code may read or change any entry under their prefix."""
-        if _state.overrides(self._module, "load_state_dict"):
+        if overrides(self._module, "load_state_dict"):
             return {""}
-        norms = {prefix for prefix, part in self._parts if _state.is_norm(part)}
+        norms = {prefix for prefix, part in self._parts if is_norm(part)}
         mismatched = self._sources.origins.keys() ^ self._tensors.keys() if norms else set()
         outdated = {
             name[: name.rfind(".") + 1]
@@ -93,9 +102,7 @@ class _Load:
             if name.endswith("num_batches_tracked") or name not in self._tensors
         }
         return (norms & outdated) | {
-            prefix
-            for prefix, part in self._parts
-            if _state.edits_state(part) or _state.takes_extra_state(part)
+            prefix for prefix, part in self._parts if edits_state(part) or takes_extra_state(part)
         }
 
     def _is_custom(self, name: str) -> bool:
@@ -156,7 +163,7 @@ class _Load:
         for name in self._ties.holders(self._copied):
             self._materialiser.put_in(self._tensors[name])
         if missing:  # the ties are found again, since a hook may have made or undone some
-            held = Ties(_tensors_of(_state.walk(self._module))).holders(self._copied)
+            held = Ties(_tensors_of(walk(self._module))).holders(self._copied)
             missing = [name for name in missing if name not in held]
         return self._sources.report(missing, unexpected)
 
@@ -171,11 +178,11 @@ class _Load:
         }
         # An unexpected entry that no custom code sees is only there to be reported.
         state: Any = OrderedDict((name, read.get(name, filled.get(name))) for name in stored)
-        state._metadata = _state.read_versions(self._sources.checkpoint.metadata() or {}, stored)
-        nested = {n.partition(f"{_state.EXTRA_STATE}.")[0] for n in read}
+        state._metadata = read_versions(self._sources.checkpoint.metadata() or {}, stored)
+        nested = {n.partition(f"{EXTRA_STATE}.")[0] for n in read}
         for prefix, part in self._parts:
-            if prefix in nested and _state.takes_extra_state(part):
-                _nest_extra_state(state, prefix + _state.EXTRA_STATE, part)
+            if prefix in nested and takes_extra_state(part):
+                _nest_extra_state(state, prefix + EXTRA_STATE, part)
         return state  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
@@ -199,7 +206,7 @@ class _Load:
         """Notes what PyTorch is about to copy into a part, and gives its meta tensors memory."""
         if self._quantized:
             self._cast_quantized(part, state, prefix)
-        for name, tensor in _state.own_tensors(part).items():
+        for name, tensor in own_tensors(part).items():
             values = state.get(prefix + name)
             if not _fits(values, tensor):
                 continue
@@ -215,7 +222,7 @@ class _Load:
 
         A hook may have renamed the entries, so they are known by their identity.
         """
-        own = {prefix + name: tensor for name, tensor in _state.own_tensors(part).items()}
+        own = {prefix + name: tensor for name, tensor in own_tensors(part).items()}
         entries = {
             key: values
             for key, values in state.items()

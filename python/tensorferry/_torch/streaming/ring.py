@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .. import _native, _views
-from .._errors import Error
-from .._ticket import Ticket
+from ... import _native, _views
+from ..._errors import Error
+from ..._ticket import Ticket
 from .blocks import Weight
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from ._errors import InvalidError, about
-from ._ties import Span, conflict
+from .._errors import InvalidError, about
+from .._ties import Span, conflict
 
 _COPY_OVERRIDES = {"__torch_dispatch__", "__torch_function__", "copy_", "module_load"}
 

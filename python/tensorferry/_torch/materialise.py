@@ -6,7 +6,7 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from ._storage import is_ordinary
+from .storage import is_ordinary
 
 
 def _meta_storage(tensor: Any) -> Any:

@@ -7,12 +7,12 @@ from typing import Any, NoReturn, Self
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .. import _native
-from .._copy import copy
-from .._errors import InvalidError, UnsupportedError, abridge
-from .._frameworks.torch import is_tracing
-from .._module import torch_device
-from .._values import read_device, read_size
+from ... import _native
+from ..._copy import copy
+from ..._errors import InvalidError, UnsupportedError, abridge
+from ..._frameworks.torch import is_tracing
+from ..._values import read_device, read_size
+from ..module import torch_device
 from .absent import StreamedWeight, is_inside_forward
 from .blocks import Block, Plan, Weight, divide, find_weights, natural_blocks, room_of
 from .gradients import dropping_saved_tensors

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import torch  # type: ignore[import-not-found, unused-ignore]
 from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unused-ignore]
 
-from .._errors import InvalidError, UnsupportedError, about
+from ..._errors import InvalidError, UnsupportedError, about
 from .blocks import Weight
 from .gradients import FROZEN
 
