@@ -157,15 +157,15 @@ PyObject *views_scattered(PyObject *self, PyObject *Py_UNUSED(unused))
     return indexes;
 }
 
-PyObject *views_twins(PyObject *self, PyObject *Py_UNUSED(unused))
+PyObject *views_aliases(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const views *v = (views *)self;
     Py_ssize_t *firsts = find_firsts(v, true);
-    PyObject *twins = firsts != NULL ? PyList_New(0) : NULL;
-    for (Py_ssize_t i = 0; twins != NULL && i < v->count; i++) {
-        if (firsts[i] != i && !append(twins, Py_BuildValue("nn", i, firsts[i])))
-            Py_CLEAR(twins);
+    PyObject *aliases = firsts != NULL ? PyList_New(0) : NULL;
+    for (Py_ssize_t i = 0; aliases != NULL && i < v->count; i++) {
+        if (firsts[i] != i && !append(aliases, Py_BuildValue("nn", i, firsts[i])))
+            Py_CLEAR(aliases);
     }
     PyMem_Free(firsts);
-    return twins;
+    return aliases;
 }

@@ -91,12 +91,12 @@ typedef struct targets {
     size_t end;
 } targets;
 
-/* A lot is Views, and for each of those its index in the stash, or -1 to leave it out. */
-static bool read_lot(PyObject *lot, targets *to, stream_set *streams)
+/* A group is Views, and for each of those its index in the stash, or -1 to leave it out. */
+static bool read_group(PyObject *group, targets *to, stream_set *streams)
 {
     const views *v = NULL;
     PyObject *indexes = NULL;
-    if (lot == NULL || !PyArg_ParseTuple(lot, "O!O!", views_type, &v, &PyList_Type, &indexes))
+    if (group == NULL || !PyArg_ParseTuple(group, "O!O!", views_type, &v, &PyList_Type, &indexes))
         return false;
     for (Py_ssize_t i = 0; i < v->count; i++) {
         PyObject *listed = PyList_GetItem(indexes, i);
@@ -118,15 +118,15 @@ static bool read_lot(PyObject *lot, targets *to, stream_set *streams)
 
 static PyObject *run_restore(PyObject *self, PyObject *arguments, targets *to)
 {
-    PyObject *lots = NULL;
+    PyObject *groups = NULL;
     int is_async = false;
     stream_set streams = {0};
     ferry_restore_options options = {.struct_size = sizeof(options)};
-    if (!PyArg_ParseTuple(arguments, "O!p|(kkk)", &PyTuple_Type, &lots, &is_async, &options.stream,
-                          &options.workspace, &options.workspace_bytes))
+    if (!PyArg_ParseTuple(arguments, "O!p|(kkk)", &PyTuple_Type, &groups, &is_async,
+                          &options.stream, &options.workspace, &options.workspace_bytes))
         return NULL;
-    for (Py_ssize_t i = 0; i < PyTuple_Size(lots); i++) {
-        if (!read_lot(PyTuple_GetItem(lots, i), to, &streams))
+    for (Py_ssize_t i = 0; i < PyTuple_Size(groups); i++) {
+        if (!read_group(PyTuple_GetItem(groups, i), to, &streams))
             return NULL;
     }
     ticket *started = NULL;
@@ -143,7 +143,7 @@ static PyObject *run_restore(PyObject *self, PyObject *arguments, targets *to)
         is_async
             ? ferry_restore_async(handle, destinations, count, &options, &started->copy, &call.err)
             : ferry_restore(handle, destinations, count, &options, &call.err);
-    return ticket_finish(started, blocking_end(&call, status), lots);
+    return ticket_finish(started, blocking_end(&call, status), groups);
 }
 
 static PyObject *stash_restore(PyObject *self, PyObject *arguments)

@@ -229,7 +229,7 @@ static PyMethodDef methods[] = {
     {"narrow", narrow, METH_VARARGS, NULL},
     {"prefault", prefault, METH_NOARGS, NULL},
     {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
-    {"twins", views_twins, METH_NOARGS, NULL},
+    {"aliases", views_aliases, METH_NOARGS, NULL},
     {"scattered", views_scattered, METH_NOARGS, NULL},
     {"unstack", unstack, METH_NOARGS, NULL},
     {0},

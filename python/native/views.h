@@ -45,6 +45,6 @@ static inline ferry_status views_copy(const views *sources, const ferry_pair *pa
 
 PyObject *views_kinds(PyObject *self, PyObject *unused);
 PyObject *views_scattered(PyObject *self, PyObject *unused);
-PyObject *views_twins(PyObject *self, PyObject *unused);
+PyObject *views_aliases(PyObject *self, PyObject *unused);
 
 #endif

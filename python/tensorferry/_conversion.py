@@ -51,7 +51,7 @@ def find_scales(leaves: list[Any], names: list[str]) -> set[int]:
     return {indexes[at] for at in _native.find_scales(tensors)}
 
 
-class Fitter:
+class ConversionPolicy:
     """A tensor that was singled out gets all of a conversion, and any other the parts that suit."""
 
     def __init__(self, is_singled_out: bool) -> None:

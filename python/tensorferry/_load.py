@@ -177,7 +177,7 @@ class Sources:
         for name, holder in holders.items():
             if name not in self.origins or name not in targets:
                 continue
-            if ties.are_twins(name, holder):
+            if ties.are_aliases(name, holder):
                 dtype, _ = _views.read([targets[name]], [name]).describe(0)
                 if not self._views([holder, name]).are_equal(dtype):
                     raise conflict(holder, name)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
-from ._conversion import UNCHANGED, Conversion, Fitter, find_scales
+from ._conversion import UNCHANGED, Conversion, ConversionPolicy, find_scales
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework, Memory
 from ._guard import SourceGuard
@@ -102,13 +102,13 @@ def _call_to(leaf: Any, device: str) -> Any:
 
 
 class _Placement(NamedTuple):
-    """What becomes of some leaves of one type. `twins` and `linked` count among those."""
+    """What becomes of some leaves of one type. `aliases` and `linked` count among those."""
 
     framework: Framework
     indexes: Indexes
     sources: list[Any]
     new: Results
-    twins: dict[int, int]
+    aliases: dict[int, int]
     linked: list[int]  # whose results join the graph
 
 
@@ -120,7 +120,7 @@ class Move:
     ) -> None:
         """A move with a `parent` is of the tensors of its modules, and joins its transfer."""
         self._tree, self._request, self._is_async = tree, request, is_async
-        self._fitter = Fitter(tree.is_leaf or request.only is not None)
+        self._policy = ConversionPolicy(tree.is_leaf or request.only is not None)
         # For messages. A plain move can hardly fail, so it does without until it does.
         self._names = None if request.conversion == UNCHANGED else tree.names()
         self.leaves = tree.leaves
@@ -137,7 +137,7 @@ class Move:
         objects = [self._add_leaves(indexes, asked) for indexes, asked in parts]
         if tree.host_only:
             self._add_tensors(tree.host_only, UNCHANGED, "cpu")
-        self._fitter.check()
+        self._policy.check()
         for indexes in objects:  # last, since an object may move in place
             self._move_objects(indexes)
 
@@ -180,7 +180,7 @@ class Move:
         while self._placements:  # what is let go now, the collector need not visit
             placed = self._placements.pop()
             results = placed.new.collect(placed.sources)
-            for at, first in placed.twins.items():
+            for at, first in placed.aliases.items():
                 if results[first] is not placed.sources[first]:
                     results[at] = results[first]
             for at in placed.linked:
@@ -267,7 +267,7 @@ class Move:
         to = Destination.choose(self._request.framework or source, device)
         may_delegate = to.framework is source and asked.is_only_a_cast
         if may_delegate:
-            cast_to = asked.dtype if self._fitter.is_singled_out else None
+            cast_to = asked.dtype if self._policy.is_singled_out else None
             beyond = source.beyond_library(self._at(indexes), cast_to)
             indexes = self._delegate(to, indexes, beyond, asked.dtype)
         try:
@@ -290,7 +290,7 @@ class Move:
         moved: dict[int, Any] = {}
         for at in positions:
             tensor = self._tree.leaves[indexes[at]]
-            is_cast = self._fitter.is_singled_out or to.framework.is_float(tensor)
+            is_cast = self._policy.is_singled_out or to.framework.is_float(tensor)
             result = to.framework.move_itself(
                 tensor, to.device, dtype if is_cast else None, self._request.copy
             )
@@ -311,12 +311,12 @@ class Move:
         tensors = self._at(indexes)
         memory = self._request.memory & source.memory_for(type(tensors[0]))
         may_stay = to.framework is source and not self._request.copy
-        twins = dict(views.twins())
+        aliases = dict(views.aliases())
         needing_grad = set(source.needing_grad(tensors))
         linked: list[int] = []
         moving = []
         for alike, dtype, shape, strides, device in views.kinds():
-            how = self._fitter.fit(asked, dtype, shape)
+            how = self._policy.fit(asked, dtype, shape)
             if may_stay and device == to.device and how == UNCHANGED:
                 continue
             in_graph = needing_grad.intersection(alike) if needing_grad else ()
@@ -325,7 +325,7 @@ class Move:
                     f"{about(self._tree.names()[indexes[min(in_graph)]])} needs a gradient, which "
                     "cannot pass a layout, scale, bias or other framework: detach it first"
                 )
-            firsts = [at for at in alike if at not in twins] if twins else alike
+            firsts = [at for at in alike if at not in aliases] if aliases else alike
             moving.append((firsts, dtype, shape, strides, how))
             linked += in_graph
         new = Results(views, self._names_at(indexes), to, memory)
@@ -335,7 +335,7 @@ class Move:
             positions = sorted(at for kind in moving for at in kind[0])
             new.sources = self._protect(views, indexes, positions)
         new.add_to(self._transfer)
-        self._placements.append(_Placement(source, indexes, tensors, new, twins, linked))
+        self._placements.append(_Placement(source, indexes, tensors, new, aliases, linked))
 
     def _protect(self, views: _native.Views, indexes: Indexes, moving: list[int]) -> _native.Views:
         """The views to read instead of `views`, of which those at `moving` are to be copied."""

@@ -52,7 +52,7 @@ class Views:
     def scattered(self) -> list[int]:
         """Those that are not dense, row-major and aligned."""
 
-    def twins(self) -> list[tuple[int, int]]:
+    def aliases(self) -> list[tuple[int, int]]:
         """Each tensor that is the same view of the same memory as an earlier one, with that one."""
 
     def follow(self, gpu: int, stream: int, if_pinned: bool = False, /) -> None: ...
@@ -86,7 +86,7 @@ class Stash:
     def nbytes(self) -> int: ...
     def restore(
         self,
-        lots: tuple[tuple[Views, list[int]], ...],
+        groups: tuple[tuple[Views, list[int]], ...],
         is_async: bool,
         route: tuple[int, int, int] = ...,
         /,

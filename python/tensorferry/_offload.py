@@ -32,10 +32,10 @@ class _Kind(NamedTuple):
 
 
 # The places of leaves that are tied to a tensor of another framework, by its index and their own.
-_Guests: TypeAlias = dict[tuple[int, Framework], list[int]]
+_ForeignAliases: TypeAlias = dict[tuple[int, Framework], list[int]]
 
 
-class _Hole(int):
+class _Placeholder(int):
     """A tensor's index in the stash. It stands in the tree, which must not keep that alive."""
 
     __slots__ = ()
@@ -51,9 +51,18 @@ class Offloaded:
     __module__ = "tensorferry"
 
     def __init__(
-        self, stash: _native.Stash, skeleton: Tree, kinds: list[_Kind], guests: _Guests
+        self,
+        stash: _native.Stash,
+        skeleton: Tree,
+        kinds: list[_Kind],
+        foreign_aliases: _ForeignAliases,
     ) -> None:
-        self._stash, self._tree, self._kinds, self._guests = stash, skeleton, kinds, guests
+        self._stash, self._tree, self._kinds, self._foreign_aliases = (
+            stash,
+            skeleton,
+            kinds,
+            foreign_aliases,
+        )
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("offloaded tensors cannot be pickled or copied: restore them first")
@@ -65,11 +74,11 @@ class Offloaded:
     @functools.cached_property
     def _indexes(self) -> dict[str, int]:
         leaves = zip(self._tree.names(), self._tree.leaves, strict=True)
-        return {name: int(leaf) for name, leaf in leaves if isinstance(leaf, _Hole)}
+        return {name: int(leaf) for name, leaf in leaves if isinstance(leaf, _Placeholder)}
 
     @functools.cached_property
     def _forms(self) -> tuple[list[tuple[str, Shape]], list[int]]:
-        """The distinct dtypes and shapes, and which of them each hole has."""
+        """The distinct dtypes and shapes, and which of them each placeholder has."""
         numbers: dict[tuple[str, Shape], int] = {}
         kinds = (self._kind_at[index] for index in self._indexes.values())
         each = [numbers.setdefault((kind.dtype, kind.shape), len(numbers)) for kind in kinds]
@@ -124,24 +133,24 @@ class Offloaded:
         while True:
             end = min(first + max(first // 2, step), count)
             results = self._allocate(homes, first, end)
-            lots = tuple(lot for new in results for lot in new.views())
+            groups = tuple(group for new in results for group in new.views())
             for new in results:
                 tensors = new.collect(tensors)
             if end == count:
                 break
-            under_way.append(self._stash.restore(lots, True))
+            under_way.append(self._stash.restore(groups, True))
             first = end
-        leaves = [tensors[x] if isinstance(x, _Hole) else x for x in self._tree.leaves]
+        leaves = [tensors[x] if isinstance(x, _Placeholder) else x for x in self._tree.leaves]
         if maker is None:
-            self._restore_guests(place, leaves)
+            self._restore_foreign_aliases(place, leaves)
         tree = self._tree.rebuild(leaves)
-        work = self._stash.restore(lots, is_async)
+        work = self._stash.restore(groups, is_async)
         for earlier in filter(None, under_way):
             earlier.wait(math.inf)
         return work, tree
 
-    def _restore_guests(self, device: str | None, leaves: list[Any]) -> None:
-        for (index, framework), places in self._guests.items():
+    def _restore_foreign_aliases(self, device: str | None, leaves: list[Any]) -> None:
+        for (index, framework), places in self._foreign_aliases.items():
             kind = self._kind_at[index]
             to = Destination.choose(framework, device or kind.device)
             new = Results(_native.Views([]), None, to, Memory.POOL)
@@ -160,7 +169,7 @@ class Offloaded:
         return list(results.values())
 
     def _match(self, into: Tree) -> list[Any]:
-        """The destination of each hole."""
+        """The destination of each placeholder."""
         if len(self._indexes) == len(into.leaves) and into.has_keys_of(self._tree):
             return into.leaves
         given, names = _views.by_name(into), list(self._indexes)
@@ -176,7 +185,7 @@ class Offloaded:
         """
         indexes, (forms, form_at) = list(self._indexes.values()), self._forms
         order = list(indexes)
-        for at, original in views.twins():
+        for at, original in views.aliases():
             if indexes[at] == indexes[original]:
                 order[at] = -1
         awkward = set(views.scattered())
@@ -262,28 +271,30 @@ def _offload(
     names = _views.distinct_names(whole)
     places = [0] if whole.is_leaf else _views.tensors_among(whole.leaves)
     views = _views.read(_views.pick(whole.leaves, places), _views.pick(names, places), is_async)
-    twins = dict(views.twins())
-    stored = [place for at, place in enumerate(places) if at not in twins] if twins else places
+    aliases = dict(views.aliases())
+    stored = [place for at, place in enumerate(places) if at not in aliases] if aliases else places
     tensors = _views.pick(whole.leaves, stored)
     stored_names = _views.pick(names, stored)
     guard = SourceGuard(lambda: stored_names)
     snapshots = guard.protect(tensors) if is_async else {}
-    if twins or snapshots or views.scattered():
+    if aliases or snapshots or views.scattered():
         sources = _views.replaced(tensors, list(snapshots), list(snapshots.values()))
         views = _read_dense(sources, stored_names, is_async)
     stash, work = _native.offload(views, compress, None, is_async)
 
-    leaves = list(_views.replaced(whole.leaves, stored, list(map(_Hole, range(len(stored))))))
-    guests: _Guests = {}
-    for at, original in twins.items():
-        hole = leaves[places[at]] = leaves[places[original]]
+    leaves = list(
+        _views.replaced(whole.leaves, stored, list(map(_Placeholder, range(len(stored)))))
+    )
+    foreign_aliases: _ForeignAliases = {}
+    for at, original in aliases.items():
+        placeholder = leaves[places[at]] = leaves[places[original]]
         own, hosts = (
             _frameworks.of_tensor_type(type(whole.leaves[places[i]])) for i in (at, original)
         )
         if own is not hosts:
-            guests.setdefault((int(hole), own), []).append(places[at])
+            foreign_aliases.setdefault((int(placeholder), own), []).append(places[at])
     kinds = _find_kinds(views, tensors, {leaves[place] for place in whole.host_only})
-    return work, Offloaded(stash, whole.with_placeholders(leaves), kinds, guests), guard
+    return work, Offloaded(stash, whole.with_placeholders(leaves), kinds, foreign_aliases), guard
 
 
 def offload(tree: Any, *, compress: bool = True) -> Offloaded:
@@ -312,7 +323,7 @@ def offload_checkpoint(
     maker = _frameworks.named(framework)
     checkpoint = _native.Checkpoint(path)
     wanted = checkpoint.names() if names is None else [names] if isinstance(names, str) else names
-    skeleton = {name: _Hole(index) for index, name in enumerate(dict.fromkeys(wanted))}
+    skeleton = {name: _Placeholder(index) for index, name in enumerate(dict.fromkeys(wanted))}
     views = checkpoint.views(list(skeleton))
     kinds = [
         _Kind(maker, "cpu", dtype, shape, alike) for alike, dtype, shape, _, _ in views.kinds()

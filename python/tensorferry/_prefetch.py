@@ -22,14 +22,14 @@ from ._values import Layout
 # The thread may be inside an iterable that never yields again, so nobody waits for it for good.
 _GRACE_SECONDS = 5.0
 
-_passes: "set[_Pass]" = set()
-os.register_at_fork(after_in_child=_passes.clear)
+_epochs: "set[_Epoch]" = set()
+os.register_at_fork(after_in_child=_epochs.clear)
 
 
-class _Pass:
+class _Epoch:
     """One run through the iterable.
 
-    If the iterable draws from a global random generator, the pass is in lockstep: the consumer
+    If the iterable draws from a global random generator, the epoch is in lockstep: the consumer
     waits while the iterable runs, so the draws of the two always come in the same order. The moves
     still overlap with the consumer's work.
     """
@@ -40,7 +40,7 @@ class _Pass:
             request.framework or next(iter(frameworks), _frameworks.FERRY), request.device
         ).device
         self._iterable, self._request = iterable, request._replace(device=device)
-        self._feeders = [framework.feeder(device) for framework in frameworks]
+        self._hooks = [framework.prefetch_hooks(device) for framework in frameworks]
         self._is_stopped = False
         self._pulling = threading.Lock()
         self._items: Iterator[Any] | None = self._begin(iterable)
@@ -71,13 +71,13 @@ class _Pass:
             weakref.ref(loop, self._permits.put),
             weakref.ref(loop, functools.partial(_native.call_finalizer, self.stop)),
         ]
-        _passes.add(self)
+        _epochs.add(self)
         self._thread.start()
 
     @staticmethod
     def _begin(iterable: Iterable[Any]) -> Iterator[Any]:
         """A DataLoader with persistent workers has only one iterator, which this takes over."""
-        others = [other for other in list(_passes) if other._iterable is iterable]
+        others = [other for other in list(_epochs) if other._iterable is iterable]
         with contextlib.ExitStack() as locks:
             for other in sorted(others, key=id):
                 locks.enter_context(other._pulling)
@@ -91,8 +91,8 @@ class _Pass:
             if self._request.device != "cpu":  # or allocating would break the consumer's capture
                 _native.relax_capture_mode(self._request.device)
             with contextlib.ExitStack() as contexts:
-                for feeder in self._feeders:
-                    contexts.enter_context(feeder.producing())
+                for hooks in self._hooks:
+                    contexts.enter_context(hooks.producing())
                 while self._move_next():
                     pass
             self._ready.put(None)
@@ -103,7 +103,7 @@ class _Pass:
             self._let_go()
 
     def _let_go(self) -> None:
-        _passes.discard(self)
+        _epochs.discard(self)
         self._items, self._loop_references = None, []
 
     def _is_wanted(self) -> bool:
@@ -135,13 +135,13 @@ class _Pass:
             wait()
         tree = Tree(item)
         with contextlib.ExitStack() as contexts:
-            for feeder in self._feeders if any(map(_frameworks.has_own_to, tree.types)) else ():
-                contexts.enter_context(feeder.moving_objects())
+            for hooks in self._hooks if any(map(_frameworks.has_own_to, tree.types)) else ():
+                contexts.enter_context(hooks.moving_objects())
             move = Move(tree, self._request)
             move.run()
             result = move.result()
-        for feeder in self._feeders:
-            feeder.finish()
+        for hooks in self._hooks:
+            hooks.finish()
         self._ready.put((result, move.leaves))
         return True
 
@@ -155,7 +155,7 @@ class _Pass:
                 del arrival  # or its traceback would keep the iterable alive, in a cycle
         if arrival is None:
             return []
-        waits = [feeder.hand_over(arrival[1]) for feeder in self._feeders]
+        waits = [hooks.hand_over(arrival[1]) for hooks in self._hooks]
         self._permits.put([wait for wait in waits if wait is not None])
         if self._is_lockstep:
             self._await_pulls()
@@ -178,16 +178,16 @@ class _Pass:
 
 @atexit.register
 def _stop_all() -> None:
-    for running in list(_passes):
+    for running in list(_epochs):
         running.stop()
 
 
 class _Loop:
-    """The iterator of one pass. A generator would swallow a Ctrl-C that came as it was dropped."""
+    """The iterator of one epoch. A generator would swallow a Ctrl-C that came as it was dropped."""
 
     def __init__(self, iterable: Iterable[Any], request: Request, depth: int) -> None:
         self._arguments: tuple[Iterable[Any], Request, int] | None = (iterable, request, depth)
-        self._pass: _Pass | None = None
+        self._epoch: _Epoch | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -195,9 +195,9 @@ class _Loop:
     def __next__(self) -> Any:
         try:
             if self._arguments is not None:
-                self._pass, self._arguments = _Pass(*self._arguments), None
-                self._pass.start(self)
-            if self._pass is not None and (taken := self._pass.take()):
+                self._epoch, self._arguments = _Epoch(*self._arguments), None
+                self._epoch.start(self)
+            if self._epoch is not None and (taken := self._epoch.take()):
                 return taken[0]
             raise StopIteration
         except BaseException:
@@ -205,9 +205,9 @@ class _Loop:
             raise
 
     def close(self) -> None:
-        if (running := self._pass) is not None:
+        if (running := self._epoch) is not None:
             running.stop()
-        self._pass = self._arguments = None
+        self._epoch = self._arguments = None
 
 
 class Prefetcher:

@@ -24,7 +24,7 @@ class Destination(NamedTuple):
         return Destination(framework if framework.can_hold(device) else _frameworks.FERRY, device)
 
 
-class _Lot:
+class _ResultGroup:
     """Results that are converted alike, each with the index of its source."""
 
     def __init__(self, how: Conversion, logical_shape: Shape = ()) -> None:
@@ -73,59 +73,61 @@ class Results:
         self.sources, self._names, self._to = sources, names, to
         self._has_slabs = Memory.SLABS in memory and to.framework.has_slabs(to.device)
         self._may_pool = Memory.POOL in memory and to.device == "cpu"
-        self._lots = [_Lot(UNCHANGED)]  # the first is for all that need no more than a cast
+        self._groups = [
+            _ResultGroup(UNCHANGED)
+        ]  # the first is for all that need no more than a cast
 
     @property
     def count_in_slabs(self) -> int:
-        return sum(len(lot.slab_sources) for lot in self._lots)
+        return sum(len(group.slab_sources) for group in self._groups)
 
     def place(
         self, indexes: list[int], dtype: str, shape: Shape, strides: Shape | None, how: Conversion
     ) -> None:
         dtype = how.dtype or dtype
         if not how.is_only_a_cast:
-            self._lots.append(_Lot(how, shape))
+            self._groups.append(_ResultGroup(how, shape))
         try:
             if how.layout is not None:
                 shape, strides = _native.stored_shape(how.layout, dtype, shape), None
             form = Form(self._to.device, dtype, shape, strides, _native.count_bytes(dtype, shape))
-            self._allocate(self._lots[0 if how.is_only_a_cast else -1], form, indexes)
+            self._allocate(self._groups[0 if how.is_only_a_cast else -1], form, indexes)
         except Error as error:
             name = self._names[indexes[0]] if self._names else ""
             raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
 
-    def _allocate(self, lot: _Lot, form: Form, indexes: list[int]) -> None:
+    def _allocate(self, group: _ResultGroup, form: Form, indexes: list[int]) -> None:
         framework = self._to.framework
         if self._may_pool and form.nbytes >= SMALLEST_POOLED:
-            lot.add(framework.allocate_pooled(form, len(indexes)), indexes)
+            group.add(framework.allocate_pooled(form, len(indexes)), indexes)
         elif self._has_slabs and len(indexes) > 1 and 0 < form.nbytes <= _LARGEST_IN_SLAB:
             most = _SLAB_BYTES // form.pitch
             for first in range(0, len(indexes), most):
                 sources = indexes[first : first + most]
-                lot.add(framework.allocate(form, len(sources), is_pooled=False), sources)
+                group.add(framework.allocate(form, len(sources), is_pooled=False), sources)
         else:
-            lot.add(framework.allocate_each(form, len(indexes)), indexes)
+            group.add(framework.allocate_each(form, len(indexes)), indexes)
 
     def views(self) -> list[tuple[_native.Views, list[int]]]:
         """For filling them by other means than a transfer."""
-        return [read for lot in self._lots for read in lot.read(self._to.framework)]
+        return [read for group in self._groups for read in group.read(self._to.framework)]
 
     def add_to(self, transfer: _native.Transfer) -> None:
-        for lot in self._lots:
-            scaling = _for_rank(lot.how.scaling, len(lot.logical_shape))
-            for views, sources in lot.read(self._to.framework):
-                if lot.how.layout is not None:
+        for group in self._groups:
+            scaling = _for_rank(group.how.scaling, len(group.logical_shape))
+            for views, sources in group.read(self._to.framework):
+                if group.how.layout is not None:
                     for index in range(len(sources)):
-                        views.lay_out(index, lot.how.layout, lot.logical_shape)
+                        views.lay_out(index, group.how.layout, group.logical_shape)
                 transfer.add(views, self.sources, sources, scaling)
 
     def collect(self, others: list[Any]) -> list[Any]:
         """`others`, with each new tensor at the index of its source."""
         sources: list[int] = []
         tensors: list[Any] = []
-        for lot in self._lots:
-            sources += lot.tensor_sources + lot.slab_sources
-            tensors += lot.tensors
-            for slab in lot.slabs:
+        for group in self._groups:
+            sources += group.tensor_sources + group.slab_sources
+            tensors += group.tensors
+            for slab in group.slabs:
                 tensors += slab.carve()
         return _views.replaced(others, sources, tensors)

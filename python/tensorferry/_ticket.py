@@ -28,7 +28,7 @@ class _Claim(weakref.ref[Any]):
     warning: weakref.ref[Any] | None = None  # whose callback warns if the ticket is dropped
 
 
-class _Keeper:
+class _Reaper:
     """Holds work until its outcome is claimed. If it never is, a failure becomes a warning."""
 
     def __init__(self) -> None:
@@ -94,16 +94,16 @@ def _await_failure(work: _native.Ticket) -> Error | None:
 
 def _start_thread(run: Callable[[], object], daemon: bool) -> bool:
     try:
-        threading.Thread(target=run, name="tensorferry-keeper", daemon=daemon).start()
+        threading.Thread(target=run, name="tensorferry-reaper", daemon=daemon).start()
     except RuntimeError:  # at exit there are no new threads, and none is needed
         return False
     return True
 
 
 # The last is this process's. A forked child must neither wait for nor free its parent's work.
-_keepers = [_Keeper()]
-os.register_at_fork(after_in_child=lambda: _keepers.append(_Keeper()))
-atexit.register(lambda: _keepers[-1].settle_all())
+_reapers = [_Reaper()]
+os.register_at_fork(after_in_child=lambda: _reapers.append(_Reaper()))
+atexit.register(lambda: _reapers[-1].settle_all())
 
 
 def hold_up_exit(work: _native.Ticket) -> None:
@@ -119,10 +119,10 @@ class Ticket(Generic[T]):
     def __init__(
         self, work: _native.Ticket, what: str, finish: Callable[[], T], must_finish: bool = False
     ) -> None:
-        self._work, self._what, self._keeper = work, what, _keepers[-1]
+        self._work, self._what, self._reaper = work, what, _reapers[-1]
         self._finish: Callable[[], T] | None = finish
         self._lock = threading.Lock()
-        claim = self._keeper.add(self, work, what)
+        claim = self._reaper.add(self, work, what)
         if must_finish:
             message = f"{what} has no effect, since its ticket was dropped unfinished"
             claim.warning = weakref.ref(self, lambda _: warnings.warn(message, RuntimeWarning, 1))
@@ -134,7 +134,7 @@ class Ticket(Generic[T]):
                 return False
             self._complete()
         except Error as error:
-            if claim := self._keeper.unclaimed.get(self._work):
+            if claim := self._reaper.unclaimed.get(self._work):
                 claim.failure = str(error)
         else:
             self._claim()
@@ -157,7 +157,7 @@ class Ticket(Generic[T]):
         self._work.cancel()
 
     def _claim(self) -> None:
-        if claim := self._keeper.unclaimed.pop(self._work, None):
+        if claim := self._reaper.unclaimed.pop(self._work, None):
             claim.warning = None
 
     def _complete(self) -> T:

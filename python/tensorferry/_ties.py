@@ -39,29 +39,29 @@ class Ties:
         torch_tensor = getattr(sys.modules.get("torch"), "Tensor", ())
         of_torch = {n: tensors[n] for n in self._names if isinstance(tensors[n], torch_tensor)}
         if not of_torch:
-            self._join_twins({name: tensors[name] for name in self._names})
+            self._join_aliases({name: tensors[name] for name in self._names})
             return
         from ._torch.storage import find_overlaps, is_ordinary
 
         ordinary = {name: tensor for name, tensor in of_torch.items() if is_ordinary(tensor)}
         others = {name: tensors[name] for name in self._names if name not in of_torch}
-        self._join_twins({n: t for n, t in ordinary.items() if not t.is_meta} | others)
+        self._join_aliases({n: t for n, t in ordinary.items() if not t.is_meta} | others)
         self._overlaps = find_overlaps({n: t for n, t in ordinary.items() if n in self._names})
 
-    def _join_twins(self, tensors: dict[str, Any]) -> None:
+    def _join_aliases(self, tensors: dict[str, Any]) -> None:
         names = list(tensors)
-        for index, first in _views.read(list(tensors.values()), names).twins():
+        for index, first in _views.read(list(tensors.values()), names).aliases():
             self._names[names[first]] += self._names.pop(names[index])
 
-    def are_twins(self, first: str, second: str) -> bool:
+    def are_aliases(self, first: str, second: str) -> bool:
         """Whether both name the same view of the same memory."""
         return self._firsts.get(first, first) == self._firsts.get(second, second)
 
     @functools.cached_property
     def _firsts(self) -> dict[str, str]:
-        return {name: names[0] for names in self.twins() for name in names}
+        return {name: names[0] for names in self.aliases() for name in names}
 
-    def twins(self) -> Iterator[list[str]]:
+    def aliases(self) -> Iterator[list[str]]:
         """The names of each view that has several."""
         return (names for names in self._names.values() if len(names) > 1)
 
@@ -80,7 +80,7 @@ class Ties:
             return min((name for name in names if name in present), default=None)
 
         holders: dict[str, str] = {}
-        for names in self.twins():
+        for names in self.aliases():
             if (holder := choose(names)) is not None:
                 holders |= {name: holder for name in names if name != holder}
         for spans in self._overlaps:

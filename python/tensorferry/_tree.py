@@ -93,16 +93,16 @@ def _remake(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
             return node._make(children)
         return kind(*children) if hasattr(node, "_fields") else kind(children)
     if kind is not dict and isinstance(node, dict | UserDict | list):
-        twin = copy.copy(node)
+        remade = copy.copy(node)
         for key, child in zip(keys, children, strict=True):
-            twin[key] = child
-        return twin
+            remade[key] = child
+        return remade
     if isinstance(node, Mapping):
         return dict(zip(keys, children, strict=True))
-    twin = copy.copy(node)
+    remade = copy.copy(node)
     for name, child in zip(keys, children, strict=True):
-        object.__setattr__(twin, name, child)  # it may be frozen
-    return twin
+        object.__setattr__(remade, name, child)  # it may be frozen
+    return remade
 
 
 class _Branch(NamedTuple):

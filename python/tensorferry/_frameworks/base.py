@@ -59,7 +59,7 @@ def has_room_for_snapshots(nbytes: int, free_gpu_bytes: Callable[[], int] | None
     return nbytes <= _SMALL_GPU_SNAPSHOT or nbytes <= free_gpu_bytes() // 4
 
 
-class Feeder:
+class PrefetchHooks:
     """How a prefetcher's thread makes results that another thread is to use."""
 
     def producing(self) -> contextlib.AbstractContextManager[object]:
@@ -148,8 +148,8 @@ class Framework:
     def link_grad(self, source: Any, result: Any) -> Any:
         raise NotImplementedError
 
-    def feeder(self, device: str) -> Feeder:
-        return Feeder()
+    def prefetch_hooks(self, device: str) -> PrefetchHooks:
+        return PrefetchHooks()
 
     # Making results
 

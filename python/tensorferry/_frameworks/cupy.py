@@ -8,7 +8,7 @@ import cupy  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 from .. import _native
 from .._values import gpu_index
-from .base import Feeder, Form, Framework, Protection, has_room_for_snapshots
+from .base import Form, Framework, PrefetchHooks, Protection, has_room_for_snapshots
 from .numpy import byte_strides, numpy_dtype
 
 _UNORDERED = -1
@@ -30,7 +30,7 @@ def _snapshot(array: Any) -> Any:
         return array.copy()
 
 
-class _Feeder(Feeder):
+class _Hooks(PrefetchHooks):
     """CuPy's pool reuses memory for the stream that allocated it, so that is the consumer's."""
 
     def __init__(self, gpu: int) -> None:
@@ -59,12 +59,12 @@ class CuPy(Framework):
                 return Protection(dict(enumerate(map(_snapshot, tensors))), (), False)
         return Protection({}, (), True)
 
-    def feeder(self, device: str) -> Feeder:
+    def prefetch_hooks(self, device: str) -> PrefetchHooks:
         if device != "cpu":
-            return _Feeder(gpu_index(device))
+            return _Hooks(gpu_index(device))
         with contextlib.suppress(RuntimeError):  # it has no GPU, and so no arrays
-            return _Feeder(self.current_gpu())
-        return Feeder()
+            return _Hooks(self.current_gpu())
+        return PrefetchHooks()
 
     def can_hold(self, device: str) -> bool:
         return device != "cpu"

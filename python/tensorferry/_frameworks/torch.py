@@ -14,7 +14,7 @@ from .. import _native
 from .._errors import UnsupportedError
 from .._values import Shape, read_device
 from . import torch_legacy, torch_sources, torch_storages
-from .base import SMALLEST_POOLED, Feeder, Form, Framework, Memory, Protection, Slab
+from .base import SMALLEST_POOLED, Form, Framework, Memory, PrefetchHooks, Protection, Slab
 
 _Tensor = torch.Tensor
 _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
@@ -104,7 +104,7 @@ class _Moved(torch.autograd.Function):  # type: ignore[misc, unused-ignore]
         return gradient.to(*ctx.origin), None
 
 
-class _Feeder(Feeder):
+class _Hooks(PrefetchHooks):
     """Gives the prefetcher's thread the consumer's gradient mode and stream."""
 
     def __init__(self) -> None:
@@ -128,7 +128,7 @@ def _side_stream(device: str) -> Any:
     return torch.cuda.ExternalStream(_native.lasting_stream(device), device)
 
 
-class _GpuFeeder(_Feeder):
+class _GpuHooks(_Hooks):
     """Allocates on a stream of its own, so that an upload waits for none of the consumer's work."""
 
     def __init__(self, device: str) -> None:
@@ -261,8 +261,8 @@ class Torch(Framework):
     def link_grad(self, source: Any, result: Any) -> Any:
         return _Moved.apply(source, [result])  # type: ignore[no-untyped-call, unused-ignore]
 
-    def feeder(self, device: str) -> Feeder:
-        return _GpuFeeder(device) if device != "cpu" and self.can_hold(device) else _Feeder()
+    def prefetch_hooks(self, device: str) -> PrefetchHooks:
+        return _GpuHooks(device) if device != "cpu" and self.can_hold(device) else _Hooks()
 
     def can_hold(self, device: str) -> bool:
         return device == "cpu" or _has_cuda()

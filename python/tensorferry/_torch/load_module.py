@@ -117,7 +117,7 @@ class _Load:
         for names in self._ties.overlaps():  # one transfer cannot write the same memory twice
             if sum(name in stored and name not in holders for name in names) > 1:
                 indirect.update(names)
-        for names in (*self._ties.twins(), *self._ties.overlaps()):
+        for names in (*self._ties.aliases(), *self._ties.overlaps()):
             if not indirect.isdisjoint(names):
                 indirect.update(names)
         return indirect
@@ -251,7 +251,7 @@ class _Load:
         """Only now are the values known, since a hook may have changed them."""
         copied = {n: pair for n, pair in self._copied.items() if pair[0] is not pair[1]}
         ties = Ties({name: tensor for name, (tensor, _) in copied.items()})
-        for names in (*ties.twins(), *ties.overlaps()):
+        for names in (*ties.aliases(), *ties.overlaps()):
             targets, values = ({n: copied[n][side] for n in names} for side in (0, 1))
             if not is_ordinary(targets[names[0]]):
                 for name in names[1:]:
