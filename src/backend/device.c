@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/exit.h"
+#include "base/fork.h"
 #include "base/numbers.h"
 
 #ifdef FERRY_WITH_CUDA
@@ -18,7 +19,6 @@ static const ferry_backend *gpu_backend = &ferry_cuda_backend;
 static const ferry_backend *gpu_backend;
 #endif
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for listing and opening GPUs */
 static ferry_device cpu = {.backend = &ferry_cpu_backend, .is_open = true};
 static ferry_device gpus[FERRY_MAX_GPUS];
@@ -32,10 +32,14 @@ static void after_fork_in_child(void)
     gpus_are_lost = driver_is_in_use;
 }
 
-static void set_up(void)
+FERRY_AT_LOAD set_up(void)
+{
+    ferry_fork_register(FERRY_FORK_DEVICES, NULL, after_fork_in_child);
+}
+
+static void describe_cpu(void)
 {
     (void)cpu.backend->describe(0, &cpu.info, NULL);
-    pthread_atfork(NULL, NULL, after_fork_in_child);
 }
 
 void ferry_use_gpu_backend(const ferry_backend *backend)
@@ -45,7 +49,8 @@ void ferry_use_gpu_backend(const ferry_backend *backend)
 
 ferry_device *ferry_cpu(void)
 {
-    pthread_once(&once, set_up);
+    static pthread_once_t once = PTHREAD_ONCE_INIT; /* not at load, since it reads files */
+    pthread_once(&once, describe_cpu);
     return &cpu;
 }
 
@@ -56,7 +61,7 @@ ferry_device *ferry_gpu(int index)
 
 size_t ferry_device_number(const ferry_device *device)
 {
-    return device->info.is_gpu ? (size_t)device->index : FERRY_MAX_GPUS;
+    return device->info.is_gpu ? (size_t)device->index : FERRY_CPU_NUMBER;
 }
 
 bool ferry_device_is_lost(const ferry_device *device)
@@ -98,7 +103,6 @@ static ferry_status list_gpus(ferry_error *err)
         return ferry_fail(
             err, FERRY_E_UNAVAILABLE,
             "this build of TensorFerry is CPU-only: it was built without CUDA's nvcc");
-    pthread_once(&once, set_up);
     pthread_mutex_lock(&lock);
     const ferry_status status = gpu_count > 0 ? FERRY_OK : list_gpus_locked(err);
     pthread_mutex_unlock(&lock);

@@ -9,7 +9,9 @@ ferry_device *ferry_cpu(void);
 /* The handle of a GPU that ferry_device_get() or ferry_find_region() has reported. */
 ferry_device *ferry_gpu(int index);
 
-/* Below FERRY_MAX_DEVICES, and different for each. */
+#define FERRY_CPU_NUMBER FERRY_MAX_GPUS
+
+/* An index for tables of FERRY_MAX_DEVICES rows: a GPU's own index, or FERRY_CPU_NUMBER. */
 size_t ferry_device_number(const ferry_device *device);
 
 /*

@@ -1,6 +1,7 @@
 /*
  * What happens at a fork. A child has none of its parent's threads, so each part of the library
- * says here what it needs. The parts are handled in the order below, whichever was used first.
+ * says here what it needs. The parts are handled in the order below before the fork, and in the
+ * reverse order after it.
  */
 #ifndef FERRY_BASE_FORK_H
 #define FERRY_BASE_FORK_H
@@ -9,7 +10,11 @@
 
 #include "base/error.h"
 
-/* A part's lock may be held while those of later parts are taken, and never the other way round. */
+/*
+ * A part's lock may be held while those of later parts are taken, and never the other way round.
+ * For example, the save locks and the engine call the pinned pool, and scratch memory opens
+ * devices.
+ */
 typedef enum ferry_fork_part {
     FERRY_FORK_SAVE_LOCKS,
     FERRY_FORK_JOURNALS,
@@ -25,9 +30,14 @@ typedef enum ferry_fork_part {
 
 /*
  * `lock` is held across the fork, so that the child inherits what it guards in a whole state.
- * `in_child` runs in the child, before the lock is released. Either may be NULL.
+ * `in_child` runs in the child, before the lock is released. Either may be NULL. A part
+ * whose lock may be held for long passes none, and makes its lock afresh in `in_child`.
  */
 void ferry_fork_register(ferry_fork_part part, pthread_mutex_t *lock, void (*in_child)(void));
+
+/* Adds steps that the parent runs just before and just after the fork, with the part's lock held.
+ */
+void ferry_fork_register_in_parent(ferry_fork_part part, void (*before)(void), void (*after)(void));
 
 /* Marks a function that runs when the library is loaded, which is when parts register. */
 #define FERRY_AT_LOAD __attribute__((constructor)) static void
@@ -35,7 +45,7 @@ void ferry_fork_register(ferry_fork_part part, pthread_mutex_t *lock, void (*in_
 /* How many forks lie between this process and the one that loaded the library. */
 unsigned ferry_fork_count(void);
 
-/* Refuses `what` if it was made at another count, by a process whose threads are not here. */
+/* Refuses the object called `what` if `made_at`, its fork count, shows that a parent made it. */
 ferry_status ferry_fork_check(unsigned made_at, const char *what, ferry_error *err);
 
 #endif

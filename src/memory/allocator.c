@@ -1,27 +1,15 @@
 #include "memory/allocator.h"
 
-#include <pthread.h>
-
+#include "base/fork.h"
 #include "base/options.h"
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static ferry_allocator allocators[FERRY_MAX_DEVICES];
 static atomic_bool any_was_set; /* until then, nobody takes the lock */
 
-static void take_lock(void)
+FERRY_AT_LOAD set_up(void)
 {
-    pthread_mutex_lock(&lock);
-}
-
-static void unlock(void)
-{
-    pthread_mutex_unlock(&lock);
-}
-
-static void set_up(void)
-{
-    pthread_atfork(take_lock, unlock, unlock);
+    ferry_fork_register(FERRY_FORK_ALLOCATOR, &lock, NULL);
 }
 
 ferry_status ferry_device_set_allocator(ferry_device *device, const ferry_allocator *allocator,
@@ -32,11 +20,10 @@ ferry_status ferry_device_set_allocator(ferry_device *device, const ferry_alloca
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_allocator, &chosen, allocator, err));
     if ((chosen.alloc == NULL) != (chosen.free == NULL))
         return ferry_fail(err, FERRY_E_INVALID, "an allocator needs both alloc and free");
-    pthread_once(&once, set_up);
-    take_lock();
+    pthread_mutex_lock(&lock);
     allocators[ferry_device_number(device)] = chosen;
     any_was_set = true;
-    unlock();
+    pthread_mutex_unlock(&lock);
     return FERRY_OK;
 }
 
@@ -45,9 +32,9 @@ ferry_allocation ferry_allocation_begin(const ferry_device *device, size_t bytes
 {
     ferry_allocation allocation = {.bytes = bytes, .stream = stream};
     if (any_was_set) {
-        take_lock();
+        pthread_mutex_lock(&lock);
         allocation.allocator = allocators[ferry_device_number(device)];
-        unlock();
+        pthread_mutex_unlock(&lock);
     }
     return allocation;
 }

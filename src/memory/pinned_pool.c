@@ -1,10 +1,10 @@
 #include "memory/pinned_pool.h"
 
-#include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "base/alloc.h"
+#include "base/fork.h"
 #include "base/options.h"
 #include "base/pages.h"
 #include "base/sort.h"
@@ -24,7 +24,6 @@ typedef struct buffer {
 
 /* Mapping and pinning are slow, so they happen outside the lock. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_once_t once = PTHREAD_ONCE_INIT;
 static buffer *buffers; /* by address */
 static size_t buffer_count;
 static size_t buffer_capacity;
@@ -32,16 +31,6 @@ static uint64_t frees;
 static uint64_t chosen_cap;
 static uint64_t most_used; /* since the cache was last emptied */
 static ferry_pinned_stats totals;
-
-static void take_lock(void)
-{
-    pthread_mutex_lock(&lock);
-}
-
-static void unlock_pool(void)
-{
-    pthread_mutex_unlock(&lock);
-}
 
 static bool is_shared(const buffer *b)
 {
@@ -56,7 +45,6 @@ static bool stays_with_parent(const buffer *b)
 /* Advising only around a fork keeps system calls out of allocating and freeing. */
 static void before_fork(void)
 {
-    take_lock();
     for (size_t i = 0; i < buffer_count; i++) {
         if (stays_with_parent(&buffers[i]))
             madvise(buffers[i].memory, buffers[i].bytes, MADV_DONTFORK);
@@ -71,7 +59,6 @@ static void after_fork_in_parent(void)
         if (stays_with_parent(&buffers[i]))
             madvise(buffers[i].memory, buffers[i].bytes, MADV_DOFORK);
     }
-    unlock_pool();
 }
 
 /* The child keeps the entries of the buffers that it inherited, so that it can free them. */
@@ -86,18 +73,12 @@ static void after_fork_in_child(void)
         }
     }
     buffer_count = kept;
-    unlock_pool();
 }
 
-static void set_up(void)
+FERRY_AT_LOAD set_up(void)
 {
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-}
-
-static void lock_pool(void)
-{
-    pthread_once(&once, set_up);
-    take_lock();
+    ferry_fork_register(FERRY_FORK_PINNED_POOL, &lock, after_fork_in_child);
+    ferry_fork_register_in_parent(FERRY_FORK_PINNED_POOL, before_fork, after_fork_in_parent);
 }
 
 static uint64_t cap(void)
@@ -122,9 +103,9 @@ static void evict(size_t index)
     const buffer evicted = buffers[index];
     memmove(buffers + index, buffers + index + 1, (--buffer_count - index) * sizeof(*buffers));
     totals.cached_bytes -= evicted.bytes;
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
     discard(&evicted);
-    take_lock();
+    pthread_mutex_lock(&lock);
 }
 
 /* Drops the buffer that has been cached longest. There must be one. */
@@ -228,9 +209,9 @@ static ferry_status grow(const buffer *like, void **memory, ferry_error *err)
     const size_t bytes = ferry_pages_round(like->bytes);
     buffer fresh = {.bytes = bytes, .device = like->device, .inheritance = like->inheritance};
     FERRY_TRY(reserve(bytes, err));
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
     ferry_status status = create(&fresh, err);
-    take_lock();
+    pthread_mutex_lock(&lock);
     if (status == FERRY_OK)
         status = FERRY_RESERVE(buffers, buffer_capacity, buffer_count + 1, err);
     if (status != FERRY_OK) {
@@ -259,11 +240,11 @@ ferry_status ferry_pool_alloc(ferry_device *device, size_t bytes, ferry_inherita
     buffer like = {.bytes = bytes, .device = device, .inheritance = inheritance};
     if (is_shared(&like) && !device->info.is_gpu)
         like.inheritance = FERRY_INHERIT_COPY; /* pages that are not pinned are copied on write */
-    lock_pool();
+    pthread_mutex_lock(&lock);
     void *found = reuse(&like);
     const ferry_status status = found != NULL ? FERRY_OK : grow(&like, &found, err);
     totals.allocations += status == FERRY_OK;
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
     if (status == FERRY_OK)
         *memory = found;
     return status;
@@ -278,12 +259,12 @@ ferry_status ferry_pinned_alloc(ferry_device *device, size_t bytes, void **memor
 
 bool ferry_pool_overlaps(const void *memory, size_t bytes)
 {
-    lock_pool();
+    pthread_mutex_lock(&lock);
     const size_t after = position_of(ferry_pointer((uintptr_t)memory + bytes));
     const bool overlaps =
         after > 0 &&
         (uintptr_t)buffers[after - 1].memory + buffers[after - 1].bytes > (uintptr_t)memory;
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
     return overlaps;
 }
 
@@ -291,7 +272,7 @@ ferry_status ferry_pinned_free(void *memory, ferry_error *err)
 {
     if (memory == NULL)
         return FERRY_OK;
-    lock_pool();
+    pthread_mutex_lock(&lock);
     const size_t at = position_of(memory);
     buffer *b = at < buffer_count && buffers[at].memory == memory ? &buffers[at] : NULL;
     const bool is_ours = b != NULL;
@@ -302,7 +283,7 @@ ferry_status ferry_pinned_free(void *memory, ferry_error *err)
         totals.cached_bytes += b->bytes;
         evict_to_fit(0); /* in case the cap was lowered */
     }
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
     if (!is_in_use)
         return ferry_fail(err, FERRY_E_INVALID, "cannot free %p: %s", memory,
                           is_ours ? "it was freed before" : "it is not from the pinned pool");
@@ -311,27 +292,27 @@ ferry_status ferry_pinned_free(void *memory, ferry_error *err)
 
 void ferry_pinned_trim(uint64_t keep_bytes)
 {
-    lock_pool();
+    pthread_mutex_lock(&lock);
     while (totals.cached_bytes > keep_bytes)
         evict_one();
     most_used = totals.cached_bytes > 0 ? most_used : totals.used_bytes;
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
 }
 
 void ferry_pinned_pool_set_cap(uint64_t bytes)
 {
-    lock_pool();
+    pthread_mutex_lock(&lock);
     chosen_cap = bytes;
     evict_to_fit(0);
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
 }
 
 ferry_status ferry_pinned_get_stats(ferry_pinned_stats *stats, ferry_error *err)
 {
     FERRY_REQUIRE(stats, err);
-    lock_pool();
+    pthread_mutex_lock(&lock);
     ferry_pinned_stats now = totals;
     now.cap_bytes = cap();
-    unlock_pool();
+    pthread_mutex_unlock(&lock);
     return FERRY_WRITE_RESULT(ferry_pinned_stats, stats, &now, err);
 }

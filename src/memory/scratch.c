@@ -1,8 +1,8 @@
 /* Scratch memory: the accounts, and the choice between the cache and other allocators. */
-#include <pthread.h>
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/fork.h"
 #include "base/numbers.h"
 #include "base/options.h"
 #include "base/sort.h"
@@ -27,30 +27,18 @@ typedef struct ledger {
     size_t loan_capacity;
 } ledger;
 
-static pthread_once_t once = PTHREAD_ONCE_INIT;
 static ledger ledgers[FERRY_MAX_DEVICES];
 
-/* A forked child never touches the ledger of a GPU that was in use. */
-static void lock_cpu_ledger(void)
-{
-    pthread_mutex_lock(&ledgers[ferry_device_number(ferry_cpu())].lock);
-}
-
-static void unlock_cpu_ledger(void)
-{
-    pthread_mutex_unlock(&ledgers[ferry_device_number(ferry_cpu())].lock);
-}
-
-static void set_up(void)
+FERRY_AT_LOAD set_up(void)
 {
     for (size_t i = 0; i < FERRY_COUNT_OF(ledgers); i++)
         pthread_mutex_init(&ledgers[i].lock, NULL);
-    pthread_atfork(lock_cpu_ledger, unlock_cpu_ledger, unlock_cpu_ledger);
+    /* Only the CPU's lock, since a forked child never uses a GPU that its parent has used. */
+    ferry_fork_register(FERRY_FORK_SCRATCH, &ledgers[FERRY_CPU_NUMBER].lock, NULL);
 }
 
 static ledger *lock_ledger(const ferry_device *device)
 {
-    pthread_once(&once, set_up);
     ledger *l = &ledgers[ferry_device_number(device)];
     pthread_mutex_lock(&l->lock);
     if (!l->has_chosen_capacity)

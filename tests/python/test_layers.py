@@ -62,7 +62,16 @@ def test_its_users_see_only_the_public_headers():
 def test_each_wait_is_marked_once_and_has_a_test():
     code = "".join(p.read_text() for p in sources("src") if p.name != "wait_marks.h")
     marks = re.findall(r"FERRY_WAITS?\(\s*(\w+)", code)
-    guards = re.findall(r"^(\w+) +(\w+)\.(\w+)$", (ROOT / "tests/waits.txt").read_text(), re.MULTILINE)
+    guards = re.findall(
+        r"^(\w+) +(\w+)\.(\w+)$", (ROOT / "tests/waits.txt").read_text(), re.MULTILINE
+    )
     assert sorted(marks) == sorted({wait for wait, _, _ in guards})
     for _, suite, test in guards:
         assert f"CASE({test})" in (ROOT / f"tests/suites/{suite}.c").read_text()
+
+
+def test_each_part_registers_once_in_the_one_list_of_fork_handlers():
+    code = "".join(p.read_text() for p in sources("src") if p.name != "fork.c")
+    assert "pthread_atfork" not in code
+    listed = re.findall(r"^    (FERRY_FORK_(?!PARTS)\w+),", code, re.MULTILINE)
+    assert sorted(re.findall(r"ferry_fork_register\((FERRY_FORK_\w+)", code)) == sorted(listed)

@@ -2,13 +2,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/fork.h"
 #include "base/numbers.h"
 
 enum {
@@ -20,54 +20,41 @@ enum {
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static ferry_journal *first_open;
 
-static void lock_list(void)
-{
-    pthread_mutex_lock(&list_lock);
-}
-
-static void unlock_list(void)
-{
-    pthread_mutex_unlock(&list_lock);
-}
-
 static void close_all_in_child(void)
 {
     for (; first_open != NULL; first_open = first_open->next_open) {
         close(first_open->fd);
         first_open->fd = -1;
     }
-    unlock_list();
 }
 
-static void watch_forks(void)
+FERRY_AT_LOAD set_up(void)
 {
-    pthread_atfork(lock_list, unlock_list, close_all_in_child);
+    ferry_fork_register(FERRY_FORK_JOURNALS, &list_lock, close_all_in_child);
 }
 
 static bool open_file(ferry_journal *journal)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-    lock_list();
+    pthread_mutex_lock(&list_lock);
     journal->fd = openat(journal->folder, journal->name.text, O_RDWR | O_CREAT | OPEN_FLAGS, 0666);
     if (journal->fd >= 0) {
         journal->next_open = first_open;
         first_open = journal;
     }
-    unlock_list();
+    pthread_mutex_unlock(&list_lock);
     return journal->fd >= 0;
 }
 
 static void close_file(ferry_journal *journal)
 {
-    lock_list();
+    pthread_mutex_lock(&list_lock);
     ferry_journal **link = &first_open;
     while (*link != journal)
         link = &(*link)->next_open;
     *link = journal->next_open;
     close(journal->fd);
     journal->fd = -1;
-    unlock_list();
+    pthread_mutex_unlock(&list_lock);
 }
 
 ferry_file_name ferry_hidden_name(const char *name, const char *ending)

@@ -6,13 +6,12 @@
 
 #include "base/eventcount.h"
 #include "base/exit.h"
+#include "base/fork.h"
 
 /* Each holds a thread, descriptors and a snapshot. More would only queue for the disk. */
 enum {
     MOST_PENDING = 8
 };
-
-static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 static struct save_locks {
     pthread_mutex_t lock;    /* for all below */
@@ -30,23 +29,17 @@ static void clear_save_locks(void)
     pthread_mutex_init(&state.lock, NULL);
 }
 
-static void set_up(void)
+FERRY_AT_LOAD set_up(void)
 {
     clear_save_locks();
-    pthread_atfork(NULL, NULL, clear_save_locks);
-}
-
-static void lock_queue(void)
-{
-    pthread_once(&once, set_up);
-    pthread_mutex_lock(&state.lock);
+    ferry_fork_register(FERRY_FORK_SAVE_LOCKS, NULL, clear_save_locks);
 }
 
 typedef bool condition(const void *subject);
 
 static bool await(condition *holds, const void *subject, uint64_t deadline_ns)
 {
-    lock_queue();
+    pthread_mutex_lock(&state.lock);
     bool has_held = false;
     while (!(has_held = holds(subject)) && ferry_now_ns() < deadline_ns)
         ferry_eventcount_wait(&state.wakeup, &state.lock, deadline_ns);
@@ -126,7 +119,7 @@ static bool has_room(const void *bytes)
 
 static void finish_before_exit(void)
 {
-    lock_queue();
+    pthread_mutex_lock(&state.lock);
     state.is_exiting = true;
     state.exiting_thread = pthread_self();
     pthread_mutex_unlock(&state.lock);
@@ -164,7 +157,7 @@ ferry_status ferry_save_lock_enqueue(ferry_save_lock *save_lock,
         .is_async = is_async,
         .caller = pthread_self(),
     };
-    lock_queue();
+    pthread_mutex_lock(&state.lock);
     const ferry_status status = join(save_lock, err);
     pthread_mutex_unlock(&state.lock);
     return status;
@@ -183,7 +176,7 @@ static ferry_status move_to_background(ferry_save_lock *save_lock, ferry_error *
 
 ferry_status ferry_save_lock_move_to_background(ferry_save_lock *save_lock, ferry_error *err)
 {
-    lock_queue();
+    pthread_mutex_lock(&state.lock);
     const ferry_status status = move_to_background(save_lock, err);
     pthread_mutex_unlock(&state.lock);
     return status;
@@ -191,7 +184,7 @@ ferry_status ferry_save_lock_move_to_background(ferry_save_lock *save_lock, ferr
 
 void ferry_save_lock_supersede(const ferry_save_lock *save_lock)
 {
-    lock_queue();
+    pthread_mutex_lock(&state.lock);
     for (ferry_save_lock *behind = save_lock->next; behind != NULL; behind = behind->next) {
         if (behind->number < save_lock->number && replaces(save_lock, behind))
             behind->is_superseded = true;
@@ -207,7 +200,7 @@ ferry_status ferry_save_lock_acquire(const ferry_save_lock *save_lock, ferry_pro
 
 void ferry_save_lock_release(ferry_save_lock *save_lock)
 {
-    lock_queue();
+    pthread_mutex_lock(&state.lock);
     for (ferry_save_lock **link = &state.first; *link != NULL; link = &(*link)->next) {
         if (*link == save_lock) {
             *link = save_lock->next;
