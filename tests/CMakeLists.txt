@@ -1,6 +1,6 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
-set(unit_suites base plan view)
+set(unit_suites base plan struct_sizes view)
 set(device_suites batch capture cast cntk convert copy counters fairness faults fork formats forms
                   hardship lane_order lanes load manual offload offload_views omissions order pinned
                   placement prefetch quantize quantize_calls reduce refusal reuse save save_async

@@ -10,13 +10,15 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_serialize(void), run_save_async(void), run_crash(void), run_quantize(void),
     run_quantize_calls(void), run_cntk(void), run_reduce(void), run_offload(void),
     run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
-    run_offload_views(void), run_omissions(void), run_scales(void), run_cuda(void);
+    run_offload_views(void), run_omissions(void), run_scales(void), run_struct_sizes(void),
+    run_cuda(void);
 
 static const struct {
     const char *name;
     int (*run)(void);
 } suites[] = {
     {"base", run_base},
+    {"struct_sizes", run_struct_sizes},
     {"view", run_view},
     {"plan", run_plan},
     {"header", run_header},

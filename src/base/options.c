@@ -33,12 +33,12 @@ static ferry_status check_size(size_t size, const char *type, ferry_error *err)
     return FERRY_OK;
 }
 
-ferry_status ferry_sized_read(void *ours, size_t our_size, const void *theirs, const char *type,
-                              ferry_error *err)
+ferry_status ferry_options_read(void *ours, size_t our_size, size_t first_size, const void *theirs,
+                                const char *type, ferry_error *err)
 {
     memset(ours, 0, our_size);
-    /* A struct that grows must keep passing its first released size as the end of this test. */
-    if (theirs == NULL || (size_of(theirs) == 0 && is_zero(theirs, 0, our_size)))
+    first_size = ferry_min(first_size, our_size); /* the first sizes are of 64-bit machines */
+    if (theirs == NULL || (size_of(theirs) == 0 && is_zero(theirs, 0, first_size)))
         return FERRY_OK;
 
     const size_t size = size_of(theirs);
@@ -50,8 +50,8 @@ ferry_status ferry_sized_read(void *ours, size_t our_size, const void *theirs, c
     return FERRY_OK;
 }
 
-ferry_status ferry_sized_write(void *theirs, const void *ours, size_t our_size, const char *type,
-                               ferry_error *err)
+ferry_status ferry_result_write(void *theirs, const void *ours, size_t our_size, const char *type,
+                                ferry_error *err)
 {
     const size_t size = size_of(theirs);
     FERRY_TRY(check_size(size, type, err));

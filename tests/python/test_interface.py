@@ -124,6 +124,19 @@ def test_each_function_is_exported():
     assert sorted(declared) == sorted(re.split("[ @]", line)[2] for line in recorded("symbol"))
 
 
+def test_each_sized_struct_states_its_first_size_and_is_tested_at_it():
+    record = RECORD.read_text()
+    sized = set(re.findall(r"^field (\w+)\.struct_size:", record, re.MULTILINE))
+    table = (ROOT / "src/base/options.h").read_text()
+    first_sizes = dict(re.findall(r"FERRY_FIRST_SIZE\((\w+)\) = (\d+)", table))
+    suite = (ROOT / "tests/suites/struct_sizes.c").read_text()
+    assert set(first_sizes) == sized
+    assert set(re.findall(r"(?:OLD|DEFAULTS)\((ferry_\w+)", suite)) == sized
+    for name, size in first_sizes.items():
+        is_whole = f"struct {name}: {size} bytes" in record
+        assert is_whole or re.search(rf"^field {name}\..* at {size}$", record, re.MULTILINE), name
+
+
 def test_the_package():
     assert describe_package() == recorded("python")
 

@@ -1,4 +1,4 @@
-/* Each wait that a transferer promises. tests/remove_waits.sh shows that these notice its loss. */
+/* Each wait that a transferer promises. `make mutants` shows that these notice its loss. */
 #include "base/clock.h"
 #include "support/lanes.h"
 #include "support/strict.h"
