@@ -135,28 +135,6 @@ PyObject *views_kinds(PyObject *self, PyObject *Py_UNUSED(unused))
     return kinds;
 }
 
-static bool is_dense(const ferry_view *view)
-{
-    const int bits = ferry_dtype_bits(view->dtype);
-    int axis = view->rank - (bits < 8); /* a packed row counts as one element */
-    int64_t step = (bits < 8 ? view->shape[axis] : 1) * bits / 8;
-    bool is_so = bits < 8 || ((uintptr_t)view->data + view->offset) % (uint64_t)step == 0;
-    for (; view->strides != NULL && axis-- > 0; step *= view->shape[axis])
-        is_so &= view->shape[axis] == 1 || view->strides[axis] == step;
-    return is_so;
-}
-
-PyObject *views_scattered(PyObject *self, PyObject *Py_UNUSED(unused))
-{
-    const views *v = (views *)self;
-    PyObject *indexes = PyList_New(0);
-    for (Py_ssize_t i = 0; indexes != NULL && i < v->count; i++) {
-        if (!is_dense(&v->items[i].view) && !append(indexes, PyLong_FromSsize_t(i)))
-            Py_CLEAR(indexes);
-    }
-    return indexes;
-}
-
 PyObject *views_aliases(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const views *v = (views *)self;

@@ -83,25 +83,32 @@ static PyObject *stash_nbytes(PyObject *self, PyObject *Py_UNUSED(unused))
     return PyLong_FromUnsignedLongLong(ferry_stash_bytes(((stash *)self)->handle));
 }
 
-/* Room for a view of each tensor, and the range of those that were given. */
+/* ---- Restoring ---- */
+
+/* The destinations of one restore. A stored tensor may have several, or none. */
 typedef struct targets {
+    ferry_stash *stash;
+    const ferry_view **firsts; /* for each stored tensor, its first destination or NULL */
     ferry_view *views;
-    size_t room;
-    size_t first;
-    size_t end;
+    size_t *indexes; /* in the stash, of each of `views` */
+    size_t count;
+    stream_set streams;
 } targets;
 
-/* A group is Views, and for each of those its index in the stash, or -1 to leave it out. */
-static bool read_group(PyObject *group, targets *to, stream_set *streams)
+static void add_target(targets *to, size_t index, const ferry_view *view)
 {
-    const views *v = NULL;
-    PyObject *indexes = NULL;
-    if (group == NULL || !PyArg_ParseTuple(group, "O!O!", views_type, &v, &PyList_Type, &indexes))
-        return false;
+    to->views[to->count] = *view;
+    to->indexes[to->count++] = index;
+}
+
+/* `indexes` has each destination's index in the stash, or -1 to leave that destination out. */
+static bool read_group(targets *to, const views *v, PyObject *indexes)
+{
+    const Py_ssize_t stored = (Py_ssize_t)ferry_stash_count(to->stash);
     for (Py_ssize_t i = 0; i < v->count; i++) {
         PyObject *listed = PyList_GetItem(indexes, i);
         const Py_ssize_t index = listed != NULL ? PyLong_AsSsize_t(listed) : -1;
-        if (PyErr_Occurred() || index >= (Py_ssize_t)to->room)
+        if (PyErr_Occurred() || index >= stored)
             return !PyErr_Occurred() && fail(FERRY_E_INVALID, "there is no tensor %zd", index);
         if (v->items[i].is_read_only) {
             fail(FERRY_E_INVALID, "the destination is read-only");
@@ -109,50 +116,129 @@ static bool read_group(PyObject *group, targets *to, stream_set *streams)
         }
         if (index < 0)
             continue;
-        to->views[index] = v->items[i].view;
-        to->first = Py_MIN(to->first, (size_t)index);
-        to->end = Py_MAX(to->end, (size_t)index + 1);
+        if (to->firsts[index] == NULL)
+            to->firsts[index] = &v->items[i].view;
+        else
+            add_target(to, (size_t)index, &v->items[i].view);
     }
-    return streams_add_all(streams, &v->streams) && views_add_pinned_stream(v, streams);
+    return streams_add_all(&to->streams, &v->streams) && views_add_pinned_stream(v, &to->streams);
 }
 
-static PyObject *run_restore(PyObject *self, PyObject *arguments, targets *to)
+/* Lists the further destinations of tensors as given, and then the first ones in stored order. */
+static bool read_targets(targets *to, PyObject *groups)
 {
-    PyObject *groups = NULL;
-    int is_async = false;
-    stream_set streams = {0};
-    ferry_restore_options options = {.struct_size = sizeof(options)};
-    if (!PyArg_ParseTuple(arguments, "O!p|(kkk)", &PyTuple_Type, &groups, &is_async,
-                          &options.stream, &options.workspace, &options.workspace_bytes))
-        return NULL;
+    const views *v = NULL;
+    PyObject *indexes = NULL;
+    Py_ssize_t most = 0;
     for (Py_ssize_t i = 0; i < PyTuple_Size(groups); i++) {
-        if (!read_group(PyTuple_GetItem(groups, i), to, &streams))
-            return NULL;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(groups, i), "O!O", views_type, &v, &indexes))
+            return false;
+        most += v->count;
     }
-    ticket *started = NULL;
-    if ((options.stream == NULL && !streams_join(&streams, &options.stream)) ||
-        (is_async && (started = object_create(ticket_type)) == NULL))
+    const size_t stored = ferry_stash_count(to->stash);
+    if ((to->firsts = allocate((Py_ssize_t)stored, sizeof(const ferry_view *))) == NULL ||
+        (to->views = allocate(most, sizeof(*to->views))) == NULL ||
+        (to->indexes = allocate(most, sizeof(*to->indexes))) == NULL)
+        return false;
+    for (Py_ssize_t i = 0; i < PyTuple_Size(groups); i++) {
+        PyObject *group = PyTuple_GetItem(groups, i);
+        if (!read_group(to, (views *)PyTuple_GetItem(group, 0), PyTuple_GetItem(group, 1)))
+            return false;
+    }
+    for (size_t index = 0; index < stored; index++) {
+        if (to->firsts[index] != NULL)
+            add_target(to, index, to->firsts[index]);
+    }
+    return true;
+}
+
+/* One call of the library restores a range of consecutive tensors. This finds where one ends. */
+static size_t end_of_range(const targets *to, size_t begin)
+{
+    size_t end = begin + 1;
+    while (end < to->count && to->indexes[end] == to->indexes[end - 1] + 1)
+        end++;
+    return end;
+}
+
+/*
+ * Each call checks only its own range. So before several calls, this finds any overlap or
+ * impossible cast in the whole list, by planning a copy that would fill every destination.
+ */
+static bool check_together(const targets *to)
+{
+    static const int64_t no_strides[FERRY_MAX_RANK];
+    ferry_pair *pairs = allocate((Py_ssize_t)to->count, sizeof(*pairs));
+    uint64_t source_bytes = sizeof(double);
+    for (size_t i = 0; pairs != NULL && i < to->count; i++) {
+        const ferry_entry *entry = ferry_stash_entry(to->stash, to->indexes[i]);
+        pairs[i] = (ferry_pair){.dst = to->views[i], .src = entry->view, .name = entry->name};
+        if (ferry_dtype_bits(entry->view.dtype) < 8) /* packed elements cannot be repeated */
+            source_bytes = Py_MAX(source_bytes, entry->bytes);
+        else if (entry->view.rank > 0)
+            pairs[i].src.strides = no_strides;
+    }
+    void *source = pairs != NULL ? allocate(1, source_bytes) : NULL;
+    for (size_t i = 0; source != NULL && i < to->count; i++)
+        pairs[i].src.data = source;
+    ferry_copy_plan *plan = NULL;
+    ferry_error err;
+    const bool is_valid =
+        source != NULL &&
+        succeeded(ferry_copy_plan_create(pairs, to->count, NULL, &plan, &err), &err);
+    ferry_copy_plan_release(plan);
+    PyMem_Free(source);
+    PyMem_Free(pairs);
+    return is_valid;
+}
+
+/* Gives the range's ticket, or None if the call blocks. The ticket keeps `groups` alive. */
+static PyObject *restore_range(const targets *to, size_t begin, size_t end,
+                               ferry_restore_options options, bool is_async, PyObject *groups)
+{
+    ticket *started = is_async ? object_create(ticket_type) : NULL;
+    if (is_async && started == NULL)
         return NULL;
-    ferry_stash *handle = ((stash *)self)->handle;
-    options.first = Py_MIN(to->first, to->end);
-    const ferry_view *destinations = to->views + options.first;
-    const size_t count = to->end - options.first;
+    options.first = to->indexes[begin];
+    const ferry_view *range = to->views + begin;
     blocking_call call;
     blocking_begin(&call, NULL);
     const ferry_status status =
-        is_async
-            ? ferry_restore_async(handle, destinations, count, &options, &started->copy, &call.err)
-            : ferry_restore(handle, destinations, count, &options, &call.err);
+        is_async ? ferry_restore_async(to->stash, range, end - begin, &options, &started->copy,
+                                       &call.err)
+                 : ferry_restore(to->stash, range, end - begin, &options, &call.err);
     return ticket_finish(started, blocking_end(&call, status), groups);
+}
+
+static PyObject *run_restore(targets *to, PyObject *arguments)
+{
+    PyObject *groups = NULL;
+    int is_async = false;
+    ferry_restore_options options = {.struct_size = sizeof(options), .flags = FERRY_RESTORE_CAST};
+    if (!PyArg_ParseTuple(arguments, "O!p|(kkk)", &PyTuple_Type, &groups, &is_async,
+                          &options.stream, &options.workspace, &options.workspace_bytes) ||
+        !read_targets(to, groups) || (end_of_range(to, 0) < to->count && !check_together(to)) ||
+        (options.stream == NULL && !streams_join(&to->streams, &options.stream)))
+        return NULL;
+    PyObject *tickets = PyList_New(0);
+    for (size_t begin = 0, end = 0; tickets != NULL && begin < to->count; begin = end) {
+        end = end_of_range(to, begin);
+        PyObject *work = restore_range(to, begin, end, options, is_async, groups);
+        if (work == NULL || (is_async && PyList_Append(tickets, work) != 0))
+            Py_CLEAR(tickets);
+        Py_XDECREF(work);
+    }
+    return tickets;
 }
 
 static PyObject *stash_restore(PyObject *self, PyObject *arguments)
 {
-    const size_t count = ferry_stash_count(((stash *)self)->handle);
-    targets to = {allocate((Py_ssize_t)count, sizeof(ferry_view)), count, .first = count};
-    PyObject *work = to.views != NULL ? run_restore(self, arguments, &to) : NULL;
+    targets to = {.stash = ((stash *)self)->handle};
+    PyObject *tickets = run_restore(&to, arguments);
+    PyMem_Free(to.indexes);
     PyMem_Free(to.views);
-    return work;
+    PyMem_Free(to.firsts);
+    return tickets;
 }
 
 DEFINE_WITH_ROOM(offload)

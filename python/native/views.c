@@ -220,6 +220,7 @@ static PyObject *has_complex(PyObject *self, PyObject *Py_UNUSED(unused))
 }
 
 static PyMethodDef methods[] = {
+    {"aliases", views_aliases, METH_NOARGS, NULL},
     {"are_equal", views_are_equal, METH_O, NULL},
     {"describe", describe, METH_VARARGS, NULL},
     {"follow", follow, METH_VARARGS, NULL},
@@ -229,8 +230,6 @@ static PyMethodDef methods[] = {
     {"narrow", narrow, METH_VARARGS, NULL},
     {"prefault", prefault, METH_NOARGS, NULL},
     {"treat_as_new", treat_as_new, METH_NOARGS, NULL},
-    {"aliases", views_aliases, METH_NOARGS, NULL},
-    {"scattered", views_scattered, METH_NOARGS, NULL},
     {"unstack", unstack, METH_NOARGS, NULL},
     {0},
 };

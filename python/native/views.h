@@ -44,7 +44,6 @@ static inline ferry_status views_copy(const views *sources, const ferry_pair *pa
 /* ---- kinds.c ---- */
 
 PyObject *views_kinds(PyObject *self, PyObject *unused);
-PyObject *views_scattered(PyObject *self, PyObject *unused);
 PyObject *views_aliases(PyObject *self, PyObject *unused);
 
 #endif

@@ -49,9 +49,6 @@ class Views:
         """The parts of each along its first axis."""
 
     def kinds(self) -> list[_Kind]: ...
-    def scattered(self) -> list[int]:
-        """Those that are not dense, row-major and aligned."""
-
     def aliases(self) -> list[tuple[int, int]]:
         """Each tensor that is the same view of the same memory as an earlier one, with that one."""
 
@@ -90,8 +87,12 @@ class Stash:
         is_async: bool,
         route: tuple[int, int, int] = ...,
         /,
-    ) -> Ticket | None:
-        """`route` is a stream to use in place of the views', and a workspace's address and size."""
+    ) -> list[Ticket]:
+        """Fills each group's views from the stored tensors at its indexes; -1 leaves a view out.
+
+        If it is asynchronous, it gives a ticket for each range of consecutive indexes. `route` is a
+        stream to use in place of the views' own, and a workspace's address and size.
+        """
 
 @final
 class Checkpoint:

@@ -3,8 +3,7 @@
 import bisect
 import functools
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from . import _frameworks, _native, _views
@@ -12,8 +11,8 @@ from ._conversion import UNCHANGED
 from ._errors import InvalidError, UnsupportedError, about
 from ._frameworks.base import Framework, Memory
 from ._guard import SourceGuard
-from ._results import Destination, Results
-from ._ticket import Ticket
+from ._results import Destination, Results, allocate_one
+from ._ticket import JointWork, Ticket
 from ._tree import Tree
 from ._values import FilePath, Shape, read_device
 
@@ -31,18 +30,17 @@ class _Kind(NamedTuple):
     is_host_only: bool = False  # so a restore to a GPU leaves them on the host
 
 
-# The places of leaves that are tied to a tensor of another framework, by its index and their own.
+# Leaves that share memory with a stored tensor of another framework, and so need a result of their
+# own. The key is that tensor's index in the stash and their framework; the value, their places.
 _ForeignAliases: TypeAlias = dict[tuple[int, Framework], list[int]]
+# Destinations, and the index in the stash of the tensor that each is to get.
+_Group: TypeAlias = tuple[_native.Views, list[int]]
 
 
 class _Placeholder(int):
-    """A tensor's index in the stash. It stands in the tree, which must not keep that alive."""
+    """A tensor's index in the stash. It replaces the tensor, which the handle must not keep alive."""
 
     __slots__ = ()
-
-
-def _stand_in(device: str, dtype: str, shape: Shape) -> _native.Tensor:
-    return _native.empty(device, dtype, shape, 1, False)[0]
 
 
 class Offloaded:
@@ -98,71 +96,81 @@ class Offloaded:
 
         With `into`, a tree of the same names and shapes, it fills and returns that.
         """
-        return self._restore(device, into, framework, is_async=False)[1]
+        work, finish = self._restore(device, into, framework, is_async=False)
+        work.wait(math.inf)
+        return finish()
 
     def restore_async(
         self, device: Any = None, *, into: Any = None, framework: str | None = None
     ) -> Ticket[Any]:
-        """Starts `restore`. It blocks for casts, strides, and tied tensors that need copies."""
-        work, result = self._restore(device, into, framework, is_async=True)
-        return Ticket(work or _native.Transfer().start(), "a restore", lambda: result)
+        """Starts `restore`. The destinations have their values once the ticket is done."""
+        work, finish = self._restore(device, into, framework, is_async=True)
+        return Ticket(work, "a restore", finish)
 
     def _restore(
         self, device: Any, into: Any, framework: str | None, is_async: bool
-    ) -> tuple[_native.Ticket | None, Any]:
+    ) -> tuple[JointWork, Callable[[], Any]]:
+        """Gives the work that is still under way, and a function that gives the tree after it."""
         if into is None:
-            return self._create(device, framework, is_async)
+            work, leaves = self._create(device, framework, is_async)
+            return JointWork(work), functools.partial(self._tree.rebuild, leaves)
         if device is not None or framework is not None:
             raise InvalidError("into= decides the device and the framework: give neither")
-        return self._fill(into, is_async), into
+        return JointWork(self._fill(into, is_async)), lambda: into
 
     def _create(
         self, device: Any, framework: str | None, is_async: bool
-    ) -> tuple[_native.Ticket | None, Any]:
-        """A large blocking call goes in growing ranges, each allocated while those before it cross."""
+    ) -> tuple[list[_native.Ticket], list[Any]]:
+        """Restores into new tensors. Gives the work that is under way, and the tree's leaves.
+
+        A large blocking call goes in growing ranges. Each range is allocated while the ones before
+        it cross the link.
+        """
         place = None if device is None else read_device(device)
         maker = None if framework is None else _frameworks.named(framework)
-        homes = [
+        destinations = [
             Destination.choose(maker or k.framework, "cpu" if k.is_host_only else place or k.device)
             for k in self._kinds
         ]
         count = len(self._kind_at)
         tensors: list[Any] = [None] * count
         step = count if is_async or self.nbytes < _MANY_BYTES else _MANY_TENSORS
-        under_way, first = [], 0
+        under_way: list[_native.Ticket] = []
+        first = 0
         while True:
             end = min(first + max(first // 2, step), count)
-            results = self._allocate(homes, first, end)
+            results = self._allocate(destinations, first, end)
             groups = tuple(group for new in results for group in new.views())
             for new in results:
                 tensors = new.collect(tensors)
             if end == count:
                 break
-            under_way.append(self._stash.restore(groups, True))
+            under_way += self._stash.restore(groups, True)
             first = end
         leaves = [tensors[x] if isinstance(x, _Placeholder) else x for x in self._tree.leaves]
         if maker is None:
-            self._restore_foreign_aliases(place, leaves)
-        tree = self._tree.rebuild(leaves)
-        work = self._stash.restore(groups, is_async)
-        for earlier in filter(None, under_way):
-            earlier.wait(math.inf)
-        return work, tree
+            groups += self._allocate_foreign_aliases(place, leaves)
+        return under_way + self._stash.restore(groups, is_async), leaves
 
-    def _restore_foreign_aliases(self, device: str | None, leaves: list[Any]) -> None:
+    def _allocate_foreign_aliases(
+        self, device: str | None, leaves: list[Any]
+    ) -> tuple[_Group, ...]:
+        """Puts the new tensors in their places in `leaves`."""
+        groups = []
         for (index, framework), places in self._foreign_aliases.items():
             kind = self._kind_at[index]
             to = Destination.choose(framework, device or kind.device)
-            new = Results(_native.Views([]), None, to, Memory.POOL)
-            new.place([0], kind.dtype, kind.shape, None, UNCHANGED)
-            self._stash.restore(tuple((views, [index]) for views, _ in new.views()), False)
-            (tensor,) = new.collect([None])
+            tensor, views = allocate_one(to, kind.dtype, kind.shape)
+            groups.append((views, [index]))
             for place in places:
                 leaves[place] = tensor
+        return tuple(groups)
 
-    def _allocate(self, homes: list[Destination], first: int, end: int) -> list[Results]:
-        results = {to: Results(_native.Views([]), None, to, Memory.POOL) for to in set(homes)}
-        for to, (_, _, dtype, shape, indexes, _) in zip(homes, self._kinds, strict=True):
+    def _allocate(self, destinations: list[Destination], first: int, end: int) -> list[Results]:
+        results = {
+            to: Results(_native.Views([]), None, to, Memory.POOL) for to in set(destinations)
+        }
+        for to, (_, _, dtype, shape, indexes, _) in zip(destinations, self._kinds, strict=True):
             among = indexes[bisect.bisect_left(indexes, first) : bisect.bisect_left(indexes, end)]
             if among:
                 results[to].place(among, dtype, shape, None, UNCHANGED)
@@ -178,73 +186,34 @@ class Offloaded:
         _views.require_names(self._indexes, extra, "offloaded tree")
         return [given[name] for name in names]
 
-    def _deal(self, views: _native.Views) -> tuple[list[int], dict[int, _native.Tensor]]:
-        """Gives each destination its index in the stash, or -1 if another is the same memory.
-
-        What the library cannot write as it is also gets a stand-in, to be copied from.
-        """
-        indexes, (forms, form_at) = list(self._indexes.values()), self._forms
-        order = list(indexes)
-        for at, original in views.aliases():
-            if indexes[at] == indexes[original]:
-                order[at] = -1
-        awkward = set(views.scattered())
-        if len(order) > len(self._kind_at):
-            uses = Counter(order)
-            awkward.update(at for at, index in enumerate(order) if uses[index] > 1)
-
-        stand_ins = {}
-        for alike, dtype, shape, _, place in views.kinds():
-            is_exact = all(forms[n] == (dtype, shape) for n in {form_at[at] for at in alike})
-            for at in awkward.intersection(alike) if is_exact else alike:
-                kept_dtype, kept_shape = forms[form_at[at]]
-                if shape != kept_shape:
+    def _check_forms(self, views: _native.Views) -> None:
+        """The library sees complex128 as pairs of float64, so it cannot make these checks."""
+        forms, form_at = self._forms
+        for alike, dtype, shape, _, _ in views.kinds():
+            for number, at in {form_at[at]: at for at in alike}.items():
+                stored_dtype, stored_shape = forms[number]
+                if shape != stored_shape:
                     name = list(self._indexes)[at]
-                    raise InvalidError(f"{about(name)} has shape {shape}, not {kept_shape}")
-                if order[at] >= 0 and (at in awkward or dtype != kept_dtype):
-                    stand_ins[order[at]] = _stand_in(place, kept_dtype, shape)
-        return order, stand_ins
+                    raise InvalidError(f"{about(name)} has shape {shape}, not {stored_shape}")
+                if dtype != stored_dtype and "complex128" in (dtype, stored_dtype):
+                    name = list(self._indexes)[at]
+                    raise UnsupportedError(f"{about(name)}: cannot cast {stored_dtype} to {dtype}")
 
-    def _fill(self, into: Any, is_async: bool) -> _native.Ticket | None:
+    def _fill(self, into: Any, is_async: bool) -> list[_native.Ticket]:
         targets, names = self._match(Tree(into)), list(self._indexes)
         _views.refuse_graphs(targets, names)
         to = _views.Destinations(targets, names, is_async)
-        order, stand_ins = self._deal(to.views)
-        if not stand_ins and not to.follow_ups:
-            to.note_written()
-            return self._stash.restore(((to.views, order),), is_async)
-
-        copied = [at for at, index in enumerate(order) if index in stand_ins]
-        sources = _native.Views(list(stand_ins.values()))
-        later = _views.Destinations([targets[at] for at in copied], [names[at] for at in copied])
-        transfer = _native.Transfer()
-        places = {index: at for at, index in enumerate(stand_ins)}
-        transfer.add(later.views, sources, [places[order[at]] for at in copied])
-        direct = [-1 if index in stand_ins else index for index in order]
+        self._check_forms(to.views)
+        indexes = list(self._indexes.values())
+        for at, original in to.views.aliases():
+            if indexes[at] == indexes[original]:
+                indexes[at] = -1  # tied in both trees, so it is written once
         to.note_written()
-        self._stash.restore(((to.views, direct), (sources, list(stand_ins))), False)
+        # Follow-ups would never run if the ticket were dropped, so with any the call blocks.
+        work = self._stash.restore(((to.views, indexes),), is_async and not to.follow_ups)
         for follow_up in to.follow_ups:
             follow_up()
-        later.fill(transfer)
-        return None
-
-
-def _read_dense(tensors: list[Any], names: list[str], is_async: bool) -> _native.Views:
-    """Strided tensors are first copied, on their own devices."""
-    views = _views.read(tensors, names, is_async)
-    if not (scattered := set(views.scattered())):
-        return views
-    copies = {
-        at: _stand_in(place, dtype, shape)
-        for alike, dtype, shape, _, place in views.kinds()
-        for at in scattered.intersection(alike)
-    }
-    transfer = _native.Transfer()
-    transfer.add(_native.Views(list(copies.values())), views, list(copies))
-    transfer.run()
-    return _views.read(
-        _views.replaced(tensors, list(copies), list(copies.values())), names, is_async
-    )
+        return work
 
 
 def _find_kinds(views: _native.Views, tensors: list[Any], host_only: set[int]) -> list[_Kind]:
@@ -277,9 +246,9 @@ def _offload(
     stored_names = _views.pick(names, stored)
     guard = SourceGuard(lambda: stored_names)
     snapshots = guard.protect(tensors) if is_async else {}
-    if aliases or snapshots or views.scattered():
+    if aliases or snapshots:
         sources = _views.replaced(tensors, list(snapshots), list(snapshots.values()))
-        views = _read_dense(sources, stored_names, is_async)
+        views = _views.read(sources, stored_names, is_async)
     stash, work = _native.offload(views, compress, None, is_async)
 
     leaves = list(
@@ -288,10 +257,10 @@ def _offload(
     foreign_aliases: _ForeignAliases = {}
     for at, original in aliases.items():
         placeholder = leaves[places[at]] = leaves[places[original]]
-        own, hosts = (
+        own, originals = (
             _frameworks.of_tensor_type(type(whole.leaves[places[i]])) for i in (at, original)
         )
-        if own is not hosts:
+        if own is not originals:
             foreign_aliases.setdefault((int(placeholder), own), []).append(places[at])
     kinds = _find_kinds(views, tensors, {leaves[place] for place in whole.host_only})
     return work, Offloaded(stash, whole.with_placeholders(leaves), kinds, foreign_aliases), guard

@@ -4,11 +4,9 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
-from ._conversion import UNCHANGED
 from ._errors import Error, InvalidError, UnsupportedError, about
-from ._frameworks.base import Memory
 from ._guard import SourceGuard
-from ._results import Destination, Results
+from ._results import Destination, allocate_one
 from ._ticket import Ticket
 from ._tree import Tree
 from ._values import read_device
@@ -98,10 +96,7 @@ def _allocate_packed(
         raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
     framework = _frameworks.of_tensor_type(type(tensor))
     to = Destination.choose(framework, home if device is None else read_device(device))
-    new = Results(views, [name], to, Memory.POOL)
-    new.place([0], "uint8", shape, None, UNCHANGED)
-    ((packed, _),) = new.views()
-    return new.collect([None])[0], packed
+    return allocate_one(to, "uint8", shape, name)
 
 
 def _quantize(

@@ -131,3 +131,13 @@ class Results:
             for slab in group.slabs:
                 tensors += slab.carve()
         return _views.replaced(others, sources, tensors)
+
+
+def allocate_one(
+    to: Destination, dtype: str, shape: Shape, name: str = ""
+) -> tuple[Any, _native.Views]:
+    """A new row-major tensor, and the views through which to fill it. `name` is for messages."""
+    new = Results(_native.Views([]), [name], to, Memory.POOL)
+    new.place([0], dtype, shape, None, UNCHANGED)
+    ((views, _),) = new.views()
+    return new.collect([None])[0], views

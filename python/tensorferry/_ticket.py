@@ -11,7 +11,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from . import _native
 from ._errors import CancelledError, Error, TimedOutError
@@ -19,10 +19,33 @@ from ._errors import CancelledError, Error, TimedOutError
 T = TypeVar("T")
 
 
+class JointWork:
+    """Any number of the library's tickets, which are waited for and cancelled as one."""
+
+    def __init__(self, parts: list[_native.Ticket]) -> None:
+        self._parts = parts
+
+    def wait(self, seconds: float) -> bool:
+        """False if any part is under way. The first failure is raised only once all have ended."""
+        deadline = time.monotonic() + seconds
+        for part in self._parts:
+            with contextlib.suppress(Error):
+                if not part.wait(deadline - time.monotonic()):
+                    return False
+        return all(part.wait(0) for part in self._parts)
+
+    def cancel(self) -> None:
+        for part in self._parts:
+            part.cancel()
+
+
+Work: TypeAlias = _native.Ticket | JointWork
+
+
 class _Claim(weakref.ref[Any]):
     """A weak reference to a ticket whose outcome nobody has asked for yet."""
 
-    work: _native.Ticket
+    work: Work
     what: str
     failure: str | None = None  # of the ticket's last step, which `work` does not know of
     warning: weakref.ref[Any] | None = None  # whose callback warns if the ticket is dropped
@@ -32,12 +55,12 @@ class _Reaper:
     """Holds work until its outcome is claimed. If it never is, a failure becomes a warning."""
 
     def __init__(self) -> None:
-        self.unclaimed: dict[_native.Ticket, _Claim] = {}
+        self.unclaimed: dict[Work, _Claim] = {}
         self._dropped: queue.SimpleQueue[_Claim] = queue.SimpleQueue()
         self._has_thread = False
         self._lock = threading.Lock()
 
-    def add(self, ticket: object, work: _native.Ticket, what: str) -> _Claim:
+    def add(self, ticket: object, work: Work, what: str) -> _Claim:
         # The callback is C code. In Python code, as in a __del__, a Ctrl-C would be swallowed.
         claim = _Claim(ticket, self._dropped.put)
         claim.work, claim.what = work, what
@@ -48,7 +71,7 @@ class _Reaper:
 
     def _settle_dropped(self) -> None:
         """It polls, so that a slow save does not hold the memory of the copies dropped after it."""
-        pending: list[_native.Ticket] = []
+        pending: list[Work] = []
         while True:
             if pending:
                 time.sleep(0.005)
@@ -56,14 +79,14 @@ class _Reaper:
                 pending.append(self._dropped.get().work)
             pending = [work for work in pending if not self._settle_if_ended(work)]
 
-    def _settle_if_ended(self, work: _native.Ticket) -> bool:
+    def _settle_if_ended(self, work: Work) -> bool:
         with contextlib.suppress(Error):
             if not work.wait(0):
                 return False
         self._settle(work)
         return True
 
-    def _settle(self, work: _native.Ticket) -> None:
+    def _settle(self, work: Work) -> None:
         error = _await_failure(work)
         with self._lock:  # so that exit waits for a warning that the other thread has begun
             claim = self.unclaimed.get(work)
@@ -84,7 +107,7 @@ class _Reaper:
             self._settle(work)
 
 
-def _await_failure(work: _native.Ticket) -> Error | None:
+def _await_failure(work: Work) -> Error | None:
     try:
         work.wait(math.inf)
     except Error as error:
@@ -106,7 +129,7 @@ os.register_at_fork(after_in_child=lambda: _reapers.append(_Reaper()))
 atexit.register(lambda: _reapers[-1].settle_all())
 
 
-def hold_up_exit(work: _native.Ticket) -> None:
+def hold_up_exit(work: Work) -> None:
     """A process of multiprocessing's runs no exit handlers, but does wait for its threads."""
     _start_thread(lambda: _await_failure(work), daemon=False)
 
@@ -117,7 +140,7 @@ class Ticket(Generic[T]):
     __module__ = "tensorferry"
 
     def __init__(
-        self, work: _native.Ticket, what: str, finish: Callable[[], T], must_finish: bool = False
+        self, work: Work, what: str, finish: Callable[[], T], must_finish: bool = False
     ) -> None:
         self._work, self._what, self._reaper = work, what, _reapers[-1]
         self._finish: Callable[[], T] | None = finish

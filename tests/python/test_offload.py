@@ -100,6 +100,94 @@ def test_into_tensors_of_other_strides_dtypes_and_places(device):
         assert torch.equal(into[name].to(x), x)
 
 
+def test_negative_strides_and_unaligned_arrays():
+    def unaligned():
+        return np.zeros(4 * 6000 + 1, np.uint8)[1:].view(np.float32).reshape(20, 300)
+
+    values = unaligned()
+    values[:] = np.random.default_rng(0).standard_normal(values.shape)
+    tree = {"reversed": values[::-1, ::-1], "unaligned": values}
+    handle = ferry.offload_async(tree).result()
+    into = {"reversed": unaligned(), "unaligned": np.zeros((40, 300))[::-2]}
+    for back in (handle.restore(), handle.restore_async(into=into).result()):
+        assert all(np.array_equal(back[name], tree[name]) for name in tree)
+
+
+def test_into_conjugate_and_big_endian_tensors():
+    z, x = torch.randn(5, dtype=torch.complex64), torch.randn(5)
+    into = [torch.zeros_like(z).conj(), np.zeros(5, ">f8")]
+    ferry.offload([z, x]).restore_async(into=into)  # the ticket is dropped
+    assert_same(into[0], z)
+    assert np.array_equal(into[1], x.numpy())
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_tied_tensors_into_separate_destinations(device, is_async):
+    layer = [weights(30, 50, device=device), weights(7, device=device), torch.tensor(2.5)]
+    tree = [*layer, torch.empty(0, 2), *layer, random_bits(DTYPES[-1], 3, 8), layer[1], layer[0]]
+    into = [torch.empty_like(x) for x in tree]
+    into[4], into[9] = torch.empty(50, 30, device=device).T, torch.empty(30, 50).double()
+    handle = ferry.offload(tree)
+    back = handle.restore_async(into=into).result() if is_async else handle.restore(into=into)
+    for got, x in zip(back, tree, strict=True):
+        assert_same(got, x.to(got.dtype))
+
+
+@pytest.mark.parametrize(
+    ("third", "words"),
+    [
+        (lambda memory: memory[2:6], "overlap"),
+        (lambda memory: memory[8:].view(torch.complex64), "cast"),
+        (lambda memory: torch.zeros(4, dtype=torch.complex128), "cannot cast float32 to complex"),
+    ],
+)
+def test_a_refusal_of_one_tied_destination_changes_no_other(third, words):
+    memory = torch.zeros(16)
+    handle = ferry.offload([torch.ones(4)] * 3)
+    for restore in (handle.restore, handle.restore_async):
+        with pytest.raises(ferry.Error, match=words):
+            restore(into=[memory[:4], memory[4:8], third(memory)])
+        assert not memory.any()
+
+
+def is_cancelled_in_time(start):
+    ticket = start()
+    ticket.cancel()
+    try:
+        ticket.result()
+    except ferry.CancelledError:
+        return True
+    return False
+
+
+def test_strides_and_casts_go_on_in_the_background_and_can_be_cancelled():
+    x = torch.ones(1, dtype=torch.bfloat16).expand(65, 1 << 20)  # more than one window
+    handle = ferry.offload([x, x])
+    cast, turned = (
+        torch.empty(x.shape, dtype=torch.uint8),
+        torch.empty(x.shape[::-1], dtype=x.dtype),
+    )
+    for start in (
+        lambda: ferry.offload_async(x),
+        lambda: handle.restore_async(into=[cast, cast]),
+        lambda: handle.restore_async(into=[turned.T, cast]),
+    ):
+        assert any(is_cancelled_in_time(start) for _ in range(20))
+    handle.restore_async(into=[cast, cast]).result()
+    assert cast.min() == cast.max() == 1
+
+
+def test_a_container_is_rebuilt_only_once_its_values_have_arrived():
+    class Summed:
+        def __init__(self, x):
+            self.x, self.total = x, x.sum()
+
+    ferry.register_container(Summed, lambda s: ({"x": s.x}, None), lambda c, _: Summed(c["x"]))
+    summed = Summed(torch.randint(100, (5000,)))
+    handle = ferry.offload(summed)
+    assert handle.restore().total == handle.restore_async().result().total == summed.total
+
+
 def test_destinations_are_matched_by_name_whatever_their_order_and_nesting(device):
     a, b, c = (weights(50, device=device) for _ in range(3))
     handle = ferry.offload({"a": a, "in": {"b": b, "c": c}})
@@ -170,15 +258,31 @@ def test_both_follow_the_current_stream(gpu):
         assert not was_done
 
 
-def test_many_tensors_of_mixed_kinds_with_ties(device, monkeypatch):
-    monkeypatch.setattr(ferry._offload, "_MANY_BYTES", 0)
+def test_a_restore_with_casts_strides_and_ties_does_not_wait_for_the_stream(gpu):
+    x = weights(300, 500, device=gpu)
+    handle = ferry.offload([x, x, x])
+    into = [torch.empty_like(x), torch.empty_like(x).float(), x.new_empty(500, 300).T]
+    for _ in range(2):  # the first time round loads kernels, which waits
+        stall()
+        torch._foreach_zero_(into)
+        ticket = handle.restore_async(into=into)
+        was_done = ticket.done()
+        assert all(torch.equal(got.to(x), x) for got in into)
+    assert not was_done
+
+
+def test_many_tensors_of_mixed_kinds_with_ties(device):
+    """There are enough bytes that a blocking restore goes in several ranges."""
     tree = [torch.randn(1 + n % 7, 50, device=device).to(DTYPES[9 + n % 3]) for n in range(200)]
-    tree += [tree[150], "a leaf", np.arange(5)]
+    tree[100] = torch.ones(40 << 20, dtype=torch.uint8, device=device)
+    tree[0] = tree[0].cpu().float()
+    tree += [tree[150], "a leaf", np.arange(5), tree[0].numpy()]
     handle = ferry.offload(tree)
     for got in (handle.restore(), handle.restore_async().result()):
         for restored, original in zip(got[:201], tree, strict=False):
             assert_same(restored, original)
         assert got[200] is got[150]
         assert (got[201], got[202].tolist()) == ("a leaf", [0, 1, 2, 3, 4])
+        assert np.array_equal(got[203], tree[203])
     with pytest.raises(ferry.Error, match="cannot be pickled"):
         pickle.dumps(handle)

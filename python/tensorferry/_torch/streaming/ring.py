@@ -193,8 +193,7 @@ class Ring:
                 tensors, destinations = (lay_out(block.weights, buffer.memory) for _ in range(2))
             buffer.layouts[block] = _Layout(tensors, _plan_restores(destinations))
         for stash, views in buffer.layouts[block].restores:
-            work = stash.restore(views, True, self._route)
-            assert work is not None
+            (work,) = stash.restore(views, True, self._route)
             buffer.uploads.append(Ticket(work, "streaming a block", lambda: None))
         if buffer.filled is not None:
             buffer.filled.record(self._stream)
