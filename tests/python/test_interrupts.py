@@ -1,6 +1,7 @@
 """Wherever Ctrl-C lands, it reaches the program and nothing is left running."""
 
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -12,10 +13,11 @@ import pytest
 import tensorferry as ferry
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+PACKAGE = os.path.dirname(ferry.__file__)
 
 
-def interrupt_each_line(run, file):
-    """Calls `run` with Ctrl-C at the first line that it runs in `file`, then the second, and so on.
+def interrupt_each_line(run):
+    """Calls `run` with Ctrl-C at the first line of the package that runs, then the second, and so on.
 
     Gives how many there were.
     """
@@ -23,7 +25,7 @@ def interrupt_each_line(run, file):
         lines = itertools.count()
 
         def trace(frame, event, _, chosen=chosen, lines=lines):
-            if not frame.f_code.co_filename.endswith(file):
+            if not frame.f_code.co_filename.startswith(PACKAGE):
                 return None
             if event == "line" and next(lines) == chosen:
                 raise KeyboardInterrupt
@@ -54,7 +56,7 @@ def test_in_a_prefetch_loop_that_is_left_early():
             break
         time.sleep(0)  # an interrupt that came as the loop was dropped is raised by now
 
-    assert interrupt_each_line(run, "_prefetch.py") > 20
+    assert interrupt_each_line(run) > 20
     await_no_prefetch_thread()
 
 
@@ -80,4 +82,4 @@ def test_as_a_ticket_is_dropped(is_claimed):
             ticket.result()
 
     run()
-    assert interrupt_each_line(run, "_ticket.py") > 5
+    assert interrupt_each_line(run) > 5

@@ -95,7 +95,9 @@ def test_loading_into_a_module(run):
     got = run("python_4", GPT2LMHeadModel=transformers.GPT2LMHeadModel, config=tiny_gpt2())
     got["ticket"].result()
     assert got["missing"] == got["unexpected"] == []
-    assert_same(ferry.load("checkpoint")["lm_head.weight"], original.wte.weight)
+    assert_same(got["model"].lm_head.weight, original.wte.weight)
+    stored = ferry.load("checkpoint")  # which has the tied weights once
+    assert_same_dicts(stored, original.state_dict(prefix="transformer."))
 
 
 def test_registering_a_container(run, device):

@@ -10,7 +10,6 @@ from support import assert_same, assert_same_dicts
 from torch import nn
 
 import tensorferry as ferry
-from tensorferry._frameworks.torch import Torch
 
 
 class Tagged(torch.Tensor):
@@ -49,18 +48,11 @@ def test_strides_are_kept_as_pytorch_keeps_them(device):
             assert_same(result, source)
 
 
-@pytest.fixture
-def _slabs_anywhere(monkeypatch):
-    """So that they are tested where there is no GPU."""
-    monkeypatch.setattr(Torch, "has_slabs", lambda *_: True)
-
-
 def test_results_on_the_host_have_a_storage_each(device):
-    moved = ferry.to(list(torch.ones(3, 64, device=device)), "cpu", copy=True)
+    moved = ferry.to(list(torch.ones(3, 64, device=device)), "cpu", copy=True, slabs=True)
     assert all(t.untyped_storage().nbytes() == t.nbytes for t in moved)
 
 
-@pytest.mark.usefixtures("_slabs_anywhere")
 def test_random_views_there_and_back(device):
     dice = random.Random(1)
     tree = []
@@ -94,15 +86,14 @@ def test_conjugate_and_negative_views(device):
 
 
 @pytest.mark.parametrize("size", [1024, 100])
-@pytest.mark.usefixtures("_slabs_anywhere")
-def test_slabs_are_small_and_their_tensors_independent(device, size):
+def test_slabs_are_small_and_their_tensors_independent(gpu, size):
     tree = list(torch.randn(9000, size))
-    moved = ferry.to(tree, device, copy=True, slabs=True)
+    moved = ferry.to(tree, gpu, copy=True, slabs=True)
     storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in moved}
     assert 1 < len(storages) < 20 and max(storages.values()) <= 4 << 20
     assert_same(torch.stack(moved), torch.stack(tree))
 
-    weight = torch.ones(size, device=device, requires_grad=True)
+    weight = torch.ones(size, device=gpu, requires_grad=True)
     loss = (weight * moved[0]).sum()
     moved[1].add_(1)
     loss.backward()
@@ -110,8 +101,8 @@ def test_slabs_are_small_and_their_tensors_independent(device, size):
 
     parameters = [nn.Parameter(t, requires_grad=False) for t in tree[:9]]
     for own in (
-        ferry.to(tree[:9], device, copy=True),
-        ferry.to(parameters, device, copy=True, slabs=True),
+        ferry.to(tree[:9], gpu, copy=True),
+        ferry.to(parameters, gpu, copy=True, slabs=True),
     ):
         assert all(t.untyped_storage().nbytes() == t.nbytes for t in own)
 
