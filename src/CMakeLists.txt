@@ -3,10 +3,9 @@ add_library(ferry_objects OBJECT
   base/alloc.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c base/options.c
   base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
   io/direct_writer.c io/file.c io/local_file.c io/memory_file.c
-  tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapper.c
-  tensor/mapping.c tensor/named_layouts.c tensor/padding.c tensor/slice.c tensor/strided_range.c
-  tensor/view.c
-  kernels/cast.c kernels/convert.c kernels/copy.c kernels/move.c kernels/pack.c
+  tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c
+  tensor/named_layouts.c tensor/slice.c tensor/strided_range.c tensor/view.c
+  kernels/box_copy.c kernels/cast.c kernels/convert.c kernels/copy.c kernels/pack.c
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/device_pool.c memory/handle_slab.c
   memory/pin.c memory/pinned_pool.c memory/scratch.c memory/staging.c
@@ -55,8 +54,7 @@ endif()
 
 if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
-    backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/event.c
-    backend/cuda/kernels.c backend/cuda/memory.c backend/cuda/pool.c backend/cuda/stream.c
+    backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/kernels.c
     backend/cuda/quantize.c backend/cuda/strips.c backend/cuda/tiles.c)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA

@@ -1,4 +1,4 @@
-/* The table that a back end fills in. It is private, so it can change freely. */
+/* The table of functions that a back end fills in. It is private, so it can change freely. */
 #ifndef FERRY_BACKEND_BACKEND_H
 #define FERRY_BACKEND_BACKEND_H
 
@@ -26,7 +26,7 @@ typedef void *ferry_driver_pool;
 /* What is known about the memory around an address. Pageable memory has no bounds. */
 typedef struct ferry_region {
     ferry_place place;
-    int gpu;        /* that holds it, or pinned it */
+    int gpu;        /* the GPU that holds the memory, or that pinned it */
     uint64_t begin; /* of the allocation */
     uint64_t end;
     uint64_t mapped_begin; /* of the mapping, which small allocations share */
@@ -42,17 +42,17 @@ struct ferry_device {
     atomic_bool is_open;
     bool has_pools;               /* set by `open` */
     atomic_bool has_kernels;      /* whether `convert` and the codecs work */
-    atomic_bool can_move;         /* the same for `move`, which also has to reach pinned memory */
+    atomic_bool can_move;         /* whether `move` works; it must reach pinned memory */
     atomic_bool may_load_kernels; /* the last try failed for a reason that may pass */
-    ferry_error kernels_error;    /* of that try; device.c's lock guards it */
-    _Atomic uint64_t peers_tried;
-    _Atomic uint64_t peers;
+    ferry_error kernels_error;    /* of the last try; device.c's lock guards it */
+    _Atomic uint64_t peers_tried; /* a bit for each GPU that `connect` has answered for */
+    _Atomic uint64_t peers;       /* a bit for each GPU that this one is connected to */
 };
 
 /*
- * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin` and the two syncs
- * may wait for the device. When `stream_sync` or `event_query` fails, the work that it asked about
- * no longer touches memory.
+ * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin`, `stream_sync`
+ * and `event_sync` may wait for the device. When `stream_sync` or `event_query` fails, the work
+ * that the call asked about no longer touches memory.
  */
 struct ferry_backend {
     ferry_status (*describe)(int index, ferry_device_info *info, ferry_error *err);
@@ -72,7 +72,7 @@ struct ferry_backend {
     /* Lets `device` copy straight to `peer`. After FERRY_E_NOMEM, it will be called again. */
     ferry_status (*connect)(ferry_device *device, ferry_device *peer);
 
-    /* For the calling thread, and for good. */
+    /* Keeps the calling thread, from now on, from breaking graph captures on other threads. */
     ferry_status (*relax_capture_mode)(ferry_device *device, ferry_error *err);
 
     /* Pinned memory serves every GPU of the back end. */
@@ -81,21 +81,26 @@ struct ferry_backend {
 
     ferry_status (*stream_create)(ferry_device *device, ferry_stream *stream, ferry_error *err);
     void (*stream_destroy)(ferry_device *device, ferry_stream stream);
-    /* Gives -1 for a handle such as NULL, which means a stream of whichever GPU is in use. */
+    /*
+     * Sets `*gpu` to -1 for a handle such as NULL, which means a stream of whichever GPU is in use.
+     */
     ferry_status (*stream_owner)(ferry_stream stream, int *gpu, ferry_error *err);
-    /* Refuses a stream that is being captured. */
+    /* Refuses a stream that is being captured into a graph. */
     ferry_status (*stream_check)(ferry_device *device, ferry_stream stream, ferry_error *err);
-    /* The same, and gives a number that, unlike the handle, no other stream will have. */
+    /* Checks like `stream_check`, and gives an id that, unlike the handle, is never reused. */
     ferry_status (*stream_identify)(ferry_device *device, ferry_stream stream, uint64_t *id,
                                     ferry_error *err);
-    /* For a checked stream. False on a failure too, which the next call on it will report. */
+    /* For a checked stream. Also false on a failure, which the stream's next call will report. */
     bool (*stream_is_idle)(ferry_device *device, ferry_stream stream);
     ferry_status (*stream_sync)(ferry_device *device, ferry_stream stream, ferry_error *err);
     /* The event may be of another GPU, and may be destroyed straight afterwards. */
     ferry_status (*stream_wait)(ferry_device *device, ferry_stream stream, ferry_event event,
                                 ferry_error *err);
 
-    /* Makes an event that happens after the work now on the stream. On a full GPU it may wait. */
+    /*
+     * Makes an event that happens after the work now on the stream. On a GPU with no memory left
+     * for an event, the call waits for the stream instead.
+     */
     ferry_status (*event_record)(ferry_device *device, ferry_stream stream, ferry_event *event,
                                  ferry_error *err);
     ferry_status (*event_query)(ferry_device *device, ferry_event event, bool *has_happened,
@@ -104,12 +109,13 @@ struct ferry_backend {
     void (*event_destroy)(ferry_device *device, ferry_event event);
 
     /*
-     * A pool holds on to `keep_bytes` of freed memory. It is never destroyed: doing that while some
-     * of its memory is out crashes the real driver, whatever its manual says.
+     * The driver's stream-ordered memory pools. A pool keeps up to `keep_bytes` of freed memory.
+     * Pools are never destroyed: destroying one while some of its memory is in use crashes the real
+     * driver, whatever its manual says.
      */
     ferry_status (*pool_create)(ferry_device *device, uint64_t keep_bytes, ferry_driver_pool *pool,
                                 ferry_error *err);
-    /* Gives back all that is free now, and sets `keep_bytes` anew. */
+    /* Returns the pool's free memory to the system, and sets a new `keep_bytes`. */
     ferry_status (*pool_trim)(ferry_device *device, ferry_driver_pool pool, uint64_t keep_bytes,
                               ferry_error *err);
     /* Both take effect in stream order. A NULL pool is the one that the whole process shares. */
@@ -118,24 +124,36 @@ struct ferry_backend {
     ferry_status (*pool_free)(ferry_device *device, ferry_stream stream, void *memory,
                               ferry_error *err);
 
-    /* Each side lies within one allocation, of this GPU or the host. A pageable side blocks. */
+    /*
+     * Queues a DMA. `dst` and `src` each lie within one allocation, of this GPU or the host. If
+     * either is pageable, the call blocks.
+     */
     ferry_status (*copy)(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                          size_t bytes, ferry_error *err);
-    /* The same from this GPU's memory to that of a connected peer, however either was allocated. */
+    /* Copies from this GPU's memory to that of a connected peer, however either was allocated. */
     ferry_status (*copy_to_peer)(ferry_device *device, ferry_stream stream, ferry_device *peer,
                                  uint64_t dst, uint64_t src, size_t bytes, ferry_error *err);
-    /* Many copies as one kernel. The table is pinned, and is read when the kernel runs. */
+    /* Does many copies with one kernel. `table` is pinned, and is read when the kernel runs. */
     ferry_status (*move)(ferry_device *device, ferry_stream stream, const ferry_move *table,
                          size_t count, ferry_error *err);
-    /* Both ends are in this GPU's memory. The box and its affines are read during the call. */
+    /*
+     * Both ends of `box` are in this GPU's memory. The box and its affines are read during the
+     * call.
+     */
     ferry_status (*convert)(ferry_device *device, ferry_stream stream, const ferry_box *box,
                             ferry_error *err);
-    /* Likewise. The workspace is of the size that the second entry gives, or more. */
+    /*
+     * Quantizes or unquantizes. All pointers are in this GPU's memory, and `columns` is read during
+     * the call. `workspace` must have at least `columns_workspace()` bytes.
+     */
     ferry_status (*code_columns)(ferry_device *device, ferry_stream stream,
                                  const ferry_columns *columns, uint64_t workspace,
                                  ferry_error *err);
     size_t (*columns_workspace)(ferry_device *device, const ferry_columns *columns);
-    /* Both sides of each are in this GPU's memory. The list is read during the call. */
+    /*
+     * Measures, packs or unpacks. Each segment's values and packed bytes are in this GPU's memory.
+     * The `segments` array is read during the call.
+     */
     ferry_status (*code_segments)(ferry_device *device, ferry_stream stream,
                                   ferry_segment_step step, const ferry_segment *segments,
                                   size_t count, ferry_error *err);

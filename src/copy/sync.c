@@ -6,7 +6,7 @@
 #include "backend/device.h"
 #include "base/options.h"
 #include "copy/copy.h"
-#include "tensor/named_layouts.h"
+#include "tensor/layout.h"
 #include "tensor/view.h"
 
 static ferry_status ask_hook(const ferry_sync_request *r, bool is_to_device, bool *is_handled,
@@ -81,8 +81,8 @@ static ferry_status copy(const ferry_sync_request *r, const ferry_view *on_host,
                       &options, err);
 }
 
-static ferry_status convert(const ferry_sync_request *r, const ferry_format_facts *format,
-                            bool is_to_device, ferry_error *err)
+static ferry_status convert(const ferry_sync_request *r, const char *axes, bool is_to_device,
+                            ferry_error *err)
 {
     const ferry_view on_host = {
         .data = r->host, .shape = r->shape, .rank = r->rank, .dtype = r->dtype};
@@ -100,7 +100,7 @@ static ferry_status convert(const ferry_sync_request *r, const ferry_format_fact
     on_device.dtype = r->device_dtype != NULL ? *r->device_dtype : r->dtype;
     ferry_layout layout = {.struct_size = sizeof(layout)};
     if (r->layout_name != NULL) {
-        FERRY_TRY(find_layout(r, format->axes, &on_device, &layout, err));
+        FERRY_TRY(find_layout(r, axes, &on_device, &layout, err));
         on_device.layout = &layout;
         FERRY_TRY(check_padding(r, &on_device, err));
     }
@@ -120,20 +120,21 @@ static ferry_status synchronize(const ferry_sync_request *request, bool is_to_de
     if (r.device == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "device is NULL");
 
-    ferry_format_facts format = {.is_row_major = true};
+    const char *axes = NULL;
+    bool is_row_major = true;
     const bool is_named = r.layout_name != NULL && r.layout_name[0] != '\0';
     if (is_named)
-        FERRY_TRY(ferry_format_describe(r.layout_name, &format, err));
+        FERRY_TRY(ferry_named_layout_describe(r.layout_name, &axes, &is_row_major, err));
     else if (r.layout_options != NULL)
         return ferry_fail(err, FERRY_E_INVALID, "layout_options is given but layout_name is not");
-    if (!is_named || (format.is_row_major && r.layout_options == NULL))
+    if (!is_named || (is_row_major && r.layout_options == NULL))
         r.layout_name = NULL;
     if (r.bytes == 0 && r.shape == NULL)
         return FERRY_OK;
     /* A size of 0 may have been forgotten, so it is checked against the shape. */
     if (r.bytes == 0 || r.layout_name != NULL ||
         (r.device_dtype != NULL && *r.device_dtype != r.dtype))
-        return convert(&r, &format, is_to_device, err);
+        return convert(&r, axes, is_to_device, err);
 
     ferry_pair pair;
     int64_t size = 0;

@@ -8,22 +8,22 @@ enum {
     BLOCK = 512
 };
 
-static void route_through_doubles(ferry_cast *cast, const ferry_loops *loops, ferry_dtype to,
-                                  ferry_dtype from, bool scales)
+static void choose_double_loops(ferry_cast *cast, const ferry_loops *loops, ferry_dtype to,
+                                ferry_dtype from, bool scales)
 {
     if (!ferry_is_wide(from)) {
         cast->reads[0] = from != FERRY_F32 ? loops->to_floats[from] : NULL;
         cast->reads[1] = loops->floats_to_doubles;
     } else if (from != FERRY_F64) {
-        cast->reads[0] = loops->to_doubles[from][!scales && to != FERRY_F64];
+        const bool rounds_again = !scales && to != FERRY_F64;
+        cast->reads[0] = rounds_again ? loops->to_odd_doubles[from] : loops->to_doubles[from];
     }
     cast->scale = scales ? loops->scale_doubles : NULL;
-    if (!ferry_is_wide(to)) {
-        cast->writes[0] = to != FERRY_F32 ? loops->doubles_to_floats[true] : NULL;
-        cast->writes[1] =
-            to != FERRY_F32 ? loops->from_floats[to] : loops->doubles_to_floats[false];
-    } else {
+    if (ferry_is_wide(to)) {
         cast->writes[1] = loops->from_doubles[to];
+    } else {
+        cast->writes[0] = to != FERRY_F32 ? loops->doubles_to_odd_floats : NULL;
+        cast->writes[1] = to != FERRY_F32 ? loops->from_floats[to] : loops->doubles_to_floats;
     }
 }
 
@@ -33,10 +33,10 @@ ferry_cast ferry_cast_between(ferry_isa isa, ferry_dtype to, ferry_dtype from, b
     ferry_cast cast = {.isa = isa,
                        .dst_bytes = (size_t)ferry_dtype_bits(to) / 8,
                        .src_bytes = (size_t)ferry_dtype_bits(from) / 8};
-    const ferry_hub hub = ferry_hub_for(to, from, scales);
-    if (hub == FERRY_HUB_DOUBLE) {
-        route_through_doubles(&cast, loops, to, from, scales);
-    } else if (hub == FERRY_HUB_FLOAT) {
+    const ferry_via via = ferry_via_for(to, from, scales);
+    if (via == FERRY_VIA_DOUBLE) {
+        choose_double_loops(&cast, loops, to, from, scales);
+    } else if (via == FERRY_VIA_FLOAT) {
         cast.reads[0] = from != FERRY_F32 ? loops->to_floats[from] : NULL;
         cast.scale = scales ? loops->scale_floats : NULL;
         cast.writes[1] = loops->from_floats[to];
@@ -47,14 +47,14 @@ ferry_cast ferry_cast_between(ferry_isa isa, ferry_dtype to, ferry_dtype from, b
     return cast;
 }
 
-/* Each loop writes to the one that the loop before it did not. */
+/* Two buffers for intermediate values. Each loop writes to the one that it does not read. */
 typedef struct buffers {
     _Alignas(FERRY_CACHE_LINE) char memory[2][BLOCK * sizeof(double)];
 } buffers;
 
 static char *other_than(buffers *b, const char *used)
 {
-    return b->memory[used == b->memory[0]];
+    return used == b->memory[0] ? b->memory[1] : b->memory[0];
 }
 
 static const char *pass(ferry_cast_loop *loop, buffers *b, const char *from, size_t count)
@@ -67,7 +67,7 @@ static const char *pass(ferry_cast_loop *loop, buffers *b, const char *from, siz
 }
 
 void ferry_cast_run(const ferry_cast *cast, ferry_store store, char *dst, const char *src,
-                    size_t count, const ferry_affine *affines, bool are_many)
+                    size_t count, const ferry_affine *affines, bool is_per_value)
 {
     buffers b;
     /* A short first block lets all the others be whole cache lines. */
@@ -83,7 +83,7 @@ void ferry_cast_run(const ferry_cast *cast, ferry_store store, char *dst, const 
         values = pass(cast->reads[1], &b, pass(cast->reads[0], &b, values, block), block);
         if (cast->scale != NULL) {
             char *scaled = other_than(&b, values);
-            cast->scale(scaled, values, block, affines + (are_many ? done : 0), are_many);
+            cast->scale(scaled, values, block, affines + (is_per_value ? done : 0), is_per_value);
             values = scaled;
         }
         values = pass(cast->writes[0], &b, values, block);

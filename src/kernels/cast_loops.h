@@ -26,11 +26,11 @@
 
 #define SCALE_LOOP(name, Value, apply)                                                             \
     static void name(char *restrict dst, const char *restrict src, size_t count,                   \
-                     const ferry_affine *affines, bool are_many)                                   \
+                     const ferry_affine *affines, bool is_per_value)                               \
     {                                                                                              \
         const Value scale = (Value)affines->scale;                                                 \
         const Value bias = (Value)affines->bias;                                                   \
-        if (are_many)                                                                              \
+        if (is_per_value)                                                                          \
             MAP_FROM(0, Value, Value, apply(x, (Value)affines[i].scale, (Value)affines[i].bias))   \
         else                                                                                       \
             MAP_FROM(0, Value, Value, apply(x, scale, bias))                                       \
@@ -66,7 +66,7 @@ SCALE_LOOP(scale_doubles, double, ferry_scale_double)
 #define FLOAT_ENTRIES(dtype, Bits)                                                                 \
     .to_floats[dtype] = dtype##_to_floats, .from_floats[dtype] = dtype##_from_floats,
 #define DOUBLE_ENTRIES(dtype, Bits)                                                                \
-    .to_doubles[dtype] = {dtype##_to_doubles, dtype##_to_odd_doubles},                             \
+    .to_doubles[dtype] = dtype##_to_doubles, .to_odd_doubles[dtype] = dtype##_to_odd_doubles,      \
     .from_doubles[dtype] = dtype##_from_doubles,
 
 /* For the initialiser of a ferry_loops. */
@@ -74,7 +74,7 @@ SCALE_LOOP(scale_doubles, double, ferry_scale_double)
     FERRY_INTEGRAL_DTYPES(INTEGER_ENTRIES)                                                         \
     FERRY_NARROW_DTYPES(FLOAT_ENTRIES)                                                             \
     FERRY_WIDE_DTYPES(DOUBLE_ENTRIES).floats_to_doubles = floats_to_doubles,                       \
-    .doubles_to_floats = {doubles_to_floats, doubles_to_odd_floats}, .scale_floats = scale_floats, \
-    .scale_doubles = scale_doubles
+    .doubles_to_floats = doubles_to_floats, .doubles_to_odd_floats = doubles_to_odd_floats,        \
+    .scale_floats = scale_floats, .scale_doubles = scale_doubles
 
 #endif

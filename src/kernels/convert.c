@@ -7,8 +7,8 @@
 #include <fenv.h>
 
 #include "base/numbers.h"
+#include "kernels/box_copy.h"
 #include "kernels/cast.h"
-#include "kernels/move.h"
 
 enum {
     TILE_BYTES = 16 << 10,
@@ -32,7 +32,7 @@ static char *pointer_at(const ferry_cursor *at, const ferry_box *box, ferry_role
     return ferry_pointer(ferry_cursor_address(at, box, role));
 }
 
-/* The first axis has rows, each of one channel. */
+/* For a box whose first axis is contiguous at both ends, and stays in one channel. */
 static void cast_rows(const converter *c, ferry_store store, const ferry_box *box)
 {
     ferry_cursor at;
@@ -86,20 +86,20 @@ static void cast_dense(const converter *c, ferry_store store, ferry_box *box)
         cast_mixed_channels(c, store, box);
 }
 
-/* Moves between one end of the tile and a buffer, which takes the place of the other. */
-static void move_with_buffer(const converter *c, const ferry_box *tile, ferry_role replaced,
+/* Copies between one end of the tile and a dense buffer, which replaces the other end. */
+static void copy_with_buffer(const converter *c, const ferry_box *tile, ferry_role replaced,
                              const void *buffer)
 {
-    ferry_box move;
-    ferry_box_copy(&move, tile);
-    ferry_box_redirect(&move, replaced, (uintptr_t)buffer, false);
-    ferry_box_merge(&move);
-    if (move.ends[FERRY_SRC].packed_bits != 0)
-        ferry_host_unpack(&move);
-    else if (move.ends[FERRY_DST].packed_bits != 0)
-        ferry_host_pack(&move);
+    ferry_box copy;
+    ferry_box_copy(&copy, tile);
+    ferry_box_redirect(&copy, replaced, (uintptr_t)buffer, false);
+    ferry_box_merge(&copy);
+    if (copy.ends[FERRY_SRC].packed_bits != 0)
+        ferry_host_unpack(&copy);
+    else if (copy.ends[FERRY_DST].packed_bits != 0)
+        ferry_host_pack(&copy);
     else
-        ferry_host_move(c->isa, replaced == FERRY_SRC ? c->store : FERRY_STORE_CACHED, &move);
+        ferry_host_copy_box(c->isa, replaced == FERRY_SRC ? c->store : FERRY_STORE_CACHED, &copy);
 }
 
 static void convert_tile(const converter *c, ferry_box *tile)
@@ -111,7 +111,7 @@ static void convert_tile(const converter *c, ferry_box *tile)
         ferry_box_stretch(tile, FERRY_DST) * ferry_end_bytes(&tile->ends[FERRY_DST]);
     if (ferry_box_is_raw(tile) &&
         (c->store == FERRY_STORE_CACHED || dst_stretch_bytes < LONG_ROW_BYTES)) {
-        ferry_host_move(c->isa, FERRY_STORE_CACHED, tile);
+        ferry_host_copy_box(c->isa, FERRY_STORE_CACHED, tile);
         return;
     }
 
@@ -119,7 +119,7 @@ static void convert_tile(const converter *c, ferry_box *tile)
     if (ferry_box_is_dense(tile, FERRY_SRC))
         values = ferry_pointer(ferry_box_address(tile, FERRY_SRC));
     else
-        move_with_buffer(c, tile, FERRY_DST, gathered);
+        copy_with_buffer(c, tile, FERRY_DST, gathered);
     if (c->casts) {
         const bool is_last_step = ferry_box_is_dense(tile, FERRY_DST);
         ferry_box middle;
@@ -132,10 +132,10 @@ static void convert_tile(const converter *c, ferry_box *tile)
             return;
         values = cast;
     }
-    move_with_buffer(c, tile, FERRY_SRC, values);
+    copy_with_buffer(c, tile, FERRY_SRC, values);
 }
 
-/* Asks at once for lines that the hardware cannot foresee, and the loops would miss one by one. */
+/* Prefetches cache lines that the hardware cannot predict, and the loops would miss one by one. */
 static void prefetch_if_scattered(const ferry_box *tile, ferry_role role)
 {
     if (tile->rank < 2 || tile->ends[role].packed_bits != 0)
@@ -164,8 +164,8 @@ static void convert_tiles(const converter *c, const ferry_box *box)
 {
     const int64_t widest = (int64_t)ferry_max((uint64_t)ferry_end_bytes(&box->ends[FERRY_DST]),
                                               (uint64_t)ferry_end_bytes(&box->ends[FERRY_SRC]));
-    int64_t extents[FERRY_BOX_AXES];
-    int64_t starts[FERRY_BOX_AXES];
+    int64_t extents[FERRY_MAX_RANK];
+    int64_t starts[FERRY_MAX_RANK];
     for (int i = 0; i < box->rank; i++) {
         extents[i] = 1;
         starts[i] = 0;
@@ -203,14 +203,14 @@ static void convert(const converter *c, const ferry_box *box)
     else if (c->casts)
         cast_rows(c, c->store, box);
     else
-        ferry_host_move(c->isa, c->store, box);
+        ferry_host_copy_box(c->isa, c->store, box);
 }
 
 void ferry_host_convert(ferry_isa isa, ferry_store store, const ferry_box *box)
 {
     ferry_box ordered;
     ferry_box_copy(&ordered, box);
-    if (ordered.is_fill) { /* its strides there are zero, and hosts are little-endian */
+    if (ordered.is_fill) { /* the source's strides are zero, and hosts are little-endian */
         ordered.ends[FERRY_SRC].base = (uintptr_t)&box->fill;
         ordered.offsets[FERRY_SRC] = 0;
         ordered.is_fill = false;

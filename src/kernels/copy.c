@@ -43,7 +43,7 @@ void ferry_copy_fence(void)
     __builtin_ia32_sfence();
 }
 
-/* CPUs that lack the instruction take it for a no-op. */
+/* CPUs that lack the instruction treat it as a no-op. */
 __attribute__((target("cldemote"))) void ferry_demote(void *memory, size_t bytes)
 {
     for (size_t at = 0; at < bytes; at += FERRY_CACHE_LINE)

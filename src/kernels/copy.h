@@ -13,12 +13,18 @@ typedef enum ferry_store {
     FERRY_STORE_COUNT,
 } ferry_store;
 
-/* `isa` is no better than ferry_isa_best(). Others see the data only after ferry_copy_fence(). */
+/*
+ * `isa` must be no better than ferry_isa_best(). Other threads and devices see the data only after
+ * ferry_copy_fence().
+ */
 void ferry_host_copy(ferry_isa isa, ferry_store store, void *dst, const void *src, size_t bytes);
 
 void ferry_copy_fence(void);
 
-/* Moves what something else has just written on to the shared cache, if ferry_can_demote(). */
+/*
+ * Pushes memory that was just written from this core's cache to the shared one, if
+ * ferry_can_demote().
+ */
 void ferry_demote(void *memory, size_t bytes);
 
 /* One file for each instruction set. These take whole cache lines, and an aligned `dst`. */

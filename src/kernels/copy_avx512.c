@@ -13,7 +13,7 @@ __attribute__((target("avx512f"))) void ferry_stream_lines_avx512(char *dst, con
     }
 }
 
-/* Each line is demoted a little behind the stores, by when its own has completed. */
+/* Each line is demoted a little behind the stores, when the store to that line has completed. */
 __attribute__((target("avx512f,cldemote,prfchw"))) void
 ferry_share_lines_avx512(char *dst, const char *src, size_t bytes)
 {

@@ -1,9 +1,10 @@
 /*
- * Casting one element. The host's loops and the CUDA kernel share this, and so give the same bits.
- * It is free of branches once the dtype is a constant, so that compilers vectorise it.
+ * Casting one element. The host's loops and the CUDA kernel share this code, and so give the same
+ * bits. It has no branches once the dtype is a constant, so that compilers vectorise it.
  *
- * An element is read into a hub type that holds it exactly, and written from there. Where two
- * roundings cannot be avoided the first is to odd, which leaves the second the right result.
+ * An element is read into an intermediate type that holds it exactly, and written from there. Where
+ * two roundings cannot be avoided, the first rounds to odd. The second then gives the same result
+ * as a single rounding would.
  */
 #ifndef FERRY_KERNELS_ELEMENT_H
 #define FERRY_KERNELS_ELEMENT_H
@@ -49,25 +50,26 @@
     X(FERRY_U64, uint64_t)                                                                         \
     X(FERRY_I64, uint64_t)
 
-typedef enum ferry_hub {
-    FERRY_HUB_NONE, /* the bits are kept */
-    FERRY_HUB_INTEGER,
-    FERRY_HUB_FLOAT,
-    FERRY_HUB_DOUBLE,
-} ferry_hub;
+/* The intermediate type of a cast. */
+typedef enum ferry_via {
+    FERRY_VIA_NONE, /* the bits are kept */
+    FERRY_VIA_INTEGER,
+    FERRY_VIA_FLOAT,
+    FERRY_VIA_DOUBLE,
+} ferry_via;
 
 FERRY_INLINE bool ferry_is_wide(ferry_dtype dtype)
 {
     return (dtype >= FERRY_U32 && dtype <= FERRY_I64) || dtype == FERRY_F64;
 }
 
-FERRY_INLINE ferry_hub ferry_hub_for(ferry_dtype to, ferry_dtype from, bool scales)
+FERRY_INLINE ferry_via ferry_via_for(ferry_dtype to, ferry_dtype from, bool scales)
 {
     if (!scales && to == from)
-        return FERRY_HUB_NONE;
+        return FERRY_VIA_NONE;
     if (!scales && to <= FERRY_BOOL && from <= FERRY_BOOL)
-        return FERRY_HUB_INTEGER;
-    return ferry_is_wide(to) || ferry_is_wide(from) ? FERRY_HUB_DOUBLE : FERRY_HUB_FLOAT;
+        return FERRY_VIA_INTEGER;
+    return ferry_is_wide(to) || ferry_is_wide(from) ? FERRY_VIA_DOUBLE : FERRY_VIA_FLOAT;
 }
 
 /* ---- Bits ---- */
@@ -110,7 +112,7 @@ FERRY_INLINE bool ferry_is_nan(uint32_t float_bits)
     return (int32_t)(float_bits & ~FERRY_FLOAT_SIGN) > (int32_t)FERRY_FLOAT_INFINITY;
 }
 
-/* ---- The integer hub ---- */
+/* ---- Via integers ---- */
 
 FERRY_INLINE uint64_t ferry_integer_from(ferry_dtype dtype, uint64_t bits)
 {
@@ -133,9 +135,11 @@ FERRY_INLINE uint64_t ferry_integer_to(ferry_dtype dtype, uint64_t value)
     return dtype == FERRY_BOOL ? value != 0 : value;
 }
 
-/* ---- The float hub. A NaN keeps its sign and the top of its payload, and becomes quiet. ---- */
+/* ---- Via floats. A NaN keeps its sign and the top of its payload, and becomes quiet. ---- */
 
-/* Of a float with `e` bits of exponent and `m` of mantissa. With `e` of 4 it has no infinity. */
+/*
+ * Widens a float with `e` bits of exponent and `m` of mantissa. With `e` of 4 it has no infinity.
+ */
 FERRY_INLINE float ferry_widen_minifloat(uint32_t bits, int e, int m)
 {
     const uint32_t bias = (1U << (e - 1)) - 1;
@@ -231,14 +235,17 @@ FERRY_INLINE uint32_t ferry_float_to(ferry_dtype dtype, float value)
     }
 }
 
-/* Processors disagree on which NaN arithmetic gives, so there is only one. It is never fused. */
+/*
+ * Processors disagree on which NaN arithmetic gives, so every NaN result is replaced by one fixed
+ * NaN. The multiplication and the addition are never fused.
+ */
 FERRY_INLINE float ferry_scale_float(float value, float scale, float bias)
 {
     const uint32_t bits = ferry_bits_of_float(value * scale + bias);
     return ferry_float_of(ferry_is_nan(bits) ? FERRY_FLOAT_NAN : bits);
 }
 
-/* ---- The double hub. Narrow dtypes reach it, and leave it, by way of a float. ---- */
+/* ---- Via doubles. Narrow dtypes become a double, and come back, by way of a float. ---- */
 
 FERRY_INLINE bool ferry_is_double_nan(uint64_t bits)
 {
@@ -270,7 +277,9 @@ FERRY_INLINE float ferry_double_to_float(double value, bool to_odd)
     return ferry_float_of(ferry_is_double_nan(bits) ? nan : number);
 }
 
-/* Folds the bits that a double may lack into the lowest that it is sure to have. */
+/*
+ * Rounds a large integer to odd: ORs the bits that a double may drop into the lowest that it keeps.
+ */
 FERRY_INLINE uint64_t ferry_make_sticky(uint64_t bits, bool is_large)
 {
     const uint64_t low = 0x7ff;

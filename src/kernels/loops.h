@@ -2,8 +2,6 @@
 #ifndef FERRY_KERNELS_LOOPS_H
 #define FERRY_KERNELS_LOOPS_H
 
-#include <stddef.h>
-
 #include <tensorferry/view.h>
 
 #include "base/isa.h"
@@ -13,12 +11,12 @@ enum {
     FERRY_CASTING_DTYPES = FERRY_F8_E5M2 + 1
 };
 
-/* Neither side need be aligned, and they do not overlap. */
+/* `dst` and `src` need not be aligned, and must not overlap. */
 typedef void ferry_cast_loop(char *restrict dst, const char *restrict src, size_t count);
 
-/* `affines` has one for each value if `are_many`, and otherwise one in all. */
+/* `affines` has an entry for each value if `is_per_value`, and otherwise one for all values. */
 typedef void ferry_scale_loop(char *restrict dst, const char *restrict src, size_t count,
-                              const ferry_affine *affines, bool are_many);
+                              const ferry_affine *affines, bool is_per_value);
 
 /* Column i of `src` becomes row i of `dst`. */
 typedef struct ferry_transposition {
@@ -26,20 +24,22 @@ typedef struct ferry_transposition {
     const char *src;
     int64_t dst_pitch;
     int64_t src_pitch;
-    int64_t rows;    /* of `dst`: a multiple of 16 bytes' worth */
-    int64_t columns; /* a multiple of the vector's worth */
+    int64_t rows;    /* of `dst`: a multiple of the elements in 16 bytes */
+    int64_t columns; /* a multiple of the elements in a vector */
 } ferry_transposition;
 
 typedef struct ferry_loops {
-    /* By dtype, into a hub of element.h and out of it: */
+    /* By dtype, into each intermediate type of element.h and out of it: */
     ferry_cast_loop *to_integers[FERRY_CASTING_DTYPES];
     ferry_cast_loop *from_integers[FERRY_CASTING_DTYPES];
     ferry_cast_loop *to_floats[FERRY_CASTING_DTYPES];
     ferry_cast_loop *from_floats[FERRY_CASTING_DTYPES];
-    ferry_cast_loop *to_doubles[FERRY_CASTING_DTYPES][2]; /* and by whether it rounds to odd */
+    ferry_cast_loop *to_doubles[FERRY_CASTING_DTYPES];
+    ferry_cast_loop *to_odd_doubles[FERRY_CASTING_DTYPES]; /* rounding to odd */
     ferry_cast_loop *from_doubles[FERRY_CASTING_DTYPES];
     ferry_cast_loop *floats_to_doubles;
-    ferry_cast_loop *doubles_to_floats[2];
+    ferry_cast_loop *doubles_to_floats;
+    ferry_cast_loop *doubles_to_odd_floats;
     ferry_scale_loop *scale_floats;
     ferry_scale_loop *scale_doubles;
 

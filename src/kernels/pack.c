@@ -1,5 +1,5 @@
 /* Elements of 1, 2 and 4 bits. */
-#include "kernels/move.h"
+#include "kernels/box_copy.h"
 
 #include <stdatomic.h>
 

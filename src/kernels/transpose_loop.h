@@ -1,12 +1,11 @@
 /*
- * Transposing in vectors, for the file of an instruction set that first defines `vector`,
- * load_lanes(), interleave() and store(). Each 16-byte lane transposes a square of its own, by as
- * many perfect shuffles as its side has bits.
+ * Transposing in vectors. The file that includes this first defines `vector`, load_lanes(),
+ * interleave() and store() for its instruction set. Each 16-byte lane transposes a square of its
+ * own, by log2(side) perfect shuffles.
  */
 #ifndef FERRY_KERNELS_TRANSPOSE_LOOP_H
 #define FERRY_KERNELS_TRANSPOSE_LOOP_H
 
-#include "base/numbers.h"
 #include "kernels/element.h"
 #include "kernels/loops.h"
 

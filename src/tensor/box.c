@@ -53,9 +53,9 @@ static void sort_by(const uint64_t *keys, int count, int *order)
     }
 }
 
-void ferry_box_rank_axes(const ferry_box *box, ferry_role role, int order[FERRY_BOX_AXES])
+void ferry_box_axes_by_stride(const ferry_box *box, ferry_role role, int order[FERRY_MAX_RANK])
 {
-    uint64_t keys[FERRY_BOX_AXES];
+    uint64_t keys[FERRY_MAX_RANK];
     for (int i = 0; i < box->rank; i++)
         keys[i] = distance(&box->axes[i], role);
     sort_by(keys, box->rank, order);
@@ -63,7 +63,7 @@ void ferry_box_rank_axes(const ferry_box *box, ferry_role role, int order[FERRY_
 
 static void permute(ferry_box *box, const int *order)
 {
-    ferry_axis before[FERRY_BOX_AXES];
+    ferry_axis before[FERRY_MAX_RANK];
     memcpy(before, box->axes, (size_t)box->rank * sizeof(*before));
     for (int i = 0; i < box->rank; i++)
         box->axes[i] = before[order[i]];
@@ -81,8 +81,8 @@ void ferry_box_order(ferry_box *box, ferry_role role)
     }
     if (box->rank < 2)
         return;
-    int order[FERRY_BOX_AXES];
-    ferry_box_rank_axes(box, role, order);
+    int order[FERRY_MAX_RANK];
+    ferry_box_axes_by_stride(box, role, order);
     permute(box, order);
     ferry_box_merge(box);
 }
@@ -90,13 +90,13 @@ void ferry_box_order(ferry_box *box, ferry_role role)
 void ferry_box_order_for_both(ferry_box *box)
 {
     ferry_box_order(box, FERRY_DST);
-    uint64_t spans[FERRY_BOX_AXES];
+    uint64_t spans[FERRY_MAX_RANK];
     for (int i = 0; i < box->rank; i++) {
         const ferry_axis *axis = &box->axes[i];
         spans[i] =
             ferry_min(distance(axis, FERRY_DST), distance(axis, FERRY_SRC)) * (uint64_t)axis->size;
     }
-    int order[FERRY_BOX_AXES];
+    int order[FERRY_MAX_RANK];
     sort_by(spans, box->rank, order);
     permute(box, order);
 }
@@ -196,7 +196,10 @@ void ferry_box_redirect(ferry_box *box, ferry_role role, uint64_t address, bool 
     }
 }
 
-/* The first axis in `order` that the tile does not span, or -1; and the tile's length up to it. */
+/*
+ * The first axis in `order` that the tile does not span, or -1. `*length` is the number of the
+ * tile's elements in the axes up to and including that one.
+ */
 static int find_open_axis(const ferry_box *box, const int *order, const int64_t *extents,
                           int64_t *length)
 {
@@ -211,13 +214,13 @@ static int find_open_axis(const ferry_box *box, const int *order, const int64_t 
 }
 
 void ferry_box_tile(const ferry_box *box, int64_t most, int64_t dst_weight,
-                    int64_t extents[FERRY_BOX_AXES])
+                    int64_t extents[FERRY_MAX_RANK])
 {
     enum {
-        EVEN = 8 /* short of a doubling, only a multiple of this keeps vectors whole */
+        EVEN = 8 /* a smaller growth than doubling goes to a multiple of this, for vectors */
     };
-    int src_order[FERRY_BOX_AXES];
-    ferry_box_rank_axes(box, FERRY_SRC, src_order);
+    int src_order[FERRY_MAX_RANK];
+    ferry_box_axes_by_stride(box, FERRY_SRC, src_order);
     int64_t elements = 1;
     for (int i = 0; i < box->rank; i++)
         elements *= extents[i];

@@ -1,26 +1,23 @@
 /*
- * Boxes: every conversion comes down to these. A box is a rectangular set of elements with a stride
- * for each axis in the destination, in the source, and in the table of scales.
+ * Every conversion is done as one or more boxes. A box is a rectangular set of elements, with a
+ * stride for each axis in the destination, in the source, and in the table of scales.
  */
 #ifndef FERRY_TENSOR_BOX_H
 #define FERRY_TENSOR_BOX_H
 
 #include <string.h>
 
-#include <tensorferry/convert.h>
+#include <tensorferry/view.h>
 
 #include "tensor/affine.h"
 
+/* What an offset or a stride is for. A box's two ends are the destination and the source. */
 typedef enum ferry_role {
     FERRY_DST,
     FERRY_SRC,
-    FERRY_CHANNEL,
+    FERRY_CHANNEL, /* the index into the table of scales */
     FERRY_ROLES,
 } ferry_role;
-
-enum {
-    FERRY_BOX_AXES = FERRY_MAX_RANK
-};
 
 typedef struct ferry_axis {
     int64_t size;
@@ -30,8 +27,8 @@ typedef struct ferry_axis {
 typedef struct ferry_end {
     uint64_t base;     /* an address, or a file offset */
     ferry_dtype dtype; /* of a byte or more */
-    int packed_bits;   /* nonzero: so many are stored, and its offset and strides count bits */
-    bool saturates;    /* packing clamps, rather than keep the low bits */
+    int packed_bits;   /* 0, or the bits stored for each element; offsets then count bits */
+    bool saturates;    /* packing clamps a value, rather than keeping its low bits */
 } ferry_end;
 
 typedef struct ferry_box {
@@ -41,22 +38,10 @@ typedef struct ferry_box {
     uint64_t fill;
     bool is_fill; /* every element is `fill`, and the source is only a dtype */
     int rank;
-    ferry_axis axes[FERRY_BOX_AXES]; /* innermost first, and none is empty */
+    ferry_axis axes[FERRY_MAX_RANK]; /* innermost first, and none is empty */
 } ferry_box;
 
-/* A pair of views to make boxes of, for ferry_map(). */
-typedef struct ferry_mapping {
-    const ferry_view *views[2]; /* by role: matched, not empty, and with extents that are checked */
-    uint64_t bases[2];          /* of their first elements */
-    const ferry_affine *affines;
-    int channel_axis;            /* -1 unless there is an affine for each channel */
-    const ferry_scaling *blocks; /* NULL unless there is an affine for each of its blocks */
-    /* Gets each box. No two write the same bit. */
-    ferry_status (*take)(void *context, const ferry_box *box, ferry_error *err);
-    void *context;
-} ferry_mapping;
-
-/* Of the struct, without the axes that it does not use. */
+/* The size of the struct, without the axes that this box does not use. */
 static inline size_t ferry_box_size(const ferry_box *box)
 {
     return offsetof(ferry_box, axes) + (size_t)box->rank * sizeof(ferry_axis);
@@ -67,19 +52,19 @@ static inline void ferry_box_copy(ferry_box *copy, const ferry_box *box)
     memcpy(copy, box, ferry_box_size(box));
 }
 
-/* Of one element, unpacked. */
+/* The size of one element, unpacked. */
 static inline int64_t ferry_end_bytes(const ferry_end *end)
 {
     return ferry_dtype_bits(end->dtype) / 8;
 }
 
-/* The stride of elements that lie side by side. */
+/* The stride of contiguous elements. */
 static inline int64_t ferry_end_step(const ferry_end *end)
 {
     return end->packed_bits != 0 ? end->packed_bits : ferry_end_bytes(end);
 }
 
-/* For an end that is not packed. */
+/* The address of the first element, for an end that is not packed. */
 static inline uint64_t ferry_box_address(const ferry_box *box, ferry_role role)
 {
     return box->ends[role].base + (uint64_t)box->offsets[role];
@@ -90,7 +75,7 @@ static inline bool ferry_box_casts(const ferry_box *box)
     return box->ends[FERRY_DST].dtype != box->ends[FERRY_SRC].dtype || box->affines != NULL;
 }
 
-/* Whether it only moves whole bytes from its source. */
+/* Whether the box only copies whole bytes: it does not cast, fill, pack or unpack. */
 static inline bool ferry_box_is_raw(const ferry_box *box)
 {
     return !ferry_box_casts(box) && !box->is_fill &&
@@ -102,22 +87,22 @@ int64_t ferry_box_elements(const ferry_box *box);
 /* Drops axes of size 1, and joins neighbours that continue each other in every role. */
 void ferry_box_merge(ferry_box *box);
 
-/* Turns and sorts the axes so that `role` goes forward through memory, and merges them. */
+/* Reverses and sorts the axes so that `role` goes forward through memory, and merges them. */
 void ferry_box_order(ferry_box *box, ferry_role role);
 
-/* Sorts the axes so that a range of elements is in long stretches at both ends. */
+/* Sorts the axes so that consecutive elements form long contiguous stretches at both ends. */
 void ferry_box_order_for_both(ferry_box *box);
 
 /* The axes' numbers, from the shortest stride of `role` to the longest. Zero strides come last. */
-void ferry_box_rank_axes(const ferry_box *box, ferry_role role, int order[FERRY_BOX_AXES]);
+void ferry_box_axes_by_stride(const ferry_box *box, ferry_role role, int order[FERRY_MAX_RANK]);
 
-/* How many of the first elements lie side by side at that end. */
+/* How many elements, from the first, are contiguous at that end. */
 int64_t ferry_box_stretch(const ferry_box *box, ferry_role role);
 
 /* Whether that end is unpacked, and has no gaps in the order of the axes. */
 bool ferry_box_is_dense(const ferry_box *box, ferry_role role);
 
-/* Whether the innermost axis lies side by side at both ends. */
+/* Whether the innermost axis is contiguous at both ends. */
 bool ferry_box_has_rows(const ferry_box *box);
 
 /* The bytes that an end reaches, from `*begin` to before `*end`. */
@@ -126,27 +111,36 @@ void ferry_box_extent(const ferry_box *box, ferry_role role, uint64_t *begin, ui
 /* Keeps `count` indexes of one axis, from `start` on. */
 void ferry_box_narrow(ferry_box *box, int axis, int64_t start, int64_t count);
 
-/* Makes `part` the longest box of at most `most` elements from the `first` on, and counts it. */
+/*
+ * Sets `part` to the largest box that starts at element `first` and has at most `most` consecutive
+ * elements. Returns how many it has.
+ */
 int64_t ferry_box_take(const ferry_box *box, int64_t first, int64_t most, ferry_box *part);
 
-/* A count of at most `most`, at whose multiples ferry_box_take() gives few and regular parts. */
+/*
+ * A number of elements, at most `most`. Cutting at its multiples makes ferry_box_take() give few
+ * and regular parts.
+ */
 int64_t ferry_box_granule(const ferry_box *box, int64_t most);
 
-/* Replaces one end with dense memory. Unless it `casts`, the box then only moves the elements. */
+/*
+ * Replaces one end with dense memory at `address`. If `casts`, that end keeps its dtype. Otherwise
+ * it takes the other end's dtype, and the box only copies.
+ */
 void ferry_box_redirect(ferry_box *box, ferry_role role, uint64_t address, bool casts);
 
 /*
- * Grows `extents`, which start at 1 or more, into a tile of at most `most` elements that is about
- * as long in the source as, divided by `dst_weight`, in the destination. The box is in the
- * destination's order.
+ * Grows `extents`, which start at 1 or more, into a tile of at most `most` elements. The tile's
+ * contiguous length in the destination is about `dst_weight` times that in the source. The box must
+ * be in the destination's order.
  */
 void ferry_box_tile(const ferry_box *box, int64_t most, int64_t dst_weight,
-                    int64_t extents[FERRY_BOX_AXES]);
+                    int64_t extents[FERRY_MAX_RANK]);
 
-/* A place in a walk over the axes from some one outwards. */
+/* A position in a walk over a box's outer axes. */
 typedef struct ferry_cursor {
     int64_t offsets[FERRY_ROLES];
-    int64_t indexes[FERRY_BOX_AXES];
+    int64_t indexes[FERRY_MAX_RANK];
 } ferry_cursor;
 
 static inline void ferry_cursor_begin(ferry_cursor *cursor, const ferry_box *box)
@@ -155,7 +149,7 @@ static inline void ferry_cursor_begin(ferry_cursor *cursor, const ferry_box *box
     memset(cursor->indexes, 0, (size_t)box->rank * sizeof(int64_t));
 }
 
-/* False after the last place. */
+/* Steps along the axes from `first_axis` outwards. Returns false after the last position. */
 static inline bool ferry_cursor_next(ferry_cursor *cursor, const ferry_box *box, int first_axis)
 {
     for (int i = first_axis; i < box->rank; i++) {

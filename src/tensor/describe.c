@@ -14,9 +14,9 @@ const char *ferry_view_describe(const ferry_view *view, ferry_view_text *out)
     return out->text;
 }
 
-__attribute__((noinline)) void ferry_view_blame(const ferry_view *view, const char *why,
-                                                ferry_error *err)
+__attribute__((noinline)) ferry_status ferry_view_blame(const ferry_view *view, const char *why,
+                                                        ferry_error *err)
 {
     ferry_view_text shape;
-    ferry_error_set(err, FERRY_E_INVALID, "%s %s", ferry_view_describe(view, &shape), why);
+    return ferry_fail(err, FERRY_E_INVALID, "%s %s", ferry_view_describe(view, &shape), why);
 }

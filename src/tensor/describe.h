@@ -13,8 +13,8 @@ typedef struct ferry_view_text {
 /* Writes the dtype and shape, as in "float32 [2, 3]", and returns `out->text`. */
 const char *ferry_view_describe(const ferry_view *view, ferry_view_text *out);
 
-/* Refuses the view as "<dtype> <shape> <why>". */
-__attribute__((cold)) void ferry_view_blame(const ferry_view *view, const char *why,
-                                            ferry_error *err);
+/* Returns FERRY_E_INVALID, with the message "<dtype> <shape> <why>". */
+__attribute__((cold)) ferry_status ferry_view_blame(const ferry_view *view, const char *why,
+                                                    ferry_error *err);
 
 #endif

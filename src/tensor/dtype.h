@@ -7,10 +7,10 @@
 /* Finds the type that safetensors calls `name`. */
 bool ferry_dtype_from_safetensors(const char *name, ferry_dtype *dtype);
 
-/* Checks an option `float_dtype`, which is 0 or what floats are to be cast to. */
+/* Checks a `float_dtype` option, which is 0 or the dtype that floats are to be cast to. */
 ferry_status ferry_float_dtype_check(ferry_dtype float_dtype, ferry_error *err);
 
-/* What that option makes of `dtype`. */
+/* The dtype that a tensor of `dtype` gets under that option. */
 static inline ferry_dtype ferry_float_dtype_apply(ferry_dtype float_dtype, ferry_dtype dtype)
 {
     return float_dtype != 0 && ferry_dtype_is_float(dtype) ? float_dtype : dtype;

@@ -98,8 +98,8 @@ ferry_affine ferry_scaling_affine(const ferry_scaling *scaling, size_t channel)
 {
     /* Adding -0, unlike 0, changes nothing. */
     return (ferry_affine){
-        scaling->scale_count > 0 ? scaling->scale[channel % scaling->scale_count] : 1.0,
-        scaling->bias_count > 0 ? scaling->bias[channel % scaling->bias_count] : -0.0,
+        .scale = scaling->scale_count > 0 ? scaling->scale[channel % scaling->scale_count] : 1.0,
+        .bias = scaling->bias_count > 0 ? scaling->bias[channel % scaling->bias_count] : -0.0,
     };
 }
 
@@ -120,14 +120,11 @@ ferry_status ferry_conversion_spec_read(ferry_conversion_spec *spec, const ferry
     ferry_scaling scaling;
     FERRY_TRY(ferry_views_match(&dst, src, &bytes, err));
     FERRY_TRY(ferry_scaling_read(&scaling, chosen.scaling, &dst, src, err));
-    *spec = (ferry_conversion_spec){
-        .src_layout = src->layout,
-        .layout = chosen.layout,
-        .scaling = ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL,
-        .dtype = dst.dtype,
-        .rank = dst.rank,
-        .bytes = bytes.dst,
-    };
+    spec->layout = chosen.layout;
+    spec->scaling = ferry_scaling_count(&scaling) > 0 ? chosen.scaling : NULL;
+    spec->dtype = dst.dtype;
+    spec->rank = dst.rank;
+    spec->bytes = bytes.dst;
     return FERRY_OK;
 }
 

@@ -11,7 +11,7 @@
 ferry_status ferry_scaling_read(ferry_scaling *scaling, const ferry_scaling *given,
                                 const ferry_view *dst, const ferry_view *src, ferry_error *err);
 
-/* How many affines it has: none if it does nothing. */
+/* How many affines the scaling has: 0 if it does nothing. */
 static inline size_t ferry_scaling_count(const ferry_scaling *scaling)
 {
     return scaling->scale_count > scaling->bias_count ? scaling->scale_count : scaling->bias_count;
@@ -22,7 +22,10 @@ int64_t ferry_scaling_blocks(const ferry_scaling *scaling, const ferry_view *vie
 
 ferry_affine ferry_scaling_affine(const ferry_scaling *scaling, size_t channel);
 
-/* A source's layout and its form, checked. All points into the caller's memory until it is kept. */
+/*
+ * A source's layout and its form, checked. The pointers lead into the caller's memory until
+ * ferry_conversion_spec_keep() is called.
+ */
 typedef struct ferry_conversion_spec {
     const ferry_layout *src_layout;
     const ferry_layout *layout;
@@ -36,10 +39,10 @@ typedef struct ferry_conversion_spec {
 ferry_status ferry_conversion_spec_read(ferry_conversion_spec *spec, const ferry_view *src,
                                         const ferry_form *form, ferry_error *err);
 
-/* The memory that keeping it takes, which is often none. */
+/* The bytes that ferry_conversion_spec_keep() needs, which is often 0. */
 size_t ferry_conversion_spec_size(const ferry_conversion_spec *spec);
 
-/* Copies what it points to into aligned memory of that size. */
+/* Copies all that `spec` points to into aligned `memory` of that size, and points `spec` there. */
 void ferry_conversion_spec_keep(ferry_conversion_spec *spec, void *memory);
 
 #endif

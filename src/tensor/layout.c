@@ -154,10 +154,8 @@ ferry_status ferry_geometry_of(const ferry_view *view, ferry_geometry *geometry,
     FERRY_TRY(check_diagonal(layout, err));
     FERRY_TRY(check_levels(layout, err));
     FERRY_TRY(check_element(layout, view->dtype, &geometry->bits, err));
-    if (!size_levels(view, geometry) || !find_strides(geometry)) {
-        ferry_view_blame(view, "is too large in its layout: its size overflows", err);
-        return FERRY_E_INVALID;
-    }
+    if (!size_levels(view, geometry) || !find_strides(geometry))
+        return ferry_view_blame(view, "is too large in its layout: its size overflows", err);
     geometry->bytes = (uint64_t)ferry_divide_up(geometry->elements * geometry->bits, 8);
     return FERRY_OK;
 }

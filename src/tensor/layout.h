@@ -7,18 +7,18 @@
 #include "base/error.h"
 
 enum {
-    FERRY_SPARE_AXES = 8, /* past the rank */
+    FERRY_SPARE_AXES = 8, /* axes of size 1 past the rank, which a layout may use */
     FERRY_LAYOUT_AXES = FERRY_MAX_RANK + FERRY_SPARE_AXES,
 };
 
-/* Everything is counted in elements. */
+/* The sizes and strides that a layout gives one view, counted in elements. */
 typedef struct ferry_geometry {
-    ferry_layout layout; /* in full, with no step of 0 */
+    ferry_layout layout; /* with every field filled in, and no step of 0 */
     int64_t level_sizes[FERRY_MAX_LEVELS];
     int64_t level_strides[FERRY_MAX_LEVELS];
     int rank; /* of the physical shape */
     struct {
-        int64_t used; /* by its levels */
+        int64_t used; /* the places that its levels take, before rounding up */
         int64_t size;
         int64_t stride;
     } axes[FERRY_MAX_LEVELS];
@@ -40,5 +40,9 @@ static inline bool ferry_axis_is_merged(uint32_t merged_axes, int axis)
 int64_t ferry_merged_size(const ferry_view *view, uint32_t merged_axes, int axis);
 
 bool ferry_layouts_are_equal(const ferry_layout *a, const ferry_layout *b);
+
+/* Finds a named layout. `*axes` gets the letters of its axes, or NULL if it takes any rank. */
+ferry_status ferry_named_layout_describe(const char *name, const char **axes, bool *is_row_major,
+                                         ferry_error *err);
 
 #endif

@@ -1,4 +1,5 @@
-#include "tensor/named_layouts.h"
+/* The layouts that have names. */
+#include "tensor/layout.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -8,11 +9,10 @@
 #include "base/numbers.h"
 #include "base/options.h"
 #include "tensor/dtype.h"
-#include "tensor/layout.h"
 #include "tensor/view.h"
 
 enum {
-    C0 = -1, /* as a channel block: by the element's width */
+    C0 = -1, /* as a `block`: 16, 32 or 64, by the element's type and width */
     TILE = 16,
     PIXEL = 4,
 };
@@ -20,28 +20,29 @@ enum {
 enum {
     ROW_MAJOR = 1 << 0,
     PADS_WITH_ZERO_POINT = 1 << 1,
-    TAKES_GROUPS = 1 << 2,
+    TAKES_GROUPS = 1 << 2, /* and calls `build` only if there are several */
     IS_IMAGE = 1 << 3,
 };
 
 typedef struct builder builder;
 
 /*
- * A spec lists levels by the letters of their axes. Where an axis also has a small letter, that
- * is the place in a block, and the capital the block: `block` long for C, 16 for N, and 4 for H and
- * W together. A star joins two levels.
+ * `spec` lists the levels, outermost first, by the letters of their axes. An axis that also appears
+ * as a small letter is cut into blocks: the capital counts the blocks, and the small letter is the
+ * place in a block. A block is `block` long for C, 16 for N, and 4 for H and W together. A star
+ * joins two levels. A layout with no `spec` and no `build` is row-major.
  */
-typedef struct format {
+typedef struct named_layout {
     const char *name;
     const char *axes;
     const char *spec;
     int block;
     unsigned traits;
-    ferry_status (*build)(builder *b, ferry_error *err); /* NULL to follow the spec */
-} format;
+    ferry_status (*build)(builder *b, ferry_error *err); /* NULL to use `spec` */
+} named_layout;
 
 struct builder {
-    const format *format;
+    const named_layout *named;
     const ferry_view *like;
     ferry_layout_options options;
     int bits;
@@ -52,11 +53,11 @@ struct builder {
 /* An axis that the shape lacks is one of the spare ones. */
 static int axis_of(const builder *b, int letter)
 {
-    const char *given = b->options.axes != NULL ? b->options.axes : b->format->axes;
+    const char *given = b->options.axes != NULL ? b->options.axes : b->named->axes;
     const char *found = strchr(given, letter);
     if (found != NULL)
         return (int)(found - given);
-    return b->like->rank + (int)(strchr(b->format->axes, letter) - b->format->axes);
+    return b->like->rank + (int)(strchr(b->named->axes, letter) - b->named->axes);
 }
 
 static int64_t size_of(const builder *b, int letter)
@@ -64,11 +65,12 @@ static int64_t size_of(const builder *b, int letter)
     return ferry_merged_size(b->like, 0, axis_of(b, letter));
 }
 
-/* One too many is counted but not kept, for the check of the result to refuse. */
+/* A level past the limit is counted but not stored, so that the final check refuses the layout. */
 static void add_level(builder *b, int axis, int64_t step, bool joins)
 {
     if (b->layout.level_count++ < FERRY_MAX_LEVELS)
-        b->layout.levels[b->layout.level_count - 1] = (ferry_level){axis, joins, step, 0};
+        b->layout.levels[b->layout.level_count - 1] =
+            (ferry_level){.axis = axis, .joins = joins, .step = step};
 }
 
 static void add_axes(builder *b, int count)
@@ -77,22 +79,15 @@ static void add_axes(builder *b, int count)
         add_level(b, axis, 1, false);
 }
 
-static void follow(builder *b, const char *spec)
+static void add_spec(builder *b, const char *spec)
 {
     for (const char *at = spec; *at != '\0'; at++) {
         if (!isalpha(*at))
             continue;
         const int64_t block = *at == 'C' ? b->block : *at == 'N' ? TILE : PIXEL;
-        const bool is_block = isupper(*at) && strchr(b->format->spec, tolower(*at)) != NULL;
+        const bool is_block = isupper(*at) && strchr(b->named->spec, tolower(*at)) != NULL;
         add_level(b, axis_of(b, toupper(*at)), is_block ? block : 1, at > spec && at[-1] == '*');
     }
-}
-
-static ferry_status build_plain(builder *b, ferry_error *err)
-{
-    (void)err;
-    add_axes(b, b->like->rank);
-    return FERRY_OK;
 }
 
 static ferry_status build_low_bit(builder *b, ferry_error *err)
@@ -131,21 +126,20 @@ static ferry_status divide_into_groups(const builder *b, int letter, int64_t *gr
 }
 
 /* As many groups share a filter, along its diagonal, as it takes to fill whole tiles. */
-static ferry_status build_fractal_z(builder *b, ferry_error *err)
+static ferry_status build_grouped_fractal_z(builder *b, ferry_error *err)
 {
-    if (b->options.groups == 1) {
-        follow(b, b->format->spec);
-        return FERRY_OK;
-    }
     int64_t outputs = 0;
     FERRY_TRY(divide_into_groups(b, 'N', &outputs, err));
     const int64_t for_inputs = b->block / ferry_gcd(size_of(b, 'C'), b->block);
     const int64_t for_outputs = TILE / ferry_gcd(outputs, TILE);
     const int64_t sharing = ferry_least(
         b->options.groups, for_inputs / ferry_gcd(for_inputs, for_outputs) * for_outputs);
-    b->layout.diagonal = (ferry_diagonal){axis_of(b, 'N'), axis_of(b, 'C'), outputs, sharing};
+    b->layout.diagonal = (ferry_diagonal){.axis = axis_of(b, 'N'),
+                                          .across = axis_of(b, 'C'),
+                                          .group_size = outputs,
+                                          .groups = sharing};
     add_level(b, axis_of(b, 'N'), sharing * outputs, false);
-    follow(b, b->format->spec);
+    add_spec(b, b->named->spec);
     b->layout.levels[1].joins = true;
     return FERRY_OK;
 }
@@ -158,7 +152,7 @@ static ferry_status build_fractal_z_c04(builder *b, ferry_error *err)
     const bool has_rows = axis_of(b, 'H') < b->like->rank;
     if (has_rows && axis_of(b, 'W') < b->like->rank)
         b->layout.merged_axes = UINT32_C(1) << axis_of(b, 'W');
-    follow(b, b->format->spec);
+    add_spec(b, b->named->spec);
     for (int i = 0; !has_rows && i < b->layout.level_count; i++) {
         if (b->layout.levels[i].axis == axis_of(b, 'H'))
             b->layout.levels[i].axis = axis_of(b, 'W');
@@ -170,23 +164,20 @@ static ferry_status build_diagonal_tiles(builder *b, ferry_error *err)
 {
     (void)err;
     const int spare = b->like->rank + FERRY_SPARE_AXES - 1;
-    follow(b, b->format->spec);
+    add_spec(b, b->named->spec);
     add_level(b, spare, 1, false);
-    b->layout.diagonal = (ferry_diagonal){axis_of(b, 'C'), spare, 1, b->block};
+    b->layout.diagonal = (ferry_diagonal){
+        .axis = axis_of(b, 'C'), .across = spare, .group_size = 1, .groups = b->block};
     return FERRY_OK;
 }
 
-static ferry_status build_nchw4(builder *b, ferry_error *err)
+static ferry_status build_grouped_nchw4(builder *b, ferry_error *err)
 {
-    if (b->options.groups == 1) {
-        follow(b, b->format->spec);
-        return FERRY_OK;
-    }
     int64_t channels = 0;
     FERRY_TRY(divide_into_groups(b, 'C', &channels, err));
-    follow(b, "N");
+    add_spec(b, "N");
     add_level(b, axis_of(b, 'C'), channels, false);
-    follow(b, "*C H W c");
+    add_spec(b, "*C H W c");
     b->layout.fill = 0;
     return FERRY_OK;
 }
@@ -233,14 +224,14 @@ static ferry_status build_image(builder *b, ferry_error *err)
 
 static ferry_status build_nhwcd4_image(builder *b, ferry_error *err)
 {
-    follow(b, b->format->spec);
+    add_spec(b, b->named->spec);
     const int64_t row = ferry_divide_up(size_of(b, 'C'), PIXEL) * size_of(b, 'W') * PIXEL;
     return set_pitch(b, &b->layout.levels[2], row, err);
 }
 
-static const format formats[] = {
-    {"ND", NULL, NULL, 0, ROW_MAJOR, build_plain},
-    {"DefaultFormat", NULL, NULL, 0, ROW_MAJOR, build_plain},
+static const named_layout named_layouts[] = {
+    {"ND", NULL, NULL, 0, ROW_MAJOR, NULL},
+    {"DefaultFormat", NULL, NULL, 0, ROW_MAJOR, NULL},
     {"NCHW", "NCHW", "N C H W", 0, ROW_MAJOR, NULL},
     {"NCDHW", "NCDHW", "N C D H W", 0, ROW_MAJOR, NULL},
     {"NHWC", "NCHW", "N H W C", 0, 0, NULL},
@@ -249,12 +240,12 @@ static const format formats[] = {
     {"NC1HWC0", "NCHW", "N C H W c", C0, 0, NULL},
     {"NC1HWC0_C04", "NCHW", "N C H W c", 4, 0, NULL},
     {"NDC1HWC0", "NCDHW", "N D C H W c", C0, 0, NULL},
-    {"FRACTAL_Z", "NCHW", "C*H*W N n c", C0, TAKES_GROUPS, build_fractal_z},
+    {"FRACTAL_Z", "NCHW", "C*H*W N n c", C0, TAKES_GROUPS, build_grouped_fractal_z},
     {"FRACTAL_Z_3D", "NCDHW", "D*C*H*W N n c", C0, 0, NULL},
     {"FRACTAL_Z_C04", "NCHW", "H N n h*C*c", 4, 0, build_fractal_z_c04},
     {"FRACTAL_NZ", NULL, NULL, C0, 0, build_fractal_nz},
     {"C1HWNCoC0", "NCHW", "C H W N c", C0, 0, build_diagonal_tiles},
-    {"NCHW4", "NCHW", "N C H W c", 4, PADS_WITH_ZERO_POINT | TAKES_GROUPS, build_nchw4},
+    {"NCHW4", "NCHW", "N C H W c", 4, PADS_WITH_ZERO_POINT | TAKES_GROUPS, build_grouped_nchw4},
     {"NCHW8", "NCHW", "N C H W c", 8, PADS_WITH_ZERO_POINT, NULL},
     {"NCHW88", "NCHW", "N C H W c", 8, PADS_WITH_ZERO_POINT, NULL},
     {"NCHW32", "NCHW", "N C H W c", 32, PADS_WITH_ZERO_POINT, NULL},
@@ -269,34 +260,36 @@ static const format formats[] = {
 
 const char *ferry_layout_name(size_t index)
 {
-    return index < FERRY_COUNT_OF(formats) ? formats[index].name : NULL;
+    return index < FERRY_COUNT_OF(named_layouts) ? named_layouts[index].name : NULL;
 }
 
-static ferry_status find(const char *name, const format **found, ferry_error *err)
+static ferry_status find(const char *name, const named_layout **found, ferry_error *err)
 {
-    for (*found = formats; *found < formats + FERRY_COUNT_OF(formats); ++*found) {
+    for (*found = named_layouts; *found < named_layouts + FERRY_COUNT_OF(named_layouts); ++*found) {
         if (strcasecmp(name, (*found)->name) == 0)
             return FERRY_OK;
     }
-    char known[FERRY_COUNT_OF(formats) * sizeof(", FRACTAL_Z_C04")];
-    for (size_t i = 0, used = 0; i < FERRY_COUNT_OF(formats); i++)
+    char known[FERRY_COUNT_OF(named_layouts) * sizeof(", FRACTAL_Z_C04")];
+    for (size_t i = 0, used = 0; i < FERRY_COUNT_OF(named_layouts); i++)
         used += (size_t)snprintf(known + used, sizeof(known) - used, "%s%s", i > 0 ? ", " : "",
-                                 formats[i].name);
+                                 named_layouts[i].name);
     return ferry_fail(err, FERRY_E_INVALID, "\"%.100s\" is not a layout: use one of %s", name,
                       known);
 }
 
-ferry_status ferry_format_describe(const char *name, ferry_format_facts *facts, ferry_error *err)
+ferry_status ferry_named_layout_describe(const char *name, const char **axes, bool *is_row_major,
+                                         ferry_error *err)
 {
-    const format *found = NULL;
+    const named_layout *found = NULL;
     FERRY_TRY(find(name, &found, err));
-    *facts = (ferry_format_facts){found->axes, (found->traits & ROW_MAJOR) != 0};
+    *axes = found->axes;
+    *is_row_major = (found->traits & ROW_MAJOR) != 0;
     return FERRY_OK;
 }
 
 static ferry_status check_axes(const builder *b, ferry_error *err)
 {
-    const char *all = b->format->axes;
+    const char *all = b->named->axes;
     const char *given = b->options.axes;
     const size_t rank = (size_t)b->like->rank;
     if (all == NULL)
@@ -320,13 +313,13 @@ static ferry_status check_axes(const builder *b, ferry_error *err)
 static ferry_status check_options(const builder *b, ferry_error *err)
 {
     const ferry_layout_options *o = &b->options;
-    const unsigned traits = b->format->traits;
+    const unsigned traits = b->named->traits;
     if (o->groups < 1 || (o->groups > 1 && (traits & TAKES_GROUPS) == 0))
         return ferry_fail(err, FERRY_E_INVALID, "it cannot have %" PRId64 " groups", o->groups);
     if ((o->pitch_alignment_bytes | o->pitch_alignment_pixels | o->pitch_bytes) != 0 &&
         (traits & IS_IMAGE) == 0)
         return ferry_fail(err, FERRY_E_INVALID, "it has no pitch");
-    if (o->split_axis != 0 && b->format->build != build_image)
+    if (o->split_axis != 0 && b->named->build != build_image)
         return ferry_fail(err, FERRY_E_INVALID, "it takes no split_axis");
     if (o->zero_point != 0 && !ferry_dtype_is_integer(b->like->dtype))
         return ferry_fail(err, FERRY_E_INVALID, "%s has no zero point",
@@ -343,17 +336,20 @@ static ferry_status build(builder *b, ferry_error *err)
     b->bits = b->options.bits != 0 ? b->options.bits : ferry_dtype_bits(b->like->dtype);
     const bool is_byte_integer = b->like->dtype == FERRY_U8 || b->like->dtype == FERRY_I8;
     const int c0 = b->bits == 4 ? 64 : is_byte_integer ? 32 : 16;
-    b->block = b->format->block == C0 ? c0 : b->format->block;
+    b->block = b->named->block == C0 ? c0 : b->named->block;
     b->layout = (ferry_layout){
         .struct_size = sizeof(ferry_layout),
         .rank = b->like->rank,
         .bits = b->options.bits,
-        .fill = (b->format->traits & PADS_WITH_ZERO_POINT) != 0 ? b->options.zero_point : 0,
+        .fill = (b->named->traits & PADS_WITH_ZERO_POINT) != 0 ? b->options.zero_point : 0,
     };
-    if (b->format->build != NULL)
-        FERRY_TRY(b->format->build(b, err));
+    const bool is_ungrouped = (b->named->traits & TAKES_GROUPS) != 0 && b->options.groups == 1;
+    if (b->named->build != NULL && !is_ungrouped)
+        FERRY_TRY(b->named->build(b, err));
+    else if (b->named->spec != NULL)
+        add_spec(b, b->named->spec);
     else
-        follow(b, b->format->spec);
+        add_axes(b, b->like->rank);
 
     ferry_view view = *b->like;
     view.strides = NULL;
@@ -373,10 +369,10 @@ ferry_status ferry_layout_get(const char *name, const ferry_view *like,
     int64_t elements = 0;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_layout_options, &b.options, options, err));
     FERRY_TRY(ferry_view_count(like, &elements, err));
-    FERRY_TRY(find(name, &b.format, err));
+    FERRY_TRY(find(name, &b.named, err));
     const ferry_status status = build(&b, err);
     if (status != FERRY_OK) {
-        ferry_error_prefix(err, "%s", b.format->name);
+        ferry_error_prefix(err, "%s", b.named->name);
         return status;
     }
     return FERRY_WRITE_RESULT(ferry_layout, layout, &b.layout, err);

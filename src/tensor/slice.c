@@ -48,7 +48,7 @@ ferry_status ferry_view_slice(const ferry_view *view, const ferry_slice *slice, 
     int64_t skipped = slice->start * bits / 8;
     if (!is_in_packed_row && __builtin_mul_overflow(slice->start, steps[slice->axis], &skipped))
         return ferry_fail(err, FERRY_E_INVALID, "the slice starts outside the address space");
-    /* Negative strides may lead below `data`, which no offset can say. */
+    /* Negative strides may lead below `data`, which the unsigned offset cannot express. */
     if (skipped < 0 && made.data != NULL)
         made.data = (char *)made.data + skipped;
     else if (__builtin_add_overflow(made.offset, skipped, &made.offset))

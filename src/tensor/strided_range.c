@@ -1,4 +1,6 @@
-/* Two elements meet if some sum of strides falls in a range. The search goes stride by stride. */
+/*
+ * Two elements overlap if some sum of strides falls in a range. The search goes stride by stride.
+ */
 #include "tensor/strided_range.h"
 
 #include <stdlib.h>
@@ -16,7 +18,7 @@ enum {
 typedef struct search {
     ferry_step steps[MOST_STEPS];
     int count;
-    /* Of the terms before each: */
+    /* At index i, the largest sum of the first i steps, and the GCD of their strides: */
     int64_t reaches[MOST_STEPS + 1];
     int64_t divisors[MOST_STEPS + 1];
     int64_t trials_left;
@@ -31,14 +33,15 @@ static int insert(ferry_step *steps, int count, ferry_step step)
     return count + 1;
 }
 
-/* Those of the axes that have more than one index. A packed row is one unit. */
+/* Makes a step for each axis that has more than one index. A packed row is one unit. */
 static int find_steps(const ferry_view *view, ferry_step *steps)
 {
     int count = 0;
     for (int axis = 0; axis < view->rank - (ferry_dtype_bits(view->dtype) < 8); axis++) {
         if (view->shape[axis] > 1)
-            count = insert(steps, count,
-                           (ferry_step){llabs(view->strides[axis]), view->shape[axis] - 1});
+            count = insert(
+                steps, count,
+                (ferry_step){.stride = llabs(view->strides[axis]), .most = view->shape[axis] - 1});
     }
     return count;
 }
@@ -46,7 +49,10 @@ static int find_steps(const ferry_view *view, ferry_step *steps)
 ferry_strided_range ferry_strided_range_of(const ferry_view *view, const ferry_extent *extent,
                                            ferry_step steps[FERRY_MAX_RANK])
 {
-    ferry_strided_range made = {extent->begin, extent->end, extent->end - extent->begin, steps, 0};
+    ferry_strided_range made = {.begin = extent->begin,
+                                .end = extent->end,
+                                .unit_bytes = extent->end - extent->begin,
+                                .steps = steps};
     if (view->strides == NULL)
         return made;
     made.unit_bytes = (uint64_t)ferry_view_unit_bytes(view);
@@ -59,7 +65,7 @@ ferry_strided_range ferry_strided_range_of(const ferry_view *view, const ferry_e
     return made;
 }
 
-/* Whether some sum of the first `count` terms is from `low` to `high`. */
+/* Whether some sum of the first `count` steps is from `low` to `high`. */
 // NOLINTNEXTLINE(misc-no-recursion)
 static bool can_reach(search *s, int count, int64_t low, int64_t high)
 {
@@ -83,7 +89,7 @@ static bool can_reach(search *s, int count, int64_t low, int64_t high)
 
 static ferry_overlap decide(search *s, int64_t low, int64_t high)
 {
-    /* A term that the one before it can bridge only extends that. */
+    /* A step whose gaps the previous step can fill is merged into that one. */
     int kept = 0;
     for (int i = 0; i < s->count; i++) {
         const ferry_step step = s->steps[i];
@@ -133,7 +139,10 @@ ferry_overlap ferry_view_overlaps_itself(const ferry_view *view)
     const int count = find_steps(view, steps);
     const int64_t unit = ferry_view_unit_bytes(view);
 
-    /* Two elements differ last along some axis, and by any amount along those below it. */
+    /*
+     * Take the axis of the longest stride along which two elements differ. They may differ by any
+     * amount along the axes of shorter strides.
+     */
     int64_t reach = 0;
     for (int top = 0; top < count; top++) {
         const int64_t stride = steps[top].stride;
@@ -142,8 +151,8 @@ ferry_overlap ferry_view_overlaps_itself(const ferry_view *view)
         if (stride < reach + unit) {
             search s = {.count = top + 1};
             for (int i = 0; i < top; i++)
-                s.steps[i] = (ferry_step){steps[i].stride, 2 * steps[i].most};
-            s.steps[top] = (ferry_step){stride, steps[top].most - 1};
+                s.steps[i] = (ferry_step){.stride = steps[i].stride, .most = 2 * steps[i].most};
+            s.steps[top] = (ferry_step){.stride = stride, .most = steps[top].most - 1};
             const ferry_overlap overlap =
                 decide(&s, reach - stride - unit + 1, reach - stride + unit - 1);
             if (overlap != FERRY_DISJOINT)

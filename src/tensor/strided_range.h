@@ -1,4 +1,4 @@
-/* The bytes that a strided view touches, and whether two such sets share one. */
+/* The bytes that a strided view touches, and whether two views share a byte. */
 #ifndef FERRY_TENSOR_STRIDED_RANGE_H
 #define FERRY_TENSOR_STRIDED_RANGE_H
 
@@ -10,7 +10,10 @@ typedef struct ferry_step {
     int64_t most;
 } ferry_step;
 
-/* `unit_bytes` at `begin` plus each sum of one value from every term. */
+/*
+ * A set of units, each of `unit_bytes` contiguous bytes. A unit starts at `begin` plus any sum of
+ * one multiple from each step.
+ */
 typedef struct ferry_strided_range {
     uint64_t begin;
     uint64_t end;
@@ -25,7 +28,7 @@ typedef enum ferry_overlap {
     FERRY_UNDECIDED, /* the question is hard in general, so the search is bounded */
 } ferry_overlap;
 
-/* A layout counts as all its bytes. `steps` receives those of the result. */
+/* A view with a layout counts as touching all its bytes. The result points into `steps`. */
 ferry_strided_range ferry_strided_range_of(const ferry_view *view, const ferry_extent *extent,
                                            ferry_step steps[FERRY_MAX_RANK]);
 

@@ -25,11 +25,9 @@ ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_e
     for (int axis = 0; axis < view->rank; axis++) {
         const int64_t size = view->shape[axis];
         /* Sizes of 0 are left out, so that overflow does not depend on the order of the axes. */
-        if (size < 0 || (size > 0 && __builtin_mul_overflow(bits, size, &bits))) {
-            ferry_view_blame(
+        if (size < 0 || (size > 0 && __builtin_mul_overflow(bits, size, &bits)))
+            return ferry_view_blame(
                 view, size < 0 ? "has a negative size" : "is too large: its size overflows", err);
-            return FERRY_E_INVALID;
-        }
         count *= size;
     }
     *elements = count;
@@ -56,10 +54,8 @@ ferry_status ferry_view_bytes(const ferry_view *view, uint64_t *bytes, ferry_err
         return ferry_layout_bytes(view, bytes, err);
     const int bits = ferry_dtype_bits(view->dtype);
     const char *fault = bits < 8 ? packing_fault(view, elements, bits) : NULL;
-    if (fault != NULL) {
-        ferry_view_blame(view, fault, err);
-        return FERRY_E_INVALID;
-    }
+    if (fault != NULL)
+        return ferry_view_blame(view, fault, err);
     *bytes = (uint64_t)(elements * bits) / 8;
     return FERRY_OK;
 }
@@ -80,12 +76,6 @@ ferry_status ferry_view_physical_shape(const ferry_view *view, int *rank,
         shape[axis] = view->layout != NULL ? geometry.axes[axis].size : view->shape[axis];
     *rank = geometry.rank;
     return FERRY_OK;
-}
-
-int64_t ferry_view_unit_bytes(const ferry_view *view)
-{
-    const int bits = ferry_dtype_bits(view->dtype);
-    return (bits < 8 ? view->shape[view->rank - 1] : 1) * bits / 8;
 }
 
 /* How far the elements reach below and above the first one. False on overflow. */
@@ -123,30 +113,6 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
         return ferry_fail(err, FERRY_E_INVALID, "its offset and strides reach outside %s",
                           view->file != NULL ? "the file" : "the address space");
     return FERRY_OK;
-}
-
-bool ferry_view_is_dense(const ferry_view *view)
-{
-    if (view->strides == NULL)
-        return view->layout == NULL;
-    uint64_t step = (uint64_t)ferry_view_unit_bytes(view);
-    for (int axis = view->rank - (ferry_dtype_bits(view->dtype) < 8); axis-- > 0;) {
-        if (view->shape[axis] != 1 && (uint64_t)view->strides[axis] != step)
-            return false;
-        step *= (uint64_t)view->shape[axis];
-    }
-    return true;
-}
-
-bool ferry_views_have_same_shape(const ferry_view *a, const ferry_view *b)
-{
-    if (a->rank != b->rank || (a->rank > 0) != (a->shape != NULL))
-        return false;
-    for (int axis = 0; axis < a->rank; axis++) {
-        if (a->shape[axis] != b->shape[axis])
-            return false;
-    }
-    return true;
 }
 
 static ferry_status measure(const ferry_view *view, const char *role, uint64_t *bytes,

@@ -31,6 +31,13 @@ int ferry_cuda_primary_owner(CUcontext context)
     return -1;
 }
 
+CUresult ferry_cuda_attribute(const ferry_device *device, CUdevice_attribute attribute, int *value)
+{
+    CUdevice handle = 0;
+    const CUresult result = ferry_cu.DeviceGet(&handle, device->index);
+    return result == CUDA_SUCCESS ? ferry_cu.DeviceGetAttribute(value, attribute, handle) : result;
+}
+
 static CUresult make_current(ferry_cuda_scope *scope, int gpu)
 {
     CUcontext wanted = NULL;
@@ -67,12 +74,4 @@ CUresult ferry_cuda_leave(ferry_cuda_scope *scope)
         ferry_driver_leave();
     }
     return scope->result;
-}
-
-ferry_status ferry_cuda_relax_capture_mode(ferry_device *device, ferry_error *err)
-{
-    ferry_cuda_scope scope;
-    ferry_cuda_enter(&scope, device);
-    scope.capture_mode = CU_STREAM_CAPTURE_MODE_RELAXED; /* which leaving now restores */
-    return ferry_cuda_check(device, "CtxPushCurrent", ferry_cuda_leave(&scope), err);
 }

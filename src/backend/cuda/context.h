@@ -5,12 +5,18 @@
 #include "backend/backend.h"
 #include "backend/cuda/driver.h"
 
-/* Retains the context on first use, and for good: the last release would reset it for everyone. */
+/*
+ * Retains the primary context on first use, and never releases it: the last release would reset the
+ * context for the whole process.
+ */
 CUresult ferry_cuda_context(int gpu, CUcontext *context);
 
-/* The GPU for which we have retained this context, which is not NULL, or else -1. */
+/* The GPU whose retained primary context is `context`, or -1. `context` must not be NULL. */
 int ferry_cuda_primary_owner(CUcontext context);
 
+CUresult ferry_cuda_attribute(const ferry_device *device, CUdevice_attribute attribute, int *value);
+
+/* What a thread must restore when it leaves a context. */
 typedef struct ferry_cuda_scope {
     CUresult result; /* of entering, and then of the call */
     bool is_entered;
@@ -18,12 +24,11 @@ typedef struct ferry_cuda_scope {
     CUstreamCaptureMode capture_mode;
 } ferry_cuda_scope;
 
+/* Makes the context current, and relaxes the capture mode. Always call ferry_cuda_leave() after. */
 void ferry_cuda_enter(ferry_cuda_scope *scope, const ferry_device *device);
 
-/* Returns `scope->result`. */
+/* Restores the thread's context and capture mode, and returns `scope->result`. */
 CUresult ferry_cuda_leave(ferry_cuda_scope *scope);
-
-ferry_status ferry_cuda_relax_capture_mode(ferry_device *device, ferry_error *err);
 
 /* The CUresult of one driver call made in the device's context. */
 #define FERRY_CUDA_CALL(device, call, ...)                                                         \
@@ -42,7 +47,7 @@ static inline ferry_status ferry_cuda_check(const ferry_device *device, const ch
                                   : ferry_cuda_fail(err, device->info.name, call, result);
 }
 
-/* The same as a status, with the call named in `err`. */
+/* Like FERRY_CUDA_CALL, but gives a ferry_status, and names the call in `err`. */
 #define FERRY_CUDA(device, err, call, ...)                                                         \
     ferry_cuda_check((device), #call, FERRY_CUDA_CALL((device), call, __VA_ARGS__), (err))
 

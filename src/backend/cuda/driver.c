@@ -54,7 +54,9 @@ ferry_status ferry_cuda_load(ferry_error *err)
     return ferry_error_forward(err, &load_error);
 }
 
-/* These come from earlier work, perhaps another library's, and every later call reports them. */
+/*
+ * Sticky errors come from earlier work, perhaps another library's. Every later call reports them.
+ */
 static bool is_sticky(CUresult result)
 {
     static const int sticky[] = {226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911};

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-/* Each call, less its "cu", with the version that selects the signature we were written for. */
+/* Each call without its "cu", and the API version that selects the signature that we use. */
 #define FERRY_CUDA_CALLS(X)                                                                        \
     X(CtxEnablePeerAccess, 4000)                                                                   \
     X(CtxGetCurrent, 4000)                                                                         \
@@ -75,7 +75,7 @@ ferry_status ferry_cuda_load(ferry_error *err);
 /* Fills `err` for a call that gave `result`, which is not success. `who` is a device's name. */
 ferry_status ferry_cuda_fail(ferry_error *err, const char *who, const char *call, CUresult result);
 
-/* The same, but the status is always FERRY_E_UNAVAILABLE. */
+/* Like ferry_cuda_fail(), but the status is always FERRY_E_UNAVAILABLE. */
 ferry_status ferry_cuda_fail_as_unavailable(ferry_error *err, const char *who, const char *call,
                                             CUresult result);
 

@@ -20,6 +20,7 @@ extern const unsigned char ferry_quantize64_fatbin[];
         fatbin, "ferry_decode_words_" suffix                                                       \
     }
 
+/* In the order of ferry_kernel. */
 static const struct {
     const unsigned char *fatbin;
     const char *name;
@@ -47,32 +48,25 @@ static const struct {
 };
 
 static CUfunction kernels[FERRY_MAX_GPUS][FERRY_KERNEL_COUNT];
-static int tile_rooms[FERRY_MAX_GPUS];
+static int most_tile_bytes[FERRY_MAX_GPUS];
 
-/* How far loading has come, so that after a failure it goes on from there. */
+/* How far loading has come on each GPU, so that a retry continues from the failure. */
 static struct loading {
     int kernel_count;
     const unsigned char *fatbin;
     CUmodule module;           /* made from `fatbin` */
-    atomic_bool lacked_memory; /* at the last try or launch, */
-    atomic_size_t free_bytes;  /* which left this much */
+    atomic_bool lacked_memory; /* whether the last load or launch ran out of memory */
+    atomic_size_t free_bytes;  /* how much memory was free then */
 } loadings[FERRY_MAX_GPUS];
-
-static CUresult get_attribute(const ferry_device *device, CUdevice_attribute attribute, int *value)
-{
-    CUdevice handle = 0;
-    const CUresult result = ferry_cu.DeviceGet(&handle, device->index);
-    return result == CUDA_SUCCESS ? ferry_cu.DeviceGetAttribute(value, attribute, handle) : result;
-}
 
 /* A kernel gets more than 48 KiB of shared memory only by asking. */
 static CUresult make_room_for_tiles(ferry_device *device)
 {
     int room = 0;
     CUresult result =
-        get_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &room);
+        ferry_cuda_attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, &room);
     room -= FERRY_TILE_OTHER_BYTES;
-    tile_rooms[device->index] = room;
+    most_tile_bytes[device->index] = room;
     for (int i = FERRY_KERNEL_COLUMNS + FERRY_QUANTIZE_TILE;
          i < FERRY_KERNEL_COUNT && result == CUDA_SUCCESS; i += FERRY_COLUMN_KERNELS)
         result = FERRY_CUDA_CALL(device, FuncSetAttribute, kernels[device->index][i],
@@ -80,12 +74,12 @@ static CUresult make_room_for_tiles(ferry_device *device)
     return result;
 }
 
-int ferry_cuda_tile_room(const ferry_device *device)
+int ferry_cuda_most_tile_bytes(const ferry_device *device)
 {
-    return tile_rooms[device->index];
+    return most_tile_bytes[device->index];
 }
 
-/* All at once, since loading one later could wait for the program's running kernels. */
+/* Loads every kernel now, since loading one later could wait for the program's running kernels. */
 static CUresult load_remaining(ferry_device *device, struct loading *loading)
 {
     for (; loading->kernel_count < FERRY_KERNEL_COUNT; loading->kernel_count++) {
@@ -149,12 +143,13 @@ ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err)
 
     /* The kernel of `move` reaches pinned memory by its host address. */
     int can_reach = 0;
-    get_attribute(device, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM, &can_reach);
+    ferry_cuda_attribute(device, CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
+                         &can_reach);
     device->can_move = can_reach != 0;
     return FERRY_OK;
 }
 
-/* A launch can need memory too, and the driver may report the lack of it as an unknown error. */
+/* A launch can need memory too, and the driver may report running out as an unknown error. */
 static bool launch_lacked_memory(const ferry_device *device, CUresult result, size_t *free_bytes)
 {
     size_t total_bytes = 0;
@@ -163,12 +158,13 @@ static bool launch_lacked_memory(const ferry_device *device, CUresult result, si
            (result == CUDA_ERROR_OUT_OF_MEMORY || *free_bytes < 64 * FERRY_MIB);
 }
 
-ferry_status ferry_cuda_launch(ferry_device *device, ferry_stream stream, ferry_launch launch,
-                               ferry_error *err)
+ferry_status ferry_cuda_launch(ferry_device *device, ferry_stream stream, ferry_kernel kernel,
+                               unsigned blocks, unsigned threads, unsigned shared_bytes,
+                               void *argument, ferry_error *err)
 {
-    const CUresult result = FERRY_CUDA_CALL(
-        device, LaunchKernel, kernels[device->index][launch.kernel], launch.blocks, 1, 1,
-        launch.threads, 1, 1, launch.shared_bytes, stream, &launch.argument, NULL);
+    const CUresult result =
+        FERRY_CUDA_CALL(device, LaunchKernel, kernels[device->index][kernel], blocks, 1, 1, threads,
+                        1, 1, shared_bytes, stream, &argument, NULL);
     size_t free_bytes = 0;
     if (!launch_lacked_memory(device, result, &free_bytes))
         return ferry_cuda_check(device, "LaunchKernel", result, err);
@@ -183,10 +179,8 @@ ferry_status ferry_cuda_launch(ferry_device *device, ferry_stream stream, ferry_
 ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const ferry_move *table,
                              size_t count, ferry_error *err)
 {
-    return ferry_cuda_launch(
-        device, stream,
-        (ferry_launch){FERRY_KERNEL_MOVE, (unsigned)count, FERRY_MOVE_THREADS, (void *)&table, 0},
-        err);
+    return ferry_cuda_launch(device, stream, FERRY_KERNEL_MOVE, (unsigned)count, FERRY_MOVE_THREADS,
+                             0, (void *)&table, err);
 }
 
 ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
@@ -197,10 +191,9 @@ ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
     for (size_t done = 0; done < count; done += FERRY_SEGMENTS_IN_LAUNCH) {
         const size_t here = ferry_min(count - done, FERRY_SEGMENTS_IN_LAUNCH);
         memcpy(listed.segments, segments + done, here * sizeof(*segments));
-        const ferry_launch launch = {(ferry_kernel)(FERRY_KERNEL_SEGMENTS + (int)step),
-                                     (unsigned)here * FERRY_MOST_BLOCKS, FERRY_PACKING_THREADS,
-                                     &listed, 0};
-        FERRY_TRY(ferry_cuda_launch(device, stream, launch, err));
+        FERRY_TRY(ferry_cuda_launch(
+            device, stream, (ferry_kernel)(FERRY_KERNEL_SEGMENTS + (int)step),
+            (unsigned)here * FERRY_MOST_BLOCKS, FERRY_PACKING_THREADS, 0, &listed, err));
     }
     return FERRY_OK;
 }

@@ -62,12 +62,12 @@ extern "C" __global__ void __launch_bounds__(FERRY_MOVE_THREADS)
 
     // All of a thread's loads are issued before it uses any, to hide the link's latency.
     const Split in(row.src, bytes);
-    uint4 held[vectors_per_thread];
+    uint4 loaded[vectors_per_thread];
 #pragma unroll
     for (unsigned i = 0; i < vectors_per_thread; i++) {
         const unsigned vector = threadIdx.x + i * FERRY_MOVE_THREADS;
         if (vector < in.vectors)
-            held[i] = reinterpret_cast<const uint4 *>(src + in.head)[vector];
+            loaded[i] = reinterpret_cast<const uint4 *>(src + in.head)[vector];
     }
     if (in.edge_byte() < bytes)
         staged[in.edge_byte()] = src[in.edge_byte()];
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(FERRY_MOVE_THREADS)
     for (unsigned i = 0; i < vectors_per_thread; i++) {
         const unsigned vector = threadIdx.x + i * FERRY_MOVE_THREADS;
         if (vector < in.vectors)
-            reinterpret_cast<uint4 *>(staged + in.head)[vector] = held[i];
+            reinterpret_cast<uint4 *>(staged + in.head)[vector] = loaded[i];
     }
     __syncthreads();
 

@@ -1,4 +1,6 @@
-/* Lossless packing. A block of threads takes a block of values, and each thread 16 in a row. */
+/*
+ * Lossless packing. A block of threads takes a block of values, and each thread 16 adjacent ones.
+ */
 #include "backend/cuda/packing.h"
 
 #define DEVICE static __device__ __forceinline__
@@ -42,7 +44,7 @@ DEVICE sums add_up(uint32_t own)
     return all;
 }
 
-/* Quicker, for one call in a kernel. Only the first thread gets it. */
+/* Quicker than add_up(), but a kernel may call it only once, and only thread 0 gets the total. */
 DEVICE uint32_t total_of(uint32_t own)
 {
     __shared__ uint32_t of_warps[WARPS];
@@ -105,7 +107,7 @@ template <typename T, int COUNT> struct alignas(16) row {
     }
 };
 
-template <ferry_dtype DTYPE> struct share {
+template <ferry_dtype DTYPE> struct thread_part {
     static constexpr int HALVES = DTYPE == FERRY_F32 ? 2 : 1;
     static constexpr uint32_t SPARE_BITS = DTYPE == FERRY_F16 ? 3 : 0;
     static constexpr int PLANES = FERRY_CODE_PLANES + SPARE_BITS;
@@ -113,10 +115,10 @@ template <ferry_dtype DTYPE> struct share {
     uint32_t length; /* of the block */
     uint16_t *block_values;
     uint16_t *values;
-    int count; /* of this thread's: 0 or less if it has none */
+    int count; /* of this thread's values: 0 or less if it has none */
     row<uint16_t, OWN * HALVES> halves;
 
-    __device__ share(const ferry_segment &segment, uint32_t block)
+    __device__ thread_part(const ferry_segment &segment, uint32_t block)
         : length(ferry_block_length(&segment, block)),
           block_values((uint16_t *)segment.values + block * FERRY_BLOCK_VALUES * HALVES),
           values(block_values + threadIdx.x * OWN * HALVES), count(length - threadIdx.x * OWN)
@@ -176,7 +178,7 @@ DEVICE void keep_raw(ferry_segment_step step, uint8_t *values, uint8_t *packed, 
 
 template <ferry_dtype DTYPE> DEVICE void measure(const ferry_segment &segment, uint32_t block)
 {
-    share<DTYPE> own(segment, block);
+    thread_part<DTYPE> own(segment, block);
     const uint32_t sample = ferry_sample_at(threadIdx.x);
     const bool has_sample = sample < own.length;
     const uint16_t high = has_sample ? own.block_values[(sample + 1) * own.HALVES - 1] : 0;
@@ -200,7 +202,7 @@ template <ferry_dtype DTYPE> DEVICE void measure(const ferry_segment &segment, u
 }
 
 template <ferry_dtype DTYPE>
-DEVICE void pack(share<DTYPE> &own, uint8_t *body, ferry_block_entry entry)
+DEVICE void pack(thread_part<DTYPE> &own, uint8_t *body, ferry_block_entry entry)
 {
     const ferry_block_parts parts = ferry_parts_of(DTYPE, own.length);
     own.load();
@@ -239,7 +241,7 @@ DEVICE void pack(share<DTYPE> &own, uint8_t *body, ferry_block_entry entry)
 }
 
 template <ferry_dtype DTYPE>
-DEVICE void unpack(share<DTYPE> &own, const uint8_t *body, ferry_block_entry entry)
+DEVICE void unpack(thread_part<DTYPE> &own, const uint8_t *body, ferry_block_entry entry)
 {
     const ferry_block_parts parts = ferry_parts_of(DTYPE, own.length);
     uint32_t planes[own.PLANES] = {};
@@ -284,7 +286,7 @@ DEVICE void code_block(const ferry_segment &segment, uint32_t block)
                                                                      directory[threadIdx.x].escapes)
                                                  : 0;
     const uint32_t offset = ferry_directory_bytes(&segment) + add_up(earlier).total;
-    share<DTYPE> own(segment, block);
+    thread_part<DTYPE> own(segment, block);
     uint8_t *body = (uint8_t *)segment.packed + offset;
     if (offset + ferry_block_bytes(DTYPE, own.length, entry.escapes) > segment.packed_bytes)
         return;

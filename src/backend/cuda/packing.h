@@ -1,4 +1,4 @@
-/* What kernels.c and packing.cu agree on. */
+/* The argument of the kernels of packing.cu. Shared with CUDA code. */
 #ifndef FERRY_BACKEND_CUDA_PACKING_H
 #define FERRY_BACKEND_CUDA_PACKING_H
 

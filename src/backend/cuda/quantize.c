@@ -5,9 +5,9 @@
 #include "base/numbers.h"
 
 enum {
-    VALUES_FOR_THREAD = 16, /* in a tile */
+    VALUES_PER_THREAD = 16, /* in a tile */
     LEAST_TILE_THREADS = FERRY_TILE_MOST_COLUMNS,
-    /* With fewer words in a column, a warp that walks their slots would write in scraps. */
+    /* With fewer words in a column, each warp of the word kernel would write too few bytes. */
     FEW_WORDS = 32,
     TALLEST_DECODED_TILE = 4096,
 };
@@ -35,7 +35,7 @@ static int64_t tile_bytes(const ferry_columns *c, int64_t values)
 
 static bool fits_on_chip(const ferry_device *device, const ferry_columns *c)
 {
-    return c->rows < INT32_MAX && tile_bytes(c, c->rows) <= ferry_cuda_tile_room(device);
+    return c->rows < INT32_MAX && tile_bytes(c, c->rows) <= ferry_cuda_most_tile_bytes(device);
 }
 
 static ferry_status launch_tiles(ferry_device *device, ferry_stream stream, const ferry_columns *c,
@@ -43,20 +43,20 @@ static ferry_status launch_tiles(ferry_device *device, ferry_stream stream, cons
 {
     ferry_column_launch l = {
         .columns = *c, .column_threads = 1, .words = ferry_divisor_of(c->words)};
-    while (l.column_threads * VALUES_FOR_THREAD < c->rows &&
+    while (l.column_threads * VALUES_PER_THREAD < c->rows &&
            l.column_threads < FERRY_TILE_MOST_THREADS)
         l.column_threads *= 2;
     const unsigned threads = (unsigned)ferry_max(l.column_threads, LEAST_TILE_THREADS);
     l.tile_columns = threads / l.column_threads;
     l.is_aligned = is_aligned(c, l.tile_columns * c->rows);
-    const ferry_launch launch = {
-        kernel_for(c->is_decoding ? FERRY_UNQUANTIZE_TILE : FERRY_QUANTIZE_TILE, &l),
-        (unsigned)ferry_divide_up(ferry_column_count(c), l.tile_columns), threads, &l,
-        (unsigned)tile_bytes(c, l.tile_columns * c->rows)};
-    return ferry_cuda_launch(device, stream, launch, err);
+    const ferry_kernel kernel =
+        kernel_for(c->is_decoding ? FERRY_UNQUANTIZE_TILE : FERRY_QUANTIZE_TILE, &l);
+    return ferry_cuda_launch(device, stream, kernel,
+                             (unsigned)ferry_divide_up(ferry_column_count(c), l.tile_columns),
+                             threads, (unsigned)tile_bytes(c, l.tile_columns * c->rows), &l, err);
 }
 
-static ferry_column_launch shared_by_words(const ferry_columns *c)
+static ferry_column_launch split_by_words(const ferry_columns *c)
 {
     const int64_t quads = ferry_divide_up(c->words, FERRY_QUAD);
     return (ferry_column_launch){
@@ -71,16 +71,15 @@ static ferry_status launch_words(ferry_device *device, ferry_stream stream,
                                  ferry_column_kernel kernel, int64_t blocks, ferry_column_launch *l,
                                  ferry_error *err)
 {
-    return ferry_cuda_launch(
-        device, stream,
-        (ferry_launch){kernel_for(kernel, l), (unsigned)blocks, FERRY_TALL_THREADS, l, 0}, err);
+    return ferry_cuda_launch(device, stream, kernel_for(kernel, l), (unsigned)blocks,
+                             FERRY_TALL_THREADS, 0, l, err);
 }
 
 static ferry_status quantize_tall(ferry_device *device, ferry_stream stream, const ferry_columns *c,
                                   uint64_t tallies, ferry_error *err)
 {
     const int64_t columns = ferry_column_count(c);
-    ferry_column_launch l = shared_by_words(c);
+    ferry_column_launch l = split_by_words(c);
     const int64_t blocks = columns * l.column_blocks;
     l.tallies = tallies;
     for (l.statistic = ferry_first_statistic(c);; l.statistic = c->statistic) {
@@ -97,7 +96,7 @@ static ferry_status launch(ferry_device *device, ferry_stream stream, const ferr
     if (!c->is_decoding)
         return fits_on_chip(device, c) ? launch_tiles(device, stream, c, err)
                                        : quantize_tall(device, stream, c, workspace, err);
-    ferry_column_launch l = shared_by_words(c);
+    ferry_column_launch l = split_by_words(c);
     if (c->rows <= TALLEST_DECODED_TILE && (c->words < FEW_WORDS || !l.is_aligned || c->bits == 1))
         return launch_tiles(device, stream, c, err);
     return launch_words(device, stream, FERRY_DECODE_WORDS,
@@ -109,7 +108,7 @@ size_t ferry_cuda_columns_workspace(ferry_device *device, const ferry_columns *c
 {
     if (columns->is_decoding || fits_on_chip(device, columns))
         return 0;
-    return (size_t)ferry_column_count(columns) * shared_by_words(columns).column_blocks *
+    return (size_t)ferry_column_count(columns) * split_by_words(columns).column_blocks *
            sizeof(ferry_tally);
 }
 
@@ -117,7 +116,7 @@ ferry_status ferry_cuda_code_columns(ferry_device *device, ferry_stream stream,
                                      const ferry_columns *columns, uint64_t workspace,
                                      ferry_error *err)
 {
-    /* A ragged last column must not cost all the others their alignment. */
+    /* A short last column is launched separately, so that the others can use aligned accesses. */
     const int64_t whole = columns->count / columns->rows;
     if (whole == 0 || columns->count % FERRY_QUAD == 0 || columns->rows % FERRY_QUAD != 0)
         return launch(device, stream, columns, workspace, err);

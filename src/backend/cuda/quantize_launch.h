@@ -9,7 +9,7 @@ enum {
     FERRY_QUAD = 4, /* values or words that a thread handles together */
     FERRY_TILE_MOST_COLUMNS = 128,
     FERRY_TILE_MOST_THREADS = 1024,
-    FERRY_TILE_OTHER_BYTES = 7 << 10, /* of shared memory, for all but the values */
+    FERRY_TILE_OTHER_BYTES = 7 << 10, /* of shared memory, for everything but the values */
     FERRY_TALL_THREADS = 256,
 };
 
@@ -22,9 +22,9 @@ typedef struct ferry_column_launch {
     uint32_t column_threads; /* a power of two */
     ferry_divisor words;
 
-    /* For columns that are shared out by their words: */
-    int64_t quads;          /* of words in each */
-    uint32_t column_blocks; /* when quantizing; each makes a tally */
+    /* For columns whose words are divided among threads: */
+    int64_t quads;          /* of words in each column */
+    uint32_t column_blocks; /* blocks for each column, when quantizing; each makes a tally */
     ferry_statistic statistic;
     uint64_t tallies;
 } ferry_column_launch;

@@ -92,7 +92,9 @@ template <bool IS_ALIGNED, typename index> struct places {
     }
 };
 
-/* Loaded some time before they are added, so that several loads are in flight. */
+/*
+ * Four values and their residuals. Loading is apart from adding, to keep several loads in flight.
+ */
 template <typename stored> struct inputs {
     quad<stored> values;
     quad<real> residual;
@@ -109,7 +111,7 @@ template <typename stored> struct inputs {
     }
 };
 
-/* Likewise. */
+/* Four results. The old values, if they are added to, are loaded early for the same reason. */
 template <typename stored> struct outputs {
     quad<stored> values;
 
@@ -124,7 +126,7 @@ template <typename stored> struct outputs {
     }
 };
 
-/* The code is in the low bits. */
+/* Decodes the code in the low bits of `codes`. */
 template <typename stored>
 DEVICE real decode_low(const ferry_columns &c, const coder &k, word codes)
 {
@@ -159,7 +161,9 @@ DEVICE partial join_lanes(ferry_statistic statistic, partial mine, unsigned lane
     return mine;
 }
 
-/* The whole block calls it. Each of `threads` neighbours gets the partial of them all. */
+/*
+ * Every thread of the block must call this. Each of `threads` neighbours gets their joined partial.
+ */
 DEVICE partial join_threads(ferry_statistic statistic, partial mine, unsigned threads)
 {
     __shared__ partial of_warps[FERRY_TILE_MOST_THREADS / 32];
@@ -175,7 +179,9 @@ DEVICE partial join_threads(ferry_statistic statistic, partial mine, unsigned th
                       warps);
 }
 
-/* `gather(shrink)` gives this thread's partial. The whole block calls it, and it is a barrier. */
+/*
+ * `gather(shrink)` gives this thread's partial. Every thread must call this, and it is a barrier.
+ */
 template <typename F>
 DEVICE ferry_tally tally_threads(ferry_statistic statistic, unsigned threads, F gather)
 {
@@ -192,7 +198,7 @@ DEVICE ferry_tally tally_threads(ferry_statistic statistic, unsigned threads, F 
     return tally_of(statistic, all, is_shrunk);
 }
 
-/* Both call `f` with a constant in place of the value, so that its loops have no branches. */
+/* These two call `f` with a constant in place of the value, so that its loops have no branches. */
 template <typename F> DEVICE auto with_statistic(ferry_statistic statistic, F f)
 {
     switch (statistic) {

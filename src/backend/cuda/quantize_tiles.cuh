@@ -1,6 +1,6 @@
 /*
- * Columns that fit in shared memory. A block moves a tile of whole ones in the order of memory,
- * whatever their height, and touches each value once.
+ * Columns that fit in shared memory. A block loads a tile of whole columns in the order of memory,
+ * whatever their height, and reads or writes each value once.
  */
 
 enum {
@@ -98,7 +98,7 @@ DEVICE void encode_tile(const ferry_column_launch &l, const ferry_columns &tile,
     each_word(l, tile, [&](uint32_t column, word *to, uint32_t at, uint32_t end) {
         const coder k = coders[column];
         word packed = 0;
-        if (is_spoilt(&k, how)) {
+        if (has_non_finite(&k, how)) {
 #pragma unroll 1
             for (; at < end; at += words)
                 in_tile(at) = tile.residual ? finite_or_zero(((const real *)tile.residual)[at]) : 0;

@@ -1,13 +1,14 @@
 /*
- * Columns of any height. A thread has four words of one, and walks their slots: the rows that a
- * warp touches at each step are side by side. Quantizing takes one pass to tally and one to encode.
+ * Columns of any height. A thread has four words of one column, and walks their slots, which are
+ * the positions of the codes in a word. The rows that a warp touches at each step are adjacent.
+ * Quantizing takes one pass to tally and one to encode.
  */
 
-template <bool IS_ALIGNED> struct share {
+template <bool IS_ALIGNED> struct thread_part {
     ferry_columns column;
     places<IS_ALIGNED, int64_t> words;
 
-    __device__ share(const ferry_column_launch &l, int64_t column_index, int64_t quad_index)
+    __device__ thread_part(const ferry_column_launch &l, int64_t column_index, int64_t quad_index)
         : column(ferry_columns_slice(&l.columns, column_index, 1)),
           words(words.of(quad_index, l.quads, quad_index < l.quads ? l.columns.words : 0))
     {
@@ -45,7 +46,7 @@ template <bool IS_ALIGNED> struct share {
 };
 
 template <bool IS_ALIGNED>
-DEVICE share<IS_ALIGNED> share_in_block(const ferry_column_launch &l, uint32_t block)
+DEVICE thread_part<IS_ALIGNED> part_in_block(const ferry_column_launch &l, uint32_t block)
 {
     return {l, block / l.column_blocks,
             (int64_t)(block % l.column_blocks) * FERRY_TALL_THREADS + threadIdx.x};
@@ -58,7 +59,7 @@ DEVICE real mean_for(ferry_statistic statistic, const word *column)
 
 template <typename stored, bool IS_ALIGNED> DEVICE void tally_words(const ferry_column_launch &l)
 {
-    const auto own = share_in_block<IS_ALIGNED>(l, blockIdx.x);
+    const auto own = part_in_block<IS_ALIGNED>(l, blockIdx.x);
     const real mean = mean_for(l.statistic, own.header());
     const ferry_tally of_block = tally_threads(l.statistic, FERRY_TALL_THREADS, [&](real shrink) {
         partial mine = partial_of_none(l.statistic);
@@ -80,7 +81,7 @@ template <typename stored, bool IS_ALIGNED> DEVICE void tally_words(const ferry_
         ((ferry_tally *)l.tallies)[blockIdx.x] = of_block;
 }
 
-/* A block for each column. */
+/* Joins a column's tallies, and stores its range. There is one block for each column. */
 DEVICE void settle_column(const ferry_column_launch &l)
 {
     __shared__ ferry_tally joined[FERRY_TALL_THREADS];
@@ -102,10 +103,10 @@ DEVICE void settle_column(const ferry_column_launch &l)
                                      mean_for(l.statistic, header)));
 }
 
-/* It goes backwards, since what the tally read last is still in the cache. */
+/* Goes backwards, since what tally_words() read last is still in the cache. */
 template <typename stored, bool IS_ALIGNED> DEVICE void encode_words(const ferry_column_launch &l)
 {
-    const auto own = share_in_block<IS_ALIGNED>(l, gridDim.x - 1 - blockIdx.x);
+    const auto own = part_in_block<IS_ALIGNED>(l, gridDim.x - 1 - blockIdx.x);
     const ferry_columns &c = own.column;
     const coder k = stored_coder(c, own.header());
     quad<word> packed = {};
@@ -117,7 +118,7 @@ template <typename stored, bool IS_ALIGNED> DEVICE void encode_words(const ferry
                 EACH_OF_QUAD(i)
                 {
                     const word code = encode(&k, how, in.sum(c, i), &residual.at[i]);
-                    if (is_spoilt(&k, how))
+                    if (has_non_finite(&k, how))
                         residual.at[i] = finite_or_zero(in.residual.at[i]);
                     else if (rows.has(i))
                         packed.at[i] |= code << shift;
@@ -139,7 +140,7 @@ template <typename stored, bool IS_ALIGNED> DEVICE void decode_words(const ferry
     const int64_t column = (int64_t)(thread / (uint64_t)l.quads);
     if (column * l.columns.rows >= l.columns.count)
         return;
-    const share<IS_ALIGNED> own(l, column, (int64_t)thread - column * l.quads);
+    const thread_part<IS_ALIGNED> own(l, column, (int64_t)thread - column * l.quads);
     const ferry_columns &c = own.column;
     quad<word> packed;
     EACH_OF_QUAD(i)

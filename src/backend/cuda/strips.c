@@ -32,7 +32,7 @@ static ferry_strip_end end_of(const ferry_box *box, ferry_role role)
     };
 }
 
-/* Neighbouring threads take neighbouring elements, unless each can write its own at one go. */
+/* Neighbouring threads take neighbouring elements, unless each can write its strip in one store. */
 static uint32_t choose_spacing(const ferry_box *box, const ferry_strip_end *dst)
 {
     const bool is_one_store =
@@ -43,25 +43,29 @@ static uint32_t choose_spacing(const ferry_box *box, const ferry_strip_end *dst)
     return is_long && !is_one_store && dst->packed_bits == 0 ? WARP : 1;
 }
 
-/* The axis that the source goes along, if that is not the row's and is worth following; else 0. */
+/* The axis with the shortest source stride, or 0 if rows are already dense enough in the source. */
 static int find_transposed_axis(const ferry_box *box)
 {
-    int order[FERRY_BOX_AXES];
-    ferry_box_rank_axes(box, FERRY_SRC, order);
+    int order[FERRY_MAX_RANK];
+    ferry_box_axes_by_stride(box, FERRY_SRC, order);
     return box->is_fill || llabs(box->axes->strides[FERRY_SRC]) <= WIDEST_STORE ? 0 : order[0];
 }
 
 static void add_axis(ferry_strips *s, const ferry_axis *axis, int64_t size)
 {
-    s->axes[s->rank++] =
-        (ferry_strip_axis){axis->strides[FERRY_DST], axis->strides[FERRY_SRC],
-                           (int32_t)axis->strides[FERRY_CHANNEL], ferry_divisor_of(size)};
+    s->axes[s->rank++] = (ferry_strip_axis){.dst_stride = axis->strides[FERRY_DST],
+                                            .src_stride = axis->strides[FERRY_SRC],
+                                            .channel_stride = (int32_t)axis->strides[FERRY_CHANNEL],
+                                            .size = ferry_divisor_of(size)};
     s->strip_count *= (uint32_t)size;
 }
 
 static void lay_axes(ferry_strips *s, const ferry_box *box)
 {
-    /* In a transposition each thread writes a stretch, and its neighbours read beside it. */
+    /*
+     * In a transposition each thread writes adjacent elements, and adjacent threads read adjacent
+     * ones.
+     */
     const int transposed = find_transposed_axis(box);
     s->spacing = transposed != 0 ? 1 : choose_spacing(box, &s->dst);
     s->row_length = (uint32_t)box->axes->size;
@@ -79,7 +83,7 @@ static void lay_axes(ferry_strips *s, const ferry_box *box)
     }
 }
 
-/* The box's lowest channel, and how many there are from that on. */
+/* Counts the channels from the box's lowest, which goes in `*lowest`, to its highest. */
 static int64_t count_channels(const ferry_box *box, int64_t *lowest)
 {
     int64_t count = 1;
@@ -102,7 +106,7 @@ static ferry_status launch(ferry_device *device, ferry_stream stream, const ferr
         .is_fill = box->is_fill,
         .scales = box->affines != NULL,
     };
-    s.hub = ferry_hub_for(s.dst.dtype, s.src.dtype, s.scales);
+    s.via = ferry_via_for(s.dst.dtype, s.src.dtype, s.scales);
     lay_axes(&s, box);
     if (box->affines != NULL) {
         int64_t lowest = 0;
@@ -110,13 +114,10 @@ static ferry_status launch(ferry_device *device, ferry_stream stream, const ferr
         memcpy(s.affines, box->affines + lowest, count * sizeof(ferry_affine));
         s.channel = (int32_t)(box->offsets[FERRY_CHANNEL] - lowest);
     }
-    const bool is_wide = s.hub == FERRY_HUB_DOUBLE || s.dst.bytes == 8 || s.src.bytes == 8;
-    return ferry_cuda_launch(
-        device, stream,
-        (ferry_launch){is_wide ? FERRY_KERNEL_WIDE_STRIPS : FERRY_KERNEL_NARROW_STRIPS,
-                       (unsigned)ferry_divide_up(s.strip_count, FERRY_STRIP_THREADS),
-                       FERRY_STRIP_THREADS, &s, 0},
-        err);
+    const bool is_wide = s.via == FERRY_VIA_DOUBLE || s.dst.bytes == 8 || s.src.bytes == 8;
+    const ferry_kernel kernel = is_wide ? FERRY_KERNEL_WIDE_STRIPS : FERRY_KERNEL_NARROW_STRIPS;
+    const unsigned blocks = (unsigned)ferry_divide_up(s.strip_count, FERRY_STRIP_THREADS);
+    return ferry_cuda_launch(device, stream, kernel, blocks, FERRY_STRIP_THREADS, 0, &s, err);
 }
 
 /* The scales travel as arguments, so a box with too many channels is halved until they fit. */

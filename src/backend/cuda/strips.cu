@@ -149,7 +149,7 @@ template <typename Bits> __device__ void write(const Span &s, const Bits (&bits)
         store<uint32_t>(s, bits);
 }
 
-// ---- Casting. Between the steps, `bits` holds those of the hub's type. ----
+// ---- Casting. Between the steps, `bits` holds the intermediate values. ----
 
 #define CASE(dtype, result)                                                                        \
     case dtype:                                                                                    \
@@ -215,7 +215,7 @@ __device__ void cast_through_doubles(const ferry_strips &s, const Channels &chan
 template <typename Bits>
 __device__ void cast(const ferry_strips &s, const Channels &channels, Bits (&bits)[length])
 {
-    if (s.hub == FERRY_HUB_INTEGER) {
+    if (s.via == FERRY_VIA_INTEGER) {
         SWITCH(s.src.dtype, FERRY_INTEGRAL_DTYPES, TO_INTEGER)
         EACH (k)
             bits[k] = ferry_integer_to(s.dst.dtype, bits[k]);
@@ -260,7 +260,7 @@ template <typename Bits> __device__ void convert(const ferry_strips &s)
             bits[k] = static_cast<Bits>(s.fill);
     else
         read(Span{s.src, src, s.src.stride * s.spacing, count}, bits);
-    if (s.hub != FERRY_HUB_NONE)
+    if (s.via != FERRY_VIA_NONE)
         cast(s, {s.affines + channel, s.channel_stride * static_cast<int32_t>(s.spacing), count},
              bits);
     write(Span{s.dst, dst, s.dst.stride * s.spacing, count}, bits);
@@ -274,7 +274,7 @@ extern "C" __global__ void __launch_bounds__(FERRY_STRIP_THREADS)
     convert<uint32_t>(strips);
 }
 
-// For elements of 8 bytes, and for the double hub.
+// For elements of 8 bytes, and for casts via doubles.
 extern "C" __global__ void __launch_bounds__(FERRY_STRIP_THREADS)
     ferry_wide_strips(const __grid_constant__ ferry_strips strips)
 {

@@ -21,7 +21,7 @@ typedef struct ferry_strip_end {
     int bytes;
     int packed_bits;
     bool saturates;
-    bool is_aligned; /* each element, to its own size */
+    bool is_aligned; /* whether each element is aligned to its own size */
 } ferry_strip_end;
 
 typedef struct ferry_strip_axis {
@@ -38,7 +38,7 @@ typedef struct ferry_strips {
     uint64_t fill;
     bool is_fill;
     bool scales;
-    ferry_hub hub;
+    ferry_via via;
     uint32_t strip_count;
     uint32_t row_length;
     uint32_t spacing; /* 1, or a warp's width */

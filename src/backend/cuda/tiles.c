@@ -8,9 +8,9 @@
 
 enum {
     VECTOR = FERRY_TILE_VECTOR_BYTES,
-    /* A block works out its places once for several tiles, if this many blocks remain. */
+    /* A block reuses its offsets for several tiles, if this many blocks remain. */
     ENOUGH_BLOCKS = 1024,
-    MOST_TILES_A_BLOCK = 8,
+    MOST_TILES_PER_BLOCK = 8,
     WARP = 32,
     BANKS = 32,
 };
@@ -18,11 +18,11 @@ enum {
 typedef struct tiling {
     ferry_box box; /* whose elements are `unit` bytes each */
     int64_t unit;
-    int orders[2][FERRY_BOX_AXES]; /* by role */
-    int64_t extents[FERRY_BOX_AXES];
+    int orders[2][FERRY_MAX_RANK]; /* by role */
+    int64_t extents[FERRY_MAX_RANK];
 } tiling;
 
-/* Takes as much of a row for one element as alignment allows. False if elements are not aligned. */
+/* Widens the elements to as much of a row as alignment allows. False if they are not aligned. */
 static bool find_unit(tiling *t)
 {
     ferry_box *box = &t->box;
@@ -35,12 +35,12 @@ static bool find_unit(tiling *t)
         bits |= (uint64_t)(box->axes[i].strides[FERRY_DST] | box->axes[i].strides[FERRY_SRC]);
     t->unit = (int64_t)(bits & -bits);
     if (has_rows)
-        box->axes[0] = (ferry_axis){row / t->unit, {t->unit, t->unit}};
+        box->axes[0] = (ferry_axis){.size = row / t->unit, .strides = {t->unit, t->unit}};
     ferry_box_merge(box);
     return box->rank > 0 && (has_rows || t->unit == element);
 }
 
-/* Whether every tile is whole, aligned vectors at that end. */
+/* Whether every tile consists of whole, aligned vectors at the end that `role` names. */
 static bool has_vectors(const tiling *t, ferry_role role)
 {
     uint64_t misalignment = ferry_box_address(&t->box, role);
@@ -62,7 +62,10 @@ static bool has_vectors(const tiling *t, ferry_role role)
     return (misalignment | (uint64_t)stretch) % VECTOR == 0;
 }
 
-/* Bit `role` of `whole_rows` makes the tile span the innermost axis of that end. */
+/*
+ * Chooses the tile's extents, or returns false if none suit. Bit `role` of `whole_rows` makes the
+ * tile span the innermost axis of that end.
+ */
 static bool fit(tiling *t, bool is_vectorised, unsigned whole_rows)
 {
     const int64_t most = FERRY_TILE_THREADS * FERRY_TILE_ACCESSES(t->unit, is_vectorised) *
@@ -81,7 +84,7 @@ static bool fit(tiling *t, bool is_vectorised, unsigned whole_rows)
 
     int64_t reach = 0;
     for (int i = 0; i < t->box.rank; i++) {
-        /* As many tiles, but no longer than they must be, repeat less at the end. */
+        /* The last tile overlaps the one before. As many tiles, but shorter, overlap less. */
         const ferry_axis *axis = &t->box.axes[i];
         const int64_t even =
             ferry_divide_up(axis->size, ferry_divide_up(axis->size, t->extents[i]));
@@ -96,7 +99,7 @@ static bool fit(tiling *t, bool is_vectorised, unsigned whole_rows)
 static void describe(const tiling *t, ferry_tiles *tiles)
 {
     const ferry_box *box = &t->box;
-    uint32_t places[FERRY_BOX_AXES];
+    uint32_t places[FERRY_MAX_RANK];
     tiles->tile_elements = tiles->tile_count = 1;
     for (int i = 0; i < box->rank; i++) {
         const int axis = t->orders[FERRY_SRC][i];
@@ -109,33 +112,37 @@ static void describe(const tiling *t, ferry_tiles *tiles)
             const int axis = t->orders[role][i];
             if (t->extents[axis] > 1)
                 (role == FERRY_DST ? tiles->writes : tiles->reads)[tiles->tile_rank++] =
-                    (ferry_tile_axis){ferry_divisor_of(t->extents[axis]),
-                                      (int32_t)box->axes[axis].strides[role], places[axis]};
+                    (ferry_tile_axis){.extent = ferry_divisor_of(t->extents[axis]),
+                                      .stride = (int32_t)box->axes[axis].strides[role],
+                                      .place = places[axis]};
         }
     }
     for (int i = 0; i < box->rank; i++) {
         const ferry_axis *axis = &box->axes[i];
         const int64_t count = ferry_divide_up(axis->size, t->extents[i]);
         if (count > 1)
-            tiles->grid[tiles->grid_rank++] = (ferry_grid_axis){
-                axis->strides[FERRY_DST], axis->strides[FERRY_SRC], ferry_divisor_of(count),
-                (uint32_t)t->extents[i], (uint32_t)(axis->size - t->extents[i])};
+            tiles->grid[tiles->grid_rank++] =
+                (ferry_grid_axis){.dst_stride = axis->strides[FERRY_DST],
+                                  .src_stride = axis->strides[FERRY_SRC],
+                                  .count = ferry_divisor_of(count),
+                                  .extent = (uint32_t)t->extents[i],
+                                  .last_start = (uint32_t)(axis->size - t->extents[i])};
         tiles->tile_count *= (uint32_t)count;
     }
 }
 
-/* How many turns shared memory takes to serve a warp. Threads that read one word share a turn. */
-static unsigned count_turns(const uint32_t places[WARP], ferry_swizzle swizzle)
+/* How many cycles shared memory takes to serve a warp. Threads that read one word share a cycle. */
+static unsigned count_cycles(const uint32_t places[WARP], ferry_swizzle swizzle)
 {
     uint32_t last_words[BANKS];
-    unsigned turns[BANKS] = {0};
+    unsigned cycles[BANKS] = {0};
     unsigned most = 0;
     for (int lane = 0; lane < WARP; lane++) {
         const uint32_t word = FERRY_SWIZZLE(places[lane], swizzle) / sizeof(uint32_t);
         const uint32_t bank = word % BANKS;
-        turns[bank] += turns[bank] == 0 || last_words[bank] != word;
+        cycles[bank] += cycles[bank] == 0 || last_words[bank] != word;
         last_words[bank] = word;
-        most = turns[bank] > most ? turns[bank] : most;
+        most = cycles[bank] > most ? cycles[bank] : most;
     }
     return most;
 }
@@ -156,15 +163,15 @@ static void choose_swizzle(ferry_tiles *tiles, uint32_t width)
     }
     unsigned fewest = WARP + 1;
     for (size_t i = 0; i < FERRY_COUNT_OF(choices) && fewest > 2; i++) {
-        const unsigned turns = count_turns(places, choices[i]);
-        if (turns < fewest) {
-            fewest = turns;
+        const unsigned cycles = count_cycles(places, choices[i]);
+        if (cycles < fewest) {
+            fewest = cycles;
             tiles->swizzle = choices[i];
         }
     }
 }
 
-/* Lone elements that are in the same order at both ends gain nothing from shared memory. */
+/* Scattered elements that are in the same order at both ends gain nothing from shared memory. */
 static bool is_long_gather(const tiling *t)
 {
     return !ferry_box_has_rows(&t->box) && t->unit == ferry_end_bytes(&t->box.ends[FERRY_DST]) &&
@@ -179,7 +186,7 @@ ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
     if (!find_unit(&t) || ferry_box_elements(&t.box) > FERRY_LAUNCH_MAX_ELEMENTS)
         return FERRY_OK;
     for (int role = FERRY_DST; role <= FERRY_SRC; role++)
-        ferry_box_rank_axes(&t.box, (ferry_role)role, t.orders[role]);
+        ferry_box_axes_by_stride(&t.box, (ferry_role)role, t.orders[role]);
 
     bool is_vectorised = false;
     for (unsigned whole_rows = 0; whole_rows < 4 && !is_vectorised; whole_rows++)
@@ -191,15 +198,12 @@ ferry_status ferry_cuda_permute_tiles(ferry_device *device, ferry_stream stream,
                          .src = ferry_box_address(&t.box, FERRY_SRC)};
     describe(&t, &tiles);
     choose_swizzle(&tiles, is_vectorised ? (uint32_t)(VECTOR / t.unit) : 1);
-    const int64_t tiles_a_block =
-        (int64_t)ferry_clamp(tiles.tile_count / ENOUGH_BLOCKS, 1, MOST_TILES_A_BLOCK);
+    const int64_t tiles_per_block =
+        (int64_t)ferry_clamp(tiles.tile_count / ENOUGH_BLOCKS, 1, MOST_TILES_PER_BLOCK);
     const unsigned kernel = (is_vectorised ? FERRY_KERNEL_VECTOR_TILES : FERRY_KERNEL_TILES) +
                             ferry_log2((uint64_t)t.unit);
     *has_run = true;
-    return ferry_cuda_launch(
-        device, stream,
-        (ferry_launch){(ferry_kernel)kernel,
-                       (unsigned)ferry_divide_up(tiles.tile_count, tiles_a_block),
-                       FERRY_TILE_THREADS, &tiles, 0},
-        err);
+    const unsigned blocks = (unsigned)ferry_divide_up(tiles.tile_count, tiles_per_block);
+    return ferry_cuda_launch(device, stream, (ferry_kernel)kernel, blocks, FERRY_TILE_THREADS, 0,
+                             &tiles, err);
 }

@@ -24,7 +24,8 @@ __device__ Origin find_tile(const ferry_tiles &t, uint32_t tile)
     return origin;
 }
 
-// For `count` elements in a row from the `first`: the offset of that one, and the places of all.
+// Takes `count` consecutive elements of a tile. Returns the offset in global memory of the `first`,
+// and sets `places` to the offsets of all in shared memory.
 template <int count>
 __device__ int32_t find_elements(const ferry_tile_axis *axes, int rank, uint32_t first,
                                  uint32_t (&places)[count])
@@ -63,12 +64,12 @@ template <typename Element, typename Access> __device__ void permute(const ferry
     const auto is_inside = [&](int a) { return access_of(a) * width < t.tile_elements; };
 
     Origin origin = find_tile(t, blockIdx.x);
-    Access held[accesses];
+    Access loaded[accesses];
     const auto load = [&] {
 #pragma unroll
         for (int a = 0; a < accesses; a++) {
             if (is_inside(a))
-                held[a] = *reinterpret_cast<const Access *>(origin.src + reads[a]);
+                loaded[a] = *reinterpret_cast<const Access *>(origin.src + reads[a]);
         }
     };
 #pragma unroll
@@ -91,7 +92,7 @@ template <typename Element, typename Access> __device__ void permute(const ferry
         for (int a = 0; a < accesses; a++) {
             const uint32_t place = access_of(a) * sizeof(Access);
             if (is_inside(a))
-                *reinterpret_cast<Access *>(shared + FERRY_SWIZZLE(place, t.swizzle)) = held[a];
+                *reinterpret_cast<Access *>(shared + FERRY_SWIZZLE(place, t.swizzle)) = loaded[a];
         }
         __syncthreads();
 

@@ -11,7 +11,7 @@ enum {
     FERRY_GRID_AXES = 30,
 };
 
-/* How many accesses of either kind a thread makes in a tile. */
+/* How many loads, and also how many stores, each thread makes in a tile. */
 #define FERRY_TILE_ACCESSES(element_bytes, is_vectorised)                                          \
     ((is_vectorised) ? ((element_bytes) == 1 ? 2 : 4) : 8)
 
@@ -21,7 +21,10 @@ typedef struct ferry_tile_axis {
     uint32_t place; /* the stride in shared memory, which has the source's order */
 } ferry_tile_axis;
 
-/* The last tile along an axis is moved back until it fits, and repeats some of the one before. */
+/*
+ * An axis of the grid of tiles. The last tile is moved back until it fits, so it overlaps the one
+ * before.
+ */
 typedef struct ferry_grid_axis {
     int64_t dst_stride;
     int64_t src_stride;
@@ -30,7 +33,10 @@ typedef struct ferry_grid_axis {
     uint32_t last_start;
 } ferry_grid_axis;
 
-/* Right shifts of a place in shared memory, whose bits choose the banks for its 16 bytes. */
+/*
+ * Avoids bank conflicts. An offset in shared memory is shifted right by each of these, and the
+ * results are XORed into the bits that choose the banks for its 16 bytes.
+ */
 typedef struct ferry_swizzle {
     uint32_t shifts[3];
 } ferry_swizzle;

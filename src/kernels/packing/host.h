@@ -5,7 +5,7 @@
 #include "base/isa.h"
 #include "kernels/packing/segment.h"
 
-/* Here FERRY_PACK measures too. */
+/* On the host, FERRY_PACK also measures, so it needs no FERRY_MEASURE before it. */
 void ferry_portable_code_segment(ferry_segment_step step, const ferry_segment *segment);
 void ferry_avx2_code_segment(ferry_segment_step step, const ferry_segment *segment);
 void ferry_avx512_code_segment(ferry_segment_step step, const ferry_segment *segment);

@@ -30,7 +30,10 @@ FERRY_INLINE half *high_half(ferry_dtype dtype, const block *b, size_t index)
 
 static uint8_t choose_base(const uint8_t *tops, uint32_t length, uint32_t spare_bits)
 {
-    /* Two, since neighbours are mostly alike, and one counter would make each wait for the last. */
+    /*
+     * Two histograms: neighbours are mostly alike, and increments of one counter would run in
+     * series.
+     */
     uint16_t counts[2][EXPONENTS + FERRY_ESCAPE] = {0};
     for (uint32_t i = 0; ferry_sample_at(i) < length; i++)
         counts[i % 2][tops[ferry_sample_at(i)] >> spare_bits]++;
@@ -41,13 +44,13 @@ static uint8_t choose_base(const uint8_t *tops, uint32_t length, uint32_t spare_
         uint32_t covered = 0;
         for (uint32_t code = 0; code < FERRY_ESCAPE; code++)
             covered += counts[0][base + code];
-        const uint32_t merit = covered << 8 | (EXPONENTS - 1 - base);
-        best = merit > best ? merit : best;
+        const uint32_t score = covered << 8 | (EXPONENTS - 1 - base);
+        best = score > best ? score : best;
     }
     return (uint8_t)~best;
 }
 
-/* Leaves the top and the code of each value. */
+/* Makes the block's entry, and leaves each value's top in `tops` and its code in `codes`. */
 FERRY_INLINE ferry_block_entry measure(ferry_dtype dtype, block b, uint8_t *restrict tops,
                                        uint8_t *restrict codes)
 {

@@ -3,11 +3,11 @@
  * so it may change freely.
  *
  * A segment is up to 1 MiB of one tensor. Packed, it is a directory with an entry for each block of
- * 4096 values, and then the blocks; or if that is no smaller, its bytes as they are. A block is
- * likewise its bytes, or these parts, for its values and as many zeros as fill a group:
+ * 4096 values, followed by the blocks. A segment or a block that would not shrink is kept raw. Any
+ * other block is padded with zeros to a multiple of FERRY_GROUP_VALUES, and has these parts:
  *
  *   - for float32, the low halves;
- *   - a byte for each, of the sign and the low 7 bits of the high half;
+ *   - a byte for each value, of the sign and the low 7 bits of the high half;
  *   - three planes of bits that make a code for each exponent: its distance above the block's base,
  *     or ESCAPE. For float16, three more planes hold the rest of the mantissa;
  *   - a byte for each exponent that escaped.
@@ -26,14 +26,17 @@ enum {
     FERRY_GROUP_VALUES = 128,
     FERRY_CODE_PLANES = 3,
     FERRY_ESCAPE = 7,
-    /* The base is the lowest that gives codes to the most of one value in every so many. */
+    /*
+     * One value in this many is sampled. The base is the lowest that gives codes to the most
+     * samples.
+     */
     FERRY_SAMPLE_STEP = 16,
     FERRY_RAW_BLOCK = 0xffff, /* in place of an entry's count of escapes */
 };
 
 typedef enum ferry_segment_step {
     FERRY_MEASURE, /* writes the directory alone */
-    FERRY_PACK,    /* follows that */
+    FERRY_PACK,    /* needs the directory that FERRY_MEASURE wrote */
     FERRY_UNPACK,
 } ferry_segment_step;
 
@@ -41,13 +44,11 @@ typedef struct ferry_segment {
     uint64_t values;
     uint64_t packed;
     uint32_t bytes;
-    /* No step goes past it, even if the values have changed since they were measured. */
+    /* No step goes past this size, even if the values have changed since they were measured. */
     uint32_t packed_bytes;
     ferry_dtype dtype; /* U8 if it is raw */
-    /* Whether it follows the segment before it in one allocation, packed, and then as values too.
-     */
-    bool joins_packed;
-    bool joins_values;
+    bool joins_packed; /* `packed` follows that of the previous segment, in one allocation */
+    bool joins_values; /* `values` does so too */
 } ferry_segment;
 
 typedef struct ferry_block_entry {
@@ -73,7 +74,7 @@ FERRY_INLINE uint32_t ferry_packed_width(ferry_dtype dtype)
     return dtype == FERRY_F32 ? 4 : 2;
 }
 
-/* The bits below the exponent in a value's top: the 8 bits that follow its sign. */
+/* A value's top is the 8 bits after its sign. This is how many of them are below the exponent. */
 FERRY_INLINE uint32_t ferry_spare_bits(ferry_dtype dtype)
 {
     return dtype == FERRY_F16 ? 3 : 0;
@@ -126,7 +127,7 @@ FERRY_INLINE ferry_block_entry ferry_entry_for(ferry_dtype dtype, uint32_t lengt
     return entry;
 }
 
-/* A value's bit in each plane. */
+/* A value's code, which has one bit for each plane. */
 FERRY_INLINE uint8_t ferry_code_of(uint8_t top, uint8_t base, uint32_t spare_bits)
 {
     const uint8_t distance = (uint8_t)((top >> spare_bits) - base);

@@ -32,7 +32,7 @@ typedef uint32_t word;
 #define bits_of ferry_bits_of_float
 #endif
 
-/* Loops are compiled for each of these, so that none has a branch. */
+/* The loops are compiled once for each coding, so that they have no branch on it. */
 typedef enum coding {
     CODING_SIGN,   /* one bit */
     CODING_LEVELS, /* several */
@@ -49,7 +49,7 @@ FERRY_INLINE word top_code(int bits)
     return ~(word)0 >> (FERRY_WORD_BITS - bits);
 }
 
-/* All that follows from a column's stored range. */
+/* The constants for coding one column, which follow from its stored range. */
 typedef struct coder {
     real lower;
     real upper;
@@ -74,8 +74,11 @@ FERRY_INLINE coder coder_of(const ferry_columns *c, real lower, real upper)
     return made;
 }
 
-/* A column with a value that is not finite. Its codes are zeros, and its residual stays. */
-FERRY_INLINE bool is_spoilt(const coder *k, coding how)
+/*
+ * Whether the column has a value that is not finite. Its codes are then zeros, and its residual is
+ * kept.
+ */
+FERRY_INLINE bool has_non_finite(const coder *k, coding how)
 {
     return how != CODING_RAW && isnan(k->lower);
 }
@@ -99,8 +102,9 @@ FERRY_INLINE real decode(const coder *k, coding how, word code)
 }
 
 /*
- * A level may lie past the greatest float16 though the value that it stands for did not. Only what
- * is past it by more than a step overflows, as a sum of gradients must, unless the call saturates.
+ * A level may lie past the greatest float16 although the value that it stands for did not. So a
+ * value overflows only if it is more than a step past, as a sum of gradients must. If the call
+ * saturates, no value overflows.
  */
 FERRY_INLINE real fit_float16(const coder *k, coding how, real scale, bool saturates, real value)
 {

@@ -16,7 +16,7 @@ typedef enum ferry_statistic {
 /* Consecutive columns of one matrix. Addresses are numbers, as in a plan. */
 typedef struct ferry_columns {
     uint64_t values;
-    uint64_t residual; /* 0 if there is none; likewise the next */
+    uint64_t residual; /* this and `new_residual` are 0 if absent */
     uint64_t new_residual;
     uint64_t packed;
     int64_t count; /* of values. Only the last column may be short */
@@ -28,7 +28,7 @@ typedef struct ferry_columns {
     int bits;
     bool is_decoding;
     bool adds;
-    bool saturates; /* float16 */
+    bool saturates; /* whether float16 results are clamped to the finite range */
 } ferry_columns;
 
 /* A statistic of some of a column's rows, in a form that cannot overflow; see range.h. */
@@ -63,7 +63,7 @@ FERRY_INLINE int64_t ferry_column_count(const ferry_columns *c)
     return c->count > 0 ? (c->count - 1) / c->rows + 1 : 0;
 }
 
-/* Up to `most` columns, from one that exists. */
+/* Up to `most` columns, from column `first`, which must exist. */
 FERRY_INLINE ferry_columns ferry_columns_slice(const ferry_columns *c, int64_t first, int64_t most)
 {
     const int64_t skipped = first * c->rows;

@@ -1,4 +1,4 @@
-/* The quantizer on one thread of the host. It must round to nearest, and keep subnormals. */
+/* The quantizer on one host thread, which must round to nearest, and keep subnormals. */
 #ifndef FERRY_KERNELS_QUANTIZER_HOST_H
 #define FERRY_KERNELS_QUANTIZER_HOST_H
 
@@ -10,7 +10,7 @@ typedef struct ferry_column_loops {
     /* Quantizes or unquantizes any number of columns. */
     void (*code)(const ferry_columns *columns);
 
-    /* The same in steps, so that threads can share one tall column: */
+    /* The steps of `code`, so that threads can share one tall column: */
     ferry_tally (*tally)(const ferry_columns *column, ferry_statistic statistic, int64_t first_row,
                          int64_t end_row);
     /* Stores the range, or the mean that the next tally needs. */

@@ -9,9 +9,9 @@
 
 enum {
     STAGE_VALUES = (32 << 10) / sizeof(real), /* a column of up to this many is read only once */
-    LANES = 128 / sizeof(real), /* of a sum: the same for all instruction sets, as its bits are */
+    LANES = 128 / sizeof(real), /* partial sums; fixed, so that all ISAs give the same bits */
     RUN_WORDS = 1024,
-    /* With fewer words, the rows of one slot are too few for a vector. */
+    /* With fewer words, the rows that have the same place in their words do not fill a vector. */
     FEW_WORDS = 16,
     BURST_VALUES = 128, /* between prefetches */
 };
@@ -70,10 +70,10 @@ static void load(const ferry_columns *c, int64_t row, int64_t count, real *sums)
 }
 
 /*
- * A column is read, tallied and encoded, and so that memory never rests, each pass asks for a part
- * of the next: half of its values, the other half, and its residual. This takes the lines of four
- * pages in turn: the hardware runs ahead in each, and one core gets more. Inlined, or the compiler
- * takes it for a function with no effect and drops it.
+ * A column takes three passes: load, tally and encode. To keep memory busy, each pass prefetches a
+ * part of the next column: half of its values, the other half, and its residual. The prefetches
+ * alternate between four pages, because the hardware then runs ahead in each, and one core gets
+ * more bandwidth. This must be inlined, or the compiler drops it as a function with no effect.
  */
 FERRY_INLINE void prefetch(uint64_t address, int64_t reals)
 {
@@ -233,7 +233,7 @@ static void encode_run(const ferry_columns *c, const coder *k, const real *stage
             prefetch(c->residual + (uint64_t)(row + c->rows) * sizeof(real), here);
         const real *sums = staged != NULL ? staged + row : loaded;
         real *residual = c->new_residual != 0 ? reals_at(c->new_residual, row) : unwanted;
-        if (is_spoilt(k, how))
+        if (has_non_finite(k, how))
             keep_residual(c, row, here, residual);
         else if (how == CODING_SIGN)
             encode_as(CODING_SIGN, *k, sums, here, codes, shift, residual);
@@ -349,7 +349,8 @@ static void decode_short(const ferry_columns *column)
     decode_run(column, &k, 0, column->count, codes, 0);
 }
 
-static void survey(const ferry_columns *column, ferry_statistic statistic, const real *staged)
+static void tally_and_settle(const ferry_columns *column, ferry_statistic statistic,
+                             const real *staged)
 {
     settle(column, statistic,
            staged != NULL ? tally_staged(column, statistic, staged, 0, column->count)
@@ -362,8 +363,8 @@ static void quantize(const ferry_columns *column, stage *room)
     if (staged != NULL)
         load_stage(column, 0, column->count, room);
     if (column->statistic == FERRY_DEVIATIONS)
-        survey(column, FERRY_SUM, staged);
-    survey(column, column->statistic, staged);
+        tally_and_settle(column, FERRY_SUM, staged);
+    tally_and_settle(column, column->statistic, staged);
     if (column->words < FEW_WORDS)
         encode_short(column, staged);
     else
@@ -384,4 +385,5 @@ static void code(const ferry_columns *columns)
     }
 }
 
-const ferry_column_loops LOOPS_NAME = {code, tally, settle, code_words};
+const ferry_column_loops LOOPS_NAME = {
+    .code = code, .tally = tally, .settle = settle, .code_words = code_words};

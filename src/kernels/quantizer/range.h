@@ -3,7 +3,7 @@
  *
  * A few thousand values are gathered into a `partial`, in their own type and by short sums. If that
  * overflows, they are gathered again, shrunk by a power of two. It then becomes a tally: doubles
- * that are weighed down so far that adding those of a whole column cannot overflow either.
+ * that are scaled down so far that adding those of a whole column cannot overflow either.
  */
 #ifndef FERRY_KERNELS_QUANTIZER_RANGE_H
 #define FERRY_KERNELS_QUANTIZER_RANGE_H
@@ -68,7 +68,7 @@ FERRY_INLINE bool may_have_overflowed(partial p)
     return !(real_abs(p.low) <= REAL_MAX && real_abs(p.high) <= REAL_MAX);
 }
 
-/* Shrunk squares stay so, in a sum of their own. */
+/* A sum of shrunk squares is not scaled back, but kept apart in `high`. */
 FERRY_INLINE ferry_tally tally_of(ferry_statistic statistic, partial p, bool is_shrunk)
 {
     const double weight = statistic == FERRY_EXTREMES ? 1
@@ -104,8 +104,8 @@ FERRY_INLINE bool levels_are_finite(double lower, double upper, int bits)
 }
 
 /*
- * From the tally of all `row_count` rows. The range of a sum is the mean alone. The ends stay near
- * enough to zero that the width and every decoded value are finite.
+ * Chooses the range from the tally of all `row_count` rows. For FERRY_SUM, both ends are the mean.
+ * The ends stay near enough to zero that the width and every decoded value are finite.
  */
 FERRY_INLINE range range_of(ferry_statistic statistic, int bits, ferry_tally t, int64_t row_count,
                             real mean)

@@ -1,4 +1,4 @@
-#include "kernels/move.h"
+#include "kernels/box_copy.h"
 
 #include "base/numbers.h"
 #include "kernels/element.h"
@@ -11,7 +11,7 @@ enum {
     SHORTEST_SWEEP = 256,
 };
 
-/* Two axes of units, which are elements or the rows that they make. */
+/* Two axes of units. A unit is an element, or a whole row if rows are contiguous at both ends. */
 typedef struct plane {
     char *dst;
     const char *src;
@@ -20,8 +20,8 @@ typedef struct plane {
     ferry_axis outer;
 } plane;
 
-/* A unit is two moves of a constant `width`, which overlap, or one if it is that wide. */
-FERRY_INLINE void move_unit(const plane *p, char *dst, const char *src, int64_t index, size_t width,
+/* Copies a unit as two overlapping parts of a constant `width`, or as one if it is that wide. */
+FERRY_INLINE void copy_unit(const plane *p, char *dst, const char *src, int64_t index, size_t width,
                             bool is_exact)
 {
     dst += index * p->inner.strides[FERRY_DST];
@@ -31,7 +31,7 @@ FERRY_INLINE void move_unit(const plane *p, char *dst, const char *src, int64_t 
         memcpy(dst + p->unit - width, src + p->unit - width, width);
 }
 
-FERRY_INLINE void move_units(plane p, size_t width, bool is_exact)
+FERRY_INLINE void copy_units(plane p, size_t width, bool is_exact)
 {
     const int64_t stride = p.inner.strides[FERRY_SRC];
     const bool is_sweep = stride > 0 && stride <= LANE_BYTES && p.inner.size >= SHORTEST_SWEEP;
@@ -44,40 +44,40 @@ FERRY_INLINE void move_units(plane p, size_t width, bool is_exact)
                 ferry_prefetch_to_l2((uintptr_t)(src + i * stride) + FERRY_CONVERT_AHEAD);
 #pragma GCC unroll 8
             for (int64_t k = 0; k < UNROLLED; k++)
-                move_unit(&p, dst, src, i + k, width, is_exact);
+                copy_unit(&p, dst, src, i + k, width, is_exact);
         }
         for (; i < p.inner.size; i++)
-            move_unit(&p, dst, src, i, width, is_exact);
+            copy_unit(&p, dst, src, i, width, is_exact);
     }
 }
 
-FERRY_INLINE void move_units_from(plane p, size_t width)
+FERRY_INLINE void copy_units_from(plane p, size_t width)
 {
     if (p.unit == width)
-        move_units(p, width, true);
+        copy_units(p, width, true);
     else
-        move_units(p, width, false);
+        copy_units(p, width, false);
 }
 
-static void move_short_units(plane p)
+static void copy_short_units(plane p)
 {
     if (p.inner.size < UNROLLED && p.outer.size > p.inner.size)
-        p = (plane){p.dst, p.src, p.unit, p.outer, p.inner};
+        p = (plane){.dst = p.dst, .src = p.src, .unit = p.unit, .inner = p.outer, .outer = p.inner};
     if (p.unit >= 32)
-        move_units_from(p, 32);
+        copy_units_from(p, 32);
     else if (p.unit >= 16)
-        move_units_from(p, 16);
+        copy_units_from(p, 16);
     else if (p.unit >= 8)
-        move_units_from(p, 8);
+        copy_units_from(p, 8);
     else if (p.unit >= 4)
-        move_units_from(p, 4);
+        copy_units_from(p, 4);
     else if (p.unit >= 2)
-        move_units_from(p, 2);
+        copy_units_from(p, 2);
     else
-        move_units(p, 1, true);
+        copy_units(p, 1, true);
 }
 
-static void move_long_units(ferry_isa isa, ferry_store store, plane p)
+static void copy_long_units(ferry_isa isa, ferry_store store, plane p)
 {
     for (int64_t j = 0; j < p.outer.size; j++) {
         for (int64_t i = 0; i < p.inner.size; i++)
@@ -94,7 +94,9 @@ static void skip(plane *p, ferry_axis *axis, int64_t count)
     axis->size -= count;
 }
 
-/* The widest vectors take what they can, narrower ones go on from there, and the rest is edges. */
+/*
+ * The widest vectors go first, then narrower ones. The edges that remain are copied unit by unit.
+ */
 static void transpose(ferry_isa isa, plane p)
 {
     const int64_t unit = (int64_t)p.unit;
@@ -111,9 +113,9 @@ static void transpose(ferry_isa isa, plane p)
         skip(&p, &p.inner, columns);
     }
     if (p.inner.size > 0)
-        move_short_units(p);
+        copy_short_units(p);
     if (edge.outer.size > 0)
-        move_short_units(edge);
+        copy_short_units(edge);
 }
 
 static ferry_axis take_axis(ferry_box *box, int axis)
@@ -126,7 +128,7 @@ static ferry_axis take_axis(ferry_box *box, int axis)
     return taken;
 }
 
-/* The axis that goes through the source unit by unit, or else the first. */
+/* The axis along which units are contiguous in the source, or 0 if there is none. */
 static int find_source_rows(const ferry_box *box, size_t unit)
 {
     for (int i = 0; i < box->rank; i++) {
@@ -136,7 +138,7 @@ static int find_source_rows(const ferry_box *box, size_t unit)
     return 0;
 }
 
-void ferry_host_move(ferry_isa isa, ferry_store store, const ferry_box *box)
+void ferry_host_copy_box(ferry_isa isa, ferry_store store, const ferry_box *box)
 {
     ferry_box rest;
     ferry_box_copy(&rest, box);
@@ -156,8 +158,8 @@ void ferry_host_move(ferry_isa isa, ferry_store store, const ferry_box *box)
         if (is_transposition)
             transpose(isa, p);
         else if (p.unit <= LONGEST_SHORT_UNIT)
-            move_short_units(p);
+            copy_short_units(p);
         else
-            move_long_units(isa, store, p);
+            copy_long_units(isa, store, p);
     } while (ferry_cursor_next(&at, &rest, 0));
 }
