@@ -6,32 +6,24 @@
  * Plain tensors take the same three stages in plain.c.
  */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "base/thread.h"
 #include "collective/consensus.h"
 #include "collective/reducer.h"
+#include "tensor/view.h"
 
-/* ---- Checking all that can be, since afterwards the other ranks change their residuals ---- */
+/* ---- Checks. They all come first, because a step changes every rank's residuals. ---- */
 
 static ferry_status check_form(const ferry_member *m, const ferry_view *tensor, ferry_error *err)
 {
     uint64_t bytes = 0;
     FERRY_TRY(ferry_view_bytes(tensor, &bytes, err));
-    bool is_alike = tensor->dtype == m->like.dtype && tensor->rank == m->like.rank;
-    bool is_dense = tensor->file == NULL && tensor->layout == NULL;
-    int64_t step = ferry_dtype_bits(m->like.dtype) / 8;
-    for (int axis = m->like.rank; is_alike && axis-- > 0;
-         step *= m->count > 0 ? m->shape[axis] : 0) {
-        is_alike = tensor->shape[axis] == m->shape[axis];
-        is_dense &= tensor->strides == NULL || m->shape[axis] == 1 || tensor->strides[axis] == step;
-    }
-    if (!is_alike)
+    if (tensor->dtype != m->like.dtype || !ferry_views_have_same_shape(tensor, &m->like))
         return ferry_fail(err, FERRY_E_INVALID,
                           "its dtype or shape is not the one that the reducer was made for");
-    if (!is_dense && m->count > 0)
+    if (m->count > 0 && (tensor->file != NULL || !ferry_view_is_dense(tensor)))
         return ferry_fail(err, FERRY_E_INVALID, "it must be dense, row-major and in memory");
     return FERRY_OK;
 }
@@ -40,7 +32,7 @@ static ferry_status take_tensor(ferry_reducer *r, size_t index, const ferry_view
                                 ferry_error *err)
 {
     ferry_member *m = &r->members[index];
-    const uint64_t value_bytes = (uint64_t)ferry_dtype_bits(m->like.dtype) / 8;
+    const uint64_t value_bytes = (uint64_t)ferry_value_bytes(m->like.dtype);
     const uint64_t begin = (uintptr_t)tensor->data + tensor->offset;
     FERRY_TRY(check_form(m, tensor, err));
     r->spans[index] = (ferry_span){.member = index};
@@ -54,7 +46,8 @@ static ferry_status take_tensor(ferry_reducer *r, size_t index, const ferry_view
         return ferry_fail(err, FERRY_E_INVALID, "it is on %s, and the reducer on %s",
                           ferry_device_describe(device)->name,
                           ferry_device_describe(r->device)->name);
-    r->spans[index] = (ferry_span){begin, begin + (uint64_t)m->count * value_bytes, index};
+    r->spans[index] = (ferry_span){
+        .begin = begin, .end = begin + (uint64_t)m->count * value_bytes, .member = index};
     m->values = ferry_pointer(begin);
     for (size_t at = index; at < (size_t)r->transport.ranks * r->count; at += r->count)
         r->matrices[at].values.data = m->values;
@@ -73,13 +66,8 @@ static ferry_status prepare(ferry_reducer *r, const ferry_view *tensors, size_t 
     if (count != r->count || tensors == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "the reducer was made for %zu tensors, not %zu",
                           r->count, tensors != NULL ? count : 0);
-    for (size_t i = 0; i < count; i++) {
-        const ferry_status status = take_tensor(r, i, &tensors[i], err);
-        if (status != FERRY_OK) {
-            ferry_error_blame_tensor(err, NULL, i);
-            return status;
-        }
-    }
+    for (size_t i = 0; i < count; i++)
+        FERRY_TRY(ferry_blame_index(take_tensor(r, i, &tensors[i], err), i, err));
     qsort(r->spans, count, sizeof(*r->spans), compare_spans);
     for (const ferry_span *s = r->spans + 1; s < r->spans + count; s++) {
         if (s->begin < s[-1].end)
@@ -91,13 +79,7 @@ static ferry_status prepare(ferry_reducer *r, const ferry_view *tensors, size_t 
 
 /* ---- The stages ---- */
 
-static ferry_quantize_options coding_of(const ferry_reducer *r)
-{
-    return (ferry_quantize_options){sizeof(ferry_quantize_options), r->options.bits,
-                                    r->options.range, .stream = FERRY_STREAM_NONE};
-}
-
-static void aim_sums_at(ferry_reducer *r, const ferry_message *packed)
+static void set_sums_packed(ferry_reducer *r, const ferry_message *packed)
 {
     for (size_t i = 0; i < r->count; i++)
         r->sums[i].packed.data = packed->data;
@@ -106,14 +88,15 @@ static void aim_sums_at(ferry_reducer *r, const ferry_message *packed)
 static ferry_status sum_own_stripes(ferry_reducer *r, ferry_error *err)
 {
     const int own = r->transport.rank;
-    ferry_quantize_options coding = coding_of(r);
-    for (int turn = 0; turn < r->transport.ranks; turn++) {
-        aim_sums_at(r, &r->arrivals[turn == 0 ? own : turn - (turn <= own)]);
+    ferry_quantize_options coding = ferry_coding(r->options.bits, r->options.range, 0);
+    /* This rank's own values come first, and then the other ranks' in order. */
+    for (int i = 0; i < r->transport.ranks; i++) {
+        set_sums_packed(r, &r->arrivals[i == 0 ? own : i - (i <= own)]);
         FERRY_TRY(ferry_unquantize(r->sums, r->count, &coding, err));
         coding.flags = FERRY_QUANTIZE_ADD;
     }
     ferry_plain_sum(r);
-    aim_sums_at(r, &r->regions[own]);
+    set_sums_packed(r, &r->regions[own]);
     coding.flags = 0;
     return ferry_quantize(r->sums, r->count, &coding, err);
 }
@@ -131,7 +114,7 @@ static ferry_status exchange(ferry_reducer *r, const ferry_message *sends,
 static ferry_status reduce(ferry_reducer *r, ferry_error *err)
 {
     const size_t stripes = (size_t)r->transport.ranks * r->count;
-    ferry_quantize_options coding = coding_of(r);
+    ferry_quantize_options coding = ferry_coding(r->options.bits, r->options.range, 0);
     ferry_status status = ferry_quantize(r->matrices, stripes, &coding, err);
     if (status == FERRY_OK)
         status = ferry_plain_fetch(r, err);
@@ -154,7 +137,10 @@ static ferry_status reduce(ferry_reducer *r, ferry_error *err)
     return FERRY_OK;
 }
 
-/* `status` is that of preparing. */
+/*
+ * `status` is the result of prepare(). A rank that failed there still takes part, to tell the
+ * others.
+ */
 static ferry_status step(ferry_reducer *r, ferry_status status, ferry_error *err)
 {
     if (status == FERRY_OK)
@@ -216,9 +202,9 @@ ferry_status ferry_allreduce_wait(ferry_reducer *reducer, uint64_t timeout_ns, f
         return FERRY_OK;
     const uint64_t deadline = ferry_deadline(timeout_ns);
     while (!reducer->has_ended && ferry_now_ns() < deadline) {
-        const unsigned rings = ferry_eventcount_prepare_wait(&reducer->wakeup);
+        const unsigned epoch = ferry_eventcount_prepare_wait(&reducer->wakeup);
         if (!reducer->has_ended)
-            ferry_eventcount_commit_wait(&reducer->wakeup, rings, deadline);
+            ferry_eventcount_commit_wait(&reducer->wakeup, epoch, deadline);
         ferry_eventcount_finish_wait(&reducer->wakeup);
     }
     if (!reducer->has_ended)

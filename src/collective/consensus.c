@@ -11,43 +11,46 @@ ferry_status ferry_agree_to_go_on(const ferry_transport *t, ferry_status status,
     if (from_last == 0)
         return FERRY_OK;
 
-    /* The first rank that failed speaks, and the others add zeros. */
-    const int speaker = t->ranks - (int)from_last;
+    /*
+     * The first rank that failed sends its error. The others send zeros, so the maximum is that
+     * error.
+     */
+    const int reporter = t->ranks - (int)from_last;
     union {
         ferry_error error;
         uint64_t words[sizeof(ferry_error) / sizeof(uint64_t)];
-    } told = {.words = {0}};
-    if (speaker == t->rank) {
-        told.error.status = status;
-        memcpy(told.error.message, err->message, strlen(err->message));
+    } report = {.words = {0}};
+    if (reporter == t->rank) {
+        report.error.status = status;
+        memcpy(report.error.message, err->message, strlen(err->message));
     }
-    FERRY_TRY(t->take_greatest(t, told.words, FERRY_COUNT_OF(told.words), err));
+    FERRY_TRY(t->take_greatest(t, report.words, FERRY_COUNT_OF(report.words), err));
     if (status == FERRY_OK) {
-        *err = told.error;
-        status = told.error.status;
-        ferry_error_prefix(err, "rank %d", speaker);
+        *err = report.error;
+        status = report.error.status;
+        ferry_error_prefix(err, "rank %d", reporter);
     }
     return status;
 }
 
-ferry_status ferry_agree_on(const ferry_transport *t, const ferry_consensus_term *terms,
+ferry_status ferry_agree_on(const ferry_transport *t, const ferry_agreed_value *values,
                             size_t count, ferry_error *err)
 {
-    uint64_t ends[FERRY_MOST_TERMS][2]; /* the greatest complement is that of the least value */
+    uint64_t ends[FERRY_MOST_AGREED_VALUES][2]; /* ~least and greatest */
     for (size_t i = 0; i < count; i++) {
-        ends[i][0] = ~terms[i].value;
-        ends[i][1] = terms[i].value;
+        ends[i][0] = ~values[i].value;
+        ends[i][1] = values[i].value;
     }
     FERRY_TRY(t->take_greatest(t, ends[0], 2 * count, err));
     for (size_t i = 0; i < count; i++) {
         if (~ends[i][0] == ends[i][1])
             continue;
-        if (!terms[i].is_readable)
-            return ferry_fail(err, FERRY_E_INVALID, "the ranks disagree on %s", terms[i].name);
+        if (values[i].is_opaque)
+            return ferry_fail(err, FERRY_E_INVALID, "the ranks disagree on %s", values[i].name);
         return ferry_fail(err, FERRY_E_INVALID,
                           "the ranks disagree on %s: they have from %" PRIu64 " to %" PRIu64
                           ", and rank %d has %" PRIu64,
-                          terms[i].name, ~ends[i][0], ends[i][1], t->rank, terms[i].value);
+                          values[i].name, ~ends[i][0], ends[i][1], t->rank, values[i].value);
     }
     return FERRY_OK;
 }

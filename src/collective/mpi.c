@@ -1,4 +1,4 @@
-/* The transport on MPI. Its handle is the communicator's Fortran one, which is always a number. */
+/* The transport on MPI. Its handle is the communicator's Fortran handle, which is an integer. */
 #include <mpi.h>
 
 #include "base/numbers.h"
@@ -36,13 +36,16 @@ static ferry_status check_running(ferry_error *err)
                       is_finalised ? "been finalised" : "not been initialised");
 }
 
-/* What is left of a message after `done` bytes, as far as one of MPI's can hold it. */
+/* The size of a message's next part after `done` bytes, within what one MPI call can send. */
 static int part_bytes(const ferry_message *message, size_t done)
 {
     return (int)ferry_min(message->bytes - ferry_min(done, message->bytes), MOST_MESSAGE_BYTES);
 }
 
-/* Each rank sends to those `first` and more ahead of it, and so hears from those as far behind. */
+/*
+ * Exchanges one part of the messages with up to PEERS_AT_ONCE peers. Each rank sends to the ranks
+ * that are `first` or more ahead of it, and so receives from those as far behind.
+ */
 static ferry_status exchange_part(const ferry_transport *t, const ferry_message *sends,
                                   const ferry_message *receives, int first, size_t done,
                                   int *messages, ferry_error *err)

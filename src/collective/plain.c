@@ -4,13 +4,9 @@
  */
 #include <string.h>
 
-#include <tensorferry/copy.h>
-
-#include "base/numbers.h"
 #include "collective/reducer.h"
-#include "kernels/element.h"
 
-/* A message is not aligned. */
+/* Values in a message may be unaligned. */
 static double read_value(ferry_dtype dtype, const char *values, int64_t index)
 {
     double wide = 0;
@@ -57,9 +53,7 @@ static ferry_status stage_with_residuals(ferry_reducer *r, ferry_dtype real, fer
             .residual = m->flat_residual.data != NULL ? &m->flat_residual : NULL,
         };
     }
-    const ferry_quantize_options whole_words = {.struct_size = sizeof(whole_words),
-                                                .bits = ferry_dtype_bits(real),
-                                                .stream = FERRY_STREAM_NONE};
+    const ferry_quantize_options whole_words = ferry_coding(ferry_dtype_bits(real), 0, 0);
     return count > 0 ? ferry_quantize(r->plain_matrices, count, &whole_words, err) : FERRY_OK;
 }
 
@@ -74,14 +68,13 @@ ferry_status ferry_plain_fetch(ferry_reducer *r, ferry_error *err)
             const ferry_stripe *s = ferry_stripe_at(r, rank, index);
             for (int64_t i = 0; i < s->count; i++)
                 write_value(m->like.dtype, r->regions[rank].data + s->offset, i,
-                            read_value(real, m->staged, FERRY_RANGE_WORDS + s->first + i));
+                            read_value(real, m->staged, FERRY_HEADER_WORDS + s->first + i));
         }
     }
     return FERRY_OK;
 }
 
-/* The mean is taken before the sum is narrowed, since a sum of float16 may not fit where it does.
- */
+/* Divides before narrowing, since a sum of float16 may overflow where its mean does not. */
 void ferry_plain_sum(ferry_reducer *r)
 {
     const int ranks = r->transport.ranks;
@@ -106,7 +99,7 @@ ferry_status ferry_plain_store(ferry_reducer *r, ferry_error *err)
         const ferry_member *m = &r->members[index];
         for (int rank = 0; m->is_plain && rank < r->transport.ranks; rank++) {
             const ferry_stripe *s = ferry_stripe_at(r, rank, index);
-            const int64_t skipped = s->first * ferry_bytes_each(m->like.dtype);
+            const int64_t skipped = s->first * ferry_value_bytes(m->like.dtype);
             if (s->count > 0)
                 r->plain_pairs[count++] = (ferry_pair){
                     .dst = ferry_flat_view(m->values, skipped, FERRY_U8, &s->bytes),

@@ -1,8 +1,6 @@
 /* Making a reducer that all ranks agree on, and ending it. */
 #include "collective/reducer.h"
 
-#include <string.h>
-
 #include <tensorferry/pinned.h>
 
 #include "base/alloc.h"
@@ -38,15 +36,16 @@ static ferry_status read_options(ferry_reducer_options *o, const ferry_reducer_o
     if (o->block_size != 0 && (o->flags & FERRY_REDUCE_LAST_AXIS) != 0)
         return ferry_fail(err, FERRY_E_INVALID,
                           "give a block size or FERRY_REDUCE_LAST_AXIS, not both");
-    const ferry_quantize_options coding = {sizeof(coding), o->bits, .range = o->range};
-    return ferry_quantize(NULL, 0, &coding, err); /* which only checks them */
+    const ferry_quantize_options coding = ferry_coding(o->bits, o->range, 0);
+    return ferry_quantize(NULL, 0, &coding, err); /* only checks the options */
 }
 
 static ferry_status read_member(ferry_member *m, const ferry_view *tensor,
                                 const ferry_reducer_options *o, ferry_error *err)
 {
     int64_t packed[2];
-    FERRY_TRY(ferry_packed_shape(tensor, o->bits, o->block_size, packed, err)); /* checks it */
+    /* This also checks the view. */
+    FERRY_TRY(ferry_packed_shape(tensor, o->bits, o->block_size, packed, err));
     m->like = ferry_view_of_shape(tensor->dtype, tensor->rank, m->shape);
     m->count = packed[0] > 0;
     for (int axis = 0; axis < tensor->rank; axis++) {
@@ -58,13 +57,13 @@ static ferry_status read_member(ferry_member *m, const ferry_view *tensor,
     FERRY_TRY(ferry_packed_shape(tensor, o->bits, m->rows, packed, err));
     m->column_bytes = packed[1];
 
-    const int64_t value_bytes = ferry_bytes_each(tensor->dtype);
+    const int64_t value_bytes = ferry_value_bytes(tensor->dtype);
     m->is_plain = o->block_size == 0 && !follows_last_axis && m->count > 0 &&
                   packed[0] * packed[1] >= m->count * value_bytes;
     if (m->is_plain) {
         m->rows = 1;
         m->column_bytes = value_bytes;
-        m->staged_bytes = (FERRY_RANGE_WORDS + m->count) * ferry_bytes_each(ferry_real_dtype(m));
+        m->staged_bytes = (FERRY_HEADER_WORDS + m->count) * ferry_word_bytes(m->like.dtype);
     }
     return FERRY_OK;
 }
@@ -78,13 +77,9 @@ static ferry_status build(ferry_reducer *r, const ferry_view *tensors,
     r->members = ferry_calloc(r->count, sizeof(*r->members), err);
     if (r->members == NULL)
         return FERRY_E_NOMEM;
-    for (size_t i = 0; i < r->count; i++) {
-        const ferry_status status = read_member(&r->members[i], &tensors[i], &r->options, err);
-        if (status != FERRY_OK) {
-            ferry_error_blame_tensor(err, NULL, i);
-            return status;
-        }
-    }
+    for (size_t i = 0; i < r->count; i++)
+        FERRY_TRY(
+            ferry_blame_index(read_member(&r->members[i], &tensors[i], &r->options, err), i, err));
     FERRY_TRY(ferry_reducer_lay_out(r, err));
     return ferry_reducer_reset(r, err);
 }
@@ -100,26 +95,23 @@ static uint64_t digest_of_shape(const ferry_member *m)
 static ferry_status compare_ranks(const ferry_reducer *r, ferry_error *err)
 {
     const ferry_reducer_options *o = &r->options;
-    const ferry_consensus_term settings[] = {
-        {"the bits", (uint64_t)o->bits, true},
-        {"the range rule", o->range, true},
-        {"the block size", (uint64_t)o->block_size, true},
-        {"the flags", o->flags, true},
-        {"the number of tensors", r->count, true},
+    const ferry_agreed_value settings[] = {
+        {.name = "the bits", .value = (uint64_t)o->bits},
+        {.name = "the range rule", .value = o->range},
+        {.name = "the block size", .value = (uint64_t)o->block_size},
+        {.name = "the flags", .value = o->flags},
+        {.name = "the number of tensors", .value = r->count},
     };
     FERRY_TRY(ferry_agree_on(&r->transport, settings, FERRY_COUNT_OF(settings), err));
     for (const ferry_member *m = r->members; m < r->members + r->count; m++) {
-        const ferry_consensus_term facts[] = {
-            {"its dtype", m->like.dtype, false},
-            {"the number of values in its shape", (uint64_t)m->count, true},
-            {"its shape", digest_of_shape(m), false},
+        const ferry_agreed_value facts[] = {
+            {.name = "its dtype", .value = m->like.dtype, .is_opaque = true},
+            {.name = "the number of values in its shape", .value = (uint64_t)m->count},
+            {.name = "its shape", .value = digest_of_shape(m), .is_opaque = true},
         };
         const ferry_status status =
             ferry_agree_on(&r->transport, facts, FERRY_COUNT_OF(facts), err);
-        if (status != FERRY_OK) {
-            ferry_error_blame_tensor(err, NULL, (size_t)(m - r->members));
-            return status;
-        }
+        FERRY_TRY(ferry_blame_index(status, (size_t)(m - r->members), err));
     }
     return FERRY_OK;
 }

@@ -1,6 +1,6 @@
 /*
- * A reducer's state. This folder uses only the core's public calls, and a private copy of the few
- * helpers in base/ that it needs. Within it `err` is never NULL.
+ * A reducer's state. This folder is a library of its own. It uses only the core's public calls,
+ * inline helpers, and a private copy of a few files of base/. Within it `err` is never NULL.
  */
 #ifndef FERRY_COLLECTIVE_REDUCER_H
 #define FERRY_COLLECTIVE_REDUCER_H
@@ -13,29 +13,26 @@
 
 #include "base/eventcount.h"
 #include "collective/transport.h"
-
-enum {
-    FERRY_RANGE_WORDS = 2 /* before the codes of a packed column */
-};
+#include "kernels/quantizer/columns.h"
 
 /* The columns of one tensor that one rank sums. */
 typedef struct ferry_stripe {
-    int64_t first; /* value */
+    int64_t first; /* the index of its first value */
     int64_t count;
     int64_t offset; /* in its rank's region */
     int64_t bytes;
     ferry_view residual;
 } ferry_stripe;
 
-/* What is kept about each tensor. */
+/* What is kept about each tensor that is reduced. */
 typedef struct ferry_member {
-    ferry_view like; /* with no memory */
+    ferry_view like; /* its dtype and shape, with no memory */
     int64_t shape[FERRY_MAX_RANK];
     int64_t count;
     int64_t rows;
     int64_t column_bytes;
-    char names[2][40];
-    void *values; /* of this step */
+    char names[2][40]; /* of its residual, and of the residual of this rank's sum */
+    void *values;      /* its memory in the current step */
 
     /* A plain tensor is sent in its own dtype, as columns of one value: */
     bool is_plain;
@@ -61,16 +58,16 @@ struct ferry_reducer {
     ferry_member *members;
     ferry_stripe *stripes;  /* by rank, and then by tensor */
     ferry_matrix *matrices; /* one for each stripe; empty for a plain tensor's */
-    ferry_matrix *sums;     /* one for each of this rank's */
+    ferry_matrix *sums;     /* one for each of this rank's stripes */
     ferry_entry *residuals; /* two for each tensor */
     ferry_span *spans;
     ferry_matrix *plain_matrices; /* room for one for each tensor */
     ferry_pair *plain_pairs;      /* room for one for each stripe */
 
-    /* By rank. A region has all of that rank's stripes, packed. */
+    /* Arrays by rank. A rank's region has all of its stripes, packed. */
     ferry_message *regions;
-    ferry_message *arrivals;   /* that rank's share of this one's region */
-    ferry_message *broadcasts; /* all this one's region */
+    ferry_message *arrivals;   /* what each rank sends for this rank's region */
+    ferry_message *broadcasts; /* each entry is this rank's region */
     void *packed;              /* pinned: the regions, the arrivals and the staged tensors */
     ferry_tensor *memory;      /* on the device: the residuals, and then the sums */
     int64_t residual_bytes;
@@ -84,7 +81,7 @@ struct ferry_reducer {
     ferry_error outcome;
 };
 
-/* Collective. It takes the transport over, and closes it on failure. `err` may be NULL. */
+/* Collective. Takes ownership of the transport, and closes it on failure. `err` may be NULL. */
 ferry_status ferry_reducer_open(const ferry_transport *transport, ferry_device *device,
                                 const ferry_view *tensors, size_t count,
                                 const ferry_reducer_options *options, ferry_reducer **reducer,
@@ -99,7 +96,10 @@ ferry_stripe ferry_stripe_of(const ferry_member *m, int64_t rows, int rank, int 
 /* Deals the columns out to the ranks, and allocates all that the steps need. */
 ferry_status ferry_reducer_lay_out(ferry_reducer *r, ferry_error *err);
 
-/* A step's stages for the plain tensors: into the regions, over the arrivals, and back out. */
+/*
+ * The three stages of a step for plain tensors: copy them into the regions, add up the arrivals,
+ * and copy the sums back.
+ */
 ferry_status ferry_plain_fetch(ferry_reducer *r, ferry_error *err);
 void ferry_plain_sum(ferry_reducer *r);
 ferry_status ferry_plain_store(ferry_reducer *r, ferry_error *err);
@@ -115,16 +115,21 @@ static inline ferry_dtype ferry_real_dtype(const ferry_member *m)
     return m->like.dtype == FERRY_F64 ? FERRY_F64 : FERRY_F32;
 }
 
-static inline int64_t ferry_bytes_each(ferry_dtype dtype)
-{
-    return ferry_dtype_bits(dtype) / 8;
-}
-
 static inline ferry_view ferry_flat_view(void *data, int64_t offset, ferry_dtype dtype,
                                          const int64_t *count)
 {
     return (ferry_view){
         .data = data, .offset = (uint64_t)offset, .shape = count, .rank = 1, .dtype = dtype};
+}
+
+/* Options for a quantizer call that waits for no stream. */
+static inline ferry_quantize_options ferry_coding(int bits, ferry_range_rule range, unsigned flags)
+{
+    return (ferry_quantize_options){.struct_size = sizeof(ferry_quantize_options),
+                                    .bits = bits,
+                                    .range = range,
+                                    .stream = FERRY_STREAM_NONE,
+                                    .flags = flags};
 }
 
 static inline ferry_status ferry_reducer_check_idle(const ferry_reducer *r, ferry_error *err)
@@ -133,7 +138,15 @@ static inline ferry_status ferry_reducer_check_idle(const ferry_reducer *r, ferr
                       : FERRY_OK;
 }
 
-/* For a public call: hands on `failure`, if `status` is one, to an `err` that may be NULL. */
+/* Returns `status`. If that is a failure, names tensor `index` in the message. */
+static inline ferry_status ferry_blame_index(ferry_status status, size_t index, ferry_error *err)
+{
+    if (status != FERRY_OK)
+        ferry_error_blame_tensor(err, NULL, index);
+    return status;
+}
+
+/* For a public call: if `status` is a failure, copies `failure` to `err`, which may be NULL. */
 static inline ferry_status ferry_report(ferry_status status, const ferry_error *failure,
                                         ferry_error *err)
 {

@@ -7,10 +7,11 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "collective/reducer.h"
+#include "tensor/view.h"
 
 #define OWNER_KEY "tensorferry_residuals"
 
-/* Between steps nothing of the library's is at work on them. */
+/* Between steps no work touches the residuals, so copies need wait for no stream. */
 static const ferry_copy_options at_once = {.struct_size = sizeof(at_once),
                                            .stream = FERRY_STREAM_NONE};
 
@@ -22,15 +23,17 @@ const ferry_entry *ferry_reducer_residuals(const ferry_reducer *reducer, size_t 
     return has_any ? reducer->residuals : NULL;
 }
 
-/* Zeroes the room of one or more residuals, from `offset` in the reducer's memory. */
+/* Zeroes one or more residuals and their padding, from `offset` in the reducer's memory. */
 static ferry_status clear(const ferry_reducer *r, uint64_t offset, int64_t bytes, ferry_error *err)
 {
-    static const char zeros[256]; /* which each residual's room is a multiple of */
+    static const char zeros[256]; /* each residual is padded to a multiple of this */
     const int64_t shape[] = {ferry_divide_up(bytes, sizeof(zeros)), sizeof(zeros)};
-    const ferry_view room = {ferry_tensor_view(r->memory)->data, .offset = offset, .shape = shape,
-                             .rank = 2, .dtype = FERRY_U8};
-    const ferry_view repeated = {(void *)zeros, .shape = shape, .strides = (int64_t[]){0, 1},
-                                 .rank = 2, .dtype = FERRY_U8};
+    ferry_view room = ferry_view_of_shape(FERRY_U8, 2, shape);
+    ferry_view repeated = room;
+    room.data = ferry_tensor_view(r->memory)->data;
+    room.offset = offset;
+    repeated.data = (void *)zeros;
+    repeated.strides = (int64_t[]){0, 1};
     return ferry_copy(&room, &repeated, &at_once, err);
 }
 
@@ -41,16 +44,20 @@ ferry_status ferry_reducer_reset(ferry_reducer *reducer, ferry_error *err)
     return clear(reducer, 0, reducer->residual_bytes, err);
 }
 
-/* All that decides which values a stripe has, besides the tensors and whether they are plain. */
+/*
+ * The rank and settings that residuals were saved with. Together with the tensors, and whether they
+ * are plain, these decide which values a stripe has.
+ */
 typedef struct owner {
     bool follows_last_axis;
     char text[96];
 } owner;
 
-static owner owner_with(const ferry_reducer *r, bool follows_last_axis)
+/* The owner that a reducer with `flags`, and otherwise like `r`, would save as. */
+static owner owner_of(const ferry_reducer *r, unsigned flags)
 {
-    owner o = {.follows_last_axis = follows_last_axis};
-    if (r->options.block_size == 0 && !follows_last_axis)
+    owner o = {.follows_last_axis = (flags & FERRY_REDUCE_LAST_AXIS) != 0};
+    if (r->options.block_size == 0 && !o.follows_last_axis)
         snprintf(o.text, sizeof(o.text), "rank %d of %d, default blocks", r->transport.rank,
                  r->transport.ranks);
     else
@@ -59,35 +66,35 @@ static owner owner_with(const ferry_reducer *r, bool follows_last_axis)
     return o;
 }
 
-static owner owner_of(const ferry_reducer *r)
-{
-    return owner_with(r, (r->options.flags & FERRY_REDUCE_LAST_AXIS) != 0);
-}
-
 ferry_status ferry_reducer_save(const ferry_reducer *reducer, const char *path, ferry_error *err)
 {
     FERRY_REQUIRE(reducer, err);
     FERRY_TRY(ferry_reducer_check_idle(reducer, err));
     size_t count = 0;
     const ferry_entry *residuals = ferry_reducer_residuals(reducer, &count);
-    const owner self = owner_of(reducer);
-    const ferry_metadata_item item = {OWNER_KEY, self.text};
-    const ferry_save_options options = {sizeof(options), &at_once, &item, 1,
+    const owner self = owner_of(reducer, reducer->options.flags);
+    const ferry_metadata_item item = {.key = OWNER_KEY, .value = self.text};
+    const ferry_save_options options = {.struct_size = sizeof(options),
+                                        .copy = &at_once,
+                                        .metadata = &item,
+                                        .metadata_count = 1,
                                         .flags = FERRY_SAVE_ONE_FILE};
     return ferry_checkpoint_save(path, residuals, count, &options, err);
 }
 
-/* With no block size, a file may have the other kind of column, as all those of version 1.0 do. */
+/* With no block size, the file may differ in FERRY_REDUCE_LAST_AXIS, as files of version 1.0 do. */
 static ferry_status read_owner(const ferry_reducer *r, const ferry_checkpoint *file, owner *found,
                                ferry_error *err)
 {
-    const owner self = owner_of(r);
+    const owner self = owner_of(r, r->options.flags);
     const char *key = NULL;
     const char *value = NULL;
     for (size_t i = 0; ferry_checkpoint_metadata(file, i, &key, &value); i++) {
         if (strcmp(key, OWNER_KEY) != 0)
             continue;
-        *found = strcmp(value, self.text) == 0 ? self : owner_with(r, !self.follows_last_axis);
+        *found = strcmp(value, self.text) == 0
+                     ? self
+                     : owner_of(r, r->options.flags ^ FERRY_REDUCE_LAST_AXIS);
         return strcmp(value, found->text) == 0
                    ? FERRY_OK
                    : ferry_fail(err, FERRY_E_INVALID, "its residuals are for %s, not for %s", value,
@@ -96,7 +103,7 @@ static ferry_status read_owner(const ferry_reducer *r, const ferry_checkpoint *f
     return ferry_fail(err, FERRY_E_INVALID, "it does not hold a reducer's residuals");
 }
 
-/* The values of tensor `index` that the file's stripe residual is for. */
+/* Finds which values of tensor `index` the file's stripe residual belongs to. */
 static ferry_status find_saved_stripe(const ferry_reducer *r, const ferry_checkpoint *file,
                                       const owner *saver, size_t index, ferry_stripe *saved,
                                       ferry_error *err)
@@ -122,31 +129,30 @@ static bool is_own_stripe(const ferry_reducer *r, size_t index, const ferry_stri
 }
 
 /*
- * Another rank now sums those values, so their residual joins this rank's first one, and is sent
- * with it. Unquantizing a column of whole words adds on any device.
+ * Another rank now sums the saved stripe's values. So their residual is added to this rank's
+ * residual for the whole tensor, and is sent with that. Unquantizing a column of whole words does
+ * the addition on any device.
  */
 static ferry_status add_saved_stripe(const ferry_reducer *r, const ferry_checkpoint *file,
                                      const ferry_member *m, const ferry_stripe *saved,
                                      ferry_error *err)
 {
     const ferry_dtype real = ferry_real_dtype(m);
-    const int64_t word = ferry_bytes_each(real);
-    const int64_t bytes = (FERRY_RANGE_WORDS + saved->count) * word;
+    const int64_t word = ferry_value_bytes(real);
+    const int64_t bytes = (FERRY_HEADER_WORDS + saved->count) * word;
     char *column = ferry_calloc((size_t)bytes, 1, err);
     if (column == NULL)
         return FERRY_E_NOMEM;
     const ferry_target target = {
         .name = m->names[1],
-        .view = ferry_flat_view(column, FERRY_RANGE_WORDS * word, real, &saved->count)};
+        .view = ferry_flat_view(column, FERRY_HEADER_WORDS * word, real, &saved->count)};
     const ferry_matrix matrix = {
         .values = ferry_flat_view(ferry_tensor_view(r->memory)->data,
                                   (int64_t)m->flat_residual.offset + saved->first * word, real,
                                   &saved->count),
         .packed = ferry_flat_view(column, 0, FERRY_U8, &bytes)};
-    const ferry_quantize_options adding = {.struct_size = sizeof(adding),
-                                           .bits = ferry_dtype_bits(real),
-                                           .stream = FERRY_STREAM_NONE,
-                                           .flags = FERRY_QUANTIZE_ADD};
+    const ferry_quantize_options adding =
+        ferry_coding(ferry_dtype_bits(real), 0, FERRY_QUANTIZE_ADD);
     ferry_status status = ferry_checkpoint_load_into(file, &target, 1, &at_once, err);
     if (status == FERRY_OK)
         status = ferry_unquantize(&matrix, 1, &adding, err);
@@ -184,11 +190,11 @@ static ferry_status load(const ferry_reducer *r, const ferry_checkpoint *file, f
     owner saver;
     size_t count = 0;
     FERRY_TRY(read_owner(r, file, &saver, err));
-    const bool has_residuals = ferry_reducer_residuals(r, &count) != NULL;
+    ferry_reducer_residuals(r, &count);
     if (ferry_checkpoint_count(file) != count)
         return ferry_fail(err, FERRY_E_INVALID, "it has %zu residuals, and the reducer %zu",
                           ferry_checkpoint_count(file), count);
-    if (!has_residuals)
+    if (count == 0)
         return FERRY_OK;
     ferry_target *targets = ferry_calloc(count, sizeof(*targets), err);
     ferry_stripe *saved = ferry_calloc(r->count, sizeof(*saved), err);

@@ -16,7 +16,7 @@ enum {
 /* Far more than any machine has, and so far below INT64_MAX that no sum here overflows. */
 #define MOST_BYTES (INT64_C(1) << 52)
 
-/* The shape of a matrix that the quantizer is to pass over. */
+/* The size of an empty matrix, which the quantizer skips. */
 static const int64_t none = 0;
 
 /* The blocks are about equal, since a short last column takes as many bytes as a full one. */
@@ -51,11 +51,11 @@ static const int64_t *coded_count(const ferry_member *m, const ferry_stripe *s)
     return m->is_plain ? &none : &s->count;
 }
 
-/* Gives `count` values room at the end of the device's memory. */
-static ferry_view claim(const ferry_member *m, const int64_t *count, int64_t *end)
+/* Reserves room for `count` values at offset `*end` in the device's memory, and advances `*end`. */
+static ferry_view reserve(const ferry_member *m, const int64_t *count, int64_t *end)
 {
     const ferry_view view = ferry_flat_view(NULL, *end, ferry_real_dtype(m), count);
-    *end += (int64_t)ferry_align_up((uint64_t)(*count * ferry_bytes_each(view.dtype)), ALIGNMENT);
+    *end += (int64_t)ferry_align_up((uint64_t)(*count * ferry_value_bytes(view.dtype)), ALIGNMENT);
     *end = ferry_least(*end, MOST_BYTES);
     return view;
 }
@@ -90,7 +90,7 @@ static ferry_status deal_stripes(ferry_reducer *r, ferry_error *err)
             *s = ferry_stripe_of(m, m->rows, rank, r->transport.ranks);
             s->offset = (int64_t)r->regions[rank].bytes;
             s->bytes = columns_in(s->count, m->rows) * m->column_bytes;
-            const int64_t skipped = s->first * ferry_bytes_each(m->like.dtype);
+            const int64_t skipped = s->first * ferry_value_bytes(m->like.dtype);
             r->matrices[at] = (ferry_matrix){
                 .values = ferry_flat_view(NULL, skipped, m->like.dtype, coded_count(m, s)),
                 .packed =
@@ -133,16 +133,19 @@ static ferry_status place_messages(ferry_reducer *r, ferry_error *err)
     return FERRY_OK;
 }
 
-static void claim_residuals(ferry_reducer *r, size_t index, int64_t *end)
+static void reserve_residuals(ferry_reducer *r, size_t index, int64_t *end)
 {
     ferry_member *m = &r->members[index];
     const int64_t *own = coded_count(m, ferry_stripe_at(r, r->transport.rank, index));
     ferry_entry *pair = &r->residuals[2 * index];
     snprintf(m->names[0], sizeof(m->names[0]), "residual.%zu", index);
     snprintf(m->names[1], sizeof(m->names[1]), "stripe_residual.%zu", index);
-    const uint64_t real_bytes = (uint64_t)ferry_bytes_each(ferry_real_dtype(m));
-    pair[0] = (ferry_entry){m->names[0], claim(m, &m->count, end), (uint64_t)m->count * real_bytes};
-    pair[1] = (ferry_entry){m->names[1], claim(m, own, end), (uint64_t)*own * real_bytes};
+    const uint64_t real_bytes = (uint64_t)ferry_word_bytes(m->like.dtype);
+    pair[0] = (ferry_entry){.name = m->names[0],
+                            .view = reserve(m, &m->count, end),
+                            .bytes = (uint64_t)m->count * real_bytes};
+    pair[1] = (ferry_entry){
+        .name = m->names[1], .view = reserve(m, own, end), .bytes = (uint64_t)*own * real_bytes};
     pair[0].view.shape = m->like.shape;
     pair[0].view.rank = m->like.rank;
 }
@@ -158,7 +161,7 @@ static void connect_residuals(ferry_reducer *r, size_t index, void *memory)
     r->sums[index].residual = &pair[1].view;
     for (size_t at = index; at < (size_t)r->transport.ranks * r->count; at += r->count) {
         ferry_stripe *s = &r->stripes[at];
-        s->residual = ferry_flat_view(memory, offset + s->first * ferry_bytes_each(real), real,
+        s->residual = ferry_flat_view(memory, offset + s->first * ferry_value_bytes(real), real,
                                       coded_count(m, s));
         r->matrices[at].residual = &s->residual;
     }
@@ -170,11 +173,11 @@ static ferry_status place_on_device(ferry_reducer *r, ferry_error *err)
     const size_t own = (size_t)r->transport.rank * r->count;
     int64_t end = 0;
     for (size_t i = 0; has_feedback && i < r->count; i++)
-        claim_residuals(r, i, &end);
+        reserve_residuals(r, i, &end);
     r->residual_bytes = end;
     for (size_t i = 0; r->transport.ranks > 1 && i < r->count; i++) {
         r->sums[i] = r->matrices[own + i];
-        r->sums[i].values = claim(&r->members[i], r->matrices[own + i].values.shape, &end);
+        r->sums[i].values = reserve(&r->members[i], r->matrices[own + i].values.shape, &end);
     }
     FERRY_TRY(ferry_tensor_create(r->device, FERRY_U8, 1, &end, &r->memory, err));
     void *memory = ferry_tensor_view(r->memory)->data;

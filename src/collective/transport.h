@@ -17,7 +17,9 @@ struct ferry_transport {
     bool allows_threads;
     uint64_t handle;
 
-    /* Sends one message to every other rank, and receives one from each. Both are by rank. */
+    /*
+     * Sends one message to every other rank, and receives one from each. Both arrays are by rank.
+     */
     ferry_status (*exchange)(const ferry_transport *t, const ferry_message *sends,
                              const ferry_message *receives, ferry_error *err);
     /* Each number becomes the greatest that any rank has in its place. */
