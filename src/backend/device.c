@@ -236,12 +236,12 @@ ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, f
                       what, gpu->info.name);
 }
 
-/* With no driver to ask, the kernel can still say whether touching the address would crash. */
+/* With no driver to ask, Linux can still say whether touching the address would crash. */
 static int error_of_reading(uint64_t address)
 {
     char byte = 0;
-    const struct iovec to = {&byte, 1};
-    const struct iovec from = {ferry_pointer(address), 1};
+    const struct iovec to = {.iov_base = &byte, .iov_len = 1};
+    const struct iovec from = {.iov_base = ferry_pointer(address), .iov_len = 1};
     return process_vm_readv(getpid(), &to, 1, &from, 1, 0) < 0 ? errno : 0;
 }
 
@@ -255,7 +255,7 @@ ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_err
     ferry_error failure;
     const ferry_status status = gpu_backend->locate(address, region, &failure);
     if (status == FERRY_E_UNAVAILABLE && error_of_reading(address) != EFAULT)
-        return FERRY_OK; /* host memory still serves with a broken driver, and during exit */
+        return FERRY_OK; /* host memory still works with a broken driver, and during exit */
     if (status != FERRY_OK)
         return ferry_error_forward(err, &failure);
     ferry_device *device = NULL;
@@ -317,11 +317,11 @@ ferry_status ferry_stream_recognise(ferry_device *gpu, ferry_stream stream, uint
                       "has been destroyed");
 }
 
-ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream leader,
+ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream other,
                                  ferry_error *err)
 {
     ferry_event event = NULL;
-    FERRY_TRY(gpu->backend->event_record(gpu, leader, &event, err));
+    FERRY_TRY(gpu->backend->event_record(gpu, other, &event, err));
     const ferry_status status = gpu->backend->stream_wait(gpu, stream, event, err);
     gpu->backend->event_destroy(gpu, event);
     return status;

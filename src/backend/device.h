@@ -26,7 +26,10 @@ bool ferry_device_is_lost(const ferry_device *device);
 /* Whether the two GPUs can copy to each other directly. The first call sets that up. */
 bool ferry_are_peers(ferry_device *a, ferry_device *b);
 
-/* It opens the GPU. If that fails it is true, and leaves the failure for the transfer to report. */
+/*
+ * Whether the GPU's kernels are loaded. This opens the GPU. If that fails the answer is true, so
+ * that the transfer goes on to report the failure.
+ */
 bool ferry_has_kernels(ferry_device *gpu);
 
 /* For a back end whose launch ran out of memory: plans do without kernels until they load again. */
@@ -35,23 +38,24 @@ void ferry_suspend_kernels(ferry_device *gpu);
 /* Says why a GPU cannot do `what`: it has no kernels, or no room for them to work in. */
 ferry_status ferry_fail_for_kernels(const ferry_device *gpu, const char *what, ferry_error *err);
 
+/* Says whether an address is in pageable, pinned or GPU memory. */
 ferry_status ferry_find_region(uint64_t address, ferry_region *region, ferry_error *err);
 
 /* The GPU of one of the caller's streams, or NULL if the handle stands for one on every GPU. */
 ferry_status ferry_stream_device(ferry_stream stream, ferry_device **device, ferry_error *err);
 
-/* Opens the GPU, and refuses a stream that is another's, or is being captured. */
+/* Opens the GPU, and refuses a stream that belongs to another GPU or is being captured. */
 ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_error *err);
 
-/* For a handle that was kept: refuses it if it is being captured, or now means another stream. */
+/* Refuses a stream handle that was kept, if it is being captured or no longer has this `id`. */
 ferry_status ferry_stream_recognise(ferry_device *gpu, ferry_stream stream, uint64_t id,
                                     ferry_error *err);
 
-/* Makes later work on `stream` wait for the work now on `leader`. Both are the GPU's. */
-ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream leader,
+/* Makes later work on `stream` wait for the work now on `other`. Both streams are this GPU's. */
+ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream other,
                                  ferry_error *err);
 
-/* For tests: takes the place of CUDA, or with NULL leaves no GPUs. Call it before anything else. */
+/* For tests: `backend` replaces CUDA, and NULL leaves no GPUs. Call this before anything else. */
 void ferry_use_gpu_backend(const ferry_backend *backend);
 
 #endif

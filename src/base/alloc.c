@@ -52,18 +52,14 @@ void ferry_free(void *memory)
 
 char *ferry_format(ferry_error *err, const char *format, ...)
 {
+    char *text = NULL;
     va_list arguments;
     va_start(arguments, format);
-    const size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    const bool is_made = !ferry_alloc_refused() && vasprintf(&text, format, arguments) >= 0;
     va_end(arguments);
-
-    char *text = ferry_malloc(size, 1, err);
-    if (text == NULL)
-        return NULL;
-    va_start(arguments, format);
-    vsnprintf(text, size, format, arguments);
-    va_end(arguments);
-    return text;
+    if (!is_made)
+        ferry_error_set(err, FERRY_E_NOMEM, "out of host memory: cannot allocate a string");
+    return is_made ? text : NULL;
 }
 
 ferry_status ferry_grow(void *array, size_t *capacity, size_t needed, size_t size, ferry_error *err)

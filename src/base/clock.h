@@ -16,7 +16,7 @@ static inline uint64_t ferry_now_ns(void)
     return (uint64_t)now.tv_sec * FERRY_SECOND + (uint64_t)now.tv_nsec;
 }
 
-/* UINT64_MAX, for no limit, if the sum overflows. */
+/* The time `timeout_ns` from now. If that overflows it is UINT64_MAX, which means no limit. */
 static inline uint64_t ferry_deadline(uint64_t timeout_ns)
 {
     uint64_t deadline = 0;

@@ -11,7 +11,7 @@ enum {
     MESSAGE_BYTES = sizeof(((ferry_error *)NULL)->message)
 };
 
-/* The code point of one that reorders the rest of the line, or else 0. */
+/* The code point at `at` if it is a control that reorders the rest of the line, or else 0. */
 static unsigned direction_control_at(const unsigned char *at)
 {
     if (at[0] != 0xe2 || !ferry_utf8_continues((char)at[1]) || !ferry_utf8_continues((char)at[2]))
@@ -20,7 +20,10 @@ static unsigned direction_control_at(const unsigned char *at)
     return (c >= 0x202a && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069) ? c : 0;
 }
 
-/* Names come from files, so they may hold those, or terminal controls: C0, DEL, or C1 in UTF-8. */
+/*
+ * Names come from files, so a message may hold characters that are unsafe to print. This escapes
+ * the direction controls, and the terminal controls: C0, DEL, and C1 in UTF-8.
+ */
 static size_t escape(char *out, const char *text)
 {
     size_t length = 0;

@@ -13,7 +13,7 @@
 FERRY_PRINTF(3)
 void ferry_error_set(ferry_error *err, ferry_status status, const char *format, ...);
 
-/* Fills `err`, and is `status`. A macro, so that the compiler and analysers see the value. */
+/* Fills `err`, and gives `status`. It is a macro so that compilers and analysers see the value. */
 #define ferry_fail(err, status, ...) (ferry_error_set((err), (status), __VA_ARGS__), (status))
 
 /* Reports a failed system call as "<message>: <what errno `code` means>". Never FERRY_OK. */
@@ -22,7 +22,7 @@ FERRY_PRINTF(3) ferry_status ferry_fail_errno(ferry_error *err, int code, const 
 /* Puts "<context>: " in front of the message that a callee wrote. */
 FERRY_PRINTF(2) void ferry_error_prefix(ferry_error *err, const char *format, ...);
 
-/* The same with a tensor as the context: by its name, or if that is NULL, by its index. */
+/* Puts a tensor's name in front of the message, or its index if the name is NULL. */
 __attribute__((cold)) void ferry_error_blame_tensor(ferry_error *err, const char *name,
                                                     size_t index);
 

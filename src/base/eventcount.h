@@ -1,11 +1,16 @@
 /*
- * A wakeup that threads sleep on. Unlike a condition variable it has no mutex for the woken to
- * queue at: in a virtual machine, each wake-up in such a queue costs some 50 microseconds.
+ * An eventcount lets threads sleep until a condition holds. Unlike a condition variable it has no
+ * mutex for the woken threads to queue at: in a virtual machine, each wake-up in such a queue costs
+ * some 50 microseconds.
  *
- *     sleeper:  epoch = ferry_eventcount_prepare_wait(wakeup);        waker:  make the condition
- * true; if (!condition)                                 ferry_eventcount_notify(wakeup, n);
- *                   ferry_eventcount_commit_wait(wakeup, epoch, until);
- *               ferry_eventcount_finish_wait(wakeup);
+ * A thread that waits does this:
+ *
+ *     epoch = ferry_eventcount_prepare_wait(wakeup);
+ *     if (!condition)
+ *         ferry_eventcount_commit_wait(wakeup, epoch, until);
+ *     ferry_eventcount_finish_wait(wakeup);
+ *
+ * A thread that makes the condition true then calls ferry_eventcount_notify().
  */
 #ifndef FERRY_BASE_EVENTCOUNT_H
 #define FERRY_BASE_EVENTCOUNT_H
@@ -38,8 +43,8 @@ static inline unsigned ferry_eventcount_prepare_wait(ferry_eventcount *wakeup)
 static inline void ferry_eventcount_commit_wait(ferry_eventcount *wakeup, unsigned epoch,
                                                 uint64_t until_ns)
 {
-    const struct timespec until = {(time_t)(until_ns / FERRY_SECOND),
-                                   (long)(until_ns % FERRY_SECOND)};
+    const struct timespec until = {.tv_sec = (time_t)(until_ns / FERRY_SECOND),
+                                   .tv_nsec = (long)(until_ns % FERRY_SECOND)};
     syscall(SYS_futex, &wakeup->epoch, FUTEX_WAIT_BITSET_PRIVATE, epoch,
             until_ns != UINT64_MAX ? &until : NULL, NULL, FUTEX_BITSET_MATCH_ANY);
 }
@@ -49,7 +54,7 @@ static inline void ferry_eventcount_finish_wait(ferry_eventcount *wakeup)
     wakeup->waiters--;
 }
 
-/* A sleeper's three steps, for a condition that `lock` guards. It is given up meanwhile. */
+/* All three steps, for a condition that `lock` guards. The lock is released during the sleep. */
 static inline void ferry_eventcount_wait(ferry_eventcount *wakeup, pthread_mutex_t *lock,
                                          uint64_t until_ns)
 {

@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 
-/* A call that takes longer is waiting for a stream, which may never move again. */
+/* A driver call that takes longer is waiting for a stream, which may never move again. */
 #define LONGEST_CALL_NS FERRY_SECOND
 
 static _Atomic(void (*)(void)) finish_work;
@@ -23,7 +23,7 @@ bool ferry_exit_finish_with(void (*finish)(void))
     return true;
 }
 
-static void shut_driver(void)
+static void block_driver_calls(void)
 {
     if (getpid() != guarded_process)
         return;
@@ -41,7 +41,7 @@ void ferry_exit_guard_driver(void)
 {
     /* atexit() fails only for lack of memory, which is no reason to stop. */
     if (atomic_exchange(&guarded_process, getpid()) == 0)
-        (void)atexit(shut_driver);
+        (void)atexit(block_driver_calls);
 }
 
 bool ferry_driver_enter(void)

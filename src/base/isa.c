@@ -4,6 +4,14 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+
+/* The feature bits in ECX of a CPUID leaf, or 0 if the CPU has no such leaf. */
+static unsigned features_of(unsigned leaf)
+{
+    unsigned unused = 0;
+    unsigned ecx = 0;
+    return __get_cpuid_count(leaf, 0, &unused, &unused, &ecx, &unused) ? ecx : 0;
+}
 #endif
 
 static atomic_int limit = FERRY_ISA_COUNT;
@@ -11,13 +19,8 @@ static atomic_int limit = FERRY_ISA_COUNT;
 static ferry_isa detect(void)
 {
 #ifdef __x86_64__
-    unsigned eax = 0;
-    unsigned ebx = 0;
-    unsigned ecx = 0;
-    unsigned edx = 0;
-    /* The compiler's run-time library also checks that the registers are saved. */
-    if (!__builtin_cpu_supports("avx2") || !__get_cpuid(1, &eax, &ebx, &ecx, &edx) ||
-        (ecx & bit_F16C) == 0)
+    /* The compiler's run-time library also checks that the operating system saves the registers. */
+    if (!__builtin_cpu_supports("avx2") || (features_of(1) & bit_F16C) == 0)
         return FERRY_ISA_PORTABLE;
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")
@@ -47,13 +50,8 @@ bool ferry_can_demote(void)
 {
 #ifdef __x86_64__
     static atomic_int answer = -1;
-    unsigned eax = 0;
-    unsigned ebx = 0;
-    unsigned ecx = 0;
-    unsigned edx = 0;
     if (answer < 0)
-        answer = detect() == FERRY_ISA_AVX512 && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
-                 (ecx & bit_CLDEMOTE) != 0;
+        answer = (features_of(7) & bit_CLDEMOTE) != 0;
     return answer && ferry_isa_best() == FERRY_ISA_AVX512;
 #else
     return false;

@@ -14,10 +14,10 @@ typedef enum ferry_isa {
 /* The best that both the CPU and the operating system support. */
 ferry_isa ferry_isa_best(void);
 
-/* For tests: caps that from now on. FERRY_ISA_COUNT lifts the cap. */
+/* For tests: limits what ferry_isa_best() returns. FERRY_ISA_COUNT removes the limit. */
 void ferry_isa_set_limit(ferry_isa isa);
 
-/* Whether a core can hand a cache line on to the shared cache: Xeons since Sapphire Rapids. */
+/* Whether CLDEMOTE can move a line to the shared cache, as on Xeons since Sapphire Rapids. */
 bool ferry_can_demote(void);
 
 const char *ferry_isa_name(ferry_isa isa);

@@ -51,7 +51,7 @@ static uint64_t parse_limit(const char *text)
     return isdigit((unsigned char)text[0]) ? strtoull(text, NULL, 10) : NO_LIMIT;
 }
 
-/* Rounded down, because a team that outruns its quota is throttled as a whole. */
+/* Rounded down, because a cgroup that exceeds its quota has all its threads paused. */
 static uint64_t whole_cpus(uint64_t quota, uint64_t period)
 {
     return quota == NO_LIMIT || period == NO_LIMIT || period == 0 ? NO_LIMIT : quota / period;

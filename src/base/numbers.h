@@ -71,7 +71,10 @@ static inline void *ferry_pointer(uint64_t address)
     return (void *)(uintptr_t)address; // NOLINT(performance-no-int-to-ptr)
 }
 
-/* For a loop that walks forward through cold memory: the hardware stops at each page's end. */
+/*
+ * For a loop that reads forward through uncached memory. The CPU's own prefetcher stops at the end
+ * of each page.
+ */
 static inline void ferry_prefetch_ahead(const void *at)
 {
     __builtin_prefetch(ferry_pointer((uintptr_t)at + 2048));

@@ -55,7 +55,10 @@ static ferry_status map(size_t bytes, bool is_shared, int node, void **memory, f
     if (lead < slack)
         munmap(mapped + lead + bytes, slack - lead);
 
-    /* Shared pages can be huge only if their mapping starts on a huge page, so it comes second. */
+    /*
+     * Shared pages can be huge only if their mapping starts on a huge page, so it replaces the
+     * private one.
+     */
     if (is_shared && mmap(mapped + lead, bytes, PROT_READ | PROT_WRITE,
                           MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
         munmap(mapped + lead, bytes);
@@ -90,14 +93,13 @@ static void populate_step(void *context, size_t index)
 
 void ferry_pages_populate(void *memory, size_t bytes)
 {
-    enum {
-        MOST_STEPS = 1024
-    };
-    range r = {memory, bytes, ferry_align_up(bytes / MOST_STEPS + 1, FERRY_HUGE_PAGE)};
+    const size_t most_steps = 1024;
+    const size_t step = ferry_align_up(bytes / most_steps + 1, FERRY_HUGE_PAGE);
+    range r = {.memory = memory, .bytes = bytes, .step = step};
     ferry_threads_for_each((bytes + r.step - 1) / r.step, populate_step, &r);
 }
 
-/* Linux merges only a huge page's worth of which some part exists. */
+/* Linux makes a huge page only where a small one exists, so this first touches one in each. */
 static void collapse_step(void *context, size_t index)
 {
     const range *r = context;

@@ -15,10 +15,10 @@ size_t ferry_pages_round(size_t bytes);
 /* Maps untouched memory, on huge pages where it can, and near NUMA `node` unless that is -1. */
 ferry_status ferry_pages_map(size_t bytes, int node, void **memory, ferry_error *err);
 
-/* The same, but a forked child gets the very pages, not a copy. It may fault them in. */
+/* The same, but a forked child shares the pages and gets no copy. This call may fault them in. */
 ferry_status ferry_pages_map_shared(size_t bytes, int node, void **memory, ferry_error *err);
 
-/* Asks for the pages to be on NUMA `node`, and moves those that exist. It ignores a node of -1. */
+/* Asks for the pages to be on NUMA `node`, and moves those that exist. A node of -1 is ignored. */
 void ferry_pages_place(void *memory, size_t bytes, int node);
 
 /* Faults the pages in on all copiers, keeping their contents. Pinning would do it on one thread. */

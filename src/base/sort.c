@@ -35,7 +35,7 @@ static void sort_by_digit(ferry_keyed *to, const ferry_keyed *from, size_t count
         to[next[(from[i].key >> shift) % DIGITS]++] = from[i];
 }
 
-void ferry_sort(ferry_keyed *items, ferry_keyed *spare, size_t count)
+void ferry_sort(ferry_keyed *items, ferry_keyed *temp, size_t count)
 {
     if (count <= FEW) {
         insertion_sort(items, count);
@@ -51,7 +51,7 @@ void ferry_sort(ferry_keyed *items, ferry_keyed *spare, size_t count)
         return;
 
     ferry_keyed *from = items;
-    ferry_keyed *to = spare;
+    ferry_keyed *to = temp;
     /* Addresses share their top bits and their alignment, so few digits need a pass. */
     while (varying != 0) {
         const unsigned shift = (unsigned)__builtin_ctzll(varying);

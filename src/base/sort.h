@@ -10,10 +10,13 @@ typedef struct ferry_keyed {
     size_t index;
 } ferry_keyed;
 
-/* Stable and linear; input that is in order costs one pass. `spare` has room for `count` too. */
-void ferry_sort(ferry_keyed *items, ferry_keyed *spare, size_t count);
+/* A stable radix sort. Input that is in order costs one pass. `temp` has room for `count` items. */
+void ferry_sort(ferry_keyed *items, ferry_keyed *temp, size_t count);
 
-/* The first item whose key is not below `key`. Each begins with its 64-bit key, in order. */
+/*
+ * The index of the first item whose key is not below `key`. Each item must begin with a 64-bit key,
+ * and the items must be sorted by it.
+ */
 size_t ferry_lower_bound(const void *items, size_t count, size_t item_size, uint64_t key);
 
 #endif

@@ -7,7 +7,7 @@
 ferry_status ferry_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                                 void *argument, ferry_error *err)
 {
-    /* The thread inherits this mask. Faults must still reach it. */
+    /* The new thread inherits this mask, which must let the signals of memory faults through. */
     sigset_t blocked;
     sigset_t previous;
     sigfillset(&blocked);

@@ -12,19 +12,22 @@
 #include "base/thread.h"
 
 enum {
-    /* A sleeper takes about as long to arrive as this many pieces take to copy. */
+    /* A thread takes about as long to wake as this many pieces take to copy. */
     PIECES_WORTH_A_WAKE = 4,
     SPINS_PER_YIELD = 32,
     RING_SIZE = 4096,
-    MOST_DEFAULT_COPIERS = 16, /* more than fill any link */
+    MOST_DEFAULT_COPIERS = 16, /* more than enough to fill any link */
     DISK_THREADS = 8,
 };
 
 #define SPIN_NS (300 * FERRY_MICROSECOND)
-#define LONGEST_NAP_NS FERRY_MILLISECOND
+#define LONGEST_POLL_GAP_NS FERRY_MILLISECOND
 
 typedef struct thread_pool {
-    /* One entry a piece. Turns only count up, so a piece is claimed with one compare-and-swap. */
+    /*
+     * The ring has an entry for each piece. These two sequence numbers only count up, so a thread
+     * claims a piece with one compare-and-swap.
+     */
     alignas(FERRY_CACHE_LINE) _Atomic uint64_t claimed;
     alignas(FERRY_CACHE_LINE) _Atomic uint64_t posted;
     _Atomic(ferry_task *) urgent; /* goes before all that is in the ring */
@@ -37,12 +40,15 @@ typedef struct thread_pool {
     pthread_mutex_t posting_lock;
     ferry_eventcount worker_wakeup;
     ferry_eventcount helper_wakeup;
-    atomic_bool has_poller; /* a sleeper will wake by itself to call the poll_fn function */
+    atomic_bool has_poller; /* a sleeping thread will wake by itself to call poll_fn */
     atomic_uint workers;
     pthread_t threads[FERRY_MAX_THREADS];
 } thread_pool;
 
-/* What a thread serves for: a worker until the pool stops, a helper until its flag or deadline. */
+/*
+ * When a thread stops serving. A worker, which has no flags, stops with the pool. A helper stops
+ * when its flag is set or its deadline passes.
+ */
 typedef struct goal {
     const atomic_uint *flags;
     unsigned mask;
@@ -77,7 +83,7 @@ static void run_next_piece(thread_pool *t)
         run_urgent_task(t);
     uint64_t sequence = atomic_load(&t->claimed);
     while (sequence < atomic_load(&t->posted)) {
-        /* The entry may be stale, but only if the turn was taken, and then the swap fails. */
+        /* The entry may be stale, but only if another thread claimed it. Then the swap fails. */
         ferry_task *task =
             atomic_load_explicit(&t->ring[sequence % RING_SIZE], memory_order_relaxed);
         if (atomic_compare_exchange_weak(&t->claimed, &sequence, sequence + 1)) {
@@ -93,7 +99,8 @@ static bool is_reached(const thread_pool *t, const goal *g)
 }
 
 /*
- * Sleeps until woken. While there is a watch, one sleeper only naps, for longer as idleness lasts.
+ * While there is a poll function, one thread sleeps with a time limit, which grows with the time
+ * that the thread has been idle. The others sleep until they are woken.
  */
 static void sleep_until_woken(thread_pool *t, const goal *g, uint64_t idle_ns,
                               unsigned wake_requests)
@@ -103,9 +110,9 @@ static void sleep_until_woken(thread_pool *t, const goal *g, uint64_t idle_ns,
     if (!is_reached(t, g) && !has_work(t) && atomic_load(&t->wake_requests) == wake_requests) {
         const bool is_poller =
             atomic_load(&t->poll_fn) != NULL && !atomic_exchange(&t->has_poller, true);
-        const uint64_t nap_end = ferry_now_ns() + ferry_min(idle_ns / 16, LONGEST_NAP_NS);
+        const uint64_t next_poll = ferry_now_ns() + ferry_min(idle_ns / 16, LONGEST_POLL_GAP_NS);
         ferry_eventcount_commit_wait(
-            wakeup, epoch, is_poller ? ferry_min(nap_end, g->deadline_ns) : g->deadline_ns);
+            wakeup, epoch, is_poller ? ferry_min(next_poll, g->deadline_ns) : g->deadline_ns);
         if (is_poller)
             atomic_store(&t->has_poller, false);
     }
@@ -129,7 +136,7 @@ static void relax(const thread_pool *t, const goal *g, unsigned spins)
 
 /*
  * Spins until there is work, the goal is reached or `until_ns` passes, and returns whether the
- * watch made progress. One thread watches at a time, so the driver's data stays in one cache.
+ * poll function made progress. One thread polls at a time, so the driver's data stays in one cache.
  */
 static bool spin(thread_pool *t, const goal *g, uint64_t until_ns)
 {
@@ -163,7 +170,7 @@ static void serve(thread_pool *t, const goal *g)
         else
             active = spin(t, g, ferry_min(active_at + spin_ns, g->deadline_ns));
 
-        /* Work that others took still says that more is likely. */
+        /* Even work that other threads took shows that more is likely to come. */
         const uint64_t posted_now = atomic_load(&t->posted);
         const unsigned wake_requests_now = atomic_load(&t->wake_requests);
         active |= posted_now != posted || wake_requests_now != wake_requests;
@@ -206,7 +213,7 @@ void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task)
 
     if (t == copiers)
         wake_until_awake(t, (backlog + queued) / PIECES_WORTH_A_WAKE);
-    else /* its awake threads are blocked, so they do not count */
+    else /* disk threads that are awake are blocked, so they do not count */
         ferry_eventcount_notify(&t->worker_wakeup, (unsigned)queued);
     for (size_t piece = queued; piece < pieces; piece++)
         run_piece(task, piece);
@@ -246,7 +253,7 @@ void ferry_threads_wake_one(void)
 
 bool ferry_threads_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns)
 {
-    const goal g = {flags, mask, deadline_ns};
+    const goal g = {.flags = flags, .mask = mask, .deadline_ns = deadline_ns};
     serve(copiers, &g);
     /* This helper may have been the only thread awake, or the poller. */
     if (has_work(copiers) || atomic_load(&copiers->poll_fn) != NULL)
@@ -285,14 +292,15 @@ void ferry_threads_for_each(size_t pieces, void (*run)(void *context, size_t pie
             run(context, piece);
         return;
     }
-    loop l = {{.run = run_loop, .finish = finish_loop, .pieces = pieces}, run, context, 0};
+    loop l = {.run = run, .context = context};
+    l.task = (ferry_task){.run = run_loop, .finish = finish_loop, .pieces = pieces};
     ferry_threads_post(FERRY_COPIERS, &l.task);
     ferry_threads_help(&l.finished, 1, UINT64_MAX);
 }
 
 /* ---- Starting, placing and stopping the threads ---- */
 
-static pthread_mutex_t threads_lock; /* for starting and stopping threads, and the two below */
+static pthread_mutex_t threads_lock; /* for starting and stopping threads, and the settings below */
 static unsigned chosen_copiers;
 static cpu_set_t near_cpus;
 
@@ -317,7 +325,7 @@ static void *work(void *t)
     return NULL;
 }
 
-/* With the threads locked, as for the next three. */
+/* This function and the next three need threads_lock to be held. */
 static ferry_status count_copiers(unsigned *count, ferry_error *err)
 {
     const char *text = getenv("TENSORFERRY_THREADS"); // NOLINT(concurrency-mt-unsafe)
@@ -337,8 +345,8 @@ static ferry_status count_copiers(unsigned *count, ferry_error *err)
     return FERRY_OK;
 }
 
-/* Always set, since a new thread would inherit the affinity of whichever caller came first. */
-static void settle(const thread_pool *t)
+/* The affinity is always set, since a new thread would inherit that of its creator. */
+static void set_affinity(const thread_pool *t)
 {
     cpu_set_t allowed;
     cpu_set_t near;
@@ -364,7 +372,7 @@ static ferry_status start(thread_pool *t, ferry_error *err)
            ferry_thread_start(&t->threads[started], name, work, t, NULL) == FERRY_OK)
         started++;
     t->workers = started;
-    settle(t);
+    set_affinity(t);
     return FERRY_OK;
 }
 
@@ -417,6 +425,6 @@ void ferry_threads_prefer_node(int node)
     pthread_mutex_lock(&threads_lock);
     CPU_OR(&near_cpus, &near_cpus, &cpus);
     for (const thread_pool *t = pools; t < pools + FERRY_THREAD_POOL_COUNT; t++)
-        settle(t);
+        set_affinity(t);
     pthread_mutex_unlock(&threads_lock);
 }

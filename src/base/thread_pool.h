@@ -1,9 +1,9 @@
 /*
  * Pools of threads that run tasks piece by piece, first come first served.
  *
- * A thread that waits for a result joins in as a helper. While the pool has a watch function, one
- * idle thread keeps calling it: eagerly after recent work, then ever more rarely. With no work and
- * nothing to watch, every thread sleeps.
+ * A pool's own threads are its workers. A caller that waits for a result also runs pieces, and is
+ * then a helper. While the copiers have a poll function, one idle thread keeps calling it: without
+ * pause after recent work, then ever more rarely. With no work and no poll function, all sleep.
  */
 #ifndef FERRY_BASE_THREAD_POOL_H
 #define FERRY_BASE_THREAD_POOL_H
@@ -27,7 +27,7 @@ struct ferry_task {
     void (*run)(ferry_task *task, size_t piece);
     void (*finish)(ferry_task *task); /* after every piece; the pool is then done with the task */
     size_t pieces;                    /* at least 1 */
-    /* The pool's own: */
+    /* Only the pool uses these: */
     uint64_t first_sequence;
     atomic_size_t unfinished;
 };
@@ -44,28 +44,34 @@ ferry_status ferry_copier_count(unsigned *count, ferry_error *err);
 /* The same for the pool that is running, without a lock. */
 unsigned ferry_running_copiers(void);
 
-/* Keeps the threads on the nodes named so far, if we may use enough of their CPUs. */
+/* Adds a NUMA node to those that the threads are kept on, if we may use enough of their CPUs. */
 void ferry_threads_prefer_node(int node);
 
-/* Copier tasks need a helper or a watch to be sure of running; see ferry_threads_wake_one(). */
+/*
+ * Queues a task. Pieces that do not fit in the queue run at once, on this thread. A small task may
+ * wake no copier, so the caller then helps, or calls ferry_threads_wake_one().
+ */
 void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task);
 
-/* Whether more should wait. What the queue cannot hold, ferry_threads_post() runs at once. */
+/* Whether the copiers' queue is so long that new tasks should be held back. */
 bool ferry_copiers_are_backlogged(void);
 
 /* Posts a short task to the copiers, ahead of their backlog if they have one. */
 void ferry_threads_post_first(ferry_task *task);
 
-/* Sets the copiers' watch function, which returns whether it made progress. NULL ends the watch. */
+/* Sets the copiers' poll function, which returns whether it made progress. NULL removes it. */
 void ferry_threads_set_poll(bool (*poll_fn)(void));
 
 /* Calls the poll function once, if there is one. */
 void ferry_threads_poll(void);
 
-/* Makes sure that a copier is awake. For those who post or start a poll_fn and then walk away. */
+/*
+ * Makes sure that a copier is awake. This is for a caller that posts a task or sets the poll
+ * function, and does not stay to help.
+ */
 void ferry_threads_wake_one(void);
 
-/* Works as a copier until `*flags` has a bit of `mask`, or the deadline. Returns which it was. */
+/* Works as a copier until `*flags` has a bit of `mask`. False if the deadline comes first. */
 bool ferry_threads_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns);
 
 /* Wakes the helpers, after a change to flags that they may be waiting for. */

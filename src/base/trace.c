@@ -18,21 +18,21 @@ ferry_trace_span ferry_trace_begin(const char *name, uint64_t bytes)
     pthread_once(&once, create_domain);
     if (domain == NULL)
         return 0;
-    const nvtxEventAttributes_t range = {
+    const nvtxEventAttributes_t attributes = {
         .version = NVTX_VERSION,
-        .size = sizeof(range),
+        .size = sizeof(attributes),
         .payloadType = NVTX_PAYLOAD_TYPE_UNSIGNED_INT64,
         .payload.ullValue = bytes,
         .messageType = NVTX_MESSAGE_TYPE_ASCII,
         .message.ascii = name,
     };
-    return nvtxDomainRangeStartEx(domain, &range) + 1; /* 0 may be one of the profiler's */
+    return nvtxDomainRangeStartEx(domain, &attributes) + 1; /* since its ids may be 0 */
 }
 
-void ferry_trace_end(ferry_trace_span range)
+void ferry_trace_end(ferry_trace_span span)
 {
-    if (range != 0)
-        nvtxDomainRangeEnd(domain, range - 1);
+    if (span != 0)
+        nvtxDomainRangeEnd(domain, span - 1);
 }
 
 #else
@@ -44,9 +44,9 @@ ferry_trace_span ferry_trace_begin(const char *name, uint64_t bytes)
     return 0;
 }
 
-void ferry_trace_end(ferry_trace_span range)
+void ferry_trace_end(ferry_trace_span span)
 {
-    (void)range;
+    (void)span;
 }
 
 #endif

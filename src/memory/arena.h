@@ -1,6 +1,6 @@
 /*
- * Host memory that is taken bit by bit and given back all at once, round after round. What has been
- * taken never moves, and the arena soon settles on one block that fits the largest round.
+ * Host memory that is taken in pieces and given back all at once, by a reset. The time between two
+ * resets is a round. Pieces never move. After a few rounds, one block holds the largest round.
  */
 #ifndef FERRY_MEMORY_ARENA_H
 #define FERRY_MEMORY_ARENA_H
@@ -15,8 +15,8 @@ typedef struct ferry_arena {
     size_t block_capacity;
     uint64_t held_bytes;
     uint64_t used_in_last;
-    uint64_t taken_bytes;  /* in this round, as one block would count them */
-    uint64_t wanted_bytes; /* of the first block */
+    uint64_t taken_bytes;  /* in this round, without the gaps at the ends of blocks */
+    uint64_t wanted_bytes; /* the size for a round's first block */
 } ferry_arena;
 
 /* `alignment` is at most 256, and the same each time. `bytes` is not 0. */
@@ -27,7 +27,10 @@ void ferry_arena_reset(ferry_arena *arena);
 
 void ferry_arena_free(ferry_arena *arena);
 
-/* For memory that has proved too small. A size that keeps rising is then seldom caught up with. */
+/*
+ * The new size for memory that has proved too small. It has a margin, so that a need which keeps
+ * rising causes few reallocations.
+ */
 static inline uint64_t ferry_grown_size(uint64_t held, uint64_t needed)
 {
     return held == 0 ? needed : needed + needed / 4;

@@ -42,7 +42,7 @@ ferry_status ferry_block_create(ferry_device *device, ferry_device *pin_for, uin
 {
     const uint64_t slack = ferry_max(alignment, FERRY_DEVICE_ALIGNMENT) - FERRY_DEVICE_ALIGNMENT;
     const ferry_block like = {
-        .kind = device->info.is_gpu || pin_for == NULL ? FERRY_BLOCK_LASTING : FERRY_BLOCK_PINNED,
+        .kind = device->info.is_gpu || pin_for == NULL ? FERRY_BLOCK_ALLOCATED : FERRY_BLOCK_PINNED,
         .device = device,
         .allocation = ferry_allocation_begin(device, bytes + slack, FERRY_STREAM_NONE),
     };

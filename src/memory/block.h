@@ -7,7 +7,7 @@
 typedef struct ferry_block {
     atomic_size_t references;
     enum {
-        FERRY_BLOCK_LASTING,
+        FERRY_BLOCK_ALLOCATED, /* by the device's allocator */
         FERRY_BLOCK_PINNED,
         FERRY_BLOCK_SCRATCH,
     } kind;
@@ -16,7 +16,7 @@ typedef struct ferry_block {
     char *data; /* aligned as was asked */
 } ferry_block;
 
-/* `pin_for`, which may be NULL, applies to the CPU device only. `bytes` is not 0. */
+/* On the CPU, the memory is pinned for `pin_for` unless that is NULL. `bytes` is not 0. */
 ferry_status ferry_block_create(ferry_device *device, ferry_device *pin_for, uint64_t bytes,
                                 size_t alignment, ferry_block **block, ferry_error *err);
 

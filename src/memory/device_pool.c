@@ -16,7 +16,7 @@ static void remove_cached(ferry_device_pool *cache, ferry_device *gpu, size_t in
     memmove(cached, cached + 1, (--cache->cached_count - index) * sizeof(*cached));
 }
 
-/* On the caller's stream if that freed it, so that the driver can reuse it there at once. */
+/* Uses `stream` if the block came from it, so that the driver can reuse it there at once. */
 static ferry_status free_oldest_cached(ferry_device_pool *cache, ferry_device *gpu,
                                        ferry_stream stream, uint64_t stream_id, ferry_error *err)
 {
@@ -75,7 +75,7 @@ ferry_status ferry_device_pool_take(ferry_device_pool *cache, ferry_device *gpu,
     if (cache->cached_count > 0 &&
         gpu->backend->pool_alloc(gpu, pool, stream, bytes, &allocation->memory, NULL) == FERRY_OK)
         return FERRY_OK;
-    FERRY_TRY(free_cached_blocks(cache, gpu, 0, stream, id, err)); /* they may be what is missing */
+    FERRY_TRY(free_cached_blocks(cache, gpu, 0, stream, id, err)); /* to make room */
     return gpu->backend->pool_alloc(gpu, pool, stream, bytes, &allocation->memory, err);
 }
 
@@ -83,8 +83,9 @@ ferry_status ferry_device_pool_give(ferry_device_pool *cache, ferry_device *gpu,
                                     const ferry_allocation *allocation, ferry_stream stream,
                                     bool may_keep, ferry_error *err)
 {
-    ferry_cached_block cached = {allocation->memory, allocation->bytes, allocation->stream_id,
-                                 NULL};
+    ferry_cached_block cached = {.memory = allocation->memory,
+                                 .bytes = allocation->bytes,
+                                 .stream_id = allocation->stream_id};
     if (stream != allocation->stream) {
         FERRY_TRY(open_join_stream(cache, gpu, err));
         FERRY_TRY(FERRY_WAIT(free_for_taking_stream, ferry_stream_follow(gpu, cache->join_stream,

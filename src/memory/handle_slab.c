@@ -9,21 +9,24 @@ enum {
     LARGEST_SLAB = 32 << 10
 };
 
-/* The carver's share of the count. It exceeds any number of holders, so they are added up late. */
-#define CARVER_SHARE (SIZE_MAX / 2)
+/*
+ * The thread that makes a slab starts with this many references, more than all holders can need. It
+ * passes them to holders with no atomic operation, and drops the rest when it closes the slabs.
+ */
+#define FIRST_REFERENCES (SIZE_MAX / 2)
 
 struct ferry_handle_slab {
     atomic_size_t references;
-    size_t carver_share;
+    size_t unused_references;
     size_t bytes;
     ferry_handle_slab *older;
     uint64_t memory[];
 };
 
-static void settle_newest(ferry_handle_slabs *slabs)
+static void count_holders(ferry_handle_slabs *slabs)
 {
     if (slabs->newest != NULL)
-        slabs->newest->carver_share -= slabs->holders;
+        slabs->newest->unused_references -= slabs->holders;
     slabs->holders = 0;
 }
 
@@ -35,9 +38,9 @@ static bool add_slab(ferry_handle_slabs *slabs, size_t needed, ferry_error *err)
     ferry_handle_slab *slab = ferry_malloc(1, sizeof(*slab) + bytes, err);
     if (slab == NULL)
         return false;
-    settle_newest(slabs);
-    atomic_init(&slab->references, CARVER_SHARE);
-    slab->carver_share = CARVER_SHARE;
+    count_holders(slabs);
+    atomic_init(&slab->references, FIRST_REFERENCES);
+    slab->unused_references = FIRST_REFERENCES;
     slab->bytes = bytes;
     slab->older = slabs->newest;
     *slabs = (ferry_handle_slabs){.newest = slab, .next = (char *)slab->memory, .room = bytes};
@@ -49,10 +52,10 @@ void *ferry_handle_slabs_take(ferry_handle_slabs *slabs, size_t bytes, ferry_err
     bytes = ferry_align_up(bytes, sizeof(uint64_t));
     if (bytes > slabs->room && !add_slab(slabs, bytes, err))
         return NULL;
-    void *carved = slabs->next;
+    void *memory = slabs->next;
     slabs->next += bytes;
     slabs->room -= bytes;
-    return carved;
+    return memory;
 }
 
 ferry_handle_slab *ferry_handle_slabs_hold(ferry_handle_slabs *slabs)
@@ -74,10 +77,10 @@ void ferry_handle_slab_release(ferry_handle_slab *slab)
 
 void ferry_handle_slabs_close(ferry_handle_slabs *slabs)
 {
-    settle_newest(slabs);
+    count_holders(slabs);
     for (ferry_handle_slab *slab = slabs->newest, *older; slab != NULL; slab = older) {
         older = slab->older;
-        release(slab, slab->carver_share);
+        release(slab, slab->unused_references);
     }
     *slabs = (ferry_handle_slabs){0};
 }

@@ -12,19 +12,19 @@
 
 #define CACHE_ALLOWANCE (1024 * FERRY_MIB)
 
-/* Each is a mapping of its own, so that any one can go back to the system. */
+/* Each buffer is a mapping of its own, so that any one can go back to the system. */
 typedef struct buffer {
     char *memory; /* first, as the key to search by */
     size_t bytes;
     ferry_device *device;
-    uint64_t freed_at; /* a count of frees; 0 while it is in use */
+    uint64_t freed_at; /* the count of frees when it was cached; 0 while it is in use */
     ferry_inheritance inheritance;
     bool is_in_child; /* a forked child shares it, so it must never be written again */
 } buffer;
 
 /* Mapping and pinning are slow, so they happen outside the lock. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static buffer *buffers; /* by address */
+static buffer *buffers; /* sorted by address */
 static size_t buffer_count;
 static size_t buffer_capacity;
 static uint64_t frees;
@@ -97,7 +97,7 @@ static void discard(const buffer *b)
     ferry_pages_discard(b->device->info.is_gpu ? b->device : NULL, b->memory, b->bytes);
 }
 
-/* Unlocks meanwhile. */
+/* Releases the lock while it unmaps the buffer. */
 static void evict(size_t index)
 {
     const buffer evicted = buffers[index];
@@ -119,7 +119,10 @@ static void evict_one(void)
     evict(oldest);
 }
 
-/* These cannot be reused. They stay cached until now only because freeing must not wait. */
+/*
+ * Freed buffers that a child shares cannot be reused. They were cached only because a free must not
+ * wait.
+ */
 static void evict_those_in_children(void)
 {
     for (size_t i = 0; i < buffer_count;) {
@@ -141,7 +144,7 @@ static void evict_to_fit(uint64_t bytes)
         evict_one();
 }
 
-/* The best fit that wastes at most a quarter, and less than a huge page. */
+/* Takes the smallest cached buffer that wastes at most a quarter, and less than a huge page. */
 static void *reuse(const buffer *like)
 {
     const size_t wanted = like->bytes;
@@ -179,7 +182,7 @@ static ferry_status reserve(size_t bytes, ferry_error *err)
                           bytes, totals.used_bytes, cap());
     totals.used_bytes += bytes;
     most_used = ferry_max(most_used, totals.used_bytes);
-    /* Sizes that never come again must not fill the memory up to the cap. */
+    /* Buffers of sizes that are never asked for again must not fill the memory up to the cap. */
     while (totals.cached_bytes > ferry_max(2 * most_used, CACHE_ALLOWANCE))
         evict_one();
     return FERRY_OK;
@@ -191,7 +194,7 @@ static ferry_status create(buffer *b, ferry_error *err)
     const int node = b->device->info.numa_node;
     FERRY_TRY(is_shared(b) ? ferry_pages_map_shared(b->bytes, node, &memory, err)
                            : ferry_pages_map(b->bytes, node, &memory, err));
-    /* Also for the CPU, or the threads that unpack a download would each clear the same huge page.
+    /* For the CPU too, or threads that unpack a download would each clear the same huge page.
      */
     ferry_pages_populate(memory, b->bytes);
     const ferry_status status =
@@ -203,19 +206,18 @@ static ferry_status create(buffer *b, ferry_error *err)
     return status;
 }
 
-/* Unlocks meanwhile. */
-static ferry_status grow(const buffer *like, void **memory, ferry_error *err)
+/* Adds a buffer. Releases the lock while it maps and pins the memory. */
+static ferry_status grow(buffer fresh, void **memory, ferry_error *err)
 {
-    const size_t bytes = ferry_pages_round(like->bytes);
-    buffer fresh = {.bytes = bytes, .device = like->device, .inheritance = like->inheritance};
-    FERRY_TRY(reserve(bytes, err));
+    fresh.bytes = ferry_pages_round(fresh.bytes);
+    FERRY_TRY(reserve(fresh.bytes, err));
     pthread_mutex_unlock(&lock);
     ferry_status status = create(&fresh, err);
     pthread_mutex_lock(&lock);
     if (status == FERRY_OK)
         status = FERRY_RESERVE(buffers, buffer_capacity, buffer_count + 1, err);
     if (status != FERRY_OK) {
-        totals.used_bytes -= bytes;
+        totals.used_bytes -= fresh.bytes;
         if (fresh.memory != NULL)
             discard(&fresh);
         return status;
@@ -242,7 +244,7 @@ ferry_status ferry_pool_alloc(ferry_device *device, size_t bytes, ferry_inherita
         like.inheritance = FERRY_INHERIT_COPY; /* pages that are not pinned are copied on write */
     pthread_mutex_lock(&lock);
     void *found = reuse(&like);
-    const ferry_status status = found != NULL ? FERRY_OK : grow(&like, &found, err);
+    const ferry_status status = found != NULL ? FERRY_OK : grow(like, &found, err);
     totals.allocations += status == FERRY_OK;
     pthread_mutex_unlock(&lock);
     if (status == FERRY_OK)
@@ -274,13 +276,12 @@ ferry_status ferry_pinned_free(void *memory, ferry_error *err)
         return FERRY_OK;
     pthread_mutex_lock(&lock);
     const size_t at = position_of(memory);
-    buffer *b = at < buffer_count && buffers[at].memory == memory ? &buffers[at] : NULL;
-    const bool is_ours = b != NULL;
-    const bool is_in_use = is_ours && b->freed_at == 0;
+    const bool is_ours = at < buffer_count && buffers[at].memory == memory;
+    const bool is_in_use = is_ours && buffers[at].freed_at == 0;
     if (is_in_use) {
-        b->freed_at = ++frees;
-        totals.used_bytes -= b->bytes;
-        totals.cached_bytes += b->bytes;
+        buffers[at].freed_at = ++frees;
+        totals.used_bytes -= buffers[at].bytes;
+        totals.cached_bytes += buffers[at].bytes;
         evict_to_fit(0); /* in case the cap was lowered */
     }
     pthread_mutex_unlock(&lock);

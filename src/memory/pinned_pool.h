@@ -1,4 +1,4 @@
-/* The pinned pool; the rest of its interface is public. */
+/* The pinned pool's private calls. The public ones are in tensorferry/pinned.h. */
 #ifndef FERRY_MEMORY_PINNED_POOL_H
 #define FERRY_MEMORY_PINNED_POOL_H
 
@@ -18,10 +18,10 @@ typedef enum ferry_inheritance {
 ferry_status ferry_pool_alloc(ferry_device *device, size_t bytes, ferry_inheritance inheritance,
                               void **memory, ferry_error *err);
 
-/* 0 means the default. Cached memory over the new cap is dropped; memory in use stays. */
+/* A cap of 0 means the default. Cached memory over the new cap is dropped; memory in use stays. */
 void ferry_pinned_pool_set_cap(uint64_t bytes);
 
-/* Whether any of the range is the pool's. */
+/* Whether any byte of the range is in one of the pool's buffers. */
 bool ferry_pool_overlaps(const void *memory, size_t bytes);
 
 #endif

@@ -34,9 +34,10 @@ ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, fer
     const size_t bytes = ferry_pages_round(slot_count * (slot_bytes + TABLE_BYTES));
     void *memory = NULL;
     FERRY_TRY(ferry_pages_map(bytes, -1, &memory, err));
-    /* Copy-on-write would part our pages from those that the GPU or the disk is writing to. */
+    /* Copy-on-write could give us new pages while the GPU or the disk writes to the old ones. */
     madvise(memory, bytes, MADV_DONTFORK);
-    *staging = (ferry_staging){memory, bytes, slot_bytes, slot_count, NULL};
+    *staging = (ferry_staging){
+        .memory = memory, .bytes = bytes, .slot_bytes = slot_bytes, .slot_count = slot_count};
     return FERRY_OK;
 }
 

@@ -29,10 +29,10 @@ typedef struct ferry_staging {
     _Atomic(ferry_device *) pinned_by; /* NULL until pinned */
 } ferry_staging;
 
-/* The data that one slot holds, a power of two, when a direction may have `share_bytes`. */
+/* The bytes of data in one slot, a power of two, if a direction may take `share_bytes`. */
 size_t ferry_slot_bytes(uint64_t share_bytes);
 
-/* Takes address space only. */
+/* Takes only address space, until the slots are touched or pinned. */
 ferry_status ferry_staging_map(ferry_staging *staging, uint64_t share_bytes, ferry_error *err);
 
 /*
@@ -50,7 +50,7 @@ static inline bool ferry_slot_is_pinned(const ferry_slot *slot)
 }
 
 /*
- * Points `data` at room for a chunk. Small chunks take turns through the whole slot, because a GPU
+ * Points `data` at room for a chunk. Small chunks rotate through the whole slot, because a GPU
  * is slow to overwrite lines that are still in the cache of the core that read them last.
  */
 void ferry_slot_advance(ferry_slot *slot, size_t bytes);

@@ -18,7 +18,7 @@ struct ferry_tensor {
     ferry_view view; /* which owns its layout */
 };
 
-/* Copies the dtype and shape of `like`, which has been checked. */
+/* Makes a handle with no memory yet. It copies the dtype and shape of `like`, a checked view. */
 ferry_status ferry_placeholder_create(ferry_handle_slabs *slabs, ferry_device *device,
                                       const ferry_view *like, const char *name,
                                       ferry_tensor **tensor, ferry_error *err);
@@ -27,11 +27,14 @@ ferry_status ferry_placeholder_create(ferry_handle_slabs *slabs, ferry_device *d
 ferry_status ferry_lone_placeholder_create(ferry_device *device, const ferry_view *like,
                                            ferry_tensor **tensor, ferry_error *err);
 
-/* It copies `layout`, which is of our own size or NULL. A failure changes nothing. */
+/*
+ * Changes the dtype and layout. `layout` is copied, and is NULL or has this version's full size. A
+ * failure changes nothing.
+ */
 ferry_status ferry_placeholder_reform(ferry_tensor *tensor, ferry_dtype dtype,
                                       const ferry_layout *layout, ferry_error *err);
 
-/* The caller owes `block` a reference for the tensor. */
+/* Gives the handle its memory. The caller must add the tensor's reference to `block`. */
 static inline void ferry_placeholder_bind(ferry_tensor *tensor, ferry_block *block, uint64_t offset)
 {
     tensor->block = block;

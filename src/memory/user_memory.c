@@ -26,7 +26,7 @@ ferry_status ferry_pinned_register(ferry_device *device, void *memory, size_t by
     if (!device->info.is_gpu)
         return FERRY_OK;
 
-    /* The pool could unmap it while it is registered. */
+    /* The pool could unmap its memory while that is registered. */
     if (ferry_pool_overlaps(memory, bytes))
         return ferry_fail(err, FERRY_E_INVALID, "cannot pin %p: it belongs to the pinned pool",
                           memory);

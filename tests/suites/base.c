@@ -134,7 +134,7 @@ static void count_visit(void *visits, size_t piece)
     ((unsigned char *)visits)[piece]++;
 }
 
-TEST(the_team_runs_each_piece_once_even_past_its_ring)
+TEST(the_thread_pool_runs_each_piece_once_even_past_its_ring)
 {
     enum {
         PIECES = 10000
@@ -192,5 +192,5 @@ SUITE(base, CASE(sorting_is_right_and_stable),
       CASE(every_instruction_set_copies_at_every_alignment), CASE(messages_are_safe_to_print),
       CASE(a_long_message_keeps_its_subject_and_its_cause),
       CASE(cgroup_limits_of_any_ancestor_count), CASE(a_gpu_is_traced_to_its_node_and_cpus),
-      CASE(the_team_runs_each_piece_once_even_past_its_ring),
+      CASE(the_thread_pool_runs_each_piece_once_even_past_its_ring),
       CASE(options_may_be_zero_older_or_newer), CASE(settings_are_checked))
