@@ -136,9 +136,9 @@ ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, const ferry_pair 
                            size_t count, const ferry_copy_options *options, ferry_error *err);
 
 /**
- * Sets `is_scale[i]` to whether `entries[i]` is a scale, zero point or code book, which no cast
- * should round. None is, unless some entry is a quantized weight. Only names, dtypes and ranks
- * count.
+ * Sets `is_scale[i]` to whether `entries[i]` is a scale, zero point or code book, or is codes that
+ * are packed into floats. No cast should round those. None is, unless some entry is a quantized
+ * weight. Only names, dtypes and ranks count.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_entries_find_scales(const ferry_entry *entries,
                                                                  size_t count, bool *is_scale,

@@ -35,11 +35,16 @@ static const struct ending {
     {"._scale", "._data._data", FERRY_QUANT_SCALE, false, "Quanto"},
     {"._shift", "._data._data", FERRY_QUANT_PARAMETER, false, "Quanto"},
     {"_quantizer.scale", "", FERRY_QUANT_SCALE, false, "Quark"},
+    {"_quantizer._scale", "", FERRY_QUANT_SCALE, false, "ModelOpt"},
     {".absmax", "", FERRY_QUANT_SCALE, true, "bitsandbytes"},
     {".nested_absmax", "", FERRY_QUANT_SCALE, true, "bitsandbytes"},
     {".quant_map", "", FERRY_QUANT_PARAMETER, true, "bitsandbytes"},
     {".nested_quant_map", "", FERRY_QUANT_PARAMETER, true, "bitsandbytes"},
     {"_scales", "", FERRY_QUANT_SCALE, false, NULL},
+    {"_scale", "_weight", FERRY_QUANT_SCALE, false, NULL},
+    {".scale", "", FERRY_QUANT_SCALE, false, NULL},
+    {"._scale", "", FERRY_QUANT_SCALE, false, NULL},
+    {".scale_inv", "", FERRY_QUANT_SCALE, false, NULL},
     {"_global_scale", "", FERRY_QUANT_SCALE, false, NULL},
     {"_zero_point", "", FERRY_QUANT_PARAMETER, false, NULL},
     {"_zero_point", "_packed", FERRY_QUANT_PARAMETER, false, NULL},
@@ -100,6 +105,8 @@ static const struct codes {
     {"B", "Marlin"},
     {"weight._data", "Quanto"},
     {"_weight_qdata", "torchao"},
+    {"kernel", "Flax"},
+    {"w", "Haiku or Praxis"},
 };
 
 enum {
@@ -351,6 +358,13 @@ const ferry_quant_tensor *ferry_scales_get(const ferry_scales *scales, const cha
     return tensor != NULL && tensor->role != FERRY_QUANT_NONE ? tensor : NULL;
 }
 
+/* A weight of a dtype that holds no codes has them packed into its bytes. */
+static bool must_keep_bits(const ferry_quant_tensor *tensor)
+{
+    return tensor->role == FERRY_QUANT_WEIGHT ? !may_hold_codes(tensor->entry)
+                                              : tensor->role > FERRY_QUANT_WEIGHT;
+}
+
 ferry_status ferry_entries_find_scales(const ferry_entry *entries, size_t count, bool *is_scale,
                                        ferry_error *err)
 {
@@ -361,7 +375,7 @@ ferry_status ferry_entries_find_scales(const ferry_entry *entries, size_t count,
     ferry_scales scales;
     const ferry_status status = ferry_scales_find_in_array(&scales, entries, count, err);
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
-        is_scale[i] = scales.has_weights && scales.tensors[i].role > FERRY_QUANT_WEIGHT;
+        is_scale[i] = scales.has_weights && must_keep_bits(&scales.tensors[i]);
     ferry_scales_free(&scales);
     return status;
 }

@@ -189,6 +189,13 @@ REFUSED = {
         "l.weight_zero_point",
         {"l.weight": F8, "l.weight_scale": BF16, "l.weight_zero_point": F8},
     ),
+    "under its weight": ("l.weight.scale", {"l.weight": F8, "l.weight.scale": BF16}),
+    "private": ("l.weight._scale", {"l.weight": F8, "l.weight._scale": BF16}),
+    "inverse": ("l.weight.scale_inv", {"l.weight": F8, "l.weight.scale_inv": BF16}),
+    "in place of weight": ("l.w13_scale", {"l.w13_weight": F8, "l.w13_scale": BF16}),
+    "ModelOpt": ("l.weight_quantizer._scale", {"l.weight": F8, "l.weight_quantizer._scale": BF16}),
+    "Flax": ("l.scale", {"l.kernel": F8, "l.scale": BF16}),
+    "Haiku": ("l.scale", {"l.w": F8, "l.scale": BF16}),
     "unknown": ("l.dequant_scale", {"l.weight": F8, "l.dequant_scale": torch.float32}),
 }
 
@@ -209,6 +216,17 @@ def test_other_schemes_load_as_stored_and_refuse_a_cast(scheme):
     done = run("convert", PATH, "out.safetensors", "--dtype", "bfloat16")
     assert done.returncode == 1 and scale_name in done.stderr
     assert not pathlib.Path("out.safetensors").exists()
+
+
+def test_to_leaves_codes_that_are_packed_into_floats():
+    quantized = {
+        "l.weight": scales(4, 1).to(BF16),
+        "l.weight.absmax": scales(2),
+        "l.weight.quant_state.bitsandbytes__nf4": integers(U8, 4),
+    }
+    moved = ferry.to(quantized | {"l.bias": scales(4)}, "cpu", dtype=torch.float16)
+    assert moved.pop("l.bias").dtype == torch.float16
+    assert_same_dicts(moved, quantized)
 
 
 @pytest.mark.parametrize("scale_shape", [(3,), (12,), (2, 2), (4, 12, 1)])
