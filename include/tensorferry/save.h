@@ -55,8 +55,9 @@ typedef struct ferry_save_options {
  * If it succeeds, so does the interrupted save, without replacing it.
  *
  * Blocking: until the checkpoint is in place.
- * Errors:   FERRY_E_INVALID also if a path that names one file would need several. FERRY_E_IO if
- *           there is a checkpoint to replace and the file system cannot rename.
+ * Errors:   FERRY_E_INVALID also if a path that names one file would need several, or the path is
+ *           the folder of a diffusers pipeline. FERRY_E_IO if there is a checkpoint to replace and
+ *           the file system cannot rename.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
                                                              const ferry_entry *tensors,
@@ -67,8 +68,11 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
 /**
  * Saves a converted copy of a model. If `original` was opened as a folder and `path` is a folder,
  * that gets the original's base name, unless it has a checkpoint to replace. It also gets the
- * config, tokenizer and other files that it lacks, but no other weights. Otherwise this is
- * ferry_checkpoint_save().
+ * config, tokenizer and other files that it lacks, but no other weights. Only letters count as an
+ * extension then, so a new "Llama-3.2-1B" is a folder. Otherwise this is ferry_checkpoint_save().
+ *
+ * Errors:   FERRY_E_INVALID also if only one of the two folders' configs declares quantization, and
+ *           no scales are applied.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save_like(
     const ferry_checkpoint *original, const char *path, const ferry_entry *tensors, size_t count,

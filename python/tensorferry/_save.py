@@ -30,6 +30,7 @@ def _redundant_names(module: Any, state: Mapping[str, Any]) -> set[str]:
     patterns = [
         re.compile(f"{re.escape(prefix)}[.]{key}" if prefix else key)
         for prefix, part in module.named_modules()
+        if getattr(part, "all_tied_weights_keys", True)  # empty if its config turns tying off
         for key in getattr(part, "_tied_weights_keys", None) or ()
     ]
     if not patterns:

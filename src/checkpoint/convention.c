@@ -104,12 +104,24 @@ static bool names_a_checkpoint(const char *name)
             ferry_has_suffix(name, FERRY_WEIGHTS_SUFFIX FERRY_INDEX_SUFFIX));
 }
 
+/* transformers also looks in the config of a multimodal model's text part. */
+static bool declares_quantization(const json_t *config)
+{
+    const json_t *text = json_object_get(config, "text_config");
+    return json_is_object(json_object_get(config, "quantization_config")) ||
+           json_is_object(json_object_get(text, "quantization_config"));
+}
+
 ferry_status ferry_folder_examine(const ferry_listing *folder, ferry_folder_facts *facts,
                                   ferry_error *err)
 {
     json_t *config = NULL;
     FERRY_TRY(read_config(folder->path, &config, err));
-    *facts = (ferry_folder_facts){.convention = choose(folder, declared_by_config(folder, config))};
+    *facts = (ferry_folder_facts){
+        .convention = choose(folder, declared_by_config(folder, config)),
+        .has_config = config != NULL,
+        .is_quantized = declares_quantization(config),
+    };
     const char *configured = json_string_value(json_object_get(config, "transformers_weights"));
     if (names_a_checkpoint(configured))
         facts->configured = ferry_name_join(configured, "");

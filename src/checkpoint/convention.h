@@ -23,6 +23,8 @@ extern const ferry_convention ferry_peft;
 typedef struct ferry_folder_facts {
     const ferry_convention *convention; /* NULL if no file points to a library */
     ferry_file_name configured;         /* the file or index that config.json names, or empty */
+    bool has_config;
+    bool is_quantized; /* by its config */
 } ferry_folder_facts;
 
 ferry_status ferry_folder_examine(const ferry_listing *folder, ferry_folder_facts *facts,

@@ -67,6 +67,17 @@ def test_a_weight_that_was_untied_is_stored():
     assert ferry.load("m")["lm_head.weight"].equal(model.lm_head.weight)
 
 
+def test_a_tie_that_transformers_would_not_make_again_is_stored():
+    sizes = {"vocab_size": 32, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, tie_word_embeddings=False)
+    )
+    model.lm_head.weight = model.transformer.wte.weight
+    model.config.save_pretrained("m")
+    ferry.save(model, "m")
+    assert_same_dicts(type(model).from_pretrained("m").state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize("sizes", [("1KB", "1GB"), ("1GB", "1KB")])
 def test_a_folder_that_transformers_saved_to_twice(sizes):
     for size in sizes:
@@ -135,6 +146,15 @@ def test_convert_brings_what_the_model_needs_and_no_other_weights():
     assert files_in("m") == original
 
 
+def test_convert_takes_a_version_number_for_no_extension():
+    t5().save_pretrained("m")
+    for name in ("T5-1.1-small", "t5-v1.1", "t5.fp32"):
+        convert("m", name)
+        assert files_in(name) == files_in("m")
+    convert("m", "t5-1.1.sft")
+    assert os.path.isfile("t5-1.1.sft")
+
+
 def test_convert_brings_an_adapter_that_is_stored_beside_its_model():
     t5().save_pretrained("m")
     with_lora(t5()).save_pretrained("m")
@@ -171,3 +191,30 @@ def test_a_dequantized_model_is_no_longer_configured_as_quantized():
     convert("m", "wide", "--dtype", "bf16")
     config["former_quantization"] = config.pop("quantization_config")
     assert json.loads(files_in("wide")["config.json"]) == config
+
+
+@pytest.mark.parametrize("part", [None, "text_config"])
+def test_convert_refuses_a_folder_whose_config_would_misread_the_weights(part, capfd):
+    codes = torch.tensor([[448.0, -224.0]]).to(torch.float8_e4m3fn)
+    ferry.save({"a.weight": codes, "a.weight_scale": torch.tensor(0.5)}, "narrow")
+    config = {"quantization_config": {"quant_method": "fp8"}}
+    pathlib.Path("narrow/config.json").write_text(json.dumps({part: config} if part else config))
+    for _ in range(2):
+        convert("narrow", "wide", "--dtype", "bf16")
+    before = files_in(".")
+    for folders in (("narrow", "wide"), ("wide", "narrow")):
+        with pytest.raises(subprocess.CalledProcessError):
+            convert(*folders)
+        assert "quantization_config" in capfd.readouterr().err
+    assert files_in(".") == before
+
+
+def test_a_pipeline_is_saved_to_by_its_models_folders():
+    autoencoder().save_pretrained("pipeline/vae")
+    pathlib.Path("pipeline/model_index.json").write_text("{}")
+    before, new = files_in("pipeline"), autoencoder()
+    with pytest.raises(ValueError, match="subfolder"):
+        ferry.save(new, "pipeline")
+    assert files_in("pipeline") == before
+    ferry.save(new, "pipeline/vae")
+    assert_same_dicts(type(new).from_pretrained("pipeline/vae").state_dict(), new.state_dict())

@@ -1,5 +1,6 @@
 #include "checkpoint/save/destination.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -10,8 +11,21 @@
 
 #include "base/alloc.h"
 
+/* Models are often named as "Llama-3.2-1B" is, so for a folder's copy an extension is all letters.
+ */
+static bool has_extension(const char *name, const ferry_origin *origin)
+{
+    const char *dot = strrchr(name, '.');
+    if (dot == NULL || origin == NULL || origin->folder == NULL)
+        return dot != NULL;
+    while (isalpha((unsigned char)dot[1]))
+        dot++;
+    return dot[1] == '\0';
+}
+
 static ferry_status choose_kind(ferry_destination *d, const char *path, const char *name,
-                                const ferry_save_options *options, ferry_error *err)
+                                const ferry_origin *origin, const ferry_save_options *options,
+                                ferry_error *err)
 {
     struct stat facts;
     const bool exists = stat(path, &facts) == 0;
@@ -22,7 +36,7 @@ static ferry_status choose_kind(ferry_destination *d, const char *path, const ch
                           is_folder ? "a folder" : "not a regular file");
 
     const bool suits_folder =
-        strchr(name, '.') == NULL ||
+        !has_extension(name, origin) ||
         (options->max_shard_bytes != 0 && !ferry_has_suffix(name, FERRY_WEIGHTS_SUFFIX));
     if (!is_folder && !must_be_file && ferry_is_json_name(name))
         d->kind = FERRY_TO_INDEX;
@@ -150,6 +164,8 @@ static void follow_origin(ferry_destination *d, const ferry_listing *folder,
     const bool is_unclaimed = n->facts.convention == NULL && n->facts.configured.text[0] == '\0';
     /* The config of one library's model would misdescribe a folder of another's. */
     d->takes_companions = is_unclaimed || n->facts.convention == origin->facts.convention;
+    d->differs_in_quantization = n->facts.has_config && origin->facts.has_config &&
+                                 n->facts.is_quantized != origin->facts.is_quantized;
     if (d->takes_companions && !ferry_listing_has(folder, FERRY_CONFIG_FILE))
         n->facts.configured = origin->facts.configured;
     if (!is_unclaimed)
@@ -157,6 +173,18 @@ static void follow_origin(ferry_destination *d, const ferry_listing *folder,
     n->facts.convention = origin->facts.convention;
     if (n->facts.convention == NULL && can_take_stem(folder, origin->stem.text))
         n->stem = origin->stem.text;
+}
+
+/* diffusers reads a pipeline's weights from its subfolders, so it would keep the old ones. */
+static ferry_status refuse_pipeline(const ferry_listing *folder, const naming *n, ferry_error *err)
+{
+    const bool is_named =
+        n->facts.convention != NULL || strcmp(n->stem, ferry_transformers.stem) != 0;
+    if (is_named || !ferry_listing_has(folder, "model_index.json"))
+        return FERRY_OK;
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "%s is a diffusers pipeline: save to the subfolder of one of its models",
+                      folder->path);
 }
 
 static ferry_status choose_naming(ferry_destination *d, const char *path,
@@ -173,6 +201,8 @@ static ferry_status choose_naming(ferry_destination *d, const char *path,
         follow_origin(d, &folder, origin, n);
     if (n->facts.convention != NULL)
         n->stem = n->facts.convention->stem;
+    if (status == FERRY_OK)
+        status = refuse_pipeline(&folder, n, err);
     ferry_listing_close(&folder);
     return status;
 }
@@ -228,7 +258,7 @@ ferry_status ferry_destination_open(ferry_destination *destination, const char *
                                     size_t shard_count, ferry_error *err)
 {
     FERRY_TRY(begin(destination, path, (options->flags & FERRY_SAVE_NOT_DURABLE) == 0, err));
-    FERRY_TRY(choose_kind(destination, path, last_part(path), options, err));
+    FERRY_TRY(choose_kind(destination, path, last_part(path), origin, options, err));
     return destination->kind == FERRY_TO_FOLDER
                ? open_model_folder(destination, path, origin, shard_count, err)
                : open_file_or_index(destination, path, shard_count, err);

@@ -16,6 +16,7 @@ typedef struct ferry_destination {
     bool is_durable;
     const ferry_convention *convention; /* of a folder's library, or NULL */
     bool takes_companions;              /* from the origin's folder */
+    bool differs_in_quantization;       /* of its config and the origin's, only one is quantized */
     char *folder_path; /* absolute, since the working directory may change meanwhile */
     int folder;        /* or -1 */
     struct stat folder_facts;

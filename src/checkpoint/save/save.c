@@ -46,6 +46,12 @@ typedef struct request {
     bool is_async;
 } request;
 
+/* The manifest leaves out only the scales that it applies. */
+static bool dequantizes(const ferry_save *save, const request *r)
+{
+    return save->manifest.pair_count < r->count;
+}
+
 /* The caller then calls finish(), also after a failure. */
 static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
 {
@@ -57,6 +63,11 @@ static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
     save->progress.total = save->manifest.data_bytes;
     FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin, &chosen,
                                      save->manifest.shard_count, err));
+    if (save->destination.differs_in_quantization && !dequantizes(save, r))
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the config.json in %s differs from the model's in quantization_config, "
+                          "so the weights would be misread: remove it, or give a new folder",
+                          r->path);
     return ferry_save_lock_enqueue(&save->save_lock, &save->destination, r->is_async, err);
 }
 
@@ -94,10 +105,8 @@ static void report_end(const ferry_progress *progress)
 static ferry_status add_companions(const ferry_save *save, const request *r, ferry_error *err)
 {
     const bool is_durable = save->destination.is_durable;
-    /* The manifest leaves out only the scales that it applies. */
-    const bool is_dequantized = save->manifest.pair_count < r->count;
     ferry_status status = ferry_companions_copy(r->origin, r->path, is_durable, err);
-    if (status == FERRY_OK && is_dequantized)
+    if (status == FERRY_OK && dequantizes(save, r))
         status = ferry_companions_retire_quantization(r->path, is_durable, err);
     if (status != FERRY_OK)
         ferry_error_prefix(err, "the weights were saved, but not the files that go with them");
