@@ -52,10 +52,6 @@ enum {
 #define FERRY_CHECK_FLAGS(type, flags, known, reserved, err)                                       \
     ferry_flags_check((flags), (known), (reserved), #type, (err))
 
-/* For tensor/form.c, which works out the first size itself. */
-#define ferry_sized_read(ours, size, theirs, type, err)                                            \
-    ferry_options_read(ours, size, size, theirs, type, err)
-
 /* For the macros above. */
 ferry_status ferry_options_read(void *ours, size_t our_size, size_t first_size, const void *theirs,
                                 const char *type, ferry_error *err);

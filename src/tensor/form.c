@@ -6,17 +6,6 @@
 #include "tensor/dtype.h"
 #include "tensor/view.h"
 
-/* The struct had no blocks in 1.0, and one that is all zeros does not tell its size. */
-static ferry_status read_scaling(ferry_scaling *scaling, const ferry_scaling *given,
-                                 ferry_error *err)
-{
-    const bool is_sized = given != NULL && given->struct_size != 0;
-    *scaling = (ferry_scaling){0};
-    return ferry_sized_read(scaling,
-                            is_sized ? sizeof(*scaling) : offsetof(ferry_scaling, block_shape),
-                            given, "ferry_scaling", err);
-}
-
 int64_t ferry_scaling_blocks(const ferry_scaling *scaling, const ferry_view *view, int axis)
 {
     const int64_t offset = scaling->block_offsets != NULL ? scaling->block_offsets[axis] : 0;
@@ -84,7 +73,7 @@ static ferry_status check_values(const char *what, const double *values, size_t 
 ferry_status ferry_scaling_read(ferry_scaling *scaling, const ferry_scaling *given,
                                 const ferry_view *dst, const ferry_view *src, ferry_error *err)
 {
-    FERRY_TRY(read_scaling(scaling, given, err));
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_scaling, scaling, given, err));
     FERRY_TRY(check_blocks(scaling, src, err));
     FERRY_TRY(check_values("scale", scaling->scale, scaling->scale_count, scaling, src, err));
     FERRY_TRY(check_values("bias", scaling->bias, scaling->bias_count, scaling, src, err));
@@ -131,7 +120,7 @@ ferry_status ferry_conversion_spec_read(ferry_conversion_spec *spec, const ferry
 static ferry_scaling scaling_of(const ferry_conversion_spec *spec)
 {
     ferry_scaling scaling;
-    (void)read_scaling(&scaling, spec->scaling, NULL);
+    (void)FERRY_READ_OPTIONS(ferry_scaling, &scaling, spec->scaling, NULL);
     return scaling;
 }
 
