@@ -49,6 +49,7 @@
     X(MemcpyPeerAsync, 4000)                                                                       \
     X(ModuleGetFunction, 2000)                                                                     \
     X(ModuleLoadData, 2000)                                                                        \
+    X(ModuleUnload, 2000)                                                                          \
     X(PointerGetAttributes, 7000)                                                                  \
     X(StreamCreateWithPriority, 5050)                                                              \
     X(StreamDestroy, 4000)                                                                         \

@@ -50,11 +50,8 @@ static const struct {
 static CUfunction kernels[FERRY_MAX_GPUS][FERRY_KERNEL_COUNT];
 static int most_tile_bytes[FERRY_MAX_GPUS];
 
-/* How far loading has come on each GPU, so that a retry continues from the failure. */
 static struct loading {
-    int kernel_count;
-    const unsigned char *fatbin;
-    CUmodule module;           /* made from `fatbin` */
+    bool is_loaded;
     atomic_bool lacked_memory; /* whether the last load or launch ran out of memory */
     atomic_size_t free_bytes;  /* how much memory was free then */
 } loadings[FERRY_MAX_GPUS];
@@ -79,23 +76,30 @@ int ferry_cuda_most_tile_bytes(const ferry_device *device)
     return most_tile_bytes[device->index];
 }
 
-/* Loads every kernel now, since loading one later could wait for the program's running kernels. */
-static CUresult load_remaining(ferry_device *device, struct loading *loading)
+/*
+ * Loads every kernel, since loading one later could wait for the program's running kernels. After a
+ * failure nothing is kept: the driver would give the half-loaded function again, and fail to launch
+ * it.
+ */
+static CUresult load_all(ferry_device *device)
 {
-    for (; loading->kernel_count < FERRY_KERNEL_COUNT; loading->kernel_count++) {
-        const int i = loading->kernel_count;
-        CUresult result = CUDA_SUCCESS;
-        if (loading->fatbin != sources[i].fatbin)
-            result = FERRY_CUDA_CALL(device, ModuleLoadData, &loading->module, sources[i].fatbin);
-        if (result != CUDA_SUCCESS)
-            return result;
-        loading->fatbin = sources[i].fatbin;
-        result = FERRY_CUDA_CALL(device, ModuleGetFunction, &kernels[device->index][i],
-                                 loading->module, sources[i].name);
-        if (result != CUDA_SUCCESS)
-            return result;
+    CUmodule modules[FERRY_KERNEL_COUNT];
+    int count = 0;
+    CUresult result = CUDA_SUCCESS;
+    for (int i = 0; i < FERRY_KERNEL_COUNT && result == CUDA_SUCCESS; i++) {
+        if (i == 0 || sources[i].fatbin != sources[i - 1].fatbin) {
+            result = FERRY_CUDA_CALL(device, ModuleLoadData, &modules[count], sources[i].fatbin);
+            count += result == CUDA_SUCCESS;
+        }
+        if (result == CUDA_SUCCESS)
+            result = FERRY_CUDA_CALL(device, ModuleGetFunction, &kernels[device->index][i],
+                                     modules[count - 1], sources[i].name);
     }
-    return make_room_for_tiles(device);
+    if (result == CUDA_SUCCESS)
+        result = make_room_for_tiles(device);
+    while (result != CUDA_SUCCESS && count > 0)
+        FERRY_CUDA_CALL(device, ModuleUnload, modules[--count]);
+    return result;
 }
 
 static bool means_too_old(CUresult result)
@@ -128,7 +132,8 @@ ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err)
     /* A failed load takes milliseconds, so the next try waits until memory has been freed. */
     struct loading *loading = &loadings[device->index];
     if (!loading->lacked_memory || count_free_bytes(device) > loading->free_bytes) {
-        const CUresult result = load_remaining(device, loading);
+        const CUresult result = loading->is_loaded ? CUDA_SUCCESS : load_all(device);
+        loading->is_loaded = result == CUDA_SUCCESS;
         loading->lacked_memory = result == CUDA_ERROR_OUT_OF_MEMORY;
         if (loading->lacked_memory)
             loading->free_bytes = count_free_bytes(device);
