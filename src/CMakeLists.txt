@@ -22,10 +22,9 @@ add_library(ferry_objects OBJECT
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
   offload/walk.c
   quantize/calls.c quantize/dense.c quantize/gpu.c quantize/host.c quantize/request.c
-  formats/sniff.c formats/safetensors/header.c formats/safetensors/json.c
-  formats/safetensors/limits.c
+  formats/format.c formats/json.c formats/limits.c formats/safetensors.c
   checkpoint/checkpoint.c checkpoint/convention.c checkpoint/dequantize.c checkpoint/folder.c
-  checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c
+  checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c checkpoint/open.c
   checkpoint/scale_grid.c checkpoint/scales.c checkpoint/save/cleanup.c checkpoint/save/companions.c
   checkpoint/save/destination.c checkpoint/save/journal.c checkpoint/save/manifest.c
   checkpoint/save/replace.c checkpoint/save/save.c checkpoint/save/save_lock.c

@@ -1,4 +1,4 @@
-/* The inside of a checkpoint, and the steps that put one together. */
+/* The inside of a checkpoint, and the steps by which open.c, folder.c and index.c fill it. */
 #ifndef FERRY_CHECKPOINT_CHECKPOINT_H
 #define FERRY_CHECKPOINT_CHECKPOINT_H
 
@@ -6,68 +6,68 @@
 
 #include "checkpoint/convention.h"
 #include "checkpoint/scales.h"
-#include "formats/safetensors/header.h"
+#include "formats/format.h"
 
-/* The folder that a checkpoint was opened as. */
+/* The folder that a checkpoint was opened from, for ferry_checkpoint_save_like(). */
 typedef struct ferry_origin {
-    char *folder; /* absolute; NULL if it was opened as a file or an index */
+    char *folder; /* absolute; NULL if the path was that of a file or an index */
     ferry_folder_facts facts;
-    ferry_file_name stem; /* of its files' names, if that is not a library's; or empty */
+    ferry_file_name stem; /* of the files' names, if no library uses that stem; or empty */
 } ferry_origin;
 
 typedef struct ferry_shard {
-    ferry_file *file;
-    char *name; /* as the index or the folder has it */
-    uint64_t header_bytes;
-    ferry_header header;
+    ferry_file *file; /* retained */
+    const char *name; /* as the index or the folder has it: the end of the file's path */
+    const ferry_file_format *format;
+    void *storage; /* of its entries' names and shapes */
 } ferry_shard;
 
 struct ferry_checkpoint {
-    char *name; /* for messages */
+    const char *name; /* for messages; it is in the checkpoint's own allocation */
     ferry_file_options file_options;
     ferry_file in_memory; /* the file of the only shard, if the checkpoint was opened in memory */
     ferry_origin origin;
-    bool has_metadata;
     ferry_json_counts counts;
     ferry_shard *shards;
     size_t shard_count;
     size_t shard_capacity;
-    const ferry_entry **entries;
+    ferry_entry *entries;
     size_t entry_count;
     size_t entry_capacity;
-    json_t *places; /* each entry's index, by name */
-    json_t *metadata;
-    ferry_metadata_item *metadata_items;
+    json_t *indexes;                     /* each entry's index, by name */
+    json_t *metadata;                    /* NULL if no shard has any */
+    ferry_metadata_item *metadata_items; /* the same as an array */
     ferry_scales scales;
 };
 
-/* Opens the file `name` in `folder`, which is "" or ends in a slash, and takes its counts. */
-ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, const char *folder,
+/* Finds the file's format and surveys its header. `name` must last as long as the file. */
+ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file *file,
                                         const char *name, ferry_error *err);
 
+/* Opens and adds the shard `name`. Its folder is all of `beside` up to the last slash. */
+ferry_status ferry_checkpoint_open_shard(ferry_checkpoint *checkpoint, const char *beside,
+                                         const char *name, ferry_error *err);
+
 /*
- * Parses the shards once all are added, so that no time goes into a checkpoint that is past a
- * limit. It leaves out the tensors that `weight_map` (which may be NULL) puts in another shard.
+ * Lists the entries and metadata of the shards, once all are added. It leaves out the tensors that
+ * `weight_map` (which may be NULL) puts in another shard.
  */
 ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const json_t *weight_map,
                                           ferry_error *err);
 
-/* Both steps, for a checkpoint of one file. */
-ferry_status ferry_checkpoint_add_file(ferry_checkpoint *checkpoint, const char *folder,
-                                       const char *name, ferry_error *err);
-
-/* index.c */
-ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char *path,
+/* index.c: fills the checkpoint from one file, which is a shard index or holds the tensors itself.
+ */
+ferry_status ferry_checkpoint_read_file(ferry_checkpoint *checkpoint, const char *path,
                                         ferry_error *err);
 
 /*
- * Adds the names of an index's shards to the set `*names`, which is created if it is NULL. No shard
- * is opened. The caller releases the set, also after a failure.
+ * index.c: adds the names of an index's shards to the set `*names`, which is created if it is NULL.
+ * No shard is opened. The caller releases the set, also after a failure.
  */
 ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_error *err);
 
-/* folder.c */
-ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const char *path,
-                                         ferry_error *err);
+/* folder.c: fills the checkpoint from the files of a model folder. */
+ferry_status ferry_checkpoint_read_folder(ferry_checkpoint *checkpoint, const char *path,
+                                          ferry_error *err);
 
 #endif

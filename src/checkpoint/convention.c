@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/numbers.h"
-#include "formats/safetensors/limits.h"
+#include "formats/limits.h"
 
 const ferry_convention ferry_transformers = {
     .library = "transformers",
@@ -29,13 +29,6 @@ const ferry_convention ferry_peft = {
     .pickle_stem = "adapter_model",
 };
 
-static ferry_status parse_config(ferry_file *file, json_t **config, ferry_error *err)
-{
-    const ferry_json_range text = {.file = file, .bytes = file->size, .what = "the config"};
-    FERRY_TRY(ferry_json_check_index(&text, NULL, err));
-    return ferry_range_parse_python(&text, config, err);
-}
-
 /* `*config` stays NULL if the file is absent, unreadable or not JSON. */
 static ferry_status read_config(const char *folder, json_t **config, ferry_error *err)
 {
@@ -46,7 +39,10 @@ static ferry_status read_config(const char *folder, json_t **config, ferry_error
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path.text, NULL, &file, err));
     ferry_error failure;
-    const ferry_status status = parse_config(file, config, &failure);
+    const ferry_json_range text = {.file = file, .bytes = file->size, .what = "the config"};
+    ferry_status status = ferry_json_check_index(&text, NULL, &failure);
+    if (status == FERRY_OK)
+        status = ferry_json_parse_python(&text, config, &failure);
     ferry_file_close(file);
     return status == FERRY_OK || status == FERRY_E_FORMAT ? FERRY_OK
                                                           : ferry_error_forward(err, &failure);
@@ -85,7 +81,7 @@ static const ferry_convention *declared_by_config(const ferry_listing *folder, c
     return json_object_get(config, "model_type") != NULL ? &ferry_transformers : NULL;
 }
 
-/* The weights that are there decide. The config breaks a tie, or speaks for a folder with none. */
+/* The weights that are there decide. The config breaks a tie, and decides if there are none. */
 static const ferry_convention *choose(const ferry_listing *folder, const ferry_convention *declared)
 {
     const ferry_convention *candidates[] = {declared, &ferry_transformers, &ferry_diffusers,

@@ -12,14 +12,14 @@ typedef struct ferry_convention {
     const char *stem;        /* of its safetensors files' names */
     const char *pickle_stem; /* of its ".bin" files' names */
     bool reads_shards;
-    bool prefers_index; /* where the folder also has the single file */
+    bool prefers_index; /* if a folder has both the index and the single file */
 } ferry_convention;
 
 extern const ferry_convention ferry_transformers;
 extern const ferry_convention ferry_diffusers;
 extern const ferry_convention ferry_peft;
 
-/* What a folder's files say about the checkpoint that belongs there. Zero says nothing. */
+/* What a folder's files say about the checkpoint that belongs there. Zero means unknown. */
 typedef struct ferry_folder_facts {
     const ferry_convention *convention; /* NULL if no file points to a library */
     ferry_file_name configured;         /* the file or index that config.json names, or empty */

@@ -8,7 +8,7 @@
 #include <stdio.h>
 
 #include "checkpoint/scale_grid.h"
-#include "formats/safetensors/json.h"
+#include "formats/json.h"
 #include "tensor/dtype.h"
 
 static bool is_wide_float(ferry_dtype dtype)

@@ -13,10 +13,7 @@
 static ferry_status add_named(ferry_checkpoint *checkpoint, const ferry_listing *folder,
                               const char *name, ferry_error *err)
 {
-    return ferry_is_index_name(name)
-               ? ferry_checkpoint_add_index(checkpoint, ferry_path_join(folder->path, name).text,
-                                            err)
-               : ferry_checkpoint_add_file(checkpoint, folder->prefix, name, err);
+    return ferry_checkpoint_read_file(checkpoint, ferry_path_join(folder->path, name).text, err);
 }
 
 static bool exists(const ferry_listing *folder, const char *name)
@@ -65,7 +62,7 @@ static bool has_shard(const ferry_checkpoint *checkpoint, const char *name)
     return false;
 }
 
-/* Beside "ema.safetensors.index.json": "ema.fp16.safetensors", but not a leftover shard. */
+/* "ema.fp16.safetensors" is a variant of "ema.safetensors.index.json". A leftover shard is not. */
 static bool is_variant_of(const char *index, const char *name)
 {
     const size_t file_length = ferry_stem_length(index) + strlen(FERRY_WEIGHTS_SUFFIX);
@@ -130,7 +127,7 @@ static ferry_status hide_new_shards(const ferry_listing *folder, const char *sin
     return status;
 }
 
-static void note_stem(ferry_checkpoint *checkpoint, const char *name)
+static void record_stem(ferry_checkpoint *checkpoint, const char *name)
 {
     size_t length = ferry_stem_length(name);
     ferry_shard_name shard;
@@ -150,7 +147,7 @@ static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_lis
     const char *index = ferry_listing_next(folder, &at, ferry_is_index_name);
     if (index != NULL) {
         const char *second = ferry_listing_next(folder, &at, ferry_is_index_name);
-        note_stem(checkpoint, index);
+        record_stem(checkpoint, index);
         return second != NULL ? refuse_ambiguous(folder, index, second, err)
                               : add_only_index(checkpoint, folder, index, err);
     }
@@ -161,9 +158,9 @@ static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_lis
     if (name == NULL)
         return refuse_empty(folder, err);
     FERRY_TRY(check_one_model(folder, name, err));
-    note_stem(checkpoint, name);
+    record_stem(checkpoint, name);
     for (; name != NULL; name = ferry_listing_next(folder, &at, ferry_is_weights_name))
-        FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, folder->prefix, name, err));
+        FERRY_TRY(ferry_checkpoint_open_shard(checkpoint, folder->prefix, name, err));
     return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
@@ -205,8 +202,8 @@ static ferry_status add_model(ferry_checkpoint *checkpoint, const ferry_listing 
     return add_named(checkpoint, folder, follows_index ? index.text : single.text, err);
 }
 
-ferry_status ferry_checkpoint_add_folder(ferry_checkpoint *checkpoint, const char *path,
-                                         ferry_error *err)
+ferry_status ferry_checkpoint_read_folder(ferry_checkpoint *checkpoint, const char *path,
+                                          ferry_error *err)
 {
     ferry_path absolute;
     checkpoint->origin.folder =

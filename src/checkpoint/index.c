@@ -1,6 +1,7 @@
 /*
  * A shard index: JSON whose "weight_map" gives each tensor's file. Parsing a large one takes
- * seconds, so its counts names the shards, and theirs are taken first.
+ * seconds. So a quick scan finds the shards' names, and the shards are checked against the limits
+ * first.
  */
 #include "checkpoint/checkpoint.h"
 
@@ -8,87 +9,52 @@
 #include <string.h>
 
 #include "base/alloc.h"
-#include "base/numbers.h"
-#include "formats/sniff.h"
-
-typedef struct shard_list {
-    const char *path; /* of the index */
-    char **names;
-    size_t count;
-    size_t capacity;
-    ferry_error put_off; /* bad JSON may be its cause, so it counts only if the index is sound */
-} shard_list;
 
 static int compare_names(const void *a, const void *b)
 {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static ferry_status list_name(shard_list *list, const char *name, ferry_error *err)
+/* Opens the shards in the order of their names. `spellings` is from ferry_json_check_index(). */
+static ferry_status open_shards(ferry_checkpoint *checkpoint, const char *path, json_t *spellings,
+                                ferry_error *err)
 {
-    if (strlen(name) > FERRY_MAX_SHARD_NAME_BYTES)
-        return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s: the shard \"%s\" has a name of over %d bytes, which is the limit",
-                          list->path, ferry_shorten(name).text, FERRY_MAX_SHARD_NAME_BYTES);
-    if (!ferry_stays_in_folder(name))
-        return FERRY_OK; /* check_shard_names() can say whose shard it is */
-    FERRY_TRY(FERRY_RESERVE(list->names, list->capacity, list->count + 1, err));
-    if ((list->names[list->count] = ferry_format(err, "%s", name)) == NULL)
+    const char **names = ferry_malloc(json_object_size(spellings), sizeof(*names), err);
+    if (names == NULL)
         return FERRY_E_NOMEM;
-    list->count++;
-    return FERRY_OK;
-}
-
-static ferry_status list_spelling(void *context, const char *quoted, size_t bytes, ferry_error *err)
-{
-    shard_list *list = context;
-    json_t *name = json_loadb(quoted, bytes, JSON_DECODE_ANY, NULL);
-    if (name == NULL) {
-        ferry_error_set(&list->put_off, FERRY_E_NOMEM, "%s: out of memory while parsing the index",
-                        list->path);
-        return FERRY_OK;
+    ferry_status status = FERRY_OK;
+    size_t count = 0;
+    const char *spelling = NULL;
+    json_t *name = NULL;
+    json_object_foreach (spellings, spelling, name) {
+        if (!json_is_string(name))
+            status =
+                ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing the index", path);
+        else if (ferry_stays_in_folder(json_string_value(name))) /* see check_shard_names() */
+            names[count++] = json_string_value(name);
     }
-    const ferry_status status = list_name(list, json_string_value(name), err);
-    json_decref(name);
+    qsort(names, count, sizeof(*names), compare_names);
+    for (size_t i = 0; i < count && status == FERRY_OK; i++) {
+        if (i == 0 || strcmp(names[i - 1], names[i]) != 0)
+            status = ferry_checkpoint_open_shard(checkpoint, path, names[i], err);
+    }
+    ferry_free(names);
     return status;
 }
 
-static void free_list(shard_list *list)
-{
-    for (size_t i = 0; i < list->count; i++)
-        ferry_free(list->names[i]);
-    ferry_free(list->names);
-}
-
-static ferry_status add_shards(ferry_checkpoint *checkpoint, const shard_list *list,
-                               ferry_error *err)
-{
-    if (list->count == 0)
-        return FERRY_OK;
-    const char *slash = strrchr(list->path, '/');
-    char *folder =
-        ferry_format(err, "%.*s", slash != NULL ? (int)(slash + 1 - list->path) : 0, list->path);
-    ferry_status status = folder != NULL ? FERRY_OK : FERRY_E_NOMEM;
-    qsort(list->names, list->count, sizeof(*list->names), compare_names);
-    for (size_t i = 0; i < list->count && status == FERRY_OK; i++) {
-        if (i == 0 || strcmp(list->names[i - 1], list->names[i]) != 0)
-            status = ferry_checkpoint_add_shard(checkpoint, folder, list->names[i], err);
-    }
-    ferry_free(folder);
-    return status;
-}
-
+/*
+ * Bad JSON in the index can make a shard seem to be missing, or its name fail to decode. Such an
+ * error goes to `deferred`, and is reported only if the index then turns out to be sound.
+ */
 static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_json_range *index,
-                           ferry_error *put_off, ferry_error *err)
+                           ferry_error *deferred, ferry_error *err)
 {
-    shard_list list = {.path = index->file->path};
-    ferry_status status =
-        ferry_json_check_index(index, &(ferry_shard_visitor){list_spelling, &list}, err);
-    if (status == FERRY_OK && list.put_off.status == FERRY_OK &&
-        add_shards(checkpoint, &list, &list.put_off) == FERRY_E_FORMAT)
-        status = ferry_error_forward(err, &list.put_off); /* the fault is a shard's own */
-    *put_off = list.put_off;
-    free_list(&list);
+    json_t *spellings = NULL;
+    ferry_status status = ferry_json_check_index(index, &spellings, err);
+    if (status == FERRY_OK &&
+        open_shards(checkpoint, index->file->path, spellings, deferred) == FERRY_E_FORMAT)
+        status = ferry_error_forward(err, deferred); /* the fault is in the shard itself */
+    json_decref(spellings);
     return status;
 }
 
@@ -96,7 +62,8 @@ static ferry_status check_shard_names(const char *path, json_t *weight_map, ferr
 {
     if (!json_is_object(weight_map))
         return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is not a shard index: it has no \"weight_map\" object", path);
+                          "%s is JSON, but is not a shard index: it has no \"weight_map\" object",
+                          path);
     const char *tensor = NULL;
     json_t *shard = NULL;
     json_object_foreach (weight_map, tensor, shard) {
@@ -113,30 +80,11 @@ static ferry_status check_shard_names(const char *path, json_t *weight_map, ferr
     return FERRY_OK;
 }
 
-/* Adds the shards, and gives the weight map to release, also after a failure. */
-static ferry_status read_index(ferry_checkpoint *checkpoint, const ferry_file *file,
-                               json_t **weight_map, ferry_error *err)
-{
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    char start[sizeof(byte_order_mark)] = "";
-    FERRY_TRY(ferry_refuse_foreign(file, "a shard index", err));
-    FERRY_TRY(ferry_file_read(file, 0, start, ferry_min(file->size, sizeof(start) - 1), err));
-    const size_t skipped = strcmp(start, byte_order_mark) == 0 ? strlen(start) : 0;
-    const ferry_json_range json = {file, skipped, file->size - skipped, "the index"};
-    ferry_error put_off;
-    FERRY_TRY(survey(checkpoint, &json, &put_off, err));
-
-    json_t *root = NULL;
-    FERRY_TRY(ferry_range_parse_python(&json, &root, err));
-    *weight_map = json_incref(json_object_get(root, FERRY_WEIGHT_MAP_KEY));
-    json_decref(root);
-    FERRY_TRY(check_shard_names(file->path, *weight_map, err));
-    return ferry_error_forward(err, &put_off);
-}
-
 static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_t *weight_map,
-                           ferry_error *err)
+                           const ferry_error *deferred, ferry_error *err)
 {
+    FERRY_TRY(check_shard_names(path, weight_map, err));
+    FERRY_TRY(ferry_error_forward(err, deferred));
     FERRY_TRY(ferry_checkpoint_read_shards(checkpoint, weight_map, err));
 
     const char *tensor = NULL;
@@ -150,43 +98,59 @@ static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_
     return FERRY_OK;
 }
 
-ferry_status ferry_checkpoint_add_index(ferry_checkpoint *checkpoint, const char *path,
-                                        ferry_error *err)
+static ferry_status read_by_content(ferry_checkpoint *checkpoint, ferry_file *file,
+                                    ferry_error *err)
 {
-    ferry_file *file = NULL;
-    FERRY_TRY(ferry_file_open(path, NULL, &file, err));
-    json_t *weight_map = NULL;
-    ferry_status status = read_index(checkpoint, file, &weight_map, err);
-    ferry_file_close(file);
-    if (status == FERRY_OK)
-        status = follow(checkpoint, path, weight_map, err);
-    json_decref(weight_map);
+    ferry_sniffed sniffed;
+    FERRY_TRY(ferry_sniff(file, &sniffed, err));
+    /* The name matters only if the content is not recognised: it says what the user expected. */
+    if (sniffed.format != NULL || !(sniffed.is_json || ferry_is_json_name(file->path))) {
+        FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, file, file->path, err));
+        return ferry_checkpoint_read_shards(checkpoint, NULL, err);
+    }
+    if (sniffed.kind != NULL)
+        return ferry_fail(err, FERRY_E_FORMAT, "%s is not a shard index: it is %s", file->path,
+                          sniffed.kind);
+
+    const ferry_json_range index = {.file = file,
+                                    .offset = sniffed.bom_bytes,
+                                    .bytes = file->size - sniffed.bom_bytes,
+                                    .what = "the index"};
+    ferry_error deferred = {0};
+    json_t *root = NULL;
+    FERRY_TRY(survey(checkpoint, &index, &deferred, err));
+    FERRY_TRY(ferry_json_parse_python(&index, &root, err));
+    const ferry_status status =
+        follow(checkpoint, file->path, json_object_get(root, FERRY_WEIGHT_MAP_KEY), &deferred, err);
+    json_decref(root);
     return status;
 }
 
-static ferry_status add_to_set(const shard_list *list, json_t **names, ferry_error *err)
+ferry_status ferry_checkpoint_read_file(ferry_checkpoint *checkpoint, const char *path,
+                                        ferry_error *err)
 {
-    for (size_t i = 0; i < list->count; i++) {
-        if (*names == NULL)
-            *names = json_object();
-        if (json_object_set_new(*names, ferry_without_dot_slash(list->names[i]), json_null()) != 0)
-            return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while listing its shards",
-                              list->path);
-    }
-    return FERRY_OK;
+    ferry_file *file = NULL;
+    FERRY_TRY(ferry_file_open(path, &checkpoint->file_options, &file, err));
+    const ferry_status status = read_by_content(checkpoint, file, err);
+    ferry_file_close(file);
+    return status;
 }
 
 ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_error *err)
 {
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path, NULL, &file, err));
-    const ferry_json_range json = {.file = file, .bytes = file->size, .what = "the index"};
-    shard_list list = {.path = path};
-    ferry_status status =
-        ferry_json_check_index(&json, &(ferry_shard_visitor){list_spelling, &list}, err);
+    const ferry_json_range index = {.file = file, .bytes = file->size, .what = "the index"};
+    json_t *spellings = NULL;
+    ferry_status status = ferry_json_check_index(&index, &spellings, err);
     ferry_file_close(file);
-    if (status == FERRY_OK)
-        status = add_to_set(&list, names, err);
-    free_list(&list);
+    const char *spelling = NULL;
+    json_t *shard = NULL;
+    json_object_foreach (spellings, spelling, shard) {
+        const char *name = json_string_value(shard);
+        if (status == FERRY_OK && name != NULL && ferry_stays_in_folder(name))
+            status = ferry_json_put(names, ferry_without_dot_slash(name), json_null(), err);
+    }
+    json_decref(spellings);
     return status;
 }

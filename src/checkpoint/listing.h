@@ -29,7 +29,7 @@ const char *ferry_listing_first(const ferry_listing *folder, ferry_name_filter *
 
 bool ferry_listing_has(const ferry_listing *folder, const char *name);
 
-/* Empty, which names no file, if the path would be too long. */
+/* If the path would be too long, the result is empty, which names no file. */
 ferry_path ferry_path_join(const char *folder, const char *name);
 
 void ferry_listing_close(ferry_listing *folder);

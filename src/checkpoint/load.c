@@ -1,8 +1,6 @@
 /* Loading: a batch, or a list of pairs, whose sources are a checkpoint's entries. */
 #include "checkpoint/checkpoint.h"
 
-#include <string.h>
-
 #include "base/alloc.h"
 #include "base/options.h"
 #include "checkpoint/dequantize.h"
@@ -34,27 +32,17 @@ static ferry_status select_part(const ferry_entry *entry, const ferry_slice *sli
     return status;
 }
 
-/* With `names` NULL it is the entry at that index. */
+/* Finds `names[index]`, or if `names` is NULL, the entry at that index. */
 static ferry_status find_at(const ferry_checkpoint *checkpoint, const char *const *names,
                             size_t index, const ferry_entry **entry, ferry_error *err)
 {
     if (names != NULL)
         return find(checkpoint, names[index], entry, err);
-    *entry = checkpoint->entries[index];
+    *entry = &checkpoint->entries[index];
     return FERRY_OK;
 }
 
-/* ---- Sets of names, which are NULL while they are empty ---- */
-
-static ferry_status add_name(json_t **names, const char *name, ferry_error *err)
-{
-    if (*names == NULL)
-        *names = json_object();
-    return json_object_set_new(*names, name, json_true()) == 0
-               ? FERRY_OK
-               : ferry_fail(err, FERRY_E_NOMEM, "out of host memory while listing the scales");
-}
-
+/* `names` is a set from ferry_json_put(), and is NULL while it is empty. */
 static bool has_name(const json_t *names, const ferry_quant_tensor *tensor)
 {
     return json_object_get(names, tensor->entry->name) != NULL;
@@ -82,7 +70,7 @@ static ferry_status plan_cast(const ferry_checkpoint *checkpoint, const char *co
         FERRY_TRY(
             ferry_dequantize_choose_dtype(scales, entry, float_dtype, &outcomes[i].dtype, err));
         if (outcomes[i].dtype != entry->view.dtype && ferry_scales_get(scales, entry->name) != NULL)
-            FERRY_TRY(add_name(weights, entry->name, err));
+            FERRY_TRY(ferry_json_put(weights, entry->name, json_true(), err));
     }
     for (size_t i = 0; *weights != NULL && i < count; i++) {
         FERRY_TRY(find_at(checkpoint, names, i, &entry, err));
@@ -148,13 +136,6 @@ static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_devic
     return FERRY_OK;
 }
 
-static ferry_status read_options(ferry_load_options *chosen, const ferry_load_options *options,
-                                 ferry_error *err)
-{
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, chosen, options, err));
-    return FERRY_CHECK_FLAGS(ferry_load_options, 0, 0, chosen->reserved, err);
-}
-
 ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_device *device,
                                    const char *const *names, size_t count,
                                    const ferry_load_options *options, ferry_tensor **tensors,
@@ -165,7 +146,8 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
     ferry_load_options chosen;
-    FERRY_TRY(read_options(&chosen, options, err));
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_load_options, &chosen, options, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_load_options, 0, 0, chosen.reserved, err));
 
     ferry_tensor **loaded = ferry_calloc(count, sizeof(ferry_tensor *), err);
     if (loaded == NULL)
@@ -198,8 +180,7 @@ ferry_status ferry_checkpoint_load(const ferry_checkpoint *checkpoint, ferry_dev
 
 /* ---- Into the caller's memory ---- */
 
-/* Checks the casts of weights and scales, and lists the scales that have destinations of their own.
- */
+/* Checks the casts of weights and scales, and lists the scales that are loaded themselves. */
 static ferry_status check_casts(const ferry_scales *scales, const ferry_pair *pairs, size_t count,
                                 json_t **loaded_scales, ferry_error *err)
 {
@@ -210,7 +191,7 @@ static ferry_status check_casts(const ferry_scales *scales, const ferry_pair *pa
         if (pair->dst.dtype != tensor->entry->view.dtype)
             FERRY_TRY(ferry_dequantize_check(tensor, pair->dst.dtype, err));
         if (tensor->role == FERRY_QUANT_MULTIPLIER)
-            FERRY_TRY(add_name(loaded_scales, pair->name, err));
+            FERRY_TRY(ferry_json_put(loaded_scales, pair->name, json_true(), err));
     }
     return FERRY_OK;
 }

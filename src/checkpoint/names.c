@@ -65,6 +65,12 @@ bool ferry_shard_name_parse(const char *name, ferry_shard_name *parsed)
     return number != total - 4;
 }
 
+int ferry_folder_length(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash != NULL ? (int)(slash + 1 - path) : 0;
+}
+
 const char *ferry_without_dot_slash(const char *name)
 {
     return strncmp(name, "./", 2) == 0 ? name + 2 : name;

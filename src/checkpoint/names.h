@@ -45,6 +45,9 @@ size_t ferry_stem_length(const char *name);
 /* False if `name` does not have that form. */
 bool ferry_shard_name_parse(const char *name, ferry_shard_name *parsed);
 
+/* The length of a path up to and with its last slash; 0 if it has none. */
+int ferry_folder_length(const char *path);
+
 const char *ferry_without_dot_slash(const char *name);
 
 /* Whether a relative path has no way out of its folder, going by the name alone. */

@@ -6,7 +6,7 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
-#include "formats/safetensors/json.h"
+#include "formats/json.h"
 #include "tensor/view.h"
 
 enum {
@@ -24,9 +24,9 @@ typedef struct grid {
 } grid;
 
 /*
- * The size of each of `count` blocks along an axis, or 0 if the shapes leave it in doubt. At most
- * one power of two fits. If its last block is short, so could others, and only the usual is
- * trusted.
+ * The size of each of `count` blocks along an axis, or 0 if the shapes leave it in doubt. A power
+ * of two that divides the axis exactly is trusted. If the last block is short, several sizes could
+ * fit, so only the usual one is accepted.
  */
 static int64_t find_block_size(int64_t size, int64_t count)
 {
@@ -51,7 +51,7 @@ static bool find_grid(const ferry_view *weight, const ferry_view *scale, grid *g
     const int rank = scale_count == 1 ? 0 : scale->rank;
     if (rank > weight->rank ||
         (rank == 2 && weight->rank == 3 && weight->shape[1] == weight->shape[2]))
-        return false; /* experts' matrices are stored both ways round */
+        return false; /* an expert's square matrix may or may not be stored transposed */
     for (int axis = 0; axis < weight->rank; axis++) {
         g->counts[axis] = axis < rank ? scale->shape[axis] : 1;
         g->block_sizes[axis] = find_block_size(weight->shape[axis], g->counts[axis]);

@@ -10,6 +10,7 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
+#include "formats/json.h"
 #include "tensor/dtype.h"
 
 /* A companion whose name is its weight's, with one ending in place of another. */
@@ -110,7 +111,7 @@ static const struct codes {
 };
 
 enum {
-    LONGEST_ENDING = 32 /* in the tables, with its NUL */
+    LONGEST_ENDING = 32 /* of those in the tables above, with its NUL */
 };
 
 /* ---- One name ---- */
@@ -142,7 +143,7 @@ static bool may_be_companion(const char *name)
 {
     const char *last = last_part(name);
     if (strcmp(last, "weight") == 0 || strcmp(last, "bias") == 0)
-        return false; /* nearly every name, so worth a short way */
+        return false; /* a quick answer for nearly every name */
     const size_t length = strlen(name);
     for (size_t i = 0; i < FERRY_COUNT_OF(endings); i++) {
         if (has_ending(name, length, endings[i].companion))
@@ -197,8 +198,8 @@ typedef struct search {
 
 static ferry_quant_tensor *find(const ferry_scales *scales, const char *name)
 {
-    const json_t *place = name != NULL ? json_object_get(scales->places, name) : NULL;
-    return place != NULL ? &scales->tensors[json_integer_value(place)] : NULL;
+    const json_t *index = name != NULL ? json_object_get(scales->indexes, name) : NULL;
+    return index != NULL ? &scales->tensors[json_integer_value(index)] : NULL;
 }
 
 static ferry_quant_tensor *find_renamed(const search *s, const char *name, size_t kept,
@@ -256,7 +257,7 @@ static void link_by_layer(const search *s, ferry_quant_tensor *companion)
     }
 }
 
-/* Makes the companion known to its weight. They come in the order of their roles. */
+/* Records the companion in its weight. Companions are attached in the order of their roles. */
 static void attach(ferry_scales *scales, ferry_quant_tensor *companion)
 {
     ferry_quant_tensor *weight = companion->weight;
@@ -298,13 +299,12 @@ static void link_all(const search *s, size_t count)
     }
 }
 
-ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *const *entries,
-                               size_t count, ferry_error *err)
+ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *entries, size_t count,
+                               ferry_error *err)
 {
     *scales = (ferry_scales){0};
     size_t first = 0;
-    while (first < count &&
-           (entries[first]->name == NULL || !may_be_companion(entries[first]->name)))
+    while (first < count && (entries[first].name == NULL || !may_be_companion(entries[first].name)))
         first++;
     if (first == count)
         return FERRY_OK;
@@ -312,15 +312,13 @@ ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *const *e
     scales->tensors = ferry_calloc(count, sizeof(*scales->tensors), err);
     if (scales->tensors == NULL)
         return FERRY_E_NOMEM;
-    scales->places = json_object();
     size_t longest = 0;
     for (size_t i = 0; i < count; i++) {
-        const char *name = entries[i]->name;
-        scales->tensors[i].entry = entries[i];
+        const char *name = entries[i].name;
+        scales->tensors[i].entry = &entries[i];
         if (name == NULL)
             continue;
-        if (json_object_set_new_nocheck(scales->places, name, json_integer((json_int_t)i)) != 0)
-            return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while looking for scales");
+        FERRY_TRY(ferry_json_put(&scales->indexes, name, json_integer((json_int_t)i), err));
         longest = ferry_max(longest, strlen(name));
     }
     const search s = {.scales = scales, .name = ferry_malloc(1, longest + LONGEST_ENDING, err)};
@@ -331,24 +329,10 @@ ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *const *e
     return FERRY_OK;
 }
 
-ferry_status ferry_scales_find_in_array(ferry_scales *scales, const ferry_entry *entries,
-                                        size_t count, ferry_error *err)
-{
-    *scales = (ferry_scales){0};
-    const ferry_entry **pointers = ferry_malloc(count, sizeof(ferry_entry *), err);
-    if (pointers == NULL)
-        return FERRY_E_NOMEM;
-    for (size_t i = 0; i < count; i++)
-        pointers[i] = &entries[i];
-    const ferry_status status = ferry_scales_find(scales, pointers, count, err);
-    ferry_free(pointers);
-    return status;
-}
-
 void ferry_scales_free(ferry_scales *scales)
 {
     ferry_free(scales->tensors);
-    json_decref(scales->places);
+    json_decref(scales->indexes);
     *scales = (ferry_scales){0};
 }
 
@@ -373,7 +357,7 @@ ferry_status ferry_entries_find_scales(const ferry_entry *entries, size_t count,
         FERRY_REQUIRE(is_scale, err);
     }
     ferry_scales scales;
-    const ferry_status status = ferry_scales_find_in_array(&scales, entries, count, err);
+    const ferry_status status = ferry_scales_find(&scales, entries, count, err);
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
         is_scale[i] = scales.has_weights && must_keep_bits(&scales.tensors[i]);
     ferry_scales_free(&scales);

@@ -1,4 +1,6 @@
-/* Telling, by their names and dtypes, which tensors are quantized weights and which their scales.
+/*
+ * Telling quantized weights and their "companions" by their names and dtypes. A companion is a
+ * tensor that belongs to a weight's quantization, such as a scale or a zero point.
  */
 #ifndef FERRY_CHECKPOINT_SCALES_H
 #define FERRY_CHECKPOINT_SCALES_H
@@ -9,7 +11,8 @@
 
 #include "base/error.h"
 
-/* What a tensor is to a quantization scheme. Of a weight's companions, the first here leads. */
+/* What a tensor is to a quantization scheme. A weight's `scale` is the companion that comes first
+ * here. */
 typedef enum ferry_quant_role {
     FERRY_QUANT_NONE,
     FERRY_QUANT_WEIGHT,     /* codes, which mean something only with their companions */
@@ -25,7 +28,7 @@ struct ferry_quant_tensor {
     const ferry_entry *entry;
     ferry_quant_role role;
     ferry_quant_tensor *weight;      /* of a companion; NULL if the list does not have it */
-    const ferry_quant_tensor *scale; /* of a weight: its leading companion */
+    const ferry_quant_tensor *scale; /* of a weight: its main companion */
     const ferry_quant_tensor *extra; /* of a weight: another that its values depend on, or NULL */
     const char *scheme;              /* of a weight: the name that its users know, or NULL */
 };
@@ -33,20 +36,16 @@ struct ferry_quant_tensor {
 /* The roles in one list of tensors. Zero is a list that has no scales. */
 typedef struct ferry_scales {
     ferry_quant_tensor *tensors;
-    json_t *places; /* each tensor's index, by name */
+    json_t *indexes; /* each tensor's index, by name */
     bool has_weights;
 } ferry_scales;
 
 /*
- * The entries need not be checked, and must outlast `scales`; the array need not. The caller frees
+ * The entries need not be checked, and must outlast `scales`. The caller frees
  * `scales`, also after a failure.
  */
-ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *const *entries,
-                               size_t count, ferry_error *err);
-
-/* The same for entries that are side by side. */
-ferry_status ferry_scales_find_in_array(ferry_scales *scales, const ferry_entry *entries,
-                                        size_t count, ferry_error *err);
+ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *entries, size_t count,
+                               ferry_error *err);
 
 void ferry_scales_free(ferry_scales *scales);
 

@@ -2,11 +2,12 @@
 
 #include <string.h>
 
+#include "base/numbers.h"
 #include "base/options.h"
 
 extern const ferry_source ferry_local_source;
 
-/* The first whose prefix matches opens a path. The last one's prefix is empty. */
+/* A path is opened by the last source whose prefix it has. The first one's prefix is empty. */
 static const ferry_source *const sources[] = {&ferry_local_source};
 
 ferry_status ferry_file_open(const char *path, const ferry_file_options *options, ferry_file **file,
@@ -21,10 +22,10 @@ ferry_status ferry_file_open(const char *path, const ferry_file_options *options
                           (int)chosen.read_mode);
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_file_options, chosen.flags, FERRY_FILE_WRITABLE, 0, err));
 
-    const ferry_source *const *source = sources;
-    while (strncmp(path, (*source)->prefix, strlen((*source)->prefix)) != 0)
-        source++;
-    return (*source)->open(path, &chosen, file, err);
+    size_t i = FERRY_COUNT_OF(sources) - 1;
+    while (i > 0 && strncmp(path, sources[i]->prefix, strlen(sources[i]->prefix)) != 0)
+        i--;
+    return sources[i]->open(path, &chosen, file, err);
 }
 
 ferry_file *ferry_file_retain(ferry_file *file)

@@ -29,10 +29,13 @@ static void check_counts(const uint8_t *file, size_t bytes)
 {
     const ferry_file source = ferry_memory_file(file, bytes, "");
     ferry_json_counts counts = {0};
-    uint64_t length = 0;
-    if (ferry_header_survey(&source, &counts, &length, NULL) != FERRY_OK)
+    const ferry_file_format *format = NULL;
+    if (ferry_file_format_find(&source, &format, NULL) != FERRY_OK ||
+        format->survey(&source, &counts, NULL) != FERRY_OK)
         return;
-    json_t *root = json_loadb(source.memory + LENGTH_BYTES, length, 0, NULL);
+    uint64_t length = 0;
+    memcpy(&length, file, LENGTH_BYTES);
+    json_t *root = json_loadb(source.memory + LENGTH_BYTES, le64toh(length), 0, NULL);
     HOLDS(count_within(root, 1) <= counts.values);
     json_decref(root);
 }
@@ -58,8 +61,7 @@ static void check_round_trip(const ferry_checkpoint *checkpoint)
     const ferry_save_options options = {.metadata = checkpoint->metadata_items,
                                         .metadata_count = json_object_size(checkpoint->metadata)};
     ferry_manifest manifest = {0};
-    HOLDS(ferry_manifest_make(&manifest, checkpoint->shards->header.entries, count, &options,
-                              NULL) == FERRY_OK);
+    HOLDS(ferry_manifest_make(&manifest, checkpoint->entries, count, &options, NULL) == FERRY_OK);
     const ferry_contents *saved = manifest.shards;
     const size_t bytes = saved->text_bytes + saved->data_bytes;
     char *file = calloc(bytes, 1);

@@ -55,5 +55,6 @@ void check_alike(const ferry_checkpoint *a, const ferry_checkpoint *b)
         for (int axis = 0; axis < one->view.rank; axis++)
             HOLDS(one->view.shape[axis] == other->view.shape[axis]);
     }
-    HOLDS(json_equal(a->metadata, b->metadata));
+    HOLDS(json_object_size(a->metadata) + json_object_size(b->metadata) == 0 ||
+          json_equal(a->metadata, b->metadata));
 }

@@ -2,6 +2,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <tensorferry/save.h>
+
+#include "support/disk.h"
 #include "support/files.h"
 
 #define INDEX "model.safetensors.index.json"
@@ -297,6 +300,48 @@ TEST(an_index_may_list_the_lone_file)
     expect_names(".", "a");
 }
 
+TEST(the_content_tells_an_index_from_a_shard)
+{
+    write_shard("shard.json", "a");
+    write_json("index.txt", "{'weight_map':{'a':'shard.json'}}");
+    expect_names("shard.json", "a");
+    expect_names("index.txt", "a");
+    write_json("nested", "{'weight_map':{'a':'index.txt'}}");
+    REFUSES("nested", FERRY_E_FORMAT, "index.txt is not a safetensors file: it is JSON text");
+}
+
+static void save_two_shards(void)
+{
+    const ferry_entry tensors[] = {{.name = "a", .view = {.data = "a"}},
+                                   {.name = "b", .view = {.data = "b"}}};
+    const ferry_save_options options = {
+        .struct_size = sizeof(options), .max_shard_bytes = 1, .flags = FERRY_SAVE_NOT_DURABLE};
+    OK(ferry_checkpoint_save("model", tensors, 2, &options, &error));
+}
+
+static int saves_left;
+
+static bool save_before_reading(void)
+{
+    disk_set_read_hook(NULL); /* the save reads too */
+    save_two_shards();
+    if (--saves_left > 0)
+        disk_set_read_hook(save_before_reading);
+    return false;
+}
+
+TEST(opening_is_tried_again_for_as_long_as_saves_replace_the_files)
+{
+    const char *paths[] = {"model", "model/" INDEX};
+    save_two_shards();
+    for (size_t i = 0; i < FERRY_COUNT_OF(paths); i++) {
+        saves_left = 20;
+        disk_set_read_hook(save_before_reading);
+        expect_names(paths[i], "ab");
+        assert_int_equal(saves_left, 0);
+    }
+}
+
 SUITE(folder, CASE(an_index_as_people_save_it),
       CASE(the_index_decides_between_copies_and_unlisted_tensors_are_kept),
       CASE(a_hugging_face_cache_of_links), CASE(shard_names_may_not_leave_the_folder),
@@ -309,4 +354,5 @@ SUITE(folder, CASE(an_index_as_people_save_it),
       CASE(diffusers_prefers_an_index_that_has_its_shards),
       CASE(the_config_decides_between_libraries),
       CASE(an_index_in_capitals_or_with_numbers_that_only_python_writes),
-      CASE(an_index_may_list_the_lone_file))
+      CASE(an_index_may_list_the_lone_file), CASE(the_content_tells_an_index_from_a_shard),
+      CASE(opening_is_tried_again_for_as_long_as_saves_replace_the_files))

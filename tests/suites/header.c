@@ -5,7 +5,7 @@
 #include <tensorferry/save.h>
 
 #include "base/alloc.h"
-#include "formats/safetensors/header.h"
+#include "formats/format.h"
 #include "support/files.h"
 
 #define PATH "m.safetensors"
@@ -165,7 +165,7 @@ TEST(other_kinds_of_file_are_named_for_what_they_are)
          "a Python pickle"},
         {BYTES("PK\x03\x04\0\0\x08\x08\0\0"), "a PyTorch pickle"},
         {BYTES("GGUF\x03\0\0\0\x23\x01\0\0"), "a GGUF file"},
-        {BYTES("{\"weight_map\":{}}"), "as a shard index only if its name ends in .json"},
+        {BYTES("{\"error\":\"denied\"}"), "is JSON, but is not a shard index"},
         {BYTES("\x08\0\0\0\0\0\0\0{\"x\":1\0}"), "bad JSON at byte 14: a NUL"},
         {BYTES(""), "it is empty"},
         {BYTES("abc"), "it has only 3 bytes"},
@@ -194,11 +194,13 @@ static void write_repeated(const char *start, const char *item, size_t count, co
 }
 
 /* What happens before the parser sees the header, given the shards before it. */
-static ferry_status survey(ferry_json_counts *census)
+static ferry_status survey(ferry_json_counts *counts)
 {
     ferry_file *file = NULL;
     OK(ferry_file_open(PATH, NULL, &file, &error));
-    const ferry_status status = ferry_header_survey(file, census, &(uint64_t){0}, &error);
+    const ferry_file_format *format = NULL;
+    OK(ferry_file_format_find(file, &format, &error));
+    const ferry_status status = format->survey(file, counts, &error);
     ferry_file_close(file);
     return status;
 }
@@ -239,8 +241,8 @@ TEST(the_limits_hold_for_the_sum_of_the_headers)
                                            .values = 16000000 - 15,
                                            .tensors = 1000000 - 1,
                                            .metadata_items = 1000000 - 1};
-    ferry_json_counts census = nearly_full;
-    OK(survey(&census));
+    ferry_json_counts counts = nearly_full;
+    OK(survey(&counts));
     FAILS(survey(&(ferry_json_counts){.bytes = nearly_full.bytes + 1}), FERRY_E_FORMAT,
           "over 200000000 bytes in all");
     FAILS(survey(&(ferry_json_counts){.values = nearly_full.values + 1}), FERRY_E_FORMAT,

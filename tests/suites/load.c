@@ -1,6 +1,7 @@
 /* Loading checkpoints onto the device. */
 #include <unistd.h>
 
+#include "io/file.h"
 #include "support/buffer.h"
 #include "support/files.h"
 
@@ -187,8 +188,70 @@ TEST(shards_load_as_one)
     free(data);
 }
 
+TEST(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory)
+{
+    unsigned char *data = write_vectors(PATH, (size_t[]){10, 33}, 2);
+    size_t bytes = 0;
+    unsigned char *file = read_file(PATH, &bytes);
+    ferry_checkpoint *checkpoint = NULL;
+    OK(ferry_checkpoint_open_memory(file, bytes, &checkpoint, &error));
+    const ferry_view *last = &ferry_checkpoint_entry(checkpoint, 1)->view;
+    assert_true(last->file == NULL && last->data == file && last->offset == bytes - 33);
+    expect_contents(checkpoint, data);
+    free(file);
+    free(data);
+}
+
+static atomic_size_t slow_reads;
+
+static ferry_status read_slowly(const ferry_file *file, uint64_t offset, void *memory, size_t bytes,
+                                ferry_error *err)
+{
+    if (bytes > file->source->cold_read_bytes)
+        return ferry_fail(err, FERRY_E_IO, "a read of %zu bytes is too long", bytes);
+    memcpy(memory, file->memory + offset, bytes);
+    slow_reads++;
+    return FERRY_OK;
+}
+
+static bool is_never_cached(const ferry_file *file, uint64_t offset, uint64_t bytes)
+{
+    (void)file, (void)offset, (void)bytes;
+    return false;
+}
+
+/* The first has only what is required. The second is like a server, with limits of its own. */
+TEST(any_source_can_be_read_within_its_limits)
+{
+    static const ferry_source slow = {.read = read_slowly,
+                                      .is_cached = is_never_cached,
+                                      .cold_read_bytes = 32 * KIB,
+                                      .cold_gap_bytes = KIB};
+    static ferry_file files[2]; /* the engine may drop its references after the copy returns */
+    const int64_t bytes = 1000 * KIB + 1;
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
+    files[0] = files[1] = ferry_memory_file(src.memory, src.bytes, "bytes");
+    files[1].source = &slow;
+    for (size_t i = 0; i < FERRY_COUNT_OF(files); i++) {
+        for (int64_t step = 1; step <= 2; step++) {
+            const int64_t count = bytes / step;
+            buffer dst = buffer_create(FERRY_PLACE_DEVICE, (size_t)count);
+            const ferry_pair pair = {
+                .dst = buffer_view(&dst, 0, &count),
+                .src = {.file = &files[i], .shape = &count, .strides = &step, .rank = 1}};
+            for (int64_t at = 0; at < count; at++)
+                dst.model[at] = src.model[at * step];
+            OK(ferry_copy_many(&pair, 1, NULL, &error));
+            buffer_destroy(&dst);
+        }
+    }
+    assert_in_range(slow_reads, 2 * 1000 / 32, 4 * 1000 / 32);
+    buffer_destroy(&src);
+}
+
 SUITE(load, CASE(odd_header_unaligned_empty_scalar_and_packed_tensors),
       CASE(sixty_four_mebibytes_through_four_of_staging),
       CASE(cold_files_are_read_directly_and_cached_ones_are_not), CASE(chosen_names_in_any_order),
       CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
-      CASE(shards_load_as_one))
+      CASE(shards_load_as_one), CASE(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory),
+      CASE(any_source_can_be_read_within_its_limits))

@@ -174,7 +174,7 @@ static ferry_status deal_all(ferry_manifest *m, const ferry_entry *tensors, size
     dealer d = {.manifest = m, .options = options, .next_shape = m->shapes, .stream = copy.stream};
     ferry_status status = open_shard(&d, err);
     if (status == FERRY_OK && options->float_dtype != 0)
-        status = ferry_scales_find_in_array(&d.scales, tensors, count, err);
+        status = ferry_scales_find(&d.scales, tensors, count, err);
     for (size_t i = 0; i < count && status == FERRY_OK; i++) {
         status = deal(&d, &tensors[i], err);
         if (status != FERRY_OK)

@@ -1,4 +1,4 @@
-#include "formats/safetensors/limits.h"
+#include "formats/limits.h"
 
 #include <string.h>
 #include <strings.h>
@@ -24,29 +24,20 @@ typedef struct spelling {
     size_t bytes;
 } spelling;
 
+/* The state of one scan through a text. */
 typedef struct tally {
     const ferry_json_range *range;
     bool is_index;
-    const ferry_shard_visitor *visitor;
     ferry_json_counts found;
     int depth;
-    spelling string;    /* the latest, until a mark follows it */
-    char mark;          /* the latest */
+    spelling string;    /* the latest string, until a mark follows it */
+    char mark;          /* the latest mark: a bracket, a colon or a comma */
     bool is_in_section; /* an index's weight map, or a header's metadata */
     bool is_in_shape;
     int axes;
-    spelling *shards; /* sorted, each once */
-    size_t shard_count;
-    size_t shard_capacity;
+    json_t *shards; /* see ferry_json_check_index() */
     ferry_error *err;
 } tally;
-
-static int compare(spelling a, spelling b)
-{
-    if (a.bytes != b.bytes)
-        return a.bytes < b.bytes ? -1 : 1;
-    return memcmp(a.text, b.text, a.bytes);
-}
 
 /* JSON lets any letter of the word, which is ASCII, be written as an escape. */
 static bool spells(spelling string, const char *word)
@@ -78,21 +69,18 @@ static ferry_status count_shard(tally *t, spelling name)
 {
     FERRY_TRY(check(t, name.bytes / LONGEST_ESCAPE, FERRY_MAX_SHARD_NAME_BYTES,
                     "bytes in a shard's name"));
-    size_t low = 0;
-    for (size_t high = t->shard_count; low < high;) {
-        const size_t middle = (low + high) / 2;
-        const int order = compare(name, t->shards[middle]);
-        if (order == 0)
-            return FERRY_OK;
-        if (order < 0)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    FERRY_TRY(FERRY_RESERVE(t->shards, t->shard_capacity, t->shard_count + 1, t->err));
-    memmove(t->shards + low + 1, t->shards + low, (t->shard_count++ - low) * sizeof(name));
-    t->shards[low] = name;
-    return check(t, t->shard_count, FERRY_MAX_SHARDS, "shards");
+    char key[(FERRY_MAX_SHARD_NAME_BYTES + 1) * LONGEST_ESCAPE];
+    *(char *)mempcpy(key, name.text, name.bytes) = '\0';
+    if (json_object_get(t->shards, key) != NULL)
+        return FERRY_OK;
+    json_t *decoded = json_loadb(name.text - 1, name.bytes + 2, JSON_DECODE_ANY, NULL);
+    FERRY_TRY(ferry_json_put(&t->shards, key, decoded != NULL ? decoded : json_null(), t->err));
+    if (json_string_length(decoded) > FERRY_MAX_SHARD_NAME_BYTES)
+        return ferry_fail(t->err, FERRY_E_FORMAT,
+                          "%s: the shard \"%s\" has a name of over %d bytes, which is the limit",
+                          t->range->file->path, ferry_shorten(json_string_value(decoded)).text,
+                          FERRY_MAX_SHARD_NAME_BYTES);
+    return check(t, json_object_size(t->shards), FERRY_MAX_SHARDS, "shards");
 }
 
 static ferry_status count_key(tally *t, spelling key)
@@ -134,7 +122,7 @@ static ferry_status count_mark(tally *t, char mark)
     return check(t, ++t->found.values, FERRY_MAX_JSON_VALUES, "keys and values");
 }
 
-/* Gives `end` if there is none. No branch depends on a backslash, so no text is slow to scan. */
+/* Gives `end` if no quote closes. No branch depends on a backslash, so no text is slow to scan. */
 static const char *find_closing_quote(const char *at, const char *end)
 {
     for (unsigned escaped = 0; at < end && ((unsigned)(*at ^ '"') | escaped) != 0; at++)
@@ -142,7 +130,8 @@ static const char *find_closing_quote(const char *at, const char *end)
     return at;
 }
 
-/* It stops early only where the parser must: after the root, or with more strings than marks. */
+/* The scan stops early only where the parser will: after the root, or at more strings than marks.
+ */
 static ferry_status count_text(tally *t, const char *text, const char *end)
 {
     static const bool is_mark[256] = {
@@ -153,7 +142,7 @@ static ferry_status count_text(tally *t, const char *text, const char *end)
             const char *close = find_closing_quote(at + 1, end);
             if (close == end || ++strings > t->found.values)
                 break;
-            t->string = (spelling){at + 1, (size_t)(close - at - 1)};
+            t->string = (spelling){.text = at + 1, .bytes = (size_t)(close - at - 1)};
             at = close;
         } else if (is_mark[(unsigned char)*at]) {
             FERRY_TRY(count_mark(t, *at));
@@ -164,69 +153,68 @@ static ferry_status count_text(tally *t, const char *text, const char *end)
     return FERRY_OK;
 }
 
-/* The parser overlooks one that follows a number. */
+/* The parser overlooks a NUL that follows a number. */
 static ferry_status refuse_nul(const tally *t, const char *text)
 {
-    const ferry_json_range *e = t->range;
-    const char *nul = memchr(text, '\0', e->bytes);
+    const ferry_json_range *range = t->range;
+    const char *nul = memchr(text, '\0', range->bytes);
     if (nul == NULL)
         return FERRY_OK;
     return ferry_fail(t->err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": a NUL",
-                      e->file->path, e->what, e->offset + (uint64_t)(nul - text));
+                      range->file->path, range->what, range->offset + (uint64_t)(nul - text));
 }
 
-static ferry_status visit_shards(const tally *t)
+static ferry_status scan(tally *t)
 {
-    for (size_t i = 0; t->visitor != NULL && i < t->shard_count; i++)
-        FERRY_TRY(t->visitor->visit(t->visitor->context, t->shards[i].text - 1,
-                                    t->shards[i].bytes + 2, t->err));
-    return FERRY_OK;
-}
-
-static ferry_status take(tally *t)
-{
-    const ferry_json_range *e = t->range;
-    FERRY_TRY(check(t, e->bytes, FERRY_MAX_JSON_BYTES, "bytes"));
-    char *text = ferry_malloc(e->bytes, 1, t->err);
+    const ferry_json_range *range = t->range;
+    FERRY_TRY(check(t, range->bytes, FERRY_MAX_JSON_BYTES, "bytes"));
+    char *text = ferry_malloc(range->bytes, 1, t->err);
     if (text == NULL)
         return FERRY_E_NOMEM;
-    ferry_status status = ferry_file_read(e->file, e->offset, text, e->bytes, t->err);
+    ferry_status status = ferry_file_read(range->file, range->offset, text, range->bytes, t->err);
     if (status == FERRY_OK)
         status = refuse_nul(t, text);
     if (status == FERRY_OK)
-        status = count_text(t, text, text + e->bytes);
-    if (status == FERRY_OK)
-        status = visit_shards(t);
-    ferry_free(t->shards);
+        status = count_text(t, text, text + range->bytes);
     ferry_free(text);
     return status;
 }
 
-static ferry_status add(const tally *t, uint64_t *total, uint64_t count, int limit,
-                        const char *things)
+ferry_status ferry_add_to_total(const ferry_file *file, uint64_t *total, uint64_t count, int limit,
+                                const char *things, ferry_error *err)
 {
     *total += count;
     if (*total <= (uint64_t)limit)
         return FERRY_OK;
-    return ferry_fail(t->err, FERRY_E_FORMAT,
+    return ferry_fail(err, FERRY_E_FORMAT,
                       "%s: the checkpoint's headers have over %d %s in all, which is the limit",
-                      t->range->file->path, limit, things);
+                      file->path, limit, things);
 }
 
 ferry_status ferry_json_count_header(ferry_json_counts *total, const ferry_json_range *header,
                                      ferry_error *err)
 {
+    const ferry_file *file = header->file;
     tally t = {.range = header, .err = err};
-    FERRY_TRY(add(&t, &total->bytes, header->bytes, FERRY_MAX_TOTAL_BYTES, "bytes"));
-    FERRY_TRY(take(&t));
-    FERRY_TRY(add(&t, &total->tensors, t.found.tensors, FERRY_MAX_TENSORS, "tensors"));
-    FERRY_TRY(add(&t, &total->metadata_items, t.found.metadata_items, FERRY_MAX_METADATA_ITEMS,
-                  "metadata items"));
-    return add(&t, &total->values, t.found.values, FERRY_MAX_TOTAL_VALUES, "keys and values");
+    FERRY_TRY(ferry_add_to_total(file, &total->bytes, header->bytes, FERRY_MAX_TOTAL_BYTES, "bytes",
+                                 err));
+    FERRY_TRY(scan(&t));
+    FERRY_TRY(ferry_add_to_total(file, &total->tensors, t.found.tensors, FERRY_MAX_TENSORS,
+                                 "tensors", err));
+    FERRY_TRY(ferry_add_to_total(file, &total->metadata_items, t.found.metadata_items,
+                                 FERRY_MAX_METADATA_ITEMS, "metadata items", err));
+    return ferry_add_to_total(file, &total->values, t.found.values, FERRY_MAX_TOTAL_VALUES,
+                              "keys and values", err);
 }
 
-ferry_status ferry_json_check_index(const ferry_json_range *index,
-                                    const ferry_shard_visitor *visitor, ferry_error *err)
+ferry_status ferry_json_check_index(const ferry_json_range *index, json_t **shards,
+                                    ferry_error *err)
 {
-    return take(&(tally){.range = index, .is_index = true, .visitor = visitor, .err = err});
+    tally t = {.range = index, .is_index = true, .err = err};
+    const ferry_status status = scan(&t);
+    if (shards != NULL)
+        *shards = t.shards;
+    else
+        json_decref(t.shards);
+    return status;
 }

@@ -1,6 +1,6 @@
-/* The bytes of one file of a checkpoint, on disk or in memory, and parsing JSON out of them. */
-#ifndef FERRY_FORMATS_SAFETENSORS_JSON_H
-#define FERRY_FORMATS_SAFETENSORS_JSON_H
+/* Parsing JSON out of a file, and using jansson's objects as tables of names. */
+#ifndef FERRY_FORMATS_JSON_H
+#define FERRY_FORMATS_JSON_H
 
 #include <jansson.h>
 
@@ -14,12 +14,19 @@ typedef struct ferry_json_range {
     const char *what; /* for messages, such as "the header" */
 } ferry_json_range;
 
-/* No key may occur twice. Its counts comes first: nothing here bounds the time or the memory. */
+/* Refuses a repeated key. It bounds neither time nor memory, so check the text with limits.h first.
+ */
 ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, ferry_error *err);
 
 /* The same for a text from Python's json module, whose NaN and Infinity are read as 0. */
-ferry_status ferry_range_parse_python(const ferry_json_range *range, json_t **object,
-                                      ferry_error *err);
+ferry_status ferry_json_parse_python(const ferry_json_range *range, json_t **object,
+                                     ferry_error *err);
+
+/*
+ * Sets `key`, which need not be UTF-8, in `*object`, which is created if it is NULL. It takes over
+ * `value`, also after a failure. A `value` of NULL counts as a lack of memory.
+ */
+ferry_status ferry_json_put(json_t **object, const char *key, json_t *value, ferry_error *err);
 
 typedef struct ferry_short_name {
     char text[200];

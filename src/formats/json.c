@@ -1,4 +1,4 @@
-#include "formats/safetensors/json.h"
+#include "formats/json.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -15,36 +15,36 @@ typedef struct reader {
     ferry_error *err;
 } reader;
 
-static ferry_status refuse_for_memory(const ferry_json_range *e, ferry_error *err)
+static ferry_status refuse_for_memory(const ferry_json_range *range, ferry_error *err)
 {
-    return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", e->file->path,
-                      e->what);
+    return ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing %s", range->file->path,
+                      range->what);
 }
 
 /*
  * If the parser cannot double its buffer for a long string, it carries on, and overruns the buffer
  * at the closing quote. malloc() may set errno and yet succeed, so the shortage is confirmed.
  */
-static bool is_parser_starved(const reader *r)
+static bool is_parser_out_of_memory(const reader *r)
 {
     if (errno != ENOMEM)
         return false;
     void *room = ferry_malloc(2, r->done, NULL);
-    const bool is_starved = room == NULL;
+    const bool is_short = room == NULL;
     ferry_free(room);
     errno = 0;
-    return is_starved;
+    return is_short;
 }
 
 static size_t feed(void *buffer, size_t capacity, void *context)
 {
     reader *r = context;
-    const ferry_json_range *e = r->range;
-    const size_t bytes = ferry_min(capacity, e->bytes - r->done);
-    if (is_parser_starved(r))
-        r->status = refuse_for_memory(e, r->err);
+    const ferry_json_range *range = r->range;
+    const size_t bytes = ferry_min(capacity, range->bytes - r->done);
+    if (is_parser_out_of_memory(r))
+        r->status = refuse_for_memory(range, r->err);
     else
-        r->status = ferry_file_read(e->file, e->offset + r->done, buffer, bytes, r->err);
+        r->status = ferry_file_read(range->file, range->offset + r->done, buffer, bytes, r->err);
     r->done += bytes;
     return r->status == FERRY_OK ? bytes : SIZE_MAX;
 }
@@ -59,16 +59,16 @@ static void drop_broken_quote(json_error_t *fault)
     json_decref(as_utf8);
 }
 
-static ferry_status explain(const ferry_json_range *e, json_error_t *fault, ferry_error *err)
+static ferry_status explain(const ferry_json_range *range, json_error_t *fault, ferry_error *err)
 {
     /* Where an allocation fails, the parser often reports nothing at all, or blames the text. */
     if (errno == ENOMEM || fault->text[0] == '\0' ||
         json_error_code(fault) == json_error_out_of_memory)
-        return refuse_for_memory(e, err);
+        return refuse_for_memory(range, err);
     drop_broken_quote(fault);
     const bool has_nul = json_error_code(fault) == json_error_null_character;
     return ferry_fail(err, FERRY_E_FORMAT, "%s: %s has bad JSON at byte %" PRIu64 ": %s",
-                      e->file->path, e->what, e->offset + (uint64_t)fault->position,
+                      range->file->path, range->what, range->offset + (uint64_t)fault->position,
                       has_nul ? "a string holds a NUL character" : fault->text);
 }
 
@@ -90,7 +90,7 @@ ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, fe
     return r.status;
 }
 
-/* Overwrites each such word outside the strings with a padded 0. False if there is none. */
+/* Overwrites each NaN and Infinity outside the strings with a padded 0. False if there is none. */
 static bool zero_non_finite(char *text)
 {
     bool has_any = false;
@@ -110,8 +110,8 @@ static bool zero_non_finite(char *text)
     return has_any;
 }
 
-ferry_status ferry_range_parse_python(const ferry_json_range *range, json_t **object,
-                                      ferry_error *err)
+ferry_status ferry_json_parse_python(const ferry_json_range *range, json_t **object,
+                                     ferry_error *err)
 {
     const ferry_status strict = ferry_json_parse(range, object, err);
     if (strict != FERRY_E_FORMAT)
@@ -128,6 +128,15 @@ ferry_status ferry_range_parse_python(const ferry_json_range *range, json_t **ob
         status = zero_non_finite(text) ? ferry_json_parse(&edited, object, err) : strict;
     ferry_free(text);
     return status;
+}
+
+ferry_status ferry_json_put(json_t **object, const char *key, json_t *value, ferry_error *err)
+{
+    if (*object == NULL)
+        *object = json_object();
+    if (json_object_set_new_nocheck(*object, key, value) != 0)
+        return ferry_fail(err, FERRY_E_NOMEM, "out of host memory for a table of names");
+    return FERRY_OK;
 }
 
 ferry_short_name ferry_shorten(const char *name)

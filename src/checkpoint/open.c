@@ -1,0 +1,139 @@
+/* The calls that open a checkpoint. */
+#include "checkpoint/checkpoint.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "backend/device.h"
+#include "base/alloc.h"
+#include "base/options.h"
+
+enum {
+    MOST_TRIES = 16
+};
+
+static ferry_checkpoint *create(const char *name, ferry_error *err)
+{
+    const size_t name_bytes = strlen(name) + 1;
+    ferry_checkpoint *checkpoint = ferry_calloc(1, sizeof(*checkpoint) + name_bytes, err);
+    if (checkpoint != NULL)
+        checkpoint->name = memcpy(checkpoint + 1, name, name_bytes);
+    return checkpoint;
+}
+
+static ferry_status list_metadata(ferry_checkpoint *checkpoint, ferry_error *err)
+{
+    ferry_metadata_item *item = checkpoint->metadata_items =
+        ferry_calloc(json_object_size(checkpoint->metadata), sizeof(*item), err);
+    if (item == NULL)
+        return FERRY_E_NOMEM;
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach (checkpoint->metadata, key, value)
+        *item++ = (ferry_metadata_item){.key = key, .value = json_string_value(value)};
+    return FERRY_OK;
+}
+
+/* If `status` is OK, completes `opened` and gives it to the caller. Otherwise closes it. */
+static ferry_status finish(ferry_status status, ferry_checkpoint *opened,
+                           ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    if (status == FERRY_OK)
+        status = list_metadata(opened, err);
+    if (status == FERRY_OK)
+        status = ferry_scales_find(&opened->scales, opened->entries, opened->entry_count, err);
+    if (status == FERRY_OK)
+        *checkpoint = opened;
+    else
+        ferry_checkpoint_close(opened);
+    return status;
+}
+
+static ferry_status try_to_open(const char *path, ferry_read_mode read_mode,
+                                ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    ferry_checkpoint *opened = create(path, err);
+    if (opened == NULL)
+        return FERRY_E_NOMEM;
+    opened->file_options =
+        (ferry_file_options){.struct_size = sizeof(ferry_file_options), .read_mode = read_mode};
+    struct stat facts;
+    const ferry_status status = stat(path, &facts) == 0 && S_ISDIR(facts.st_mode)
+                                    ? ferry_checkpoint_read_folder(opened, path, err)
+                                    : ferry_checkpoint_read_file(opened, path, err);
+    return finish(status, opened, checkpoint, err);
+}
+
+/*
+ * A hash of the names and inodes of the weights and indexes in the folder at `path`, or beside the
+ * file there. Every save changes it. It is 0 if nothing is at `path`. The folder's time of change
+ * would not do, since two changes within one tick of the clock get the same time.
+ */
+static uint64_t hash_files(const char *path)
+{
+    struct stat facts;
+    if (stat(path, &facts) != 0)
+        return 0;
+    ferry_path parent;
+    snprintf(parent.text, sizeof(parent.text), "%.*s.", ferry_folder_length(path), path);
+    ferry_listing folder;
+    ferry_listing_open(&folder, S_ISDIR(facts.st_mode) ? path : parent.text, NULL);
+    uint64_t hash = facts.st_ino;
+    for (int i = 0; i < folder.count; i++) {
+        const char *name = folder.files[i]->d_name;
+        const bool matters = ferry_is_weights_name(name) || ferry_is_json_name(name);
+        for (; matters && *name != '\0'; name++)
+            hash = (hash + folder.files[i]->d_ino) * 31 + (unsigned char)*name;
+    }
+    ferry_listing_close(&folder);
+    return hash;
+}
+
+ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
+                                   ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    FERRY_REQUIRE(checkpoint, err);
+    ferry_checkpoint_options chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_checkpoint_options, &chosen, options, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_checkpoint_options, 0, 0, chosen.reserved, err));
+
+    /*
+     * A save may replace the files while they are being opened, so that a shard seems to be missing
+     * or the folder ambiguous. Such a failure stands only if the files were the same before and
+     * after the try. They are first looked at after a failure, so success costs nothing.
+     */
+    ferry_error failure;
+    uint64_t files = 0;
+    for (int tries = 0; tries < MOST_TRIES; tries++) {
+        const ferry_status status = try_to_open(path, chosen.read_mode, checkpoint, &failure);
+        if (status == FERRY_OK)
+            return FERRY_OK;
+        const uint64_t before = files;
+        if (status == FERRY_E_NOT_FOUND || status == FERRY_E_INVALID)
+            files = hash_files(path);
+        if (files == before)
+            break;
+    }
+    return ferry_error_forward(err, &failure);
+}
+
+ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,
+                                          ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    FERRY_REQUIRE(data, err);
+    FERRY_REQUIRE(checkpoint, err);
+    ferry_place place = FERRY_PLACE_PAGEABLE;
+    FERRY_TRY(ferry_locate(data, &place, NULL, err));
+    if (place == FERRY_PLACE_DEVICE)
+        return ferry_fail(err, FERRY_E_INVALID, "a checkpoint cannot be opened in GPU memory");
+    ferry_checkpoint *opened = create("the checkpoint in memory", err);
+    if (opened == NULL)
+        return FERRY_E_NOMEM;
+    opened->in_memory = ferry_memory_file(data, bytes, opened->name);
+    ferry_status status = ferry_checkpoint_add_shard(opened, &opened->in_memory, opened->name, err);
+    if (status == FERRY_OK)
+        status = ferry_checkpoint_read_shards(opened, NULL, err);
+    return finish(status, opened, checkpoint, err);
+}
