@@ -46,11 +46,13 @@ ferry_status ferry_checkpoint_open_shard(ferry_checkpoint *checkpoint, const cha
 static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file, ferry_entry entry,
                               ferry_error *err)
 {
-    const ferry_entry *twin = ferry_checkpoint_find(checkpoint, entry.name);
-    if (twin != NULL)
+    const json_t *twin = json_object_get(checkpoint->indexes, entry.name);
+    if (twin != NULL) {
+        const ferry_file *other = checkpoint->entries[json_integer_value(twin)].view.file;
         return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" is in both %s and %s",
-                          ferry_shorten(entry.name).text,
-                          (twin->view.file != NULL ? twin->view.file : file)->path, file->path);
+                          ferry_shorten(entry.name).text, (other != NULL ? other : file)->path,
+                          file->path);
+    }
     FERRY_TRY(FERRY_RESERVE(checkpoint->entries, checkpoint->entry_capacity,
                             checkpoint->entry_count + 1, err));
     /* Tensors in host memory are plain views of it, so that they take the routes of memory. */
