@@ -1,4 +1,4 @@
-/* Waiting without the GIL, and without going deaf to Ctrl-C. */
+/* Waiting without the GIL, while still noticing Ctrl-C. */
 #include "native.h"
 
 #include <pthread.h>
@@ -30,7 +30,7 @@ static bool handles_signals(void)
     return PyThread_get_thread_ident() == main_thread;
 }
 
-bool blocking_is_wanted(blocking_call *call)
+bool blocking_should_continue(blocking_call *call)
 {
     if (handles_signals() && !call->is_interrupted) {
         PyEval_RestoreThread(call->thread);
@@ -42,14 +42,17 @@ bool blocking_is_wanted(blocking_call *call)
 
 static bool on_progress(void *call, uint64_t done, uint64_t total)
 {
-    return done == total || blocking_is_wanted(call);
+    return done == total || blocking_should_continue(call);
 }
 
 void blocking_begin(blocking_call *call, ferry_stream stream)
 {
     call->is_interrupted = false;
     /* Every thread gives the callback, so that a call takes the same executor on all of them. */
-    call->options = (ferry_copy_options){sizeof(call->options), stream, on_progress, call};
+    call->options = (ferry_copy_options){.struct_size = sizeof(call->options),
+                                         .stream = stream,
+                                         .progress = on_progress,
+                                         .progress_context = call};
     call->thread = PyEval_SaveThread();
 }
 
@@ -59,7 +62,7 @@ bool blocking_end(blocking_call *call, ferry_status status)
     return !call->is_interrupted && succeeded(status, &call->err);
 }
 
-PyObject *call_with_room(PyCFunction function, PyObject *self, PyObject *arguments)
+PyObject *call_retrying(PyCFunction function, PyObject *self, PyObject *arguments)
 {
     PyObject *result = function(self, arguments);
     if (result != NULL || !PyErr_ExceptionMatches(PyExc_MemoryError))
@@ -81,8 +84,8 @@ static int raise_saved(void *exception)
 }
 
 /*
- * Python prints and drops an exception from a weak reference's callback. The function that this
- * calls raises none of its own, so one is a signal handler's, and is raised after the callback.
+ * Python prints and drops an exception from a weak reference's callback. The finalizer raises none
+ * of its own, so any exception is from a signal handler, and is raised again after the callback.
  */
 static PyObject *call_finalizer(PyObject *Py_UNUSED(module), PyObject *arguments)
 {

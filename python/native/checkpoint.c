@@ -1,10 +1,10 @@
-/* Checkpoint: an open one, whose stored tensors are sources like any other. */
+/* Checkpoint: an open checkpoint. Its stored tensors become Views, as any other source does. */
 #include "views.h"
 
 typedef struct checkpoint {
     PyObject ob_base;
     ferry_checkpoint *handle;
-    PyObject *path; /* bytes; for messages only, if it is in memory */
+    PyObject *path; /* bytes; for a checkpoint in memory, only a name for messages */
     Py_buffer memory;
 } checkpoint;
 
@@ -53,10 +53,9 @@ static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
     const size_t count = ferry_checkpoint_count(handle);
-    PyObject *names = PyList_New((Py_ssize_t)count);
+    PyObject *names = PyList_New(0);
     for (size_t i = 0; names != NULL && i < count; i++) {
-        PyObject *name = PyUnicode_FromString(ferry_checkpoint_entry(handle, i)->name);
-        if (name == NULL || PyList_SetItem(names, (Py_ssize_t)i, name) != 0)
+        if (!list_append(names, PyUnicode_FromString(ferry_checkpoint_entry(handle, i)->name)))
             Py_CLEAR(names);
     }
     return names;
@@ -71,10 +70,8 @@ static PyObject *checkpoint_metadata(PyObject *self, PyObject *Py_UNUSED(unused)
     const char *text = NULL;
     PyObject *metadata = PyDict_New();
     for (size_t i = 0; metadata != NULL && ferry_checkpoint_metadata(handle, i, &key, &text); i++) {
-        PyObject *value = PyUnicode_FromString(text);
-        if (value == NULL || PyDict_SetItemString(metadata, key, value) != 0)
+        if (!dict_put(metadata, key, PyUnicode_FromString(text)))
             Py_CLEAR(metadata);
-        Py_XDECREF(value);
     }
     return metadata;
 }
@@ -123,21 +120,18 @@ static PyObject *checkpoint_scales(PyObject *self, PyObject *Py_UNUSED(unused))
     for (size_t i = 0; weights != NULL && i < ferry_checkpoint_count(handle); i++) {
         const char *name = ferry_checkpoint_entry(handle, i)->name;
         const ferry_entry *weight = ferry_checkpoint_weight_of(handle, name);
-        PyObject *value = weight != NULL ? PyUnicode_FromString(weight->name) : NULL;
-        if (weight != NULL && (value == NULL || PyDict_SetItemString(weights, name, value) != 0))
+        if (weight != NULL && !dict_put(weights, name, PyUnicode_FromString(weight->name)))
             Py_CLEAR(weights);
-        Py_XDECREF(value);
     }
     return weights;
 }
 
 static PyObject *list_outcomes(const ferry_cast_outcome *outcomes, Py_ssize_t count)
 {
-    PyObject *dtypes = PyList_New(count);
+    PyObject *dtypes = PyList_New(0);
     for (Py_ssize_t i = 0; dtypes != NULL && i < count; i++) {
         const char *name = outcomes[i].is_applied ? NULL : ferry_dtype_name(outcomes[i].dtype);
-        PyObject *dtype = Py_BuildValue("z", name);
-        if (dtype == NULL || PyList_SetItem(dtypes, i, dtype) != 0)
+        if (!list_append(dtypes, Py_BuildValue("z", name)))
             Py_CLEAR(dtypes);
     }
     return dtypes;
@@ -214,10 +208,8 @@ static PyObject *find_scales(PyObject *Py_UNUSED(module), PyObject *list)
               succeeded(ferry_entries_find_scales(entries, (size_t)count, is_scale, &err), &err);
     PyObject *indexes = is_read ? PyList_New(0) : NULL;
     for (Py_ssize_t i = 0; indexes != NULL && i < count; i++) {
-        PyObject *index = is_scale[i] ? PyLong_FromSsize_t(i) : NULL;
-        if (is_scale[i] && (index == NULL || PyList_Append(indexes, index) != 0))
+        if (is_scale[i] && !list_append(indexes, PyLong_FromSsize_t(i)))
             Py_CLEAR(indexes);
-        Py_XDECREF(index);
     }
     PyMem_Free(is_scale);
     PyMem_Free(entries);

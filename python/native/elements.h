@@ -7,13 +7,13 @@
 
 int element_bits(element e);
 
-/* The lanes are the caller's to check. */
+/* The caller must check `dtype.lanes`. */
 bool element_from_dlpack(dl_dtype dtype, element *e);
 dl_dtype element_to_dlpack(element e);
 
 bool element_from_format(const char *format, Py_ssize_t bytes, element *e);
 
-/* NULL, with no exception, for a dtype that has none. */
+/* NULL, with no exception, for a dtype that the buffer protocol has no format for. */
 const char *element_format(element e);
 
 #endif

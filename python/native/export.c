@@ -68,8 +68,12 @@ static PyObject *lend(const tensor *t, bool is_versioned, uint64_t flags)
                            .strides = l->strides};
     pair_float4(&described);
     row_major_strides(l->shape, t->shape.rank, 1, l->strides);
-    l->managed = (dl_managed){{DL_MAJOR, DL_MINOR}, l, delete_managed, flags, described};
-    l->legacy = (dl_legacy){described, l, delete_legacy};
+    l->managed = (dl_managed){.version = {DL_MAJOR, DL_MINOR},
+                              .manager_ctx = l,
+                              .deleter = delete_managed,
+                              .flags = flags,
+                              .tensor = described};
+    l->legacy = (dl_legacy){.tensor = described, .manager_ctx = l, .deleter = delete_legacy};
     l->storage = storage_retain(t->storage);
     PyObject *capsule = is_versioned
                             ? PyCapsule_New(&l->managed, "dltensor_versioned", delete_if_unused)
@@ -112,7 +116,7 @@ PyObject *tensor_dlpack_device(PyObject *self, PyObject *Py_UNUSED(unused))
     return Py_BuildValue("ii", device.device_type, device.device_id);
 }
 
-/* ---- The others, which know only NumPy's own dtypes ---- */
+/* ---- The CUDA array interface and buffers, which know only NumPy's own dtypes ---- */
 
 static bool check_suits(PyObject *self, bool on_gpu, PyObject *refusal)
 {

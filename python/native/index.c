@@ -2,11 +2,11 @@
 #include "operand.h"
 
 typedef struct indexing {
-    ferry_view view; /* it keeps its rank, and points to the two arrays below */
+    ferry_view view; /* keeps its rank, and points to the two arrays below */
     int64_t shape[FERRY_MAX_RANK];
     int64_t strides[FERRY_MAX_RANK];
-    int axis; /* the next to index */
-    dimensions kept;
+    int axis;        /* the next to index */
+    dimensions kept; /* the shape of the result so far */
     int64_t kept_strides[FERRY_MAX_RANK];
 } indexing;
 

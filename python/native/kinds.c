@@ -26,7 +26,10 @@ static uintptr_t address_of(const operand *o)
     return (uintptr_t)o->view.data + o->view.offset;
 }
 
-/* For each tensor, the first that is alike, and with `by_address` is also in the same memory. */
+/*
+ * For each tensor, gives the index of the first one with the same dtype, shape, strides and device.
+ * With `by_address`, that one must also have the same address.
+ */
 static Py_ssize_t *find_firsts(const views *v, bool by_address)
 {
     size_t slot_count = 2;
@@ -35,7 +38,7 @@ static Py_ssize_t *find_firsts(const views *v, bool by_address)
     Py_ssize_t *firsts = allocate(v->count + (Py_ssize_t)slot_count, sizeof(*firsts));
     if (firsts == NULL)
         return NULL;
-    Py_ssize_t *slots = firsts + v->count; /* each an index plus 1 */
+    Py_ssize_t *slots = firsts + v->count; /* a hash table of indexes plus 1; 0 is a free slot */
     for (Py_ssize_t i = 0; i < v->count; i++) {
         const operand *o = &v->items[i];
         firsts[i] = i;
@@ -99,27 +102,22 @@ static PyObject *order_of(const operand *o)
                : Py_NewRef(Py_None);
 }
 
-/* Takes over `item`, which may be NULL. */
-static bool append(PyObject *list, PyObject *item)
-{
-    const bool is_done = item != NULL && PyList_Append(list, item) == 0;
-    Py_XDECREF(item);
-    return is_done;
-}
-
-/* `places` starts as the firsts. Each first's entry then becomes where its kind is in the list. */
+/*
+ * `places` starts as the result of find_firsts(). When a kind's first tensor is added, its entry
+ * becomes the kind's position in `kinds`.
+ */
 static bool add_to_kind(PyObject *kinds, const operand *o, Py_ssize_t index, Py_ssize_t *places)
 {
     const Py_ssize_t first = places[index];
     if (first == index) {
         places[index] = PyList_Size(kinds);
-        if (!append(kinds, Py_BuildValue("[]sNNs", element_name(operand_element(o)),
-                                         tuple_of(o->view.shape, operand_rank(o)), order_of(o),
-                                         ferry_device_describe(o->device)->name)))
+        if (!list_append(kinds, Py_BuildValue("[]sNNs", element_name(operand_element(o)),
+                                              tuple_of(o->view.shape, operand_rank(o)), order_of(o),
+                                              ferry_device_describe(o->device)->name)))
             return false;
     }
-    return append(PyTuple_GetItem(PyList_GetItem(kinds, places[first]), 0),
-                  PyLong_FromSsize_t(index));
+    return list_append(PyTuple_GetItem(PyList_GetItem(kinds, places[first]), 0),
+                       PyLong_FromSsize_t(index));
 }
 
 PyObject *views_kinds(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -141,7 +139,7 @@ PyObject *views_aliases(PyObject *self, PyObject *Py_UNUSED(unused))
     Py_ssize_t *firsts = find_firsts(v, true);
     PyObject *aliases = firsts != NULL ? PyList_New(0) : NULL;
     for (Py_ssize_t i = 0; aliases != NULL && i < v->count; i++) {
-        if (firsts[i] != i && !append(aliases, Py_BuildValue("nn", i, firsts[i])))
+        if (firsts[i] != i && !list_append(aliases, Py_BuildValue("nn", i, firsts[i])))
             Py_CLEAR(aliases);
     }
     PyMem_Free(firsts);

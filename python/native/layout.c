@@ -19,7 +19,7 @@ static bool get_layout(PyObject *spec, ferry_dtype dtype, const dimensions *shap
     return succeeded(ferry_layout_get(name, &like, &o, layout, &err), &err);
 }
 
-/* With elements packed into bits, that is a vector of the bytes. */
+/* If the layout packs elements into bits, the stored shape is a vector of the bytes. */
 static bool find_stored_shape(ferry_dtype dtype, const dimensions *shape,
                               const ferry_layout *layout, dimensions *stored, uint64_t *bytes)
 {
@@ -30,7 +30,7 @@ static bool find_stored_shape(ferry_dtype dtype, const dimensions *shape,
         !succeeded(ferry_view_bytes(&view, bytes, &err), &err))
         return false;
     if (layout->bits != 0 && layout->bits != ferry_dtype_bits(dtype))
-        *stored = (dimensions){1, {(int64_t)*bytes}};
+        *stored = (dimensions){.rank = 1, .sizes = {(int64_t)*bytes}};
     return true;
 }
 
@@ -82,7 +82,7 @@ static PyObject *logical_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
     return tuple_of(sizes, stored.rank);
 }
 
-/* A vector of the right size will do too. */
+/* Whether the view is dense, and has the stored shape or is a vector of as many bytes. */
 static bool can_hold(const ferry_view *view, const dimensions *stored, uint64_t bytes)
 {
     uint64_t own_bytes = 0;

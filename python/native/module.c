@@ -29,6 +29,20 @@ PyObject *get_attribute(PyObject *object, const char *name)
     return value;
 }
 
+bool list_append(PyObject *list, PyObject *item)
+{
+    const bool is_done = item != NULL && PyList_Append(list, item) == 0;
+    Py_XDECREF(item);
+    return is_done;
+}
+
+bool dict_put(PyObject *dict, const char *key, PyObject *item)
+{
+    const bool is_done = item != NULL && PyDict_SetItemString(dict, key, item) == 0;
+    Py_XDECREF(item);
+    return is_done;
+}
+
 static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 {
     *type = (PyTypeObject *)PyType_FromSpec(spec);

@@ -1,6 +1,6 @@
 /*
- * What all files of the extension share. Those that return a pointer give NULL, and those that
- * return a bool give false, with a Python exception set.
+ * What all files of the extension share. A function that fails sets a Python exception, and returns
+ * NULL or false.
  */
 #ifndef NATIVE_H
 #define NATIVE_H
@@ -14,9 +14,9 @@
 #include <tensorferry/ferry.h>
 
 /*
- * One binary serves Python 3.11 and later, whichever built it. Newer headers ignore that twice.
- * From 3.12 these macros take no reference, which 3.11 still needs. From 3.13 a "#" format links to
- * functions that refuse it on 3.11 and 3.12, so no format here has one.
+ * One binary serves Python 3.11 and later, whichever version's headers built it. Newer headers
+ * break that in two ways. From 3.12 these macros take no reference, which 3.11 still needs. And
+ * from 3.13, a "#" format links to functions that refuse it on 3.11 and 3.12, so none is used here.
  */
 #undef Py_RETURN_NONE
 #undef Py_RETURN_TRUE
@@ -41,15 +41,21 @@ extern PyMethodDef blocking_functions[], checkpoint_functions[], layout_function
     numpy_functions[], quantize_functions[], save_functions[], settings_functions[],
     stash_functions[], tensor_functions[], transfer_functions[];
 
-/* A zeroed instance, and the last step of its tp_dealloc. */
+/* Makes a zeroed instance. */
 void *object_create(PyTypeObject *type);
+
+/* The last step of every tp_dealloc. */
 void object_free(void *object);
 
-/* Zeroed, for PyMem_Free(). */
+/* Gives zeroed memory, to be freed with PyMem_Free(). */
 void *allocate(Py_ssize_t count, size_t size);
 
-/* Unlike PyObject_GetAttrString(), it hits the type's cache rather than filling it. */
+/* Unlike PyObject_GetAttrString(), this interns the name, so it hits the type's cache. */
 PyObject *get_attribute(PyObject *object, const char *name);
+
+/* These take over the reference to `item`. If it is NULL, its exception is passed on. */
+bool list_append(PyObject *list, PyObject *item);
+bool dict_put(PyObject *dict, const char *key, PyObject *item);
 
 /* ---- errors.c ---- */
 
@@ -59,9 +65,10 @@ bool fail(ferry_status status, const char *format, ...);
 /* The same with an error that is also an IndexError. */
 bool fail_index(const char *format, ...);
 
+/* Raises the library's error unless `status` is FERRY_OK. */
 bool succeeded(ferry_status status, const ferry_error *err);
 
-/* Puts the tensor's name, if it has one, before the message of a ferry.Error that is set. */
+/* Puts the tensor's name, if any, before the message of a pending ferry.Error. Returns false. */
 bool blame(const char *name);
 
 /* ---- blocking.c ---- */
@@ -75,21 +82,28 @@ typedef struct blocking_call {
 } blocking_call;
 
 bool blocking_set_up(void);
+
+/* Releases the GIL, and fills in `options` for a copy that follows `stream`. */
 void blocking_begin(blocking_call *call, ferry_stream stream);
-bool blocking_is_wanted(blocking_call *call);
+
+/* Runs pending signal handlers. False once one of them has raised an exception. */
+bool blocking_should_continue(blocking_call *call);
+
+/* Takes the GIL back. False if the call was interrupted, or if `status` is a failure. */
 bool blocking_end(blocking_call *call, ferry_status status);
 
 /*
- * Calls `function`. If the library runs out of memory, has the frameworks empty their caches of GPU
- * memory and calls it again. The library allocates before it writes, so that repeats no write.
+ * Calls `function`. If the library runs out of memory, the frameworks empty their caches of GPU
+ * memory and `function` is called again. The library allocates before it writes, so the call that
+ * failed has written nothing.
  */
-PyObject *call_with_room(PyCFunction function, PyObject *self, PyObject *arguments);
+PyObject *call_retrying(PyCFunction function, PyObject *self, PyObject *arguments);
 
-/* Defines `function`_with_room, for a table of methods. */
-#define DEFINE_WITH_ROOM(function)                                                                 \
-    static PyObject *function##_with_room(PyObject *self, PyObject *arguments)                     \
+/* Defines `function`_retrying, for a table of methods. */
+#define DEFINE_RETRYING(function)                                                                  \
+    static PyObject *function##_retrying(PyObject *self, PyObject *arguments)                      \
     {                                                                                              \
-        return call_with_room(function, self, arguments);                                          \
+        return call_retrying(function, self, arguments);                                           \
     }
 
 /* ---- values.c: the parsers are converters for "O&" ---- */
@@ -116,14 +130,14 @@ int parse_device(PyObject *name, void *device);
 int parse_element(PyObject *name, void *parsed);
 int parse_shape(PyObject *sizes, void *parsed);
 
-/* NULL for a string that holds a NUL, which C would take for its end. */
+/* Fails for a string that holds a NUL, which C would take for its end. `what` is for messages. */
 const char *text_of(PyObject *string, const char *what);
 
 const char *element_name(element e);
 PyObject *tuple_of(const int64_t *numbers, int count);
 void row_major_strides(const int64_t *shape, int rank, int64_t step, int64_t *strides);
 
-/* A negative index gives the CPU. */
+/* In both of these, a negative index stands for the CPU. */
 ferry_device *device_at(int gpu);
 int device_index(const ferry_device *device);
 

@@ -32,13 +32,20 @@ void operand_clear(operand *o)
         PyErr_Restore(pending[0], pending[1], pending[2]);
 }
 
+bool operand_check_writable(const operand *o)
+{
+    return !o->is_read_only ||
+           fail(FERRY_E_INVALID, "the destination is %s",
+                o->is_swapped ? "a big-endian buffer, which can only be read" : "read-only");
+}
+
 static bool check_rank(int rank)
 {
     return (rank >= 0 && rank < FERRY_MAX_RANK) ||
            fail(FERRY_E_UNSUPPORTED, "a rank of %d is too high", rank);
 }
 
-/* Both arrays have room for one more axis. */
+/* Sets the dtype, shape and strides. Both arrays need room for the extra axis of complex128. */
 static bool describe(operand *o, element e, int rank, int64_t *shape, int64_t *strides)
 {
     o->view.dtype = e.dtype;
@@ -145,7 +152,7 @@ static bool read_capsule(operand *o, PyObject *capsule)
 
 static const dl_exchange *borrowable_api;
 
-/* NULL, with no exception, if the type offers none that we know. */
+/* NULL, with no exception, if the type has no exchange API of our major version. */
 static const dl_exchange *exchange_of(PyTypeObject *type)
 {
     static PyObject *last_type;
@@ -195,7 +202,7 @@ static bool read_by_exchange(operand *o, PyObject *object, const dl_exchange *ap
         return false;
     if (!ferry_device_describe(o->device)->is_gpu)
         return true;
-    stream_ref current = {o->device, NULL};
+    stream_ref current = {.gpu = o->device};
     return api->current_stream(DL_CUDA, device_index(o->device), &current.stream) == 0 &&
            streams_add(streams, current);
 }
@@ -256,8 +263,7 @@ static void swap_bytes(void *data, size_t bytes, int bits)
         *at = __builtin_bswap64(*at);
 }
 
-/* Replaces the operand's big-endian buffer with a dense copy, since the library is little-endian.
- */
+/* The library is little-endian, so a big-endian buffer is replaced by a swapped, dense copy. */
 static bool swap_buffer(operand *o, element e, int64_t *shape)
 {
     Py_buffer *buffer = o->owner;
@@ -329,10 +335,10 @@ static bool read_object(operand *o, PyObject *object, stream_set *streams)
     const bool is_read = read_capsule(o, capsule);
     Py_DECREF(capsule);
     return is_read &&
-           (device_index(o->device) < 0 || streams_add(streams, (stream_ref){o->device, NULL}));
+           (device_index(o->device) < 0 || streams_add(streams, (stream_ref){.gpu = o->device}));
 }
 
-/* Takes each byte that was read for two elements of the last axis. */
+/* Reinterprets each byte as two elements along the last axis. */
 static bool split_pairs(operand *o, element e)
 {
     const int last = o->view.rank - 1;

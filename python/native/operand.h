@@ -4,7 +4,7 @@
 
 #include "streams.h"
 
-/* It starts as zeros, and must be cleared even after a failure. */
+/* An operand starts as zeros, and needs operand_clear() even after a failure. */
 typedef struct operand {
     ferry_view view; /* its arrays and its layout are the operand's own */
     ferry_device *device;
@@ -16,38 +16,41 @@ typedef struct operand {
 } operand;
 
 /*
- * Reads a DLPack object or capsule, a buffer, or a tuple of one of those, the dtype to take it for
- * and optionally whether each byte holds two such elements. It adds the stream on which the
- * tensor's values are ready.
+ * Reads a DLPack object, a DLPack capsule or a buffer. `object` may also be a tuple of one of
+ * those, the dtype to reinterpret it as, and optionally whether each byte holds two elements. Adds
+ * to `streams` the stream on which the tensor's values are ready.
  */
 bool operand_read(operand *o, PyObject *object, stream_set *streams);
 
-/* Gives it a new shape, and strides in bytes or NULL. They may be its own. */
+/* Sets the shape and the strides, which are in bytes or NULL. They may be the operand's own. */
 bool operand_reshape(operand *o, int rank, const int64_t *shape, const int64_t *strides);
 
-/* Narrows it to what `tensor[key]` means for slices, integers, None and an ellipsis. */
+/* Narrows the view to what `tensor[key]` means for slices, integers, None and an ellipsis. */
 bool operand_index(operand *o, PyObject *key);
 
-/* Takes the memory for a tensor of logical `shape`, stored in `layout`; see layout.c. */
+/* Reinterprets the memory as a tensor of logical `shape`, stored in `layout`; see layout.c. */
 bool operand_lay_out(operand *o, PyObject *layout, PyObject *shape);
 
 /*
- * Says of a type that an object keeps its memory for as long as it lives. DLPack promises that of
- * an exported tensor only, but borrowing takes a fraction of the time.
+ * Declares that an object of this type keeps its memory for as long as it lives, so that it can be
+ * borrowed. DLPack promises that only of an exported tensor, but exporting is much slower.
  */
 PyObject *allow_borrowing(PyObject *module, PyObject *type);
 
 /* Whether the type has the buffer protocol, which Python code can ask only from 3.12. */
 PyObject *exports_buffers(PyObject *module, PyObject *type);
 
+/* Fails for an operand that cannot be a destination. */
+bool operand_check_writable(const operand *o);
+
 void operand_clear(operand *o);
 
 static inline element operand_element(const operand *o)
 {
-    return (element){o->view.dtype, o->is_complex128};
+    return (element){.dtype = o->view.dtype, .is_complex128 = o->is_complex128};
 }
 
-/* As Python sees it. */
+/* The rank that Python sees, which leaves out the extra axis of complex128. */
 static inline int operand_rank(const operand *o)
 {
     return o->view.rank - o->is_complex128;

@@ -40,15 +40,16 @@ static bool read_matrix(request *r, size_t index, PyObject *roles, stream_set *s
             continue;
         if (item == NULL || Py_TYPE(item) != views_type || v->count != 1)
             return fail(FERRY_E_INVALID, "a matrix is four Views of one tensor each");
-        const char *name = role == VALUES ? views_name(v, 0) : m->name;
-        m->name = name != NULL && *name != '\0' ? name : NULL;
+        if (role == VALUES)
+            m->name = views_nonempty_name(v, 0);
         parts[role].given = v->items;
-        if (v->items->is_complex128 || (is_written(r, role) && v->items->is_read_only)) {
-            fail(FERRY_E_INVALID, v->items->is_complex128 ? "the quantizer takes no complex128"
-                                                          : "the destination is read-only");
+        if (v->items->is_complex128) {
+            fail(FERRY_E_INVALID, "the quantizer takes no complex128");
             return blame(m->name);
         }
-        if (!streams_add_all(streams, &v->streams) || !views_add_pinned_stream(v, streams))
+        if (is_written(r, role) && !operand_check_writable(v->items))
+            return blame(m->name);
+        if (!views_add_streams(v, streams))
             return false;
     }
     return true;
@@ -65,28 +66,33 @@ static void describe_matrices(const request *r)
 {
     for (size_t i = 0; i < r->count; i++) {
         const part *parts = r->parts[i];
-        r->matrices[i] = (ferry_matrix){*view_of(&parts[VALUES]),
-                                        *view_of(&parts[PACKED]),
-                                        view_of(&parts[RESIDUAL]),
-                                        view_of(&parts[NEW_RESIDUAL]),
-                                        r->block_size,
-                                        r->matrices[i].name};
+        r->matrices[i] = (ferry_matrix){.values = *view_of(&parts[VALUES]),
+                                        .packed = *view_of(&parts[PACKED]),
+                                        .residual = view_of(&parts[RESIDUAL]),
+                                        .new_residual = view_of(&parts[NEW_RESIDUAL]),
+                                        .block_size = r->block_size,
+                                        .name = r->matrices[i].name};
     }
 }
 
-/* Aliases of what the library can take as it is, and dense copies of the rest. */
+/*
+ * A part's stand-in is an alias if the library can take the part as it is, and otherwise a dense
+ * copy. A packed matrix that is not on the device of its values goes through the host.
+ */
 static ferry_status find_stand_ins(const request *r, part *parts, ferry_error *err)
 {
-    const ferry_placement_options options = {sizeof(options), .flags = FERRY_PLACEMENT_TEMPORARY,
+    const ferry_placement_options options = {.struct_size = sizeof(options),
+                                             .flags = FERRY_PLACEMENT_TEMPORARY,
                                              .stream = r->options.stream};
-    const ferry_device *home = parts[VALUES].given->device;
+    const ferry_device *values_device = parts[VALUES].given->device;
     for (int role = 0; role < ROLES; role++) {
         const operand *o = parts[role].given;
         if (o == NULL)
             continue;
-        const bool is_astray = role == PACKED && o->device != home;
-        const ferry_status status = ferry_ensure_on_device(
-            is_astray ? device_at(-1) : o->device, &o->view, &options, &parts[role].stand_in, err);
+        const bool is_elsewhere = role == PACKED && o->device != values_device;
+        const ferry_status status =
+            ferry_ensure_on_device(is_elsewhere ? device_at(-1) : o->device, &o->view, &options,
+                                   &parts[role].stand_in, err);
         if (status != FERRY_OK)
             return status;
     }
@@ -95,7 +101,8 @@ static ferry_status find_stand_ins(const request *r, part *parts, ferry_error *e
 
 static ferry_status run(const request *r, ferry_error *err)
 {
-    const ferry_copy_options copying = {sizeof(copying), .stream = r->options.stream};
+    const ferry_copy_options copying = {.struct_size = sizeof(copying),
+                                        .stream = r->options.stream};
     ferry_status status = FERRY_OK;
     for (size_t i = 0; i < r->count && status == FERRY_OK; i++)
         status = find_stand_ins(r, r->parts[i], err);
@@ -120,8 +127,7 @@ static PyObject *run_or_start(request *r, PyObject *matrices, bool is_async)
             return NULL;
     }
     ticket *started = NULL;
-    if (!streams_join(&streams, &r->options.stream) ||
-        (is_async && (started = object_create(ticket_type)) == NULL))
+    if (!streams_join(&streams, &r->options.stream) || !ticket_prepare(is_async, &started))
         return NULL;
 
     blocking_call call;
@@ -171,10 +177,10 @@ static PyObject *packed_shape(PyObject *Py_UNUSED(module), PyObject *arguments)
                : NULL;
 }
 
-DEFINE_WITH_ROOM(code_matrices)
+DEFINE_RETRYING(code_matrices)
 
 PyMethodDef quantize_functions[] = {
-    {"code_matrices", code_matrices_with_room, METH_VARARGS, NULL},
+    {"code_matrices", code_matrices_retrying, METH_VARARGS, NULL},
     {"packed_shape", packed_shape, METH_VARARGS, NULL},
     {0},
 };

@@ -15,14 +15,14 @@ static bool read_entries(request *r)
     const views *v = r->tensors;
     r->entries = allocate(v->count, sizeof(*r->entries));
     for (Py_ssize_t i = 0; r->entries != NULL && i < v->count; i++) {
-        r->entries[i] = (ferry_entry){views_name(v, i), v->items[i].view, 0};
+        r->entries[i] = (ferry_entry){.name = views_name(v, i), .view = v->items[i].view};
         if (v->items[i].is_complex128) {
             fail(FERRY_E_UNSUPPORTED, "safetensors has no complex128");
             return blame(r->entries[i].name);
         }
     }
-    stream_set streams = v->streams;
-    return r->entries != NULL && views_add_pinned_stream(v, &streams) &&
+    stream_set streams = {0};
+    return r->entries != NULL && views_add_streams(v, &streams) &&
            streams_join(&streams, &r->stream);
 }
 
@@ -61,8 +61,8 @@ static bool read_float_dtype(request *r, PyObject *name)
 
 static PyObject *run(request *r, bool is_async)
 {
-    ticket *started = is_async ? object_create(ticket_type) : NULL;
-    if (is_async && started == NULL)
+    ticket *started = NULL;
+    if (!ticket_prepare(is_async, &started))
         return NULL;
     const size_t count = (size_t)r->tensors->count;
     blocking_call call;
@@ -73,21 +73,19 @@ static PyObject *run(request *r, bool is_async)
         is_async ? ferry_checkpoint_save_async(r->path, r->entries, count, &options, &started->save,
                                                &call.err)
                  : ferry_checkpoint_save(r->path, r->entries, count, &options, &call.err);
-    if (blocking_end(&call, status))
-        return is_async ? (PyObject *)started : Py_NewRef(Py_None);
-    Py_XDECREF((PyObject *)started);
-    return NULL;
+    return ticket_finish(started, blocking_end(&call, status), NULL);
 }
 
-static PyObject *save_as_told(PyObject *arguments, bool is_async)
+static PyObject *save(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     request r = {.options = {.struct_size = sizeof(r.options)}};
     PyObject *metadata = NULL;
     PyObject *dtype = NULL;
     int is_durable = false;
     int is_one_file = false;
-    if (!PyArg_ParseTuple(arguments, "O!yOkOpp", views_type, &r.tensors, &r.path, &metadata,
-                          &r.options.max_shard_bytes, &dtype, &is_durable, &is_one_file))
+    int is_async = false;
+    if (!PyArg_ParseTuple(arguments, "O!yOkOppp", views_type, &r.tensors, &r.path, &metadata,
+                          &r.options.max_shard_bytes, &dtype, &is_durable, &is_one_file, &is_async))
         return NULL;
     r.options.flags =
         (is_durable ? 0U : FERRY_SAVE_NOT_DURABLE) | (is_one_file ? FERRY_SAVE_ONE_FILE : 0U);
@@ -100,18 +98,7 @@ static PyObject *save_as_told(PyObject *arguments, bool is_async)
     return result;
 }
 
-static PyObject *save(PyObject *Py_UNUSED(module), PyObject *arguments)
-{
-    return save_as_told(arguments, false);
-}
-
-static PyObject *save_async(PyObject *Py_UNUSED(module), PyObject *arguments)
-{
-    return save_as_told(arguments, true);
-}
-
-DEFINE_WITH_ROOM(save)
-DEFINE_WITH_ROOM(save_async)
+DEFINE_RETRYING(save)
 
 static bool save_in_memory(const request *r, char *data, size_t capacity, size_t *bytes)
 {
@@ -142,7 +129,6 @@ static PyObject *serialize(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 PyMethodDef save_functions[] = {
     {"serialize", serialize, METH_VARARGS, NULL},
-    {"save", save_with_room, METH_VARARGS, NULL},
-    {"save_async", save_async_with_room, METH_VARARGS, NULL},
+    {"save", save_retrying, METH_VARARGS, NULL},
     {0},
 };

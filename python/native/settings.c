@@ -12,14 +12,20 @@ static PyObject *configure(PyObject *Py_UNUSED(module), PyObject *arguments)
     return blocking_end(&call, ferry_configure(&config, &call.err)) ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *warm_up(PyObject *Py_UNUSED(module), PyObject *name)
+static PyObject *call_for_device(ferry_status (*function)(ferry_device *, ferry_error *),
+                                 PyObject *name)
 {
     ferry_device *device = NULL;
     if (!parse_device(name, &device))
         return NULL;
     blocking_call call;
     blocking_begin(&call, NULL);
-    return blocking_end(&call, ferry_warm_up(device, &call.err)) ? Py_NewRef(Py_None) : NULL;
+    return blocking_end(&call, function(device, &call.err)) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *warm_up(PyObject *Py_UNUSED(module), PyObject *name)
+{
+    return call_for_device(ferry_warm_up, name);
 }
 
 static PyObject *trim_pool(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
@@ -96,7 +102,7 @@ static PyObject *trim_scratch(PyObject *Py_UNUSED(module), PyObject *name)
     Py_RETURN_NONE;
 }
 
-/* It is a lane's, and lasts as long as the process. */
+/* Makes a stream that lasts as long as the process: that of a lane which is never destroyed. */
 static PyObject *lasting_stream(PyObject *Py_UNUSED(module), PyObject *name)
 {
     ferry_device *device = NULL;
@@ -116,13 +122,7 @@ static PyObject *lasting_stream(PyObject *Py_UNUSED(module), PyObject *name)
 
 static PyObject *relax_capture_mode(PyObject *Py_UNUSED(module), PyObject *name)
 {
-    ferry_device *device = NULL;
-    if (!parse_device(name, &device))
-        return NULL;
-    blocking_call call;
-    blocking_begin(&call, NULL);
-    const ferry_status status = ferry_thread_relax_capture_mode(device, &call.err);
-    return blocking_end(&call, status) ? Py_NewRef(Py_None) : NULL;
+    return call_for_device(ferry_thread_relax_capture_mode, name);
 }
 
 PyMethodDef settings_functions[] = {

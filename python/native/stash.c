@@ -13,8 +13,11 @@ static void stash_dealloc(PyObject *self)
     object_free(self);
 }
 
-/* An asynchronous offload would find a full GPU only later, when no cache can be emptied for it. */
-static bool check_room(const stream_set *streams)
+/*
+ * Fails now if a GPU has no room for scratch memory. An asynchronous offload would find that out
+ * only later, when the frameworks' caches can no longer be emptied for it.
+ */
+static bool check_scratch(const stream_set *streams)
 {
     blocking_call call;
     blocking_begin(&call, NULL);
@@ -32,8 +35,8 @@ static bool check_room(const stream_set *streams)
 static PyObject *run_offload(stash *s, views *v, const ferry_entry *entries,
                              ferry_offload_options *options, bool is_async)
 {
-    ticket *started = is_async ? object_create(ticket_type) : NULL;
-    if (is_async && started == NULL)
+    ticket *started = NULL;
+    if (!ticket_prepare(is_async, &started))
         return NULL;
     const size_t count = (size_t)v->count;
     blocking_call call;
@@ -58,18 +61,15 @@ static PyObject *offload(PyObject *Py_UNUSED(module), PyObject *arguments)
         (pin_for != Py_None && !parse_device(pin_for, &options.pin_for)))
         return NULL;
     options.flags = packs ? 0 : FERRY_OFFLOAD_RAW;
-    stream_set streams = v->streams;
-    if ((is_async && !check_room(&streams)) || !views_add_pinned_stream(v, &streams) ||
+    stream_set streams = {0};
+    if ((is_async && !check_scratch(&v->streams)) || !views_add_streams(v, &streams) ||
         !streams_join(&streams, &options.stream))
         return NULL;
 
     ferry_entry *entries = allocate(v->count, sizeof(*entries));
     stash *s = entries != NULL ? object_create(stash_type) : NULL;
-    for (Py_ssize_t i = 0; s != NULL && i < v->count; i++) {
-        const char *name = views_name(v, i);
-        entries[i] =
-            (ferry_entry){name != NULL && *name != '\0' ? name : NULL, v->items[i].view, 0};
-    }
+    for (Py_ssize_t i = 0; s != NULL && i < v->count; i++)
+        entries[i] = (ferry_entry){.name = views_nonempty_name(v, i), .view = v->items[i].view};
     PyObject *work = s != NULL ? run_offload(s, v, entries, &options, is_async) : NULL;
     PyObject *both = work != NULL ? PyTuple_Pack(2, s, work) : NULL;
     Py_XDECREF(work);
@@ -110,10 +110,8 @@ static bool read_group(targets *to, const views *v, PyObject *indexes)
         const Py_ssize_t index = listed != NULL ? PyLong_AsSsize_t(listed) : -1;
         if (PyErr_Occurred() || index >= stored)
             return !PyErr_Occurred() && fail(FERRY_E_INVALID, "there is no tensor %zd", index);
-        if (v->items[i].is_read_only) {
-            fail(FERRY_E_INVALID, "the destination is read-only");
+        if (!operand_check_writable(&v->items[i]))
             return blame(views_name(v, i));
-        }
         if (index < 0)
             continue;
         if (to->firsts[index] == NULL)
@@ -121,7 +119,7 @@ static bool read_group(targets *to, const views *v, PyObject *indexes)
         else
             add_target(to, (size_t)index, &v->items[i].view);
     }
-    return streams_add_all(&to->streams, &v->streams) && views_add_pinned_stream(v, &to->streams);
+    return views_add_streams(v, &to->streams);
 }
 
 /* Lists the further destinations of tensors as given, and then the first ones in stored order. */
@@ -196,8 +194,8 @@ static bool check_together(const targets *to)
 static PyObject *restore_range(const targets *to, size_t begin, size_t end,
                                ferry_restore_options options, bool is_async, PyObject *groups)
 {
-    ticket *started = is_async ? object_create(ticket_type) : NULL;
-    if (is_async && started == NULL)
+    ticket *started = NULL;
+    if (!ticket_prepare(is_async, &started))
         return NULL;
     options.first = to->indexes[begin];
     const ferry_view *range = to->views + begin;
@@ -241,17 +239,17 @@ static PyObject *stash_restore(PyObject *self, PyObject *arguments)
     return tickets;
 }
 
-DEFINE_WITH_ROOM(offload)
-DEFINE_WITH_ROOM(stash_restore)
+DEFINE_RETRYING(offload)
+DEFINE_RETRYING(stash_restore)
 
 PyMethodDef stash_functions[] = {
-    {"offload", offload_with_room, METH_VARARGS, NULL},
+    {"offload", offload_retrying, METH_VARARGS, NULL},
     {0},
 };
 
 static PyMethodDef methods[] = {
     {"nbytes", stash_nbytes, METH_NOARGS, NULL},
-    {"restore", stash_restore_with_room, METH_VARARGS, NULL},
+    {"restore", stash_restore_retrying, METH_VARARGS, NULL},
     {0},
 };
 

@@ -9,7 +9,7 @@ typedef struct stream_ref {
     ferry_stream stream;
 } stream_ref;
 
-/* It starts as zeros, and needs no clean-up. */
+/* A set starts as zeros, and needs no clean-up. */
 typedef struct stream_set {
     int count;
     stream_ref items[32];

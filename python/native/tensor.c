@@ -185,12 +185,12 @@ static PyObject *tensor_repr(PyObject *self)
     return text;
 }
 
-DEFINE_WITH_ROOM(empty)
+DEFINE_RETRYING(empty)
 
 PyMethodDef tensor_functions[] = {
     {"borrow", borrow, METH_VARARGS, NULL},
     {"count_bytes", count_bytes, METH_VARARGS, NULL},
-    {"empty", empty_with_room, METH_VARARGS, NULL},
+    {"empty", empty_retrying, METH_VARARGS, NULL},
     {0},
 };
 

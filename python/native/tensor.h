@@ -6,7 +6,7 @@
 
 #include "native.h"
 
-/* Any thread may release it, without the GIL and even after the interpreter has gone. */
+/* Any thread may release a storage, without the GIL and even after the interpreter has gone. */
 typedef struct storage {
     atomic_size_t references;
     ferry_tensor *own;

@@ -1,6 +1,7 @@
 #include "ticket.h"
 
-#define LOOK_UP_NS UINT64_C(50000000)
+/* How long a wait goes on before it checks for Ctrl-C. */
+#define SIGNAL_CHECK_NS UINT64_C(50000000)
 
 static ferry_status wait_for(const ticket *t, uint64_t timeout_ns, ferry_error *err)
 {
@@ -19,27 +20,33 @@ static PyObject *ticket_wait(PyObject *self, PyObject *arguments)
     blocking_call call;
     blocking_begin(&call, NULL);
     do {
-        const uint64_t turn = left < LOOK_UP_NS ? left : LOOK_UP_NS;
-        status = wait_for(t, turn, &call.err);
-        left -= turn;
-    } while (status == FERRY_E_TIMEOUT && left > 0 && blocking_is_wanted(&call));
+        const uint64_t interval = left < SIGNAL_CHECK_NS ? left : SIGNAL_CHECK_NS;
+        status = wait_for(t, interval, &call.err);
+        left -= interval;
+    } while (status == FERRY_E_TIMEOUT && left > 0 && blocking_should_continue(&call));
 
     const bool has_ended = status != FERRY_E_TIMEOUT;
-    const bool is_well = blocking_end(&call, has_ended ? status : FERRY_OK);
+    const bool is_ok = blocking_end(&call, has_ended ? status : FERRY_OK);
     if (has_ended)
         Py_CLEAR(t->held);
-    return is_well ? PyBool_FromLong(has_ended) : NULL;
+    return is_ok ? PyBool_FromLong(has_ended) : NULL;
 }
 
-PyObject *ticket_finish(ticket *started, bool is_well, PyObject *held)
+bool ticket_prepare(bool is_async, ticket **started)
 {
-    if (!is_well) {
+    *started = is_async ? object_create(ticket_type) : NULL;
+    return !is_async || *started != NULL;
+}
+
+PyObject *ticket_finish(ticket *started, bool is_ok, PyObject *held)
+{
+    if (!is_ok) {
         Py_XDECREF((PyObject *)started);
         return NULL;
     }
     if (started == NULL)
         Py_RETURN_NONE;
-    started->held = Py_NewRef(held);
+    started->held = Py_XNewRef(held);
     return (PyObject *)started;
 }
 
@@ -53,7 +60,7 @@ static PyObject *ticket_cancel(PyObject *self, PyObject *Py_UNUSED(unused))
     Py_RETURN_NONE;
 }
 
-/* Python waits before it lets go, but if it could not, the memory must still outlast the copy. */
+/* Python usually waits before it drops a ticket. If not, the memory must outlast the copy. */
 static void ticket_dealloc(PyObject *self)
 {
     ticket *t = (ticket *)self;

@@ -4,7 +4,7 @@
 
 #include "native.h"
 
-/* It is made before the work starts, so that nothing can fail after. Then one handle is set. */
+/* Starting the work sets either `copy` or `save`. */
 typedef struct ticket {
     PyObject ob_base;
     ferry_ticket *copy;
@@ -12,7 +12,16 @@ typedef struct ticket {
     PyObject *held; /* the memory that a copy uses, until it ends */
 } ticket;
 
-/* Ends a call that may have started a copy: gives its ticket, None if it has none, or NULL. */
-PyObject *ticket_finish(ticket *started, bool is_well, PyObject *held);
+/*
+ * Makes the ticket of an asynchronous call, and gives NULL for a blocking one. Call it before the
+ * work starts, so that nothing can fail afterwards.
+ */
+bool ticket_prepare(bool is_async, ticket **started);
+
+/*
+ * Gives the call's result: `started`, None if the call was blocking, or NULL if it failed. The
+ * ticket keeps `held`, which may be NULL, until its work has ended.
+ */
+PyObject *ticket_finish(ticket *started, bool is_ok, PyObject *held);
 
 #endif

@@ -2,7 +2,7 @@
 #include "ticket.h"
 #include "views.h"
 
-/* What one call of add() brought. */
+/* The arguments of one call of add(), which the pairs point into. */
 typedef struct part {
     struct part *earlier;
     views *dst;
@@ -35,9 +35,8 @@ static void transfer_dealloc(PyObject *self)
 static bool make_pair(ferry_pair *pair, const operand *dst, const operand *src)
 {
     *pair = (ferry_pair){.dst = dst->view, .src = src->view};
-    if (dst->is_read_only)
-        return fail(FERRY_E_INVALID, "the destination is %s",
-                    dst->is_swapped ? "a big-endian buffer, which can only be read" : "read-only");
+    if (!operand_check_writable(dst))
+        return false;
     return dst->is_complex128 == src->is_complex128 ||
            fail(FERRY_E_UNSUPPORTED, "cannot cast %s to %s", element_name(operand_element(src)),
                 element_name(operand_element(dst)));
@@ -80,8 +79,8 @@ static bool add_pairs(transfer *t, const part *p, PyObject *order)
         ferry_pair *pair = &pairs[t->count];
         if (!make_pair(pair, &p->dst->items[to], &p->src->items[from]))
             return blame(views_name(p->src, from));
-        const char *name = views_name(p->src, from);
-        pair->name = name != NULL && (*name != '\0' || p->src->checkpoint != NULL) ? name : NULL;
+        pair->name = p->src->checkpoint != NULL ? views_name(p->src, from) /* "" may be stored */
+                                                : views_nonempty_name(p->src, from);
         pair->scaling = p->scaling.struct_size != 0 ? &p->scaling : NULL;
         t->count++;
     }
@@ -148,8 +147,8 @@ static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const transfer *t = (transfer *)self;
     ferry_stream stream = NULL;
-    ticket *started = find_stream(t, &stream) ? object_create(ticket_type) : NULL;
-    if (started == NULL)
+    ticket *started = NULL;
+    if (!find_stream(t, &stream) || !ticket_prepare(true, &started))
         return NULL;
     blocking_call call;
     blocking_begin(&call, stream);
@@ -179,8 +178,8 @@ static PyObject *copy_one(PyObject *Py_UNUSED(module), PyObject *arguments)
     return result;
 }
 
-DEFINE_WITH_ROOM(transfer_run)
-DEFINE_WITH_ROOM(transfer_start)
+DEFINE_RETRYING(transfer_run)
+DEFINE_RETRYING(transfer_start)
 
 PyMethodDef transfer_functions[] = {
     {"allow_borrowing", allow_borrowing, METH_O, NULL},
@@ -191,8 +190,8 @@ PyMethodDef transfer_functions[] = {
 
 static PyMethodDef methods[] = {
     {"add", transfer_add, METH_VARARGS, NULL},
-    {"run", transfer_run_with_room, METH_NOARGS, NULL},
-    {"start", transfer_start_with_room, METH_NOARGS, NULL},
+    {"run", transfer_run_retrying, METH_NOARGS, NULL},
+    {"start", transfer_start_retrying, METH_NOARGS, NULL},
     {0},
 };
 

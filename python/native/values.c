@@ -65,7 +65,7 @@ int parse_element(PyObject *name, void *parsed)
     if (text == NULL)
         return false;
     element *e = parsed;
-    *e = (element){FERRY_F64, strcmp(text, "complex128") == 0};
+    *e = (element){.dtype = FERRY_F64, .is_complex128 = strcmp(text, "complex128") == 0};
     ferry_error err;
     return e->is_complex128 || succeeded(ferry_dtype_get(text, &e->dtype, &err), &err);
 }
@@ -93,7 +93,7 @@ PyObject *tuple_of(const int64_t *numbers, int count)
     return tuple;
 }
 
-/* Unsigned, since the other sizes of an empty tensor may overflow. */
+/* The product is unsigned, since the other sizes of an empty tensor may overflow it. */
 void row_major_strides(const int64_t *shape, int rank, int64_t step, int64_t *strides)
 {
     for (int axis = rank - 1; axis >= 0; axis--) {

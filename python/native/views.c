@@ -35,6 +35,12 @@ const char *views_name(const views *v, Py_ssize_t index)
                             : NULL;
 }
 
+const char *views_nonempty_name(const views *v, Py_ssize_t index)
+{
+    const char *name = views_name(v, index);
+    return name != NULL && *name != '\0' ? name : NULL;
+}
+
 static void views_dealloc(PyObject *self)
 {
     views *v = (views *)self;

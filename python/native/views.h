@@ -9,28 +9,40 @@ typedef struct views {
     Py_ssize_t count;
     operand *items;
     PyObject *names;                    /* a tuple of strings, or NULL */
-    PyObject *owner;                    /* what keeps their files or memory, if they do not */
-    const ferry_checkpoint *checkpoint; /* if they are its stored tensors, or slices of those */
+    PyObject *owner;                    /* keeps the files or memory that the operands do not own */
+    const ferry_checkpoint *checkpoint; /* set for its stored tensors, or slices of them */
     stream_set streams;
-    stream_ref pinned_stream; /* it counts only if one of them is in pinned memory */
+    stream_ref pinned_stream; /* followed only if an operand is in pinned memory */
 } views;
 
-/* With its operands still to be filled. `names` is a sequence, or None. */
+/* The caller fills in the operands. `names` is a sequence, or None. */
 views *views_create(Py_ssize_t count, PyObject *names);
 
-/* NULL, with no exception, if it has none. */
+/* NULL, with no exception, if the operands have no names. */
 const char *views_name(const views *v, Py_ssize_t index);
 
-/* Adds `pinned_stream` if it counts. That takes time unless the set has it already. */
+/* The same, but also NULL for "", which is the name of a tensor that is not in a tree. */
+const char *views_nonempty_name(const views *v, Py_ssize_t index);
+
+/*
+ * Adds `pinned_stream` if an operand is in pinned memory. That asks the driver about each operand,
+ * unless the set has the stream already.
+ */
 bool views_add_pinned_stream(const views *v, stream_set *streams);
+
+/* Adds every stream that a call on these operands must follow. */
+static inline bool views_add_streams(const views *v, stream_set *streams)
+{
+    return streams_add_all(streams, &v->streams) && views_add_pinned_stream(v, streams);
+}
 
 /* ---- compare.c ---- */
 
 PyObject *views_are_equal(PyObject *self, PyObject *dtype);
 
 /*
- * Copies pairs whose sources are among `sources`, which may be NULL, and have their names. A cast
- * from a checkpoint applies its scales.
+ * Copies the pairs. If `sources` is not NULL, the pairs' sources are among them and carry their
+ * names, so that a cast from a checkpoint can find and apply a weight's scales.
  */
 static inline ferry_status views_copy(const views *sources, const ferry_pair *pairs, size_t count,
                                       blocking_call *call)

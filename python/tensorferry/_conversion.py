@@ -11,7 +11,7 @@ Scaling: TypeAlias = tuple[list[float], list[float], int]
 
 
 class Conversion(NamedTuple):
-    """What a tensor becomes on its way."""
+    """The changes that are made to a tensor as it is copied."""
 
     dtype: str | None = None
     layout: Layout | None = None
@@ -52,14 +52,18 @@ def find_scales(leaves: list[Any], names: list[str]) -> set[int]:
 
 
 class ConversionPolicy:
-    """A tensor that was singled out gets all of a conversion, and any other the parts that suit."""
+    """Decides which parts of a conversion apply to each tensor.
+
+    All apply to a tensor that was singled out, by being the whole tree or by `only=`. Any other
+    tensor gets the parts that suit its dtype and shape.
+    """
 
     def __init__(self, is_singled_out: bool) -> None:
         self.is_singled_out = is_singled_out
         self._scaled: set[str] = set()
         self._unscaled: set[str] = set()
         self._has_laid_out = False
-        self._misfit: Error | None = None
+        self._layout_error: Error | None = None
 
     def fit(self, asked: Conversion, dtype: str, shape: Shape) -> Conversion:
         if asked == UNCHANGED:
@@ -79,15 +83,15 @@ class ConversionPolicy:
         try:
             _native.stored_shape(layout, dtype, shape)
         except Error as error:
-            self._misfit = self._misfit or error
+            self._layout_error = self._layout_error or error
             return False
         self._has_laid_out = True
         return True
 
     def check(self) -> None:
-        """Refuses what was surely a mistake, or could be either of two things."""
-        if self._misfit is not None and not self._has_laid_out:
-            raise InvalidError(f"no tensor of the tree can take the layout: {self._misfit}")
+        """Refuses a conversion that applied to no tensor, or that is ambiguous."""
+        if self._layout_error is not None and not self._has_laid_out:
+            raise InvalidError(f"no tensor of the tree can take the layout: {self._layout_error}")
         if self._unscaled and not self._scaled:
             raise InvalidError("the tree has no float or uint8 tensor to scale: choose with only=")
         if not self.is_singled_out and "uint8" in self._scaled and len(self._scaled) > 1:

@@ -68,7 +68,7 @@ def copy_async(
 ) -> Ticket[Any]:
     """Starts `copy`. `dst` has its values once the ticket is done. `src` is as for `to_async`."""
     destinations, transfer, guard = _plan(dst, src, (dst_layout, src_layout), shape, is_async=True)
-    if destinations.follow_ups:  # which would never run if the ticket were dropped
+    if destinations.follow_ups:  # they would never run if the ticket were dropped
         destinations.fill(transfer)
         transfer = _native.Transfer()
     else:

@@ -214,7 +214,7 @@ class CompressionState:
 def compression_hook(
     state: CompressionState, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
-    """Averages gradients at a few bits each: `model.register_comm_hook(state, compression_hook)`."""
+    """Averages gradients at a few bits each: `ddp.register_comm_hook(state, compression_hook)`."""
     if isinstance(bucket, tuple):  # from optimize_ddp="python_reducer"
         return state._reduce_parameter(*bucket)
     return state._reduce_bucket(bucket)

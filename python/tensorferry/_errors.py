@@ -64,7 +64,7 @@ class TimedOutError(Error, TimeoutError):
 
 
 class BusyError(Error):
-    """Not now: a transfer is in flight."""
+    """The call cannot be made while a transfer is in flight."""
 
     __module__ = "tensorferry"
 
@@ -95,6 +95,11 @@ def class_for(status: str) -> type[Error]:
 def about(name: str) -> str:
     """How a message names a tensor. One that is not in a tree has no name."""
     return f'tensor "{name}"' if name else "the tensor"
+
+
+def blame(error: Error, name: str) -> Error:
+    """A copy of the error whose message starts with the tensor's name, if it has one."""
+    return type(error)(f"{about(name)}: {error}" if name else str(error))
 
 
 def abridge(names: list[str], most: int = 8) -> str:

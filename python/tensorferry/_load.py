@@ -9,7 +9,7 @@ from ._errors import InvalidError, abridge
 from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
 from ._ties import Ties, conflict
-from ._values import FilePath, read_device, read_float_dtype
+from ._values import FilePath, read_device, read_float_dtype, read_names
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -98,9 +98,8 @@ def load(
     maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
     checkpoint = _native.Checkpoint(path)
     stored = checkpoint.names()
-    wanted = stored if names is None else [names] if isinstance(names, str) else names
     _check_slices(slices or {}, stored)
-    return read_tensors(checkpoint, list(dict.fromkeys(wanted)), device, maker, slices or {}, cast)
+    return read_tensors(checkpoint, read_names(names, stored), device, maker, slices or {}, cast)
 
 
 def _apply_rename(stored: list[str], rename: Rename | None) -> dict[str, str]:
@@ -135,8 +134,8 @@ class Sources:
             if stored in new_names and weight in new_names
         }
 
-    def drop_spent_scales(self, targets: Mapping[str, Any]) -> None:
-        """Forgets the scales that have no target, of the weights that `fill` is to dequantize."""
+    def drop_applied_scales(self, targets: Mapping[str, Any]) -> None:
+        """Forgets each scale that has no target, if `fill` is to multiply it into its weight."""
         for name, weight in self.quantized().items():
             if name not in targets and weight in targets:
                 stored, _ = self._views([weight]).describe(0)
@@ -147,7 +146,7 @@ class Sources:
         return _open_views(self.checkpoint, [self.origins[name] for name in names], self._slices)
 
     def read(self, names: list[str], device: str) -> dict[str, Any]:
-        """New PyTorch tensors."""
+        """Reads the tensors into new ones of PyTorch."""
         stored = [self.origins[name] for name in names]
         read = read_tensors(
             self.checkpoint, stored, device, _frameworks.named("torch"), self._slices
@@ -155,7 +154,7 @@ class Sources:
         return dict(zip(names, read.values(), strict=True))
 
     def fill(self, targets: dict[str, Any], ties: Ties, unwraps_scalars: bool = False) -> None:
-        """Writes each target that the checkpoint has, and memory that several share only once.
+        """Writes each target that the checkpoint has. Memory that several share is written once.
 
         With `unwraps_scalars`, a scalar takes a stored tensor of shape [1].
         """
@@ -232,7 +231,7 @@ def load_into(
 
     targets = _views.named_tensors(tensors_or_module)
     sources, ties = Sources(path, rename, slices or {}), Ties(targets)
-    sources.drop_spent_scales(targets)
+    sources.drop_applied_scales(targets)
     holders = ties.holders(sources.origins)
     report = sources.report(
         [name for name in targets if name not in sources.origins and name not in holders],

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Choice: TypeAlias = str | int | Iterable[str | int]
 
 
+# With this many results in slabs, their objects are made while the copy runs.
 _WORTH_OVERLAPPING = 64
 _VALUES = (type(None), numbers.Number, str, bytes)
 
@@ -83,7 +84,7 @@ def _is_readable(tensor: Any) -> bool:
 
 
 def _check_root(leaf: Any, request: Request) -> None:
-    """For a tree that is one leaf, where passing through or ignoring a keyword is a mistake."""
+    """Checks a tree that is one leaf. Passing it through, or ignoring a keyword, would mislead."""
     kind: type = type(leaf)
     if _frameworks.is_module(leaf) and (request.only or request.framework):
         raise InvalidError("a module takes a device and a dtype only")
@@ -94,7 +95,7 @@ def _check_root(leaf: Any, request: Request) -> None:
 
 
 def _call_to(leaf: Any, device: str) -> Any:
-    """Some such methods take only PyTorch's devices, and some move in place and give None."""
+    """Calls a leaf's own `to`. Some take only PyTorch's devices, and some return None."""
     if torch := sys.modules.get("torch"):
         device = torch.device(Destination.choose(_frameworks.named("torch"), device).device)
     moved = leaf.to(device)
@@ -102,14 +103,14 @@ def _call_to(leaf: Any, device: str) -> Any:
 
 
 class _Placement(NamedTuple):
-    """What becomes of some leaves of one type. `aliases` and `linked` count among those."""
+    """What becomes of some leaves of one type. `aliases` and `linked` index `sources`."""
 
     framework: Framework
     indexes: Indexes
     sources: list[Any]
     new: Results
     aliases: dict[int, int]
-    linked: list[int]  # whose results join the graph
+    linked: list[int]  # the sources whose results join the autograd graph
 
 
 class Move:
@@ -121,7 +122,7 @@ class Move:
         """A move with a `parent` is of the tensors of its modules, and joins its transfer."""
         self._tree, self._request, self._is_async = tree, request, is_async
         self._policy = ConversionPolicy(tree.is_leaf or request.only is not None)
-        # For messages. A plain move can hardly fail, so it does without until it does.
+        # The names are only for messages. A plain move rarely fails, so it finds them only then.
         self._names = None if request.conversion == UNCHANGED else tree.names()
         self.leaves = tree.leaves
         self._transfer: _native.Transfer = parent._transfer if parent else _native.Transfer()
@@ -177,7 +178,7 @@ class Move:
     def _collect(self) -> None:
         for _, move in self._modules:
             move._collect()
-        while self._placements:  # what is let go now, the collector need not visit
+        while self._placements:  # freeing each one now saves the garbage collector work
             placed = self._placements.pop()
             results = placed.new.collect(placed.sources)
             for at, first in placed.aliases.items():
@@ -204,7 +205,7 @@ class Move:
         ]
 
     def _add_leaves(self, indexes: Indexes, asked: Conversion) -> list[int]:
-        """Plans the tensors and the modules, and gives the other leaves that have their own `to`."""
+        """Plans the tensors and the modules. Gives the other leaves that have their own `to`."""
         leaves, objects = self._tree.leaves, []
         if movable := set(filter(_frameworks.has_own_to, self._tree.types)):
             found = [index for index in indexes if type(leaves[index]) in movable]
@@ -222,7 +223,7 @@ class Move:
         return objects
 
     def _add_modules(self, indexes: Indexes, asked: Conversion) -> set[int]:
-        """Gives the ids of their parameters."""
+        """Plans the move of the modules, and gives the ids of their parameters."""
         from ._torch.module import ModuleGroup
 
         names = _views.pick(self._tree.names(), indexes)
@@ -260,16 +261,16 @@ class Move:
         return _views.read(alike, self._names_at(indexes), self._is_async, {*map(type, alike[:1])})
 
     def _add(self, source: Framework, indexes: Indexes, asked: Conversion, device: str) -> None:
-        """For leaves of one type."""
-        indexes = _without(indexes, source.without_numbers(self._at(indexes)))
+        """Plans the move of leaves that are all of one type."""
+        indexes = _without(indexes, source.non_numeric(self._at(indexes)))
         if not indexes:
             return
         to = Destination.choose(self._request.framework or source, device)
         may_delegate = to.framework is source and asked.is_only_a_cast
         if may_delegate:
             cast_to = asked.dtype if self._policy.is_singled_out else None
-            beyond = source.beyond_library(self._at(indexes), cast_to)
-            indexes = self._delegate(to, indexes, beyond, asked.dtype)
+            delegated = source.needing_framework(self._at(indexes), cast_to)
+            indexes = self._delegate(to, indexes, delegated, asked.dtype)
         try:
             views = self._read(indexes)
         except Exception:  # noqa: BLE001 (to ask each tensor first would slow down every tree)
@@ -286,7 +287,7 @@ class Move:
     def _delegate(
         self, to: Destination, indexes: Indexes, positions: Sequence[int], dtype: str | None
     ) -> Indexes:
-        """Has the framework move some, and gives the indexes that are left."""
+        """Has the framework move the tensors at `positions`. Gives the indexes that are left."""
         moved: dict[int, Any] = {}
         for at in positions:
             tensor = self._tree.leaves[indexes[at]]
@@ -338,7 +339,7 @@ class Move:
         self._placements.append(_Placement(source, indexes, tensors, new, aliases, linked))
 
     def _protect(self, views: _native.Views, indexes: Indexes, moving: list[int]) -> _native.Views:
-        """The views to read instead of `views`, of which those at `moving` are to be copied."""
+        """Guards the sources at the positions `moving`. Gives the views to read instead."""
         sources = [indexes[at] for at in moving]
         if not (snapshots := self._guard.protect(self._at(sources), sources)):
             return views

@@ -42,15 +42,15 @@ class Views:
     def __new__(cls, objects: list[Any], names: Sequence[str] | None = None, /) -> Views: ...
     def describe(self, index: int, /) -> tuple[str, _Shape]: ...
     def are_equal(self, dtype: str, /) -> bool:
-        """Whether its two stored tensors have the same shape, and the same bits as `dtype`."""
+        """Whether the two stored tensors have one shape, and equal bits when cast to `dtype`."""
 
     def has_complex(self) -> bool: ...
     def unstack(self) -> Views:
-        """The parts of each along its first axis."""
+        """The parts of each tensor along its first axis."""
 
     def kinds(self) -> list[_Kind]: ...
     def aliases(self) -> list[tuple[int, int]]:
-        """Each tensor that is the same view of the same memory as an earlier one, with that one."""
+        """Pairs of indexes: a tensor, and an earlier one with the same view of the same memory."""
 
     def follow(self, gpu: int, stream: int, if_pinned: bool = False, /) -> None: ...
     def lay_out(self, index: int, layout: Layout, logical_shape: _Shape, /) -> None: ...
@@ -59,12 +59,12 @@ class Views:
         """Faults in the pages of dense host tensors."""
 
     def treat_as_new(self) -> None:
-        """Says that they are dense and that nobody else has them yet, so they may be written."""
+        """Declares that the tensors are dense and not yet shared, so they may be written."""
 
 @final
 class Ticket:
     def wait(self, seconds: float, /) -> bool:
-        """False if it is still under way. Raises its failure."""
+        """False if the work is still under way. Raises if the work has failed."""
 
     def cancel(self) -> None: ...
 
@@ -85,13 +85,13 @@ class Stash:
         self,
         groups: tuple[tuple[Views, list[int]], ...],
         is_async: bool,
-        route: tuple[int, int, int] = ...,
+        options: tuple[int, int, int] = ...,
         /,
     ) -> list[Ticket]:
         """Fills each group's views from the stored tensors at its indexes; -1 leaves a view out.
 
-        If it is asynchronous, it gives a ticket for each range of consecutive indexes. `route` is a
-        stream to use in place of the views' own, and a workspace's address and size.
+        If it is asynchronous, it gives a ticket for each range of consecutive indexes.
+        `options` are a stream to use instead of the views' own, and a workspace's address and size.
         """
 
 @final
@@ -101,7 +101,7 @@ class Checkpoint:
     def from_bytes(cls, data: bytes, /) -> Checkpoint: ...
     def names(self) -> list[str]: ...
     def plan_cast(self, names: list[str], float_dtype: str, /) -> list[str | None]:
-        """The dtype that each gets, or None for a scale that is multiplied into its weight."""
+        """Each tensor's dtype after the cast, or None for a scale that its weight absorbs."""
 
     def scales(self) -> dict[str, str]:
         """From the name of each scale or zero point to that of its quantized weight."""
@@ -121,7 +121,7 @@ def borrow(address: int, dtype: str, shape: _Shape, /) -> Tensor:
     """A tensor over host memory that the caller keeps alive."""
 
 def find_scales(tensors: list[tuple[str, str, int]], /) -> list[int]:
-    """Takes the name, dtype and rank of each, and gives the indexes of quantized weights' scales."""
+    """Takes each tensor's name, dtype and rank. Gives the indexes of quantized weights' scales."""
 
 def copy_one(dst: object, src: object, /) -> None: ...
 def count_bytes(dtype: str, shape: _Shape, /) -> int: ...
@@ -140,18 +140,9 @@ def save(
     float_dtype: str | None,
     is_durable: bool,
     is_one_file: bool,
+    is_async: bool,
     /,
-) -> None: ...
-def save_async(
-    tensors: Views,
-    path: bytes,
-    metadata: tuple[tuple[str, str], ...] | None,
-    max_shard_bytes: int,
-    float_dtype: str | None,
-    is_durable: bool,
-    is_one_file: bool,
-    /,
-) -> Ticket: ...
+) -> Ticket | None: ...
 def serialize(tensors: Views, metadata: tuple[tuple[str, str], ...] | None, /) -> bytes: ...
 def offload(
     tensors: Views, packs: bool, pin_for: str | None, is_async: bool, /

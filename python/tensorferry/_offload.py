@@ -14,20 +14,23 @@ from ._guard import SourceGuard
 from ._results import Destination, Results, allocate_one
 from ._ticket import JointWork, Ticket
 from ._tree import Tree
-from ._values import FilePath, Shape, read_device
+from ._values import FilePath, Shape, read_device, read_names
 
-# A new tensor takes some microseconds. From here on, a restore overlaps that with the link.
+# Allocating a tensor takes some microseconds. Above these sizes, a blocking restore allocates
+# while earlier tensors cross the link.
 _MANY_TENSORS = 32
 _MANY_BYTES = 32 << 20
 
 
 class _Kind(NamedTuple):
+    """Stored tensors that are restored alike."""
+
     framework: Framework
     device: str
     dtype: str
     shape: Shape
     indexes: list[int]  # in the stash, ascending
-    is_host_only: bool = False  # so a restore to a GPU leaves them on the host
+    is_host_only: bool = False  # if so, a restore to a GPU leaves them on the host
 
 
 # Leaves that share memory with a stored tensor of another framework, and so need a result of their
@@ -38,7 +41,7 @@ _Group: TypeAlias = tuple[_native.Views, list[int]]
 
 
 class _Placeholder(int):
-    """A tensor's index in the stash. It replaces the tensor, which the handle must not keep alive."""
+    """A tensor's index in the stash. It replaces the tensor, which must not be kept alive."""
 
     __slots__ = ()
 
@@ -291,9 +294,9 @@ def offload_checkpoint(
     """Offloads a checkpoint's tensors, or `names`, holding little of it unpacked at any time."""
     maker = _frameworks.named(framework)
     checkpoint = _native.Checkpoint(path)
-    wanted = checkpoint.names() if names is None else [names] if isinstance(names, str) else names
-    skeleton = {name: _Placeholder(index) for index, name in enumerate(dict.fromkeys(wanted))}
-    views = checkpoint.views(list(skeleton))
+    wanted = read_names(names, checkpoint.names())
+    skeleton = {name: _Placeholder(index) for index, name in enumerate(wanted)}
+    views = checkpoint.views(wanted)
     kinds = [
         _Kind(maker, "cpu", dtype, shape, alike) for alike, dtype, shape, _, _ in views.kinds()
     ]

@@ -19,7 +19,7 @@ from ._results import Destination
 from ._tree import Tree
 from ._values import Layout
 
-# The thread may be inside an iterable that never yields again, so nobody waits for it for good.
+# The thread may be inside an iterable that never yields again, so the wait for it is limited.
 _GRACE_SECONDS = 5.0
 
 _epochs: "set[_Epoch]" = set()
@@ -46,15 +46,14 @@ class _Epoch:
         self._items: Iterator[Any] | None = self._begin(iterable)
         self._ready: queue.SimpleQueue[tuple[Any, list[Any]] | BaseException | None]
         self._ready = queue.SimpleQueue()
-        # Each lets one more item move, after the work that its functions wait for.
+        # A permit lets one more item move. It is a list of functions that wait for the consumer.
         self._permits: queue.SimpleQueue[Any] = queue.SimpleQueue()
         for _ in range(depth):
             self._permits.put([])
-        # None until the first item tells.
+        # None until the first item shows whether the iterable draws random numbers.
         self._is_lockstep: bool | None = _randomness.runs_transforms_here(iterable) or None
-        self._pulls: queue.SimpleQueue[bool] = (
-            queue.SimpleQueue()
-        )  # True for each, False at the end
+        # In lockstep: True for each item that was taken from the iterable, and False at the end.
+        self._pulls: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._pulls_ahead = depth  # permitted, and not yet seen in `_pulls`
         self._loop_references: list[weakref.ref[Any]] = []
         self._thread = threading.Thread(
@@ -100,9 +99,9 @@ class _Epoch:
             self._ready.put(error)
         finally:
             self._pulls.put(False)
-            self._let_go()
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         _epochs.discard(self)
         self._items, self._loop_references = None, []
 
@@ -171,7 +170,7 @@ class _Epoch:
         self._is_stopped = True
         self._permits.put([])
         if not self._thread.is_alive():  # it may never have started
-            self._let_go()
+            self._release()
         elif self._thread is not threading.current_thread():  # the collector runs on any thread
             self._thread.join(_GRACE_SECONDS)
 
@@ -271,9 +270,9 @@ def prefetch(
     """Gives `to(item, device, ...)` for each item, with up to `depth` moved ahead of their use.
 
     Tensors are always copied, so the iterable may reuse its buffers, and the items may be kept. The
-    iterable runs on another thread, and its exceptions come out in their turn. If it is a DataLoader
-    without workers, or its first item draws from a global random generator, it runs only while the
-    loop waits for an item, so a seeded run gives the same values each time.
+    iterable runs on another thread, and its exceptions are raised in order with its items. If it is
+    a DataLoader without workers, or its first item draws from a global random generator, it runs
+    only while the loop waits for an item, so a seeded run gives the same values each time.
     """
     if not isinstance(depth, int) or depth < 1:
         raise InvalidError(f"depth must be 1 or more, not {depth!r}")

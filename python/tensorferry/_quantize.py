@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
-from ._errors import Error, InvalidError, UnsupportedError, about
+from ._errors import Error, InvalidError, UnsupportedError, blame
 from ._guard import SourceGuard
 from ._results import Destination, allocate_one
 from ._ticket import Ticket
@@ -41,7 +41,7 @@ def read_coding(
 
 
 class _Call:
-    """The tensors of one call. The other trees have their tensors where the values have theirs."""
+    """The tensors of one call. Each of its other trees must have the same names as the values."""
 
     def __init__(self, values: Any, is_async: bool) -> None:
         self._values, self._is_async = values, is_async
@@ -89,13 +89,13 @@ class _Call:
 def _allocate_packed(
     tensor: Any, name: str, views: _native.Views, how: Coding, device: Any
 ) -> tuple[Any, _native.Views]:
-    ((_, dtype, shape, _, home),) = views.kinds()
+    ((_, dtype, shape, _, own_device),) = views.kinds()
     try:
         shape = _native.packed_shape(dtype, shape, how.bits, how.block_size)
     except Error as error:
-        raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
+        raise blame(error, name) from None
     framework = _frameworks.of_tensor_type(type(tensor))
-    to = Destination.choose(framework, home if device is None else read_device(device))
+    to = Destination.choose(framework, own_device if device is None else read_device(device))
     return allocate_one(to, "uint8", shape, name)
 
 

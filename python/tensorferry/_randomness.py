@@ -5,6 +5,8 @@ import random
 import sys
 from typing import Any
 
+from ._values import loaded_class
+
 
 def global_state() -> bytes:
     """Bytes that change with each draw from Python's, NumPy's or PyTorch's global generator."""
@@ -20,5 +22,5 @@ def global_state() -> bytes:
 
 def runs_transforms_here(iterable: object) -> bool:
     """Whether it is a DataLoader without workers, whose transforms may draw for some items only."""
-    loader_type = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
+    loader_type = loaded_class("torch.utils.data", "DataLoader")
     return isinstance(iterable, loader_type) and getattr(iterable, "num_workers", None) == 0

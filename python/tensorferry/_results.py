@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from . import _frameworks, _native, _views
 from ._conversion import UNCHANGED, Conversion, Scaling
-from ._errors import Error, about
+from ._errors import Error, blame
 from ._frameworks.base import SMALLEST_POOLED, Form, Framework, Memory, Slab
 from ._values import Shape
 
@@ -75,7 +75,7 @@ class Results:
         self._may_pool = Memory.POOL in memory and to.device == "cpu"
         self._groups = [
             _ResultGroup(UNCHANGED)
-        ]  # the first is for all that need no more than a cast
+        ]  # the first is for results that need at most a cast
 
     @property
     def count_in_slabs(self) -> int:
@@ -93,8 +93,7 @@ class Results:
             form = Form(self._to.device, dtype, shape, strides, _native.count_bytes(dtype, shape))
             self._allocate(self._groups[0 if how.is_only_a_cast else -1], form, indexes)
         except Error as error:
-            name = self._names[indexes[0]] if self._names else ""
-            raise type(error)(f"{about(name)}: {error}" if name else str(error)) from None
+            raise blame(error, self._names[indexes[0]] if self._names else "") from None
 
     def _allocate(self, group: _ResultGroup, form: Form, indexes: list[int]) -> None:
         framework = self._to.framework
@@ -109,7 +108,7 @@ class Results:
             group.add(framework.allocate_each(form, len(indexes)), indexes)
 
     def views(self) -> list[tuple[_native.Views, list[int]]]:
-        """For filling them by other means than a transfer."""
+        """The new tensors with their indexes, for filling by other means than a transfer."""
         return [read for group in self._groups for read in group.read(self._to.framework)]
 
     def add_to(self, transfer: _native.Transfer) -> None:

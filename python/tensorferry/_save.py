@@ -1,61 +1,29 @@
 """`save` and `save_async`."""
 
 import os
-import re
-import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from . import _frameworks, _native, _views
 from ._ticket import Ticket, hold_up_exit
-from ._values import FilePath, read_float_dtype, read_size
+from ._values import FilePath, loaded_class, read_float_dtype, read_size
 
 _Items: TypeAlias = tuple[tuple[str, str], ...]
-
-
-class _Arguments(NamedTuple):
-    tensors: _native.Views
-    path: bytes
-    metadata: _Items | None
-    max_shard_bytes: int
-    float_dtype: str | None
 
 
 def _items(metadata: Mapping[str, str] | None) -> _Items | None:
     return None if metadata is None else tuple(metadata.items())
 
 
-def _redundant_names(module: Any, state: Mapping[str, Any]) -> set[str]:
-    """The names that transformers does not store, since it ties them again on loading."""
-    patterns = [
-        re.compile(f"{re.escape(prefix)}[.]{key}" if prefix else key)
-        for prefix, part in module.named_modules()
-        if getattr(part, "all_tied_weights_keys", True)  # empty if its config turns tying off
-        for key in getattr(part, "_tied_weights_keys", None) or ()
-    ]
-    if not patterns:
-        return set()
-    ties: dict[int, list[str]] = {}
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        if name in state:
-            ties.setdefault(id(parameter), []).append(name)
-    redundant: set[str] = set()
-    for names in ties.values():
-        if len(names) > 1:
-            declared = [name for name in sorted(names) if any(p.search(name) for p in patterns)]
-            redundant.update(declared[: len(names) - 1])
-    return redundant
-
-
 def _contents_of(
     module: Any, metadata: Mapping[str, str] | None
 ) -> tuple[dict[str, Any], Mapping[str, str] | None]:
     """The tensors and the metadata to store for a module."""
-    from ._torch.state import record_versions
+    from ._torch.state import record_versions, redundant_names
 
     state = module.state_dict()
     named = _views.named_tensors(state)
-    for name in _redundant_names(module, named):
+    for name in redundant_names(module, named):
         del named[name]
     versions = record_versions(module, state)
     return named, {**versions, **(metadata or {})} if versions else metadata
@@ -65,30 +33,35 @@ def _with_format(
     named: Mapping[str, Any], metadata: Mapping[str, str] | None
 ) -> Mapping[str, str] | None:
     """Some versions of transformers refuse a file that does not name its framework."""
-    tensor_type = getattr(sys.modules.get("torch"), "Tensor", ())
+    tensor_type = loaded_class("torch", "Tensor")
     if any(isinstance(tensor, tensor_type) for tensor in named.values()):
         return {"format": "pt", **(metadata or {})}
     return metadata
 
 
-def _read(
+def _save(
     tensors: Any,
     path: FilePath,
     metadata: Mapping[str, str] | None,
     max_shard_size: int | str | None,
+    durable: bool,
     dtype: Any,
-) -> _Arguments:
+    is_async: bool,
+) -> _native.Ticket | None:
     if _frameworks.is_module(tensors):
         named, metadata = _contents_of(tensors, metadata)
     else:
         named = _views.named_tensors(tensors)
     metadata = _with_format(named, metadata)
-    return _Arguments(
-        _views.read(list(named.values()), list(named)),
+    return _native.save(
+        _views.read_named(named),
         os.fsencode(path),
         _items(metadata),
         0 if max_shard_size is None else read_size(max_shard_size, "max_shard_size"),
         read_float_dtype(dtype, "a checkpoint"),
+        durable,
+        False,
+        is_async,
     )
 
 
@@ -110,7 +83,7 @@ def save(
     PyTorch tensors get the metadata `format="pt"` unless `metadata` has another format. The tied
     weights of a transformers model are stored once; a dict keeps every name.
     """
-    _native.save(*_read(tensors, path, metadata, max_shard_size, dtype), durable, False)
+    _save(tensors, path, metadata, max_shard_size, durable, dtype, is_async=False)
 
 
 def save_async(
@@ -126,9 +99,8 @@ def save_async(
 
     The tensors may change as soon as this returns. The process waits for the save before it exits.
     """
-    work = _native.save_async(
-        *_read(tensors, path, metadata, max_shard_size, dtype), durable, False
-    )
+    work = _save(tensors, path, metadata, max_shard_size, durable, dtype, is_async=True)
+    assert work is not None
     hold_up_exit(work)
     return Ticket(work, f"the save to {os.fsdecode(path)}", lambda: None)
 
@@ -136,9 +108,9 @@ def save_async(
 def save_one_file(
     named: Mapping[str, Any], path: FilePath, metadata: Mapping[str, str] | None
 ) -> None:
-    views = _views.read(list(named.values()), list(named))
-    _native.save(views, os.fsencode(path), _items(metadata), 0, None, True, True)
+    views = _views.read_named(named)
+    _native.save(views, os.fsencode(path), _items(metadata), 0, None, True, True, False)
 
 
 def save_to_bytes(named: Mapping[str, Any], metadata: Mapping[str, str] | None) -> bytes:
-    return _native.serialize(_views.read(list(named.values()), list(named)), _items(metadata))
+    return _native.serialize(_views.read_named(named), _items(metadata))

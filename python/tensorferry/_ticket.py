@@ -1,4 +1,4 @@
-"""Tickets, and seeing to the ones that nobody waits for."""
+"""Tickets, and a thread that finishes the work of those that are dropped."""
 
 import atexit
 import contextlib
@@ -70,7 +70,7 @@ class _Reaper:
         return claim
 
     def _settle_dropped(self) -> None:
-        """It polls, so that a slow save does not hold the memory of the copies dropped after it."""
+        """Polls, so that a slow save does not hold the memory of the copies dropped after it."""
         pending: list[Work] = []
         while True:
             if pending:
@@ -123,14 +123,14 @@ def _start_thread(run: Callable[[], object], daemon: bool) -> bool:
     return True
 
 
-# The last is this process's. A forked child must neither wait for nor free its parent's work.
+# The last one is this process's. A forked child must neither wait for nor free its parent's work.
 _reapers = [_Reaper()]
 os.register_at_fork(after_in_child=lambda: _reapers.append(_Reaper()))
 atexit.register(lambda: _reapers[-1].settle_all())
 
 
 def hold_up_exit(work: Work) -> None:
-    """A process of multiprocessing's runs no exit handlers, but does wait for its threads."""
+    """Waits on a thread, since a child of multiprocessing joins threads but skips exit handlers."""
     _start_thread(lambda: _await_failure(work), daemon=False)
 
 
@@ -187,5 +187,5 @@ class Ticket(Generic[T]):
         with self._lock:
             if self._finish is not None:
                 self._result = self._finish()
-                self._finish = None  # and with it go the sources
+                self._finish = None  # which also releases the sources
         return self._result

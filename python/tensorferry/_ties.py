@@ -1,12 +1,12 @@
 """Tied tensors: several names for one tensor, or for a tensor and a part of it."""
 
 import functools
-import sys
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from . import _views
 from ._errors import InvalidError
+from ._values import loaded_class
 
 
 class Span(NamedTuple):
@@ -36,7 +36,7 @@ class Ties:
         self._names = {names[0]: names for names in by_identity.values()}
         self._overlaps: list[list[Span]] = []
 
-        torch_tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+        torch_tensor = loaded_class("torch", "Tensor")
         of_torch = {n: tensors[n] for n in self._names if isinstance(tensors[n], torch_tensor)}
         if not of_torch:
             self._join_aliases({name: tensors[name] for name in self._names})
@@ -50,7 +50,7 @@ class Ties:
 
     def _join_aliases(self, tensors: dict[str, Any]) -> None:
         names = list(tensors)
-        for index, first in _views.read(list(tensors.values()), names).aliases():
+        for index, first in _views.read_named(tensors).aliases():
             self._names[names[first]] += self._names.pop(names[index])
 
     def are_aliases(self, first: str, second: str) -> bool:
@@ -73,7 +73,7 @@ class Ties:
     def holders(self, present: Container[str]) -> dict[str, str]:
         """For each name that needs no values of its own, the `present` name that holds them.
 
-        Of names that could hold each other's values, the first in sorted order does.
+        If several names could hold each other's values, the first in sorted order is chosen.
         """
 
         def choose(names: list[str]) -> str | None:

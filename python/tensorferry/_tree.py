@@ -4,12 +4,12 @@ import copy
 import dataclasses
 import functools
 import operator
-import sys
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ._errors import InvalidError
+from ._values import loaded_class
 
 Flatten: TypeAlias = Callable[[Any], tuple[Mapping[Any, Any], Any]]
 Unflatten: TypeAlias = Callable[[dict[Any, Any], Any], Any]
@@ -60,7 +60,7 @@ def _is_branch(kind: type) -> bool:
 
 
 def _is_packed_sequence(node: Any) -> bool:
-    return isinstance(node, getattr(sys.modules.get("torch.nn.utils.rnn"), "PackedSequence", ()))
+    return isinstance(node, loaded_class("torch.nn.utils.rnn", "PackedSequence"))
 
 
 def _fields(node: Any) -> list[str]:
@@ -84,7 +84,7 @@ def _children(node: Any) -> Collection[Any]:
 
 
 def _remake(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
-    """A copy keeps what else a container holds, such as a state dict's versions."""
+    """The container with other children. A copy keeps the rest, like a state dict's versions."""
     kind = type(node)
     if kind is list:
         return children
@@ -193,7 +193,7 @@ def _rebuild(branch: _Branch, leaves: list[Any], at: int, unflattens: bool) -> t
     if unflattens and isinstance(branch.node, _Flattened):
         by_key = dict(zip(branch.keys, children, strict=True))
         return branch.node.unflatten(by_key, branch.node.context), at
-    # One that only happens to be a container, such as a configuration, passes through.
+    # A container whose children are unchanged, such as a configuration, is returned itself.
     if branch.children is not None and all(map(operator.is_, children, branch.children)):
         return branch.node, at
     return _remake(branch.node, branch.keys, children), at

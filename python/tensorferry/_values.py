@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _native
@@ -26,6 +27,18 @@ class Layout(NamedTuple):
     pitch_alignment_bytes: int = 0
     pitch_alignment_pixels: int = 0
     pitch_bytes: int = 0
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A class for `isinstance`. Nothing matches it if the program has not imported the module."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def read_names(names: Iterable[str] | None, stored: list[str]) -> list[str]:
+    """The distinct names that were asked for, which may be one string, or else all of `stored`."""
+    if names is None:
+        return stored
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
 def read_layout(layout: object) -> Layout | None:

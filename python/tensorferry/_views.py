@@ -15,7 +15,7 @@ Indexes: TypeAlias = Sequence[int]
 
 
 def group_by_type(leaves: list[Any], types: set[type] | None = None) -> Mapping[type, Indexes]:
-    """Giving the `types` that occur saves a visit to every leaf."""
+    """The indexes of each type's leaves. Giving the `types` that occur saves a visit to each."""
     types = types or set(map(type, leaves))
     if len(types) == 1:
         return dict.fromkeys(types, range(len(leaves)))
@@ -26,7 +26,7 @@ def group_by_type(leaves: list[Any], types: set[type] | None = None) -> Mapping[
 
 
 def pick(items: list[Any], indexes: Indexes) -> list[Any]:
-    """The indexes are in ascending order, so as many as there are items means all."""
+    """The items at `indexes`, which ascend. If that is all of them, it is `items` itself."""
     return items if len(indexes) == len(items) else [items[index] for index in indexes]
 
 
@@ -89,16 +89,16 @@ def match(dst: Any, src: Any, sides: tuple[str, str]) -> tuple[list[Any], list[A
 
 def is_tensor(leaf: Any) -> bool:
     framework = _frameworks.of(leaf)
-    return framework is not None and not framework.without_numbers([leaf])
+    return framework is not None and not framework.non_numeric([leaf])
 
 
 def tensors_among(leaves: list[Any]) -> list[int]:
-    """The indexes of those that pass `is_tensor`, found a type at a time."""
+    """The indexes of the leaves that pass `is_tensor`, found a type at a time."""
     found: set[int] = set()
     for kind, indexes in group_by_type(leaves).items():
         if framework := _frameworks.of_type(kind):
             found.update(indexes)
-            found -= {indexes[at] for at in framework.without_numbers(pick(leaves, indexes))}
+            found -= {indexes[at] for at in framework.non_numeric(pick(leaves, indexes))}
     return sorted(found)
 
 
@@ -166,6 +166,10 @@ def read(
     return views
 
 
+def read_named(tensors: Mapping[str, Any]) -> _native.Views:
+    return read(list(tensors.values()), list(tensors))
+
+
 def dtype_of(tensor: Any, name: str) -> str | None:
     """Also for a tensor on PyTorch's meta device, which cannot be read."""
     if getattr(tensor, "is_meta", False) is True:
@@ -178,6 +182,7 @@ class Destinations:
 
     def __init__(self, tensors: list[Any], names: list[str], is_async: bool = False) -> None:
         self._tensors = tensors
+        # To be called after the write. Each copies a stand-in to a tensor that cannot be written.
         self.follow_ups: list[Callable[[], object]] = []
         written = list(tensors)
         for indexes in group_by_type(tensors).values():

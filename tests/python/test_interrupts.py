@@ -17,7 +17,7 @@ PACKAGE = os.path.dirname(ferry.__file__)
 
 
 def interrupt_each_line(run):
-    """Calls `run` with Ctrl-C at the first line of the package that runs, then the second, and so on.
+    """Calls `run` with Ctrl-C at the first line run in the package, then the second, and so on.
 
     Gives how many there were.
     """

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import _native
 from .._errors import Error, InvalidError
+from .._values import loaded_class
 from .base import Ferry, Framework
 
 _TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
@@ -49,13 +50,13 @@ def empty_caches() -> None:
 
 @functools.lru_cache(maxsize=256)
 def of_type(kind: type) -> Framework | None:
-    """None for what is no tensor. That includes bytes and NumPy's scalars, which are values."""
+    """None if the type is not a tensor's. Bytes and NumPy's scalars count as plain values."""
     for name, tensor_type in _TENSOR_TYPES.items():
-        if issubclass(kind, getattr(sys.modules.get(name), tensor_type, ())):
+        if issubclass(kind, loaded_class(name, tensor_type)):
             return named(name)
-    if issubclass(kind, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+    if issubclass(kind, loaded_class("jax.core", "Tracer")):
         return named("jax")
-    if issubclass(kind, (bytes, getattr(sys.modules.get("numpy"), "generic", bytes))):
+    if issubclass(kind, (bytes, loaded_class("numpy", "generic"))):
         return None
     protocols = ("__dlpack__", "__dlpack_c_exchange_api__")
     is_tensor = _native.exports_buffers(kind) or any(hasattr(kind, name) for name in protocols)
@@ -68,16 +69,16 @@ def of(leaf: Any) -> Framework | None:
 
 
 def of_tensor_type(kind: type) -> Framework:
-    """For what is already read as a tensor, which may be `bytes`."""
+    """The framework of a leaf that was already read as a tensor, which may be `bytes`."""
     return of_type(kind) or FERRY
 
 
 @functools.lru_cache(maxsize=256)
 def has_own_to(kind: type) -> bool:
     """Whether a leaf of this type is no tensor, but moves tensors with a method, as modules do."""
-    is_symbolic = issubclass(kind, getattr(sys.modules.get("torch.fx"), "Proxy", ()))
+    is_symbolic = issubclass(kind, loaded_class("torch.fx", "Proxy"))
     return is_symbolic or (callable(getattr(kind, "to", None)) and of_type(kind) is None)
 
 
 def is_module(tree: object) -> bool:
-    return isinstance(tree, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return isinstance(tree, loaded_class("torch.nn", "Module"))

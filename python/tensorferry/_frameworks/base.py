@@ -24,7 +24,7 @@ class Memory(enum.Flag):
 
 
 class Form(NamedTuple):
-    """What a result is to be."""
+    """The device, dtype, shape and strides of a result that is to be allocated."""
 
     device: str
     dtype: str
@@ -38,7 +38,10 @@ class Form(NamedTuple):
 
 
 class Slab(NamedTuple):
-    """Results whose objects take so long to make that the copy had better run meanwhile."""
+    """One allocation that holds several results.
+
+    `carve()` makes their tensor objects. It is slow, so call it after starting the copy.
+    """
 
     stack: Any  # a tensor with the results along its first axis
     carve: Callable[[], Sequence[Any]]
@@ -48,12 +51,12 @@ class Protection(NamedTuple):
     """How the sources of an asynchronous call are kept from later writes, by their positions."""
 
     snapshots: dict[int, Any]  # copies to read instead
-    watched: Sequence[int]  # those whose version tells of a write
+    watched: Sequence[int]  # the sources whose version counter would show a write
     must_wait: bool  # whether some are safe only if the call waits for its work
 
 
 def has_room_for_snapshots(nbytes: int, free_gpu_bytes: Callable[[], int] | None) -> bool:
-    """`free_gpu_bytes` is None for the host. Snapshots must not take what the program needs next."""
+    """`free_gpu_bytes` is None for the host. Snapshots must leave room for the program."""
     if free_gpu_bytes is None:
         return nbytes <= _LARGEST_HOST_SNAPSHOT
     return nbytes <= _SMALL_GPU_SNAPSHOT or nbytes <= free_gpu_bytes() // 4
@@ -66,14 +69,14 @@ class PrefetchHooks:
         return contextlib.nullcontext()
 
     def moving_objects(self) -> contextlib.AbstractContextManager[object]:
-        """For a batch with tensors that `hand_over` cannot reach, such as those of a module."""
+        """The context for moving tensors that `hand_over` cannot reach, such as a module's."""
         return contextlib.nullcontext()
 
     def finish(self) -> None:
-        """On the prefetcher's thread, after each batch."""
+        """Called on the prefetcher's thread after each batch."""
 
     def hand_over(self, leaves: list[Any]) -> Callable[[], object] | None:
-        """On the consumer's thread. May give a function that waits for its work so far."""
+        """Called on the consumer's thread. May give a function that waits for its work so far."""
         return None
 
 
@@ -85,11 +88,11 @@ class Framework:
         return tensors
 
     def unconjugated(self, tensor: Any) -> Any:
-        """Asked only if there are complex tensors, since it takes time."""
+        """Resolves a conjugate view. It is slow, so it is called only if any tensor is complex."""
         return tensor
 
     def expose_new(self, tensors: list[Any]) -> list[Any]:
-        """The same for those from `allocate`, which need no checks."""
+        """`expose` for tensors from `allocate`, which need no checks."""
         return self.expose(tensors, False)
 
     def follow(self, views: _native.Views, tensors: list[Any]) -> None:
@@ -100,21 +103,24 @@ class Framework:
         return None
 
     def why_unreadable(self, tensor: Any) -> str | None:
-        """Asked once reading has failed."""
+        """Why the library cannot read this tensor. It is called once reading has failed."""
         return None
 
     def why_unwritable(self) -> str | None:
         return None
 
     def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
-        """For each that cannot be written: its index, what to write instead, and what to do then."""
+        """Finds the tensors that the library cannot write directly.
+
+        Gives each one's index, a tensor to write instead, and a function that copies that back.
+        """
         yield from ()
 
     def note_written(self, tensors: list[Any]) -> None:
         pass
 
     def protect(self, tensors: list[Any], may_snapshot: bool) -> Protection:
-        """For the sources of an asynchronous call."""
+        """Keeps later writes to the sources of an asynchronous call out of its result."""
         return Protection({}, (), False)
 
     def version(self, tensor: Any) -> int:
@@ -123,20 +129,20 @@ class Framework:
 
     # What only the framework can do
 
-    def without_numbers(self, tensors: list[Any]) -> Sequence[int]:
-        """The indexes of those that pass through a tree, as its other leaves do."""
+    def non_numeric(self, tensors: list[Any]) -> Sequence[int]:
+        """The indexes of arrays of strings and the like, which are treated as plain leaves."""
         return ()
 
-    def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
-        """The indexes of those that can be read, but would not come out right."""
+    def needing_framework(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
+        """The indexes of the tensors that the library can read, but would not move correctly."""
         return ()
 
     def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
-        """NotImplemented if it cannot."""
+        """Moves a tensor by the framework's own means. Gives NotImplemented if it cannot."""
         return NotImplemented
 
     def move_small(self, tensor: Any, device: Any) -> Any:
-        """The short way for one small, ordinary tensor to or from a GPU. None for any other."""
+        """A fast path for one small, ordinary tensor to or from a GPU. None for any other."""
         return None
 
     def is_float(self, tensor: Any) -> bool:
@@ -190,7 +196,7 @@ class Framework:
         ]
 
     def allocate(self, form: Form, count: int, is_pooled: bool) -> list[Any] | Slab:
-        """Makes `count` tensors in one allocation. More than one is asked only if it has slabs."""
+        """Makes `count` tensors in one allocation. `count` is 1 unless `has_slabs` is true."""
         return _native.empty(form.device, form.dtype, form.shape, count, is_pooled)
 
 

@@ -41,7 +41,7 @@ class Jax(Framework):
     def why_unwritable(self) -> str | None:
         return "JAX arrays are immutable"
 
-    def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
+    def needing_framework(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         """A new array would not be weakly typed, and so would promote others differently."""
         weak = [at for at, array in enumerate(tensors) if getattr(array, "weak_type", False)]
         return [at for at in weak if self.why_unreadable(tensors[at]) is None]

@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,13 +11,13 @@ import numpy  # type: ignore[import-not-found, unused-ignore]
 
 from .. import _native
 from .._errors import UnsupportedError
-from .._values import Shape
+from .._values import Shape, loaded_class
 from .base import Form, Framework
 
 
 @functools.cache
 def numpy_dtype(name: str) -> Any:
-    """CuPy and JAX use the same ones."""
+    """CuPy and JAX use NumPy's dtypes too."""
     if name.startswith(("float4_", "float6_")):
         raise UnsupportedError(f'{name} is packed, which needs framework="ferry"')
     if not name.startswith(("bfloat", "float8")):
@@ -61,7 +60,7 @@ class NumPy(Framework):
         return list(map(as_integers, tensors))
 
     def why_opaque(self, kind: type) -> str | None:
-        is_masked = issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
+        is_masked = issubclass(kind, loaded_class("numpy.ma", "MaskedArray"))
         return "it is a masked array: give its data and its mask" if is_masked else None
 
     def why_unreadable(self, tensor: Any) -> str | None:
@@ -78,7 +77,7 @@ class NumPy(Framework):
                 _assign(native, array)  # some calls add to what is there
                 yield index, native, functools.partial(_assign, array, native)
 
-    def without_numbers(self, tensors: list[Any]) -> Sequence[int]:
+    def non_numeric(self, tensors: list[Any]) -> Sequence[int]:
         return [index for index, array in enumerate(tensors) if array.dtype.kind in "mMOSTU"]
 
     def can_hold(self, device: str) -> bool:

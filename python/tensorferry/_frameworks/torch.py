@@ -45,7 +45,7 @@ def _dtype(name: str) -> Any:
 
 
 @functools.cache
-def _crossing(device: Any) -> tuple[Any, bool]:
+def _read_target(device: Any) -> tuple[Any, bool]:
     name = read_device(device)
     return torch.device(name), name != "cpu"
 
@@ -121,7 +121,7 @@ class _Hooks(PrefetchHooks):
 
 @functools.cache
 def _side_stream(device: str) -> Any:
-    """Always the same one, because the allocator keeps a cache for each stream.
+    """The one stream of all prefetchers, since the allocator keeps a cache for each stream.
 
     PyTorch's own streams come from a small pool, so one of those could be given to a graph capture.
     """
@@ -215,7 +215,7 @@ class Torch(Framework):
     def version(self, tensor: Any) -> int:
         return int(tensor._version)
 
-    def beyond_library(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
+    def needing_framework(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         is_odd_cast = cast_to is not None and cast_to.startswith(_UNCASTABLE)
         if is_odd_cast or type(tensors[0]) not in _PLAIN_TYPES or _has_tangents() or is_tracing():
             return range(len(tensors))
@@ -233,7 +233,7 @@ class Torch(Framework):
         ):
             return None
         try:
-            target, is_gpu = _crossing(device)
+            target, is_gpu = _read_target(device)
             if (
                 not (tensor.is_cpu if is_gpu else tensor.is_cuda)
                 or tensor.nbytes >= SMALLEST_POOLED
@@ -246,7 +246,7 @@ class Torch(Framework):
                 return None
             result = torch.empty_like(tensor, device=target)
             _native.copy_one(result, tensor)
-        except (RuntimeError, BufferError):  # the long way either copes or explains
+        except (RuntimeError, BufferError):  # the general path handles the tensor, or says why not
             return None
         return result
 

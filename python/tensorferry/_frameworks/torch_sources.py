@@ -51,7 +51,7 @@ def _is_pinned(tensor: Any) -> bool:
 
 
 def _clone(tensors: list[Any], device: Any) -> list[Any]:
-    """Empty if there is no room for the clones."""
+    """Gives an empty list if there is no room for the clones."""
     free_bytes = None if device.type == "cpu" else lambda: torch.cuda.mem_get_info(device)[0]
     if not has_room_for_snapshots(sum(tensor.nbytes for tensor in tensors), free_bytes):
         return []

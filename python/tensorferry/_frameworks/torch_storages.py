@@ -29,7 +29,7 @@ class _Entry:
         self._counts_when_idle = self._reference()[1]
 
     def _reference(self) -> tuple[Any, list[int]]:
-        """A new reference to the storage, and then the counts of Python's and of PyTorch's.
+        """A new reference to the storage, and then Python's and PyTorch's reference counts.
 
         Both are read in one call, so that no other thread can run between the two.
         """
@@ -37,10 +37,9 @@ class _Entry:
         return storage, list(map(operator.call, _COUNTERS, (storage, self._handle)))
 
     def claim(self) -> Any:
-        """The storage if it is idle, or None. Threads that race here see each other's references."""
-        if (
-            _use_count(self._handle) > self._counts_when_idle[1]
-        ):  # the usual case, and quick to tell
+        """The storage if it is idle, or None. Racing threads see each other's references."""
+        # This is the usual case, and is quick to tell.
+        if _use_count(self._handle) > self._counts_when_idle[1]:
             return None
         storage, counts = self._reference()
         return storage if counts == self._counts_when_idle else None
@@ -53,7 +52,7 @@ class _Entry:
 
 
 class StorageCache:
-    """It needs no lock, so a signal handler or a forked child may use it at any time."""
+    """The cache has no lock, so a signal handler or a forked child may use it at any time."""
 
     def __init__(self) -> None:
         self._entries: dict[_Entry, None] = {}  # oldest first
@@ -114,7 +113,7 @@ class StorageCache:
         return used, idle
 
     def _make_room(self, nbytes: int, count: int) -> int:
-        """Frees idle storages by the pool's rules, and gives the bytes left under the pool's cap."""
+        """Frees idle storages by the pool's rules, and gives the bytes left under its cap."""
         pool = _native.stats()
         used, idle = self._split()
         used_bytes, idle_bytes = _total(used), _total(idle)

@@ -128,8 +128,8 @@ class PackedExchange(Exchange):
             self._packed, arrivals[0], group=self._state.group, async_op=True
         )
 
-    def _spare_unused(self) -> None:
-        """DDP drops the result for a parameter that no rank used, so that must stay owed."""
+    def _keep_unused(self) -> None:
+        """DDP drops the result for a parameter that no rank used, so the residual keeps it."""
         results = split(self._gradients, self._parameters)
         residuals = split(self._bucket.residual, self._parameters)
         for index, given in self._given.items():
@@ -150,5 +150,5 @@ class PackedExchange(Exchange):
             greatest = torch.finfo(torch.float16).max
             self._gradients.clamp_(-greatest, greatest)
         if self._unused:
-            self._spare_unused()
+            self._keep_unused()
         super().finish()

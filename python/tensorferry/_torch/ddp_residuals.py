@@ -41,7 +41,8 @@ class Unpickled:
     """Residuals that are keyed by a pickle's copies of the parameters.
 
     The hook never learns a parameter's name. So a parameter gets the residual of a copy with its
-    shape and dtype: of itself or one with its values if there is one, and otherwise of the first.
+    shape and dtype. That is the parameter itself or a copy with its values if there is one, and
+    otherwise the first such copy.
     """
 
     def __init__(self, residuals: dict[Any, Any]) -> None:
@@ -85,7 +86,7 @@ class Residuals:
             self._are_finite.append(torch.stack(torch.aminmax(gradients)).isfinite().all())
 
     def _factor(self, scale: Any) -> Any:
-        """What brings the residuals to the units of `scale`, or 0 if their step overflowed."""
+        """The factor that converts the residuals to `scale`. It is 0 if their step overflowed."""
         if not self._are_finite:
             return None
         device = self._are_finite[0].device

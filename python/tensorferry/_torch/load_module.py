@@ -31,7 +31,7 @@ from .state import (
     takes_extra_state,
     walk,
 )
-from .storage import check_agreement, is_ordinary
+from .storage import check_agreement, has_loadable_shape, is_ordinary
 
 _REFUSAL = "Error(s) in loading state_dict"
 
@@ -41,7 +41,7 @@ def _tensors_of(parts: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _prefixes(name: str) -> Iterator[str]:
-    """Those of the parts that a name lies within, from the root's down."""
+    """The prefix of each part that contains the name, starting with the root's."""
     yield ""
     at = 0
     while at := name.find(".", at) + 1:
@@ -49,10 +49,10 @@ def _prefixes(name: str) -> Iterator[str]:
 
 
 def _fits(values: Any, tensor: Any) -> bool:
-    """Whether `load_state_dict` will copy the one into the other."""
+    """Whether `load_state_dict` will copy `values` into `tensor`."""
     if not torch.is_tensor(values) or torch.nn.parameter.is_lazy(tensor) or values.is_meta:
         return False
-    return bool(values.shape == tensor.shape or (values.shape, tensor.shape) == ((1,), ()))
+    return has_loadable_shape(values, tensor)
 
 
 def _nest_extra_state(state: dict[str, Any], key: str, part: Any) -> None:
@@ -85,13 +85,13 @@ class _Load:
         self._indirect = self._find_indirect()
         # What `load_state_dict` copied: by name, the tensor and its values.
         self._copied: dict[str, tuple[Any, Any]] = {}
-        # The tensors that were read for it, and that no meta tensor has taken over yet.
+        # The tensors read for `load_state_dict` that no meta tensor has taken over yet.
         self._spares: set[Any] = set()
         # The quantized weights and scales among those, each with its name and its weight's.
         self._quantized: dict[Any, tuple[str, str]] = {}
 
     def _find_custom_prefixes(self) -> set[str]:
-        """Those of the parts whose code may read or change any entry under their prefix."""
+        """The prefixes of the parts whose own code may read or change any entry under them."""
         if overrides(self._module, "load_state_dict"):
             return {""}
         norms = {prefix for prefix, part in self._parts if is_norm(part)}
@@ -125,14 +125,14 @@ class _Load:
     def run(self, strict: bool) -> LoadReport:
         stored = self._sources.origins
         direct = {n: t for n, t in self._tensors.items() if n not in self._indirect}
-        self._sources.drop_spent_scales(direct)
+        self._sources.drop_applied_scales(direct)
         holders = self._ties.holders(stored)
         supplied = {n: t for n, t in direct.items() if n in stored or n in holders}
         report = self._sources.report(
             [name for name in direct if name not in supplied],
             [name for name in stored if name not in direct and name not in self._indirect],
         )
-        if strict and not self._has_post_hooks:  # which may excuse any name
+        if strict and not self._has_post_hooks:  # a post-hook may excuse any name
             self._sources.require_match(report)
 
         real = {name: self._materialiser.real(tensor) for name, tensor in supplied.items()}
@@ -248,7 +248,7 @@ class _Load:
                 del state[key]
 
     def _check_ties(self) -> None:
-        """Only now are the values known, since a hook may have changed them."""
+        """Refuses ties that got different values. A hook may change those, so this is last."""
         copied = {n: pair for n, pair in self._copied.items() if pair[0] is not pair[1]}
         ties = Ties({name: tensor for name, (tensor, _) in copied.items()})
         for names in (*ties.aliases(), *ties.overlaps()):

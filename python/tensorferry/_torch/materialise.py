@@ -6,7 +6,7 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .storage import is_ordinary
+from .storage import form_of, is_ordinary
 
 
 def _meta_storage(tensor: Any) -> Any:
@@ -14,7 +14,7 @@ def _meta_storage(tensor: Any) -> Any:
 
 
 class Materialiser:
-    """Makes real tensors for a module's meta ones. They share memory wherever those do."""
+    """Makes real tensors for a module's meta ones. Ties and shared storages are kept."""
 
     def __init__(self, parts: Iterable[Any], device: str) -> None:
         self._device = device
@@ -28,9 +28,9 @@ class Materialiser:
         self._real: dict[Any, Any] = {}
 
     def real(self, tensor: Any, spare: Any = None) -> Any:
-        """The tensor that is to replace `tensor`, which is itself unless it is on the meta device.
+        """The tensor that is to replace a meta tensor. Any other tensor is returned itself.
 
-        `spare` is a tensor that nothing else uses. It saves an allocation if it is of the same form.
+        `spare` is a tensor that nothing else uses. It is taken if its dtype, shape and strides fit.
         """
         if not tensor.is_meta:
             return tensor
@@ -51,7 +51,7 @@ class Materialiser:
             place = (tensor.storage_offset(), tensor.shape, tensor.stride())
             return empty.set_(self._storages[storage], *place)
         is_untied = len(self._places.get(tensor, ())) <= 1
-        if spare is not None and is_untied and _form(spare) == _form(tensor):
+        if spare is not None and is_untied and form_of(spare) == form_of(tensor):
             return spare.detach()
         return torch.empty_like(tensor.detach(), device=self._device)
 
@@ -60,7 +60,3 @@ class Materialiser:
         for part, name in self._places.get(tensor, ()):
             if part._parameters.get(name, part._buffers.get(name)) is tensor:
                 setattr(part, name, self.real(tensor))
-
-
-def _form(tensor: Any) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride()

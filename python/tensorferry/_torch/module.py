@@ -20,7 +20,7 @@ def torch_device(device: str) -> str:
 
 
 class ModuleGroup:
-    """Modules that move together. Only `install` changes them, so a failure leaves them whole."""
+    """Modules that move together. Only `install` changes them, so a failure changes nothing."""
 
     def __init__(self, modules: list[tuple[str, Any]], device: str, conversion: Conversion) -> None:
         if not conversion.is_only_a_cast:
@@ -48,7 +48,9 @@ class ModuleGroup:
         def convert(tensor: Any) -> Any:
             if id(tensor) in moved:
                 return moved[id(tensor)]
-            is_cast = self._dtype and tensor.is_floating_point()  # one that the module hid
+            is_cast = (
+                self._dtype and tensor.is_floating_point()
+            )  # a tensor that the module did not list
             return tensor.to(
                 self.device, getattr(torch, str(self._dtype)) if is_cast else tensor.dtype
             )

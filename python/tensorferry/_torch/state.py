@@ -1,7 +1,8 @@
-"""A module's state as `load_state_dict` sees it, and the parts that customise that call."""
+"""A module's state as `load_state_dict` sees it. A "part" is the module or any module within it."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -29,7 +30,7 @@ def walk(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def own_tensors(part: Any) -> dict[str, Any]:
-    """Its parameters and persistent buffers, without those of its children."""
+    """The part's parameters and persistent buffers, without those of its children."""
     transient = part._non_persistent_buffers_set
     buffers = [(name, tensor) for name, tensor in part._buffers.items() if name not in transient]
     return {n: t for n, t in (*part._parameters.items(), *buffers) if t is not None}
@@ -57,6 +58,28 @@ def edits_state(part: Any) -> bool:
     return is_overridden or bool(part._load_state_dict_pre_hooks)
 
 
+def redundant_names(module: Any, state: Mapping[str, Any]) -> set[str]:
+    """The names that transformers does not store, since it ties them again on loading."""
+    patterns = [
+        re.compile(f"{re.escape(prefix)}[.]{key}" if prefix else key)
+        for prefix, part in module.named_modules()
+        if getattr(part, "all_tied_weights_keys", True)  # empty if its config turns tying off
+        for key in getattr(part, "_tied_weights_keys", None) or ()
+    ]
+    if not patterns:
+        return set()
+    ties: dict[int, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in state:
+            ties.setdefault(id(parameter), []).append(name)
+    redundant: set[str] = set()
+    for names in ties.values():
+        if len(names) > 1:
+            declared = [name for name in sorted(names) if any(p.search(name) for p in patterns)]
+            redundant.update(declared[: len(names) - 1])
+    return redundant
+
+
 def record_versions(module: Any, state: Any) -> dict[str, str]:
     """The checkpoint metadata that keeps the versions of the parts that may ask for them.
 
@@ -72,7 +95,7 @@ def record_versions(module: Any, state: Any) -> dict[str, str]:
 
 
 def read_versions(metadata: dict[str, str], origins: dict[str, str]) -> dict[str, Any]:
-    """What `record_versions` kept. A part's entry follows its tensors to their new names."""
+    """Reads what `record_versions` stored. A part's entry follows its renamed tensors."""
     try:
         stored = json.loads(metadata.get(_VERSIONS_KEY, "{}"))
     except (ValueError, RecursionError):

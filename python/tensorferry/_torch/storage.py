@@ -18,7 +18,7 @@ def _copies_as_usual(kind: type) -> bool:
 
 
 def is_ordinary(tensor: Any) -> bool:
-    """Whether its values are simply what its storage holds at its strides."""
+    """Whether the tensor's values are simply what its storage holds at its strides."""
     kind: type = type(tensor)
     return (
         _copies_as_usual(kind)
@@ -26,6 +26,15 @@ def is_ordinary(tensor: Any) -> bool:
         and (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
         and not (tensor.is_quantized or tensor.is_nested)
     )
+
+
+def form_of(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def has_loadable_shape(values: Any, target: Any) -> bool:
+    """`load_state_dict` needs equal shapes, but lets a scalar take a tensor of shape [1]."""
+    return bool(values.shape == target.shape or (values.shape, target.shape) == ((1,), ()))
 
 
 def _span_of(name: str, tensor: Any) -> Span:
@@ -64,12 +73,12 @@ def _as_loaded(values: Any, target: Any) -> Any:
 
 
 def check_agreement(targets: dict[str, Any], values: dict[str, Any]) -> None:
-    """Raises unless each of these views of one storage would keep its values, once all have them.
+    """The targets overlap. Raises if writing the values of one would change those of another.
 
     The writes are tried in scratch memory on the host, so the targets do not change.
     """
     for name, target in targets.items():
-        if values[name].shape != target.shape and (values[name].shape, target.shape) != ((1,), ()):
+        if not has_loadable_shape(values[name], target):
             shapes = f"{list(values[name].shape)}, and its target {list(target.shape)}"
             raise InvalidError(f"{about(name)} has the shape {shapes}")
     spans = {name: _span_of(name, target) for name, target in targets.items()}

@@ -23,7 +23,7 @@ class _Source(NamedTuple):
 
 
 def is_inside_forward() -> bool:
-    """Whether the caller is a module's forward pass. It reads the stack, so it is for rare paths."""
+    """Whether the caller is a module's forward pass. This reads the stack, so it is slow."""
     frame = inspect.currentframe()
     while frame is not None:
         is_call = frame.f_code.co_name in ("forward", "_call_impl")
@@ -34,7 +34,7 @@ def is_inside_forward() -> bool:
 
 
 def attributes_of(tensor: Any) -> dict[str, Any]:
-    """Those that the user's code has set."""
+    """The attributes that the user's code has set on the tensor."""
     if not isinstance(tensor, StreamedWeight):
         return dict(vars(tensor))
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
@@ -53,13 +53,13 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
     """Has a weight's shape, dtype and device, and brings in its values for each operator."""
 
     _source: _Source
-    _was_switched_off = False  # `requires_grad` was, and may be put back, as peft does
-    # PyTorch's modules leave their fast paths, which give other bits, on seeing one of these.
+    _was_switched_off = False  # if `requires_grad` was, it may go on again, as in peft
+    # PyTorch's modules leave their fast paths, which give other bits, if this is overridden.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment, unused-ignore]
 
     @staticmethod
     def of(store: "WeightStore", weight: Weight, parameter: Any = None) -> Any:
-        """One that stands for `parameter`, or else for a detached tensor."""
+        """Makes a stand-in for `parameter`, or without one for a detached tensor."""
         with torch.inference_mode(False):
             made: Any = torch.Tensor._make_wrapper_subclass(
                 StreamedWeight,
@@ -129,7 +129,7 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
         self.storage()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It must not fail, since `torch.save` has emptied its file by now."""
+        """Pickling must not fail, since `torch.save` has emptied its file by now."""
         return self._on_host().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:

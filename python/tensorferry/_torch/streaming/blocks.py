@@ -9,11 +9,12 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 
 from ... import _frameworks
 from ..._errors import InvalidError, UnsupportedError, about
+from ..storage import form_of
 
 ALIGNMENT = 512  # as PyTorch's allocator gives, since libraries choose kernels by it
 _SEGMENT_BYTES = 1 << 20  # see ferry_restore_options
 _BEST_WORKSPACE_BYTES = 64 << 20
-_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
 def aligned(nbytes: int) -> int:
@@ -27,14 +28,14 @@ def entry(table: Any, name: str) -> Any:
 
 @dataclasses.dataclass(eq=False)
 class Weight:
-    """One tensor, with every parameter that is it and every place that holds one of those."""
+    """One tensor of a model. `places` has the module, name and parameter of each use of it."""
 
     name: str
     like: Any  # on the meta device, with its axes in the same order and no gaps
     home: Any  # the device that it came from
     is_inference: bool  # whether its parameters were made in inference mode
     places: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
-    was_assigned_inference: bool = False  # whether their `data` has been since
+    was_assigned_inference: bool = False  # whether their `data` is now an inference tensor
     group: Any = None  # the OffloadedGroup with its latest values, if it is streamed
 
     @property
@@ -47,7 +48,8 @@ class Weight:
     def lent_requires_grad(self, parameter: Any) -> bool:
         """`linear` chooses its kernel by whether a view of the weight requires a gradient.
 
-        No view of an inference tensor does. A copy cannot be one, since they count no writes.
+        A view of an inference tensor never does. The device's copy has to imitate that: it cannot
+        be an inference tensor itself, because those count no writes.
         """
         return parameter.requires_grad and not (self.is_inference or self.was_assigned_inference)
 
@@ -59,14 +61,14 @@ class Weight:
         return [(m, name) for m, name, _ in self.places if entry(m._parameters, name) is parameter]
 
     def fits(self, tensor: Any) -> bool:
-        return (tensor.dtype, tensor.shape, tensor.stride()) == self._form
+        return form_of(tensor) == self._form
 
     @functools.cached_property
     def _form(self) -> tuple[Any, ...]:
-        return (self.like.dtype, self.like.shape, self.like.stride())
+        return form_of(self.like)
 
     def new_at_home(self, like: Any = None) -> Any:
-        """For the parameters' `data`. One made in inference mode is broken by any other kind."""
+        """A tensor for the parameters' `data`, which must be an inference tensor if they are."""
         with torch.inference_mode(self.is_inference):
             return torch.empty_like(self.like if like is None else like, device=self.home)
 
@@ -88,7 +90,7 @@ def room_of(weights: Iterable[Weight]) -> int:
 
 
 def find_weights(model: Any) -> dict[int, Weight]:
-    """By the id of each parameter, but for those whose bytes only PyTorch can move."""
+    """The weight of each parameter, by its id. Those that only PyTorch can move are left out."""
     framework = _frameworks.named("torch")
     by_memory: dict[object, Weight] = {}
     found = {}
@@ -102,7 +104,7 @@ def find_weights(model: Any) -> dict[int, Weight]:
                 raise UnsupportedError(f"{about(full)} cannot be streamed: {reason}")
             if framework.why_opaque(type(p)) or framework.why_unreadable(p):
                 continue
-            key = (p.device, p.data_ptr() or id(p), p.dtype, p.shape, p.stride())
+            key = (p.device, p.data_ptr() or id(p), *form_of(p))
             if key not in by_memory:
                 like = torch.empty_like(p.detach(), device="meta")
                 by_memory[key] = Weight(full, like, p.device, p.is_inference())
@@ -113,10 +115,10 @@ def find_weights(model: Any) -> dict[int, Weight]:
 
 def natural_blocks(module: Any) -> Iterator[Any]:
     """The members of its outermost lists of layers, and the other modules that have weights."""
-    has_layers = any(isinstance(m, (*_LISTS, torch.nn.Sequential)) for m in module.modules())
-    if isinstance(module, (*_LISTS, torch.nn.Sequential)):
+    has_layers = any(isinstance(m, _LISTS) for m in module.modules())
+    if isinstance(module, _LISTS):
         for member in module.children():
-            is_group = isinstance(member, (*_LISTS, torch.nn.Sequential))
+            is_group = isinstance(member, _LISTS)
             yield from natural_blocks(member) if is_group else [member]
     elif isinstance(module, torch.nn.ParameterList | torch.nn.ParameterDict):
         return  # it has no forward pass to bring them in for
@@ -139,7 +141,10 @@ def _largest(blocks: list[Block], resident: set[Weight]) -> int:
 
 
 def _fill(blocks: list[Block], resident: set[Weight], room: int) -> set[Weight]:
-    """The smallest first, since they are the least worth a transfer of their own."""
+    """Makes more blocks resident in `room` bytes.
+
+    The smallest go first, since they are the least worth a transfer of their own.
+    """
     resident = set(resident)
     for block in reversed(blocks):
         if (more := room_of(block.weights - resident)) <= room:
@@ -151,7 +156,10 @@ def _fill(blocks: list[Block], resident: set[Weight], room: int) -> set[Weight]:
 def divide(
     blocks: list[Block], fixed: set[Weight], other_bytes: int, budget: int, is_gpu: bool
 ) -> Plan:
-    """`fixed` must be resident, and so must `other_bytes`. A sixteenth is spared if it can be."""
+    """Chooses the resident weights and the buffers. `fixed` and `other_bytes` must be resident.
+
+    A sixteenth of the budget is left unused if possible.
+    """
     everything = fixed.union(*(block.weights for block in blocks))
     largest = _largest(blocks, fixed)
     least_workspace = (
@@ -168,7 +176,7 @@ def divide(
     if room_of(everything) <= max(room, minimum - other_bytes):
         return Plan(everything, 0, 0, 0)
 
-    # Keeping the largest blocks resident makes the buffers smaller, so each number of them is tried.
+    # Keeping the largest blocks resident makes the buffers smaller, so every count is tried.
     blocks = sorted(blocks, key=lambda block: room_of(block.weights - fixed), reverse=True)
     plans, resident = [], set(fixed)
     for block in blocks:

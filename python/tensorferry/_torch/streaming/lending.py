@@ -25,14 +25,14 @@ class _Lent(NamedTuple):
 
 
 def _is_held_by_graph(parameter: Any) -> bool:
-    """Whether its one other owner is autograd's accumulator, which never reads its values."""
+    """Whether the only other owner is autograd's accumulator, which never reads the values."""
     parameter._fix_weakref()  # it was reached through a weak reference
     is_tracked = torch.is_grad_enabled() and parameter.requires_grad
     return bool(is_tracked and parameter._use_count() == 2)
 
 
 class Loan:
-    """The parameters of one run of a block. They are new each time, so any that is kept shows."""
+    """The parameters of one run of a block. They are new each time, so a kept one is noticed."""
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
@@ -40,7 +40,7 @@ class Loan:
         self._clones: dict[DeviceCopy, Any] = {}
 
     def lend(self, block: BlockWeights) -> None:
-        """Skips the places that hold something else: an outer block's loan, or the user's tensor."""
+        """Skips the places that hold something else: an outer block's loan, or a user's tensor."""
         for copy in self._store.bring_in_block(block):
             weight = copy.weight
             for original in weight.parameters():
@@ -93,7 +93,7 @@ class Loan:
             self._store.move_out(copy, clone)
 
     def _pass_on_changes(self, lent: _Lent) -> "weakref.ref[Any]":
-        """Gives the original what the block set on its parameter, and a weak reference to that."""
+        """Copies the block's changes to the original. Gives a weak reference to the parameter."""
         copy, original, parameter, _ = lent
         vars(original).update(vars(parameter))
         if not copy.is_same_as(parameter) and not lent.is_recurrent():

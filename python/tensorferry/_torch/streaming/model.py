@@ -145,13 +145,13 @@ class LayerStream:
     # Running
 
     def _wrap(self, module: Any, name: str, around: Callable[..., Any]) -> None:
-        """Unlike a hook, this sees direct calls of `forward`, and every exception."""
+        """Unlike a hook, a wrapper sees direct calls of `forward`, and every exception."""
         method = getattr(module, name)
         self._wrapped.append((module, name, vars(module).get(name)))
         vars(module)[name] = functools.update_wrapper(functools.partial(around, method), method)
 
     def _apply(self, module: Any, apply: Any, change: Any, recurse: bool = True) -> Any:
-        """In place of the module's, which is behind `to` and its like, and would end the budget.
+        """Replaces `Module._apply`, through which `to` and its like would exceed the budget.
 
         A model may still cast a part of itself as it runs, as some mixtures of experts do.
         """

@@ -1,7 +1,7 @@
 """The buffers that blocks pass through, under a prefetcher's rules.
 
-A block is used only after its upload, and its buffer is refilled only after the work that the
-consumer's stream had when the block was let go. On a GPU the host waits for neither.
+A block is used only after its upload. Its buffer is refilled only after the work that was on the
+consumer's stream when the block was given back. On a GPU the host waits for neither.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from .blocks import Weight
 
 @functools.cache
 def _upload_stream(device: Any) -> Any:
-    """For its first stream PyTorch makes a whole pool, which takes 70 MB of the budget."""
+    """The library makes it, since PyTorch's first stream comes with a pool that takes 70 MB."""
     return torch.cuda.ExternalStream(_native.lasting_stream(str(device)), device)
 
 
@@ -57,7 +57,7 @@ class _Restore(NamedTuple):
 
 
 def _plan_restores(tensors: dict[Weight, Any]) -> list[_Restore]:
-    """One for each run of weights that are consecutive in a group."""
+    """Gives a restore for each run of weights that are consecutive in a group."""
     runs: list[tuple[OffloadedGroup, list[Any], list[int]]] = []
     for weight, tensor in tensors.items():
         index = weight.group.indexes[weight]
@@ -68,10 +68,10 @@ def _plan_restores(tensors: dict[Weight, Any]) -> list[_Restore]:
     return [_Restore(group.stash, ((_views.read(run, None), at),)) for group, run, at in runs]
 
 
-def restore(tensors: dict[Weight, Any], route: tuple[int, int, int] = (0, 0, 0)) -> None:
-    """Fills each weight's tensor, and waits. `route` is a stream, a workspace and its size."""
+def restore(tensors: dict[Weight, Any], options: tuple[int, int, int] = (0, 0, 0)) -> None:
+    """Fills each weight's tensor, and waits. `options` are a stream, a workspace and its size."""
     for stash, destinations in _plan_restores(tensors):
-        stash.restore(destinations, False, route)
+        stash.restore(destinations, False, options)
 
 
 class BlockWeights:
@@ -105,14 +105,14 @@ class Ring:
         self._buffers = [Buffer(memory) for memory in buffers]
         self.buffer_bytes = len(buffers[0]) if buffers else 0
         self._device = workspace.device
-        self._route: tuple[int, int, int] = (0, 0, 0)
+        self._restore_options: tuple[int, int, int] = (0, 0, 0)
         self._stream: Any = None
         self._last: BlockWeights | None = None
         if workspace.is_cuda:  # the allocator's last user of this memory may still be at work
             self._stream = _upload_stream(self._device)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             workspace.record_stream(self._stream)
-            self._route = (self._stream.cuda_stream, workspace.data_ptr(), len(workspace))
+            self._restore_options = (self._stream.cuda_stream, workspace.data_ptr(), len(workspace))
 
     def take(self, block: BlockWeights) -> Buffer | None:
         """Gives the block's buffer, ready for the current stream, or None if all are in use."""
@@ -143,7 +143,7 @@ class Ring:
         """Fills tensors that are in no buffer, and waits."""
         if self._stream is not None:  # the allocator's last user of their memory may be at work
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        restore(tensors, self._route)
+        restore(tensors, self._restore_options)
 
     def forget(self, weight: Weight) -> None:
         """The weight has new values, so the buffers' copies of it are out of date."""
@@ -175,7 +175,7 @@ class Ring:
         buffer.block, buffer.uploads = block, []
 
     def _abandon_uploads(self, buffer: Buffer) -> None:
-        """Nobody will read what they wrote, so their failures do not matter."""
+        """Waits for uploads whose results nobody will read, and ignores their failures."""
         for upload in buffer.uploads:
             with contextlib.suppress(Error):
                 upload.result()
@@ -193,7 +193,7 @@ class Ring:
                 tensors, destinations = (lay_out(block.weights, buffer.memory) for _ in range(2))
             buffer.layouts[block] = _Layout(tensors, _plan_restores(destinations))
         for stash, views in buffer.layouts[block].restores:
-            (work,) = stash.restore(views, True, self._route)
+            (work,) = stash.restore(views, True, self._restore_options)
             buffer.uploads.append(Ticket(work, "streaming a block", lambda: None))
         if buffer.filled is not None:
             buffer.filled.record(self._stream)

@@ -18,6 +18,7 @@ from torch._functorch.pyfunctorch import (  # type: ignore[import-not-found, unu
 )
 
 from ..._errors import InvalidError, about
+from ..storage import form_of
 from .absent import StreamedWeight
 from .blocks import Weight
 from .gradients import freeze
@@ -64,19 +65,19 @@ class WeightStore:
         self.originals: dict[int, Original] = {}  # by the id of each parameter
         self._offloaded: list[Weight] = []
         self._compress = True
-        self._copies: list[DeviceCopy] = []  # with those that an assignment has outdated
+        self._copies: list[DeviceCopy] = []  # including those that an assignment has outdated
         self._current: dict[Weight, DeviceCopy] = {}
         self._aliases: dict[Weight, weakref.WeakValueDictionary[int, Any]] = defaultdict(
             weakref.WeakValueDictionary
         )
         self._alone: dict[Weight, BlockWeights] = {}
         self._addressed: dict[Weight, Any] = {}
-        self._escaping: set[Weight] = set()  # whose views have outlived their use
+        self._escaping: set[Weight] = set()  # the weights of which a view has outlived its block
 
     # Taking the weights, and giving them back
 
     def offload(self, weights: list[Weight], compress: bool) -> int:
-        """Turns their parameters into StreamedWeights. Gives the bytes that they now take."""
+        """Turns the weights' parameters into StreamedWeights. Gives their packed size."""
         self._compress = compress
         group = OffloadedGroup({w: w.values() for w in weights}, compress, self.device)
         self._offloaded += weights
@@ -87,7 +88,7 @@ class WeightStore:
         return group.stash.nbytes()
 
     def close(self) -> None:
-        """Gives every parameter its values at home. After a failure it can be called again."""
+        """Restores each parameter on its original device. It can be retried after a failure."""
         if self.ring is not None:
             for copy in self._current.values():
                 self._write_back(copy)
@@ -102,7 +103,7 @@ class WeightStore:
         moved: dict[object, Any] = {}
         for key, original in list(self.originals.items()):
             now = original.parameter.detach()
-            memory = (original.weight, now.data_ptr(), now.dtype, now.shape, now.stride())
+            memory = (original.weight, now.data_ptr(), *form_of(now))
             if memory not in moved:
                 moved[memory] = original.weight.new_at_home(now)
                 with torch.inference_mode(moved[memory].is_inference()):
@@ -147,7 +148,7 @@ class WeightStore:
         return [self._current[weight] for weight in block.weights]
 
     def bring_in(self, weight: Weight) -> DeviceCopy:
-        """For use outside its block. Only a large weight is worth a whole buffer."""
+        """Brings in a weight for use outside its block. Only a large one is worth a buffer."""
         if 2 * weight.room >= self._open_ring(weight).buffer_bytes:
             return self.bring_in_block(self._alone.setdefault(weight, BlockWeights([weight])))[0]
         if weight not in self._current:
@@ -170,7 +171,7 @@ class WeightStore:
                 self.ring.give_back(buffer, count)
 
     def begin_outermost_block(self) -> None:
-        """A weight that still takes up a buffer now gets memory of its own from its next use on."""
+        """Notes the weights whose views still hold a buffer. They will get their own memory."""
         self._addressed.clear()
         self.collect()
         self._escaping.update(copy.weight for copy in self._copies if copy.buffer is not None)
@@ -225,7 +226,7 @@ class WeightStore:
             return tensor
 
     def address_of(self, weight: Weight) -> int:
-        """Of a copy that lasts until the next block begins."""
+        """The address of a copy on the device, which lasts until the next block begins."""
         with self.in_use():
             self._addressed[weight] = self.bring_in(weight).tensor.detach()
             return int(self._addressed[weight].data_ptr())
@@ -256,7 +257,7 @@ class WeightStore:
         self._add(DeviceCopy(weight, tensor)).is_dirty = True
 
     def _settle_aliases(self, weight: Weight, tensor: Any) -> None:
-        """Turns them into plain tensors with the memory of `tensor`."""
+        """Turns the weight's aliases into plain tensors with the memory of `tensor`."""
         for alias in list(self._aliases.pop(weight, {}).values()):
             kind = torch.nn.Parameter if isinstance(alias, torch.nn.Parameter) else torch.Tensor
             exchange(alias, tensor_like(alias, kind, tensor, alias.requires_grad))

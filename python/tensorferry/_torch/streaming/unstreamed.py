@@ -1,4 +1,4 @@
-"""The tensors that PyTorch moves to the device: buffers, and parameters that cannot be offloaded."""
+"""What PyTorch itself moves to the device: buffers, and parameters that cannot be offloaded."""
 
 from collections.abc import Container
 from typing import Any
