@@ -435,6 +435,58 @@ TEST(offloading)
     }
 }
 
+static sample *strided_source;
+static sample *strided_target;
+
+static ferry_status await_if_async(ferry_status status, ferry_ticket **ticket)
+{
+    if (*ticket != NULL)
+        status = ferry_ticket_wait(*ticket, FERRY_DONE, FERRY_FOREVER, &error);
+    ferry_ticket_release(*ticket);
+    *ticket = NULL;
+    return status;
+}
+
+static ferry_status offload_and_restore_through_windows(void)
+{
+    const ferry_entry entry = {.name = "x", .view = strided_source->view};
+    const ferry_view *to = &strided_target->view;
+    const ferry_offload_options pinned = {sizeof(pinned), .pin_for = device};
+    const ferry_restore_options cast = {sizeof(cast), .flags = FERRY_RESTORE_CAST};
+    ferry_stash *stash = NULL;
+    ferry_ticket *ticket = NULL;
+    ferry_status status = is_async
+                              ? ferry_offload_async(&entry, 1, &pinned, &stash, &ticket, &error)
+                              : ferry_offload(&entry, 1, &pinned, &stash, &error);
+    status = await_if_async(status, &ticket);
+    if (status == FERRY_OK)
+        status = is_async ? ferry_restore_async(stash, to, 1, &cast, &ticket, &error)
+                          : ferry_restore(stash, to, 1, &cast, &error);
+    status = await_if_async(status, &ticket);
+    ferry_stash_release(stash);
+    if (rig->is_gpu)
+        rig->stream_sync(NULL);
+    if (status == FERRY_OK)
+        buffer_check(&strided_target->b);
+    return status;
+}
+
+TEST(offloading_through_windows)
+{
+    const ferry_place ends[][2] = {{FERRY_PLACE_DEVICE, FERRY_PLACE_DEVICE},
+                                   {FERRY_PLACE_PAGEABLE, FERRY_PLACE_FILE}};
+    const dimensions shape = {2, {60, 70}};
+    for (size_t i = 0; i < 2 * FERRY_COUNT_OF(ends); i++) {
+        strided_source = sample_create(ends[i / 2][0], FERRY_BF16, &shape, (int64_t[]){2, 128});
+        strided_target = sample_create(ends[i / 2][1], FERRY_F32, &shape, (int64_t[]){300, 4});
+        sample_pair(strided_target, strided_source, NULL);
+        is_async = i % 2;
+        fail_each_call(offload_and_restore_through_windows);
+        sample_destroy(strided_target);
+        sample_destroy(strided_source);
+    }
+}
+
 TEST(a_file_that_cannot_grow)
 {
     static const int64_t bytes = 3000000;
@@ -458,4 +510,4 @@ TEST(a_file_that_cannot_grow)
 SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading),
       CASE(loading_from_memory_into_place), CASE(synchronizing), CASE(saving), CASE(allocating),
       CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch), CASE(quantizing),
-      CASE(offloading), CASE(a_file_that_cannot_grow))
+      CASE(offloading), CASE(offloading_through_windows), CASE(a_file_that_cannot_grow))
