@@ -21,7 +21,7 @@ add_library(ferry_objects OBJECT
   prefetch/minibatch.c prefetch/prefetcher.c
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
   offload/walk.c
-  quantize/calls.c quantize/dense.c quantize/gpu.c quantize/host.c quantize/request.c
+  quantize/calls.c quantize/gpu.c quantize/host.c quantize/request.c
   formats/format.c formats/json.c formats/limits.c formats/safetensors.c
   checkpoint/checkpoint.c checkpoint/convention.c checkpoint/dequantize.c checkpoint/folder.c
   checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c checkpoint/open.c

@@ -9,8 +9,8 @@
 #define FERRY_PROGRESS_INTERVAL_NS (50 * FERRY_MILLISECOND)
 
 /*
- * Chooses the executor and runs the work. With `ticket` NULL it returns when the data has arrived.
- * It may take over a plan that is not shared, and leave it empty; the caller frees it either way.
+ * Chooses the executor and runs the work. With `ticket` NULL, returns when the data has arrived. A
+ * plan that is not shared may be taken over and left empty. The caller frees the plan either way.
  */
 ferry_status ferry_work_run(const ferry_work *work, const ferry_copy_options *options,
                             ferry_ticket **ticket, ferry_error *err);

@@ -141,7 +141,7 @@ ferry_status ferry_lane_run(ferry_lane *lane, ferry_copy_plan *plan, uint64_t ds
     FERRY_REQUIRE(lane, err);
     FERRY_REQUIRE(plan, err);
     ferry_work work;
-    FERRY_TRY(ferry_work_from_plan(&work, plan, (ferry_shift){dst_offset, src_offset}, err));
+    FERRY_TRY(ferry_work_from_plan(&work, plan, dst_offset, src_offset, err));
     return queue(lane, &work, NULL, ticket, err);
 }
 
@@ -162,13 +162,11 @@ ferry_status ferry_lane_follow(ferry_lane *lane, ferry_ticket *ticket, ferry_err
 
 /* ---- Waiting ---- */
 
-/* The caller releases the tail, which may be NULL. */
-static ferry_job *hold_tail(ferry_lane *lane, ferry_stream *stream)
+/* Retains and returns the lane's last job, which may be NULL. */
+static ferry_job *hold_tail(ferry_lane *lane)
 {
     pthread_mutex_lock(&lane->lock);
     ferry_job *tail = ferry_job_retain(lane->tail);
-    if (stream != NULL)
-        *stream = lane->stream;
     pthread_mutex_unlock(&lane->lock);
     return tail;
 }
@@ -188,7 +186,7 @@ bool ferry_lane_forget(ferry_lane *lane, ferry_job *job)
 static ferry_status await_kernels(ferry_device *gpu, ferry_stream stream, uint64_t deadline_ns,
                                   ferry_error *err)
 {
-    /* Even on an idle stream a new mark takes a moment, which a poll does not have. */
+    /* A new mark takes a moment even on an idle stream, so a timeout of 0 would expire. */
     FERRY_TRY(gpu->backend->stream_check(gpu, stream, err));
     if (gpu->backend->stream_is_idle(gpu, stream))
         return FERRY_OK;
@@ -207,10 +205,10 @@ ferry_status ferry_lane_wait(ferry_lane *lane, uint64_t timeout_ns, ferry_error 
     FERRY_REQUIRE(lane, err);
     FERRY_TRY(check_owner(lane, err));
     const uint64_t deadline = ferry_deadline(timeout_ns);
-    ferry_stream stream = NULL;
-    ferry_job *tail = hold_tail(lane, &stream);
+    ferry_stream stream = lane->stream;
+    ferry_job *tail = hold_tail(lane);
 
-    /* The caller's kernels come first, so that a failure too means that all has stopped. */
+    /* Wait for the caller's kernels first, so that they have ended even if a copy has failed. */
     ferry_status status = stream != NULL && FERRY_WAITS(host_for_lane_stream)
                               ? await_kernels(lane->device, stream, deadline, err)
                               : FERRY_OK;
@@ -227,9 +225,9 @@ void ferry_lane_reset(ferry_lane *lane)
 {
     if (lane == NULL || check_owner(lane, NULL) != FERRY_OK)
         return;
-    /* Again if another thread has queued something meanwhile, which then shares the failure. */
+    /* Repeats if another thread has queued a job meanwhile, since that job shares the failure. */
     for (bool is_clear = false; !is_clear;) {
-        ferry_job *tail = hold_tail(lane, NULL);
+        ferry_job *tail = hold_tail(lane);
         is_clear = tail == NULL ||
                    ferry_ticket_wait(tail, FERRY_DONE, FERRY_FOREVER, NULL) == FERRY_OK ||
                    ferry_lane_forget(lane, tail);
@@ -241,7 +239,7 @@ void ferry_lane_cancel(ferry_lane *lane)
 {
     if (lane == NULL || check_owner(lane, NULL) != FERRY_OK)
         return;
-    ferry_job *tail = hold_tail(lane, NULL);
+    ferry_job *tail = hold_tail(lane);
     ferry_ticket_cancel(tail);
     ferry_ticket_release(tail);
 }
@@ -250,9 +248,10 @@ static ferry_status open_stream(ferry_lane *lane, ferry_stream *stream, ferry_er
 {
     ferry_device *gpu = lane->device;
     pthread_mutex_lock(&lane->lock);
-    const ferry_status status =
-        lane->stream == NULL ? gpu->backend->stream_create(gpu, &lane->stream, err) : FERRY_OK;
     *stream = lane->stream;
+    const ferry_status status =
+        *stream == NULL ? gpu->backend->stream_create(gpu, stream, err) : FERRY_OK;
+    lane->stream = *stream;
     pthread_mutex_unlock(&lane->lock);
     return status;
 }
@@ -266,7 +265,7 @@ ferry_status ferry_lane_stream(ferry_lane *lane, ferry_stream *stream, ferry_err
     if (lane->device->info.is_gpu)
         FERRY_TRY(open_stream(lane, &own, err));
 
-    ferry_job *tail = hold_tail(lane, NULL);
+    ferry_job *tail = hold_tail(lane);
     const ferry_status status =
         tail != NULL ? FERRY_WAIT(lane_stream_for_copies, ferry_ticket_order_stream(tail, own, err))
                      : FERRY_OK;

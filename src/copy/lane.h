@@ -21,7 +21,8 @@ struct ferry_lane {
     pthread_mutex_t lock;      /* guards all below */
     ferry_job *tail;           /* the last job, or NULL */
     ferry_footprint footprint; /* of the jobs that the next one could run beside */
-    ferry_stream stream;       /* for the caller's kernels; NULL until it is asked for */
+    /* For the caller's kernels. It is NULL until asked for, and may be read without the lock. */
+    _Atomic(ferry_stream) stream;
 };
 
 /* The device must be open. */
@@ -30,7 +31,7 @@ void ferry_lane_init(ferry_lane *lane, ferry_device *device, bool is_upload);
 /* Waits for the lane, unless it was inherited through a fork. */
 void ferry_lane_close(ferry_lane *lane);
 
-/* ferry_submit() at the end of the lane, which sets the spec's streams, previous job and GPUs. */
+/* Submits a job at the end of the lane. The lane sets the spec's streams, previous job and GPUs. */
 ferry_status ferry_lane_submit(ferry_lane *lane, ferry_job_spec spec, ferry_job **job,
                                ferry_error *err);
 

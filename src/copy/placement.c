@@ -1,4 +1,4 @@
-/* An alias where the data is in place already, and otherwise a copy. */
+/* Putting a tensor on a device: as an alias if its data is there already, or else as a copy. */
 #include <tensorferry/placement.h>
 
 #include "base/numbers.h"
@@ -20,18 +20,15 @@ static ferry_status wait_for_streams(ferry_stream stream, int gpu, ferry_error *
     return FERRY_OK;
 }
 
-/* Gives the data's address if it can be used where it is, and otherwise NULL. */
+/* Sets `*data` only if the source can be used where it is. */
 static ferry_status find_in_place(ferry_device *device, const ferry_view *src, uint64_t bytes,
                                   ferry_stream stream, void **data, ferry_error *err)
 {
-    *data = NULL;
     if (src->file != NULL || !ferry_view_is_dense(src))
         return FERRY_OK;
     ferry_extent extent;
     ferry_region region;
-    FERRY_TRY(ferry_view_extent(src, bytes, &extent, err));
-    FERRY_TRY(ferry_find_region(extent.begin, &region, err));
-    FERRY_TRY(ferry_region_check(&region, &extent, err));
+    FERRY_TRY(ferry_view_locate(src, bytes, &extent, &region, err));
     if (device != (region.place == FERRY_PLACE_DEVICE ? ferry_gpu(region.gpu) : ferry_cpu()))
         return FERRY_OK;
     if (region.place == FERRY_PLACE_PINNED && FERRY_WAITS(placement_alias_for_stream))

@@ -31,20 +31,21 @@ static void release_state(void *context)
     ferry_free(state);
 }
 
-static ferry_status own_stream(const ferry_codec_pipeline *p, int which, ferry_stream *stream,
-                               ferry_error *err)
+static ferry_status own_stream(const ferry_codec_pipeline *pipeline, int which,
+                               ferry_stream *stream, ferry_error *err)
 {
-    ferry_stream *own = &((pipeline_state *)p->call.context)->own_streams[which];
+    ferry_stream *own = &((pipeline_state *)pipeline->call.context)->own_streams[which];
     if (*own == NULL)
-        FERRY_TRY(ferry_spare_stream_take(p->call.gpu, own, err));
+        FERRY_TRY(ferry_spare_stream_take(pipeline->call.gpu, own, err));
     *stream = *own;
     return FERRY_OK;
 }
 
-static ferry_status follow(const ferry_codec_pipeline *p, ferry_stream stream, ferry_stream earlier,
-                           ferry_error *err)
+static ferry_status follow(const ferry_codec_pipeline *pipeline, ferry_stream stream,
+                           ferry_stream earlier, ferry_error *err)
 {
-    return stream != earlier ? ferry_stream_follow(p->call.gpu, stream, earlier, err) : FERRY_OK;
+    return stream != earlier ? ferry_stream_follow(pipeline->call.gpu, stream, earlier, err)
+                             : FERRY_OK;
 }
 
 /* ---- Slots ---- */
@@ -70,92 +71,96 @@ ferry_status ferry_pipeline_dma(ferry_codec_pipeline *pipeline, uint64_t gpu_add
 }
 
 /* Moves the DMAs to another stream now and then; see FERRY_BYTES_BETWEEN_CHANGES. */
-static ferry_status let_other_copies_in(ferry_codec_pipeline *p, ferry_error *err)
+static ferry_status let_other_copies_in(ferry_codec_pipeline *pipeline, ferry_error *err)
 {
-    if (p->dma_stream == p->call.stream ||
-        p->call.bytes - p->bytes_at_change < FERRY_BYTES_BETWEEN_CHANGES)
+    if (pipeline->dma_stream == pipeline->call.stream ||
+        pipeline->call.bytes - pipeline->bytes_at_change < FERRY_BYTES_BETWEEN_CHANGES)
         return FERRY_OK;
-    const pipeline_state *state = p->call.context;
+    const pipeline_state *state = pipeline->call.context;
     ferry_stream other = NULL;
     FERRY_TRY(own_stream(
-        p, p->dma_stream == state->own_streams[FOR_DMAS] ? FOR_MORE_DMAS : FOR_DMAS, &other, err));
-    FERRY_TRY(FERRY_WAIT(pipeline_dmas_for_dmas, follow(p, other, p->dma_stream, err)));
-    p->dma_stream = other;
-    p->bytes_at_change = p->call.bytes;
+        pipeline, pipeline->dma_stream == state->own_streams[FOR_DMAS] ? FOR_MORE_DMAS : FOR_DMAS,
+        &other, err));
+    FERRY_TRY(
+        FERRY_WAIT(pipeline_dmas_for_dmas, follow(pipeline, other, pipeline->dma_stream, err)));
+    pipeline->dma_stream = other;
+    pipeline->bytes_at_change = pipeline->call.bytes;
     return FERRY_OK;
 }
 
 ferry_status ferry_pipeline_use_slot(ferry_codec_pipeline *pipeline, ferry_slot_fn dmas,
                                      ferry_slot_fn kernels, const void *load, ferry_error *err)
 {
-    ferry_codec_pipeline *p = pipeline;
-    ferry_device *gpu = p->call.gpu;
-    FERRY_TRY(let_other_copies_in(p, err));
-    ferry_stream filler = p->is_up ? p->dma_stream : p->call.stream;
-    ferry_stream emptier = p->is_up ? p->call.stream : p->dma_stream;
-    ferry_event *emptied = &p->emptied[p->slot];
+    ferry_device *gpu = pipeline->call.gpu;
+    FERRY_TRY(let_other_copies_in(pipeline, err));
+    ferry_stream filler = pipeline->is_up ? pipeline->dma_stream : pipeline->call.stream;
+    ferry_stream emptier = pipeline->is_up ? pipeline->call.stream : pipeline->dma_stream;
+    ferry_event *emptied = &pipeline->emptied[pipeline->slot];
     if (*emptied != NULL) {
         FERRY_TRY(FERRY_WAIT(pipeline_for_empty_slot,
                              gpu->backend->stream_wait(gpu, filler, *emptied, err)));
         gpu->backend->event_destroy(gpu, *emptied);
         *emptied = NULL;
     }
-    FERRY_TRY((p->is_up ? dmas : kernels)(p, load, err));
-    FERRY_TRY(FERRY_WAIT(pipeline_for_full_slot, follow(p, emptier, filler, err)));
-    FERRY_TRY((p->is_up ? kernels : dmas)(p, load, err));
-    p->slot = (p->slot + 1) % p->slots;
+    FERRY_TRY((pipeline->is_up ? dmas : kernels)(pipeline, load, err));
+    FERRY_TRY(FERRY_WAIT(pipeline_for_full_slot, follow(pipeline, emptier, filler, err)));
+    FERRY_TRY((pipeline->is_up ? kernels : dmas)(pipeline, load, err));
+    pipeline->slot = (pipeline->slot + 1) % pipeline->slots;
     return filler != emptier ? gpu->backend->event_record(gpu, emptier, emptied, err) : FERRY_OK;
 }
 
 /* ---- Beginning and ending ---- */
 
-static ferry_status choose_streams(ferry_codec_pipeline *p, ferry_error *err)
+static ferry_status choose_streams(ferry_codec_pipeline *pipeline, ferry_error *err)
 {
-    const bool follows_callers = p->callers_stream != FERRY_STREAM_NONE;
+    const bool follows_callers = pipeline->callers_stream != FERRY_STREAM_NONE;
     if (follows_callers)
-        FERRY_TRY(ferry_stream_check(p->call.gpu, p->callers_stream, err));
-    if (p->is_dedicated)
-        p->call.stream = ferry_quantizer_stream(p->call.gpu);
+        FERRY_TRY(ferry_stream_check(pipeline->call.gpu, pipeline->callers_stream, err));
+    if (pipeline->is_dedicated)
+        pipeline->call.stream = ferry_quantizer_stream(pipeline->call.gpu);
     else if (follows_callers)
-        p->call.stream = p->callers_stream;
+        pipeline->call.stream = pipeline->callers_stream;
     else
-        FERRY_TRY(own_stream(p, FOR_KERNELS, &p->call.stream, err));
-    p->dma_stream = p->call.stream;
-    if (p->slots > 1 && !p->is_synchronous)
-        FERRY_TRY(own_stream(p, FOR_DMAS, &p->dma_stream, err));
-    return follows_callers
-               ? FERRY_WAIT(pipeline_for_caller, follow(p, p->call.stream, p->callers_stream, err))
-               : FERRY_OK;
+        FERRY_TRY(own_stream(pipeline, FOR_KERNELS, &pipeline->call.stream, err));
+    pipeline->dma_stream = pipeline->call.stream;
+    if (pipeline->slots > 1 && !pipeline->is_synchronous)
+        FERRY_TRY(own_stream(pipeline, FOR_DMAS, &pipeline->dma_stream, err));
+    return follows_callers ? FERRY_WAIT(pipeline_for_caller, follow(pipeline, pipeline->call.stream,
+                                                                    pipeline->callers_stream, err))
+                           : FERRY_OK;
 }
 
 ferry_status ferry_pipeline_overlap(ferry_codec_pipeline *pipeline, ferry_pipeline_fn queue,
                                     ferry_error *err)
 {
-    ferry_codec_pipeline *p = pipeline;
-    FERRY_TRY(FERRY_WAIT(pipeline_dmas_for_start, follow(p, p->dma_stream, p->call.stream, err)));
-    ferry_status status = queue(p, err);
+    FERRY_TRY(FERRY_WAIT(pipeline_dmas_for_start,
+                         follow(pipeline, pipeline->dma_stream, pipeline->call.stream, err)));
+    ferry_status status = queue(pipeline, err);
     if (status == FERRY_OK)
-        status = FERRY_WAIT(pipeline_end_for_dmas, follow(p, p->call.stream, p->dma_stream, err));
+        status = FERRY_WAIT(pipeline_end_for_dmas,
+                            follow(pipeline, pipeline->call.stream, pipeline->dma_stream, err));
     if (status != FERRY_OK) /* then the kernels' stream is not waiting for the DMAs */
-        (void)p->call.gpu->backend->stream_sync(p->call.gpu, p->dma_stream, NULL);
+        (void)pipeline->call.gpu->backend->stream_sync(pipeline->call.gpu, pipeline->dma_stream,
+                                                       NULL);
     return status;
 }
 
 static ferry_status queue_call(ferry_direct_call *call, ferry_error *err)
 {
-    ferry_codec_pipeline *p = (ferry_codec_pipeline *)call;
+    ferry_codec_pipeline *pipeline = (ferry_codec_pipeline *)call;
     ferry_device *gpu = call->gpu;
-    FERRY_TRY(choose_streams(p, err));
+    FERRY_TRY(choose_streams(pipeline, err));
     void *scratch = NULL;
-    if (p->memory == NULL) {
-        FERRY_TRY(ferry_scratch_alloc(gpu, p->workspace_bytes + p->slots * p->slot_bytes,
-                                      call->stream, &scratch, err));
-        p->memory = scratch;
+    if (pipeline->memory == NULL) {
+        FERRY_TRY(ferry_scratch_alloc(
+            gpu, pipeline->workspace_bytes + pipeline->slots * pipeline->slot_bytes, call->stream,
+            &scratch, err));
+        pipeline->memory = scratch;
     }
-    ferry_status status = p->queue(p, err);
+    ferry_status status = pipeline->queue(pipeline, err);
     for (size_t i = 0; i < FERRY_RING_SLOTS; i++) {
-        if (p->emptied[i] != NULL)
-            gpu->backend->event_destroy(gpu, p->emptied[i]);
+        if (pipeline->emptied[i] != NULL)
+            gpu->backend->event_destroy(gpu, pipeline->emptied[i]);
     }
     if (status == FERRY_OK)
         status = ferry_scratch_free(gpu, scratch, call->stream, err);
@@ -181,7 +186,6 @@ ferry_status ferry_pipeline_run(ferry_codec_pipeline *pipeline, ferry_ticket **t
                                 .uses_engine_streams = true,
                                 .stream = FERRY_STREAM_NONE,
                                 .routes = UINT64_C(1) << FERRY_ROUTE_DMA,
-
                                 .release = release_state,
                                 .context = state};
     return ferry_direct_run(call, ticket, err);

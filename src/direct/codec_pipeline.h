@@ -12,7 +12,7 @@
 
 enum {
     FERRY_RING_SLOTS = 4,
-    /* The first and last use of a slot overlap nothing, but each further use costs a gap. */
+    /* The first fill and the last emptying overlap nothing, but every use of a slot costs a gap. */
     FERRY_WANTED_SLOT_USES = 8,
 };
 
@@ -74,8 +74,7 @@ ferry_status ferry_pipeline_use_slot(ferry_codec_pipeline *pipeline, ferry_slot_
 ferry_status ferry_pipeline_dma(ferry_codec_pipeline *pipeline, uint64_t gpu_address,
                                 uint64_t host_address, uint64_t bytes, ferry_error *err);
 
-/* Passes on the status of a launch, and first waits for the launch if the pipeline is synchronous.
- */
+/* Passes on the status of a launch. A synchronous pipeline first waits for the launch to end. */
 ferry_status ferry_pipeline_step(const ferry_codec_pipeline *pipeline, ferry_status status,
                                  ferry_error *err);
 

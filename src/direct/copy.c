@@ -78,8 +78,8 @@ static ferry_stream choose_stream(const copy_call *c)
         return c->streams->items[0].stream;
     if (ferry_group_converts(group))
         return ferry_kernel_stream(c->call.gpu, 0);
-    return ferry_plan_is_small(plan) ? ferry_small_stream(c->call.gpu, direction)
-                                     : ferry_bulk_stream(c->call.gpu, direction);
+    return ferry_dma_stream(c->call.gpu, direction,
+                            ferry_plan_is_small(plan) ? FERRY_SMALL_STREAM : FERRY_BULK_STREAM);
 }
 
 ferry_status ferry_direct_queue_runs(const ferry_work *work, ferry_device *gpu, ferry_stream stream,

@@ -15,8 +15,7 @@ typedef enum ferry_wait_style {
 bool ferry_direct_accepts(const ferry_plan *plan, const ferry_streams *streams,
                           ferry_wait_style style);
 
-/* Runs work that ferry_direct_accepts(). With `ticket` NULL it returns when the data has arrived.
- */
+/* Runs work that was accepted. With `ticket` NULL it returns when the data has arrived. */
 ferry_status ferry_direct_copy(const ferry_work *work, const ferry_streams *streams,
                                ferry_ticket **ticket, ferry_error *err);
 

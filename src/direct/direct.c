@@ -50,8 +50,7 @@ ferry_status ferry_direct_run(ferry_direct_call *call, ferry_ticket **ticket, fe
     const ferry_trace_span span =
         ticket == NULL ? ferry_trace_begin(ferry_routes_label(call->routes), call->bytes) : 0;
 
-    /* What a ticket needs is got first. Failing for want of it later would mean waiting for the
-     * stream. */
+    /* Get what a ticket needs first: a failure after queueing would mean waiting for the stream. */
     ferry_job *storage = NULL;
     const ferry_needs needs = {.gpus = ferry_gpu_bit(call->gpu), .copiers = ticket != NULL};
     const bool enters = call->uses_engine_streams || ticket != NULL;

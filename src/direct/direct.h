@@ -29,7 +29,7 @@ struct ferry_direct_call {
     void *context;
 };
 
-/* With `ticket` NULL it returns when the work is done. So it does after any failure. */
+/* With `ticket` NULL, or after any failure, it returns only when all that was queued has ended. */
 ferry_status ferry_direct_run(ferry_direct_call *call, ferry_ticket **ticket, ferry_error *err);
 
 #endif

@@ -102,7 +102,7 @@ ferry_status ferry_callbacks_add(ferry_job *job, ferry_done_fn function, void *c
         ferry_free(callback);
         return status;
     }
-    /* One is the callback's. The other is ours, since the callback may release the caller's. */
+    /* One reference is the callback's. We keep one too, since it may release the caller's. */
     job->references += 2;
     *callback = (ferry_callback){.job = job, .function = function, .context = context};
     pthread_mutex_lock(&state.lock);

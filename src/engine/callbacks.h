@@ -1,6 +1,6 @@
 /*
- * Completion callbacks run on a thread of their own. On one that copies, a callback could stall the
- * engine, or meet a lock that the waiting caller holds.
+ * Completion callbacks run on a thread of their own. On a copier, a callback could stall the
+ * engine. On a caller that helps while it waits, it could need a lock that the caller holds.
  */
 #ifndef FERRY_ENGINE_CALLBACKS_H
 #define FERRY_ENGINE_CALLBACKS_H

@@ -1,8 +1,8 @@
 #include "engine/counters.h"
 
-#include "base/options.h"
-
 #include <stdatomic.h>
+
+#include "base/options.h"
 
 static struct {
     _Atomic uint64_t bytes;

@@ -7,11 +7,11 @@
 
 enum {
     /* However many jobs wait at gates, polling them takes at most a fifth of the time. */
-    GATE_REST_FACTOR = 4,
+    GATE_PAUSE_FACTOR = 4,
 };
 
-/* A poll may have been slow only because its thread was held up, so the rest has a limit. */
-#define LONGEST_GATE_REST_NS (5 * FERRY_MILLISECOND)
+/* A poll may have been slow only because its thread was held up, so the pause has a limit. */
+#define LONGEST_GATE_PAUSE_NS (5 * FERRY_MILLISECOND)
 
 /* First in, first out. A job is in one queue at most. */
 typedef struct job_queue {
@@ -116,7 +116,7 @@ static bool has_ended(ferry_job *job, ferry_job **other)
     return true;
 }
 
-/* Publishes what the job may now show, and then does the same down its chain. */
+/* Publishes the moments that the job may now report, and does the same for the jobs after it. */
 static void update(ferry_job *job)
 {
     for (; job != NULL; job = job->next_in_lane) {
@@ -127,11 +127,12 @@ static void update(ferry_job *job)
             push(&state.unchecked, job);
         }
         const unsigned possible = job->has_failed ? FERRY_IS_DONE : FERRY_ALL_MOMENTS;
-        const unsigned fresh = job->reached & possible & ~job->moments &
-                               (FERRY_WAITS(moments_for_previous) ? allowed : FERRY_ALL_MOMENTS);
-        if (fresh == 0)
+        const unsigned unpublished =
+            job->reached & possible & ~job->moments &
+            (FERRY_WAITS(moments_for_previous) ? allowed : FERRY_ALL_MOMENTS);
+        if (unpublished == 0)
             return;
-        publish(job, fresh);
+        publish(job, unpublished);
     }
 }
 
@@ -169,7 +170,7 @@ void ferry_dependencies_add(ferry_job *job)
     ferry_run_locked(&job->action, admit);
 }
 
-/* A failed job stops waiting, unless the work before its gate still uses what it must release. */
+/* A failed job stops waiting, unless the awaited work may still use what `release` frees. */
 static bool have_gates_passed(ferry_job *job)
 {
     for (; job->gate_count > 0; ferry_job_drop_last_gate(job)) {
@@ -199,7 +200,7 @@ static bool may_start(ferry_job *job)
     return has_ended(job, &job->awaited);
 }
 
-static void sort_out(job_queue *jobs)
+static void check_waits(job_queue *jobs)
 {
     for (ferry_job *job; (job = pop(jobs)) != NULL;)
         push(may_start(job) ? &state.ready : &state.gated, job);
@@ -215,15 +216,15 @@ void ferry_dependencies_poll(bool is_eager)
 
     job_queue polled = state.gated;
     state.gated = (job_queue){0};
-    sort_out(&polled);
+    check_waits(&polled);
     const uint64_t ended = ferry_now_ns();
-    const uint64_t rest = ferry_min(GATE_REST_FACTOR * (ended - began), LONGEST_GATE_REST_NS);
-    state.next_poll_ns = state.ready.first != NULL ? 0 : ended + rest;
+    const uint64_t pause_ns = ferry_min(GATE_PAUSE_FACTOR * (ended - began), LONGEST_GATE_PAUSE_NS);
+    state.next_poll_ns = state.ready.first != NULL ? 0 : ended + pause_ns;
 }
 
 ferry_job *ferry_dependencies_take_ready(void)
 {
-    sort_out(&state.unchecked);
+    check_waits(&state.unchecked);
     ferry_job *job = pop(&state.ready);
     if (job != NULL && !runs_from_submission(job))
         start_clock(job, ferry_now_ns());

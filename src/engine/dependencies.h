@@ -21,7 +21,7 @@ bool ferry_engine_is_busy(void);
 
 void ferry_dependencies_init(void);
 
-/* Looks again at the jobs that are waiting. Unless `is_eager`, it rests between two looks. */
+/* Looks again at the jobs that are waiting. Unless `is_eager`, the looks are spaced out. */
 void ferry_dependencies_poll(bool is_eager);
 
 /* Gives a job that has nothing more to wait for, or NULL. It may have failed. */

@@ -4,6 +4,7 @@
 
 #include "engine/dependencies.h"
 #include "engine/stages.h"
+#include "engine/tuner.h"
 
 enum {
     UNSTAGED_OPS = 9,
@@ -26,7 +27,7 @@ typedef struct ferry_slot_pool {
     ferry_chunk_op ops[FERRY_MAX_SLOTS];
 } slot_pool;
 
-/* The first has no staging. Then come the upload and the download pool of each node. */
+/* The first pool has no staging. Then come the upload and the download pool of each node. */
 static slot_pool pools[1 + FERRY_MAX_NODES * (FERRY_SLOT_KINDS - 1)];
 static size_t pool_count;
 static size_t ops_in_flight;
@@ -69,7 +70,7 @@ static void finish_if_over(ferry_job *job)
     if (job->links_launching > 0 || job->ops_in_flight > 0)
         return;
     if (job->chunks_launched > 0)
-        ferry_tuner_end(&job->sample, job->bytes, job->started_ns, !job->has_failed);
+        ferry_tuner_end(job);
     ferry_job_reach(job, FERRY_IS_DONE);
 }
 
@@ -149,25 +150,11 @@ static void complete(ferry_chunk_op *op)
     finish_if_over(job);
 }
 
-static void begin_sample(ferry_job *job)
-{
-    const ferry_route_group *group = job->plan->groups;
-    ferry_tuner_begin(
-        &job->sample,
-        &(ferry_upload_facts){.previous = job->previous != NULL ? &job->previous->sample : NULL,
-                              .bytes = job->bytes,
-                              .guess = ferry_guess_store(job->plan->chunks),
-                              .is_tunable = job->plan->group_count == 1 && group->route->is_tuned &&
-                                            group->src.file == NULL,
-                              .converts = group->converts_src,
-                              .overlaps = ops_in_flight > 0});
-}
-
 static void launch(slot_pool *pool, ferry_link *link)
 {
     ferry_job *job = link->job;
     if (job->chunks_launched++ == 0)
-        begin_sample(job);
+        ferry_tuner_begin(job, ops_in_flight > 0);
     ferry_chunk_op *op = pool->idle;
     pool->idle = op->next;
     op->job = job;
@@ -194,7 +181,6 @@ static void launch(slot_pool *pool, ferry_link *link)
 /* Whether the link must let others go first. The last slot is kept for a link that has none. */
 static bool has_its_share(const slot_pool *pool, const ferry_link *link)
 {
-
     const uint64_t most = next_route(link)->is_capped ? MOST_BYTES_ON_LINK : UINT64_MAX;
     return link->bytes_in_flight > 0 &&
            (pool->idle->next == NULL || link->bytes_in_flight + link->chunk->bytes > most);

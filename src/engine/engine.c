@@ -15,7 +15,7 @@ enum {
 
 static pthread_mutex_t lock; /* guards all below. The scheduler never takes it. */
 static uint64_t direction_bytes = DEFAULT_STAGING_BYTES / DIRECTIONS; /* of staging, on each node */
-static atomic_size_t active_calls; /* that have entered and not left */
+static atomic_size_t active_calls; /* between ferry_engine_enter() and ferry_engine_leave() */
 
 /* The host uses the first node's staging, which it may map before any GPU says where that is. */
 static struct nodes {
@@ -25,8 +25,7 @@ static struct nodes {
     size_t of_gpu[FERRY_MAX_GPUS];
 } nodes;
 
-/* A forked child starts afresh. It does not inherit the staging memory, so there is none to free.
- */
+/* A forked child starts afresh. It inherits no staging memory, so there is none to free. */
 static void clear_engine(void)
 {
     pthread_mutex_init(&lock, NULL);
@@ -133,8 +132,7 @@ ferry_status ferry_engine_cut_shared(ferry_copy_plan *shared, ferry_error *err)
     return status;
 }
 
-/* Opens the buffers. It is false only if the GPU has no room: the transfer reports other failures.
- */
+/* Opens the buffers. False only if the GPU has no room; the transfer reports other failures. */
 static bool has_convert_buffers(ferry_device *gpu, bool from_gpu)
 {
     pthread_mutex_lock(&lock);

@@ -24,7 +24,7 @@ static int64_t buffer_bytes(const ferry_converter *c)
     return c->is_cold ? (int64_t)c->from->source->cold_read_bytes : CACHED_BUFFER_BYTES;
 }
 
-/* One for reading, with room to align a direct read at both ends, and then one for writing. */
+/* One allocation holds the read buffer, with room to align a direct read, and the write buffer. */
 static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buffer,
                                 ferry_error *err)
 {
@@ -40,7 +40,7 @@ static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buff
     return FERRY_OK;
 }
 
-/* For a box in the source's order. */
+/* How many elements one read should cover. The box's axes must be in the source's order. */
 static int64_t count_per_read(const ferry_converter *c, const ferry_box *box)
 {
     const int64_t per_byte = box->ends[FERRY_SRC].packed_bits != 0 ? 8 : 1;
@@ -82,7 +82,7 @@ static ferry_status read_part(ferry_converter *c, const ferry_file *from, ferry_
     return FERRY_OK;
 }
 
-/* Into memory. */
+/* Converts a box whose destination is memory. */
 static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_box *box,
                              ferry_error *err)
 {

@@ -8,18 +8,18 @@
 typedef struct ferry_converter {
     ferry_isa isa;
     ferry_store store;
-    ferry_writer to; /* with no file for memory */
-    ferry_file *from;
+    ferry_writer to;  /* its file is NULL if the destination is memory */
+    ferry_file *from; /* NULL if the source is memory */
     bool reads_direct;
     bool is_cold;
-    char *buffers; /* taken on first need */
+    char *buffers; /* allocated when first needed */
 } ferry_converter;
 
 /* With no files, this is ferry_host_convert(). */
 ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *box,
                                  ferry_error *err);
 
-/* Completes its writes if `status` is OK, and frees what it took. */
+/* Completes the converter's writes if `status` is OK, and frees its buffers. */
 ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,
                                     ferry_error *err);
 

@@ -1,6 +1,6 @@
 /*
- * The stages that a GPU runs: a few DMAs, one kernel where the chunk is in many small parts, or for
- * a conversion, kernels that work to or from a buffer.
+ * The stages that a GPU runs. A plain chunk is a few DMAs, or one kernel if it is in many small
+ * parts. A conversion is kernels that read or write a convert buffer, and a DMA for that buffer.
  */
 #include "engine/chunk_op.h"
 
@@ -85,7 +85,7 @@ static ferry_status choose_stream(ferry_chunk_op *op, bool uses_kernel, bool fro
     if (uses_kernel)
         op->stream = ferry_kernel_stream(op->gpu, (size_t)(op->chunk - plan->chunks));
     else if (ferry_plan_is_small(plan))
-        op->stream = ferry_small_stream(op->gpu, direction);
+        op->stream = ferry_dma_stream(op->gpu, direction, FERRY_SMALL_STREAM);
     else
         return ferry_next_stream(op->gpu, direction, op->chunk->bytes, &op->stream, err);
     return FERRY_OK;
@@ -120,9 +120,9 @@ static ferry_status queue_boxes(const ferry_chunk_op *op, ferry_half half, uint6
     return FERRY_OK;
 }
 
-/* Between the buffer and the slot, or with no slot, the runs' own pinned memory. */
-static ferry_status queue_crossing(const ferry_chunk_op *op, bool from_gpu, uint64_t buffer,
-                                   ferry_error *err)
+/* Copies between the buffer and the slot or, if there is no slot, the runs' own pinned memory. */
+static ferry_status queue_buffer_dmas(const ferry_chunk_op *op, bool from_gpu, uint64_t buffer,
+                                      ferry_error *err)
 {
     const ferry_chunk *chunk = op->chunk;
     const bool has_slot = op->stage.reads_slot || op->stage.writes_slot;
@@ -149,7 +149,7 @@ static ferry_status queue_conversions(ferry_chunk_op *op, bool from_gpu, ferry_e
     const uint64_t memory = (uintptr_t)buffer.memory;
     if (from_gpu)
         FERRY_TRY(queue_boxes(op, FERRY_SRC_TO_SLOT, memory, err));
-    FERRY_TRY(queue_crossing(op, from_gpu, memory, err));
+    FERRY_TRY(queue_buffer_dmas(op, from_gpu, memory, err));
     return from_gpu ? FERRY_OK : queue_boxes(op, FERRY_SLOT_TO_DST, memory, err);
 }
 

@@ -40,11 +40,14 @@ ferry_status ferry_convert_buffers_open(ferry_device *gpu, ferry_direction direc
                                         ferry_error *err);
 void ferry_gpu_streams_close_all(void);
 
-/* For DMAs that should not queue behind those of large transfers. */
-ferry_stream ferry_small_stream(const ferry_device *gpu, ferry_direction direction);
+/* Each direction of the link has two bulk streams, and then one for small transfers alone. */
+enum {
+    FERRY_BULK_STREAM = 0,
+    FERRY_SMALL_STREAM = 2,
+};
 
-/* For a large transfer whose DMAs are all queued at once. */
-ferry_stream ferry_bulk_stream(const ferry_device *gpu, ferry_direction direction);
+/* For a transfer that is small, or whose DMAs are all queued at once. */
+ferry_stream ferry_dma_stream(const ferry_device *gpu, ferry_direction direction, int which);
 
 /*
  * For the next `bytes` of a large transfer that is queued a chunk at a time. The stream is ordered
@@ -59,11 +62,13 @@ ferry_stream ferry_kernel_stream(const ferry_device *gpu, size_t index);
 /* The stream of FERRY_QUANTIZE_DEDICATED_STREAM. */
 ferry_stream ferry_quantizer_stream(const ferry_device *gpu);
 
-/* Lends a stream that has no work, to one user. It must have none when it is given back. */
+/* Lends an idle stream to one user. The stream must be idle again when it is given back. */
 ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err);
 void ferry_spare_stream_give(ferry_device *gpu, ferry_stream stream);
 
-/* Two alternate, so that a DMA runs beside the last chunk's kernel. It needs the scheduler's lock.
+/*
+ * Two buffers alternate, so that one chunk's DMA runs beside the previous chunk's kernel. It needs
+ * the scheduler's lock.
  */
 ferry_convert_buffer ferry_next_convert_buffer(const ferry_device *gpu, ferry_direction direction);
 

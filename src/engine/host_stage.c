@@ -54,17 +54,19 @@ static const ferry_run *first_run_after(const ferry_chunk *chunk, uint64_t posit
 
 /*
  * A GPU fetches lines that are still in a core's own cache at under half the link's rate. Only with
- * full slots is so much in flight that they have left it by then without being told to.
+ * full slots is so much in flight that the lines have been evicted by the time that they are
+ * fetched.
  */
-static bool ages_in_flight(const ferry_chunk *chunk)
+static bool leaves_cache_in_flight(const ferry_chunk *chunk)
 {
     return chunk->end - chunk->origin == FERRY_MAX_SLOT_BYTES;
 }
 
 ferry_store ferry_guess_store(const ferry_chunk *chunk)
 {
-    /* Streaming asks least of a core, but many cores fill the memory bus with it. */
-    return ferry_can_demote() && ages_in_flight(chunk) && ferry_running_copiers() >= MANY_COPIERS
+    /* Streaming stores cost a core the least, but on many cores they saturate the memory bus. */
+    return ferry_can_demote() && leaves_cache_in_flight(chunk) &&
+                   ferry_running_copiers() >= MANY_COPIERS
                ? FERRY_STORE_CACHED
                : FERRY_STORE_STREAMED;
 }
@@ -72,7 +74,7 @@ ferry_store ferry_guess_store(const ferry_chunk *chunk)
 static ferry_store store_for(const ferry_chunk_op *op)
 {
     if (op->stage.writes_slot)
-        return op->job->sample.store;
+        return op->job->store;
     return op->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED : FERRY_STORE_CACHED;
 }
 
@@ -95,13 +97,13 @@ static ferry_status read_span(ferry_chunk_op *op, uint64_t begin, uint64_t end, 
     if (reads_direct(op))
         return file->source->read_direct(file, begin, memory, end - begin, err);
     FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
-    if (op->group->dst.gpu != NULL && !ages_in_flight(op->chunk) && ferry_can_demote())
+    if (op->group->dst.gpu != NULL && !leaves_cache_in_flight(op->chunk) && ferry_can_demote())
         ferry_demote(memory, end - begin);
     return FERRY_OK;
 }
 
 /* Runs that lie close together in the file share a read. */
-static ferry_status read_window(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
+static ferry_status read_runs(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
 {
     const ferry_run *last = op->chunk->runs + op->chunk->run_count;
     for (const ferry_run *run = first_run_after(op->chunk, begin);
@@ -142,7 +144,7 @@ static ferry_status copy_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t
     return ferry_writer_finish(&to, status, err);
 }
 
-/* Moves a piece's bound down to where the run's parts stay regular, within the chunk. */
+/* Rounds a piece's bound down to a whole granule of the run, but keeps it within the chunk. */
 static uint64_t round_bound(const ferry_chunk *chunk, const ferry_run *run, uint64_t granule,
                             uint64_t position)
 {
@@ -196,7 +198,7 @@ static ferry_status move_piece(ferry_chunk_op *op, uint64_t begin, uint64_t end,
 {
     if (ferry_op_converts(op))
         return convert_runs(op, begin, end, err);
-    return op->stage.writes_slot && op->group->src.file != NULL ? read_window(op, begin, end, err)
+    return op->stage.writes_slot && op->group->src.file != NULL ? read_runs(op, begin, end, err)
                                                                 : copy_runs(op, begin, end, err);
 }
 
@@ -216,7 +218,7 @@ static void run_piece(ferry_task *task, size_t piece)
 
 static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
 {
-    /* A fresh destination wants one thread for each huge page, or several clear it in vain. */
+    /* One thread for each huge page: if several fault on a fresh one, they all zero a page. */
     const uint64_t bytes =
         ferry_group_gpu(op->group) == NULL
             ? ferry_min(op->job->plan->bytes / PIECES_PER_TRANSFER, FERRY_HUGE_PAGE)

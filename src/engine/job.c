@@ -2,7 +2,8 @@
 
 #include "base/alloc.h"
 
-const ferry_error ferry_cancellation = {FERRY_E_CANCELLED, "the transfer was cancelled"};
+const ferry_error ferry_cancellation = {.status = FERRY_E_CANCELLED,
+                                        .message = "the transfer was cancelled"};
 
 void ferry_job_fail(ferry_job *job, const ferry_error *failure)
 {

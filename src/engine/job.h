@@ -6,7 +6,7 @@
 #include "engine/actions.h"
 #include "engine/counters.h"
 #include "engine/job_spec.h"
-#include "engine/tuner.h"
+#include "kernels/copy.h"
 
 /* The public moments as bits, and one that is private. */
 enum {
@@ -45,7 +45,7 @@ struct ferry_ticket {
 
     /* Any thread may read these: */
     atomic_uint references;
-    atomic_uint moments; /* that it and all the jobs before it in its chain have reached */
+    atomic_uint moments; /* those that it and all the jobs before it in its chain have reached */
     atomic_bool is_cancelled;
     atomic_bool has_failed;
     atomic_bool has_callbacks;
@@ -61,8 +61,8 @@ struct ferry_ticket {
     uint64_t gpus;
     uint64_t bytes;
     uint64_t routes;
-    ferry_plan *plan; /* `own_plan`, which is empty unless the job is staged, or the shared one's */
-    ferry_plan own_plan;
+    ferry_plan *plan;    /* points to `own_plan`, or into `shared` */
+    ferry_plan own_plan; /* empty unless the job is staged */
     ferry_copy_plan *shared;
     ferry_shift shift;
     void (*release)(void *context);
@@ -88,10 +88,12 @@ struct ferry_ticket {
     ferry_trace_span trace;
     uint64_t last_visit; /* these two serve the walk in ferry_scheduler_order() */
     ferry_job *next_to_visit;
-    ferry_upload_sample sample;
+    ferry_store store;         /* how threads write its slots; tuner.c sets these three */
+    struct ferry_tuner *tuner; /* the table that is to get its timing, or NULL */
+    uint64_t sample_epoch;
     ferry_link *links;
     size_t link_count;
-    size_t links_launching; /* that have yet to launch all that they are going to */
+    size_t links_launching; /* the links that may still launch a chunk */
     size_t ops_in_flight;
     size_t chunks_launched;
     size_t chunks_read;

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include "base/clock.h"
-
 #include "engine/dispatch.h"
 #include "engine/stages.h"
 
@@ -82,8 +81,7 @@ static bool run_pass(bool is_eager)
     for (int round = 1; advanced && is_eager && round < MOST_EAGER_ROUNDS && advance(true);)
         round++;
 
-    /* A job that is added between the two tests may have set the poll function before we clear it.
-     */
+    /* A job may be added, and set the poll function, just before that is cleared. So test twice. */
     bool must_wake = false;
     if (!ferry_engine_is_busy()) {
         ferry_threads_set_poll(NULL);
@@ -127,9 +125,10 @@ void ferry_scheduler_catch_up(void)
         ferry_threads_wake_one(); /* for what the passes started */
 }
 
-bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t deadline_ns)
+bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t timeout_ns)
 {
-    if (!ferry_job_has(job, moments) && ferry_now_ns() < deadline_ns) {
+    if (!ferry_job_has(job, moments) && timeout_ns > 0) {
+        const uint64_t deadline_ns = ferry_deadline(timeout_ns);
         ferry_scheduler_try_pass();
         ferry_threads_help(&job->moments, moments, deadline_ns);
     }

@@ -31,8 +31,8 @@ bool ferry_scheduler_try_pass(void);
 /* Makes a pass for certain, so that whatever has happened on a GPU by now has been noticed. */
 void ferry_scheduler_catch_up(void);
 
-/* Helps until the job has one of the moments, and returns true; or until the deadline. */
-bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t deadline_ns);
+/* Works as a copier until the job has one of the moments. Returns false after the timeout. */
+bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t timeout_ns);
 
 /* Cancels the job and all those before it in its chain. */
 void ferry_scheduler_cancel_through(ferry_job *job);

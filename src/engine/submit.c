@@ -1,11 +1,9 @@
 #include "engine/submit.h"
 
 #include <sched.h>
-#include <string.h>
 
 #include "base/alloc.h"
 #include "base/fork.h"
-
 #include "engine/engine.h"
 #include "engine/scheduler.h"
 
@@ -14,10 +12,9 @@
 
 static ferry_status allocate(size_t room, ferry_job **job, ferry_error *err)
 {
-    if ((*job = ferry_calloc(1, room, err)) == NULL)
+    if ((*job = ferry_malloc(1, room, err)) == NULL)
         return FERRY_E_NOMEM;
-    (*job)->room = room;
-    atomic_init(&(*job)->references, 1);
+    **job = (ferry_job){.room = room, .references = 1};
     return FERRY_OK;
 }
 
@@ -35,7 +32,7 @@ static ferry_status add_gates(ferry_job *job, const ferry_job_spec *spec, ferry_
 {
     if (spec->event != NULL)
         job->gates[job->gate_count++] =
-            (ferry_gate){spec->event_gpu, spec->event, .is_borrowed = true};
+            (ferry_gate){.gpu = spec->event_gpu, .event = spec->event, .is_borrowed = true};
     for (size_t i = 0; FERRY_WAITS(job_for_streams) && i < stream_count(spec); i++) {
         ferry_device *gpu = spec->streams->items[i].gpu;
         ferry_stream stream = spec->streams->items[i].stream;
@@ -114,7 +111,9 @@ static void fill(ferry_job *job, const ferry_job_spec *spec)
 
 void ferry_job_wake(const ferry_job *job)
 {
-    /* A pass starts a DMA sooner than a thread could wake. For a host stage it would wake them all.
+    /*
+     * A pass here starts a DMA sooner than a sleeping thread could. A host stage is left to that
+     * thread, since posting one from here would wake all the copiers.
      */
     const ferry_plan *plan = job->plan;
     if (job->kind == FERRY_JOB_STAGED &&
@@ -178,18 +177,7 @@ void ferry_job_reclaim(ferry_job *job, ferry_plan *plan)
         sched_yield();
     }
     *plan = job->own_plan;
-    const size_t room = job->room;
-    memset(job, 0, sizeof(*job));
-    job->room = room;
-    atomic_init(&job->references, 1);
-}
-
-ferry_status ferry_job_join(ferry_job *job, ferry_error *err)
-{
-    ferry_job_await(job, FERRY_DONE);
-    const ferry_status status = ferry_error_forward(err, &job->error);
-    ferry_ticket_release(job);
-    return status;
+    *job = (ferry_job){.room = job->room, .references = 1};
 }
 
 ferry_job *ferry_job_retain(ferry_job *job)

@@ -13,7 +13,7 @@ ferry_status ferry_submit(const ferry_job_spec *spec, ferry_job **job, ferry_err
 /* Makes sure that a job which was submitted with `defers_wake` advances with nobody waiting. */
 void ferry_job_wake(const ferry_job *job);
 
-/* Waits until the job is done, releases it, and gives its outcome. */
+/* Waits until the job is done, releases it, and gives its outcome. Defined in ticket.c. */
 ferry_status ferry_job_join(ferry_job *job, ferry_error *err);
 
 ferry_job *ferry_job_retain(ferry_job *job);

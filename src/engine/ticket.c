@@ -1,7 +1,6 @@
 /* The public calls on tickets. */
 #include <tensorferry/ticket.h>
 
-#include "base/clock.h"
 #include "base/options.h"
 #include "engine/callbacks.h"
 #include "engine/scheduler.h"
@@ -23,11 +22,6 @@ ferry_status ferry_stream_mark(ferry_device *device, ferry_stream stream, ferry_
     return ferry_submit(&spec, mark, err);
 }
 
-static ferry_status outcome(const ferry_ticket *ticket, ferry_error *err)
-{
-    return ferry_job_is_done(ticket) ? ferry_error_forward(err, &ticket->error) : FERRY_OK;
-}
-
 ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64_t timeout_ns,
                                ferry_error *err)
 {
@@ -35,13 +29,17 @@ ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64
     if ((unsigned)moment > FERRY_QUEUED)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a moment", (int)moment);
     const unsigned awaited = 1U << moment | FERRY_IS_DONE;
-    if (ferry_job_has(ticket, awaited))
-        return outcome(ticket, err);
-    FERRY_TRY(ferry_engine_check_job(ticket, err));
-
-    if (!ferry_scheduler_await(ticket, awaited, ferry_deadline(timeout_ns)))
+    FERRY_TRY(ferry_job_has(ticket, awaited) ? FERRY_OK : ferry_engine_check_job(ticket, err));
+    if (!ferry_scheduler_await(ticket, awaited, timeout_ns))
         return ferry_fail(err, FERRY_E_TIMEOUT, "the transfer is still under way");
-    return outcome(ticket, err);
+    return ferry_job_is_done(ticket) ? ferry_error_forward(err, &ticket->error) : FERRY_OK;
+}
+
+ferry_status ferry_job_join(ferry_job *job, ferry_error *err)
+{
+    const ferry_status status = ferry_ticket_wait(job, FERRY_DONE, FERRY_FOREVER, err);
+    ferry_ticket_release(job);
+    return status;
 }
 
 ferry_status ferry_ticket_order_stream(ferry_ticket *ticket, ferry_stream stream, ferry_error *err)

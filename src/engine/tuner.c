@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/numbers.h"
+#include "engine/chunk_op.h"
 
 enum {
     /* Smaller uploads are mostly waiting, and their times say little about the stores. */
@@ -25,7 +25,7 @@ static struct {
     ferry_tuner tuners[CASES];
     /* A timing counts only if no unrelated job ran at the same time. This rises when one does. */
     uint64_t epoch;
-    const ferry_upload_sample *last_begun;
+    const ferry_job *last_begun;
     uint64_t last_ended_ns;
 } state;
 
@@ -44,8 +44,8 @@ ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_s
     }
     if (size->uploads % TRIAL_INTERVAL != 0 || !will_be_timed)
         return (ferry_store)best;
-    const uint64_t rival = size->uploads / TRIAL_INTERVAL % (FERRY_STORE_COUNT - 1);
-    return (ferry_store)((best + 1 + rival) % FERRY_STORE_COUNT);
+    const uint64_t trial = size->uploads / TRIAL_INTERVAL % (FERRY_STORE_COUNT - 1);
+    return (ferry_store)((best + 1 + trial) % FERRY_STORE_COUNT);
 }
 
 void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, uint64_t elapsed_ns)
@@ -54,34 +54,37 @@ void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, u
         return;
     struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
     size->uploads++;
-    /* Noise only ever slows an upload, so a higher rate counts at once and a lower by degrees. */
+    /* Noise only ever slows an upload, so a higher rate counts at once and a lower one slowly. */
     const double rate = (double)bytes / (double)ferry_max(elapsed_ns, 1);
-    const double doubted = 0.97 * size->rates[store];
-    size->rates[store] = rate > doubted ? rate : doubted;
+    const double decayed = 0.97 * size->rates[store];
+    size->rates[store] = rate > decayed ? rate : decayed;
 }
 
-void ferry_tuner_begin(ferry_upload_sample *sample, const ferry_upload_facts *facts)
+void ferry_tuner_begin(ferry_job *job, bool overlaps)
 {
-    const bool is_pipelined = facts->overlaps && facts->previous == state.last_begun;
-    const bool is_quiet = !facts->overlaps || (is_pipelined && facts->previous->tuner != NULL);
-    state.epoch += facts->overlaps && !is_pipelined;
-    state.last_begun = sample;
+    const ferry_route_group *group = job->plan->groups;
+    const bool is_tunable =
+        job->plan->group_count == 1 && group->route->is_tuned && group->src.file == NULL;
+    const bool is_pipelined = overlaps && job->previous == state.last_begun;
+    const bool is_quiet = !overlaps || (is_pipelined && job->previous->tuner != NULL);
+    state.epoch += overlaps && !is_pipelined;
+    state.last_begun = job;
 
     ferry_tuner *tuner =
-        &state.tuners[(is_pipelined ? PIPELINED : ALONE) | (facts->converts ? CONVERTING : 0)];
-    sample->epoch = state.epoch;
-    sample->tuner = facts->is_tunable && is_quiet ? tuner : NULL;
-    sample->store = ferry_tuner_choose(tuner, facts->bytes, facts->guess, sample->tuner != NULL);
+        &state.tuners[(is_pipelined ? PIPELINED : ALONE) | (group->converts_src ? CONVERTING : 0)];
+    job->sample_epoch = state.epoch;
+    job->tuner = is_tunable && is_quiet ? tuner : NULL;
+    job->store = ferry_tuner_choose(tuner, job->bytes, ferry_guess_store(job->plan->chunks),
+                                    job->tuner != NULL);
 }
 
-void ferry_tuner_end(const ferry_upload_sample *sample, uint64_t bytes, uint64_t started_ns,
-                     bool has_succeeded)
+void ferry_tuner_end(const ferry_job *job)
 {
     /* A pipelined upload has the link to itself only from the end of the one before it. */
     const uint64_t now = ferry_now_ns();
-    if (sample->tuner != NULL && sample->epoch == state.epoch && has_succeeded)
-        ferry_tuner_record(sample->tuner, bytes, sample->store,
-                           now - ferry_max(started_ns, state.last_ended_ns));
+    if (job->tuner != NULL && job->sample_epoch == state.epoch && !job->has_failed)
+        ferry_tuner_record(job->tuner, job->bytes, job->store,
+                           now - ferry_max(job->started_ns, state.last_ended_ns));
     state.last_ended_ns = now;
 }
 

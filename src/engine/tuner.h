@@ -7,13 +7,11 @@
 #ifndef FERRY_ENGINE_TUNER_H
 #define FERRY_ENGINE_TUNER_H
 
-#include <stdint.h>
-
-#include "kernels/copy.h"
+#include "engine/job.h"
 
 /* ---- One table of timings ---- */
 
-/* A zeroed tuner knows nothing. It is for one thread at a time. */
+/* A zeroed tuner has no timings. One thread at a time may use it. */
 typedef struct ferry_tuner {
     struct ferry_tuner_size {
         uint64_t uploads;
@@ -29,26 +27,11 @@ void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, u
 
 /* ---- The engine's tables. These need the scheduler's lock. ---- */
 
-/* What the tuner keeps about one staged job. */
-typedef struct ferry_upload_sample {
-    ferry_store store;  /* how the job's threads write its slots */
-    ferry_tuner *tuner; /* that is to learn from the job, or NULL */
-    uint64_t epoch;
-} ferry_upload_sample;
+/* Chooses `job->store` at a job's first launch. `overlaps` says that other chunks are in flight. */
+void ferry_tuner_begin(ferry_job *job, bool overlaps);
 
-typedef struct ferry_upload_facts {
-    const ferry_upload_sample *previous; /* of the job before it in its lane, or NULL */
-    uint64_t bytes;
-    ferry_store guess;
-    bool is_tunable; /* the job is one upload from memory */
-    bool converts;
-    bool overlaps; /* other chunks are in flight */
-} ferry_upload_facts;
-
-/* Every staged job calls these, at its first launch and at its end. */
-void ferry_tuner_begin(ferry_upload_sample *sample, const ferry_upload_facts *facts);
-void ferry_tuner_end(const ferry_upload_sample *sample, uint64_t bytes, uint64_t started_ns,
-                     bool has_succeeded);
+/* Every job that began calls this at its end. */
+void ferry_tuner_end(const ferry_job *job);
 
 void ferry_tuner_reset(void);
 

@@ -19,7 +19,7 @@ typedef struct offload_task {
 /* ---- One batch ---- */
 
 /* Sets the segment's packed size from its directory, or makes it raw if packing does not pay. */
-static void take_measure(ferry_segment *segment, const ferry_block_entry *directory)
+static void set_packed_size(ferry_segment *segment, const ferry_block_entry *directory)
 {
     const uint32_t last = ferry_block_count(segment) - 1;
     const uint32_t raw = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, FERRY_RAW_BLOCK);
@@ -27,7 +27,7 @@ static void take_measure(ferry_segment *segment, const ferry_block_entry *direct
     uint32_t bytes = ferry_directory_bytes(segment) +
                      ferry_block_bytes(segment->dtype, ferry_block_length(segment, last),
                                        directory[last].escapes);
-    /* The link is idle meanwhile, so this is kept short. FERRY_RAW_BLOCK is more than `raw`. */
+    /* The link idles during this loop. A raw block needs no test: FERRY_RAW_BLOCK exceeds `raw`. */
     for (uint32_t block = 0; block < last; block++)
         bytes += (uint32_t)ferry_min(least + ferry_pad(directory[block].escapes), raw);
     if (bytes < segment->packed_bytes)
@@ -71,7 +71,7 @@ static ferry_status measure(ferry_device *gpu, ferry_segment *segments, size_t c
         status = ferry_segments_code(gpu, FERRY_MEASURE, packable, listed, err);
     for (size_t i = 0, next = 0; status == FERRY_OK && i < count; i++) {
         if (segments[i].dtype != FERRY_U8)
-            take_measure(&segments[i], ferry_pointer(packable[next++].packed));
+            set_packed_size(&segments[i], ferry_pointer(packable[next++].packed));
     }
     ferry_pinned_free(directories, NULL);
     ferry_free(packable);
@@ -102,7 +102,7 @@ static ferry_status pack_batch(ferry_segment_walk *walk, ferry_error *err)
     return ferry_fail(err, FERRY_E_CANCELLED, "the offload was cancelled");
 }
 
-/* ---- All of them ---- */
+/* ---- All the batches ---- */
 
 /* Segments are added in the order in which they are walked, so that neighbours share a part. */
 static void add_segments(const offload_task *o, const ferry_device *gpu, bool use_window)
@@ -163,9 +163,11 @@ static void end(ferry_thread_task *task, const ferry_error *outcome)
 
 /* ---- The calls ---- */
 
-static ferry_status prepare(offload_task *o, ferry_stash *s, const ferry_entry *tensors,
-                            ferry_error *err)
+static ferry_status prepare(offload_task *o, const ferry_entry *tensors, size_t count,
+                            ferry_stash **stash, ferry_error *err)
 {
+    FERRY_TRY(ferry_stash_create(tensors, count, stash, err));
+    ferry_stash *s = *stash;
     ferry_planner planner;
     FERRY_TRY(ferry_operands_init(&o->sources, s, 0, s->count, false, &planner, err));
     for (size_t i = 0; i < s->count; i++) {
@@ -186,25 +188,6 @@ static ferry_status prepare(offload_task *o, ferry_stash *s, const ferry_entry *
     return FERRY_OK;
 }
 
-static ferry_status fill(ferry_stash *s, const ferry_entry *tensors,
-                         const ferry_offload_options *options, ferry_ticket **ticket,
-                         ferry_error *err)
-{
-    offload_task *o = ferry_malloc(1, sizeof(*o), err);
-    if (o == NULL)
-        return FERRY_E_NOMEM;
-    *o = (offload_task){.task = {.work = work, .end = end}, .options = *options};
-    o->options.progress = ticket == NULL ? options->progress : NULL;
-    const ferry_status status = prepare(o, s, tensors, err);
-    if (status == FERRY_OK)
-        return ferry_thread_task_run(
-            &o->task, FERRY_WAITS(offload_for_stream) ? options->stream : FERRY_STREAM_NONE,
-            ferry_operands_gpus(&o->sources), ticket, err);
-    ferry_operands_free(&o->sources);
-    ferry_free(o);
-    return status;
-}
-
 static ferry_status offload(const ferry_entry *tensors, size_t count,
                             const ferry_offload_options *options, ferry_stash **stash,
                             ferry_ticket **ticket, ferry_error *err)
@@ -217,9 +200,21 @@ static ferry_status offload(const ferry_entry *tensors, size_t count,
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
 
+    offload_task *o = ferry_malloc(1, sizeof(*o), err);
+    if (o == NULL)
+        return FERRY_E_NOMEM;
+    *o = (offload_task){.task = {.work = work, .end = end}, .options = chosen};
+    o->options.progress = ticket == NULL ? chosen.progress : NULL;
     ferry_stash *s = NULL;
-    FERRY_TRY(ferry_stash_create(tensors, count, &s, err));
-    const ferry_status status = fill(s, tensors, &chosen, ticket, err);
+    ferry_status status = prepare(o, tensors, count, &s, err);
+    if (status == FERRY_OK) {
+        status = ferry_thread_task_run(
+            &o->task, FERRY_WAITS(offload_for_stream) ? chosen.stream : FERRY_STREAM_NONE,
+            ferry_operands_gpus(&o->sources), ticket, err);
+    } else {
+        ferry_operands_free(&o->sources);
+        ferry_free(o);
+    }
     if (status == FERRY_OK)
         *stash = s;
     else

@@ -17,8 +17,7 @@ ferry_status ferry_operands_init(ferry_operands *operands, ferry_stash *stash, s
     return operands->items != NULL ? FERRY_OK : FERRY_E_NOMEM;
 }
 
-/* Copies the view with explicit strides, and with bytes in place of elements smaller than a byte.
- */
+/* Copies the view, with explicit strides. Elements smaller than a byte are described as bytes. */
 static ferry_status keep_view(ferry_view *kept, const ferry_view *view, ferry_error *err)
 {
     int64_t elements = 0;
@@ -48,35 +47,47 @@ static ferry_status keep_view(ferry_view *kept, const ferry_view *view, ferry_er
     return FERRY_OK;
 }
 
+static ferry_status check_view(const ferry_view *view, const ferry_view *stored, bool may_cast,
+                               ferry_error *err)
+{
+    if (!ferry_views_have_same_shape(view, stored) || (view->dtype != stored->dtype && !may_cast)) {
+        ferry_view_blame(stored, "was offloaded, and its destination differs", err);
+        return FERRY_E_INVALID;
+    }
+    ferry_pair_bytes bytes;
+    if (view->dtype != stored->dtype)
+        FERRY_TRY(ferry_views_match(view, stored, &bytes, err));
+    if (view->layout != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "it has a layout, and only strides are supported");
+    return FERRY_OK;
+}
+
 ferry_status ferry_operands_add(ferry_operands *operands, ferry_planner *planner,
                                 const ferry_view *view, ferry_error *err)
 {
-    ferry_operands *o = operands;
-    const ferry_entry *entry = &o->stash->entries[o->first + o->count];
-    ferry_operand *item = &o->items[o->count++];
-    if (view->layout != NULL) {
-        ferry_error_set(err, FERRY_E_INVALID, "it has a layout, and only strides are supported");
-        ferry_error_blame_tensor(err, entry->name, o->first + o->count - 1);
-        return FERRY_E_INVALID;
+    const ferry_entry *entry = &operands->stash->entries[operands->first + operands->count];
+    ferry_operand *item = &operands->items[operands->count++];
+    const ferry_status status = check_view(view, &entry->view, operands->may_cast, err);
+    if (status != FERRY_OK) {
+        ferry_error_blame_tensor(err, entry->name, operands->first + operands->count - 1);
+        return status;
     }
-    FERRY_TRY(ferry_planner_add_view(planner, view, o->are_written, entry->name, err));
+    FERRY_TRY(ferry_planner_add_view(planner, view, operands->are_written, entry->name, err));
     if (entry->bytes == 0)
         return FERRY_OK;
 
-    const ferry_side *side = o->are_written ? &planner->dst : &planner->src;
+    const ferry_side *side = operands->are_written ? &planner->dst : &planner->src;
     item->gpu = side->space.gpu;
-    o->gpus |= ferry_gpu_bit(item->gpu);
-    o->pinning_gpus |= ferry_gpu_bit(side->location.pinned_by);
-    o->are_any_on_host |= item->gpu == NULL;
+    operands->gpus |= ferry_gpu_bit(item->gpu);
+    operands->pinning_gpus |= ferry_gpu_bit(side->location.pinned_by);
+    operands->are_any_on_host |= item->gpu == NULL;
     const bool is_aligned = !ferry_dtype_is_packable(view->dtype) ||
                             side->extent.begin % ferry_packed_width(view->dtype) == 0;
-    if (view->file == NULL && view->dtype == entry->view.dtype && is_aligned &&
-        ferry_view_is_dense(view)) {
-        item->address = side->extent.begin;
-        return FERRY_OK;
-    }
-
-    return keep_view(&item->view, view, err);
+    if (view->file != NULL || view->dtype != entry->view.dtype || !is_aligned ||
+        !ferry_view_is_dense(view))
+        return keep_view(&item->view, view, err);
+    item->address = side->extent.begin;
+    return FERRY_OK;
 }
 
 void ferry_operands_free(ferry_operands *operands)

@@ -15,31 +15,31 @@
 typedef struct ferry_operand {
     ferry_device *gpu; /* NULL for host memory or a file */
     uint64_t address;  /* 0 if the tensor is empty, or passes through a window */
-    ferry_view
-        view; /* only if it passes through a window. It owns its shape and retains its file. */
+    /* Set only if the tensor passes through a window. It owns its shape and retains its file. */
+    ferry_view view;
 } ferry_operand;
 
 typedef struct ferry_operands {
     ferry_stash *stash; /* retained */
-    size_t first;       /* the index in the stash of the first */
+    size_t first;       /* the first operand's index in the stash */
     size_t count;
     bool are_written;
+    bool may_cast; /* an operand may have another dtype than its tensor in the stash */
     ferry_operand *items;
-    uint64_t gpus;         /* a bit for each GPU that holds any */
-    uint64_t pinning_gpus; /* a bit for each that pinned any in host memory */
+    uint64_t gpus;         /* a bit for each GPU that holds an operand */
+    uint64_t pinning_gpus; /* a bit for each GPU that pinned an operand's host memory */
     bool are_any_on_host;
-
 } ferry_operands;
 
 /*
- * Starts with no items and room for `count`, and begins the planner. Free the operands even if it
- * fails. The planner's plan needs freeing only if they are written.
+ * Starts with no items and room for `count`, and begins the planner. Free the operands even if this
+ * fails. The planner's plan needs freeing only if the operands are written.
  */
 ferry_status ferry_operands_init(ferry_operands *operands, ferry_stash *stash, size_t first,
                                  size_t count, bool are_written, ferry_planner *planner,
                                  ferry_error *err);
 
-/* Adds the next one, which must have the shape of its tensor in the stash. */
+/* Adds the next operand, after checking it against its tensor in the stash. */
 ferry_status ferry_operands_add(ferry_operands *operands, ferry_planner *planner,
                                 const ferry_view *view, ferry_error *err);
 
@@ -51,8 +51,7 @@ static inline uint64_t ferry_operands_gpus(const ferry_operands *operands)
     return operands->gpus != 0 ? operands->gpus : operands->pinning_gpus;
 }
 
-/* The operand that the stash's segment belongs to, or NULL unless that is on `gpu` (NULL: the
- * host). */
+/* The operand that a segment of the stash belongs to, if that is on `gpu`. Otherwise NULL. */
 static inline const ferry_operand *ferry_operand_of(const ferry_operands *o,
                                                     const ferry_device *gpu, size_t segment)
 {

@@ -12,10 +12,9 @@ typedef struct restore_task {
     ferry_thread_task task; /* first, so that a pointer to it is one to this */
     ferry_operands destinations;
     ferry_restore_options options;
-
 } restore_task;
 
-/* NULL unless all the destinations are on one. */
+/* The GPU that holds all the destinations, or NULL if no one GPU does. */
 static ferry_device *only_gpu(const restore_task *r)
 {
     uint64_t gpus = r->destinations.gpus;
@@ -45,24 +44,6 @@ static ferry_status read_request(const ferry_stash *s, size_t count,
     return FERRY_OK;
 }
 
-static ferry_status match(const restore_task *r, size_t index, const ferry_view *view,
-                          ferry_error *err)
-{
-    const ferry_entry *entry = &r->destinations.stash->entries[index];
-    ferry_pair_bytes bytes;
-    ferry_status status = FERRY_E_INVALID;
-    if (!ferry_views_have_same_shape(view, &entry->view) ||
-        (view->dtype != entry->view.dtype && (r->options.flags & FERRY_RESTORE_CAST) == 0))
-        ferry_view_blame(&entry->view, "was offloaded, and its destination differs", err);
-    else
-        status = view->dtype == entry->view.dtype
-                     ? FERRY_OK
-                     : ferry_views_match(view, &entry->view, &bytes, err);
-    if (status != FERRY_OK)
-        ferry_error_blame_tensor(err, entry->name, index);
-    return status;
-}
-
 static ferry_status add_workspace(const restore_task *r, ferry_planner *planner, ferry_error *err)
 {
     if (r->options.workspace == NULL ||
@@ -83,10 +64,9 @@ static ferry_status prepare(restore_task *r, ferry_stash *stash, const ferry_vie
 {
     FERRY_TRY(
         ferry_operands_init(&r->destinations, stash, r->options.first, count, true, planner, err));
-    for (size_t i = 0; i < count; i++) {
-        FERRY_TRY(match(r, r->options.first + i, &destinations[i], err));
+    r->destinations.may_cast = (r->options.flags & FERRY_RESTORE_CAST) != 0;
+    for (size_t i = 0; i < count; i++)
         FERRY_TRY(ferry_operands_add(&r->destinations, planner, &destinations[i], err));
-    }
     if (r->destinations.gpus != 0 && !stash->pin_for->info.is_gpu)
         return ferry_fail(err, FERRY_E_INVALID, "the stash is not pinned, so no GPU can read it");
     FERRY_TRY(add_workspace(r, planner, err));

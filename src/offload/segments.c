@@ -18,21 +18,23 @@ typedef struct slot_load {
     uint64_t bytes;
 } slot_load;
 
-static ferry_status queue_dma(ferry_codec_pipeline *c, const void *load, ferry_error *err)
+static ferry_status queue_dma(ferry_codec_pipeline *pipeline, const void *load, ferry_error *err)
 {
     const slot_load *l = load;
-    return ferry_pipeline_dma(c, l->segments->packed, l->host_address, l->bytes, err);
+    return ferry_pipeline_dma(pipeline, l->segments->packed, l->host_address, l->bytes, err);
 }
 
 /* Measuring again costs far less than the link does, and saves keeping the directories. */
-static ferry_status queue_kernels(ferry_codec_pipeline *c, const void *load, ferry_error *err)
+static ferry_status queue_kernels(ferry_codec_pipeline *pipeline, const void *load,
+                                  ferry_error *err)
 {
     const slot_load *l = load;
-    const ferry_backend *backend = c->call.gpu->backend;
+    const ferry_backend *backend = pipeline->call.gpu->backend;
     if (l->step == FERRY_PACK)
-        FERRY_TRY(backend->code_segments(c->call.gpu, c->call.stream, FERRY_MEASURE, l->segments,
-                                         l->count, err));
-    return backend->code_segments(c->call.gpu, c->call.stream, l->step, l->segments, l->count, err);
+        FERRY_TRY(backend->code_segments(pipeline->call.gpu, pipeline->call.stream, FERRY_MEASURE,
+                                         l->segments, l->count, err));
+    return backend->code_segments(pipeline->call.gpu, pipeline->call.stream, l->step, l->segments,
+                                  l->count, err);
 }
 
 /* A large raw segment is worth a DMA of its own, and needs no slot. */
@@ -42,46 +44,46 @@ static bool goes_straight(const ferry_segment *segment)
            segment->bytes == FERRY_SEGMENT_BYTES;
 }
 
-/* Both queue the first of the segments and as many more as they can, and count them. */
-static ferry_status send_straight(ferry_codec_pipeline *c, const ferry_segment *segments,
+/* These two queue the first of `*count` segments and as many more as they can, and set `*count`. */
+static ferry_status send_straight(ferry_codec_pipeline *pipeline, const ferry_segment *segments,
                                   size_t *count, ferry_error *err)
 {
     size_t taken = 1;
     while (taken < *count && segments[taken].joins_values && goes_straight(&segments[taken]))
         taken++;
     *count = taken;
-    return ferry_pipeline_dma(c, segments->values, segments->packed, taken * FERRY_SEGMENT_BYTES,
-                              err);
+    return ferry_pipeline_dma(pipeline, segments->values, segments->packed,
+                              taken * FERRY_SEGMENT_BYTES, err);
 }
 
-static ferry_status send_by_slot(ferry_segment_pipeline *x, const ferry_segment *segments,
+static ferry_status send_by_slot(ferry_segment_pipeline *p, const ferry_segment *segments,
                                  size_t *count, ferry_error *err)
 {
-    ferry_codec_pipeline *c = &x->pipeline;
+    ferry_codec_pipeline *pipeline = &p->pipeline;
     slot_load l;
-    l.step = x->step;
+    l.step = p->step;
     l.host_address = segments->packed;
     l.count = l.bytes = 0;
     const ferry_segment *const end = segments + ferry_min(*count, MOST_SEGMENTS_IN_SLOT);
     const ferry_segment *next = segments;
     do {
         l.segments[l.count] = *next;
-        l.segments[l.count++].packed = ferry_pipeline_slot(c) + l.bytes;
+        l.segments[l.count++].packed = ferry_pipeline_slot(pipeline) + l.bytes;
         l.bytes += next->packed_bytes;
     } while (++next < end && next->joins_packed && !goes_straight(next) &&
-             l.bytes + next->packed_bytes <= c->slot_bytes);
+             l.bytes + next->packed_bytes <= pipeline->slot_bytes);
     *count = l.count;
-    return ferry_pipeline_use_slot(c, queue_dma, queue_kernels, &l, err);
+    return ferry_pipeline_use_slot(pipeline, queue_dma, queue_kernels, &l, err);
 }
 
-static ferry_status queue_batch(ferry_codec_pipeline *c, ferry_error *err)
+static ferry_status queue_batch(ferry_codec_pipeline *pipeline, ferry_error *err)
 {
-    ferry_segment_pipeline *x = (ferry_segment_pipeline *)c;
-    for (size_t done = 0, count = 0; done < x->count; done += count) {
-        const ferry_segment *next = x->segments + done;
-        count = x->count - done;
-        FERRY_TRY(goes_straight(next) ? send_straight(c, next, &count, err)
-                                      : send_by_slot(x, next, &count, err));
+    ferry_segment_pipeline *p = (ferry_segment_pipeline *)pipeline;
+    for (size_t done = 0, count = 0; done < p->count; done += count) {
+        const ferry_segment *next = p->segments + done;
+        count = p->count - done;
+        FERRY_TRY(goes_straight(next) ? send_straight(pipeline, next, &count, err)
+                                      : send_by_slot(p, next, &count, err));
     }
     return FERRY_OK;
 }
@@ -102,23 +104,23 @@ void ferry_segments_expect(ferry_segment_pipeline *p, const ferry_segment *segme
 ferry_status ferry_segments_size_slots(ferry_segment_pipeline *p, uint64_t memory_bytes,
                                        ferry_error *err)
 {
-    ferry_codec_pipeline *c = &p->pipeline;
+    ferry_codec_pipeline *pipeline = &p->pipeline;
     const uint64_t total = p->bytes_by_slot;
     const uint64_t largest = p->largest_by_slot;
-    c->is_up = p->step == FERRY_UNPACK;
-    if (total > 0 && !ferry_has_kernels(c->call.gpu))
-        return ferry_fail_for_kernels(c->call.gpu, "offloading and restoring", err);
-    const uint64_t room = c->memory != NULL ? memory_bytes : UINT64_MAX;
+    pipeline->is_up = p->step == FERRY_UNPACK;
+    if (total > 0 && !ferry_has_kernels(pipeline->call.gpu))
+        return ferry_fail_for_kernels(pipeline->call.gpu, "offloading and restoring", err);
+    const uint64_t room = pipeline->memory != NULL ? memory_bytes : UINT64_MAX;
     if (room < largest)
         return ferry_fail(err, FERRY_E_INVALID,
                           "the workspace has %" PRIu64 " bytes, and needs %" PRIu64, room, largest);
     const uint64_t wanted = ferry_min(
         ferry_clamp(total / FERRY_WANTED_SLOT_USES, FERRY_SEGMENT_BYTES, MOST_SLOT_BYTES), total);
-    /* Measuring sends little, and takes many turns only because a load lists so many segments. */
+    /* Measuring sends few bytes, but a slot holds only so many segments. */
     const bool reuses_slots =
         total > ferry_min(wanted, room) || p->segment_count > MOST_SEGMENTS_IN_SLOT;
-    c->slots = reuses_slots && room / FERRY_RING_SLOTS >= largest ? FERRY_RING_SLOTS : 1;
-    c->slot_bytes = ferry_align_down(ferry_min(wanted, room / c->slots), 16);
+    pipeline->slots = reuses_slots && room / FERRY_RING_SLOTS >= largest ? FERRY_RING_SLOTS : 1;
+    pipeline->slot_bytes = ferry_align_down(ferry_min(wanted, room / pipeline->slots), 16);
     return FERRY_OK;
 }
 
@@ -152,6 +154,7 @@ ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
     }
     for (size_t done = 0; done < count; done += SEGMENTS_PER_TASK)
         FERRY_TRY(ferry_engine_for_each(ferry_min(count - done, SEGMENTS_PER_TASK), code_one,
-                                        &(host_batch){step, segments + done}, err));
+                                        &(host_batch){.step = step, .segments = segments + done},
+                                        err));
     return FERRY_OK;
 }

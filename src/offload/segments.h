@@ -4,7 +4,7 @@
 
 #include "direct/codec_pipeline.h"
 
-/* The values are on `gpu`, or on the host if that is NULL. It follows no stream, and blocks. */
+/* The values are on `gpu`, or on the host if that is NULL. It blocks, and follows no stream. */
 ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
                                  const ferry_segment *segments, size_t count, ferry_error *err);
 
@@ -13,7 +13,7 @@ ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
 typedef struct ferry_segment_pipeline {
     ferry_codec_pipeline pipeline; /* first, so that a pointer to it is one to this */
     ferry_segment_step step;
-    /* Of all the batches: */
+    /* Totals over all the batches: */
     size_t segment_count;
     uint64_t bytes_by_slot;
     uint64_t largest_by_slot;
@@ -29,7 +29,7 @@ void ferry_segments_expect(ferry_segment_pipeline *p, const ferry_segment *segme
 ferry_status ferry_segments_size_slots(ferry_segment_pipeline *p, uint64_t memory_bytes,
                                        ferry_error *err);
 
-/* Queues the batch. It is, or is called by, the pipeline's `queue`. */
+/* Queues the batch. Use it as the pipeline's `queue`, or call it from there for each batch. */
 ferry_status ferry_segments_queue(ferry_codec_pipeline *pipeline, ferry_error *err);
 
 #endif

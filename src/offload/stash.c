@@ -15,46 +15,34 @@ static ferry_status copy_entry(ferry_entry *copy, const ferry_entry *entry, ferr
     for (int axis = 0; axis < view->rank; axis++)
         shape[axis] = view->shape[axis];
     copy->view = (ferry_view){.shape = shape, .rank = view->rank, .dtype = view->dtype};
-    if (entry->name != NULL && (copy->name = ferry_format(err, "%s", entry->name)) == NULL) {
-        ferry_free(shape);
+    if (entry->name != NULL && (copy->name = ferry_format(err, "%s", entry->name)) == NULL)
         return FERRY_E_NOMEM;
-    }
     return FERRY_OK;
-}
-
-static ferry_status fill(ferry_stash *s, const ferry_entry *tensors, size_t count, ferry_error *err)
-{
-    size_t segments = 1;
-    if ((s->entries = ferry_calloc(count + 1, sizeof(*s->entries), err)) == NULL)
-        return FERRY_E_NOMEM;
-    for (; s->count < count; s->count++) {
-        const ferry_status status = copy_entry(&s->entries[s->count], &tensors[s->count], err);
-        if (status != FERRY_OK) {
-            ferry_error_blame_tensor(err, tensors[s->count].name, s->count);
-            return status;
-        }
-        segments +=
-            (size_t)ferry_divide_up((int64_t)s->entries[s->count].bytes, FERRY_SEGMENT_BYTES);
-        segments = ferry_min(segments, SIZE_MAX / 2);
-    }
-    s->segments = ferry_malloc(segments, sizeof(*s->segments), err);
-    s->owners = ferry_malloc(segments, sizeof(*s->owners), err);
-    return s->segments != NULL && s->owners != NULL ? FERRY_OK : FERRY_E_NOMEM;
 }
 
 ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
                                 ferry_error *err)
 {
-    ferry_stash *s = ferry_calloc(1, sizeof(*s), err);
+    ferry_stash *s = *stash = ferry_calloc(1, sizeof(*s), err);
     if (s == NULL)
         return FERRY_E_NOMEM;
     atomic_init(&s->references, 1);
-    const ferry_status status = fill(s, tensors, count, err);
-    if (status == FERRY_OK)
-        *stash = s;
-    else
-        ferry_stash_release(s);
-    return status;
+    if ((s->entries = ferry_calloc(count + 1, sizeof(*s->entries), err)) == NULL)
+        return FERRY_E_NOMEM;
+    s->count = count;
+    size_t segments = 1;
+    for (size_t i = 0; i < count; i++) {
+        const ferry_status status = copy_entry(&s->entries[i], &tensors[i], err);
+        if (status != FERRY_OK) {
+            ferry_error_blame_tensor(err, tensors[i].name, i);
+            return status;
+        }
+        segments += (size_t)ferry_divide_up((int64_t)s->entries[i].bytes, FERRY_SEGMENT_BYTES);
+        segments = ferry_min(segments, SIZE_MAX / 2);
+    }
+    s->segments = ferry_malloc(segments, sizeof(*s->segments), err);
+    s->owners = ferry_malloc(segments, sizeof(*s->owners), err);
+    return s->segments != NULL && s->owners != NULL ? FERRY_OK : FERRY_E_NOMEM;
 }
 
 void ferry_stash_release(ferry_stash *stash)

@@ -9,14 +9,14 @@
 struct ferry_stash {
     atomic_size_t references;
     size_t count;
-    ferry_entry *entries; /* each owns one allocation, of its shape and then its name */
+    ferry_entry *entries; /* each owns its shape and its name */
     ferry_device *pin_for;
 
-    /* Constant once it has ended: */
+    /* Constant once the offload has ended: */
     atomic_bool has_ended;
     ferry_error outcome;
     ferry_segment *segments; /* whose `values` are offsets in their tensors */
-    size_t *owners;          /* the tensor of each */
+    size_t *owners;          /* for each segment, the index of its tensor */
     size_t segment_count;
     void **parts; /* from the pinned pool */
     size_t part_count;
@@ -24,7 +24,10 @@ struct ferry_stash {
     uint64_t bytes;
 };
 
-/* Checks and copies the names, dtypes and shapes, and makes room for the segments. */
+/*
+ * Checks and copies the names, dtypes and shapes, and makes room for the segments. The caller must
+ * release `*stash` even if this fails.
+ */
 ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
                                 ferry_error *err);
 

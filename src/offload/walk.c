@@ -80,7 +80,8 @@ static ferry_status run_plan(const ferry_segment_walk *walk, const window *w, fe
                              ferry_error *err)
 {
     const ferry_work work = {.plan = plan};
-    const ferry_copy_options at_once = {sizeof(at_once), .stream = FERRY_STREAM_NONE};
+    const ferry_copy_options at_once = {.struct_size = sizeof(at_once),
+                                        .stream = FERRY_STREAM_NONE};
     if (walk->gpu == NULL)
         return ferry_work_run(&work, &at_once, NULL, err);
     FERRY_TRY(ferry_direct_queue_runs(&work, walk->gpu, w->stream, err));
@@ -90,13 +91,13 @@ static ferry_status run_plan(const ferry_segment_walk *walk, const window *w, fe
 
 static ferry_status copy_window(const ferry_segment_walk *walk, const window *w, ferry_error *err)
 {
-    size_t most_pairs = 0; /* a range is at most two boxes for each axis */
-    for (size_t i = 0; i < walk->count; i++)
-        most_pairs +=
-            walk->segments[i].joins_values
-                ? 0
-                : 2 * (size_t)ferry_operand_of(walk->operands, walk->gpu, walk->indexes[i])
-                          ->view.rank;
+    /* Each range of one tensor makes at most two boxes for each axis. */
+    size_t most_pairs = 0;
+    for (size_t i = 0; i < walk->count; i++) {
+        const ferry_operand *operand =
+            ferry_operand_of(walk->operands, walk->gpu, walk->indexes[i]);
+        most_pairs += walk->segments[i].joins_values ? 0 : 2 * (size_t)operand->view.rank;
+    }
     ferry_planner planner;
     ferry_planner_begin(&planner, most_pairs, &ferry_this_machine);
     planner.prefers_kernels = walk->gpu != NULL;

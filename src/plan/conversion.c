@@ -26,7 +26,10 @@ ferry_parts ferry_parts_between(const ferry_conversion *c, const ferry_run *run,
     const ferry_run slice = ferry_run_slice(run, begin, end);
     const int64_t unit = ferry_conversion_unit(c);
     const int64_t first = (int64_t)(slice.position - run->position) / unit;
-    return (ferry_parts){c, FERRY_SRC_TO_DST, 0, first, first + (int64_t)slice.bytes / unit};
+    return (ferry_parts){.conversion = c,
+                         .half = FERRY_SRC_TO_DST,
+                         .next = first,
+                         .end = first + (int64_t)slice.bytes / unit};
 }
 
 bool ferry_parts_next(ferry_parts *parts, ferry_box *part)

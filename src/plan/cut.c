@@ -51,7 +51,7 @@ static void sort_runs(ferry_plan *plan, uint64_t (*key_of)(const ferry_plan *, c
     ferry_run *unsorted = memcpy(plan->workspace, plan->runs, count * sizeof(ferry_run));
     ferry_keyed *order = (ferry_keyed *)(unsorted + count);
     for (size_t i = 0; i < count; i++)
-        order[i] = (ferry_keyed){key_of(plan, &unsorted[i]), i};
+        order[i] = (ferry_keyed){.key = key_of(plan, &unsorted[i]), .index = i};
     ferry_sort(order, order + count, count);
     for (size_t i = 0; i < count; i++) {
         plan->runs[i] = unsorted[order[i].index];
@@ -86,11 +86,11 @@ static ferry_status group_runs(ferry_plan *plan, ferry_error *err)
     return FERRY_OK;
 }
 
-/* Staging mirrors a file, so that one read fills it. Other sources are packed side by side. */
+/* Runs keep a file's spacing, so that one read fills a slot. Other runs are packed side by side. */
 static uint64_t position_for(const ferry_run *run, const ferry_route_group *group,
                              const ferry_chunk *open)
 {
-    if (ferry_group_mirrors_file(group))
+    if (group->src.file != NULL && !ferry_group_converts(group))
         return run->src;
     if (open == NULL)
         return 0;
@@ -106,7 +106,7 @@ static bool can_take(const ferry_chunk *chunk, uint64_t position, uint64_t limit
 typedef struct cutter {
     ferry_plan *plan;
     ferry_chunk *open; /* NULL at the start of a group */
-    uint64_t limit;    /* of the group's chunks */
+    uint64_t limit;    /* the most bytes in one of the group's chunks */
 } cutter;
 
 static ferry_status open_chunk(cutter *c, const ferry_run *run, uint64_t origin, uint64_t begin,
@@ -138,7 +138,7 @@ static ferry_status cut_bytes(cutter *c, const ferry_run *run, ferry_error *err)
     return FERRY_OK;
 }
 
-/* One that does not fit starts a new chunk, and is cut where its parts stay regular. */
+/* A conversion that does not fit starts a new chunk, and is cut at whole granules of its box. */
 static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_route_group *group,
                                    ferry_error *err)
 {
@@ -168,7 +168,7 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
         ferry_run *run = &plan->runs[i];
         const ferry_route_group *group = &plan->groups[run->group];
         if (i == 0 || run[-1].group != run->group)
-            c = (cutter){plan, NULL, chunk_bytes(group->route, plan->bytes, slot_bytes)};
+            c = (cutter){.plan = plan, .limit = chunk_bytes(group->route, plan->bytes, slot_bytes)};
         run->position = position_for(run, group, c.open);
         FERRY_TRY(ferry_group_converts(group) ? cut_conversion(&c, run, group, err)
                                               : cut_bytes(&c, run, err));

@@ -8,15 +8,15 @@ static void widen(ferry_address_range *range, uint64_t begin, uint64_t end)
     range->end = ferry_max(range->end, end);
 }
 
-static void add_ends(ferry_footprint *f, const ferry_space *dst, ferry_address_range written,
-                     const ferry_space *src, ferry_address_range read, ferry_shift shift)
+static void add_end(ferry_footprint *f, ferry_role role, const ferry_space *space, uint64_t begin,
+                    uint64_t end, ferry_shift shift)
 {
-    f->reads_files |= src->file != NULL;
-    f->writes_files |= dst->file != NULL;
-    if (src->file == NULL)
-        widen(&f->read, read.begin + shift.src, read.end + shift.src);
-    if (dst->file == NULL)
-        widen(&f->written, written.begin + shift.dst, written.end + shift.dst);
+    if (space->file != NULL)
+        *(role == FERRY_DST ? &f->writes_files : &f->reads_files) = true;
+    else if (role == FERRY_DST)
+        widen(&f->written, begin + shift.dst, end + shift.dst);
+    else
+        widen(&f->read, begin + shift.src, end + shift.src);
 }
 
 ferry_footprint ferry_footprint_of(const ferry_plan *plan, ferry_shift shift)
@@ -24,18 +24,17 @@ ferry_footprint ferry_footprint_of(const ferry_plan *plan, ferry_shift shift)
     ferry_footprint made = {0};
     for (size_t i = 0; i < plan->run_count; i++) {
         const ferry_run *run = &plan->runs[i];
+        if (run->has_access)
+            continue;
         const ferry_route_group *group = &plan->groups[run->group];
-        if (!run->has_access)
-            add_ends(&made, &group->dst, (ferry_address_range){run->dst, run->dst + run->bytes},
-                     &group->src, (ferry_address_range){run->src, run->src + run->bytes}, shift);
+        add_end(&made, FERRY_DST, &group->dst, run->dst, run->dst + run->bytes, shift);
+        add_end(&made, FERRY_SRC, &group->src, run->src, run->src + run->bytes, shift);
     }
     for (size_t i = 0; FERRY_WAITS(lane_for_strided_writes) && i < plan->access_count; i++) {
         const ferry_access *access = &plan->accesses[i];
-        const ferry_strided_range *to = &access->ends[FERRY_DST].range;
-        const ferry_strided_range *from = &access->ends[FERRY_SRC].range;
-        add_ends(&made, &access->ends[FERRY_DST].space, (ferry_address_range){to->begin, to->end},
-                 &access->ends[FERRY_SRC].space, (ferry_address_range){from->begin, from->end},
-                 shift);
+        for (ferry_role role = FERRY_DST; role <= FERRY_SRC; role++)
+            add_end(&made, role, &access->ends[role].space, access->ends[role].range.begin,
+                    access->ends[role].range.end, shift);
     }
     return made;
 }

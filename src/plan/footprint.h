@@ -10,7 +10,7 @@ typedef struct ferry_address_range {
     uint64_t end;
 } ferry_address_range;
 
-/* Zero touches nothing. All files count as one, and as a whole. */
+/* A zeroed footprint touches nothing. Any two uses of files are taken to share bytes. */
 typedef struct ferry_footprint {
     ferry_address_range read;
     ferry_address_range written;

@@ -13,14 +13,22 @@ static bool holds(uint64_t begin, uint64_t end, const ferry_extent *extent)
     return begin <= extent->begin && extent->end <= end;
 }
 
-ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *extent,
-                                ferry_error *err)
+static ferry_status check_region(const ferry_region *region, const ferry_extent *extent,
+                                 ferry_error *err)
 {
     if (region->place != FERRY_PLACE_DEVICE || holds(region->begin, region->end, extent))
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_INVALID,
                       "it runs %" PRIu64 " bytes past the end of its allocation on cuda:%d",
                       extent->end - region->end, region->gpu);
+}
+
+ferry_status ferry_view_locate(const ferry_view *view, uint64_t bytes, ferry_extent *extent,
+                               ferry_region *region, ferry_error *err)
+{
+    FERRY_TRY(ferry_view_extent(view, bytes, extent, err));
+    FERRY_TRY(ferry_find_region(extent->begin, region, err));
+    return check_region(region, extent, err);
 }
 
 ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool use_cached,
@@ -39,12 +47,11 @@ ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *exte
         FERRY_TRY(locator->topology->find_region(extent->begin, region, err));
         locator->entries[at].granule = granule;
         locator->is_filled[at / 64] |= bit;
+        FERRY_TRY(check_region(region, extent, err));
     }
 
     const bool is_device = region->place == FERRY_PLACE_DEVICE;
     const bool is_inside = holds(region->begin, region->end, extent);
-    if (!is_known)
-        FERRY_TRY(ferry_region_check(region, extent, err));
     *location = (ferry_location){
         .gpu = is_device ? locator->topology->gpu(region->gpu) : NULL,
         .pinned_by =

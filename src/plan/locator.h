@@ -5,9 +5,10 @@
 #ifndef FERRY_PLAN_LOCATOR_H
 #define FERRY_PLAN_LOCATOR_H
 
-#include "backend/backend.h"
+#include "backend/device.h"
 #include "tensor/view.h"
 
+/* All that the planner asks about the machine. Tests fill it in with an imaginary one. */
 typedef struct ferry_topology {
     ferry_status (*find_region)(uint64_t address, ferry_region *region, ferry_error *err);
     ferry_device *(*gpu)(int index);
@@ -19,10 +20,11 @@ typedef struct ferry_topology {
 typedef struct ferry_location {
     ferry_device *gpu;       /* NULL for host memory */
     ferry_device *pinned_by; /* NULL unless the range starts in pinned memory */
-    uint64_t allocation;     /* its start, if the whole range is known to lie in one; else 0 */
-    bool is_pinned;          /* all of it */
-    bool is_pageable;        /* its first byte, for certain */
-    uint64_t begin;          /* of the addresses for which this is also a right rough answer */
+    uint64_t allocation; /* the start of the allocation that holds the whole range; 0 if unknown */
+    bool is_pinned;      /* the whole range is pinned */
+    bool is_pageable;    /* the first byte is known to be pageable */
+    /* A cached lookup of any range between these two addresses may give this same location. */
+    uint64_t begin;
     uint64_t end;
 } ferry_location;
 
@@ -39,15 +41,19 @@ typedef struct ferry_locator {
     } entries[FERRY_LOCATOR_ENTRIES];
 } ferry_locator;
 
-/* Refuses a range that starts in `region` and runs past it, if that is a GPU allocation. */
-ferry_status ferry_region_check(const ferry_region *region, const ferry_extent *extent,
-                                ferry_error *err);
+/*
+ * Asks the driver where one view of memory starts. The view holds `bytes`, which is not 0. It is
+ * refused if it runs past the end of a GPU allocation.
+ */
+ferry_status ferry_view_locate(const ferry_view *view, uint64_t bytes, ferry_extent *extent,
+                               ferry_region *region, ferry_error *err);
 
 void ferry_locator_init(ferry_locator *locator, const ferry_topology *topology);
 
 /*
- * Refuses a range that runs past its GPU allocation. A `use_cached` answer may take pinned memory
- * for plain host memory, and checks a range only against the mapping that its allocation is in.
+ * Refuses a range that runs past its GPU allocation. With `use_cached`, pinned memory may be
+ * mistaken for plain host memory, and a range is checked only against the mapping that holds its
+ * allocation.
  */
 ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool use_cached,
                                 ferry_location *location, ferry_error *err);

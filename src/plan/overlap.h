@@ -4,6 +4,7 @@
 
 #include "plan/plan.h"
 
+/* A pair that takes part in a conflict. */
 typedef struct ferry_offender {
     const char *name;
     uint32_t pair;
@@ -16,7 +17,10 @@ typedef struct ferry_conflict {
     bool other_reads;
 } ferry_conflict;
 
-/* Exact unless there are shifts, so interleaved views pass. Fails only for lack of memory. */
+/*
+ * The search is exact unless the plan has shifts, so views that only interleave pass. A conflict is
+ * reported in `*found`: the call fails only for lack of memory.
+ */
 ferry_status ferry_find_conflict(const ferry_plan *plan, ferry_shift most_shift,
                                  ferry_conflict *found, ferry_error *err);
 

@@ -32,7 +32,7 @@ typedef struct ferry_route_group {
     ferry_space dst; /* the plan retains the files of both */
     ferry_space src;
     const ferry_route_row *route;
-    unsigned facts; /* that chose the route */
+    unsigned facts; /* the facts that chose the route; see routes.h */
     /* Whether that end holds the runs' bytes in another order or dtype; see conversion.h. */
     bool converts_src;
     bool converts_dst;
@@ -103,7 +103,7 @@ typedef struct ferry_plan {
     size_t chunk_capacity;
     size_t access_capacity;
     size_t aux_capacity;
-    bool is_recycled; /* its memory will serve again, so the workspace is kept too */
+    bool is_recycled; /* the plan's arrays will be used again, so the workspace is kept too */
     char *workspace;  /* for sorting the runs */
     size_t workspace_capacity;
 } ferry_plan;
@@ -135,12 +135,6 @@ static inline bool ferry_group_converts_on_gpu(const ferry_route_group *group)
 {
     return (group->converts_src && group->src.gpu != NULL) ||
            (group->converts_dst && group->dst.gpu != NULL);
-}
-
-/* Whether the group's positions are its source file's offsets, so that one read fills a slot. */
-static inline bool ferry_group_mirrors_file(const ferry_route_group *group)
-{
-    return group->src.file != NULL && !ferry_group_converts(group);
 }
 
 /* The GPU whose link the group's chunks count against, or NULL if they stay on the host. */

@@ -105,7 +105,7 @@ __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, con
     return ferry_planner_check_total(p, err);
 }
 
-/* The address of a dense view that lies where the side's last one did, or else 0. */
+/* The address of a dense view if the side's last location covers it too, or else 0. */
 static uint64_t address_beside(const ferry_side *side, const ferry_view *view, uint64_t bytes)
 {
     const uint64_t address = (uintptr_t)view->data + view->offset;

@@ -21,7 +21,7 @@ ferry_status ferry_pair_of_bytes(ferry_pair *pair, int64_t *size, void *dst, con
 /* At most `pair_count` pairs may follow. The caller frees `planner->plan`, whatever happens. */
 void ferry_planner_begin(ferry_planner *planner, size_t pair_count, const ferry_topology *topology);
 
-/* Straight after beginning: takes over the arrays of a plan that has served, and zeroes it. */
+/* Call it straight after beginning. It takes over the arrays of `spent`, which is left zeroed. */
 void ferry_planner_recycle(ferry_planner *planner, ferry_plan *spent);
 
 /* `scaling` and `name` may be NULL. The name must last until ferry_planner_end(). */

@@ -22,9 +22,8 @@ typedef struct ferry_planner {
     bool prefers_kernels;   /* a strided pair within one GPU is never cut into DMAs */
     uint64_t last_write_end;
     bool writes_ascend;    /* each write so far starts after the last, so no two overlap */
-    bool last_used_cached; /* the last pair was small and made a run, whose group the next may join
-                            */
-    /* Of the pair being added: */
+    bool last_used_cached; /* the last pair was small, and the next may join its run's group */
+    /* These describe the pair that is being added: */
     const char *name;
     bool has_access;
     uint32_t affines_record;

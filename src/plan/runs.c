@@ -88,7 +88,7 @@ ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *er
     return FERRY_OK;
 }
 
-/* Of a raw box. */
+/* The number of runs in a box that converts nothing, and the size of each. */
 static uint64_t count_runs(const ferry_box *box, uint64_t *run_bytes)
 {
     const int64_t row = ferry_box_has_rows(box) ? box->axes->size : 1;
@@ -144,7 +144,7 @@ static ferry_device *find_unable_gpu(const ferry_planner *p, const ferry_route_g
     return group->converts_src && !can_convert(p, group, group->src.gpu) ? group->src.gpu : NULL;
 }
 
-static void set_ends(ferry_route_group *group, const ferry_conversion *c)
+static void mark_converting_ends(ferry_route_group *group, const ferry_conversion *c)
 {
     const bool casts = ferry_box_casts(&c->box);
     group->converts_src = (casts && c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_SRC) ||
@@ -152,9 +152,12 @@ static void set_ends(ferry_route_group *group, const ferry_conversion *c)
     group->converts_dst = (casts && !c->casts_src) || !ferry_box_is_dense(&c->box, FERRY_DST);
 }
 
-/* The host keeps to the order of its memory, and the narrower dtype crosses the link. */
-static void cross_link(const ferry_planner *p, ferry_route_group *group, ferry_conversion *c,
-                       bool prefers_host)
+/*
+ * Shares a conversion between the host and a GPU. By default the host goes through its memory in
+ * order, and the narrower dtype crosses the link.
+ */
+static void share_conversion(const ferry_planner *p, ferry_route_group *group, ferry_conversion *c,
+                             bool prefers_host)
 {
     const bool is_upload = group->dst.gpu != NULL;
     const ferry_role on_host = is_upload ? FERRY_SRC : FERRY_DST;
@@ -177,7 +180,7 @@ static void cross_link(const ferry_planner *p, ferry_route_group *group, ferry_c
         }
     }
     c->casts_src = host_casts == is_upload;
-    set_ends(group, c);
+    mark_converting_ends(group, c);
 }
 
 static ferry_route_group group_for_conversion(const ferry_planner *p, ferry_conversion *c,
@@ -198,9 +201,9 @@ static ferry_route_group group_for_conversion(const ferry_planner *p, ferry_conv
         c->casts_src =
             ferry_end_bytes(&box->ends[FERRY_DST]) <= ferry_end_bytes(&box->ends[FERRY_SRC]);
         ferry_box_order(box, FERRY_SRC);
-        set_ends(&group, c);
+        mark_converting_ends(&group, c);
     } else {
-        cross_link(p, &group, c, prefers_host);
+        share_conversion(p, &group, c, prefers_host);
     }
     return group;
 }

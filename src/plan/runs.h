@@ -26,6 +26,7 @@ ferry_status ferry_route_bytes(ferry_planner *p, uint64_t bytes, ferry_error *er
 /* Whether the box would become plain runs, which need no accesses. */
 bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box);
 
+/* Adds the box as plain runs, or as one run that converts. */
 ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err);
 
 /* Neighbouring allocations do not join: the driver refuses a copy that spans two. */
@@ -41,7 +42,7 @@ static inline void ferry_record_write(ferry_planner *p, uint64_t begin, uint64_t
     p->last_write_end = end;
 }
 
-/* There must be room for it. */
+/* ferry_open_group() must have made room for the run. */
 static inline ferry_run *ferry_add_run(ferry_planner *p, uint64_t dst, uint64_t src, uint64_t bytes,
                                        uint16_t group)
 {
@@ -64,8 +65,14 @@ static inline ferry_run *ferry_add_run(ferry_planner *p, uint64_t dst, uint64_t 
     plan->bytes += bytes;
     ferry_run *run = &plan->runs[plan->run_count++];
     ferry_prefetch_ahead(run);
-    *run = (ferry_run){dst,   src,   bytes,        {p->name}, {(uint32_t)p->pairs_added},
-                       group, joins, p->has_access};
+    *run = (ferry_run){.dst = dst,
+                       .src = src,
+                       .bytes = bytes,
+                       .name = p->name,
+                       .pair = (uint32_t)p->pairs_added,
+                       .group = group,
+                       .joins = joins,
+                       .has_access = p->has_access};
     return run;
 }
 

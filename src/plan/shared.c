@@ -11,12 +11,13 @@ static ferry_status check_offset(const char *side, uint64_t offset, uint64_t mos
                       offset, most);
 }
 
-ferry_status ferry_work_from_plan(ferry_work *work, ferry_copy_plan *plan, ferry_shift shift,
-                                  ferry_error *err)
+ferry_status ferry_work_from_plan(ferry_work *work, ferry_copy_plan *plan, uint64_t dst_offset,
+                                  uint64_t src_offset, ferry_error *err)
 {
-    FERRY_TRY(check_offset("dst", shift.dst, plan->most_shift.dst, err));
-    FERRY_TRY(check_offset("src", shift.src, plan->most_shift.src, err));
-    *work = (ferry_work){.plan = &plan->plan, .shared = plan, .shift = shift};
+    FERRY_TRY(check_offset("dst", dst_offset, plan->most_shift.dst, err));
+    FERRY_TRY(check_offset("src", src_offset, plan->most_shift.src, err));
+    *work = (ferry_work){
+        .plan = &plan->plan, .shared = plan, .shift = {.dst = dst_offset, .src = src_offset}};
     return FERRY_OK;
 }
 

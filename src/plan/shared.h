@@ -9,17 +9,18 @@
 struct ferry_copy_plan {
     atomic_size_t references; /* the caller's, and one for each job */
     ferry_shift most_shift;
-    ferry_plan plan; /* always cut, so that cutting it again moves no run */
+    /* Is cut when it is made. That sorts the runs, so a later cut does not reorder them. */
+    ferry_plan plan;
 };
 
 typedef struct ferry_work {
     ferry_plan *plan;
-    ferry_copy_plan *shared; /* that `plan` is part of, or NULL */
+    ferry_copy_plan *shared; /* the reusable plan that `plan` is part of, or NULL */
     ferry_shift shift;
 } ferry_work;
 
 /* Checks the arguments of one run of a reusable plan. */
-ferry_status ferry_work_from_plan(ferry_work *work, ferry_copy_plan *plan, ferry_shift shift,
-                                  ferry_error *err);
+ferry_status ferry_work_from_plan(ferry_work *work, ferry_copy_plan *plan, uint64_t dst_offset,
+                                  uint64_t src_offset, ferry_error *err);
 
 #endif

@@ -6,10 +6,10 @@
 #include "tensor/layout.h"
 #include "tensor/mapping.h"
 
-typedef struct pair {
+typedef struct strided_pair {
     ferry_planner *planner;
-    const ferry_view *views[2];
-} pair;
+    const ferry_view *views[2]; /* by ferry_role */
+} strided_pair;
 
 /* The source view is NULL if nothing is read. */
 static ferry_status add_access(ferry_planner *p, const ferry_view *const views[2], ferry_error *err)
@@ -51,7 +51,7 @@ ferry_status ferry_plan_written_view(ferry_planner *p, const ferry_view *dst, fe
     return add_access(p, (const ferry_view *[]){dst, NULL}, err);
 }
 
-static bool is_idle(const ferry_planner *p, const ferry_box *box)
+static bool is_in_place(const ferry_planner *p, const ferry_box *box)
 {
     bool is_same = ferry_planner_stays_in_place(p) && ferry_box_is_raw(box) &&
                    ferry_box_address(box, FERRY_DST) == ferry_box_address(box, FERRY_SRC);
@@ -62,12 +62,12 @@ static bool is_idle(const ferry_planner *p, const ferry_box *box)
 
 static ferry_status take_box(void *context, const ferry_box *box, ferry_error *err)
 {
-    const pair *it = context;
-    ferry_planner *p = it->planner;
-    if (is_idle(p, box))
+    const strided_pair *pair = context;
+    ferry_planner *p = pair->planner;
+    if (is_in_place(p, box))
         return FERRY_OK;
     if (!p->has_access && !ferry_box_makes_runs(p, box))
-        FERRY_TRY(add_access(p, it->views, err));
+        FERRY_TRY(add_access(p, pair->views, err));
     FERRY_TRY(ferry_route_box(p, box, err));
     return ferry_planner_check_total(p, err);
 }
@@ -101,26 +101,26 @@ static ferry_status store_affines(ferry_planner *p, const ferry_scaling *scaling
 ferry_status ferry_plan_strided_pair(ferry_planner *p, const ferry_view *dst, const ferry_view *src,
                                      const ferry_scaling *scaling, ferry_error *err)
 {
-    /* The notes move as they grow, so until a box is loaded it only says that it has affines. */
-    static const ferry_affine stand_in;
+    /* Aux records move as they grow, so a box gets the real address only when it is loaded. */
+    static const ferry_affine placeholder;
     const size_t channels = ferry_scaling_count(scaling);
     if (channels == 0 && is_same_stored_tensor(p, dst, src))
         return FERRY_OK;
     const bool has_blocks = channels > 1 && scaling->block_shape != NULL;
-    pair it = {p, {dst, src}};
+    strided_pair pair = {.planner = p, .views = {dst, src}};
     const ferry_mapping mapping = {
         .views = {dst, src},
         .bases = {p->dst.extent.first, p->src.extent.first},
-        .affines = channels > 0 ? &stand_in : NULL,
+        .affines = channels > 0 ? &placeholder : NULL,
         .channel_axis = channels > 1 && !has_blocks ? (int)scaling->channel_axis : -1,
         .blocks = has_blocks ? scaling : NULL,
         .take = take_box,
-        .context = &it,
+        .context = &pair,
     };
     const size_t runs_before = p->plan.run_count;
     ferry_status status = store_affines(p, scaling, err);
     if (status == FERRY_OK && (dst->layout != NULL || src->layout != NULL))
-        status = add_access(p, it.views, err);
+        status = add_access(p, pair.views, err);
     if (status == FERRY_OK)
         status = ferry_map(&mapping, err);
     if (p->has_access && p->plan.run_count == runs_before) /* it was all in place */

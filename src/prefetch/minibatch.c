@@ -84,16 +84,13 @@ uint64_t ferry_minibatch_device_bytes(const ferry_minibatch *minibatch)
 
 /* ---- Filling ---- */
 
-static ferry_status keep_copy(ferry_minibatch *minibatch, const void *data, size_t bytes,
-                              const void **copy, ferry_error *err)
+/* Copies the data to `*next`, and advances that. Returns the copy, or NULL if there is no data. */
+static const void *append(char **next, const void *data, size_t bytes)
 {
-    void *memory = NULL;
-    if (data != NULL && bytes > 0) {
-        FERRY_TRY(ferry_arena_take(&minibatch->descriptions, bytes, sizeof(int64_t), &memory, err));
-        memcpy(memory, data, bytes);
-    }
-    *copy = memory;
-    return FERRY_OK;
+    if (data == NULL || bytes == 0)
+        return NULL;
+    *next += bytes;
+    return memcpy(*next - bytes, data, bytes);
 }
 
 static ferry_status check_room(const ferry_minibatch *minibatch, uint64_t padded, ferry_error *err)
@@ -106,7 +103,7 @@ static ferry_status check_room(const ferry_minibatch *minibatch, uint64_t padded
                       minibatch->padded_bytes + padded, limit);
 }
 
-/* With `data`, the source is new host memory, and `src` only gives its form. */
+/* If `data` is given, the source is new host memory, and `src` gives only its dtype and shape. */
 static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferry_view *src,
                         const ferry_form *form, void **data, ferry_error *err)
 {
@@ -123,21 +120,26 @@ static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferr
     FERRY_TRY(FERRY_RESERVE(minibatch->tensors, minibatch->capacity, minibatch->count + 1, err));
 
     const size_t axes_bytes = (size_t)src->rank * sizeof(int64_t);
-    const void *kept[3];
-    FERRY_TRY(keep_copy(minibatch, name, name != NULL ? strlen(name) + 1 : 0, &kept[0], err));
-    FERRY_TRY(keep_copy(minibatch, src->shape, axes_bytes, &kept[1], err));
-    FERRY_TRY(keep_copy(minibatch, src->strides, axes_bytes, &kept[2], err));
-    void *spec_memory = NULL;
-    if (ferry_conversion_spec_size(&spec) > 0)
-        FERRY_TRY(ferry_arena_take(&minibatch->descriptions, ferry_conversion_spec_size(&spec),
-                                   sizeof(int64_t), &spec_memory, err));
-    ferry_conversion_spec_keep(&spec, spec_memory);
+    const size_t name_bytes = name != NULL ? strlen(name) + 1 : 0;
+    const size_t spec_bytes = ferry_conversion_spec_size(&spec);
+    void *description = NULL; /* the spec, shape, strides and name; never 0 bytes */
+    FERRY_TRY(ferry_arena_take(&minibatch->descriptions,
+                               spec_bytes + 2 * axes_bytes + name_bytes + 1, sizeof(int64_t),
+                               &description, err));
+    ferry_conversion_spec_keep(&spec, description);
+    char *next = (char *)description + spec_bytes;
+    ferry_view kept = *src;
+    kept.shape = append(&next, src->shape, axes_bytes);
+    kept.strides = append(&next, src->strides, axes_bytes);
+    kept.layout = spec.src_layout;
     const bool converts = spec.dtype != src->dtype || spec.layout != NULL || spec.scaling != NULL;
-    ferry_minibatch_tensor m = {
-        .name = kept[0],
-        .src = {src->data, src->file, src->offset, kept[1], kept[2], src->rank, src->dtype,
-                spec.src_layout},
-        .view = {.shape = kept[1], .rank = src->rank, .dtype = spec.dtype, .layout = spec.layout},
+    ferry_minibatch_tensor tensor = {
+        .name = append(&next, name, name_bytes),
+        .src = kept,
+        .view = {.shape = kept.shape,
+                 .rank = src->rank,
+                 .dtype = spec.dtype,
+                 .layout = spec.layout},
         .scaling = spec.scaling,
         .offset = minibatch->room_needed,
         /* The CPU device's consumer gets the very memory that the producer wrote. */
@@ -146,23 +148,24 @@ static ferry_status add(ferry_minibatch *minibatch, const char *name, const ferr
     if (data != NULL && bytes > 0) {
         FERRY_TRY(ferry_arena_take(&minibatch->host_memory,
                                    ferry_align_up(host_bytes, FERRY_DEVICE_ALIGNMENT),
-                                   FERRY_DEVICE_ALIGNMENT, &m.src.data, err));
-        m.view.data = m.src.data;
+                                   FERRY_DEVICE_ALIGNMENT, &tensor.src.data, err));
+        tensor.view.data = tensor.src.data;
     }
     if (data != NULL)
-        *data = m.src.data;
+        *data = tensor.src.data;
 
-    ferry_file_retain(m.src.file);
-    minibatch->tensors[minibatch->count++] = m;
+    ferry_file_retain(tensor.src.file);
+    minibatch->tensors[minibatch->count++] = tensor;
     minibatch->bytes += bytes;
     minibatch->padded_bytes += padded;
-    minibatch->room_needed += m.needs_room ? ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT) : 0;
+    minibatch->room_needed += tensor.needs_room ? ferry_align_up(bytes, FERRY_DEVICE_ALIGNMENT) : 0;
     minibatch->reads_callers_memory |= data == NULL;
     return FERRY_OK;
 }
 
-static ferry_status add_by_name(ferry_minibatch *minibatch, const char *name, const ferry_view *src,
-                                const ferry_form *form, void **data, ferry_error *err)
+static ferry_status add_or_blame(ferry_minibatch *minibatch, const char *name,
+                                 const ferry_view *src, const ferry_form *form, void **data,
+                                 ferry_error *err)
 {
     const ferry_status status = add(minibatch, name, src, form, data, err);
     if (status != FERRY_OK)
@@ -177,7 +180,7 @@ ferry_status ferry_minibatch_alloc(ferry_minibatch *minibatch, const char *name,
     FERRY_REQUIRE(minibatch, err);
     FERRY_REQUIRE(data, err);
     const ferry_view like = ferry_view_of_shape(dtype, rank, shape);
-    return add_by_name(minibatch, name, &like, form, data, err);
+    return add_or_blame(minibatch, name, &like, form, data, err);
 }
 
 ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,
@@ -185,7 +188,7 @@ ferry_status ferry_minibatch_add(ferry_minibatch *minibatch, const char *name,
 {
     FERRY_REQUIRE(minibatch, err);
     FERRY_REQUIRE(src, err);
-    return add_by_name(minibatch, name, src, form, NULL, err);
+    return add_or_blame(minibatch, name, src, form, NULL, err);
 }
 
 bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch)
@@ -197,29 +200,17 @@ bool ferry_minibatch_is_wanted(const ferry_minibatch *minibatch)
 
 static ferry_status make_room(ferry_minibatch *minibatch, ferry_error *err)
 {
-    const uint64_t context = ferry_minibatch_device_bytes(minibatch);
-    if (minibatch->room_needed <= context)
+    const uint64_t held = ferry_minibatch_device_bytes(minibatch);
+    if (minibatch->room_needed <= held)
         return FERRY_OK;
     await_use(minibatch->device, &minibatch->last_use);
     ferry_block_release(minibatch->block);
     minibatch->block = NULL;
     const uint64_t bytes = minibatch->most_bytes != 0
                                ? minibatch->most_bytes
-                               : ferry_grown_size(context, minibatch->room_needed);
+                               : ferry_grown_size(held, minibatch->room_needed);
     return ferry_block_create(minibatch->device, NULL, bytes, FERRY_DEVICE_ALIGNMENT,
                               &minibatch->block, err);
-}
-
-/* The destinations are ours and lie side by side, so there is no overlap to look for. */
-static ferry_status add_pairs(ferry_minibatch *minibatch, ferry_planner *planner, ferry_error *err)
-{
-    for (size_t i = 0; i < minibatch->count; i++) {
-        ferry_minibatch_tensor *m = &minibatch->tensors[i];
-        if (m->needs_room)
-            m->view.data = minibatch->block->data + m->offset;
-        FERRY_TRY(ferry_planner_add(planner, &m->view, &m->src, m->scaling, m->name, err));
-    }
-    return FERRY_OK;
 }
 
 ferry_status ferry_minibatch_upload(ferry_minibatch *minibatch, ferry_lane *lane, ferry_error *err)
@@ -228,7 +219,15 @@ ferry_status ferry_minibatch_upload(ferry_minibatch *minibatch, ferry_lane *lane
     ferry_planner planner;
     ferry_planner_begin(&planner, minibatch->count, &ferry_this_machine);
     ferry_planner_recycle(&planner, &minibatch->plan);
-    const ferry_status status = add_pairs(minibatch, &planner, err);
+    /* The destinations are ours and lie side by side, so there is no overlap to look for. */
+    ferry_status status = FERRY_OK;
+    for (size_t i = 0; status == FERRY_OK && i < minibatch->count; i++) {
+        ferry_minibatch_tensor *tensor = &minibatch->tensors[i];
+        if (tensor->needs_room)
+            tensor->view.data = minibatch->block->data + tensor->offset;
+        status = ferry_planner_add(&planner, &tensor->view, &tensor->src, tensor->scaling,
+                                   tensor->name, err);
+    }
     minibatch->plan = planner.plan;
     FERRY_TRY(status);
 
@@ -264,9 +263,9 @@ const char *ferry_minibatch_name(const ferry_minibatch *minibatch, size_t index)
 const ferry_view *ferry_minibatch_find(const ferry_minibatch *minibatch, const char *name)
 {
     for (size_t i = 0; name != NULL && i < ferry_minibatch_count(minibatch); i++) {
-        const ferry_minibatch_tensor *m = &minibatch->tensors[i];
-        if (m->name != NULL && strcmp(m->name, name) == 0)
-            return &m->view;
+        const ferry_minibatch_tensor *tensor = &minibatch->tensors[i];
+        if (tensor->name != NULL && strcmp(tensor->name, name) == 0)
+            return &tensor->view;
     }
     return NULL;
 }

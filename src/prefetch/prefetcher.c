@@ -1,4 +1,4 @@
-/* Handing minibatches round between the producer's thread, an upload lane and the consumer. */
+/* Passes a ring of minibatches from the producer's thread, through a lane, to the consumer. */
 #include <tensorferry/prefetch.h>
 
 #include "base/alloc.h"
@@ -8,7 +8,6 @@
 #include "base/thread.h"
 #include "base/trace.h"
 #include "copy/lane.h"
-
 #include "prefetch/minibatch.h"
 
 enum {
@@ -16,20 +15,20 @@ enum {
     GREATEST_DEPTH = 1024,
 };
 
-typedef struct slot {
-    ferry_minibatch minibatch; /* first, so that the consumer's pointer is the slot's */
+typedef struct ring_entry {
+    ferry_minibatch minibatch; /* first, so that the consumer's pointer is the entry's */
     enum {
-        SLOT_FREE,
-        SLOT_FILLING,
-        SLOT_SENT,
-        SLOT_TAKEN,
+        ENTRY_FREE,
+        ENTRY_FILLING,
+        ENTRY_SENT,
+        ENTRY_TAKEN,
     } state;
-    uint64_t turn;       /* of being sent; if it is free, of being released */
-    ferry_stream stream; /* that it was taken for */
+    uint64_t sequence;   /* its place in the order of sending or, if it is free, of giving back */
+    ferry_stream stream; /* the stream that the consumer took the minibatch for */
     uint64_t stream_id;
     uint64_t device_bytes;
     uint64_t host_bytes;
-} slot;
+} ring_entry;
 
 struct ferry_prefetcher {
     ferry_device *device;
@@ -39,26 +38,27 @@ struct ferry_prefetcher {
     ferry_lane lane;
     atomic_bool is_stopped;
 
-    pthread_mutex_t lock; /* for all below. A minibatch belongs to the side that its state says */
+    pthread_mutex_t lock; /* guards all below, except a minibatch: its state says who may use it */
     ferry_eventcount producer_wakeup;
     ferry_eventcount consumer_wakeup;
     uint64_t sent;
     uint64_t released;
-    ferry_error ending; /* what comes after the last one sent; FERRY_OK until that is known */
+    ferry_error ending; /* why no more minibatches will be sent; FERRY_OK until then */
     ferry_prefetch_stats totals;
-    size_t slot_count;
-    slot slots[];
+    size_t ring_size;
+    ring_entry ring[];
 };
 
-static const ferry_error stopped = {FERRY_E_CANCELLED, "the prefetcher was stopped"};
+static const ferry_error stopped = {.status = FERRY_E_CANCELLED,
+                                    .message = "the prefetcher was stopped"};
 
-/* The slot in that state with the earliest turn, or NULL. Needs the lock. */
-static slot *find_slot(ferry_prefetcher *p, unsigned state)
+/* The entry in that state with the earliest sequence, or NULL. Needs the lock. */
+static ring_entry *find_entry(ferry_prefetcher *p, unsigned state)
 {
-    slot *found = NULL;
-    for (slot *s = p->slots; s < p->slots + p->slot_count; s++) {
-        if (s->state == state && (found == NULL || s->turn < found->turn))
-            found = s;
+    ring_entry *found = NULL;
+    for (ring_entry *entry = p->ring; entry < p->ring + p->ring_size; entry++) {
+        if (entry->state == state && (found == NULL || entry->sequence < found->sequence))
+            found = entry;
     }
     return found;
 }
@@ -72,36 +72,36 @@ static void count_time(ferry_prefetcher *p, uint64_t *total, uint64_t elapsed_ns
 
 /* ---- The producer's thread ---- */
 
-/* NULL once stopped. */
-static slot *claim_free_slot(ferry_prefetcher *p)
+/* Returns NULL once the prefetcher has been stopped. */
+static ring_entry *claim_free_entry(ferry_prefetcher *p)
 {
-    slot *s = NULL;
+    ring_entry *entry = NULL;
     pthread_mutex_lock(&p->lock);
-    while (!p->is_stopped && (s = find_slot(p, SLOT_FREE)) == NULL) {
+    while (!p->is_stopped && (entry = find_entry(p, ENTRY_FREE)) == NULL) {
         const uint64_t began = ferry_now_ns();
         ferry_eventcount_wait(&p->producer_wakeup, &p->lock, FERRY_FOREVER);
         p->totals.producer_wait_ns += ferry_now_ns() - began;
     }
-    if (s != NULL)
-        s->state = SLOT_FILLING;
+    if (entry != NULL)
+        entry->state = ENTRY_FILLING;
     pthread_mutex_unlock(&p->lock);
-    return s;
+    return entry;
 }
 
 static ferry_status call_producer(ferry_prefetcher *p, ferry_minibatch *minibatch, ferry_error *err)
 {
     err->message[0] = '\0';
-    const ferry_trace_span range = ferry_trace_begin("producer", 0);
+    const ferry_trace_span span = ferry_trace_begin("producer", 0);
     const uint64_t began = ferry_now_ns();
     const ferry_status status = p->produce(p->context, minibatch, err);
     count_time(p, &p->totals.produce_ns, ferry_now_ns() - began);
-    ferry_trace_end(range);
+    ferry_trace_end(span);
 
     if (status == FERRY_OK)
         return FERRY_OK;
     if (status == FERRY_END)
         return ferry_fail(err, FERRY_END, "there is no more data");
-    /* These two would tell the consumer to try again. */
+    /* A timeout or "busy" would tell the consumer to try again. */
     err->status = status == FERRY_E_TIMEOUT || status == FERRY_E_BUSY ? FERRY_E_IO : status;
     err->message[sizeof(err->message) - 1] = '\0';
     if (err->message[0] == '\0')
@@ -110,18 +110,18 @@ static ferry_status call_producer(ferry_prefetcher *p, ferry_minibatch *minibatc
     return err->status;
 }
 
-static ferry_status dispatch(ferry_prefetcher *p, slot *s, ferry_error *err)
+static ferry_status send_minibatch(ferry_prefetcher *p, ring_entry *entry, ferry_error *err)
 {
-    ferry_minibatch *minibatch = &s->minibatch;
+    ferry_minibatch *minibatch = &entry->minibatch;
     FERRY_TRY(ferry_minibatch_upload(minibatch, &p->lane, err));
     pthread_mutex_lock(&p->lock);
-    s->state = SLOT_SENT;
-    s->turn = p->sent++;
-    s->device_bytes = ferry_minibatch_device_bytes(minibatch);
-    s->host_bytes = minibatch->host_memory.held_bytes;
+    entry->state = ENTRY_SENT;
+    entry->sequence = p->sent++;
+    entry->device_bytes = ferry_minibatch_device_bytes(minibatch);
+    entry->host_bytes = minibatch->host_memory.held_bytes;
     pthread_mutex_unlock(&p->lock);
     ferry_eventcount_notify(&p->consumer_wakeup, FERRY_EVERYONE);
-    if (p->is_stopped) /* which may have cancelled the lane just too early */
+    if (p->is_stopped) /* the stop may have cancelled the lane just before this upload joined it */
         ferry_lane_cancel(&p->lane);
     return FERRY_OK;
 }
@@ -137,16 +137,16 @@ static void await_sources(ferry_prefetcher *p, ferry_job *upload)
 
 static ferry_status produce_one(ferry_prefetcher *p, ferry_error *err)
 {
-    slot *s = claim_free_slot(p);
-    if (s == NULL)
+    ring_entry *entry = claim_free_entry(p);
+    if (entry == NULL)
         return ferry_error_forward(err, &stopped);
-    FERRY_TRY(ferry_minibatch_clear(&s->minibatch, &p->lane, err));
-    FERRY_TRY(call_producer(p, &s->minibatch, err));
+    FERRY_TRY(ferry_minibatch_clear(&entry->minibatch, &p->lane, err));
+    FERRY_TRY(call_producer(p, &entry->minibatch, err));
     if (p->is_stopped)
         return ferry_error_forward(err, &stopped);
-    FERRY_TRY(dispatch(p, s, err));
-    if (s->minibatch.reads_callers_memory && FERRY_WAITS(producer_for_sources))
-        await_sources(p, s->minibatch.upload);
+    FERRY_TRY(send_minibatch(p, entry, err));
+    if (entry->minibatch.reads_callers_memory && FERRY_WAITS(producer_for_sources))
+        await_sources(p, entry->minibatch.upload);
     return FERRY_OK;
 }
 
@@ -171,26 +171,26 @@ static ferry_status check_owner(const ferry_prefetcher *p, ferry_error *err)
 }
 
 /* Needs the lock. */
-static ferry_status await_sent(ferry_prefetcher *p, uint64_t deadline_ns, slot **sent,
+static ferry_status await_sent(ferry_prefetcher *p, uint64_t deadline_ns, ring_entry **sent,
                                ferry_error *err)
 {
     for (;; ferry_eventcount_wait(&p->consumer_wakeup, &p->lock, deadline_ns)) {
         if (p->is_stopped)
             return ferry_error_forward(err, &stopped);
-        *sent = find_slot(p, SLOT_SENT);
+        *sent = find_entry(p, ENTRY_SENT);
         if (*sent != NULL)
             return FERRY_OK;
         FERRY_TRY(ferry_error_forward(err, &p->ending));
-        if (find_slot(p, SLOT_FREE) == NULL && find_slot(p, SLOT_FILLING) == NULL)
+        if (find_entry(p, ENTRY_FREE) == NULL && find_entry(p, ENTRY_FILLING) == NULL)
             return ferry_fail(err, FERRY_E_BUSY,
                               "all %zu minibatches are taken: release one, or raise the depth",
-                              p->slot_count);
+                              p->ring_size);
         if (ferry_now_ns() >= deadline_ns)
             return ferry_fail(err, FERRY_E_TIMEOUT, "the producer has not filled a minibatch yet");
     }
 }
 
-/* A slot whose upload has failed stays first in line, so every later call meets that failure. */
+/* An entry whose upload has failed stays first in line, so every later call meets that failure. */
 static ferry_status take(ferry_prefetcher *p, ferry_stream stream, uint64_t deadline_ns,
                          ferry_minibatch **minibatch, ferry_error *err)
 {
@@ -199,25 +199,25 @@ static ferry_status take(ferry_prefetcher *p, ferry_stream stream, uint64_t dead
         FERRY_TRY(ferry_stream_check(p->device, stream, err));
         FERRY_TRY(p->device->backend->stream_identify(p->device, stream, &stream_id, err));
     }
-    slot *s = NULL;
+    ring_entry *entry = NULL;
     pthread_mutex_lock(&p->lock);
-    const ferry_status status = await_sent(p, deadline_ns, &s, err);
+    const ferry_status status = await_sent(p, deadline_ns, &entry, err);
     pthread_mutex_unlock(&p->lock);
     FERRY_TRY(status);
 
-    ferry_job *upload = s->minibatch.upload;
+    ferry_job *upload = entry->minibatch.upload;
     const ferry_moment moment = stream != FERRY_STREAM_NONE ? FERRY_QUEUED : FERRY_DONE;
     FERRY_TRY(ferry_ticket_wait(upload, moment, ferry_time_until(deadline_ns), err));
     FERRY_TRY(FERRY_WAIT(consumer_for_upload, ferry_ticket_order_stream(upload, stream, err)));
 
     pthread_mutex_lock(&p->lock);
-    s->state = SLOT_TAKEN;
-    s->stream = stream;
-    s->stream_id = stream_id;
+    entry->state = ENTRY_TAKEN;
+    entry->stream = stream;
+    entry->stream_id = stream_id;
     p->totals.minibatches++;
-    p->totals.bytes += s->minibatch.bytes;
+    p->totals.bytes += entry->minibatch.bytes;
     pthread_mutex_unlock(&p->lock);
-    *minibatch = &s->minibatch;
+    *minibatch = &entry->minibatch;
     return FERRY_OK;
 }
 
@@ -231,12 +231,12 @@ ferry_status ferry_prefetcher_next(ferry_prefetcher *prefetcher, ferry_stream st
     if (!prefetcher->device->info.is_gpu)
         stream = FERRY_STREAM_NONE;
 
-    const ferry_trace_span range = ferry_trace_begin("waiting for a minibatch", 0);
+    const ferry_trace_span span = ferry_trace_begin("waiting for a minibatch", 0);
     const uint64_t began = ferry_now_ns();
     const ferry_status status =
         take(prefetcher, stream, ferry_deadline(timeout_ns), minibatch, err);
     count_time(prefetcher, &prefetcher->totals.consumer_wait_ns, ferry_now_ns() - began);
-    ferry_trace_end(range);
+    ferry_trace_end(span);
     return status;
 }
 
@@ -244,19 +244,19 @@ ferry_status ferry_prefetcher_next(ferry_prefetcher *prefetcher, ferry_stream st
 static ferry_status give_back(ferry_prefetcher *p, const ferry_minibatch *minibatch,
                               ferry_error *err)
 {
-    slot *s = p->slots;
-    while (s < p->slots + p->slot_count && &s->minibatch != minibatch)
-        s++;
-    if (s == p->slots + p->slot_count || s->state != SLOT_TAKEN)
+    ring_entry *entry = p->ring;
+    while (entry < p->ring + p->ring_size && &entry->minibatch != minibatch)
+        entry++;
+    if (entry == p->ring + p->ring_size || entry->state != ENTRY_TAKEN)
         return ferry_fail(err, FERRY_E_INVALID,
                           "the minibatch is not this prefetcher's, or was given back before");
-    if (s->stream != FERRY_STREAM_NONE) {
-        FERRY_TRY(ferry_stream_recognise(p->device, s->stream, s->stream_id, err));
-        FERRY_TRY(
-            p->device->backend->event_record(p->device, s->stream, &s->minibatch.last_use, err));
+    if (entry->stream != FERRY_STREAM_NONE) {
+        FERRY_TRY(ferry_stream_recognise(p->device, entry->stream, entry->stream_id, err));
+        FERRY_TRY(p->device->backend->event_record(p->device, entry->stream,
+                                                   &entry->minibatch.last_use, err));
     }
-    s->state = SLOT_FREE;
-    s->turn = ++p->released;
+    entry->state = ENTRY_FREE;
+    entry->sequence = ++p->released;
     ferry_eventcount_notify(&p->producer_wakeup, 1);
     return FERRY_OK;
 }
@@ -283,9 +283,9 @@ ferry_status ferry_prefetcher_get_stats(ferry_prefetcher *prefetcher, ferry_pref
     FERRY_TRY(check_owner(prefetcher, err));
     pthread_mutex_lock(&prefetcher->lock);
     ferry_prefetch_stats now = prefetcher->totals;
-    for (size_t i = 0; i < prefetcher->slot_count; i++) {
-        now.device_bytes += prefetcher->slots[i].device_bytes;
-        now.host_bytes += prefetcher->slots[i].host_bytes;
+    for (size_t i = 0; i < prefetcher->ring_size; i++) {
+        now.device_bytes += prefetcher->ring[i].device_bytes;
+        now.host_bytes += prefetcher->ring[i].host_bytes;
     }
     pthread_mutex_unlock(&prefetcher->lock);
     return FERRY_WRITE_RESULT(ferry_prefetch_stats, stats, &now, err);
@@ -293,18 +293,18 @@ ferry_status ferry_prefetcher_get_stats(ferry_prefetcher *prefetcher, ferry_pref
 
 /* ---- Starting and ending ---- */
 
-/* The thread is not running. */
+/* The producer's thread must not be running. */
 static void free_prefetcher(ferry_prefetcher *p)
 {
     const bool is_ours = check_owner(p, NULL) == FERRY_OK;
     ferry_lane_close(&p->lane);
-    for (slot *s = p->slots; s < p->slots + p->slot_count; s++) {
-        if (is_ours && s->state == SLOT_TAKEN && s->stream != FERRY_STREAM_NONE)
+    for (ring_entry *entry = p->ring; entry < p->ring + p->ring_size; entry++) {
+        if (is_ours && entry->state == ENTRY_TAKEN && entry->stream != FERRY_STREAM_NONE)
             (void)FERRY_WAIT(prefetcher_for_consumer,
-                             p->device->backend->stream_sync(p->device, s->stream, NULL));
-        /* After a fork, the producer's may have been caught half changed. */
-        if (is_ours || s->state != SLOT_FILLING)
-            ferry_minibatch_free(&s->minibatch);
+                             p->device->backend->stream_sync(p->device, entry->stream, NULL));
+        /* A fork may have caught the minibatch that was being filled half changed. */
+        if (is_ours || entry->state != ENTRY_FILLING)
+            ferry_minibatch_free(&entry->minibatch);
     }
     if (is_ours)
         pthread_mutex_destroy(&p->lock);
@@ -313,9 +313,10 @@ static void free_prefetcher(ferry_prefetcher *p)
 
 static ferry_status start(ferry_prefetcher *p, uint64_t most_bytes, ferry_error *err)
 {
-    for (slot *s = p->slots; s < p->slots + p->slot_count; s++) {
-        FERRY_TRY(ferry_minibatch_init(&s->minibatch, p->device, most_bytes, &p->is_stopped, err));
-        s->device_bytes = ferry_minibatch_device_bytes(&s->minibatch);
+    for (ring_entry *entry = p->ring; entry < p->ring + p->ring_size; entry++) {
+        FERRY_TRY(
+            ferry_minibatch_init(&entry->minibatch, p->device, most_bytes, &p->is_stopped, err));
+        entry->device_bytes = ferry_minibatch_device_bytes(&entry->minibatch);
     }
     return ferry_thread_start(&p->thread, "ferry-prefetch", run_producer, p, err);
 }
@@ -336,14 +337,14 @@ ferry_status ferry_prefetcher_create(ferry_device *device, ferry_produce_fn prod
         return ferry_fail(err, FERRY_E_INVALID, "max_minibatch_bytes is too large; 0 is no limit");
     FERRY_TRY(ferry_device_open(device, err));
 
-    const size_t slot_count = (chosen.depth != 0 ? chosen.depth : DEFAULT_DEPTH) + 1;
-    ferry_prefetcher *p = ferry_calloc(1, sizeof(*p) + slot_count * sizeof(slot), err);
+    const size_t ring_size = (chosen.depth != 0 ? chosen.depth : DEFAULT_DEPTH) + 1;
+    ferry_prefetcher *p = ferry_calloc(1, sizeof(*p) + ring_size * sizeof(ring_entry), err);
     if (p == NULL)
         return FERRY_E_NOMEM;
     p->device = device;
     p->produce = produce;
     p->context = context;
-    p->slot_count = slot_count;
+    p->ring_size = ring_size;
     pthread_mutex_init(&p->lock, NULL);
     ferry_lane_init(&p->lane, device, true);
     const ferry_status status = start(p, chosen.max_minibatch_bytes, err);
@@ -358,7 +359,7 @@ void ferry_prefetcher_stop(ferry_prefetcher *prefetcher)
 {
     if (prefetcher == NULL || check_owner(prefetcher, NULL) != FERRY_OK)
         return;
-    /* All under the lock, since a consumer who hears of it may destroy the prefetcher at once. */
+    /* All under the lock: a consumer that sees the stop may destroy the prefetcher at once. */
     pthread_mutex_lock(&prefetcher->lock);
     prefetcher->is_stopped = true;
     ferry_lane_cancel(&prefetcher->lane);

@@ -1,7 +1,7 @@
 /* The quantizer's calls. */
 #include "base/alloc.h"
 #include "base/trace.h"
-#include "quantize/runners.h"
+#include "quantize/request.h"
 
 static ferry_status run(ferry_quantize_request *request, ferry_ticket **ticket, ferry_error *err)
 {
@@ -28,9 +28,11 @@ static ferry_status code(const ferry_matrix *matrices, size_t count,
                          ferry_ticket **ticket, ferry_error *err)
 {
     ferry_quantize_request request;
-    FERRY_TRY(ferry_quantize_request_read(&request, matrices, count, options, is_decoding, err));
+    ferry_status status =
+        ferry_quantize_request_read(&request, matrices, count, options, is_decoding, err);
     const ferry_trace_span span = ferry_trace_begin(is_decoding ? "unquantize" : "quantize", 0);
-    const ferry_status status = run(&request, ticket, err);
+    if (status == FERRY_OK)
+        status = run(&request, ticket, err);
     ferry_trace_end(span);
     ferry_free(request.items);
     return status;

@@ -5,7 +5,8 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "base/options.h"
-#include "quantize/dense.h"
+#include "base/sort.h"
+#include "plan/locator.h"
 
 enum {
     KNOWN_FLAGS = FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_DEDICATED_STREAM |
@@ -22,6 +23,12 @@ typedef enum role {
 
 static const char *const role_names[ROLES] = {"the values", "the packed matrix", "the residual",
                                               "the new residual"};
+
+/* The bytes of one of a matrix's views. */
+typedef struct view_use {
+    ferry_extent extent; /* empty if the call does not touch the view */
+    bool is_written;
+} view_use;
 
 /* ---- Shapes ---- */
 
@@ -103,23 +110,31 @@ static const char *place_name(const ferry_device *gpu)
     return gpu != NULL ? gpu->info.name : "the host";
 }
 
-static ferry_status locate(ferry_quantize_request *s, const ferry_view *view, role r,
+static ferry_status locate(ferry_quantize_request *request, const ferry_view *view, role r,
                            ferry_extent *extent, ferry_error *err)
 {
+    uint64_t bytes = 0;
+    FERRY_TRY(ferry_view_bytes(view, &bytes, err));
+    if (view->file != NULL || view->layout != NULL || !ferry_view_is_dense(view))
+        return ferry_fail(err, FERRY_E_INVALID, "it must be dense, row-major and in memory");
     ferry_region region;
-    FERRY_TRY(ferry_dense_locate(view, extent, &region, err));
-    ferry_device *gpu = ferry_region_gpu(&region);
-    if (s->count == 0 && r == VALUES)
-        s->gpu = gpu;
-    if (gpu != s->gpu && (r != PACKED || gpu != NULL))
+    FERRY_TRY(ferry_view_locate(view, bytes, extent, &region, err));
+    if (extent->begin % (uint64_t)ferry_view_unit_bytes(view) != 0)
+        return ferry_fail(err, FERRY_E_INVALID, "its address is not aligned for %s",
+                          ferry_dtype_name(view->dtype));
+
+    ferry_device *gpu = region.place == FERRY_PLACE_DEVICE ? ferry_gpu(region.gpu) : NULL;
+    if (request->count == 0 && r == VALUES)
+        request->gpu = gpu;
+    if (gpu != request->gpu && (r != PACKED || gpu != NULL))
         return ferry_fail(err, FERRY_E_INVALID,
                           "it is on %s, but the call's first values are on %s", place_name(gpu),
-                          place_name(s->gpu));
+                          place_name(request->gpu));
     if (region.place == FERRY_PLACE_PINNED)
-        s->pinning_gpus |= UINT64_C(1) << region.gpu;
+        request->pinning_gpus |= UINT64_C(1) << region.gpu;
 
-    ferry_quantize_item *item = &s->items[s->count];
-    if (r != PACKED || s->gpu == NULL)
+    ferry_quantize_item *item = &request->items[request->count];
+    if (r != PACKED || request->gpu == NULL)
         return FERRY_OK;
     if (region.place == FERRY_PLACE_PAGEABLE || extent->end > region.end)
         item->reach = FERRY_REACH_BY_STAGING;
@@ -133,14 +148,15 @@ static role residual_to_write(const ferry_matrix *m)
     return m->new_residual != NULL ? NEW_RESIDUAL : RESIDUAL;
 }
 
-static ferry_status read_role(ferry_quantize_request *s, const ferry_matrix *m,
-                              const ferry_view *view, role r, ferry_use *used, ferry_error *err)
+static ferry_status read_role(ferry_quantize_request *request, const ferry_matrix *m,
+                              const ferry_view *view, role r, view_use *used, ferry_error *err)
 {
-    const ferry_columns *c = &s->items[s->count].columns;
+    const ferry_columns *c = &request->items[request->count].columns;
     if (r != VALUES)
         FERRY_TRY(r == PACKED ? check_packed(c, view, err) : check_residual(&m->values, view, err));
-    used->is_written = s->is_decoding ? r == VALUES : r == PACKED || r == residual_to_write(m);
-    return c->count > 0 ? locate(s, view, r, &used->extent, err) : FERRY_OK;
+    used->is_written =
+        request->is_decoding ? r == VALUES : r == PACKED || r == residual_to_write(m);
+    return c->count > 0 ? locate(request, view, r, &used->extent, err) : FERRY_OK;
 }
 
 static ferry_statistic statistic_for(ferry_range_rule rule, int bits)
@@ -152,15 +168,15 @@ static ferry_statistic statistic_for(ferry_range_rule rule, int bits)
     return bits > 1 ? FERRY_SQUARES : rule == FERRY_RANGE_RMS ? FERRY_SIDES : FERRY_DEVIATIONS;
 }
 
-static ferry_status read_matrix(ferry_quantize_request *s, const ferry_matrix *m, ferry_use *uses,
-                                ferry_error *err)
+static ferry_status read_matrix(ferry_quantize_request *request, const ferry_matrix *m,
+                                view_use *uses, ferry_error *err)
 {
-    ferry_columns *c = &s->items[s->count].columns;
-    FERRY_TRY(measure(c, &m->values, s->options.bits, m->block_size, err));
+    ferry_columns *c = &request->items[request->count].columns;
+    FERRY_TRY(measure(c, &m->values, request->options.bits, m->block_size, err));
     const ferry_view *views[ROLES] = {&m->values, &m->packed, m->residual, m->new_residual};
-    for (role r = VALUES; r < (s->is_decoding ? RESIDUAL : ROLES); r++) {
+    for (role r = VALUES; r < (request->is_decoding ? RESIDUAL : ROLES); r++) {
         const ferry_status status =
-            views[r] != NULL ? read_role(s, m, views[r], r, &uses[r], err) : FERRY_OK;
+            views[r] != NULL ? read_role(request, m, views[r], r, &uses[r], err) : FERRY_OK;
         if (status != FERRY_OK) {
             ferry_error_prefix(err, "%s", role_names[r]);
             return status;
@@ -171,61 +187,76 @@ static ferry_status read_matrix(ferry_quantize_request *s, const ferry_matrix *m
     c->residual = uses[RESIDUAL].extent.begin;
     c->new_residual = uses[residual_to_write(m)].extent.begin;
     if (m->new_residual != NULL && c->residual == c->new_residual)
-        uses[RESIDUAL] = (ferry_use){0};
-    c->statistic = statistic_for(s->options.range, c->bits);
-    c->scale = s->options.scale != 0 ? s->options.scale : 1;
-    c->is_decoding = s->is_decoding;
-    c->adds = (s->options.flags & FERRY_QUANTIZE_ADD) != 0;
-    c->saturates = (s->options.flags & FERRY_QUANTIZE_SATURATE) != 0 && c->dtype == FERRY_F16;
-    s->count += c->count > 0;
+        uses[RESIDUAL] = (view_use){0};
+    c->statistic = statistic_for(request->options.range, c->bits);
+    c->scale = request->options.scale != 0 ? request->options.scale : 1;
+    c->is_decoding = request->is_decoding;
+    c->adds = (request->options.flags & FERRY_QUANTIZE_ADD) != 0;
+    c->saturates = (request->options.flags & FERRY_QUANTIZE_SATURATE) != 0 && c->dtype == FERRY_F16;
+    request->count += c->count > 0;
     return FERRY_OK;
 }
 
 /* ---- The whole list ---- */
 
-static void blame(const ferry_matrix *matrices, size_t count, size_t index, ferry_error *err)
+/* On failure, `*offender` is the index of the matrix that the message is about. */
+static ferry_status check_overlaps(const view_use *uses, size_t count, ferry_keyed *order,
+                                   size_t *offender, ferry_error *err)
 {
-    if (count > 1 || matrices[index].name != NULL)
-        ferry_error_blame_tensor(err, matrices[index].name, index);
-}
-
-static ferry_status check_overlaps(const ferry_matrix *matrices, size_t count,
-                                   const ferry_use *uses, ferry_error *err)
-{
-    size_t clash[2];
-    FERRY_TRY(ferry_find_clash(uses, ROLES * count, clash, err));
-    if (clash[0] == clash[1])
-        return FERRY_OK;
-    ferry_error_set(err, FERRY_E_INVALID, "%s and %s of matrix %zu overlap",
-                    role_names[clash[0] % ROLES], role_names[clash[1] % ROLES], clash[1] / ROLES);
-    blame(matrices, count, clash[0] / ROLES, err);
-    return FERRY_E_INVALID;
-}
-
-static ferry_status read_matrices(ferry_quantize_request *s, const ferry_matrix *matrices,
-                                  size_t count, ferry_use *uses, ferry_error *err)
-{
+    size_t used = 0;
     for (size_t i = 0; i < count; i++) {
-        const ferry_status status = read_matrix(s, &matrices[i], &uses[i * ROLES], err);
-        if (status != FERRY_OK) {
-            blame(matrices, count, i, err);
-            return status;
-        }
+        if (uses[i].extent.end != 0)
+            order[used++] = (ferry_keyed){.key = uses[i].extent.begin, .index = i};
     }
-    return check_overlaps(matrices, count, uses, err);
+    ferry_sort(order, order + used, used);
+
+    /* Of the views so far, the one that ends last, and the written one that does. */
+    ferry_keyed furthest = {0};
+    ferry_keyed furthest_written = {0};
+    for (const ferry_keyed *next = order; next < order + used; next++) {
+        const view_use *use = &uses[next->index];
+        const ferry_keyed other = use->is_written ? furthest : furthest_written;
+        if (other.key > use->extent.begin) {
+            *offender = next->index / ROLES;
+            return ferry_fail(err, FERRY_E_INVALID, "%s and %s of matrix %zu overlap",
+                              role_names[next->index % ROLES], role_names[other.index % ROLES],
+                              (size_t)other.index / ROLES);
+        }
+        if (furthest.key < use->extent.end)
+            furthest = (ferry_keyed){.key = use->extent.end, .index = next->index};
+        if (use->is_written) /* it starts after all the others end, so it ends last */
+            furthest_written = furthest;
+    }
+    return FERRY_OK;
 }
 
-static ferry_status read_options(ferry_quantize_request *s, const ferry_quantize_options *options,
-                                 ferry_error *err)
+static ferry_status read_matrices(ferry_quantize_request *request, const ferry_matrix *matrices,
+                                  size_t count, size_t *offender, ferry_error *err)
 {
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_quantize_options, &s->options, options, err));
-    const ferry_quantize_options *o = &s->options;
+    view_use *uses = ferry_calloc(count, ROLES * (sizeof(*uses) + 2 * sizeof(ferry_keyed)), err);
+    ferry_status status = uses != NULL ? FERRY_OK : FERRY_E_NOMEM;
+    for (size_t i = 0; status == FERRY_OK && i < count; i++) {
+        *offender = i;
+        status = read_matrix(request, &matrices[i], &uses[i * ROLES], err);
+    }
+    if (status == FERRY_OK)
+        status = check_overlaps(uses, ROLES * count, (ferry_keyed *)(uses + ROLES * count),
+                                offender, err);
+    ferry_free(uses);
+    return status;
+}
+
+static ferry_status read_options(ferry_quantize_request *request,
+                                 const ferry_quantize_options *options, ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_quantize_options, &request->options, options, err));
+    const ferry_quantize_options *o = &request->options;
     if ((unsigned)o->range > FERRY_RANGE_RMS)
         return ferry_fail(err, FERRY_E_INVALID, "%d is not a range rule", (int)o->range);
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_quantize_options, o->flags, KNOWN_FLAGS, o->reserved, err));
     if (!isfinite(o->scale))
         return ferry_fail(err, FERRY_E_INVALID, "the scale is %g", o->scale);
-    if (!s->is_decoding &&
+    if (!request->is_decoding &&
         (o->scale != 0 || (o->flags & (FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_SATURATE)) != 0))
         return ferry_fail(err, FERRY_E_INVALID,
                           "scaling, adding and saturating are for unquantizing");
@@ -243,12 +274,11 @@ ferry_status ferry_quantize_request_read(ferry_quantize_request *request,
         return FERRY_OK;
     FERRY_REQUIRE(matrices, err);
     request->items = ferry_calloc(count, sizeof(*request->items), err);
-    ferry_use *uses = ferry_calloc(count, ROLES * sizeof(*uses), err);
-    const ferry_status status = request->items != NULL && uses != NULL
-                                    ? read_matrices(request, matrices, count, uses, err)
-                                    : FERRY_E_NOMEM;
-    ferry_free(uses);
-    if (status != FERRY_OK)
-        ferry_free(request->items);
+    if (request->items == NULL)
+        return FERRY_E_NOMEM;
+    size_t offender = count;
+    const ferry_status status = read_matrices(request, matrices, count, &offender, err);
+    if (status != FERRY_OK && offender < count && (count > 1 || matrices->name != NULL))
+        ferry_error_blame_tensor(err, matrices[offender].name, offender);
     return status;
 }

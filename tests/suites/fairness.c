@@ -125,7 +125,7 @@ static void expect_second_gpu_to_finish_first(ferry_place from, int64_t size)
         {on_gpu(0, &size), buffer_view(&source, 0, &size), .name = "first"},
         {on_gpu(1, &size), buffer_view(&source, 0, &size), .name = "second"}};
     OK(ferry_warm_up(device, &error));
-    rig->stall(ferry_bulk_stream(device, FERRY_UPWARD));
+    rig->stall(ferry_dma_stream(device, FERRY_UPWARD, FERRY_BULK_STREAM));
     ferry_ticket *ticket = start_copy(pairs, 2);
     while (ferry_ticket_progress(ticket) < (uint64_t)size)
         FAILS(ferry_ticket_wait(ticket, FERRY_DONE, 1000000, &error), FERRY_E_TIMEOUT, "under way");
