@@ -112,8 +112,8 @@ static ferry_status hide_new_shards(const ferry_listing *folder, const char *sin
                                     ferry_error *err)
 {
     const int fd = open(folder->path, O_PATH | O_CLOEXEC);
-    ferry_journal journal = ferry_journal_for(fd, single);
-    const ferry_status status = ferry_journal_peek(&journal, folder->path, err);
+    ferry_journal journal = ferry_journal_for(fd, folder->path, single);
+    const ferry_status status = ferry_journal_peek(&journal, err);
     size_t at = 0;
     for (const char *name; (name = ferry_journal_next(&journal, &at, FERRY_RECORD_NEW));) {
         for (int i = 0; i < folder->count; i++) {

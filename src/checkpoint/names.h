@@ -12,7 +12,7 @@
 
 /* Shards that replace a checkpoint have this many hex digits after the stem, new each time. */
 enum {
-    FERRY_MARK_DIGITS = 8
+    FERRY_TAG_DIGITS = 8
 };
 
 typedef struct ferry_file_name {

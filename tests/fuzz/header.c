@@ -58,10 +58,12 @@ static void check_data_is_tiled(const ferry_checkpoint *checkpoint, const uint8_
 static void check_round_trip(const ferry_checkpoint *checkpoint)
 {
     const size_t count = ferry_checkpoint_count(checkpoint);
-    const ferry_save_options options = {.metadata = checkpoint->metadata_items,
+    const ferry_save_options options = {.struct_size = sizeof(options),
+                                        .metadata = checkpoint->metadata_items,
                                         .metadata_count = json_object_size(checkpoint->metadata)};
     ferry_manifest manifest = {0};
-    HOLDS(ferry_manifest_make(&manifest, checkpoint->entries, count, &options, NULL) == FERRY_OK);
+    HOLDS(ferry_manifest_make(&manifest, checkpoint->entries, count, &options, options.flags,
+                              NULL) == FERRY_OK);
     const ferry_contents *saved = manifest.shards;
     const size_t bytes = saved->text_bytes + saved->data_bytes;
     char *file = calloc(bytes, 1);

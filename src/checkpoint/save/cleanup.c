@@ -3,11 +3,6 @@
 #include <fcntl.h>
 #include <string.h>
 
-static ferry_status refuse_for_memory(ferry_error *err)
-{
-    return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while listing the old shards");
-}
-
 /* A file that cannot be read as an index lists nothing. */
 static ferry_status list_shards(const ferry_destination *to, const char *index, json_t **shards,
                                 ferry_error *err)
@@ -15,7 +10,7 @@ static ferry_status list_shards(const ferry_destination *to, const char *index, 
     const ferry_path path = ferry_path_join(to->folder_path, index);
     ferry_error failure;
     ferry_status status = ferry_index_list_shards(path.text, shards, &failure);
-    if (status == FERRY_E_IO) /* a passing fault would strand the shards for good */
+    if (status == FERRY_E_IO) /* or a brief fault would leave the old shards for ever */
         status = ferry_index_list_shards(path.text, shards, &failure);
     return status == FERRY_E_NOMEM ? ferry_error_forward(err, &failure) : FERRY_OK;
 }
@@ -37,13 +32,13 @@ static ferry_status record_old_shards(ferry_cleanup *c, ferry_error *err)
     json_t *unused = NULL;
     json_object_foreach (shards, name, unused) {
         if (status == FERRY_OK && is_numbered(name))
-            status = ferry_journal_add(c->journal, FERRY_RECORD_OLD, name, c->to->folder_path, err);
+            status = ferry_journal_add(c->journal, FERRY_RECORD_OLD, name, err);
     }
     json_decref(shards);
     return status;
 }
 
-/* A link to the index follows it to the new checkpoint, so it needs no old shard. */
+/* A symbolic link to the index will lead to the new checkpoint, so it needs no old shard. */
 static bool is_the_index(const ferry_destination *to, const char *name)
 {
     struct stat index;
@@ -56,7 +51,7 @@ static bool is_the_index(const ferry_destination *to, const char *name)
             target.st_dev == index.st_dev && target.st_ino == index.st_ino);
 }
 
-static ferry_status spare_shards_of_others(ferry_cleanup *c, ferry_error *err)
+static ferry_status keep_shards_of_others(ferry_cleanup *c, ferry_error *err)
 {
     ferry_listing folder;
     ferry_status status = ferry_listing_open(&folder, c->to->folder_path, err);
@@ -64,7 +59,7 @@ static ferry_status spare_shards_of_others(ferry_cleanup *c, ferry_error *err)
     for (const char *name;
          status == FERRY_OK && (name = ferry_listing_next(&folder, &at, ferry_is_json_name));) {
         if (!is_the_index(c->to, name))
-            status = list_shards(c->to, name, &c->spared, err);
+            status = list_shards(c->to, name, &c->kept, err);
     }
     ferry_listing_close(&folder);
     return status;
@@ -73,19 +68,19 @@ static ferry_status spare_shards_of_others(ferry_cleanup *c, ferry_error *err)
 ferry_status ferry_cleanup_survey(ferry_cleanup *cleanup, ferry_error *err)
 {
     FERRY_TRY(record_old_shards(cleanup, err));
-    return cleanup->journal->bytes > 0 ? spare_shards_of_others(cleanup, err) : FERRY_OK;
+    return cleanup->journal->bytes > 0 ? keep_shards_of_others(cleanup, err) : FERRY_OK;
 }
 
-ferry_status ferry_cleanup_spare(ferry_cleanup *cleanup, const char *name, ferry_error *err)
+ferry_status ferry_cleanup_keep(ferry_cleanup *cleanup, const char *name, ferry_error *err)
 {
-    if (cleanup->spared == NULL)
-        cleanup->spared = json_object();
-    return json_object_set_new_nocheck(cleanup->spared, name, json_null()) == 0
-               ? FERRY_OK
-               : refuse_for_memory(err);
+    if (cleanup->kept == NULL)
+        cleanup->kept = json_object();
+    if (json_object_set_new_nocheck(cleanup->kept, name, json_null()) != 0)
+        return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while listing the old shards");
+    return FERRY_OK;
 }
 
-/* "<stem>-<number>-of-<total>.safetensors", with or without "-<mark>" after the stem. */
+/* "<stem>-<number>-of-<total>.safetensors", with or without "-<tag>" after the stem. */
 static bool is_named_as_we_name_shards(const ferry_destination *to, const char *name)
 {
     const size_t stem = (size_t)to->stem_length;
@@ -93,10 +88,9 @@ static bool is_named_as_we_name_shards(const ferry_destination *to, const char *
     if (!ferry_shard_name_parse(name, &shard) || strncmp(name, to->single.text, stem) != 0 ||
         name[stem] != '-')
         return false;
-    const char *mark = name + stem + 1;
-    return shard.prefix_length == stem + 1 ||
-           (shard.prefix_length == stem + FERRY_MARK_DIGITS + 2 &&
-            strspn(mark, "0123456789abcdef") == FERRY_MARK_DIGITS);
+    const char *tag = name + stem + 1;
+    return shard.prefix_length == stem + 1 || (shard.prefix_length == stem + FERRY_TAG_DIGITS + 2 &&
+                                               strspn(tag, "0123456789abcdef") == FERRY_TAG_DIGITS);
 }
 
 /* What an earlier save left in the journal may be damaged, or wrong, so it is checked. */
@@ -105,7 +99,7 @@ static bool may_remove(const ferry_cleanup *c, ferry_record_kind kind, const cha
 {
     if (kind == FERRY_RECORD_TEMP_FILE)
         return name[0] == '.' && ferry_has_suffix(name, FERRY_TEMP_FILE_SUFFIX);
-    return json_object_get(c->spared, name) == NULL &&
+    return json_object_get(c->kept, name) == NULL &&
            (!is_inherited || is_named_as_we_name_shards(c->to, name));
 }
 
@@ -124,5 +118,5 @@ bool ferry_cleanup_remove(const ferry_cleanup *cleanup, ferry_record_kind kind)
 
 void ferry_cleanup_free(ferry_cleanup *cleanup)
 {
-    json_decref(cleanup->spared);
+    json_decref(cleanup->kept);
 }

@@ -7,7 +7,7 @@
 #include "base/numbers.h"
 #include "checkpoint/save/temp_file.h"
 
-/* In any format. Copies of these would be stale, and large. */
+/* Whether a file holds weights, in any format. A copy of such a file would be stale, and large. */
 static bool holds_weights(const char *name)
 {
     static const char *const suffixes[] = {FERRY_WEIGHTS_SUFFIX,
@@ -39,8 +39,8 @@ static bool is_companion(const ferry_origin *origin, const char *name)
     return is_adapter ? origin->facts.convention != &ferry_peft : !holds_weights(name);
 }
 
-static ferry_status put(const ferry_destination *to, const char *name,
-                        const ferry_contents *contents, ferry_error *err)
+static ferry_status write_file(const ferry_destination *to, const char *name,
+                               const ferry_contents *contents, ferry_error *err)
 {
     ferry_temp_file probe = {.hidden = ferry_temp_file_name(to, "probe", 0),
                              .name = ferry_temp_file_name(to, "probe", 1)};
@@ -70,7 +70,7 @@ static ferry_status copy_file(const char *from, const ferry_destination *to, con
                        .src = {.file = file, .shape = &size, .rank = 1, .dtype = FERRY_U8}};
     const ferry_contents contents = {
         .pairs = &pair, .pair_count = size > 0, .data_bytes = (uint64_t)size};
-    const ferry_status status = put(to, name, &contents, err);
+    const ferry_status status = write_file(to, name, &contents, err);
     ferry_file_close(file);
     return status;
 }
@@ -103,7 +103,9 @@ static ferry_status copy_files(const ferry_origin *origin, const ferry_listing *
     return status;
 }
 
-/* Chat templates and pooling settings are in subfolders. One with weights is another model. */
+/*
+ * Chat templates and pooling settings are in subfolders. A subfolder with weights is another model.
+ */
 static ferry_status copy_subfolder(const ferry_origin *origin, const char *name, const char *path,
                                    bool is_durable, ferry_error *err)
 {
@@ -150,7 +152,7 @@ static ferry_status edit_config(const ferry_destination *to, ferry_file *file, f
         return FERRY_E_NOMEM;
     ferry_status status = ferry_file_read(file, 0, config.text, bytes, err);
     if (status == FERRY_OK && rename_quantization_keys(config.text))
-        status = put(to, FERRY_CONFIG_FILE, &config, err);
+        status = write_file(to, FERRY_CONFIG_FILE, &config, err);
     ferry_free(config.text);
     return status == FERRY_OK ? ferry_destination_sync(to, err) : status;
 }

@@ -4,7 +4,7 @@
 
 #include "checkpoint/save/destination.h"
 
-/* Copies those that the folder at `path` lacks from the folder that `origin` describes. */
+/* Copies such files from the origin's folder to the folder at `path`, unless they exist there. */
 ferry_status ferry_companions_copy(const ferry_origin *origin, const char *path, bool is_durable,
                                    ferry_error *err);
 

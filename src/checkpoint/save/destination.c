@@ -11,7 +11,9 @@
 
 #include "base/alloc.h"
 
-/* Models are often named as "Llama-3.2-1B" is, so for a folder's copy an extension is all letters.
+/*
+ * Models often have names like "Llama-3.2-1B". So in a copy of a folder, only an ending that is all
+ * letters counts as an extension.
  */
 static bool has_extension(const char *name, const ferry_origin *origin)
 {
@@ -69,7 +71,7 @@ static void set_names(ferry_destination *d, const char *name)
         ferry_is_weights_name(d->single.text) ? length - (int)strlen(FERRY_WEIGHTS_SUFFIX) : length;
 }
 
-/* Some file systems cannot, because they have no need to. */
+/* Some file systems refuse to flush a folder, because they have no need to. */
 static bool sync_folder(int fd)
 {
     return fsync(fd) == 0 || errno == EINVAL;

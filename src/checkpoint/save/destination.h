@@ -15,14 +15,14 @@ typedef struct ferry_destination {
     } kind;
     bool is_durable;
     const ferry_convention *convention; /* of a folder's library, or NULL */
-    bool takes_companions;              /* from the origin's folder */
+    bool takes_companions;              /* files such as the config, from the origin's folder */
     bool differs_in_quantization;       /* of its config and the origin's, only one is quantized */
     char *folder_path; /* absolute, since the working directory may change meanwhile */
     int folder;        /* or -1 */
     struct stat folder_facts;
     ferry_file_name single; /* what the checkpoint is called as one file */
     ferry_file_name index;
-    int stem_length; /* of what its shards' names take from `single` */
+    int stem_length; /* how much of `single` starts the names of shards */
 } ferry_destination;
 
 /*

@@ -16,7 +16,10 @@ enum {
     OPEN_FLAGS = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK,
 };
 
-/* A lock belongs to an open file, so a forked child that kept its copy would keep it locked. */
+/*
+ * The open journals, for a forked child to close. A lock belongs to an open file, so a child that
+ * kept its descriptor would keep the journal locked.
+ */
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static ferry_journal *first_open;
 
@@ -64,35 +67,37 @@ ferry_file_name ferry_hidden_name(const char *name, const char *ending)
     return hidden;
 }
 
-ferry_journal ferry_journal_for(int folder, const char *name)
+ferry_journal ferry_journal_for(int folder, const char *folder_path, const char *name)
 {
-    return (ferry_journal){.folder = folder, .name = ferry_hidden_name(name, "journal"), .fd = -1};
+    return (ferry_journal){.folder = folder,
+                           .folder_path = folder_path,
+                           .name = ferry_hidden_name(name, "journal"),
+                           .fd = -1};
 }
 
-static ferry_status fail(const ferry_journal *journal, const char *verb, const char *folder_path,
-                         ferry_error *err)
+static ferry_status fail(const ferry_journal *journal, const char *verb, ferry_error *err)
 {
-    return ferry_fail_errno(err, errno, "cannot %s %s/%s", verb, folder_path, journal->name.text);
+    return ferry_fail_errno(err, errno, "cannot %s %s/%s", verb, journal->folder_path,
+                            journal->name.text);
 }
 
-static ferry_status read_records(ferry_journal *journal, int fd, const char *folder_path,
-                                 ferry_error *err)
+static ferry_status read_records(ferry_journal *journal, int fd, ferry_error *err)
 {
     struct stat facts;
     if (fstat(fd, &facts) != 0)
-        return fail(journal, "read", folder_path, err);
+        return fail(journal, "read", err);
     const size_t size = ferry_min((size_t)facts.st_size, MOST_BYTES);
     FERRY_TRY(FERRY_RESERVE(journal->records, journal->capacity, size + 1, err));
     const ssize_t got = pread(fd, journal->records, size, 0);
     if (got < 0)
-        return fail(journal, "read", folder_path, err);
+        return fail(journal, "read", err);
     const char *last = memrchr(journal->records, '\0', (size_t)got); /* the rest was cut short */
     journal->bytes = last != NULL ? (size_t)(last + 1 - journal->records) : 0;
     journal->inherited_bytes = journal->bytes;
     return FERRY_OK;
 }
 
-/* Its last holder may have removed it between our opening and our locking it. */
+/* The lock's last holder may have removed the file after we opened it and before we locked it. */
 static bool is_still_there(const ferry_journal *journal, int fd)
 {
     struct stat ours;
@@ -101,17 +106,16 @@ static bool is_still_there(const ferry_journal *journal, int fd)
            ours.st_ino == named.st_ino;
 }
 
-ferry_status ferry_journal_open(ferry_journal *journal, const char *folder_path, ferry_error *err)
+ferry_status ferry_journal_open(ferry_journal *journal, ferry_error *err)
 {
     if (!open_file(journal))
-        return fail(journal, "create", folder_path, err);
+        return fail(journal, "create", err);
     const int fd = journal->fd;
-    /* F_SETLK's would end as soon as a reader in this process closed the file. */
+    /* A lock from F_SETLK would end as soon as a reader in this process closed the file. */
     journal->is_locked = fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0;
     const bool is_busy =
         journal->is_locked ? !is_still_there(journal, fd) : errno == EAGAIN || errno == EACCES;
-    const ferry_status status =
-        is_busy ? FERRY_E_BUSY : read_records(journal, fd, folder_path, err);
+    const ferry_status status = is_busy ? FERRY_E_BUSY : read_records(journal, fd, err);
     if (status == FERRY_OK)
         return FERRY_OK;
     if (!is_busy && lseek(fd, 0, SEEK_END) == 0)
@@ -120,18 +124,18 @@ ferry_status ferry_journal_open(ferry_journal *journal, const char *folder_path,
     return status;
 }
 
-ferry_status ferry_journal_peek(ferry_journal *journal, const char *folder_path, ferry_error *err)
+ferry_status ferry_journal_peek(ferry_journal *journal, ferry_error *err)
 {
     const int fd = openat(journal->folder, journal->name.text, O_RDONLY | OPEN_FLAGS);
     if (fd < 0)
         return FERRY_OK;
-    const ferry_status status = read_records(journal, fd, folder_path, err);
+    const ferry_status status = read_records(journal, fd, err);
     close(fd);
     return status;
 }
 
 ferry_status ferry_journal_add(ferry_journal *journal, ferry_record_kind kind, const char *name,
-                               const char *folder_path, ferry_error *err)
+                               ferry_error *err)
 {
     const size_t bytes = strlen(name) + 2;
     FERRY_TRY(FERRY_RESERVE(journal->records, journal->capacity, journal->bytes + bytes, err));
@@ -140,7 +144,7 @@ ferry_status ferry_journal_add(ferry_journal *journal, ferry_record_kind kind, c
     memcpy(record + 1, name, bytes - 1);
     errno = ENOSPC; /* for a short write */
     if (pwrite(journal->fd, record, bytes, (off_t)journal->bytes) != (ssize_t)bytes)
-        return fail(journal, "write", folder_path, err);
+        return fail(journal, "write", err);
     journal->bytes += bytes;
     return FERRY_OK;
 }
@@ -159,11 +163,14 @@ const char *ferry_journal_next(const ferry_journal *journal, size_t *at, ferry_r
 void ferry_journal_close(ferry_journal *journal, size_t kept_bytes)
 {
     if (journal->fd >= 0) {
-        /* If either fails, it goes on naming files that are gone, which does no harm. */
+        /* If this fails, the journal goes on naming files that are gone, which does no harm. */
         (void)!(kept_bytes > 0 ? ftruncate(journal->fd, (off_t)kept_bytes)
                                : unlinkat(journal->folder, journal->name.text, 0));
         close_file(journal);
     }
     ferry_free(journal->records);
-    *journal = (ferry_journal){.folder = journal->folder, .name = journal->name, .fd = -1};
+    *journal = (ferry_journal){.folder = journal->folder,
+                               .folder_path = journal->folder_path,
+                               .name = journal->name,
+                               .fd = -1};
 }

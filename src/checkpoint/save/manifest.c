@@ -9,6 +9,7 @@
 #include "base/options.h"
 #include "checkpoint/dequantize.h"
 #include "checkpoint/scale_grid.h"
+#include "tensor/dtype.h"
 #include "tensor/view.h"
 
 enum {
@@ -21,7 +22,7 @@ static ferry_status refuse_for_memory(ferry_error *err)
     return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while making the header");
 }
 
-/* Takes over `value`, which may be NULL. */
+/* Takes the reference to `value`, which is NULL if making it ran out of memory. */
 static ferry_status set(json_t *object, const char *key, json_t *value, ferry_error *err)
 {
     return json_object_set_new(object, key, value) == 0 ? FERRY_OK : refuse_for_memory(err);
@@ -88,25 +89,23 @@ uint64_t ferry_stored_bytes(const ferry_pair *pair)
     return ferry_view_bytes(&pair->dst, &bytes, NULL) == FERRY_OK ? bytes : 0;
 }
 
-/* ---- Dealing ---- */
+/* ---- Dividing the tensors among shards ---- */
 
-typedef struct dealer {
+typedef struct builder {
     ferry_manifest *manifest;
-    const ferry_save_options *options;
     size_t shard_capacity;
     int64_t *next_shape;
     ferry_scales scales;
-    ferry_stream stream; /* on which the scales' values are ready */
-} dealer;
+} builder;
 
-static ferry_status open_shard(dealer *d, ferry_error *err)
+static ferry_status open_shard(builder *b, ferry_error *err)
 {
-    ferry_manifest *m = d->manifest;
+    ferry_manifest *m = b->manifest;
     if (m->shard_count == FERRY_MAX_SHARDS)
         return ferry_fail(err, FERRY_E_INVALID,
                           "the shard size makes over %d shards, which is the limit",
                           FERRY_MAX_SHARDS);
-    FERRY_TRY(FERRY_RESERVE(m->shards, d->shard_capacity, m->shard_count + 1, err));
+    FERRY_TRY(FERRY_RESERVE(m->shards, b->shard_capacity, m->shard_count + 1, err));
     m->shards[m->shard_count++] = (ferry_contents){.pairs = m->pairs + m->pair_count};
     return FERRY_OK;
 }
@@ -116,40 +115,40 @@ static ferry_status check_name(const ferry_manifest *m, const char *name, ferry_
     FERRY_TRY(check_text(name, "its name", err));
     if (strcmp(name, FERRY_METADATA_KEY) == 0)
         return ferry_fail(err, FERRY_E_INVALID, "the format keeps that name for the metadata");
-    if (json_object_get(m->homes, name) != NULL)
+    if (json_object_get(m->shard_of, name) != NULL)
         return ferry_fail(err, FERRY_E_INVALID, "the name is used twice");
     return FERRY_OK;
 }
 
-static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
+static ferry_status add_tensor(builder *b, const ferry_entry *tensor, ferry_error *err)
 {
-    ferry_manifest *m = d->manifest;
+    ferry_manifest *m = b->manifest;
     const ferry_view *src = &tensor->view;
     uint64_t bytes = 0;
     FERRY_TRY(check_name(m, tensor->name, err));
     FERRY_TRY(ferry_view_bytes(src, &bytes, err));
-    const ferry_dtype float_dtype = d->options->float_dtype;
-    const ferry_quant_tensor *quantized = ferry_scales_get(&d->scales, tensor->name);
+    const ferry_dtype float_dtype = m->options.float_dtype;
+    const ferry_quant_tensor *quantized = ferry_scales_get(&b->scales, tensor->name);
     if (ferry_dequantize_uses_up(quantized, float_dtype))
         return FERRY_OK;
-    ferry_view dst = ferry_view_of_shape(src->dtype, src->rank, d->next_shape);
-    FERRY_TRY(ferry_dequantize_choose_dtype(&d->scales, tensor, float_dtype, &dst.dtype, err));
+    ferry_view dst = ferry_view_of_shape(src->dtype, src->rank, b->next_shape);
+    FERRY_TRY(ferry_dequantize_choose_dtype(&b->scales, tensor, float_dtype, &dst.dtype, err));
     for (int axis = 0; axis < src->rank; axis++)
-        *d->next_shape++ = src->shape[axis];
+        *b->next_shape++ = src->shape[axis];
     FERRY_TRY(ferry_view_bytes(&dst, &bytes, err));
     m->data_bytes += bytes;
     if (m->data_bytes > INT64_MAX / 2)
         return ferry_fail(err, FERRY_E_INVALID, "the checkpoint's total size overflows");
 
-    const uint64_t most = d->options->max_shard_bytes;
+    const uint64_t most = m->options.max_shard_bytes;
     const uint64_t taken = m->shards[m->shard_count - 1].data_bytes;
     if (most != 0 && taken > 0 && bytes > 0 && taken + bytes > most)
-        FERRY_TRY(open_shard(d, err));
-    FERRY_TRY(set(m->homes, tensor->name, json_integer((json_int_t)m->shard_count - 1), err));
-    const char *kept_name = json_object_iter_key(json_object_iter_at(m->homes, tensor->name));
+        FERRY_TRY(open_shard(b, err));
+    FERRY_TRY(set(m->shard_of, tensor->name, json_integer((json_int_t)m->shard_count - 1), err));
+    const char *kept_name = json_object_iter_key(json_object_iter_at(m->shard_of, tensor->name));
     ferry_scaling *scaling = NULL;
     if (quantized != NULL && dst.dtype != src->dtype)
-        FERRY_TRY(ferry_scale_grid_read(quantized, src, d->stream, &scaling, err));
+        FERRY_TRY(ferry_scale_grid_read(quantized, src, m->copy.stream, &scaling, err));
     m->pairs[m->pair_count++] =
         (ferry_pair){.dst = dst, .src = *src, .name = kept_name, .scaling = scaling};
     m->shards[m->shard_count - 1].pair_count++;
@@ -157,30 +156,28 @@ static ferry_status deal(dealer *d, const ferry_entry *tensor, ferry_error *err)
     return FERRY_OK;
 }
 
-static ferry_status deal_all(ferry_manifest *m, const ferry_entry *tensors, size_t count,
-                             const ferry_save_options *options, ferry_error *err)
+static ferry_status add_tensors(ferry_manifest *m, const ferry_entry *tensors, size_t count,
+                                ferry_error *err)
 {
     size_t axes = 0;
     for (size_t i = 0; i < count; i++)
         axes += ferry_min((unsigned)tensors[i].view.rank, FERRY_MAX_RANK);
     m->pairs = ferry_malloc(count, sizeof(*m->pairs), err);
     m->shapes = ferry_malloc(axes, sizeof(*m->shapes), err);
-    m->homes = json_object();
-    if (m->pairs == NULL || m->shapes == NULL || m->homes == NULL)
+    m->shard_of = json_object();
+    if (m->pairs == NULL || m->shapes == NULL || m->shard_of == NULL)
         return refuse_for_memory(err);
 
-    ferry_copy_options copy;
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &copy, options->copy, err));
-    dealer d = {.manifest = m, .options = options, .next_shape = m->shapes, .stream = copy.stream};
-    ferry_status status = open_shard(&d, err);
-    if (status == FERRY_OK && options->float_dtype != 0)
-        status = ferry_scales_find(&d.scales, tensors, count, err);
+    builder b = {.manifest = m, .next_shape = m->shapes};
+    ferry_status status = open_shard(&b, err);
+    if (status == FERRY_OK && m->options.float_dtype != 0)
+        status = ferry_scales_find(&b.scales, tensors, count, err);
     for (size_t i = 0; i < count && status == FERRY_OK; i++) {
-        status = deal(&d, &tensors[i], err);
+        status = add_tensor(&b, &tensors[i], err);
         if (status != FERRY_OK)
             ferry_error_blame_tensor(err, tensors[i].name, i);
     }
-    ferry_scales_free(&d.scales);
+    ferry_scales_free(&b.scales);
     return status;
 }
 
@@ -243,7 +240,10 @@ static ferry_status set_text(ferry_contents *contents, const json_t *root, size_
                : refuse_for_memory(err);
 }
 
-/* The reader's own counts, so that it can open all that is saved. An index has no `total`. */
+/*
+ * Applies the reader's limits, so that whatever is saved can be opened. `total` adds up the headers
+ * of all shards, and is NULL for an index.
+ */
 static ferry_status check_limits(const ferry_contents *contents, ferry_json_counts *total,
                                  ferry_error *err)
 {
@@ -256,7 +256,7 @@ static ferry_status check_limits(const ferry_contents *contents, ferry_json_coun
     if (status != FERRY_E_FORMAT)
         return status;
     if (err != NULL)
-        err->status = FERRY_E_INVALID; /* what makes a bad file there is a bad argument here */
+        err->status = FERRY_E_INVALID; /* a reader's bad file is a writer's bad argument */
     return FERRY_E_INVALID;
 }
 
@@ -283,11 +283,17 @@ static ferry_status lay_out(ferry_contents *shard, json_t *header, json_t *metad
 }
 
 ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *tensors, size_t count,
-                                 const ferry_save_options *options, ferry_error *err)
+                                 const ferry_save_options *options, unsigned known_flags,
+                                 ferry_error *err)
 {
-    FERRY_TRY(deal_all(manifest, tensors, count, options, err));
+    ferry_save_options *chosen = &manifest->options;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &manifest->copy, chosen->copy, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_save_options, chosen->flags, known_flags, 0, err));
+    FERRY_TRY(ferry_float_dtype_check(chosen->float_dtype, err));
+    FERRY_TRY(add_tensors(manifest, tensors, count, err));
     json_t *metadata = NULL;
-    ferry_status status = read_metadata(options, &metadata, err);
+    ferry_status status = read_metadata(chosen, &metadata, err);
     ferry_json_counts counts = {0};
     for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
         json_t *header = json_object();
@@ -306,9 +312,9 @@ static ferry_status fill_index(const ferry_manifest *manifest, char *const *shar
     FERRY_TRY(check_text(shard_names[0], "the name of the index", err));
     json_t *weight_map = json_object_get(root, FERRY_WEIGHT_MAP_KEY);
     const char *name = NULL;
-    json_t *home = NULL;
-    json_object_foreach (manifest->homes, name, home)
-        FERRY_TRY(set(weight_map, name, json_string(shard_names[json_integer_value(home)]), err));
+    json_t *number = NULL;
+    json_object_foreach (manifest->shard_of, name, number)
+        FERRY_TRY(set(weight_map, name, json_string(shard_names[json_integer_value(number)]), err));
     FERRY_TRY(set_text(index, root, JSON_INDENT(2), 0, err));
     return check_limits(index, NULL, err);
 }
@@ -332,6 +338,6 @@ void ferry_manifest_free(ferry_manifest *manifest)
     ferry_free(manifest->shards);
     ferry_free(manifest->pairs);
     ferry_free(manifest->shapes);
-    json_decref(manifest->homes);
+    json_decref(manifest->shard_of);
     *manifest = (ferry_manifest){0};
 }

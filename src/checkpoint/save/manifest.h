@@ -1,4 +1,4 @@
-/* What a save is to write: its tensors checked, dealt into shards and given their places. */
+/* What a save is to write: its tensors checked, divided among shards and given their offsets. */
 #ifndef FERRY_CHECKPOINT_SAVE_MANIFEST_H
 #define FERRY_CHECKPOINT_SAVE_MANIFEST_H
 
@@ -13,20 +13,26 @@ typedef struct ferry_contents {
     uint64_t data_bytes;
 } ferry_contents;
 
-/* It owns all that it points to, except what the sources do. Zero is empty. */
+/* A manifest owns all that it points to, except what the source views point to. Zero is empty. */
 typedef struct ferry_manifest {
+    ferry_save_options options; /* the caller's, whose pointers last only as long as the call */
+    ferry_copy_options copy;    /* from `options.copy` */
     ferry_pair *pairs;
     size_t pair_count;
     ferry_contents *shards; /* at least one */
     size_t shard_count;
     uint64_t data_bytes;
-    json_t *homes; /* each tensor's shard number, by name */
+    json_t *shard_of; /* each tensor's shard number, by name */
     int64_t *shapes;
 } ferry_manifest;
 
-/* The caller frees the manifest, also after a failure. */
+/*
+ * Checks the tensors and the caller's options, which may be NULL and may have only `known_flags`.
+ * The caller frees the manifest, also after a failure.
+ */
 ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *tensors, size_t count,
-                                 const ferry_save_options *options, ferry_error *err);
+                                 const ferry_save_options *options, unsigned known_flags,
+                                 ferry_error *err);
 
 /* The index for shards of these names. The caller frees its text. */
 ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *shard_names,
@@ -34,7 +40,7 @@ ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *s
 
 void ferry_manifest_free(ferry_manifest *manifest);
 
-/* The size of one of its tensors, as stored. */
+/* The size of one of a manifest's tensors, as stored. */
 uint64_t ferry_stored_bytes(const ferry_pair *pair);
 
 #endif

@@ -11,11 +11,14 @@ typedef struct ferry_progress {
     uint64_t done;           /* by the transfers that have ended */
     uint64_t total;
     bool is_cancelled;
-    const atomic_bool *is_superseded; /* set once a later save has landed first */
+    const atomic_bool *is_superseded; /* set if a later save to the same path has finished first */
 } ferry_progress;
 
-/* A ferry_progress_fn for the transfer under way. It leaves reporting the end to the save. */
-static inline bool ferry_progress_relay(void *context, uint64_t done, uint64_t total)
+/*
+ * A ferry_progress_fn for the transfer under way. It stops short of the total, since only the save
+ * knows when all is done.
+ */
+static inline bool ferry_progress_report(void *context, uint64_t done, uint64_t total)
 {
     (void)total;
     ferry_progress *p = context;
@@ -28,13 +31,15 @@ static inline bool ferry_progress_relay(void *context, uint64_t done, uint64_t t
 
 static inline ferry_copy_options ferry_progress_options(ferry_progress *p)
 {
-    return (ferry_copy_options){sizeof(ferry_copy_options), p->copy.stream,
-                                p->copy.progress != NULL ? ferry_progress_relay : NULL, p};
+    return (ferry_copy_options){.struct_size = sizeof(ferry_copy_options),
+                                .stream = p->copy.stream,
+                                .progress = p->copy.progress != NULL ? ferry_progress_report : NULL,
+                                .progress_context = p};
 }
 
 static inline ferry_status ferry_progress_check(ferry_progress *p, ferry_error *err)
 {
-    return ferry_progress_relay(p, 0, 0)
+    return ferry_progress_report(p, 0, 0)
                ? FERRY_OK
                : ferry_fail(err, FERRY_E_CANCELLED, "the save was cancelled");
 }

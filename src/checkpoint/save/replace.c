@@ -1,5 +1,5 @@
 /*
- * Every file is first written as a temp_file. Then, with the folder flushed between the steps:
+ * Every file is first written as a temporary file. Then, with the folder flushed between the steps:
  *
  *     to shards:    rename the shards;  rename the index;  remove the single file
  *     to one file:  rename the file;  remove the index
@@ -10,9 +10,7 @@
 #include "checkpoint/save/replace.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
@@ -27,24 +25,19 @@ typedef struct change {
     size_t first_record; /* where this save's records begin in the journal */
     size_t records_end;
     ferry_cleanup cleanup;
-    bool has_index; /* the new checkpoint; then the last temp_file is that */
+    bool has_index; /* the new checkpoint has one, which is the last of temp_files */
     bool can_rename;
     ferry_temp_file probe;
-    ferry_temp_file *temp_files; /* one for each shard */
+    ferry_temp_file *temp_files; /* one for each shard, and for the index */
     size_t temp_file_count;
     size_t placed; /* how many temp_files have their final names */
 } change;
 
-static ferry_status note(change *c, ferry_record_kind kind, const char *name, ferry_error *err)
-{
-    return ferry_journal_add(c->journal, kind, name, c->to->folder_path, err);
-}
-
-/* The progress function may run a nested save, but that closes the journal if it opens it. */
-static ferry_status lock(change *c, ferry_progress *progress, ferry_error *err)
+/* The progress function may run a nested save, which closes the journal if it opens it. */
+static ferry_status lock_journal(change *c, ferry_progress *progress, ferry_error *err)
 {
     for (;;) {
-        const ferry_status status = ferry_journal_open(c->journal, c->to->folder_path, err);
+        const ferry_status status = ferry_journal_open(c->journal, err);
         if (status != FERRY_E_BUSY)
             return status;
         FERRY_TRY(ferry_progress_check(progress, err));
@@ -68,8 +61,8 @@ static ferry_status probe_rename(change *c, ferry_error *err)
     const ferry_destination *to = c->to;
     c->probe.hidden = ferry_temp_file_name(to, "probe", 0);
     c->probe.name = ferry_temp_file_name(to, "probe", 1);
-    FERRY_TRY(note(c, FERRY_RECORD_TEMP_FILE, c->probe.hidden.text, err));
-    FERRY_TRY(note(c, FERRY_RECORD_TEMP_FILE, c->probe.name.text, err));
+    FERRY_TRY(ferry_journal_add(c->journal, FERRY_RECORD_TEMP_FILE, c->probe.hidden.text, err));
+    FERRY_TRY(ferry_journal_add(c->journal, FERRY_RECORD_TEMP_FILE, c->probe.name.text, err));
     FERRY_TRY(ferry_temp_file_try_rename(&c->probe, to, &c->can_rename, err));
     ferry_temp_file_remove(&c->probe, to); /* if this fails, clear_up() tries again */
     const char *old = c->can_rename ? NULL : find_old_file(to);
@@ -81,11 +74,11 @@ static ferry_status probe_rename(change *c, ferry_error *err)
                       to->folder_path, old);
 }
 
-/* It need only differ from those of the saves before. */
-static void choose_mark(char *mark, size_t room)
+/* A tag for the shards' names. It need only differ from the tags of earlier saves. */
+static void choose_tag(char *tag, size_t room)
 {
-    const uint64_t stirred = (ferry_now_ns() + (uint64_t)getpid()) * UINT64_C(0x9e3779b97f4a7c15);
-    snprintf(mark, room, "-%0*" PRIx64, FERRY_MARK_DIGITS, stirred >> 32);
+    const uint64_t hash = (ferry_now_ns() + (uint64_t)getpid()) * UINT64_C(0x9e3779b97f4a7c15);
+    snprintf(tag, room, "-%0*" PRIx64, FERRY_TAG_DIGITS, hash >> 32);
 }
 
 /*
@@ -96,23 +89,23 @@ static ferry_status name_shards(change *c, ferry_error *err)
 {
     const ferry_destination *to = c->to;
     const size_t count = c->manifest->shard_count;
-    char mark[24] = "";
+    char tag[24] = "";
     if (c->is_nested || find_old_file(to) != NULL)
-        choose_mark(mark, sizeof(mark));
+        choose_tag(tag, sizeof(tag));
     for (size_t named = 0; named < count;) {
         char *name = c->temp_files[named++].name.text;
         if (snprintf(name, NAME_MAX + 1, "%.*s%s-%05zu-of-%05zu" FERRY_WEIGHTS_SUFFIX,
-                     to->stem_length, to->single.text, mark, named, count) > NAME_MAX)
+                     to->stem_length, to->single.text, tag, named, count) > NAME_MAX)
             return ferry_fail_errno(err, ENAMETOOLONG, "cannot name the shards of %s",
                                     to->index.text);
         if (ferry_destination_has(to, name)) {
-            choose_mark(mark, sizeof(mark));
+            choose_tag(tag, sizeof(tag));
             named = 0;
         }
     }
     for (size_t i = 0; i < count; i++) {
-        FERRY_TRY(note(c, FERRY_RECORD_NEW, c->temp_files[i].name.text, err));
-        FERRY_TRY(ferry_cleanup_spare(&c->cleanup, c->temp_files[i].name.text, err));
+        FERRY_TRY(ferry_journal_add(c->journal, FERRY_RECORD_NEW, c->temp_files[i].name.text, err));
+        FERRY_TRY(ferry_cleanup_keep(&c->cleanup, c->temp_files[i].name.text, err));
     }
     return FERRY_OK;
 }
@@ -129,7 +122,8 @@ static ferry_status name_temp_files(change *c, ferry_error *err)
         FERRY_TRY(name_shards(c, err));
     for (size_t i = 0; i < count && c->can_rename; i++) {
         c->temp_files[i].hidden = ferry_temp_file_name(c->to, "file", i);
-        FERRY_TRY(note(c, FERRY_RECORD_TEMP_FILE, c->temp_files[i].hidden.text, err));
+        FERRY_TRY(ferry_journal_add(c->journal, FERRY_RECORD_TEMP_FILE,
+                                    c->temp_files[i].hidden.text, err));
     }
     return FERRY_OK;
 }
@@ -137,7 +131,7 @@ static ferry_status name_temp_files(change *c, ferry_error *err)
 static ferry_status prepare(change *c, ferry_error *err)
 {
     const ferry_destination *to = c->to;
-    if (!c->is_nested) /* first, since the temp_files of a killed save may fill the disk */
+    if (!c->is_nested) /* first, since the files of a killed save may fill the disk */
         ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_TEMP_FILE);
     if (to->kind != FERRY_TO_FILE)
         FERRY_TRY(ferry_cleanup_survey(&c->cleanup, err));
@@ -176,7 +170,10 @@ static ferry_status write_shards(const change *c, ferry_progress *progress, ferr
     return FERRY_OK;
 }
 
-/* The index is made first, as it may be past a limit, and written last, as it may be in place. */
+/*
+ * The index is made first, so that one which exceeds a limit fails early. It is written last,
+ * because where there is no rename, readers see it at once.
+ */
 static ferry_status write_temp_files(const change *c, ferry_progress *progress, ferry_error *err)
 {
     ferry_contents index = {0};
@@ -202,9 +199,10 @@ static ferry_status place_next(change *c, ferry_error *err)
 static ferry_status change_over(change *c, ferry_error *err)
 {
     const ferry_destination *to = c->to;
-    const char *rival = c->has_index ? to->single.text : to->index.text;
-    const bool has_rival = to->kind == FERRY_TO_FOLDER && ferry_destination_has(to, rival);
-    if (c->has_index || has_rival) { /* then a reader or the next save may need the journal */
+    const char *other_form = c->has_index ? to->single.text : to->index.text;
+    const bool has_other_form =
+        to->kind == FERRY_TO_FOLDER && ferry_destination_has(to, other_form);
+    if (c->has_index || has_other_form) { /* then a reader or the next save may need the journal */
         if (to->is_durable && fsync(c->journal->fd) != 0)
             return ferry_destination_fail(to, "flush", c->journal->name.text, err);
         FERRY_TRY(ferry_destination_sync(to, err));
@@ -215,10 +213,10 @@ static ferry_status change_over(change *c, ferry_error *err)
         FERRY_TRY(ferry_destination_sync(to, err));
     FERRY_TRY(place_next(c, err));
     FERRY_TRY(ferry_destination_sync(to, err));
-    if (!has_rival)
+    if (!has_other_form)
         return FERRY_OK;
-    if (unlinkat(to->folder, rival, 0) != 0)
-        return ferry_destination_fail(to, "remove", rival, err);
+    if (unlinkat(to->folder, other_form, 0) != 0)
+        return ferry_destination_fail(to, "remove", other_form, err);
     return ferry_destination_sync(to, err);
 }
 
@@ -236,7 +234,7 @@ static bool remove_old_files(const change *c)
 
 static bool remove_new_files(const change *c)
 {
-    /* Either checkpoint may be the one that lasts, so both stay. */
+    /* The new files are in place, but a crash could still undo that. So both checkpoints stay. */
     if (c->placed > 0 && c->placed == c->temp_file_count)
         return c->to->kind == FERRY_TO_FILE;
     bool is_clean = c->journal->bytes == c->records_end; /* or a nested save has left files */
@@ -267,7 +265,7 @@ ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferr
                 .journal = journal,
                 .is_nested = journal->fd >= 0,
                 .cleanup = {.to = destination, .journal = journal}};
-    ferry_status status = c.is_nested ? FERRY_OK : lock(&c, progress, err);
+    ferry_status status = c.is_nested ? FERRY_OK : lock_journal(&c, progress, err);
     c.first_record = journal->bytes;
     if (status == FERRY_OK)
         status = prepare(&c, err);

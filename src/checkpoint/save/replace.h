@@ -7,8 +7,8 @@
 #include "checkpoint/save/progress.h"
 
 /*
- * It must be this save's turn within the process. It waits for other processes. `journal` is
- * closed, unless this call is nested in the progress function of a save that has opened it.
+ * The caller holds the save lock. This call waits for the saves of other processes. `journal` is
+ * not open, unless this call is nested in the progress function of a save that has opened it.
  */
 ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferry_journal *journal,
                                       const ferry_manifest *manifest, ferry_progress *progress,

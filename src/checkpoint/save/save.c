@@ -3,38 +3,24 @@
 
 #include "base/alloc.h"
 #include "base/fork.h"
-#include "base/options.h"
 #include "base/thread.h"
 #include "checkpoint/save/companions.h"
 #include "checkpoint/save/replace.h"
 #include "checkpoint/save/save_lock.h"
 #include "checkpoint/save/snapshot.h"
 
-#include "tensor/dtype.h"
-
 struct ferry_save {
     atomic_uint references;
     atomic_bool is_cancelled;
     unsigned fork_count;
     ferry_save_lock save_lock;
-    ferry_error outcome; /* to be read once the turn is over */
+    ferry_error outcome; /* to be read once the save lock is released */
 
     ferry_manifest manifest;
     ferry_destination destination;
     ferry_snapshot snapshot;
     ferry_progress progress;
 };
-
-static ferry_status read_options(ferry_save_options *chosen, ferry_copy_options *copy,
-                                 const ferry_save_options *options, ferry_error *err)
-{
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, copy, chosen->copy, err));
-    FERRY_TRY(FERRY_CHECK_FLAGS(
-        ferry_save_options, chosen->flags,
-        FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE | FERRY_SAVE_EMPTY_METADATA, 0, err));
-    return ferry_float_dtype_check(chosen->float_dtype, err);
-}
 
 /* What the save calls have in common. */
 typedef struct request {
@@ -57,12 +43,12 @@ static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
 {
     save->destination.folder = -1;
     save->progress.is_superseded = &save->save_lock.is_superseded;
-    ferry_save_options chosen;
-    FERRY_TRY(read_options(&chosen, &save->progress.copy, r->options, err));
-    FERRY_TRY(ferry_manifest_make(&save->manifest, r->tensors, r->count, &chosen, err));
+    const unsigned flags = FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE | FERRY_SAVE_EMPTY_METADATA;
+    FERRY_TRY(ferry_manifest_make(&save->manifest, r->tensors, r->count, r->options, flags, err));
+    save->progress.copy = save->manifest.copy;
     save->progress.total = save->manifest.data_bytes;
-    FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin, &chosen,
-                                     save->manifest.shard_count, err));
+    FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin,
+                                     &save->manifest.options, save->manifest.shard_count, err));
     if (save->destination.differs_in_quantization && !dequantizes(save, r))
         return ferry_fail(err, FERRY_E_INVALID,
                           "the config.json in %s differs from the model's in quantization_config, "
@@ -79,7 +65,7 @@ static void finish(ferry_save *save)
     ferry_save_lock_release(&save->save_lock);
 }
 
-/* A superseded save has succeeded: the path is as if it had landed and been replaced. */
+/* A superseded save has succeeded: the path is as if it had been written and then replaced. */
 static ferry_status unless_superseded(const ferry_save *save, ferry_status status)
 {
     return save->save_lock.is_superseded && !save->progress.is_cancelled ? FERRY_OK : status;
@@ -182,9 +168,10 @@ static ferry_status take_snapshot(ferry_save *save, ferry_error *err)
 
 static ferry_status start_thread(ferry_save *save, ferry_error *err)
 {
-    save->progress = (ferry_progress){
-        .copy = {sizeof(ferry_copy_options), FERRY_STREAM_NONE, is_still_wanted, save},
-        .is_superseded = &save->save_lock.is_superseded};
+    save->progress = (ferry_progress){.copy = {.stream = FERRY_STREAM_NONE,
+                                               .progress = is_still_wanted,
+                                               .progress_context = save},
+                                      .is_superseded = &save->save_lock.is_superseded};
     save->fork_count = ferry_fork_count();
     atomic_init(&save->references, 2);
     FERRY_TRY(ferry_save_lock_move_to_background(&save->save_lock, err));
@@ -197,7 +184,7 @@ static ferry_status start_thread(ferry_save *save, ferry_error *err)
 static ferry_status start(ferry_save *save, ferry_error *err)
 {
     const ferry_progress callers = save->progress;
-    /* The interrupted save goes on when a nested one returns, so that one has to have ended. */
+    /* The interrupted save goes on when this call returns, so a nested save must end first. */
     if (ferry_save_lock_is_nested(&save->save_lock)) {
         FERRY_TRY(write_when_locked(save, err));
         atomic_init(&save->references, 1);
@@ -238,7 +225,7 @@ ferry_status ferry_checkpoint_save_async(const char *path, const ferry_entry *te
 ferry_status ferry_save_wait(ferry_save *save, uint64_t timeout_ns, ferry_error *err)
 {
     FERRY_REQUIRE(save, err);
-    if (!save->save_lock.is_over) {
+    if (!save->save_lock.is_released) {
         FERRY_TRY(ferry_fork_check(save->fork_count, "save", err));
         if (!ferry_save_lock_await_release(&save->save_lock, ferry_deadline(timeout_ns)))
             return ferry_fail(err, FERRY_E_TIMEOUT, "the save is still under way");

@@ -8,14 +8,16 @@
 #include "base/exit.h"
 #include "base/fork.h"
 
-/* Each holds a thread, descriptors and a snapshot. More would only queue for the disk. */
+/*
+ * Each pending save holds a thread, descriptors and a snapshot. More would only queue for the disk.
+ */
 enum {
     MOST_PENDING = 8
 };
 
 static struct save_locks {
     pthread_mutex_t lock;    /* for all below */
-    ferry_eventcount wakeup; /* rung when a turn ends */
+    ferry_eventcount wakeup; /* notified when a save lock is released */
     ferry_save_lock *first;
     uint64_t joined;
     bool is_exiting;
@@ -55,20 +57,20 @@ static ferry_status await_unless_cancelled(condition *holds, const void *subject
     return FERRY_OK;
 }
 
-static bool are_rivals(const ferry_save_lock *a, const ferry_save_lock *b)
+static bool share_journal(const ferry_save_lock *a, const ferry_save_lock *b)
 {
     return a->destination->folder_facts.st_dev == b->destination->folder_facts.st_dev &&
            a->destination->folder_facts.st_ino == b->destination->folder_facts.st_ino &&
            strcmp(a->journal_name.text, b->journal_name.text) == 0;
 }
 
-/* Rivals share a journal, but "x.json" and the file "x" are two checkpoints. */
+/* Sharing a journal is not enough: "x.json" and the file "x" are two checkpoints. */
 static bool replaces(const ferry_save_lock *later, const ferry_save_lock *earlier)
 {
     const ferry_destination *a = later->destination;
     const ferry_destination *b = earlier->destination;
     const bool has_index = a->kind == FERRY_TO_INDEX || b->kind == FERRY_TO_INDEX;
-    return are_rivals(later, earlier) && strcmp(a->single.text, b->single.text) == 0 &&
+    return share_journal(later, earlier) && strcmp(a->single.text, b->single.text) == 0 &&
            (!has_index || strcmp(a->index.text, b->index.text) == 0);
 }
 
@@ -80,37 +82,33 @@ static bool is_this_threads(const ferry_save_lock *save_lock)
 static bool is_next(const void *save_lock)
 {
     const ferry_save_lock *earlier = state.first;
-    while (!are_rivals(earlier, save_lock))
+    while (!share_journal(earlier, save_lock))
         earlier = earlier->next;
     return earlier == save_lock;
 }
 
-static bool is_over(const void *save_lock)
+static bool is_released(const void *save_lock)
 {
-    return ((const ferry_save_lock *)save_lock)->is_over;
+    return ((const ferry_save_lock *)save_lock)->is_released;
 }
 
-/* If we are inside a save's progress function, those behind that save cannot end before we do. */
+/* If we are inside a save's progress function, the saves behind it cannot end before we do. */
 static bool is_background_idle(const void *unused)
 {
     (void)unused;
-    for (const ferry_save_lock *save_lock = state.first; save_lock != NULL;
-         save_lock = save_lock->next) {
-        if (is_this_threads(save_lock))
-            break;
-        if (save_lock->is_background)
+    for (const ferry_save_lock *s = state.first; s != NULL && !is_this_threads(s); s = s->next) {
+        if (s->is_background)
             return false;
     }
     return true;
 }
 
-/* The count stops at this thread's first turn, since those behind it may be waiting for it. */
+/* The count stops at this thread's first save, since the saves behind it may be waiting for it. */
 static bool has_room(const void *bytes)
 {
     int pending = 0;
-    for (const ferry_save_lock *save_lock = state.first;
-         save_lock != NULL && !is_this_threads(save_lock); save_lock = save_lock->next)
-        pending += save_lock->is_async;
+    for (const ferry_save_lock *s = state.first; s != NULL && !is_this_threads(s); s = s->next)
+        pending += s->is_async;
     ferry_pinned_stats pool = {.struct_size = sizeof(pool)};
     return pending < MOST_PENDING &&
            (is_background_idle(NULL) || ferry_pinned_get_stats(&pool, NULL) != FERRY_OK ||
@@ -129,7 +127,7 @@ static void finish_before_exit(void)
 static ferry_status join(ferry_save_lock *save_lock, ferry_error *err)
 {
     ferry_save_lock **place = &state.first;
-    while (*place != NULL && !(is_this_threads(*place) && are_rivals(*place, save_lock)))
+    while (*place != NULL && !(is_this_threads(*place) && share_journal(*place, save_lock)))
         place = &(*place)->next;
     const ferry_save_lock *interrupted = *place;
     if (interrupted != NULL && !replaces(save_lock, interrupted))
@@ -148,7 +146,8 @@ ferry_status ferry_save_lock_enqueue(ferry_save_lock *save_lock,
                                      const ferry_destination *destination, bool is_async,
                                      ferry_error *err)
 {
-    const ferry_journal journal = ferry_journal_for(destination->folder, destination->single.text);
+    const ferry_journal journal =
+        ferry_journal_for(destination->folder, destination->folder_path, destination->single.text);
     *save_lock = (ferry_save_lock){
         .destination = destination,
         .journal_name = journal.name,
@@ -165,7 +164,7 @@ ferry_status ferry_save_lock_enqueue(ferry_save_lock *save_lock,
 
 static ferry_status move_to_background(ferry_save_lock *save_lock, ferry_error *err)
 {
-    /* Or a thread that keeps saving would hold up the exit for ever. */
+    /* Otherwise a thread that keeps saving would hold up the exit for ever. */
     if (state.is_exiting && !pthread_equal(state.exiting_thread, save_lock->caller))
         return ferry_fail(err, FERRY_E_UNAVAILABLE, "cannot start a save: the process is exiting");
     if (!ferry_exit_finish_with(finish_before_exit))
@@ -207,14 +206,14 @@ void ferry_save_lock_release(ferry_save_lock *save_lock)
             break;
         }
     }
-    save_lock->is_over = true;
+    save_lock->is_released = true;
     pthread_mutex_unlock(&state.lock);
     ferry_eventcount_notify(&state.wakeup, FERRY_EVERYONE);
 }
 
 bool ferry_save_lock_await_release(const ferry_save_lock *save_lock, uint64_t deadline_ns)
 {
-    return await(is_over, save_lock, deadline_ns);
+    return await(is_released, save_lock, deadline_ns);
 }
 
 ferry_status ferry_save_locks_await_room(uint64_t bytes, ferry_progress *progress, ferry_error *err)

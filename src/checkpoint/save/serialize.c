@@ -3,10 +3,7 @@
 
 #include <string.h>
 
-#include "backend/device.h"
-#include "base/options.h"
 #include "checkpoint/save/manifest.h"
-#include "tensor/dtype.h"
 
 static ferry_status write_contents(const ferry_contents *contents, void *data,
                                    const ferry_copy_options *options, ferry_error *err)
@@ -22,8 +19,8 @@ static ferry_status write_contents(const ferry_contents *contents, void *data,
     return FERRY_OK;
 }
 
-static ferry_status serialize(const ferry_manifest *manifest, const ferry_copy_options *options,
-                              void *data, size_t capacity, size_t *bytes, ferry_error *err)
+static ferry_status serialize(const ferry_manifest *manifest, void *data, size_t capacity,
+                              size_t *bytes, ferry_error *err)
 {
     if (manifest->shard_count > 1)
         return ferry_fail(err, FERRY_E_INVALID,
@@ -35,7 +32,7 @@ static ferry_status serialize(const ferry_manifest *manifest, const ferry_copy_o
                           "the checkpoint takes %zu bytes, but the capacity is %zu", needed,
                           capacity);
     if (data != NULL)
-        FERRY_TRY(write_contents(&manifest->shards[0], data, options, err));
+        FERRY_TRY(write_contents(&manifest->shards[0], data, manifest->options.copy, err));
     *bytes = needed;
     return FERRY_OK;
 }
@@ -49,16 +46,11 @@ ferry_status ferry_checkpoint_save_memory(void *data, size_t capacity, const fer
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
     FERRY_REQUIRE(bytes, err);
-    ferry_save_options chosen;
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, &chosen, options, err));
-    FERRY_TRY(
-        FERRY_CHECK_FLAGS(ferry_save_options, chosen.flags, FERRY_SAVE_EMPTY_METADATA, 0, err));
-    FERRY_TRY(ferry_float_dtype_check(chosen.float_dtype, err));
-
     ferry_manifest manifest = {0};
-    ferry_status status = ferry_manifest_make(&manifest, tensors, count, &chosen, err);
+    ferry_status status =
+        ferry_manifest_make(&manifest, tensors, count, options, FERRY_SAVE_EMPTY_METADATA, err);
     if (status == FERRY_OK)
-        status = serialize(&manifest, chosen.copy, data, capacity, bytes, err);
+        status = serialize(&manifest, data, capacity, bytes, err);
     ferry_manifest_free(&manifest);
     return status;
 }

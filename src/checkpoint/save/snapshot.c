@@ -5,7 +5,7 @@
 #include "base/pages.h"
 #include "memory/pinned_pool.h"
 
-/* In blocks, the pool can serve a snapshot up to its cap. */
+/* A snapshot is in blocks, so that the pinned pool can supply the part that fits its cap. */
 #define BLOCK_BYTES (256 * FERRY_MIB)
 
 typedef struct ferry_snapshot_block {
@@ -38,7 +38,8 @@ static ferry_status add_block(ferry_snapshot *s, ferry_device *device, uint64_t 
         ferry_pool_alloc(device, bytes, FERRY_INHERIT_NONE, memory, NULL) == FERRY_OK;
     if (!is_pooled)
         FERRY_TRY(ferry_pages_map(bytes, device->info.numa_node, memory, err));
-    s->blocks[s->block_count++] = (block){*memory, bytes, is_pooled};
+    s->blocks[s->block_count++] =
+        (block){.memory = *memory, .bytes = bytes, .is_pooled = is_pooled};
     return FERRY_OK;
 }
 

@@ -11,7 +11,10 @@ typedef struct ferry_snapshot {
     size_t block_capacity;
 } ferry_snapshot;
 
-/* Makes it the source of the manifest's tensors. The caller frees it, also after a failure. */
+/*
+ * Copies the manifest's tensors, and makes the copies their sources. The caller frees the snapshot,
+ * also after a failure.
+ */
 ferry_status ferry_snapshot_take(ferry_snapshot *snapshot, ferry_manifest *manifest,
                                  const ferry_copy_options *options, ferry_error *err);
 

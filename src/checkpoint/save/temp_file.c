@@ -11,16 +11,16 @@
 #include "io/direct_writer.h"
 #include "io/local_file.h"
 
-/* A smaller file is on the disk as soon by way of the page cache. */
+/* A smaller file reaches the disk just as soon through the page cache. */
 #define SMALLEST_DIRECT_BYTES (4 * FERRY_MIB)
 
-/* A file with no name vanishes if the process is killed. -1 where there can be none. */
+/* A file with no name vanishes if the process is killed. Gives -1 where that is not supported. */
 static int create_nameless(int folder)
 {
     const int fd = openat(folder, ".", O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
     if (fd < 0 || access(ferry_path_of_fd(fd).text, F_OK) == 0)
         return fd;
-    close(fd); /* without /proc it could never get one */
+    close(fd); /* without /proc the file could never be given a name */
     return -1;
 }
 
@@ -48,14 +48,6 @@ static void inherit_permissions(const ferry_destination *d, int fd)
         fchmod(fd, old.st_mode & ACCESSPERMS);
 }
 
-static ferry_status write_text(ferry_file *file, const ferry_contents *contents, ferry_error *err)
-{
-    ferry_writer writer = {.file = file};
-    const ferry_status status =
-        ferry_writer_put(&writer, 0, contents->text, contents->text_bytes, err);
-    return ferry_writer_finish(&writer, status, err);
-}
-
 static ferry_status write_tensors(ferry_file *file, const ferry_contents *contents,
                                   const ferry_copy_options *options, ferry_error *err)
 {
@@ -64,22 +56,26 @@ static ferry_status write_tensors(ferry_file *file, const ferry_contents *conten
     return ferry_copy_many(contents->pairs, contents->pair_count, options, err);
 }
 
-static ferry_status fill_unseen(ferry_file *file, const ferry_destination *d,
+static ferry_status fill_hidden(ferry_file *file, const ferry_destination *d,
                                 const ferry_contents *contents, const ferry_copy_options *options,
                                 ferry_error *err)
 {
     if (d->is_durable && contents->text_bytes + contents->data_bytes >= SMALLEST_DIRECT_BYTES)
         FERRY_TRY(ferry_direct_writes_begin(file, err));
-    ferry_status status = contents->text_bytes > 0 ? write_text(file, contents, err) : FERRY_OK;
+    ferry_writer writer = {.file = file};
+    ferry_status status = FERRY_OK;
+    if (contents->text_bytes > 0)
+        status = ferry_writer_put(&writer, 0, contents->text, contents->text_bytes, err);
+    status = ferry_writer_finish(&writer, status, err);
     if (status == FERRY_OK)
         status = write_tensors(file, contents, options, err);
     return ferry_direct_writes_end(file, status, err);
 }
 
-/* The header comes last, so that a reader refuses the file until it is whole. */
-static ferry_status fill_in_sight(ferry_file *file, const ferry_destination *d,
-                                  const ferry_contents *contents, const ferry_copy_options *options,
-                                  ferry_error *err)
+/* For a file that readers can see. The header comes last, so they refuse it until it is whole. */
+static ferry_status fill_visible(ferry_file *file, const ferry_destination *d,
+                                 const ferry_contents *contents, const ferry_copy_options *options,
+                                 ferry_error *err)
 {
     FERRY_TRY(write_tensors(file, contents, options, err));
     if (d->is_durable && fsync(ferry_file_descriptor(file)) != 0)
@@ -89,14 +85,14 @@ static ferry_status fill_in_sight(ferry_file *file, const ferry_destination *d,
 
 /*
  * A network file system may report a failed write no sooner than at a close(). The engine may hold
- * the file a moment longer than we do, so ours need not be the call that closes it.
+ * the file a moment longer than we do, so this closes a duplicate descriptor to get that report.
  */
 static bool flush(const ferry_destination *d, int fd)
 {
     if (d->is_durable)
         return fsync(fd) == 0;
-    const int twin = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    return twin >= 0 && close(twin) == 0;
+    const int duplicate = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    return duplicate >= 0 && close(duplicate) == 0;
 }
 
 ferry_file_name ferry_temp_file_name(const ferry_destination *destination, const char *purpose,
@@ -148,8 +144,8 @@ ferry_status ferry_temp_file_write(ferry_temp_file *temp_file, const ferry_desti
     ferry_status status = reserve(file, contents->text_bytes + contents->data_bytes, err);
     if (status == FERRY_OK)
         status = temp_file->state == FERRY_TEMP_FILE_PLACED
-                     ? fill_in_sight(file, destination, contents, options, err)
-                     : fill_unseen(file, destination, contents, options, err);
+                     ? fill_visible(file, destination, contents, options, err)
+                     : fill_hidden(file, destination, contents, options, err);
     if (status == FERRY_OK && is_nameless && create_named(temp_file, folder, fd) < 0)
         status = ferry_destination_fail(destination, "create", temp_file->name.text, err);
     if (status == FERRY_OK && !flush(destination, fd))

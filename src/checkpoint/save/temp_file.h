@@ -19,21 +19,21 @@ typedef struct ferry_temp_file {
 ferry_file_name ferry_temp_file_name(const ferry_destination *destination, const char *purpose,
                                      size_t number);
 
-/* Never overwrites a file. After a failure, the caller removes the temp_file. */
+/* Never overwrites a file. After a failure, the caller calls ferry_temp_file_remove(). */
 ferry_status ferry_temp_file_write(ferry_temp_file *temp_file, const ferry_destination *destination,
                                    const ferry_contents *contents,
                                    const ferry_copy_options *options, ferry_error *err);
 
-/* Gives a written temp_file its name, replacing the file that has it. */
+/* Gives a written file its final name, replacing any file of that name. */
 ferry_status ferry_temp_file_place(ferry_temp_file *temp_file, const ferry_destination *destination,
                                    ferry_error *err);
 
-/* Creates an empty file and renames it. The caller removes it, also after a failure. */
+/* Creates an empty file and renames it. The caller removes the probe, also after a failure. */
 ferry_status ferry_temp_file_try_rename(ferry_temp_file *probe,
                                         const ferry_destination *destination, bool *can_rename,
                                         ferry_error *err);
 
-/* Removes the file, if the temp_file has created one. False if it stays. */
+/* Removes the file, if one was created. Returns false if it is still there. */
 bool ferry_temp_file_remove(ferry_temp_file *temp_file, const ferry_destination *destination);
 
 #endif
