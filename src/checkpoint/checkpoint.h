@@ -55,8 +55,7 @@ ferry_status ferry_checkpoint_open_shard(ferry_checkpoint *checkpoint, const cha
 ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const json_t *weight_map,
                                           ferry_error *err);
 
-/* index.c: fills the checkpoint from one file, which is a shard index or holds the tensors itself.
- */
+/* index.c: fills the checkpoint from one file, which is a shard index or the only shard. */
 ferry_status ferry_checkpoint_read_file(ferry_checkpoint *checkpoint, const char *path,
                                         ferry_error *err);
 

@@ -11,8 +11,7 @@
 
 #include "base/error.h"
 
-/* What a tensor is to a quantization scheme. A weight's `scale` is the companion that comes first
- * here. */
+/* A tensor's part in a quantization scheme. A weight's `scale` is its first companion here. */
 typedef enum ferry_quant_role {
     FERRY_QUANT_NONE,
     FERRY_QUANT_WEIGHT,     /* codes, which mean something only with their companions */

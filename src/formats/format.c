@@ -13,8 +13,7 @@ static const ferry_file_format *const formats[] = {&ferry_safetensors};
 #define WEB_PAGE "an HTML page, probably an error or a sign-in page from a failed download"
 #define UTF16_TEXT "UTF-16 text, where UTF-8 is needed"
 
-/* Names what people pass as a checkpoint by mistake, or gives NULL. `text` is `head` past any
- * spaces. */
+/* Names what people pass as a checkpoint by mistake, or NULL. `text` skips leading spaces. */
 static const char *recognise(const char *head, const char *text)
 {
     static const struct {
@@ -73,8 +72,7 @@ ferry_status ferry_file_format_find(const ferry_file *file, const ferry_file_for
     if (sniffed.kind != NULL || sniffed.is_json)
         return ferry_fail(err, FERRY_E_FORMAT, "%s is not a safetensors file: it is %s", file->path,
                           sniffed.is_json ? "JSON text" : sniffed.kind);
-    /* Safetensors has no magic number, so the file may be a damaged one. The survey then says how.
-     */
+    /* Safetensors has no magic number, so this may be a damaged one. Its survey says how. */
     *format = sniffed.format != NULL ? sniffed.format : &ferry_safetensors;
     return FERRY_OK;
 }

@@ -1,5 +1,4 @@
-/* A file format is a table of functions that lists the tensors in a file. Content picks the table.
- */
+/* A file format is a table of functions that list the tensors in a file. */
 #ifndef FERRY_FORMATS_FORMAT_H
 #define FERRY_FORMATS_FORMAT_H
 

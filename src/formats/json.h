@@ -14,8 +14,7 @@ typedef struct ferry_json_range {
     const char *what; /* for messages, such as "the header" */
 } ferry_json_range;
 
-/* Refuses a repeated key. It bounds neither time nor memory, so check the text with limits.h first.
- */
+/* Refuses a repeated key. Time and memory are unbounded, so check with limits.h first. */
 ferry_status ferry_json_parse(const ferry_json_range *range, json_t **object, ferry_error *err);
 
 /* The same for a text from Python's json module, whose NaN and Infinity are read as 0. */

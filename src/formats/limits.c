@@ -130,8 +130,7 @@ static const char *find_closing_quote(const char *at, const char *end)
     return at;
 }
 
-/* The scan stops early only where the parser will: after the root, or at more strings than marks.
- */
+/* Stops early only where the parser will: after the root, or at more strings than marks. */
 static ferry_status count_text(tally *t, const char *text, const char *end)
 {
     static const bool is_mark[256] = {

@@ -37,8 +37,7 @@ typedef struct ferry_json_counts {
     uint64_t metadata_items;
 } ferry_json_counts;
 
-/* Adds `count` things in `file` to `*total`, which is one of those counts, and fails past `limit`.
- */
+/* Adds `count` things in `file` to one of a checkpoint's counts, and fails past `limit`. */
 ferry_status ferry_add_to_total(const ferry_file *file, uint64_t *total, uint64_t count, int limit,
                                 const char *things, ferry_error *err);
 

@@ -79,8 +79,7 @@ static bool read_sizes(const json_t *list, int64_t *sizes)
     return json_is_array(list);
 }
 
-/* Ignores unknown fields, as the reference reader does. The offset is from the start of the data.
- */
+/* Ignores unknown fields, as the reference reader does. The offset is within the data. */
 static ferry_status read_entry(const json_t *fields, ferry_entry *entry, cursor *at,
                                ferry_error *err)
 {
@@ -128,7 +127,7 @@ static ferry_status read_entries(json_t *root, ferry_entry_list *list, ferry_err
     if (list->entries == NULL || list->storage == NULL)
         return FERRY_E_NOMEM;
 
-    cursor at = {list->storage, (char *)list->storage + axes * sizeof(int64_t)};
+    cursor at = {.shape = list->storage, .name = (char *)list->storage + axes * sizeof(int64_t)};
     json_object_foreach (root, name, fields) {
         ferry_entry *entry = &list->entries[list->count++];
         entry->name = at.name;
