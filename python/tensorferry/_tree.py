@@ -4,8 +4,9 @@ import copy
 import dataclasses
 import functools
 import operator
-from collections import UserDict
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 from ._errors import InvalidError
@@ -13,6 +14,8 @@ from ._values import loaded_class
 
 Flatten: TypeAlias = Callable[[Any], tuple[Mapping[Any, Any], Any]]
 Unflatten: TypeAlias = Callable[[dict[Any, Any], Any], Any]
+
+_Sequence: TypeAlias = list | tuple | deque | UserList  # type: ignore[type-arg]
 
 _registered: dict[type, tuple[Flatten, Unflatten]] = {}
 
@@ -55,7 +58,9 @@ def _flatten(node: Any, flatten: Flatten, unflatten: Unflatten) -> _Flattened:
 
 @functools.lru_cache(maxsize=256)
 def _is_branch(kind: type) -> bool:
-    is_known = issubclass(kind, Mapping | list | tuple) or dataclasses.is_dataclass(kind)
+    is_known = issubclass(kind, Mapping | _Sequence | SimpleNamespace) or dataclasses.is_dataclass(
+        kind
+    )
     return is_known or _registration(kind) is not None
 
 
@@ -64,13 +69,15 @@ def _is_packed_sequence(node: Any) -> bool:
 
 
 def _fields(node: Any) -> list[str]:
+    if not dataclasses.is_dataclass(node):
+        return list(vars(node))
     return [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
 
 
 def _keys(node: Any) -> Sequence[Any]:
     if isinstance(node, Mapping):
         return list(node.keys())
-    if isinstance(node, list | tuple):
+    if isinstance(node, _Sequence):
         return getattr(node, "_fields", range(len(node)))
     return _fields(node)
 
@@ -78,7 +85,7 @@ def _keys(node: Any) -> Sequence[Any]:
 def _children(node: Any) -> Collection[Any]:
     if isinstance(node, Mapping):
         return node.values()
-    if isinstance(node, list | tuple):
+    if isinstance(node, _Sequence):
         return node
     return [getattr(node, name) for name in _fields(node)]
 
@@ -92,7 +99,7 @@ def _remake(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
         if hasattr(node, "_make"):  # which skips a constructor that checks its tensors
             return node._make(children)
         return kind(*children) if hasattr(node, "_fields") else kind(children)
-    if kind is not dict and isinstance(node, dict | UserDict | list):
+    if kind is not dict and isinstance(node, dict | UserDict | list | deque | UserList):
         remade = copy.copy(node)
         for key, child in zip(keys, children, strict=True):
             remade[key] = child

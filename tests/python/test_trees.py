@@ -181,8 +181,8 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(device, is_sorted):
 
 def test_what_is_neither_a_tensor_nor_a_tree_nor_a_value_is_refused():
     assert [ferry.to(value, "cpu") for value in (None, 3, "a")] == [None, 3, "a"]
-    with pytest.raises(TypeError, match="deque is neither"):
-        ferry.to(collections.deque([torch.ones(1)]), "cpu")
+    with pytest.raises(TypeError, match="set is neither"):
+        ferry.to({torch.ones(1)}, "cpu")
 
 
 def test_a_tensor_that_needs_no_change_is_returned_itself(device):
@@ -301,3 +301,17 @@ def test_only_takes_work_in_proportion_to_the_tree():
         return sum(entry.callcount for entry in profile.getstats())
 
     assert count_calls(2000) < 11 * count_calls(200)
+
+
+def test_the_standard_librarys_other_containers_are_trees(device):
+    x = torch.rand(3)
+    tree = types.SimpleNamespace(
+        queue=collections.deque([x + 1], maxlen=4), items=collections.UserList([x + 2]), step=7
+    )
+    moved = ferry.to(tree, device, dtype="float64")
+    assert_same(moved.queue[0], (x + 1).to(device, torch.float64))
+    assert_same(moved.items[0], (x + 2).to(device, torch.float64))
+    assert (moved.queue.maxlen, type(moved.items), moved.step) == (4, collections.UserList, 7)
+    assert tree.queue[0].dtype == tree.items[0].dtype == torch.float32
+    ferry.save({"state": tree.queue}, "m")
+    assert list(ferry.load("m")) == ["state.0"]
