@@ -13,7 +13,7 @@
 
 #include "engine/job.h"
 
-/* Retains the job until it is done. */
+/* Retains the job until it is done, and wakes no thread. Its `previous` must have been added. */
 void ferry_dependencies_add(ferry_job *job);
 
 /* Whether any job has been added and is not done. */

@@ -139,7 +139,7 @@ static ferry_status queue_buffer_dmas(const ferry_chunk_op *op, bool from_gpu, u
 
 static ferry_status queue_conversions(ferry_chunk_op *op, bool from_gpu, ferry_error *err)
 {
-    if (op->group->dst.gpu == op->group->src.gpu) {
+    if ((op->group->facts & FERRY_WITHIN_GPU) != 0) {
         op->stream = ferry_kernel_stream(op->gpu, (size_t)(op->chunk - op->job->plan->chunks));
         return queue_boxes(op, FERRY_SRC_TO_DST, 0, err);
     }

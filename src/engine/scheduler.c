@@ -140,12 +140,6 @@ bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t time
     return ferry_job_has(job, moments);
 }
 
-void ferry_scheduler_add(ferry_job *job)
-{
-    ferry_dependencies_add(job);
-    ferry_threads_set_poll(ferry_scheduler_try_pass);
-}
-
 void ferry_scheduler_cancel_through(ferry_job *job)
 {
     pthread_mutex_lock(&lock);

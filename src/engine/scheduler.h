@@ -22,9 +22,6 @@ void ferry_scheduler_attach_staging(size_t node, ferry_slot_kind kind,
 /* Takes all the slots back, and forgets the tuner's timings. No job may be unfinished. */
 void ferry_scheduler_detach_staging(void);
 
-/* Does not wake a thread. The job's `previous` must have been added. */
-void ferry_scheduler_add(ferry_job *job);
-
 /* Makes a pass, unless another thread is making one. Returns whether anything advanced. */
 bool ferry_scheduler_try_pass(void);
 

@@ -138,7 +138,8 @@ static ferry_status start(ferry_job *job, const ferry_job_spec *spec, ferry_erro
     const ferry_status status = add_gates(job, spec, err);
     if (status == FERRY_OK) {
         fill(job, spec);
-        ferry_scheduler_add(job);
+        ferry_dependencies_add(job);
+        ferry_threads_set_poll(ferry_scheduler_try_pass);
     }
     ferry_engine_leave();
     while (status != FERRY_OK && job->gate_count > 0)

@@ -29,12 +29,12 @@ static ferry_status queue_kernels(ferry_codec_pipeline *pipeline, const void *lo
                                   ferry_error *err)
 {
     const slot_load *l = load;
-    const ferry_backend *backend = pipeline->call.gpu->backend;
+    ferry_device *gpu = pipeline->call.gpu;
+    ferry_stream stream = pipeline->call.stream;
     if (l->step == FERRY_PACK)
-        FERRY_TRY(backend->code_segments(pipeline->call.gpu, pipeline->call.stream, FERRY_MEASURE,
-                                         l->segments, l->count, err));
-    return backend->code_segments(pipeline->call.gpu, pipeline->call.stream, l->step, l->segments,
-                                  l->count, err);
+        FERRY_TRY(
+            gpu->backend->code_segments(gpu, stream, FERRY_MEASURE, l->segments, l->count, err));
+    return gpu->backend->code_segments(gpu, stream, l->step, l->segments, l->count, err);
 }
 
 /* A large raw segment is worth a DMA of its own, and needs no slot. */
