@@ -12,7 +12,8 @@ run() { (FERRY_SKIPPED_WAIT=$1 TMPDIR=$scratch timeout 60 "$program" strict "$2"
 
 while read -r wait test; do
     run "" "$test" && grep -qF "OK ] ${test#*.}" "$scratch/log" || { echo "$test does not pass" && exit 1; }
-    if run "$wait" "$test"; then
+    # A missing wait is a race, which a run can be lucky enough to win.
+    if run "$wait" "$test" && run "$wait" "$test" && run "$wait" "$test"; then
         echo "UNNOTICED: $wait by $test"
         unnoticed=$((unnoticed + 1))
     else

@@ -48,7 +48,8 @@ static bool on_progress(void *call, uint64_t done, uint64_t total)
 void blocking_begin(blocking_call *call, ferry_stream stream)
 {
     call->is_interrupted = false;
-    /* Every thread gives the callback, so that a call takes the same executor on all of them. */
+    /* Every thread gives the callback, so on all of them a copy of over 1 MiB is a staged job. On
+     * the main thread, Ctrl-C can then cancel it. */
     call->options = (ferry_copy_options){.struct_size = sizeof(call->options),
                                          .stream = stream,
                                          .progress = on_progress,

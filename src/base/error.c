@@ -68,7 +68,7 @@ __attribute__((format(printf, 2, 0))) static void compose(ferry_error *err, cons
     char escaped[4 * sizeof(text)];
     const int cut = 2 * MESSAGE_BYTES - 3;
     if (vsnprintf(text, sizeof(text), format, arguments) > cut)
-        text[ferry_utf8_start(text, cut)] = '\0';
+        text[ferry_utf8_start(text, (size_t)cut)] = '\0';
     if (cause != NULL) {
         const size_t length = strlen(text);
         snprintf(text + length, sizeof(text) - length, ": %s", cause);

@@ -27,7 +27,7 @@ struct ferry_checkpoint {
     ferry_file_options file_options;
     ferry_file in_memory; /* the file of the only shard, if the checkpoint was opened in memory */
     ferry_origin origin;
-    ferry_json_counts counts;
+    ferry_header_counts counts;
     ferry_shard *shards;
     size_t shard_count;
     size_t shard_capacity;

@@ -11,14 +11,14 @@ void ferry_actions_init(void)
     unlocked = posts = NULL;
 }
 
-void ferry_run_locked(ferry_action *action, ferry_action_fn *run)
+void ferry_defer_to_pass(ferry_action *action, ferry_action_fn *run)
 {
     *action = (ferry_action){.next = locked, .run = run};
     while (!atomic_compare_exchange_weak(&locked, &action->next, action)) {
     }
 }
 
-void ferry_run_unlocked(ferry_action *action, ferry_action_fn *run)
+void ferry_defer_past_unlock(ferry_action *action, ferry_action_fn *run)
 {
     *action = (ferry_action){.next = unlocked, .run = run};
     unlocked = action;
@@ -28,7 +28,7 @@ static void report_back(ferry_task *task)
 {
     ferry_pool_call *call = FERRY_OWNER(task, ferry_pool_call, task);
     const bool is_copier = call->pool == FERRY_COPIERS;
-    ferry_run_locked(&call->action, call->on_done);
+    ferry_defer_to_pass(&call->action, call->on_done);
     ferry_threads_poll();
     if (!is_copier) /* a disk thread goes back to sleep, and leaves what the pass started */
         ferry_threads_wake_one();

@@ -1,6 +1,6 @@
 /*
  * Passing work across the scheduler's lock, in both directions. Threads never wait for the lock to
- * report something, and the holder of the lock never makes a system call that could block.
+ * report something, and the holder of the lock leaves system calls that could block for later.
  */
 #ifndef FERRY_ENGINE_ACTIONS_H
 #define FERRY_ENGINE_ACTIONS_H
@@ -22,10 +22,10 @@ struct ferry_action {
 };
 
 /* From any thread: the scheduler's next pass calls `run`, under its lock. The order is kept. */
-void ferry_run_locked(ferry_action *action, ferry_action_fn *run);
+void ferry_defer_to_pass(ferry_action *action, ferry_action_fn *run);
 
 /* From under the lock: the same thread calls `run` as soon as it has unlocked. */
-void ferry_run_unlocked(ferry_action *action, ferry_action_fn *run);
+void ferry_defer_past_unlock(ferry_action *action, ferry_action_fn *run);
 
 /* A task that the scheduler hands to a thread pool, and then gets back. */
 typedef struct ferry_pool_call {

@@ -19,7 +19,7 @@ struct ferry_chunk_op {
     void (*complete)(ferry_chunk_op *op); /* is called after the last stage, or a failed one */
 
     ferry_job *job;
-    ferry_link *link;
+    ferry_link_queue *link;
     const ferry_chunk *chunk;
     const ferry_route_group *group;
     const ferry_route_row *route; /* the group's, or the one for a cold file */

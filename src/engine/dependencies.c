@@ -100,7 +100,7 @@ static void publish(ferry_job *job, unsigned moments)
         ferry_threads_notify();
     if (is_done) {
         ferry_callbacks_queue(job);
-        ferry_run_unlocked(&job->action, release); /* the pass may still read the job */
+        ferry_defer_past_unlock(&job->action, release); /* the pass may still read the job */
     }
 }
 
@@ -167,7 +167,7 @@ void ferry_dependencies_add(ferry_job *job)
     else
         begin_span(job, "waiting to start");
     state.unfinished++;
-    ferry_run_locked(&job->action, admit);
+    ferry_defer_to_pass(&job->action, admit);
 }
 
 /* A failed job stops waiting, unless the awaited work may still use what `release` frees. */

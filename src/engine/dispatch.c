@@ -15,8 +15,8 @@ enum {
 
 /* Links whose next chunk needs a slot, first come first served. */
 typedef struct line {
-    ferry_link *first;
-    ferry_link *last;
+    ferry_link_queue *first;
+    ferry_link_queue *last;
     size_t free_slots; /* how many more ops the line may have in flight */
 } line;
 
@@ -37,17 +37,17 @@ static slot_pool *pool_at(size_t node, ferry_slot_kind kind)
     return &pools[kind == FERRY_NO_SLOT ? 0 : node * (FERRY_SLOT_KINDS - 1) + kind];
 }
 
-static const ferry_route_group *next_group(const ferry_link *link)
+static const ferry_route_group *next_group(const ferry_link_queue *link)
 {
     return &link->job->plan->groups[link->chunk->runs->group];
 }
 
-static bool is_next_cold(const ferry_link *link)
+static bool is_next_cold(const ferry_link_queue *link)
 {
     return (link->cold & 1) != 0;
 }
 
-static const ferry_route_row *next_route(const ferry_link *link)
+static const ferry_route_row *next_route(const ferry_link_queue *link)
 {
     const ferry_route_group *group = next_group(link);
     return is_next_cold(link) ? ferry_route_for(group->facts | FERRY_COLD_FILE) : group->route;
@@ -58,7 +58,7 @@ static line *line_for(slot_pool *pool, const ferry_route_group *group, bool is_c
     return is_cold || group->dst.file != NULL ? &pool->for_disk : &pool->for_memory;
 }
 
-static bool has_more(const ferry_link *link)
+static bool has_more(const ferry_link_queue *link)
 {
     if (link->chunk < link->end && link->job->is_cancelled)
         ferry_job_fail(link->job, &ferry_cancellation);
@@ -84,12 +84,12 @@ static void end_launching(ferry_job *job)
 
 /* ---- Waiting in line ---- */
 
-static void enqueue(ferry_link *link);
+static void enqueue(ferry_link_queue *link);
 
 static void probe(ferry_task *task, size_t piece)
 {
     (void)piece;
-    ferry_link *link = FERRY_OWNER(task, ferry_link, probe.task);
+    ferry_link_queue *link = FERRY_OWNER(task, ferry_link_queue, probe.task);
     for (; link->probed < CHUNKS_PER_PROBE && link->chunk + link->probed < link->end;
          link->probed++)
         link->cold |= (unsigned)ferry_chunk_is_cold(link->job->plan, link->chunk + link->probed)
@@ -98,11 +98,11 @@ static void probe(ferry_task *task, size_t piece)
 
 static void enqueue_probed(ferry_action *action)
 {
-    enqueue(FERRY_OWNER(action, ferry_link, probe.action));
+    enqueue(FERRY_OWNER(action, ferry_link_queue, probe.action));
 }
 
 /* A file's chunk cannot choose its pool until a thread has asked the page cache about it. */
-static void enqueue(ferry_link *link)
+static void enqueue(ferry_link_queue *link)
 {
     if (!has_more(link)) {
         end_launching(link->job);
@@ -150,7 +150,7 @@ static void complete(ferry_chunk_op *op)
     finish_if_over(job);
 }
 
-static void launch(slot_pool *pool, ferry_link *link)
+static void launch(slot_pool *pool, ferry_link_queue *link)
 {
     ferry_job *job = link->job;
     if (job->chunks_launched++ == 0)
@@ -179,7 +179,7 @@ static void launch(slot_pool *pool, ferry_link *link)
 }
 
 /* Whether the link must let others go first. The last slot is kept for a link that has none. */
-static bool has_its_share(const slot_pool *pool, const ferry_link *link)
+static bool has_its_share(const slot_pool *pool, const ferry_link_queue *link)
 {
     const uint64_t most = next_route(link)->is_capped ? MOST_BYTES_ON_LINK : UINT64_MAX;
     return link->bytes_in_flight > 0 &&
@@ -190,8 +190,8 @@ static bool has_its_share(const slot_pool *pool, const ferry_link *link)
 static bool launch_from(slot_pool *pool, line *l)
 {
     bool advanced = false;
-    for (ferry_link *before = NULL, *link; pool->idle != NULL && l->free_slots > 0;) {
-        ferry_link **at = before != NULL ? &before->next : &l->first;
+    for (ferry_link_queue *before = NULL, *link; pool->idle != NULL && l->free_slots > 0;) {
+        ferry_link_queue **at = before != NULL ? &before->next : &l->first;
         if ((link = *at) == NULL)
             break;
         const bool may_launch = has_more(link);

@@ -63,6 +63,8 @@ static ferry_status provide_gpu(ferry_device *gpu, ferry_error *err)
 /* `gpu` is NULL if only threads will touch the slots, which then need not be pinned. */
 static ferry_status provide_staging(ferry_slot_kind kind, ferry_device *gpu, ferry_error *err)
 {
+    if (kind == FERRY_NO_SLOT)
+        return FERRY_OK;
     const size_t node = ferry_engine_node_of(gpu);
     ferry_staging *staging = &nodes.stagings[node * FERRY_SLOT_KINDS + kind];
     if (staging->memory == NULL) {
@@ -82,9 +84,10 @@ static ferry_status provide_group(const ferry_route_group *group, ferry_error *e
         FERRY_TRY(ferry_convert_buffers_open(group->src.gpu, FERRY_DOWNWARD, slot_bytes, err));
     if (group->dst.file != NULL || group->src.file != NULL)
         FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
-    /* Any chunk of a file may turn out to be cold. */
-    const ferry_slot_kind kind = ferry_route_for(group->facts | FERRY_COLD_FILE)->slot;
-    return kind != FERRY_NO_SLOT ? provide_staging(kind, ferry_group_gpu(group), err) : FERRY_OK;
+    /* Any chunk of a file may turn out to be cold, and take another route. */
+    FERRY_TRY(provide_staging(group->route->slot, ferry_group_gpu(group), err));
+    return provide_staging(ferry_route_for(group->facts | FERRY_COLD_FILE)->slot,
+                           ferry_group_gpu(group), err);
 }
 
 /* The slots change size only while no job is in flight, so then no job is reading the chunks. */

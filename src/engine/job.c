@@ -36,5 +36,5 @@ void ferry_ticket_release(ferry_ticket *ticket)
 void ferry_job_release_locked(ferry_job *job)
 {
     if (job != NULL && atomic_fetch_sub(&job->references, 1) == 1)
-        ferry_run_unlocked(&job->action, destroy);
+        ferry_defer_past_unlock(&job->action, destroy);
 }

@@ -11,7 +11,7 @@
 /* The public moments as bits, and one that is private. */
 enum {
     FERRY_IS_DONE = 1U << FERRY_DONE,
-    FERRY_IS_READ = 1U << FERRY_SOURCE_FREE,
+    FERRY_IS_SOURCE_FREE = 1U << FERRY_SOURCE_FREE,
     FERRY_IS_QUEUED = 1U << FERRY_QUEUED,
     FERRY_IS_LAUNCHED = FERRY_IS_QUEUED << 1, /* no chunk is left to launch */
     FERRY_ALL_MOMENTS = 2 * FERRY_IS_LAUNCHED - 1,
@@ -28,17 +28,17 @@ typedef struct ferry_gate {
  * A job's chunks for one GPU's link, or for the host. Each link launches its own chunks in order,
  * so a transfer to several GPUs keeps all their links busy. dispatch.c owns the fields.
  */
-typedef struct ferry_link {
+typedef struct ferry_link_queue {
     ferry_job *job;
-    struct ferry_link *next;  /* in the line for a slot */
-    const ferry_chunk *chunk; /* the next to launch */
+    struct ferry_link_queue *next; /* in the line for a slot */
+    const ferry_chunk *chunk;      /* the next to launch */
     const ferry_chunk *end;
     uint64_t bytes_in_flight;
     size_t node;           /* which staging memory it uses; see ferry_engine_node_of() */
     ferry_pool_call probe; /* asks the page cache about the next few chunks */
     unsigned probed;       /* how many chunks, from `chunk` on, have been asked about */
     unsigned cold;         /* a bit for each of them, set if its file is not cached */
-} ferry_link;
+} ferry_link_queue;
 
 struct ferry_ticket {
     size_t room; /* the bytes allocated for it, with its gates and links */
@@ -91,7 +91,7 @@ struct ferry_ticket {
     ferry_store store;         /* how threads write its slots; tuner.c sets these three */
     struct ferry_tuner *tuner; /* the table that is to get its timing, or NULL */
     uint64_t sample_epoch;
-    ferry_link *links;
+    ferry_link_queue *links;
     size_t link_count;
     size_t links_launching; /* the links that may still launch a chunk */
     size_t ops_in_flight;

@@ -29,7 +29,7 @@ static void release_direct_work(ferry_action *action)
 {
     ferry_job *job = FERRY_OWNER(action, ferry_job, action);
     job->release(job->context);
-    ferry_run_locked(action, ferry_job_finish);
+    ferry_defer_to_pass(action, ferry_job_finish);
 }
 
 static void start(ferry_job *job)
@@ -41,12 +41,12 @@ static void start(ferry_job *job)
     case FERRY_JOB_DIRECT: /* its gate was the end of its work */
         job->is_releasing = job->release != NULL;
         if (job->is_releasing)
-            ferry_run_unlocked(&job->action, release_direct_work);
+            ferry_defer_past_unlock(&job->action, release_direct_work);
         else
             ferry_job_reach(job, FERRY_IS_DONE);
         break;
     case FERRY_JOB_HOST_TASK:
-        ferry_run_unlocked(&job->action, run_host_task);
+        ferry_defer_past_unlock(&job->action, run_host_task);
         break;
     }
 }

@@ -3,8 +3,10 @@
  * staged jobs (dispatch.h).
  *
  * It has no thread. It advances in short passes under one lock, on whichever thread has just
- * finished a stage or has nothing to do. So one thread at a time calls the driver, and no CPU is
- * set aside for that. A pass never blocks: it leaves anything slow for afterwards (actions.h).
+ * finished a stage or has nothing to do. So its driver calls never contend with each other, and no
+ * CPU is set aside for it. A pass leaves anything slow for afterwards (actions.h). It waits for a
+ * GPU only to clean up after a failed driver call, or if the GPU is too full to pin memory or make
+ * an event.
  */
 #ifndef FERRY_ENGINE_SCHEDULER_H
 #define FERRY_ENGINE_SCHEDULER_H

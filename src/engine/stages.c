@@ -45,7 +45,7 @@ static void end_stage(ferry_chunk_op *op)
     const ferry_stage stage = op->stage;
     time_stage(op, -1);
     if (!stage.reads_slot)
-        count_chunk(job, &job->chunks_read, FERRY_IS_READ);
+        count_chunk(job, &job->chunks_read, FERRY_IS_SOURCE_FREE);
     if (!stage.writes_slot && !stage.is_on_gpu)
         count_chunk(job, &job->chunks_queued, FERRY_IS_QUEUED);
 

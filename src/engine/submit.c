@@ -8,7 +8,7 @@
 #include "engine/scheduler.h"
 
 /* Reserved storage is enough for one stream, one event, one GPU and the host. */
-#define LEAST_ROOM (sizeof(ferry_job) + 2 * sizeof(ferry_gate) + 2 * sizeof(ferry_link))
+#define LEAST_ROOM (sizeof(ferry_job) + 2 * sizeof(ferry_gate) + 2 * sizeof(ferry_link_queue))
 
 static ferry_status allocate(size_t room, ferry_job **job, ferry_error *err)
 {
@@ -67,14 +67,14 @@ static void take_plan(ferry_job *job, const ferry_work *work)
 static void make_links(ferry_job *job)
 {
     const ferry_plan *plan = job->plan;
-    job->links = (ferry_link *)(void *)(job->gates + job->gate_count);
+    job->links = (ferry_link_queue *)(void *)(job->gates + job->gate_count);
     const ferry_device *last = NULL;
     for (size_t i = 0; i < plan->chunk_count; i++) {
         const ferry_chunk *chunk = &plan->chunks[i];
         const ferry_device *gpu = ferry_group_gpu(&plan->groups[chunk->runs->group]);
         if (i == 0 || gpu != last)
             job->links[job->link_count++] =
-                (ferry_link){.job = job, .chunk = chunk, .node = ferry_engine_node_of(gpu)};
+                (ferry_link_queue){.job = job, .chunk = chunk, .node = ferry_engine_node_of(gpu)};
         job->links[job->link_count - 1].end = chunk + 1;
         last = gpu;
     }
@@ -154,7 +154,7 @@ ferry_status ferry_submit(const ferry_job_spec *spec, ferry_job **job, ferry_err
     const size_t links =
         has_chunks(spec) ? (size_t)__builtin_popcountll(spec->work->plan->gpus) + 1 : 0;
     const size_t room = sizeof(ferry_job) + (stream_count(spec) + 1) * sizeof(ferry_gate) +
-                        links * sizeof(ferry_link);
+                        links * sizeof(ferry_link_queue);
     ferry_job *made = spec->storage;
     if (made == NULL || made->room < room)
         FERRY_TRY(allocate(room, &made, err));
@@ -220,7 +220,7 @@ void ferry_job_end_task(ferry_job *job, const ferry_error *outcome)
 {
     if (outcome->status != FERRY_OK)
         ferry_job_fail(job, outcome);
-    ferry_run_locked(&job->action, ferry_job_finish);
+    ferry_defer_to_pass(&job->action, ferry_job_finish);
     ferry_scheduler_try_pass();
     if (ferry_engine_is_busy())
         ferry_threads_wake_one();

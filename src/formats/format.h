@@ -25,7 +25,7 @@ typedef struct ferry_file_format {
      * Adds the file's header to the checkpoint's counts, and fails past a limit. Every shard is
      * surveyed before any is listed, so that a checkpoint that is too large costs little time.
      */
-    ferry_status (*survey)(const ferry_file *file, ferry_json_counts *total, ferry_error *err);
+    ferry_status (*survey)(const ferry_file *file, ferry_header_counts *total, ferry_error *err);
     /*
      * Checks the header in full, and that every tensor lies inside the file. `list` starts empty,
      * and the caller frees what it holds, also after a failure.

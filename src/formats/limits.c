@@ -28,7 +28,7 @@ typedef struct spelling {
 typedef struct tally {
     const ferry_json_range *range;
     bool is_index;
-    ferry_json_counts found;
+    ferry_header_counts found;
     int depth;
     spelling string;    /* the latest string, until a mark follows it */
     char mark;          /* the latest mark: a bracket, a colon or a comma */
@@ -190,7 +190,7 @@ ferry_status ferry_add_to_total(const ferry_file *file, uint64_t *total, uint64_
                       file->path, limit, things);
 }
 
-ferry_status ferry_json_count_header(ferry_json_counts *total, const ferry_json_range *header,
+ferry_status ferry_json_count_header(ferry_header_counts *total, const ferry_json_range *header,
                                      ferry_error *err)
 {
     const ferry_file *file = header->file;

@@ -30,19 +30,19 @@ enum {
 };
 
 /* What a checkpoint's headers hold between them. Zero is empty. */
-typedef struct ferry_json_counts {
+typedef struct ferry_header_counts {
     uint64_t bytes;
     uint64_t values;
     uint64_t tensors;
     uint64_t metadata_items;
-} ferry_json_counts;
+} ferry_header_counts;
 
 /* Adds `count` things in `file` to one of a checkpoint's counts, and fails past `limit`. */
 ferry_status ferry_add_to_total(const ferry_file *file, uint64_t *total, uint64_t count, int limit,
                                 const char *things, ferry_error *err);
 
 /* Checks a safetensors header against the limits, and adds it to `total`. Syntax is not checked. */
-ferry_status ferry_json_count_header(ferry_json_counts *total, const ferry_json_range *header,
+ferry_status ferry_json_count_header(ferry_header_counts *total, const ferry_json_range *header,
                                      ferry_error *err);
 
 /*

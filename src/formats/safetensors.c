@@ -61,7 +61,7 @@ static ferry_status find_header(const ferry_file *file, ferry_json_range *header
     return FERRY_OK;
 }
 
-static ferry_status survey(const ferry_file *file, ferry_json_counts *total, ferry_error *err)
+static ferry_status survey(const ferry_file *file, ferry_header_counts *total, ferry_error *err)
 {
     ferry_json_range header;
     FERRY_TRY(find_header(file, &header, err));

@@ -1,8 +1,8 @@
 /*
- * A plan is a checked list of pairs, in the form that the executors move. From small to large:
+ * A plan is a checked list of pairs, in the form that the executors move.  Its units are:
  *
  *   run    bytes that are contiguous at both ends, or one box to convert
- *   chunk  the parts of some runs that move together: one staging slot, one DMA or kernel
+ *   chunk  part of one large run, or several small runs, that move together through one slot
  *   group  all the runs between the same two places by the same route
  *
  * planner.h makes the runs and groups. The chunks are made later, for the slots then in use.

@@ -1,6 +1,6 @@
 /*
- * A route is one way of moving bytes. Each is a row of the table in routes.c, and the row is all
- * that the planner and the executors know about it.
+ * A route is one way of moving bytes, and a row of the table in routes.c. The row chooses who runs
+ * the stages, the slots and the size of the chunks. A stage then chooses its own DMAs or kernels.
  */
 #ifndef FERRY_PLAN_ROUTES_H
 #define FERRY_PLAN_ROUTES_H

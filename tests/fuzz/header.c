@@ -28,7 +28,7 @@ static uint64_t count_within(json_t *json, int depth) // NOLINT(misc-no-recursio
 static void check_counts(const uint8_t *file, size_t bytes)
 {
     const ferry_file source = ferry_memory_file(file, bytes, "");
-    ferry_json_counts counts = {0};
+    ferry_header_counts counts = {0};
     const ferry_file_format *format = NULL;
     if (ferry_file_format_find(&source, &format, NULL) != FERRY_OK ||
         format->survey(&source, &counts, NULL) != FERRY_OK)

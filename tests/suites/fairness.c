@@ -10,10 +10,11 @@
 #include "support/strict.h"
 
 enum {
-    SLOW_FILES = 3
+    SLOW_FILES = 3,
+    BYTES = 4 << 20,
 };
 
-static const int64_t bytes = 4 * MIB;
+static const int64_t bytes = BYTES;
 static atomic_bool is_disk_stuck;
 static atomic_int stuck_calls;
 
@@ -41,9 +42,9 @@ static ferry_ticket *start_copy(const ferry_pair *pairs, size_t count)
 /* Starts the pairs, and once they are stuck on the disk copies memory both ways. */
 static void expect_memory_to_pass(const ferry_pair *slow, size_t count)
 {
-    buffer on_device = buffer_create(FERRY_PLACE_DEVICE, bytes);
-    buffer sent = buffer_create(FERRY_PLACE_PAGEABLE, bytes);
-    buffer returned = buffer_create(FERRY_PLACE_PAGEABLE, bytes);
+    buffer on_device = buffer_create(FERRY_PLACE_DEVICE, BYTES);
+    buffer sent = buffer_create(FERRY_PLACE_PAGEABLE, BYTES);
+    buffer returned = buffer_create(FERRY_PLACE_PAGEABLE, BYTES);
     ferry_ticket *tickets[SLOW_FILES];
     stuck_calls = 0;
     is_disk_stuck = true;
@@ -69,14 +70,14 @@ static void expect_memory_to_pass(const ferry_pair *slow, size_t count)
 TEST(slow_reads_leave_slots_for_memory)
 {
     use_small_staging();
-    buffer file = buffer_create(FERRY_PLACE_FILE, bytes);
-    buffer loaded = buffer_create(FERRY_PLACE_DEVICE, SLOW_FILES * bytes);
+    buffer file = buffer_create(FERRY_PLACE_FILE, BYTES);
+    buffer loaded = buffer_create(FERRY_PLACE_DEVICE, (size_t)SLOW_FILES * BYTES);
     const ferry_file_options options = {sizeof(options), .read_mode = FERRY_READ_DIRECT};
     ferry_file *cold = NULL;
     OK(ferry_file_open(ferry_file_path(file.file), &options, &cold, &error));
     ferry_pair pairs[SLOW_FILES];
     for (size_t i = 0; i < SLOW_FILES; i++) {
-        pairs[i] = buffer_pair(&loaded, i * (size_t)bytes, &file, 0, &bytes);
+        pairs[i] = buffer_pair(&loaded, i * BYTES, &file, 0, &bytes);
         pairs[i].src.file = cold;
     }
     disk_set_read_hook(stick);
@@ -89,11 +90,11 @@ TEST(slow_reads_leave_slots_for_memory)
 TEST(slow_writes_leave_slots_for_memory)
 {
     use_small_staging();
-    buffer saved = buffer_create(FERRY_PLACE_DEVICE, bytes);
-    buffer file = buffer_create(FERRY_PLACE_FILE, SLOW_FILES * bytes);
+    buffer saved = buffer_create(FERRY_PLACE_DEVICE, BYTES);
+    buffer file = buffer_create(FERRY_PLACE_FILE, (size_t)SLOW_FILES * BYTES);
     ferry_pair pairs[SLOW_FILES];
     for (size_t i = 0; i < SLOW_FILES; i++)
-        pairs[i] = buffer_pair(&file, i * (size_t)bytes, &saved, 0, &bytes);
+        pairs[i] = buffer_pair(&file, i * BYTES, &saved, 0, &bytes);
     disk_set_hook(stick_on_write);
     expect_memory_to_pass(pairs, SLOW_FILES);
     buffer_destroy(&file);
@@ -102,8 +103,8 @@ TEST(slow_writes_leave_slots_for_memory)
 
 TEST(asking_the_page_cache_blocks_no_other_transfer)
 {
-    buffer file = buffer_create(FERRY_PLACE_FILE, bytes);
-    buffer loaded = buffer_create(FERRY_PLACE_DEVICE, bytes);
+    buffer file = buffer_create(FERRY_PLACE_FILE, BYTES);
+    buffer loaded = buffer_create(FERRY_PLACE_DEVICE, BYTES);
     disk_set_cache_hook(stick);
     expect_memory_to_pass((ferry_pair[]){buffer_pair(&loaded, 0, &file, 0, &bytes)}, 1);
     buffer_destroy(&loaded);
@@ -153,12 +154,12 @@ static uint64_t staging_after_uploads_to_two_gpus(int second_node)
     use_small_staging();
     ferry_gpu(0)->info.numa_node = 0;
     ferry_gpu(1)->info.numa_node = second_node;
-    buffer source = buffer_create(FERRY_PLACE_PAGEABLE, bytes);
+    buffer source = buffer_create(FERRY_PLACE_PAGEABLE, BYTES);
     for (int index = 0; index < 2; index++) {
         const ferry_pair pair = {on_gpu(index, &bytes), buffer_view(&source, 0, &bytes),
                                  .name = "w"};
         finish(start_copy(&pair, 1));
-        expect_bytes(pair.dst.data, source.model, bytes);
+        expect_bytes(pair.dst.data, source.model, BYTES);
         rig->free(pair.dst.data);
     }
     buffer_destroy(&source);

@@ -194,7 +194,7 @@ static void write_repeated(const char *start, const char *item, size_t count, co
 }
 
 /* What happens before the parser sees the header, given the shards before it. */
-static ferry_status survey(ferry_json_counts *counts)
+static ferry_status survey(ferry_header_counts *counts)
 {
     ferry_file *file = NULL;
     OK(ferry_file_open(PATH, NULL, &file, &error));
@@ -223,7 +223,7 @@ TEST(each_limit_is_exact_and_holds_before_parsing)
     };
     for (size_t i = 0; i < FERRY_COUNT_OF(limits); i++) {
         write_repeated(limits[i].start, limits[i].item, limits[i].most, "");
-        OK(survey(&(ferry_json_counts){0}));
+        OK(survey(&(ferry_header_counts){0}));
         write_repeated(limits[i].start, limits[i].item, limits[i].most + 1, "");
         REFUSES(PATH, FERRY_E_FORMAT, limits[i].words);
     }
@@ -237,19 +237,19 @@ TEST(the_limits_hold_for_the_sum_of_the_headers)
 {
     const char json[] = "{'__metadata__':{'a':'b'},'x':" FOUR_BYTES "}";
     write_safetensors(PATH, json, NULL, 4);
-    const ferry_json_counts nearly_full = {.bytes = 200000000 - strlen(json),
-                                           .values = 16000000 - 15,
-                                           .tensors = 1000000 - 1,
-                                           .metadata_items = 1000000 - 1};
-    ferry_json_counts counts = nearly_full;
+    const ferry_header_counts nearly_full = {.bytes = 200000000 - strlen(json),
+                                             .values = 16000000 - 15,
+                                             .tensors = 1000000 - 1,
+                                             .metadata_items = 1000000 - 1};
+    ferry_header_counts counts = nearly_full;
     OK(survey(&counts));
-    FAILS(survey(&(ferry_json_counts){.bytes = nearly_full.bytes + 1}), FERRY_E_FORMAT,
+    FAILS(survey(&(ferry_header_counts){.bytes = nearly_full.bytes + 1}), FERRY_E_FORMAT,
           "over 200000000 bytes in all");
-    FAILS(survey(&(ferry_json_counts){.values = nearly_full.values + 1}), FERRY_E_FORMAT,
+    FAILS(survey(&(ferry_header_counts){.values = nearly_full.values + 1}), FERRY_E_FORMAT,
           "over 16000000 keys and values in all");
-    FAILS(survey(&(ferry_json_counts){.tensors = nearly_full.tensors + 1}), FERRY_E_FORMAT,
+    FAILS(survey(&(ferry_header_counts){.tensors = nearly_full.tensors + 1}), FERRY_E_FORMAT,
           "over 1000000 tensors in all");
-    FAILS(survey(&(ferry_json_counts){.metadata_items = nearly_full.metadata_items + 1}),
+    FAILS(survey(&(ferry_header_counts){.metadata_items = nearly_full.metadata_items + 1}),
           FERRY_E_FORMAT, "over 1000000 metadata items in all");
 }
 

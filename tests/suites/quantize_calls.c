@@ -167,8 +167,8 @@ TEST(the_host_waits_for_a_stream_that_fills_pinned_values)
     skip_unless(rig->is_gpu);
     static const int64_t count = 100;
     static const int64_t packed_bytes = 24;
-    buffer on_gpu = buffer_create(FERRY_PLACE_DEVICE, 4 * count);
-    buffer pinned = buffer_create(FERRY_PLACE_PINNED, 4 * count);
+    buffer on_gpu = buffer_create(FERRY_PLACE_DEVICE, 4 * (size_t)count);
+    buffer pinned = buffer_create(FERRY_PLACE_PINNED, 4 * (size_t)count);
     float packed[6];
     const ferry_matrix matrix = {
         .values = {pinned.memory, .shape = &count, .rank = 1, .dtype = FERRY_F32},

@@ -244,7 +244,7 @@ static ferry_status set_text(ferry_contents *contents, const json_t *root, size_
  * Applies the reader's limits, so that whatever is saved can be opened. `total` adds up the headers
  * of all shards, and is NULL for an index.
  */
-static ferry_status check_limits(const ferry_contents *contents, ferry_json_counts *total,
+static ferry_status check_limits(const ferry_contents *contents, ferry_header_counts *total,
                                  ferry_error *err)
 {
     const size_t lead = total != NULL ? LENGTH_BYTES : 0;
@@ -294,7 +294,7 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
     FERRY_TRY(add_tensors(manifest, tensors, count, err));
     json_t *metadata = NULL;
     ferry_status status = read_metadata(chosen, &metadata, err);
-    ferry_json_counts counts = {0};
+    ferry_header_counts counts = {0};
     for (size_t i = 0; i < manifest->shard_count && status == FERRY_OK; i++) {
         json_t *header = json_object();
         status = lay_out(&manifest->shards[i], header, metadata, err);
