@@ -50,7 +50,7 @@ def test_what_cannot_be_traced_is_refused(tracer):
         lambda x: x + ferry.load("m")["x"],
         lambda x: x + offloaded.restore()[0],
     ):
-        with pytest.raises(ferry.Error, match="tracing|FakeTensor"):
+        with pytest.raises(ferry.Error, match=r"tracing|FakeTensor"):
             tracer(function, example)(example)
 
 
