@@ -83,7 +83,7 @@ int ferry_cuda_most_tile_bytes(const ferry_device *device)
  */
 static CUresult load_all(ferry_device *device)
 {
-    CUmodule modules[FERRY_KERNEL_COUNT];
+    CUmodule modules[FERRY_KERNEL_COUNT] = {0};
     int count = 0;
     CUresult result = CUDA_SUCCESS;
     for (int i = 0; i < FERRY_KERNEL_COUNT && result == CUDA_SUCCESS; i++) {
@@ -97,8 +97,8 @@ static CUresult load_all(ferry_device *device)
     }
     if (result == CUDA_SUCCESS)
         result = make_room_for_tiles(device);
-    while (result != CUDA_SUCCESS && count > 0)
-        FERRY_CUDA_CALL(device, ModuleUnload, modules[--count]);
+    for (int i = 0; result != CUDA_SUCCESS && i < count; i++)
+        FERRY_CUDA_CALL(device, ModuleUnload, modules[i]);
     return result;
 }
 
