@@ -283,6 +283,13 @@ static void run_disk(void *context)
     free(threads);
 }
 
+static void load_from_disk(void *context)
+{
+    evict(context);
+    run_ours(context);
+    release_ours(context);
+}
+
 void bench_cold(bench *b)
 {
     model *m = get_model(b);
@@ -304,8 +311,9 @@ void bench_cold(bench *b)
         {.run = run_disk, .context = &few},
         {.run = run_disk, .context = &many},
         bench_link_open(b, m->file_bytes, true),
+        {.run = run_ours, .context = m, .before = load_from_disk, .after = release_ours},
     };
-    bench_race(entrants, 4, (bench_schedule){3, 1, false});
+    bench_race(entrants, 5, (bench_schedule){3, 1, false});
     bench_link_close(&entrants[3]);
     free(buffers);
     close(fd);
@@ -324,5 +332,14 @@ void bench_cold(bench *b)
                             .link_seconds = entrants[3].seconds,
                             .metric = BENCH_SPEEDUP,
                             .target = 0.90,
+                        });
+    bench_report_row(b, &(bench_row){
+                            .work = "the load after a cold one",
+                            .bytes = m->file_bytes,
+                            .seconds = entrants[4].seconds,
+                            .baseline = "the cold load",
+                            .baseline_seconds = entrants[0].seconds,
+                            .link_seconds = entrants[3].seconds,
+                            .target = 0.85,
                         });
 }

@@ -85,7 +85,7 @@ static int report(const load *l, const ferry_stats *stats)
            l->count == 1 ? "" : "s", cli_format_size(bytes).text, device, l->seconds * 1e3,
            (double)bytes / l->seconds / 1e9);
     if (stats->direct_read_bytes > 0)
-        printf(" (%s read from the disk)", cli_format_size(stats->direct_read_bytes).text);
+        printf(" (%s read around the page cache)", cli_format_size(stats->direct_read_bytes).text);
     putchar('\n');
     if (l->arguments->float_dtype != 0)
         printf("cast %zu of them to %s, which makes %s in all\n", cast_count,

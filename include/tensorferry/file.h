@@ -9,7 +9,11 @@ FERRY_BEGIN_DECLS
 typedef struct ferry_file ferry_file;
 
 typedef enum ferry_read_mode {
-    FERRY_READ_AUTO = 0,     /**< From the page cache what is in it, and the rest directly. */
+    /**
+     * Through the page cache if the file, with any other shards of its checkpoint, fits in the
+     * memory that is free. If not, from the cache what is in it, and the rest directly.
+     */
+    FERRY_READ_AUTO = 0,
     FERRY_READ_BUFFERED = 1, /**< Through the page cache, which leaves the file cached. */
     FERRY_READ_DIRECT = 2    /**< Around the page cache, where the file system allows it. */
 } ferry_read_mode;

@@ -78,6 +78,30 @@ static uint64_t memory_limit_of(const char *group, bool unified)
     return parse_limit(read_text(text, "/sys/fs/cgroup/memory%s/memory.limit_in_bytes", group));
 }
 
+/* The number after `name` in a file of such lines, or 0. */
+static uint64_t field_of(const char *text, const char *name)
+{
+    const char *at = strstr(text, name);
+    return at != NULL ? strtoull(at + strlen(name), NULL, 10) : 0;
+}
+
+/* A cgroup's cached files count as room, since the kernel drops them before it passes the limit. */
+static uint64_t memory_room_of(const char *group, bool unified)
+{
+    const uint64_t limit = memory_limit_of(group, unified);
+    if (limit == NO_LIMIT)
+        return NO_LIMIT;
+    char text[TEXT_BYTES];
+    const char *folder = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
+    const uint64_t used = strtoull(
+        read_text(text, "%s%s/memory.%s", folder, group, unified ? "current" : "usage_in_bytes"),
+        NULL, 10);
+    read_text(text, "%s%s/memory.stat", folder, group);
+    const uint64_t cached = field_of(text, unified ? "\nactive_file " : "\ntotal_active_file ") +
+                            field_of(text, unified ? "\ninactive_file " : "\ntotal_inactive_file ");
+    return limit - ferry_min(used - ferry_min(cached, used), limit);
+}
+
 static bool lists(char *controllers, const char *controller)
 {
     for (const char *name = NULL; (name = strsep(&controllers, ",")) != NULL;) {
@@ -128,6 +152,14 @@ uint64_t ferry_usable_memory_bytes(void)
 {
     const uint64_t physical = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     return ferry_min(physical, cgroup_limit("memory", memory_limit_of));
+}
+
+uint64_t ferry_free_memory_bytes(void)
+{
+    char text[TEXT_BYTES];
+    const uint64_t available =
+        field_of(read_text(text, "/proc/meminfo"), "MemAvailable:") * FERRY_KIB;
+    return ferry_min(available, cgroup_limit("memory", memory_room_of));
 }
 
 int ferry_pci_node(const char *bus_id)

@@ -15,6 +15,9 @@ unsigned ferry_usable_cpu_count(void);
 /* Physical memory, or the cgroup's limit if that is lower. */
 uint64_t ferry_usable_memory_bytes(void);
 
+/* What the page cache could take without swapping or passing a cgroup's limit; 0 if unknown. */
+uint64_t ferry_free_memory_bytes(void);
+
 /* The NUMA node of a PCI device such as "0000:3b:00.0", or -1. */
 int ferry_pci_node(const char *bus_id);
 

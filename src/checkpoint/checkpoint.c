@@ -84,9 +84,13 @@ static ferry_status merge_list(ferry_checkpoint *checkpoint, const ferry_shard *
 ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const json_t *weight_map,
                                           ferry_error *err)
 {
+    uint64_t total_bytes = 0;
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        total_bytes += checkpoint->shards[i].file->size;
     ferry_status status = FERRY_OK;
     for (size_t i = 0; i < checkpoint->shard_count && status == FERRY_OK; i++) {
         ferry_shard *shard = &checkpoint->shards[i];
+        shard->file->sibling_bytes = total_bytes - shard->file->size;
         ferry_entry_list list = {0};
         status = shard->format->list(shard->file, &list, err);
         if (status == FERRY_OK)

@@ -62,10 +62,11 @@ typedef struct ferry_source {
 struct ferry_file {
     const ferry_source *source;
     atomic_size_t references;
-    const char *path;      /* for messages */
-    _Atomic uint64_t size; /* as last seen */
-    uint64_t identity[2];  /* the same for any two handles that one source has on the same bytes */
-    const char *memory;    /* the bytes, if they are in host memory; or NULL */
+    const char *path;       /* for messages */
+    _Atomic uint64_t size;  /* as last seen */
+    uint64_t identity[2];   /* the same for any two handles that one source has on the same bytes */
+    const char *memory;     /* the bytes, if they are in host memory; or NULL */
+    uint64_t sibling_bytes; /* of the other shards of its checkpoint, which share the page cache */
     ferry_read_mode read_mode;
     bool writable;
     struct ferry_direct_writes *direct_writes; /* see direct_writer.h; usually NULL */

@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "base/alloc.h"
+#include "base/machine.h"
 #include "base/pages.h"
 
 enum {
@@ -229,12 +230,20 @@ static ferry_file *duplicate(const ferry_file *file)
     return fd >= 0 ? (ferry_file *)create(fd, file->path, NULL) : NULL;
 }
 
+/* A file that fits in the page cache is read through it, so that the next load finds it there. */
+static bool is_worth_caching(const ferry_file *file)
+{
+    return file->read_mode == FERRY_READ_AUTO &&
+           file->size + file->sibling_bytes <= ferry_free_memory_bytes();
+}
+
+/* It is decided at the first cold read, for as long as the file is open. */
 static bool can_read_direct(ferry_file *file)
 {
     atomic_int *direct_fd = &local(file)->direct_fd;
     int untried = DIRECT_UNTRIED;
     if (*direct_fd == DIRECT_UNTRIED) {
-        const int fd = ferry_file_reopen(file, O_RDONLY | O_DIRECT);
+        const int fd = is_worth_caching(file) ? -1 : ferry_file_reopen(file, O_RDONLY | O_DIRECT);
         /* If descriptors are scarce, the file is read through the cache, which needs no more. */
         const int kept = fd >= 0 && !has_used_quarters(fd, 3) ? fd : DIRECT_REFUSED;
         const bool is_first = atomic_compare_exchange_strong(direct_fd, &untried, kept);

@@ -77,16 +77,6 @@ TEST(a_long_message_keeps_its_subject_and_its_cause)
     FAILS(ferry_file_open(path, NULL, &(ferry_file *){NULL}, &error), FERRY_E_IO, "\xc3\xa9: File");
 }
 
-static void write_under(const char *path, const char *text)
-{
-    char folder[256];
-    for (const char *slash = path; (slash = strchr(slash + 1, '/')) != NULL;) {
-        snprintf(folder, sizeof(folder), "%.*s", (int)(slash - path), path);
-        mkdir(folder, 0777);
-    }
-    write_file(path, text, strlen(text));
-}
-
 TEST(cgroup_limits_of_any_ancestor_count)
 {
     cpu_set_t allowed;
@@ -109,6 +99,29 @@ TEST(cgroup_limits_of_any_ancestor_count)
     write_under("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "4096\n");
     assert_int_equal(ferry_usable_cpu_count(), 1);
     assert_int_equal(ferry_usable_memory_bytes(), 4096);
+    ferry_machine_set_root("");
+}
+
+TEST(free_memory_is_the_least_that_the_machine_and_any_cgroup_have_left)
+{
+    ferry_machine_set_root(".");
+    assert_int_equal(ferry_free_memory_bytes(), 0);
+    write_under("proc/meminfo", "MemFree:  1 kB\nMemAvailable:    2048 kB\n");
+    assert_int_equal(ferry_free_memory_bytes(), 2 * MIB);
+
+    write_under("proc/self/cgroup", "0::/pod/app\n");
+    write_under("sys/fs/cgroup/pod/memory.max", "9000\n");
+    write_under("sys/fs/cgroup/pod/memory.current", "8000\n");
+    write_under("sys/fs/cgroup/pod/memory.stat", "anon 7\ninactive_file 300\nactive_file 20\n");
+    assert_int_equal(ferry_free_memory_bytes(), 1320);
+    write_under("sys/fs/cgroup/pod/memory.current", "9999\n");
+    assert_int_equal(ferry_free_memory_bytes(), 0);
+
+    write_under("proc/self/cgroup", "3:memory:/job\n");
+    write_under("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "5000\n");
+    write_under("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "4000\n");
+    write_under("sys/fs/cgroup/memory/job/memory.stat", "cache 9\ntotal_inactive_file 50\n");
+    assert_int_equal(ferry_free_memory_bytes(), 1050);
     ferry_machine_set_root("");
 }
 
@@ -191,6 +204,8 @@ TEST(settings_are_checked)
 SUITE(base, CASE(sorting_is_right_and_stable),
       CASE(every_instruction_set_copies_at_every_alignment), CASE(messages_are_safe_to_print),
       CASE(a_long_message_keeps_its_subject_and_its_cause),
-      CASE(cgroup_limits_of_any_ancestor_count), CASE(a_gpu_is_traced_to_its_node_and_cpus),
+      CASE(cgroup_limits_of_any_ancestor_count),
+      CASE(free_memory_is_the_least_that_the_machine_and_any_cgroup_have_left),
+      CASE(a_gpu_is_traced_to_its_node_and_cpus),
       CASE(the_thread_pool_runs_each_piece_once_even_past_its_ring),
       CASE(options_may_be_zero_older_or_newer), CASE(settings_are_checked))

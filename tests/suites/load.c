@@ -1,6 +1,7 @@
 /* Loading checkpoints onto the device. */
 #include <unistd.h>
 
+#include "base/machine.h"
 #include "io/file.h"
 #include "support/buffer.h"
 #include "support/files.h"
@@ -87,7 +88,15 @@ static uint64_t direct_bytes_of_a_load(ferry_read_mode mode, const unsigned char
     return engine_stats().direct_read_bytes - before;
 }
 
-TEST(cold_files_are_read_directly_and_cached_ones_are_not)
+static void pretend_free_memory(size_t bytes)
+{
+    char line[64];
+    snprintf(line, sizeof(line), "MemAvailable: %zu kB\n", bytes / KIB);
+    write_under("proc/meminfo", line);
+    ferry_machine_set_root(".");
+}
+
+TEST(a_cold_file_is_cached_if_it_fits_and_read_directly_if_not)
 {
     size_t sizes[500];
     size_t total = 0;
@@ -98,14 +107,46 @@ TEST(cold_files_are_read_directly_and_cached_ones_are_not)
 
     const bool is_cold = make_cold(PATH);
     if (is_cold) {
+        pretend_free_memory(total / 2);
         /* Reading the header brings a little more into the cache. */
         assert_in_range(direct_bytes_of_a_load(FERRY_READ_AUTO, data), total / 2, total);
+        pretend_free_memory(2 * total);
+        assert_int_equal(direct_bytes_of_a_load(FERRY_READ_AUTO, data), 0);
+        pretend_free_memory(0); /* the last load left nothing cold */
+        assert_int_equal(direct_bytes_of_a_load(FERRY_READ_AUTO, data), 0);
+        assert_true(make_cold(PATH));
         assert_int_equal(direct_bytes_of_a_load(FERRY_READ_BUFFERED, data), 0);
+        pretend_free_memory(2 * total);
         use_small_staging();
         assert_int_equal(direct_bytes_of_a_load(FERRY_READ_DIRECT, data), total);
     }
+    ferry_machine_set_root("");
     free(data);
     skip_unless(is_cold);
+}
+
+TEST(all_the_shards_must_fit_to_be_cached)
+{
+    static const char *const shards[] = {"m-1-of-2.safetensors", "m-2-of-2.safetensors"};
+    write_safetensors(shards[0],
+                      "{'a':{'dtype':'U8','shape':[9000000],'data_offsets':[0,9000000]}}", NULL,
+                      9000000);
+    write_safetensors(shards[1],
+                      "{'b':{'dtype':'U8','shape':[9000000],'data_offsets':[0,9000000]}}", NULL,
+                      9000000);
+    for (size_t room = 12 * MIB; room <= 24 * MIB; room *= 2) {
+        skip_unless(make_cold(shards[0]) && make_cold(shards[1]));
+        ferry_checkpoint *checkpoint = open_path(".", FERRY_READ_AUTO);
+        ferry_tensor *tensors[2];
+        const uint64_t before = engine_stats().direct_read_bytes;
+        pretend_free_memory(room);
+        OK(ferry_checkpoint_load(checkpoint, device, NULL, 2, NULL, tensors, &error));
+        ferry_machine_set_root("");
+        assert_int_equal(engine_stats().direct_read_bytes > before, room == 12 * MIB);
+        ferry_tensor_release(tensors[0]);
+        ferry_tensor_release(tensors[1]);
+        ferry_checkpoint_close(checkpoint);
+    }
 }
 
 TEST(chosen_names_in_any_order)
@@ -251,7 +292,8 @@ TEST(any_source_can_be_read_within_its_limits)
 
 SUITE(load, CASE(odd_header_unaligned_empty_scalar_and_packed_tensors),
       CASE(sixty_four_mebibytes_through_four_of_staging),
-      CASE(cold_files_are_read_directly_and_cached_ones_are_not), CASE(chosen_names_in_any_order),
+      CASE(a_cold_file_is_cached_if_it_fits_and_read_directly_if_not),
+      CASE(all_the_shards_must_fit_to_be_cached), CASE(chosen_names_in_any_order),
       CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
       CASE(shards_load_as_one), CASE(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory),
       CASE(any_source_can_be_read_within_its_limits))

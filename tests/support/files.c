@@ -84,3 +84,13 @@ bool make_cold(const char *path)
     close(fd);
     return (resident & 1) == 0;
 }
+
+void write_under(const char *path, const char *text)
+{
+    char folder[256];
+    for (const char *slash = path; (slash = strchr(slash + 1, '/')) != NULL;) {
+        snprintf(folder, sizeof(folder), "%.*s", (int)(slash - path), path);
+        mkdir(folder, 0777);
+    }
+    write_file(path, text, strlen(text));
+}

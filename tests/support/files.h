@@ -8,6 +8,9 @@ void write_file(const char *path, const void *data, size_t bytes);
 
 void write_json(const char *path, const char *json);
 
+/* Makes the folders of the path too. */
+void write_under(const char *path, const char *text);
+
 unsigned char *read_file(const char *path, size_t *bytes);
 
 /* Writes the header exactly as given, unpadded. `data` may be NULL for zeros. */
