@@ -9,14 +9,14 @@ add_library(ferry_objects OBJECT
   backend/device.c backend/cpu/backend.c
   memory/allocator.c memory/arena.c memory/block.c memory/device_pool.c memory/handle_slab.c
   memory/pin.c memory/pinned_pool.c memory/scratch.c memory/staging.c
-  memory/tensor.c memory/user_memory.c
+  memory/tensor.c memory/upload_ring.c memory/user_memory.c
   plan/conversion.c plan/cut.c plan/footprint.c plan/locator.c plan/overlap.c plan/plan.c
   plan/planner.c plan/routes.c plan/runs.c plan/shared.c plan/strided.c
   engine/actions.c engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c
   engine/engine.c engine/file_convert.c engine/gpu_stage.c engine/gpu_streams.c engine/host_stage.c
   engine/host_task.c engine/job.c engine/scheduler.c engine/stages.c engine/submit.c engine/ticket.c
   engine/tuner.c engine/user_streams.c
-  direct/codec_pipeline.c direct/copy.c direct/direct.c
+  direct/codec_pipeline.c direct/copy.c direct/direct.c direct/on_stream.c
   copy/batch.c copy/copy.c copy/lane.c copy/placement.c copy/reusable_plan.c copy/sync.c
   prefetch/minibatch.c prefetch/prefetcher.c
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c

@@ -72,6 +72,32 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many_async(const ferry_pair *p
                                                              ferry_ticket **ticket,
                                                              ferry_error *err);
 
+/**
+ * Copies in stream order, as cudaMemcpyAsync() does: after the work now on `stream`, and before the
+ * work put there later. There is no ticket, so wait for the stream to know that data has arrived.
+ *
+ * The call queues the list and returns, if it involves only the stream's GPU and each pair is:
+ *  - within that GPU;
+ *  - between that GPU and pinned memory, with no cast, scaling or transpose; or
+ *  - from pageable memory to that GPU, up to 4 MiB in all. The calling thread copies these into a
+ *    ring of pinned memory, and does any conversion that ferry_copy_many() leaves to the host.
+ * Any other list is copied by ferry_copy_many(), and has arrived when the call returns. So has one
+ * for FERRY_STREAM_NONE, and one with over 1 MiB of pageable sources for a stream that is idle.
+ * A queued list wakes no thread. With up to 32 dense pairs and no cast, it uses no heap memory.
+ *
+ * Lifetime: the pairs, pageable memory and files are used only during the call. Pinned and GPU
+ *           memory must stay valid, and sources there unchanged, until the stream has passed.
+ * Graphs:   a list of the first two kinds may be captured, and each launch reads its sources anew.
+ *           Any other gives FERRY_E_UNSUPPORTED, and leaves the capture whole.
+ * Blocking: a queued list waits only when the ring or the driver's queue is full, and then only for
+ *           its own stream. A GPU's first pageable source pins the ring, as ferry_pinned_alloc().
+ * Errors:   on failure nothing is in flight; making sure of that may have waited for the stream.
+ *           Later failures come from the stream.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many_on_stream(const ferry_pair *pairs,
+                                                                 size_t count, ferry_stream stream,
+                                                                 ferry_error *err);
+
 FERRY_END_DECLS
 
 #endif

@@ -19,7 +19,12 @@ enum ferry_placement_flags {
      */
     FERRY_PLACEMENT_TEMPORARY = 1,
     /** The result is about to be overwritten, so a copy is left uninitialised. */
-    FERRY_PLACEMENT_OUTPUT = 2
+    FERRY_PLACEMENT_OUTPUT = 2,
+    /**
+     * A copy is made by ferry_copy_many_on_stream(), whose rules then hold for `src`. The result is
+     * ready for later work on `stream`. Unless it is temporary, release it after that has ended.
+     */
+    FERRY_PLACEMENT_ON_STREAM = 4
 };
 
 typedef struct ferry_placement_options {
@@ -33,7 +38,8 @@ typedef struct ferry_placement_options {
 /**
  * Gives an alias if `src` is dense and in the memory of `device`, and otherwise a copy there.
  *
- * Blocking: an alias on a GPU waits for nothing. A copy has arrived when the call returns.
+ * Blocking: an alias on a GPU waits for nothing. A copy has arrived when the call returns, unless
+ *           it is FERRY_PLACEMENT_ON_STREAM.
  * Lifetime: an alias is valid only as long as the memory behind `src`.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_device(
@@ -57,6 +63,15 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_out(const ferry_view *dst,
                                                       const ferry_tensor *tensor,
                                                       const ferry_copy_options *options,
                                                       ferry_error *err);
+
+/**
+ * ferry_copy_out() by ferry_copy_many_on_stream(), so a copy to a GPU or to pinned memory may only
+ * be queued. A temporary tensor of the same stream may be released as soon as the call returns.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_copy_out_on_stream(const ferry_view *dst,
+                                                                const ferry_tensor *tensor,
+                                                                ferry_stream stream,
+                                                                ferry_error *err);
 
 FERRY_END_DECLS
 

@@ -3,6 +3,7 @@
 
 #include "base/options.h"
 #include "direct/copy.h"
+#include "direct/on_stream.h"
 
 /* Waits for a staged job while reporting its progress, and then releases the ticket. */
 static ferry_status wait_with_progress(ferry_ticket *ticket, const ferry_copy_options *options,
@@ -79,6 +80,21 @@ ferry_status ferry_copy_many_async(const ferry_pair *pairs, size_t count,
 {
     FERRY_REQUIRE(ticket, err);
     return copy(pairs, count, options, ticket, err);
+}
+
+ferry_status ferry_copy_many_on_stream(const ferry_pair *pairs, size_t count, ferry_stream stream,
+                                       ferry_error *err)
+{
+    bool is_queued = false;
+    /* The blocking copy explains what is wrong with a list that is missing or too long. */
+    if (stream != FERRY_STREAM_NONE && pairs != NULL && count <= INT32_MAX)
+        FERRY_TRY(ferry_queue_on_stream(pairs, count, stream, &is_queued, err));
+    if (is_queued)
+        return FERRY_OK;
+    const ferry_copy_options options = {
+        .struct_size = sizeof(options),
+        .stream = FERRY_WAITS(unqueued_list_for_stream) ? stream : FERRY_STREAM_NONE};
+    return copy(pairs, count, &options, NULL, err);
 }
 
 ferry_status ferry_copy(const ferry_view *dst, const ferry_view *src,

@@ -56,6 +56,9 @@ static ferry_status fill(ferry_tensor *tensor, const ferry_view *src, uint64_t b
     ferry_placeholder_bind(tensor, block, 0);
     if ((options->flags & FERRY_PLACEMENT_OUTPUT) != 0)
         return FERRY_OK;
+    if ((options->flags & FERRY_PLACEMENT_ON_STREAM) != 0)
+        return ferry_copy_many_on_stream(&(ferry_pair){.dst = tensor->view, .src = *src}, 1,
+                                         options->stream, err);
     const ferry_copy_options copy = {
         .struct_size = sizeof(copy),
         .stream = FERRY_WAITS(placement_fill_for_stream) ? options->stream : FERRY_STREAM_NONE};
@@ -72,8 +75,9 @@ ferry_status ferry_ensure_on_device(ferry_device *device, const ferry_view *src,
     ferry_placement_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_placement_options, &chosen, options, err));
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_placement_options, chosen.flags,
-                                FERRY_PLACEMENT_TEMPORARY | FERRY_PLACEMENT_OUTPUT, chosen.reserved,
-                                err));
+                                FERRY_PLACEMENT_TEMPORARY | FERRY_PLACEMENT_OUTPUT |
+                                    FERRY_PLACEMENT_ON_STREAM,
+                                chosen.reserved, err));
     ferry_conversion_spec dense;
     FERRY_TRY(ferry_conversion_spec_read(&dense, src, NULL, err));
     ferry_tensor *made = NULL;
@@ -92,17 +96,36 @@ ferry_status ferry_ensure_on_host(const ferry_view *src, const ferry_placement_o
     return ferry_ensure_on_device(ferry_cpu(), src, options, tensor, err);
 }
 
-ferry_status ferry_copy_out(const ferry_view *dst, const ferry_tensor *tensor,
-                            const ferry_copy_options *options, ferry_error *err)
+/* Checks the arguments of a copy out, and says whether the tensor is at `dst` already. */
+static ferry_status check_output(const ferry_view *dst, const ferry_tensor *tensor, bool *is_alias,
+                                 ferry_error *err)
 {
     FERRY_REQUIRE(dst, err);
     FERRY_REQUIRE(tensor, err);
     ferry_pair_bytes bytes;
     FERRY_TRY(ferry_views_match(dst, &tensor->view, &bytes, err));
-    const bool is_alias = dst->file == NULL && dst->data != NULL && ferry_view_is_dense(dst) &&
-                          dst->dtype == tensor->view.dtype && tensor->view.layout == NULL &&
-                          (uintptr_t)dst->data + dst->offset == (uintptr_t)tensor->view.data;
+    *is_alias = dst->file == NULL && dst->data != NULL && ferry_view_is_dense(dst) &&
+                dst->dtype == tensor->view.dtype && tensor->view.layout == NULL &&
+                (uintptr_t)dst->data + dst->offset == (uintptr_t)tensor->view.data;
+    return FERRY_OK;
+}
+
+ferry_status ferry_copy_out(const ferry_view *dst, const ferry_tensor *tensor,
+                            const ferry_copy_options *options, ferry_error *err)
+{
+    bool is_alias = false;
+    FERRY_TRY(check_output(dst, tensor, &is_alias, err));
     return is_alias ? FERRY_OK
                     : ferry_copy(dst, &tensor->view,
                                  FERRY_WAITS(placement_output_for_stream) ? options : NULL, err);
+}
+
+ferry_status ferry_copy_out_on_stream(const ferry_view *dst, const ferry_tensor *tensor,
+                                      ferry_stream stream, ferry_error *err)
+{
+    bool is_alias = false;
+    FERRY_TRY(check_output(dst, tensor, &is_alias, err));
+    return is_alias ? FERRY_OK
+                    : ferry_copy_many_on_stream(&(ferry_pair){.dst = *dst, .src = tensor->view}, 1,
+                                                stream, err);
 }

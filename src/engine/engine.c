@@ -5,6 +5,7 @@
 #include "engine/gpu_streams.h"
 #include "engine/scheduler.h"
 #include "memory/pinned_pool.h"
+#include "memory/upload_ring.h"
 
 #define DEFAULT_STAGING_BYTES (128 * FERRY_MIB)
 
@@ -205,6 +206,8 @@ ferry_status ferry_configure(const ferry_config *config, ferry_error *err)
     pthread_mutex_lock(&lock);
     const ferry_status status = restart(&chosen, err);
     pthread_mutex_unlock(&lock);
+    if (status == FERRY_OK)
+        ferry_rings_free(); /* waits for streams, so not under the lock */
     return status;
 }
 

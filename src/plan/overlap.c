@@ -156,10 +156,16 @@ ferry_status ferry_find_conflict(const ferry_plan *plan, ferry_shift most_shift,
     const size_t most = plan->run_count + plan->access_count;
     if (most == 0)
         return FERRY_OK;
-    ferry_keyed *spare = ferry_malloc(most, 3 * sizeof(*spare) + 2 * sizeof(size_t), err);
+    struct {
+        ferry_keyed items[3 * FERRY_SHORT_LIST];
+        size_t ends[2 * FERRY_SHORT_LIST];
+    } few;
+    const bool is_short = most <= FERRY_SHORT_LIST;
+    ferry_keyed *spare =
+        is_short ? few.items : ferry_malloc(most, 3 * sizeof(*spare) + 2 * sizeof(size_t), err);
     if (spare == NULL)
         return FERRY_E_NOMEM;
-    size_t *ends = (size_t *)(spare + 3 * most);
+    size_t *ends = is_short ? few.ends : (size_t *)(spare + 3 * most);
     range_list writes = {
         .plan = plan, .role = FERRY_DST, .items = spare + most, .next_unlike = ends};
     range_list reads = {
@@ -179,6 +185,7 @@ ferry_status ferry_find_conflict(const ferry_plan *plan, ferry_shift most_shift,
             find_overlap(&reads, &writes, most_shift, found))
             break;
     }
-    ferry_free(spare);
+    if (!is_short)
+        ferry_free(spare);
     return FERRY_OK;
 }

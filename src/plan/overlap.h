@@ -4,6 +4,11 @@
 
 #include "plan/plan.h"
 
+enum {
+    /* Searching a plan of this many runs takes no heap memory. */
+    FERRY_SHORT_LIST = 32
+};
+
 /* A pair that takes part in a conflict. */
 typedef struct ferry_offender {
     const char *name;

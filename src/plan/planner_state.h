@@ -20,6 +20,7 @@ typedef struct ferry_planner {
     ferry_shift most_shift; /* the views must be valid when moved on by up to this much */
     bool is_exact;          /* ask the driver about every pointer, however long the list */
     bool prefers_kernels;   /* a strided pair within one GPU is never cut into DMAs */
+    bool prefers_dmas;      /* a run that a DMA can move is never packed, however small */
     uint64_t last_write_end;
     bool writes_ascend;    /* each write so far starts after the last, so no two overlap */
     bool last_used_cached; /* the last pair was small, and the next may join its run's group */

@@ -66,7 +66,7 @@ static bool suits_dma(const ferry_planner *p, uint64_t run_bytes, uint64_t run_c
         return p->locator.topology->are_peers(to, from);
     const bool is_reachable = to != NULL ? from != NULL || p->src.location.is_pinned
                                          : from != NULL && p->dst.location.is_pinned;
-    return is_reachable && (run_bytes >= FERRY_SMALL_BYTES ||
+    return is_reachable && (run_bytes >= FERRY_SMALL_BYTES || p->prefers_dmas ||
                             (p->pair_count <= FERRY_FEW_RUNS && run_count <= FERRY_FEW_RUNS));
 }
 

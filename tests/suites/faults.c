@@ -62,6 +62,35 @@ TEST(copies)
     }
 }
 
+static ferry_status copy_parts_on_stream(void)
+{
+    const int64_t bytes = PART - 100;
+    ferry_pair pairs[PARTS];
+    const size_t skew = random_below(100);
+    for (size_t i = 0; i < part_count; i++)
+        pairs[i] = buffer_pair(&target, i * PART, &source, i * PART + skew, &bytes);
+    const ferry_status status = ferry_copy_many_on_stream(pairs, part_count, NULL, &error);
+    if (rig->is_gpu)
+        rig->stream_sync(NULL);
+    if (status == FERRY_OK)
+        buffer_check(&target);
+    return status;
+}
+
+TEST(copies_on_a_stream)
+{
+    skip_unless(rig->is_gpu);
+    /* On a real GPU only allocations can be failed, and a pinned source takes none. */
+    for (size_t i = 0; i < (rig == &strict_rig ? 4 : 2); i++) {
+        target = buffer_create(FERRY_PLACE_DEVICE, (size_t)PARTS * PART);
+        source = buffer_create(i < 2 ? FERRY_PLACE_PAGEABLE : FERRY_PLACE_PINNED, target.bytes);
+        part_count = i % 2 ? PARTS : 1;
+        fail_each_call(copy_parts_on_stream);
+        buffer_destroy(&target);
+        buffer_destroy(&source);
+    }
+}
+
 static sample *unconverted;
 
 static ferry_status convert_in_a_batch(void)
@@ -507,7 +536,7 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(converting), CASE(opening_and_loading),
+SUITE(faults, CASE(copies), CASE(copies_on_a_stream), CASE(converting), CASE(opening_and_loading),
       CASE(loading_from_memory_into_place), CASE(synchronizing), CASE(saving), CASE(allocating),
       CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch), CASE(quantizing),
       CASE(offloading), CASE(offloading_through_windows), CASE(a_file_that_cannot_grow))

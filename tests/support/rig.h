@@ -24,7 +24,8 @@ typedef struct test_rig {
     void (*queue_fill)(ferry_stream stream, void *on_device, int value, size_t bytes);
     void (*queue_copy)(ferry_stream stream, void *dst, const void *src, size_t bytes);
     void (*capture_begin)(ferry_stream stream);
-    void (*capture_end)(ferry_stream stream); /* the capture must be unharmed */
+    void (*capture_end)(ferry_stream stream);    /* the capture must be unharmed */
+    void (*capture_launch)(ferry_stream stream); /* ends the capture, and queues its graph */
     /* `stall`, and then a kernel that fails. After that the GPU is of no use to this process. */
     void (*stall_and_fail)(ferry_stream stream);
 } test_rig;

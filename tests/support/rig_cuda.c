@@ -94,6 +94,17 @@ static void capture_end(ferry_stream stream)
     CUDA(cudaGraphDestroy(graph));
 }
 
+static void capture_launch(ferry_stream stream)
+{
+    cudaGraph_t graph = NULL;
+    cudaGraphExec_t ready = NULL;
+    CUDA(cudaStreamEndCapture(stream, &graph));
+    CUDA(cudaGraphInstantiateWithFlags(&ready, graph, 0));
+    CUDA(cudaGraphLaunch(ready, stream));
+    CUDA(cudaGraphExecDestroy(ready));
+    CUDA(cudaGraphDestroy(graph));
+}
+
 /* As a failed assertion in somebody's kernel does. */
 static void stall_and_fail(ferry_stream stream)
 {
@@ -140,5 +151,6 @@ const test_rig cuda_rig = {
     .queue_copy = queue_copy,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
+    .capture_launch = capture_launch,
     .stall_and_fail = stall_and_fail,
 };

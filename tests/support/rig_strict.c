@@ -124,15 +124,24 @@ static void queue_copy(ferry_stream stream, void *dst, const void *src, size_t b
 static void capture_begin(ferry_stream stream)
 {
     strict_lock();
+    strict_drain(stream_of(stream));
     stream_of(stream)->is_capturing = true;
+    strict_unlock();
+}
+
+static void capture_launch(ferry_stream stream)
+{
+    strict_lock();
+    stream_of(stream)->is_capturing = false;
     strict_unlock();
 }
 
 static void capture_end(ferry_stream stream)
 {
     strict_lock();
-    stream_of(stream)->is_capturing = false;
+    strict_require(stream_of(stream)->first == NULL, "work was put into a graph capture");
     strict_unlock();
+    capture_launch(stream);
 }
 
 const test_rig strict_rig = {
@@ -152,5 +161,6 @@ const test_rig strict_rig = {
     .queue_copy = queue_copy,
     .capture_begin = capture_begin,
     .capture_end = capture_end,
+    .capture_launch = capture_launch,
     .stall_and_fail = stall_and_fail,
 };

@@ -101,8 +101,8 @@ struct strict_event {
 
 typedef struct strict_stream {
     int gpu;
-    uint64_t id; /* 0 for a default stream */
-    bool is_capturing;
+    uint64_t id;       /* 0 for a default stream */
+    bool is_capturing; /* its operations are then a graph's, and wait for the launch */
     strict_op *first;
     strict_op *last;
     struct strict_stream *next;

@@ -81,7 +81,9 @@ void strict_event_release(strict_event *event)
 
 void strict_push(strict_stream *stream, strict_op op)
 {
-    strict_require(!stream->is_capturing, "work was put into a graph capture");
+    strict_require(!stream->is_capturing || (op.kind == STRICT_COPY && op.staged == NULL) ||
+                       op.kind == STRICT_CONVERT,
+                   "a graph captured work that cannot be repeated");
     strict_op *queued = malloc(sizeof(*queued));
     *queued = op;
     if (op.event != NULL)
@@ -176,7 +178,7 @@ static void run_staged_copy(strict_op *op)
 static void step(strict_stream *stream)
 {
     strict_op *op = stream->first;
-    if (op == NULL || (op->kind == STRICT_STALL && strict_is_stalled) ||
+    if (op == NULL || stream->is_capturing || (op->kind == STRICT_STALL && strict_is_stalled) ||
         (op->kind == STRICT_WAIT && !op->event->has_happened))
         return;
     if (op->kind == STRICT_COPY && op->staged != NULL)
@@ -228,6 +230,8 @@ static void let_others_in(void)
 /* Its own work runs first, so whatever it fails to wait for is as late as can be. */
 void strict_drain(strict_stream *stream)
 {
+    if (!strict_require(!stream->is_capturing, "a stream was waited for during its capture"))
+        return;
     while (stream->first != NULL) {
         const size_t before = live_handles;
         step(stream);
