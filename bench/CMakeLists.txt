@@ -1,6 +1,6 @@
 add_library(ferry_bench STATIC
-  bench.c checkpoint.c conversions.c copies.c engine.c lanes.c llama.c many.c measure.c peer_host.c
-  plans.c prefetch.c quantizer.c random.c report.c scalar_quantizer.c scratch.c)
+  bench.c checkpoint.c conversions.c copies.c engine.c lanes.c llama.c many.c measure.c on_stream.c
+  peer_host.c plans.c prefetch.c quantizer.c random.c report.c scalar_quantizer.c scratch.c)
 target_include_directories(ferry_bench PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ferry_bench PUBLIC tensorferry PkgConfig::jansson PRIVATE Threads::Threads m)
 if(FERRY_WITH_CUDA)

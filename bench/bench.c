@@ -20,6 +20,7 @@ static const struct {
     {"prefetch", "64 MiB batches beside a kernel", bench_prefetch, true},
     {"lanes", "both lanes at once, and many copies on one", bench_lanes, true},
     {"latency", "queueing a large copy, and a small copy beside one", bench_latency, true},
+    {"stream", "the host's time for 4 KiB copies in stream order", bench_on_stream, true},
     {"plans", "a reusable plan against checking the list each time", bench_plans, true},
     {"scratch", "scratch memory and placement", bench_scratch, true},
     {"casts", "float32 to bfloat16, and uint8 images to normalised float16", bench_casts, false},

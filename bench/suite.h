@@ -139,6 +139,7 @@ void bench_cold(bench *b);
 void bench_prefetch(bench *b);
 void bench_lanes(bench *b);
 void bench_latency(bench *b);
+void bench_on_stream(bench *b);
 void bench_plans(bench *b);
 void bench_scratch(bench *b);
 void bench_quantizer(bench *b);

@@ -293,6 +293,32 @@ TEST(exit_with_transfers_in_flight)
     weights_destroy(saved);
 }
 
+static void *keep_queueing(void *pair)
+{
+    while (ferry_copy_many_on_stream(pair, 1, NULL, NULL) == FERRY_OK)
+        continue;
+    pause();
+    return NULL;
+}
+
+TEST(exit_while_a_thread_copies_in_stream_order)
+{
+    static const int64_t bytes = 100000;
+    static buffer ends[2];
+    static ferry_pair pair;
+    skip_unless(rig->is_gpu);
+    if (!IS_ALONE(hardship))
+        return;
+    pthread_t thread;
+    ends[0] = buffer_create(FERRY_PLACE_DEVICE, (size_t)bytes);
+    ends[1] = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
+    pair = buffer_pair(&ends[0], 0, &ends[1], 0, &bytes);
+    assert_int_equal(pthread_create(&thread, NULL, keep_queueing, &pair), 0);
+    while (engine_stats().staged_bytes < 20 * MIB)
+        usleep(1000);
+    exit(0);
+}
+
 static void *keep_saving(void *saved)
 {
     const weights *w = saved;
@@ -350,5 +376,5 @@ SUITE(hardship, CASE(the_gpu_runs_out_of_memory), CASE(little_memory_may_be_lock
       CASE(the_gpu_is_full_at_the_first_call_and_later_is_not),
       CASE(the_gpu_fills_up_after_the_kernels_are_loaded), CASE(a_kernel_finds_no_memory_to_start),
       CASE(a_sticky_error_reaches_every_waiter_and_spares_the_cpu),
-      CASE(exit_with_transfers_in_flight), CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
+      CASE(exit_with_transfers_in_flight), CASE(exit_while_a_thread_copies_in_stream_order), CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
       CASE(only_the_exiting_thread_meets_the_drivers_handler))
