@@ -78,7 +78,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many_async(const ferry_pair *p
  *
  * The call queues the list and returns, if it involves only the stream's GPU and each pair is:
  *  - within that GPU;
- *  - between that GPU and pinned memory, with no cast, scaling or transpose; or
+ *  - between that GPU and pinned memory, dense at both ends, with no cast or scaling; or
  *  - from pageable memory to that GPU, up to 4 MiB in all. The calling thread copies these into a
  *    ring of pinned memory, and does any conversion that ferry_copy_many() leaves to the host.
  * Any other list is copied by ferry_copy_many(), and has arrived when the call returns. So has one

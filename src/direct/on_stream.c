@@ -13,6 +13,8 @@
 #include "tensor/view.h"
 
 enum {
+    /* Half of the ring, so that one list can be filled while another is on its way. */
+    LARGEST_FOR_RING = 4 << 20,
     /* Past this, the engine's threads are quicker than the caller, if they can start at once. */
     LARGEST_ON_IDLE_STREAM = 1 << 20,
     /* Suits every dtype, and the widest loads of the kernel that empties the ring. */
@@ -56,7 +58,7 @@ static bool can_queue_pair(const ferry_planner *p, size_t first, uint64_t *ring_
             return false;
         *ring_bytes += run->bytes;
     }
-    return *ring_bytes <= FERRY_RING_MOST_BYTES && (plan->gpus & (plan->gpus - 1)) == 0;
+    return *ring_bytes <= LARGEST_FOR_RING && (plan->gpus & (plan->gpus - 1)) == 0;
 }
 
 /* Stops at the first pair that cannot be queued. */
@@ -206,8 +208,6 @@ static ferry_status queue_pieces(const ferry_plan *plan, const ring_use *use,
 static ferry_status lease_ring(ferry_device *gpu, ferry_stream stream, const ring_use *use,
                                ferry_ring_lease *lease, ferry_error *err)
 {
-    if (lease_bytes(use) > FERRY_RING_MOST_BYTES)
-        return FERRY_OK;
     if (use->bytes > LARGEST_ON_IDLE_STREAM) {
         FERRY_TRY(gpu->backend->stream_check(gpu, stream, err));
         if (gpu->backend->stream_is_idle(gpu, stream))

@@ -187,6 +187,8 @@ ferry_status ferry_ring_acquire(ferry_device *gpu, ferry_stream stream, size_t b
     *lease = (ferry_ring_lease){.gpu = gpu, .stream = stream};
     uint64_t stream_id = 0;
     FERRY_TRY(gpu->backend->stream_identify(gpu, stream, &stream_id, err));
+    if (bytes > (size_t)BLOCKS * BLOCK_BYTES)
+        return FERRY_OK;
     pthread_mutex_lock(&locks[gpu->index]);
     const ferry_status status = acquire_locked(lease, stream_id, bytes, err);
     pthread_mutex_unlock(&locks[gpu->index]);

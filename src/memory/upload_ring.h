@@ -10,7 +10,6 @@
 
 enum {
     FERRY_RING_ALIGNMENT = 64,
-    FERRY_RING_MOST_BYTES = 4 << 20, /* of one lease */
 };
 
 /* Memory in a ring, which one thread fills and then queues copies from. */

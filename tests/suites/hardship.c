@@ -376,5 +376,6 @@ SUITE(hardship, CASE(the_gpu_runs_out_of_memory), CASE(little_memory_may_be_lock
       CASE(the_gpu_is_full_at_the_first_call_and_later_is_not),
       CASE(the_gpu_fills_up_after_the_kernels_are_loaded), CASE(a_kernel_finds_no_memory_to_start),
       CASE(a_sticky_error_reaches_every_waiter_and_spares_the_cpu),
-      CASE(exit_with_transfers_in_flight), CASE(exit_while_a_thread_copies_in_stream_order), CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
+      CASE(exit_with_transfers_in_flight), CASE(exit_while_a_thread_copies_in_stream_order),
+      CASE(a_thread_that_keeps_saving_does_not_hold_up_exit),
       CASE(only_the_exiting_thread_meets_the_drivers_handler))

@@ -138,9 +138,9 @@ TEST(a_pageable_source_is_free_at_once_and_lands_in_stream_order)
     static const struct {
         size_t count;
         int64_t bytes;
-    } lists[] = {{1, 4096}, {3, 20001}, {100, 777}, {1, 4 * MIB}};
+    } lists[] = {{1, 4096}, {3, 20001}, {100, 777}, {1, 4 * MIB}, {2, 2 * MIB}};
     for (size_t i = 0; i < FERRY_COUNT_OF(lists); i++) {
-        buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 4 * MIB + 1);
+        buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 4 * MIB + 10);
         buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
         buffer seen = buffer_create(FERRY_PLACE_PINNED, src.bytes);
         ferry_stream stream = create_stalled_stream();
