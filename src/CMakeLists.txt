@@ -11,13 +11,14 @@ add_library(ferry_objects OBJECT
   memory/pin.c memory/pinned_pool.c memory/scratch.c memory/staging.c
   memory/tensor.c memory/upload_ring.c memory/user_memory.c
   plan/conversion.c plan/cut.c plan/footprint.c plan/locator.c plan/overlap.c plan/plan.c
-  plan/planner.c plan/routes.c plan/runs.c plan/shared.c plan/strided.c
+  plan/planner.c plan/routes.c plan/rows.c plan/runs.c plan/shared.c plan/strided.c
   engine/actions.c engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c
   engine/engine.c engine/file_convert.c engine/gpu_stage.c engine/gpu_streams.c engine/host_stage.c
   engine/host_task.c engine/job.c engine/scheduler.c engine/stages.c engine/submit.c engine/ticket.c
   engine/tuner.c engine/user_streams.c
-  direct/codec_pipeline.c direct/copy.c direct/direct.c direct/on_stream.c
+  direct/codec_pipeline.c direct/copy.c direct/direct.c direct/rows.c direct/on_stream.c
   copy/batch.c copy/copy.c copy/lane.c copy/placement.c copy/reusable_plan.c copy/sync.c
+  copy/row_index.c copy/row_move.c copy/rows.c
   prefetch/minibatch.c prefetch/prefetcher.c
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
   offload/walk.c
@@ -59,6 +60,7 @@ if(FERRY_WITH_CUDA)
   target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA
                              $<$<BOOL:${FERRY_NVTX_DIR}>:FERRY_WITH_NVTX>)
   ferry_embed_kernels(ferry_objects backend/cuda/move.cu backend/move.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/rows.cu backend/row_copy.h)
   ferry_embed_kernels(ferry_objects backend/cuda/strips.cu backend/cuda/strips.h
                       backend/cuda/divisor.h kernels/element.h tensor/affine.h)
   ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h

@@ -4,7 +4,7 @@ set(unit_suites base plan struct_sizes view)
 set(device_suites batch capture cast cntk convert copy counters fairness faults fork formats forms
                   hardship lane_order lanes load manual offload offload_views omissions on_stream
                   order pinned placement prefetch quantize quantize_calls reduce refusal reuse save
-                  save_async scales scratch serialize slices soak strided sync threads)
+                  save_async rows scales scratch serialize slices soak strided sync threads)
 set(format_suites crash folder header)
 
 add_executable(ferry_tests

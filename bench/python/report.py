@@ -34,6 +34,7 @@ class Benchmarks:
         self.by_name: dict[str, Callable[[], Any]] = {
             "library": self.library,
             "moves": lambda: self._script("moves"),
+            "rows": lambda: self._script("rows"),
             "loading": lambda: self._script("checkpoints", folder, "load"),
             "offloading": self._offloading,
             "conversions": lambda: self._script("conversions", needs_gpu=False),

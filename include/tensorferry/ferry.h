@@ -34,6 +34,7 @@
 #include <tensorferry/plan.h>
 #include <tensorferry/prefetch.h>
 #include <tensorferry/quantize.h>
+#include <tensorferry/rows.h>
 #include <tensorferry/save.h>
 #include <tensorferry/scratch.h>
 #include <tensorferry/stats.h>

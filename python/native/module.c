@@ -52,9 +52,9 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 static bool fill(PyObject *module)
 {
     PyMethodDef *tables[] = {blocking_functions, checkpoint_functions, layout_functions,
-                             numpy_functions,    quantize_functions,   save_functions,
-                             settings_functions, stash_functions,      tensor_functions,
-                             transfer_functions};
+                             numpy_functions,    quantize_functions,   rows_functions,
+                             save_functions,     settings_functions,   stash_functions,
+                             tensor_functions,   transfer_functions};
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         if (PyModule_AddFunctions(module, tables[i]) != 0)
             return false;

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from . import _native, _views
-from ._errors import InvalidError
+from . import _native, _rows, _views
+from ._errors import InvalidError, UnsupportedError
 from ._guard import SourceGuard
 from ._ticket import Ticket
 from ._values import Layout, Shape, read_layout
@@ -47,12 +47,23 @@ def copy(
     src_layout: str | Layout | None = None,
     dst_layout: str | Layout | None = None,
     shape: Shape | None = None,
+    src_index: Any = None,
+    dst_index: Any = None,
 ) -> Any:
     """Copies a tensor or a tree into existing tensors as one batch, and returns `dst`.
 
     Shapes must match; devices, frameworks, dtypes and strides may differ. A tensor in a layout has
     that layout's physical shape. If both have one, the logical `shape` may be needed.
+
+    With an index, `dst` and `src` are single tensors, and row `src_index[i]` of the first axis goes
+    to row `dst_index[i]`. An index that is left out means all rows in order. An index holds int32
+    or int64, on any device. One that is out of range, or names a row of `dst` twice, is an error.
     """
+    if src_index is not None or dst_index is not None:
+        if any(given is not None for given in (src_layout, dst_layout, shape)):
+            raise UnsupportedError("an index cannot be used with a layout or a shape")
+        _rows.copy_rows(dst, src, dst_index, src_index)
+        return dst
     destinations, transfer, _ = _plan(dst, src, (dst_layout, src_layout), shape, is_async=False)
     destinations.fill(transfer)
     return dst

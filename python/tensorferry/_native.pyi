@@ -124,6 +124,9 @@ def find_scales(tensors: list[tuple[str, str, int]], /) -> list[int]:
     """Takes each tensor's name, dtype and rank. Gives the indexes of quantized weights' scales."""
 
 def copy_one(dst: object, src: object, /) -> None: ...
+def copy_rows(
+    dst: Views, dst_index: Views | None, src: Views, src_index: Views | None, /
+) -> None: ...
 def count_bytes(dtype: str, shape: _Shape, /) -> int: ...
 def empty(device: str, dtype: str, shape: _Shape, count: int, is_pooled: bool, /) -> list[Tensor]:
     """Tensors that share one allocation."""

@@ -7,6 +7,7 @@
 #include <tensorferry/device.h>
 
 #include "backend/move.h"
+#include "backend/row_copy.h"
 #include "base/error.h"
 #include "kernels/packing/segment.h"
 #include "kernels/quantizer/columns.h"
@@ -42,7 +43,7 @@ struct ferry_device {
     atomic_bool is_open;
     bool has_pools;               /* set by `open` */
     atomic_bool has_kernels;      /* whether `convert` and the codecs work */
-    atomic_bool can_move;         /* whether `move` works; it must reach pinned memory */
+    atomic_bool can_move;         /* whether `move` and `copy_rows` work */
     atomic_bool may_load_kernels; /* the last try failed for a reason that may pass */
     ferry_error kernels_error;    /* of the last try; device.c's lock guards it */
     _Atomic uint64_t peers_tried; /* a bit for each GPU that `connect` has answered for */
@@ -136,6 +137,9 @@ struct ferry_backend {
     /* Does many copies with one kernel. `table` is pinned, and is read when the kernel runs. */
     ferry_status (*move)(ferry_device *device, ferry_stream stream, const ferry_move *table,
                          size_t count, ferry_error *err);
+    /* Copies rows with one kernel. Each end is pinned or this GPU's, and `copy` is not empty. */
+    ferry_status (*copy_rows)(ferry_device *device, ferry_stream stream, const ferry_row_copy *copy,
+                              ferry_error *err);
     /*
      * Both ends of `box` are in this GPU's memory. The box and its affines are read during the
      * call.

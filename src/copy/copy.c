@@ -5,9 +5,8 @@
 #include "direct/copy.h"
 #include "direct/on_stream.h"
 
-/* Waits for a staged job while reporting its progress, and then releases the ticket. */
-static ferry_status wait_with_progress(ferry_ticket *ticket, const ferry_copy_options *options,
-                                       uint64_t total, ferry_error *err)
+ferry_status ferry_wait_with_progress(ferry_ticket *ticket, const ferry_copy_options *options,
+                                      uint64_t total, ferry_error *err)
 {
     while (options->progress != NULL &&
            ferry_ticket_wait(ticket, FERRY_DONE, FERRY_PROGRESS_INTERVAL_NS, NULL) ==
@@ -43,7 +42,7 @@ static ferry_status execute(const ferry_work *work, const ferry_copy_options *op
     const uint64_t total = plan->bytes;
     ferry_job *job = NULL;
     FERRY_TRY(ferry_submit(&spec, &job, err));
-    return wait_with_progress(job, options, total, err);
+    return ferry_wait_with_progress(job, options, total, err);
 }
 
 ferry_status ferry_work_run(const ferry_work *work, const ferry_copy_options *options,

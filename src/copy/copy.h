@@ -15,4 +15,8 @@
 ferry_status ferry_work_run(const ferry_work *work, const ferry_copy_options *options,
                             ferry_ticket **ticket, ferry_error *err);
 
+/* Waits for a staged job while reporting its progress, and then releases the ticket. */
+ferry_status ferry_wait_with_progress(ferry_ticket *ticket, const ferry_copy_options *options,
+                                      uint64_t total, ferry_error *err);
+
 #endif

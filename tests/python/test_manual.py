@@ -118,6 +118,12 @@ def test_the_page_on_safetensors(run):
     assert_same_dicts(got["copies"], got["tensors"])
 
 
+def test_the_page_on_rows(run):
+    got = run("rows_1")
+    assert_same(got["rows"], got["table"][[7, 999, 7]].bfloat16())
+    assert_same(got["table"][:2], got["rows"][:2].float())
+
+
 def test_quantizing(run, device):
     gradient, total = torch.randn(8, 64, device=device), torch.zeros(8, 64, device=device)
     got = run("compression_1", gradient=gradient, total=total, weights=torch.randn(256))

@@ -91,6 +91,53 @@ TEST(copies_on_a_stream)
     }
 }
 
+static buffer row_numbers;
+static bool uses_window;
+
+/* The first row goes to the last, and so on. */
+static ferry_status reverse_rows(void)
+{
+    const int64_t shape[] = {PARTS, INT64_C(16) * (PART / 16)};
+    const size_t row_bytes = (size_t)shape[1];
+    const size_t skew = 16 * random_below(2);
+    const ferry_view dst = {.data = target.memory, .shape = shape, .rank = 2};
+    const int64_t strides[] = {shape[1], !uses_window}; /* a window's source repeats one byte */
+    const ferry_view src = {
+        .data = source.memory, .offset = skew, .shape = shape, .strides = strides, .rank = 2};
+    const ferry_view index = {
+        .data = row_numbers.memory, .shape = shape, .rank = 1, .dtype = FERRY_I32};
+    for (size_t i = 0; i < PARTS; i++) {
+        unsigned char *to = target.model + (PARTS - 1 - i) * row_bytes;
+        const unsigned char *from = source.model + skew + i * row_bytes;
+        if (uses_window)
+            memset(to, *from, row_bytes);
+        else
+            memcpy(to, from, row_bytes);
+    }
+    FERRY_TRY(ferry_copy_rows(&dst, &index, &src, NULL, NULL, &error));
+    buffer_check(&target);
+    return FERRY_OK;
+}
+
+TEST(scattering)
+{
+    row_numbers = buffer_create(FERRY_PLACE_DEVICE, PARTS * sizeof(int32_t));
+    for (size_t i = 0; i < PARTS; i++)
+        memcpy(row_numbers.model + i * sizeof(int32_t), &(int32_t){PARTS - 1 - (int32_t)i},
+               sizeof(int32_t));
+    rig->copy(row_numbers.memory, row_numbers.model, row_numbers.bytes);
+    for (int way = 0; way < 3; way++) {
+        uses_window = way == 2;
+        target = buffer_create(way > 0 ? FERRY_PLACE_PINNED : FERRY_PLACE_PAGEABLE,
+                               (size_t)PARTS * PART);
+        source = buffer_create(FERRY_PLACE_DEVICE, (size_t)PARTS * PART + 16);
+        fail_each_call(reverse_rows);
+        buffer_destroy(&target);
+        buffer_destroy(&source);
+    }
+    buffer_destroy(&row_numbers);
+}
+
 static sample *unconverted;
 
 static ferry_status convert_in_a_batch(void)
@@ -536,7 +583,8 @@ TEST(a_file_that_cannot_grow)
     buffer_destroy(&src);
 }
 
-SUITE(faults, CASE(copies), CASE(copies_on_a_stream), CASE(converting), CASE(opening_and_loading),
-      CASE(loading_from_memory_into_place), CASE(synchronizing), CASE(saving), CASE(allocating),
-      CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch), CASE(quantizing),
-      CASE(offloading), CASE(offloading_through_windows), CASE(a_file_that_cannot_grow))
+SUITE(faults, CASE(copies), CASE(copies_on_a_stream), CASE(scattering), CASE(converting),
+      CASE(opening_and_loading), CASE(loading_from_memory_into_place), CASE(synchronizing),
+      CASE(saving), CASE(allocating), CASE(lanes_and_plans), CASE(prefetching),
+      CASE(placing_and_scratch), CASE(quantizing), CASE(offloading),
+      CASE(offloading_through_windows), CASE(a_file_that_cannot_grow))

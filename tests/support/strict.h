@@ -34,7 +34,7 @@ void strict_heed_memlock(bool heeds);
  */
 void strict_set_full(bool is_full);
 
-/* The next `move` or `convert` finds the GPUs full, and they stay so. */
+/* The next `move`, `copy_rows` or `convert` finds the GPUs full, and they stay so. */
 void strict_fill_at_next_launch(void);
 
 size_t strict_live_allocations(void);
@@ -73,6 +73,7 @@ typedef struct strict_op {
     enum {
         STRICT_COPY,
         STRICT_MOVE,
+        STRICT_ROWS,
         STRICT_CONVERT,
         STRICT_CODE,
         STRICT_SEGMENT,
@@ -89,7 +90,8 @@ typedef struct strict_op {
     ferry_box *box;        /* followed by its affines; the operation owns it */
     ferry_columns columns; /* with `count` bytes of workspace at `dst` */
     ferry_segment segment; /* with its step in `src` */
-    void *staged;          /* a copy's pageable source, as it was; the operation owns it */
+    ferry_row_copy rows;
+    void *staged; /* a copy's pageable source, as it was; the operation owns it */
     strict_event *event;
     struct strict_op *next;
 } strict_op;

@@ -432,6 +432,22 @@ static ferry_status move(ferry_device *gpu, ferry_stream stream, const ferry_mov
                 (strict_op){.kind = STRICT_MOVE, .src = (uintptr_t)table, .count = count}, err);
 }
 
+static ferry_status copy_rows(ferry_device *gpu, ferry_stream stream, const ferry_row_copy *rows,
+                              ferry_error *err)
+{
+    FERRY_TRY(check_launch(gpu, err));
+    const uint64_t all_bits = rows->dst.base | (uint64_t)rows->dst.stride | rows->src.base |
+                              (uint64_t)rows->src.stride | rows->row_bytes;
+    strict_lock();
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
+    strict_require(all_bits % FERRY_ROW_ALIGNMENT == 0 && rows->count > 0 && rows->row_bytes > 0,
+                   "rows are unaligned or empty");
+    require_reach(gpu, rows->dst.base, false);
+    require_reach(gpu, rows->src.base, false);
+    strict_unlock();
+    return push(gpu, stream, (strict_op){.kind = STRICT_ROWS, .rows = *rows}, err);
+}
+
 static ferry_box *keep_box(const ferry_box *box)
 {
     int64_t channels = box->affines != NULL ? box->offsets[FERRY_CHANNEL] + 1 : 0;
@@ -536,6 +552,7 @@ const ferry_backend strict_backend = {
     .copy = copy,
     .copy_to_peer = copy_to_peer,
     .move = move,
+    .copy_rows = copy_rows,
     .convert = convert,
     .code_columns = code_columns,
     .columns_workspace = columns_workspace,

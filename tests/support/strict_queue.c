@@ -126,6 +126,19 @@ static void run_moves(const strict_op *op)
     }
 }
 
+static uint64_t row_address(const ferry_row_end *end, uint64_t position)
+{
+    const int64_t *row =
+        end->index != NULL ? touch((uintptr_t)(end->index + position), sizeof(*row)) : NULL;
+    return end->base + (uint64_t)((row != NULL ? *row : (int64_t)position) * end->stride);
+}
+
+static void run_rows(const ferry_row_copy *rows)
+{
+    for (uint64_t i = rows->count; i-- > 0;)
+        run_copy(row_address(&rows->dst, i), row_address(&rows->src, i), rows->row_bytes);
+}
+
 static void run_conversion(ferry_box *box)
 {
     for (ferry_role role = FERRY_DST; role <= (box->is_fill ? FERRY_DST : FERRY_SRC); role++) {
@@ -187,6 +200,8 @@ static void step(strict_stream *stream)
         run_copy(op->dst, op->src, op->count);
     else if (op->kind == STRICT_MOVE)
         run_moves(op);
+    else if (op->kind == STRICT_ROWS)
+        run_rows(&op->rows);
     else if (op->kind == STRICT_CONVERT)
         run_conversion(op->box);
     else if (op->kind == STRICT_CODE)

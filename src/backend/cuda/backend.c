@@ -451,6 +451,7 @@ const ferry_backend ferry_cuda_backend = {
     .copy = copy,
     .copy_to_peer = copy_to_peer,
     .move = ferry_cuda_move,
+    .copy_rows = ferry_cuda_copy_rows,
     .convert = ferry_cuda_convert,
     .code_columns = ferry_cuda_code_columns,
     .columns_workspace = ferry_cuda_columns_workspace,

@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 
 extern const unsigned char ferry_move_fatbin[];
+extern const unsigned char ferry_rows_fatbin[];
 extern const unsigned char ferry_strips_fatbin[];
 extern const unsigned char ferry_tiles_fatbin[];
 extern const unsigned char ferry_packing_fatbin[];
@@ -26,6 +27,7 @@ static const struct {
     const char *name;
 } sources[FERRY_KERNEL_COUNT] = {
     {ferry_move_fatbin, "ferry_move_rows"},
+    {ferry_rows_fatbin, "ferry_index_rows"},
     {ferry_strips_fatbin, "ferry_narrow_strips"},
     {ferry_strips_fatbin, "ferry_wide_strips"},
     {ferry_tiles_fatbin, "ferry_tiles_1"},
@@ -83,7 +85,7 @@ int ferry_cuda_most_tile_bytes(const ferry_device *device)
  */
 static CUresult load_all(ferry_device *device)
 {
-    CUmodule modules[FERRY_KERNEL_COUNT] = {0};
+    CUmodule modules[FERRY_KERNEL_COUNT] = {NULL};
     int count = 0;
     CUresult result = CUDA_SUCCESS;
     for (int i = 0; i < FERRY_KERNEL_COUNT && result == CUDA_SUCCESS; i++) {
@@ -97,8 +99,8 @@ static CUresult load_all(ferry_device *device)
     }
     if (result == CUDA_SUCCESS)
         result = make_room_for_tiles(device);
-    for (int i = 0; result != CUDA_SUCCESS && i < count; i++)
-        FERRY_CUDA_CALL(device, ModuleUnload, modules[i]);
+    while (result != CUDA_SUCCESS && count > 0)
+        FERRY_CUDA_CALL(device, ModuleUnload, modules[--count]);
     return result;
 }
 
@@ -186,6 +188,18 @@ ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const fe
 {
     return ferry_cuda_launch(device, stream, FERRY_KERNEL_MOVE, (unsigned)count, FERRY_MOVE_THREADS,
                              0, (void *)&table, err);
+}
+
+ferry_status ferry_cuda_copy_rows(ferry_device *device, ferry_stream stream,
+                                  const ferry_row_copy *copy, ferry_error *err)
+{
+    /* A few blocks fill the link, and leave the other multiprocessors to the program's kernels. */
+    const uint64_t most_blocks = copy->crosses_link ? 8 : 1024;
+    const uint64_t block_bytes =
+        (uint64_t)FERRY_ROW_THREADS * FERRY_ROW_WORDS_PER_THREAD * FERRY_ROW_ALIGNMENT;
+    const uint64_t blocks = ferry_min(copy->count * copy->row_bytes / block_bytes + 1, most_blocks);
+    return ferry_cuda_launch(device, stream, FERRY_KERNEL_ROWS, (unsigned)blocks, FERRY_ROW_THREADS,
+                             0, (void *)copy, err);
 }
 
 ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,

@@ -8,6 +8,8 @@
 ferry_status ferry_cuda_load_kernels(ferry_device *device, ferry_error *err);
 ferry_status ferry_cuda_move(ferry_device *device, ferry_stream stream, const ferry_move *table,
                              size_t count, ferry_error *err);
+ferry_status ferry_cuda_copy_rows(ferry_device *device, ferry_stream stream,
+                                  const ferry_row_copy *copy, ferry_error *err);
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,
                                 ferry_error *err);
 ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
@@ -30,6 +32,7 @@ typedef enum ferry_column_kernel {
 
 typedef enum ferry_kernel {
     FERRY_KERNEL_MOVE,
+    FERRY_KERNEL_ROWS,
     FERRY_KERNEL_NARROW_STRIPS,
     FERRY_KERNEL_WIDE_STRIPS,
     FERRY_KERNEL_TILES,                                    /* plus log2 of the element's bytes */
