@@ -56,6 +56,20 @@ TEST(copies)
         continue;
 }
 
+TEST(copies_in_stream_order)
+{
+    buffer from = buffer_create(FERRY_PLACE_PAGEABLE, 4 * KIB);
+    buffer to = buffer_create(FERRY_PLACE_DEVICE, 4 * KIB);
+    const ferry_pair pairs[] = {buffer_pair(&to, 0, &from, 0, &(int64_t){4 * KIB})};
+    const size_t count = 1;
+    ferry_stream stream = NULL;
+#include "manual/c-api_2.inc"
+    assert_int_equal(status, FERRY_OK);
+    await_default_stream();
+    buffer_destroy(&to);
+    buffer_destroy(&from);
+}
+
 TEST(checkpoints)
 {
     sample *weight = sample_create(FERRY_PLACE_DEVICE, FERRY_BF16, &(dimensions){2, {1, 8}}, NULL);
@@ -215,5 +229,6 @@ TEST(offloading)
     buffer_destroy(&from);
 }
 
-SUITE(manual, EXAMPLE(copies), EXAMPLE(checkpoints), EXAMPLE(layouts), EXAMPLE(the_synchronizer),
-      EXAMPLE(lanes_and_marks), EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))
+SUITE(manual, EXAMPLE(copies), EXAMPLE(copies_in_stream_order), EXAMPLE(checkpoints),
+      EXAMPLE(layouts), EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks), EXAMPLE(paging),
+      EXAMPLE(prefetching), EXAMPLE(offloading))
