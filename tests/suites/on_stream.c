@@ -178,6 +178,26 @@ TEST(a_pageable_slice_is_cast_without_waiting)
     }
 }
 
+TEST(a_pinned_slice_and_a_cast_within_the_gpu_are_captured)
+{
+    skip_unless(rig->is_gpu);
+    const dimensions shape = {2, {128, 10}};
+    sample *first = sample_create(FERRY_PLACE_PINNED, FERRY_I32, &shape, (int64_t[]){48, 4});
+    sample *middle = sample_create(FERRY_PLACE_DEVICE, FERRY_I32, &shape, NULL);
+    sample *last = sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &shape, (int64_t[]){4, 512});
+    const ferry_pair up = sample_pair(middle, first, NULL);
+    const ferry_pair cast = sample_pair(last, middle, NULL);
+    ferry_stream stream = rig->stream_create();
+    rig->capture_begin(stream);
+    OK(ferry_copy_many_on_stream(&up, 1, stream, &error));
+    OK(ferry_copy_many_on_stream(&cast, 1, stream, &error));
+    rig->capture_launch(stream);
+    finish_stream(stream);
+    sample_destroy(first);
+    sample_destroy(middle);
+    sample_destroy(last);
+}
+
 TEST(a_long_list_reads_pinned_sources_in_stream_order)
 {
     skip_unless(rig->is_gpu);
@@ -509,6 +529,7 @@ TEST(a_forked_child_leaves_the_ring_to_its_parent)
 SUITE(on_stream, CASE(lists_of_any_size_arrive_between_any_places), CASE(random_conversions_arrive),
       CASE(a_pageable_source_is_free_at_once_and_lands_in_stream_order),
       CASE(a_pageable_slice_is_cast_without_waiting),
+      CASE(a_pinned_slice_and_a_cast_within_the_gpu_are_captured),
       CASE(a_long_list_reads_pinned_sources_in_stream_order),
       CASE(a_list_that_needs_the_host_waits_for_the_stream),
       CASE(a_short_list_takes_no_memory_and_no_thread), CASE(a_full_ring_waits_for_its_own_stream),
