@@ -54,6 +54,22 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_locate(const void *pointer, ferry_p
                                                     ferry_device **device, ferry_error *err);
 
 /**
+ * Tells whether all the work on one of the device's streams has ended, without waiting. For the CPU
+ * device and for FERRY_STREAM_NONE it has. A stream whose GPU has failed is never idle.
+ *
+ * Errors: FERRY_E_UNSUPPORTED if the stream is being captured into a graph, as for the next call.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_stream_query(ferry_device *device, ferry_stream stream,
+                                                          bool *is_idle, ferry_error *err);
+
+/**
+ * Waits for the work that is on one of the device's streams. For a wait with a time-out, use
+ * ferry_stream_mark().
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_stream_sync(ferry_device *device, ferry_stream stream,
+                                                         ferry_error *err);
+
+/**
  * From now on, the calling thread's CUDA calls do not invalidate a graph capture that another
  * thread began in the default, global mode. It is for a thread that prepares input beside the main
  * one; the library's own threads and calls need no such step. For the CPU device it does nothing.

@@ -12,6 +12,7 @@
 #include "base/exit.h"
 #include "base/fork.h"
 #include "base/numbers.h"
+#include "base/wait_marks.h"
 
 #ifdef FERRY_WITH_CUDA
 static const ferry_backend *gpu_backend = &ferry_cuda_backend;
@@ -303,6 +304,27 @@ ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_er
         return ferry_fail(err, FERRY_E_INVALID, "the stream belongs to %s, not to %s",
                           owner->info.name, gpu->info.name);
     return gpu->backend->stream_check(gpu, stream, err);
+}
+
+ferry_status ferry_stream_query(ferry_device *device, ferry_stream stream, bool *is_idle,
+                                ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(is_idle, err);
+    const bool has_work = device->info.is_gpu && stream != FERRY_STREAM_NONE;
+    if (has_work)
+        FERRY_TRY(ferry_stream_check(device, stream, err));
+    *is_idle = !has_work || device->backend->stream_is_idle(device, stream);
+    return FERRY_OK;
+}
+
+ferry_status ferry_stream_sync(ferry_device *device, ferry_stream stream, ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    if (!device->info.is_gpu || stream == FERRY_STREAM_NONE)
+        return FERRY_OK;
+    FERRY_TRY(ferry_stream_check(device, stream, err));
+    return FERRY_WAIT(host_for_users_stream, device->backend->stream_sync(device, stream, err));
 }
 
 ferry_status ferry_stream_recognise(ferry_device *gpu, ferry_stream stream, uint64_t id,

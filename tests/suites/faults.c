@@ -69,7 +69,9 @@ static ferry_status copy_parts_on_stream(void)
     const size_t skew = random_below(100);
     for (size_t i = 0; i < part_count; i++)
         pairs[i] = buffer_pair(&target, i * PART, &source, i * PART + skew, &bytes);
-    const ferry_status status = ferry_copy_many_on_stream(pairs, part_count, NULL, &error);
+    ferry_status status = ferry_copy_many_on_stream(pairs, part_count, NULL, &error);
+    if (status == FERRY_OK)
+        status = ferry_stream_sync(device, NULL, &error);
     if (rig->is_gpu)
         rig->stream_sync(NULL);
     if (status == FERRY_OK)

@@ -1,4 +1,7 @@
 /* Each wait that a transferer promises. `make mutants` shows that these notice its loss. */
+#include <pthread.h>
+#include <time.h>
+
 #include "base/clock.h"
 #include "support/lanes.h"
 #include "support/strict.h"
@@ -160,6 +163,47 @@ TEST(a_stream_follows_the_mark_of_a_lane)
 {
     skip_unless(rig->is_gpu);
     for_each_schedule(compute_after_upload);
+}
+
+static void *resume_later(void *unused)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
+    rig->resume();
+    return unused;
+}
+
+static bool is_idle(ferry_stream stream)
+{
+    bool answer = false;
+    OK(ferry_stream_query(device, stream, &answer, &error));
+    return answer;
+}
+
+TEST(the_host_can_query_a_stream_and_wait_for_it)
+{
+    assert_true(is_idle(FERRY_STREAM_NONE));
+    OK(ferry_stream_sync(device, FERRY_STREAM_NONE, &error));
+    FAILS(ferry_stream_query(device, NULL, NULL, &error), FERRY_E_INVALID, "is_idle");
+    FAILS(ferry_stream_sync(NULL, NULL, &error), FERRY_E_INVALID, "device");
+    skip_unless(rig->is_gpu);
+
+    ferry_stream stream = rig->stream_create();
+    bool answer = false;
+    rig->capture_begin(stream);
+    FAILS(ferry_stream_query(device, stream, &answer, &error), FERRY_E_UNSUPPORTED, "capture");
+    FAILS(ferry_stream_sync(device, stream, &error), FERRY_E_UNSUPPORTED, "capture");
+    rig->capture_end(stream);
+
+    pthread_t thread;
+    rig->stall(stream);
+    const bool was_idle_when_stalled = is_idle(stream);
+    assert_int_equal(pthread_create(&thread, NULL, resume_later, NULL), 0);
+    OK(ferry_stream_sync(device, stream, &error));
+    const bool was_idle_afterwards = is_idle(stream);
+    pthread_join(thread, NULL);
+    rig->stream_destroy(stream);
+    assert_false(was_idle_when_stalled);
+    assert_true(was_idle_afterwards);
 }
 
 static void download_after_upload(ferry_place place, const int64_t *bytes)
@@ -396,4 +440,4 @@ SUITE(lane_order, CASE(a_wait_with_no_mark_covers_all_that_was_queued),
       CASE(waiting_for_a_lane_covers_kernels_on_its_stream),
       CASE(a_kernel_on_the_lanes_stream_follows_its_compute_marks),
       CASE(downloads_finish_while_large_uploads_wait_on_stalled_compute),
-      CASE(marks_and_copies_cross_between_gpus))
+      CASE(the_host_can_query_a_stream_and_wait_for_it), CASE(marks_and_copies_cross_between_gpus))
