@@ -61,8 +61,7 @@ static Py_ssize_t *find_firsts(const views *v, bool by_address)
     return firsts;
 }
 
-/* The element strides of a dense tensor with its axes in this one's order; None if row-major. */
-static PyObject *order_of(const operand *o)
+PyObject *operand_order(const operand *o)
 {
     const ferry_view *view = &o->view;
     const int rank = operand_rank(o);
@@ -111,9 +110,10 @@ static bool add_to_kind(PyObject *kinds, const operand *o, Py_ssize_t index, Py_
     const Py_ssize_t first = places[index];
     if (first == index) {
         places[index] = PyList_Size(kinds);
-        if (!list_append(kinds, Py_BuildValue("[]sNNs", element_name(operand_element(o)),
-                                              tuple_of(o->view.shape, operand_rank(o)), order_of(o),
-                                              ferry_device_describe(o->device)->name)))
+        if (!list_append(kinds,
+                         Py_BuildValue("[]sNNs", element_name(operand_element(o)),
+                                       tuple_of(o->view.shape, operand_rank(o)), operand_order(o),
+                                       ferry_device_describe(o->device)->name)))
             return false;
     }
     return list_append(PyTuple_GetItem(PyList_GetItem(kinds, places[first]), 0),

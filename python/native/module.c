@@ -52,9 +52,9 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 static bool fill(PyObject *module)
 {
     PyMethodDef *tables[] = {blocking_functions, checkpoint_functions, layout_functions,
-                             numpy_functions,    quantize_functions,   rows_functions,
-                             save_functions,     settings_functions,   stash_functions,
-                             tensor_functions,   transfer_functions};
+                             numpy_functions,    plain_tree_functions, quantize_functions,
+                             rows_functions,     save_functions,       settings_functions,
+                             stash_functions,    tensor_functions,     transfer_functions};
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         if (PyModule_AddFunctions(module, tables[i]) != 0)
             return false;
@@ -65,7 +65,8 @@ static bool fill(PyObject *module)
            add_type(module, &ticket_spec, &ticket_type) &&
            add_type(module, &transfer_spec, &transfer_type) &&
            add_type(module, &views_spec, &views_type) &&
-           PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 && blocking_set_up();
+           PyModule_AddStringConstant(module, "VERSION", ferry_version()) == 0 &&
+           blocking_set_up() && plain_tree_set_up();
 }
 
 PyMODINIT_FUNC PyInit__native(void);

@@ -38,8 +38,9 @@ extern PyTypeObject *checkpoint_type, *stash_type, *tensor_type, *ticket_type, *
     *views_type;
 
 extern PyMethodDef blocking_functions[], checkpoint_functions[], layout_functions[],
-    numpy_functions[], quantize_functions[], rows_functions[], save_functions[],
-    settings_functions[], stash_functions[], tensor_functions[], transfer_functions[];
+    numpy_functions[], plain_tree_functions[], quantize_functions[], rows_functions[],
+    save_functions[], settings_functions[], stash_functions[], tensor_functions[],
+    transfer_functions[];
 
 /* Makes a zeroed instance. */
 void *object_create(PyTypeObject *type);
@@ -105,6 +106,10 @@ PyObject *call_retrying(PyCFunction function, PyObject *self, PyObject *argument
     {                                                                                              \
         return call_retrying(function, self, arguments);                                           \
     }
+
+/* ---- plain_tree.c ---- */
+
+bool plain_tree_set_up(void);
 
 /* ---- values.c: the parsers are converters for "O&" ---- */
 

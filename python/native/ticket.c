@@ -32,6 +32,16 @@ static PyObject *ticket_wait(PyObject *self, PyObject *arguments)
     return is_ok ? PyBool_FromLong(has_ended) : NULL;
 }
 
+/* Keeps the GIL, so that a thread can poll many tickets without waiting for its turn after each. */
+static PyObject *ticket_has_ended(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    ticket *t = (ticket *)self;
+    const bool has_ended = wait_for(t, 0, NULL) != FERRY_E_TIMEOUT;
+    if (has_ended)
+        Py_CLEAR(t->held);
+    return PyBool_FromLong(has_ended);
+}
+
 bool ticket_prepare(bool is_async, ticket **started)
 {
     *started = is_async ? object_create(ticket_type) : NULL;
@@ -77,6 +87,7 @@ static void ticket_dealloc(PyObject *self)
 
 static PyMethodDef methods[] = {
     {"cancel", ticket_cancel, METH_NOARGS, NULL},
+    {"has_ended", ticket_has_ended, METH_NOARGS, NULL},
     {"wait", ticket_wait, METH_VARARGS, NULL},
     {0},
 };

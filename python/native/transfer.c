@@ -1,6 +1,10 @@
 /* Transfer: pairs that are gathered from any number of Views, and then copied as one batch. */
+#include "transfer.h"
+
 #include "ticket.h"
-#include "views.h"
+
+/* Up to here, the calling thread copies an upload's sources sooner than other threads can start. */
+#define LARGEST_BRIEF_UPLOAD ((uint64_t)1 << 20)
 
 /* The arguments of one call of add(), which the pairs point into. */
 typedef struct part {
@@ -87,6 +91,27 @@ static bool add_pairs(transfer *t, const part *p, PyObject *order)
     return true;
 }
 
+static part *add_part(transfer *t, views *dst, views *src)
+{
+    part *p = allocate(1, sizeof(*p));
+    if (p == NULL)
+        return NULL;
+    *p = (part){.earlier = t->last_part, .dst = dst, .src = src};
+    Py_INCREF((PyObject *)dst);
+    Py_INCREF((PyObject *)src);
+    t->last_part = p;
+    return p;
+}
+
+PyObject *transfer_between(views *dst, views *src, PyObject *order)
+{
+    transfer *t = object_create(transfer_type);
+    const part *p = t != NULL ? add_part(t, dst, src) : NULL;
+    if (p == NULL || !add_pairs(t, p, order))
+        Py_CLEAR(t);
+    return (PyObject *)t;
+}
+
 static PyObject *transfer_add(PyObject *self, PyObject *arguments)
 {
     transfer *t = (transfer *)self;
@@ -99,30 +124,31 @@ static PyObject *transfer_add(PyObject *self, PyObject *arguments)
         return NULL;
     if (t->last_part != NULL && t->last_part->src->checkpoint != src->checkpoint)
         return PyErr_Format(PyExc_ValueError, "a transfer from a checkpoint has no other sources");
-    part *p = allocate(1, sizeof(*p));
+    part *p = add_part(t, dst, src);
     if (p == NULL)
         return NULL;
-    *p = (part){.earlier = t->last_part, .dst = dst, .src = src};
-    Py_INCREF((PyObject *)dst);
-    Py_INCREF((PyObject *)src);
-    t->last_part = p;
     if ((scaling != Py_None && !read_scaling(scaling, &p->scaling)) || !add_pairs(t, p, order))
         return NULL;
     Py_RETURN_NONE;
 }
 
+static bool list_streams(const transfer *t, stream_set *all)
+{
+    for (const part *p = t->last_part; p != NULL; p = p->earlier) {
+        if (!streams_add_all(all, &p->dst->streams) || !streams_add_all(all, &p->src->streams))
+            return false;
+    }
+    for (const part *p = t->last_part; p != NULL; p = p->earlier) {
+        if (!views_add_pinned_stream(p->dst, all) || !views_add_pinned_stream(p->src, all))
+            return false;
+    }
+    return true;
+}
+
 static bool find_stream(const transfer *t, ferry_stream *stream)
 {
     stream_set all = {0};
-    for (const part *p = t->last_part; p != NULL; p = p->earlier) {
-        if (!streams_add_all(&all, &p->dst->streams) || !streams_add_all(&all, &p->src->streams))
-            return false;
-    }
-    for (const part *p = t->last_part; p != NULL; p = p->earlier) {
-        if (!views_add_pinned_stream(p->dst, &all) || !views_add_pinned_stream(p->src, &all))
-            return false;
-    }
-    return streams_join(&all, stream);
+    return list_streams(t, &all) && streams_join(&all, stream);
 }
 
 /* `sources` may be NULL. */
@@ -157,39 +183,171 @@ static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
     return ticket_finish(started, blocking_end(&call, status), self);
 }
 
-/* A Transfer of one pair, for which making the objects would take longer than the copy. */
-static PyObject *copy_one(PyObject *Py_UNUSED(module), PyObject *arguments)
-{
-    PyObject *to = NULL;
-    PyObject *from = NULL;
-    operand dst = {0};
-    operand src = {0};
-    stream_set streams = {0};
-    ferry_stream stream = NULL;
-    ferry_pair pair;
-    PyObject *result = PyArg_UnpackTuple(arguments, "copy_one", 2, 2, &to, &from) &&
-                               operand_read(&dst, to, &streams) &&
-                               operand_read(&src, from, &streams) && make_pair(&pair, &dst, &src) &&
-                               streams_join(&streams, &stream)
-                           ? run_pairs(NULL, &pair, 1, stream)
-                           : NULL;
-    operand_clear(&dst);
-    operand_clear(&src);
-    return result;
-}
-
 DEFINE_RETRYING(transfer_run)
 DEFINE_RETRYING(transfer_start)
+
+static bool transfer_wait(PyObject *self)
+{
+    PyObject *none = transfer_run_retrying(self, NULL);
+    Py_XDECREF(none);
+    return none != NULL;
+}
+
+/* ---- Copies in stream order ---- */
+
+/*
+ * Finds the stream that can take the whole transfer, or leaves `only->gpu` NULL. All destinations
+ * must be on its GPU, and no tensor on another stream, which could write a source too soon.
+ */
+static bool find_only_stream(const transfer *t, stream_ref *only)
+{
+    stream_set all = {0};
+    *only = (stream_ref){0};
+    if (!list_streams(t, &all))
+        return false;
+    bool fits = all.count == 1 && t->count > 0;
+    for (const part *p = t->last_part; fits && p != NULL; p = p->earlier) {
+        fits = p->src->checkpoint == NULL;
+        for (Py_ssize_t i = 0; fits && i < p->dst->count; i++)
+            fits = p->dst->items[i].device == all.items[0].gpu;
+    }
+    if (fits)
+        *only = all.items[0];
+    return true;
+}
+
+/* Whether the library cannot queue these copies, but may be able to make them while we wait. */
+static bool is_declined(ferry_status status)
+{
+    return status == FERRY_E_UNSUPPORTED || status == FERRY_E_NOMEM;
+}
+
+/* A lone tensor is not one: the library gives that to the driver itself. */
+static bool is_brief_upload(const transfer *t)
+{
+    uint64_t total = 0;
+    for (size_t i = 0; i < t->count && total <= LARGEST_BRIEF_UPLOAD; i++) {
+        uint64_t bytes = 0;
+        if (ferry_view_bytes(&t->pairs[i].src, &bytes, NULL) != FERRY_OK)
+            return false;
+        total += bytes;
+    }
+    return t->count > 1 && total <= LARGEST_BRIEF_UPLOAD;
+}
+
+bool transfer_wait_briefly(PyObject *self)
+{
+    const transfer *t = (transfer *)self;
+    stream_ref only = {0};
+    if (is_brief_upload(t) && !find_only_stream(t, &only))
+        return false;
+    if (only.gpu == NULL)
+        return transfer_wait(self);
+
+    /* Ctrl-C could not interrupt this wait, so a busy stream is left to the engine. */
+    bool is_idle = false;
+    blocking_call call;
+    blocking_begin(&call, NULL);
+    ferry_status status = ferry_stream_query(only.gpu, only.stream, &is_idle, &call.err);
+    if (status == FERRY_OK && is_idle) {
+        status = ferry_copy_many_on_stream(t->pairs, t->count, only.stream, &call.err);
+        if (status == FERRY_OK)
+            status = ferry_stream_sync(only.gpu, only.stream, &call.err);
+    }
+    const bool is_left = is_declined(status) || (status == FERRY_OK && !is_idle);
+    return blocking_end(&call, is_left ? FERRY_OK : status) && (!is_left || transfer_wait(self));
+}
+
+/* The library has read a pageable source by the time that its copy is queued. */
+static bool has_source_in_place(const transfer *t)
+{
+    for (const ferry_pair *pair = t->pairs; pair < t->pairs + t->count; pair++) {
+        ferry_place place = FERRY_PLACE_PAGEABLE;
+        if (pair->src.data != NULL && (ferry_locate((char *)pair->src.data + pair->src.offset,
+                                                    &place, NULL, NULL) != FERRY_OK ||
+                                       place != FERRY_PLACE_PAGEABLE))
+            return true;
+    }
+    return false;
+}
+
+static PyObject *keep_sources(const transfer *t, source_keeper keep)
+{
+    PyObject *kept = PyList_New(0);
+    for (const part *p = t->last_part; kept != NULL && p != NULL; p = p->earlier) {
+        if (!list_append(kept, keep(p->src)))
+            Py_CLEAR(kept);
+    }
+    return kept;
+}
+
+/*
+ * Queues the pairs, and then a mark in `passed` unless that is NULL. It leaves no mark if the
+ * stream is being captured into a graph, whose owner keeps the sources, or if it had to wait.
+ */
+static ferry_status queue_and_mark(const transfer *t, stream_ref on, ticket *passed,
+                                   ferry_error *err)
+{
+    ferry_status status = ferry_copy_many_on_stream(t->pairs, t->count, on.stream, err);
+    if (status != FERRY_OK || passed == NULL)
+        return status;
+    status = ferry_stream_mark(on.gpu, on.stream, &passed->copy, err);
+    if (status == FERRY_OK || status == FERRY_E_UNSUPPORTED)
+        return FERRY_OK;
+    return ferry_stream_sync(on.gpu, on.stream, err);
+}
+
+bool transfer_queue(PyObject *self, source_keeper keep, PyObject *hold)
+{
+    const transfer *t = (transfer *)self;
+    stream_ref only;
+    if (!find_only_stream(t, &only))
+        return false;
+    if (only.gpu == NULL)
+        return transfer_wait(self);
+
+    ticket *passed = NULL;
+    if (!ticket_prepare(has_source_in_place(t), &passed))
+        return false;
+    PyObject *kept = passed != NULL ? keep_sources(t, keep) : Py_NewRef(Py_None);
+    bool is_ok = kept != NULL;
+    if (is_ok) {
+        blocking_call call;
+        blocking_begin(&call, NULL);
+        const ferry_status status = queue_and_mark(t, only, passed, &call.err);
+        is_ok = blocking_end(&call, is_declined(status) ? FERRY_OK : status) &&
+                (!is_declined(status) || transfer_wait(self));
+    }
+    if (is_ok && passed != NULL && passed->copy != NULL) {
+        passed->held = Py_NewRef(kept);
+        PyObject *none = PyObject_CallFunctionObjArgs(hold, passed, NULL);
+        is_ok = none != NULL;
+        Py_XDECREF(none);
+    }
+    Py_XDECREF((PyObject *)passed);
+    Py_XDECREF(kept);
+    return is_ok;
+}
+
+static PyObject *keep_views(views *sources)
+{
+    return Py_NewRef((PyObject *)sources);
+}
+
+static PyObject *transfer_queue_method(PyObject *self, PyObject *hold)
+{
+    return transfer_queue(self, keep_views, hold) ? Py_NewRef(Py_None) : NULL;
+}
 
 PyMethodDef transfer_functions[] = {
     {"allow_borrowing", allow_borrowing, METH_O, NULL},
     {"exports_buffers", exports_buffers, METH_O, NULL},
-    {"copy_one", copy_one, METH_VARARGS, NULL},
     {0},
 };
 
 static PyMethodDef methods[] = {
     {"add", transfer_add, METH_VARARGS, NULL},
+    {"queue", transfer_queue_method, METH_O, NULL},
     {"run", transfer_run_retrying, METH_NOARGS, NULL},
     {"start", transfer_start_retrying, METH_NOARGS, NULL},
     {0},

@@ -55,6 +55,9 @@ static inline ferry_status views_copy(const views *sources, const ferry_pair *pa
 
 /* ---- kinds.c ---- */
 
+/* The element strides of a dense tensor with its axes in this one's order; None if row-major. */
+PyObject *operand_order(const operand *o);
+
 PyObject *views_kinds(PyObject *self, PyObject *unused);
 PyObject *views_aliases(PyObject *self, PyObject *unused);
 

@@ -19,13 +19,18 @@ def _logical_shape(sides: list[tuple[_native.Views, Layout | None]], index: int)
 
 
 def _plan(
-    dst: Any, src: Any, layouts: tuple[object, object], shape: Shape | None, is_async: bool
+    dst: Any,
+    src: Any,
+    layouts: tuple[object, object],
+    shape: Shape | None,
+    is_async: bool,
+    non_blocking: bool = False,
 ) -> tuple[_views.Destinations, _native.Transfer, SourceGuard]:
     targets, sources, names = _views.match(dst, src, ("destination", "source"))
     _views.refuse_graphs(targets, names)
     _views.refuse_graphs(sources, names)
     to = _views.Destinations(targets, names, is_async)
-    of = _views.read(sources, names, is_async)
+    of = _views.read(sources, names, is_async or non_blocking)
     guard = SourceGuard(lambda: names)
     if is_async and not to.follow_ups:
         of = guard.read(sources, of)
@@ -47,6 +52,7 @@ def copy(
     src_layout: str | Layout | None = None,
     dst_layout: str | Layout | None = None,
     shape: Shape | None = None,
+    non_blocking: bool = False,
     src_index: Any = None,
     dst_index: Any = None,
 ) -> Any:
@@ -54,6 +60,9 @@ def copy(
 
     Shapes must match; devices, frameworks, dtypes and strides may differ. A tensor in a layout has
     that layout's physical shape. If both have one, the logical `shape` may be needed.
+
+    With `non_blocking`, a copy into GPU tensors of PyTorch or CuPy is queued on their current
+    stream, as for `to`. Any other copy, and one with an index, still waits.
 
     With an index, `dst` and `src` are single tensors, and row `src_index[i]` of the first axis goes
     to row `dst_index[i]`. An index that is left out means all rows in order. An index holds int32
@@ -64,8 +73,9 @@ def copy(
             raise UnsupportedError("an index cannot be used with a layout or a shape")
         _rows.copy_rows(dst, src, dst_index, src_index)
         return dst
-    destinations, transfer, _ = _plan(dst, src, (dst_layout, src_layout), shape, is_async=False)
-    destinations.fill(transfer)
+    layouts = (dst_layout, src_layout)
+    destinations, transfer, _ = _plan(dst, src, layouts, shape, False, non_blocking)
+    destinations.fill(transfer, non_blocking)
     return dst
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from . import _frameworks, _native, _views
+from . import _frameworks, _held, _native, _views
 from ._conversion import UNCHANGED, Conversion, ConversionPolicy, find_scales
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework, Memory
@@ -35,6 +35,7 @@ class Request(NamedTuple):
     memory: Memory
     framework: Framework | None
     copy: bool
+    non_blocking: bool
 
 
 def read_request(
@@ -44,6 +45,7 @@ def read_request(
     slabs: bool,
     framework: str | None,
     copy: bool,
+    non_blocking: bool = False,
 ) -> Request:
     keys = [only] if isinstance(only, str | int) else only
     return Request(
@@ -53,6 +55,7 @@ def read_request(
         Memory.ANY if slabs else Memory.POOL,
         None if framework is None else _frameworks.named(framework),
         copy,
+        non_blocking,
     )
 
 
@@ -131,6 +134,7 @@ class Move:
         # From a snapshot, a module would get old values, and silently lose the write.
         self._guard = SourceGuard(tree.names, may_snapshot=parent is None)
         self._originals: list[_native.Views] = []  # of sources that have snapshots
+        self._may_queue = True  # whether each new result will be used in its stream's order
 
         if tree.is_leaf:
             _check_root(tree.leaves[0], request)
@@ -147,6 +151,10 @@ class Move:
         return bool(self._modules)
 
     def run(self) -> None:
+        if self._request.non_blocking and self._may_queue:
+            self._collect()
+            self._transfer.queue(_held.hold)
+            return
         if sum(p.new.count_in_slabs for p in self._placements) < _WORTH_OVERLAPPING:
             self._collect()
             self._transfer.run()
@@ -230,7 +238,9 @@ class Move:
         named = list(zip(names, self._at(indexes), strict=True))
         group = ModuleGroup(named, self._request.device, asked)
         is_copied = self._request.copy and self._tree.is_leaf
-        request = Request(group.device, asked, None, Memory.OWN, None, is_copied)
+        request = Request(
+            group.device, asked, None, Memory.OWN, None, is_copied, self._request.non_blocking
+        )
         with group.planning():
             self._modules.append((group, Move(Tree(group.tensors), request, self._is_async, self)))
         return group.parameter_ids
@@ -258,7 +268,8 @@ class Move:
 
     def _read(self, indexes: Indexes) -> _native.Views:
         alike = self._at(indexes)
-        return _views.read(alike, self._names_at(indexes), self._is_async, {*map(type, alike[:1])})
+        outlasts_call = self._is_async or self._request.non_blocking
+        return _views.read(alike, self._names_at(indexes), outlasts_call, {*map(type, alike[:1])})
 
     def _add(self, source: Framework, indexes: Indexes, asked: Conversion, device: str) -> None:
         """Plans the move of leaves that are all of one type."""
@@ -293,7 +304,11 @@ class Move:
             tensor = self._tree.leaves[indexes[at]]
             is_cast = self._policy.is_singled_out or to.framework.is_float(tensor)
             result = to.framework.move_itself(
-                tensor, to.device, dtype if is_cast else None, self._request.copy
+                tensor,
+                to.device,
+                dtype if is_cast else None,
+                self._request.copy,
+                self._request.non_blocking,
             )
             if result is not NotImplemented:
                 moved[at] = result
@@ -329,6 +344,7 @@ class Move:
             firsts = [at for at in alike if at not in aliases] if aliases else alike
             moving.append((firsts, dtype, shape, strides, how))
             linked += in_graph
+        self._may_queue &= not moving or to.framework.has_current_stream()
         new = Results(views, self._names_at(indexes), to, memory)
         for kind in moving:
             new.place(*kind)

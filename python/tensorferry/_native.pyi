@@ -66,6 +66,9 @@ class Ticket:
     def wait(self, seconds: float, /) -> bool:
         """False if the work is still under way. Raises if the work has failed."""
 
+    def has_ended(self) -> bool:
+        """Whether the work has ended, well or not. It neither waits nor releases the GIL."""
+
     def cancel(self) -> None: ...
 
 @final
@@ -77,6 +80,11 @@ class Transfer:
 
     def run(self) -> None: ...
     def start(self) -> Ticket: ...
+    def queue(self, hold: Callable[[Ticket], object], /) -> None:
+        """Queues the copies on the one stream of their tensors, or if it cannot, waits for them.
+
+        If the stream reads any source in place, `hold` gets a ticket that keeps the sources.
+        """
 
 @final
 class Stash:
@@ -123,7 +131,19 @@ def borrow(address: int, dtype: str, shape: _Shape, /) -> Tensor:
 def find_scales(tensors: list[tuple[str, str, int]], /) -> list[int]:
     """Takes each tensor's name, dtype and rank. Gives the indexes of quantized weights' scales."""
 
-def copy_one(dst: object, src: object, /) -> None: ...
+def move_plain(
+    tree: object,
+    tensor_type: type,
+    allocate: Callable[[_Shape, _Shape, Any], object],
+    gpu: int,
+    copy: bool,
+    current_gpu: int,
+    current_stream: int,
+    hold: Callable[[Ticket], object] | None,
+    /,
+) -> Any:
+    """The moved tree, or None if it is not plain. A GPU of -1 is none. With no `hold`, it waits."""
+
 def copy_rows(
     dst: Views, dst_index: Views | None, src: Views, src_index: Views | None, /
 ) -> None: ...

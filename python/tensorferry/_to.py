@@ -1,6 +1,5 @@
 """`to` and `to_async`."""
 
-import sys
 from typing import Any
 
 from . import _frameworks
@@ -24,6 +23,7 @@ def to(
     slabs: bool = False,
     framework: str | None = None,
     copy: bool = False,
+    non_blocking: bool = False,
 ) -> Any:
     """Moves a tensor or a tree to `device` as one batch.
 
@@ -37,15 +37,20 @@ def to(
     otherwise a `Tensor`. A tensor that needs no change is returned itself, unless `copy` is set.
     Each result owns its storage. `slabs=True` is faster for many small GPU results: it gives views
     of shared allocations of a few MiB, which behave as the parts from `torch.split` do.
+
+    With `non_blocking`, a move to a GPU is queued on the current stream of PyTorch or CuPy, and
+    the call does not wait for that stream. A pageable source may be changed at once. A pinned one
+    is kept alive, but is read only when the stream gets there. A move to the host still waits.
     """
     if (
-        type(tree) is getattr(sys.modules.get("torch"), "Tensor", None)
-        and dtype is layout is scale is bias is only is framework is None
-        and (moved := _frameworks.named("torch").move_small(tree, device)) is not None
+        dtype is layout is scale is bias is only is framework is None
+        and (not slabs or type(tree) not in (dict, list, tuple))
+        and (torch := _frameworks.loaded.get("torch")) is not None
+        and (moved := torch.move_plain(tree, device, copy, non_blocking)) is not None
     ):
         return moved
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
-    request = read_request(device, conversion, only, slabs, framework, copy)
+    request = read_request(device, conversion, only, slabs, framework, copy, non_blocking)
     move = Move(Tree(tree), request)
     move.run()
     return move.result()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from . import _frameworks, _native
+from . import _frameworks, _held, _native
 from ._errors import InvalidError, UnsupportedError, about, abridge
 from ._frameworks.base import Framework
 from ._tree import Tree
@@ -199,8 +199,12 @@ class Destinations:
             alike = pick(self._tensors, indexes)
             _framework_of(alike[0], "").note_written(alike)
 
-    def fill(self, transfer: _native.Transfer) -> None:
+    def fill(self, transfer: _native.Transfer, non_blocking: bool = False) -> None:
         self.note_written()  # first, since a failure may come halfway
-        transfer.run()
+        frameworks = map(_frameworks.of_tensor_type, map(type, self._tensors))
+        if non_blocking and all(framework.has_current_stream() for framework in frameworks):
+            transfer.queue(_held.hold)
+        else:
+            transfer.run()
         for follow_up in self.follow_ups:
             follow_up()

@@ -14,6 +14,7 @@ from .base import Ferry, Framework
 _TENSOR_TYPES = {"torch": "Tensor", "numpy": "ndarray", "cupy": "ndarray", "jax": "Array"}
 
 FERRY: Framework = Ferry()
+loaded: dict[str, Framework] = {}  # the adapters that some call has needed
 
 
 def _check_pytorch(version: str) -> None:
@@ -35,6 +36,7 @@ def named(name: str) -> Framework:
     except ImportError as error:
         raise Error(f"cannot import {name}: install it, or give another framework=") from error
     framework: Framework = adapter.FRAMEWORK
+    loaded[name] = framework
     return framework
 
 

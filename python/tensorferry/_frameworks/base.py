@@ -98,6 +98,10 @@ class Framework:
     def follow(self, views: _native.Views, tensors: list[Any]) -> None:
         """Adds the streams that `Views` cannot find by itself."""
 
+    def has_current_stream(self) -> bool:
+        """Whether its next use of a GPU tensor follows what is queued on a stream that we know."""
+        return False
+
     def why_opaque(self, kind: type) -> str | None:
         """Why the memory of a tensor of this type does not tell its value."""
         return None
@@ -137,12 +141,17 @@ class Framework:
         """The indexes of the tensors that the library can read, but would not move correctly."""
         return ()
 
-    def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
+    def move_itself(
+        self, tensor: Any, device: str, dtype: str | None, copy: bool, non_blocking: bool
+    ) -> Any:
         """Moves a tensor by the framework's own means. Gives NotImplemented if it cannot."""
         return NotImplemented
 
-    def move_small(self, tensor: Any, device: Any) -> Any:
-        """A fast path for one small, ordinary tensor to or from a GPU. None for any other."""
+    def move_plain(self, tree: Any, device: Any, copy: bool, non_blocking: bool) -> Any:
+        """Moves dicts, lists and tuples of ordinary tensors in one native call.
+
+        Gives None for any other tree, which it leaves to `Move`.
+        """
         return None
 
     def is_float(self, tensor: Any) -> bool:

@@ -51,6 +51,9 @@ class CuPy(Framework):
         for gpu in _devices(tensors):
             views.follow(gpu.id, cupy.cuda.get_current_stream(gpu.id).ptr)
 
+    def has_current_stream(self) -> bool:
+        return True
+
     def protect(self, tensors: list[Any], may_snapshot: bool) -> Protection:
         """CuPy counts no writes, so without room for snapshots the call has to wait."""
         nbytes = sum(array.nbytes for array in tensors)

@@ -46,7 +46,9 @@ class Jax(Framework):
         weak = [at for at, array in enumerate(tensors) if getattr(array, "weak_type", False)]
         return [at for at in weak if self.why_unreadable(tensors[at]) is None]
 
-    def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
+    def move_itself(
+        self, tensor: Any, device: str, dtype: str | None, copy: bool, non_blocking: bool
+    ) -> Any:
         if dtype is not None or isinstance(tensor, jax.core.Tracer):
             return NotImplemented
         if not _is_key(tensor) and self.why_unreadable(tensor) is not None:

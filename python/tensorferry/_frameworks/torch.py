@@ -10,15 +10,16 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from .. import _native
+from .. import _held, _native
 from .._errors import UnsupportedError
-from .._values import Shape, read_device
+from .._values import Shape, gpu_index, read_device
 from . import torch_legacy, torch_sources, torch_storages
-from .base import SMALLEST_POOLED, Form, Framework, Memory, PrefetchHooks, Protection, Slab
+from .base import Form, Framework, Memory, PrefetchHooks, Protection, Slab
 
 _Tensor = torch.Tensor
 _PLAIN_TYPES = (_Tensor, torch.nn.Parameter)
-_DEVICE_TYPES = (str, torch.device)
+_DEVICE_TYPES = (str, int, torch.device)
+_HOST = -1  # in place of a GPU's index
 _HAS_EXCHANGE = hasattr(_Tensor, "__dlpack_c_exchange_api__")
 _UNCASTABLE = ("complex", "float4", "float8_e8m0", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
@@ -32,11 +33,6 @@ _has_cuda: Callable[[], bool] = functools.cache(torch.cuda.is_available)
 
 
 @functools.cache
-def _has_several_gpus() -> bool:
-    return bool(torch.cuda.device_count() > 1)
-
-
-@functools.cache
 def _dtype(name: str) -> Any:
     dtype = getattr(torch, "float4_e2m1fn_x2" if name == "float4_e2m1fn" else name, None)
     if dtype is None:
@@ -45,9 +41,27 @@ def _dtype(name: str) -> Any:
 
 
 @functools.cache
-def _read_target(device: Any) -> tuple[Any, bool]:
+def _read_gpu(device: Any) -> int | None:
+    """The GPU's index, `_HOST`, or None for the current GPU."""
     name = read_device(device)
-    return torch.device(name), name != "cpu"
+    return _HOST if name == "cpu" else None if name == "cuda" else gpu_index(name)
+
+
+@functools.cache
+def _allocator(gpu: int, is_current: bool) -> Callable[[Shape, Shape, Any], Any]:
+    """A function like `torch.empty_strided`, for one device.
+
+    The one that compiled models call has the same allocator behind it, but skips the dispatcher.
+    It knows only the host and the current GPU.
+    """
+    name = "_empty_strided_cpu" if gpu == _HOST else "_empty_strided_cuda"
+    direct: Callable[..., Any] | None = getattr(torch._C._dynamo.guards, name, None)
+    if direct is not None and is_current:
+        return direct
+    device = torch.device("cpu" if gpu == _HOST else f"cuda:{gpu}")
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
 
 
 def _shape(form: Form) -> Shape:
@@ -184,6 +198,9 @@ class Torch(Framework):
             stream = torch.cuda.current_stream()
             views.follow(stream.device_index, stream.cuda_stream, True)
 
+    def has_current_stream(self) -> bool:
+        return True
+
     def why_opaque(self, kind: type) -> str | None:
         dispatch = getattr(kind, "__torch_dispatch__", None)
         if dispatch is _Tensor.__torch_dispatch__:
@@ -221,34 +238,34 @@ class Torch(Framework):
             return range(len(tensors))
         return [i for i, t in enumerate(tensors) if not _is_castable(t)] if cast_to else ()
 
-    def move_itself(self, tensor: Any, device: str, dtype: str | None, copy: bool) -> Any:
+    def move_itself(
+        self, tensor: Any, device: str, dtype: str | None, copy: bool, non_blocking: bool
+    ) -> Any:
         if tensor.is_meta:
             return NotImplemented
-        return tensor.to(device, tensor.dtype if dtype is None else _dtype(dtype), copy=copy)
+        # PyTorch's non-blocking copy to the host could be read before it has arrived.
+        options = {"non_blocking": True} if non_blocking and device != "cpu" else {}
+        cast_to = tensor.dtype if dtype is None else _dtype(dtype)
+        return tensor.to(device, cast_to, copy=copy, **options)
 
-    def move_small(self, tensor: Any, device: Any) -> Any:
-        if (
-            not (isinstance(device, _DEVICE_TYPES) and _HAS_EXCHANGE and _has_cuda())
-            or is_tracing()
-        ):
+    def move_plain(self, tree: Any, device: Any, copy: bool, non_blocking: bool) -> Any:
+        if not (_HAS_EXCHANGE and type(device) in _DEVICE_TYPES):
             return None
-        try:
-            target, is_gpu = _read_target(device)
-            if (
-                not (tensor.is_cpu if is_gpu else tensor.is_cuda)
-                or tensor.nbytes >= SMALLEST_POOLED
-            ):
-                return None
-            if tensor.requires_grad or tensor.is_neg() or tensor.is_conj() or _has_tangents():
-                return None
-            # A pinned source follows the current GPU's stream, which `copy_one` would not do.
-            if is_gpu and target.index is not None and _has_several_gpus() and tensor.is_pinned():
-                return None
-            result = torch.empty_like(tensor, device=target)
-            _native.copy_one(result, tensor)
-        except (RuntimeError, BufferError):  # the general path handles the tensor, or says why not
+        # A dispatch mode would not see the allocations.
+        if torch._C._len_torch_dispatch_stack() > 0 or is_tracing() or _has_tangents():
             return None
-        return result
+        gpu = _read_gpu(device)
+        if torch.cuda.is_initialized():
+            current = torch._C._cuda_getDevice()
+            stream = torch._C._cuda_getCurrentRawStream(current)
+        elif gpu == _HOST:
+            current, stream = _HOST, 0
+        else:
+            return None
+        gpu = current if gpu is None else gpu
+        allocate = _allocator(gpu, gpu in (_HOST, current))
+        hold = _held.hold if non_blocking else None
+        return _native.move_plain(tree, _Tensor, allocate, gpu, copy, current, stream, hold)
 
     def is_float(self, tensor: Any) -> bool:
         return bool(tensor.is_floating_point()) and _is_castable(tensor)
