@@ -35,6 +35,7 @@ class Benchmarks:
             "library": self.library,
             "moves": lambda: self._script("moves"),
             "rows": lambda: self._script("rows"),
+            "small_trees": lambda: self._script("small_trees"),
             "loading": lambda: self._script("checkpoints", folder, "load"),
             "offloading": self._offloading,
             "conversions": lambda: self._script("conversions", needs_gpu=False),
