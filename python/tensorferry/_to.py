@@ -9,6 +9,8 @@ from ._ticket import Ticket
 from ._tree import Tree
 from ._values import Layout
 
+_PLAIN_CONTAINERS = (dict, list, tuple)
+
 
 def to(
     tree: Any,
@@ -42,16 +44,26 @@ def to(
     the call does not wait for that stream. A pageable source may be changed at once. A pinned one
     is kept alive, but is read only when the stream gets there. A move to the host still waits.
     """
-    if (
-        dtype is layout is scale is bias is only is framework is None
-        and (not slabs or type(tree) not in (dict, list, tuple))
-        and (torch := _frameworks.loaded.get("torch")) is not None
-        and (moved := torch.move_plain(tree, device, copy, non_blocking)) is not None
-    ):
-        return moved
+    is_unconverted = dtype is layout is scale is bias is only is framework is None
+    torch = _frameworks.loaded.get("torch") if is_unconverted else None
+    if slabs and _frameworks.of(tree) is None:  # a lone tensor has no slab to share
+        torch = None
+    if torch is not None and (type(tree) in _PLAIN_CONTAINERS or _frameworks.of(tree) is torch):
+        if (moved := torch.move_plain(tree, device, copy, non_blocking)) is not None:
+            return moved
+        torch = None
     conversion = read_conversion(dtype, layout, scale, bias, channel_axis)
-    request = read_request(device, conversion, only, slabs, framework, copy, non_blocking)
-    move = Move(Tree(tree), request)
+    walked = Tree(tree)
+    # The leaves of another container, such as a tokenizer's output, may still be a plain list.
+    if (
+        torch is not None
+        and not (walked.is_leaf or walked.host_only)
+        and (moved := torch.move_plain(walked.leaves, device, copy, non_blocking)) is not None
+    ):
+        return walked.rebuild(moved)
+    move = Move(
+        walked, read_request(device, conversion, only, slabs, framework, copy, non_blocking)
+    )
     move.run()
     return move.result()
 

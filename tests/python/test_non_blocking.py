@@ -1,7 +1,6 @@
 """`non_blocking=True`. All that is about order takes a real GPU."""
 
 import time
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -19,9 +18,9 @@ def by_copy(tensors):
 
 UPLOADS = {
     "list": lambda tensors: ferry.to(tensors, "cuda", copy=True, non_blocking=True),
-    "other container": lambda tensors: list(
-        ferry.to(OrderedDict(enumerate(tensors)), "cuda", copy=True, non_blocking=True).values()
-    ),
+    "not plain": lambda tensors: ferry.to(
+        [*tensors, object()], "cuda", copy=True, non_blocking=True
+    )[:-1],
     "copy": by_copy,
 }
 
@@ -113,7 +112,7 @@ def test_a_copy_to_the_host_has_arrived(stream):
     pinned = torch.zeros(100).pin_memory()
     for download in (
         lambda x: ferry.to(x, "cpu", non_blocking=True),
-        lambda x: ferry.to(OrderedDict(x=x), "cpu", non_blocking=True)["x"],
+        lambda x: ferry.to([x, object()], "cpu", non_blocking=True)[0],
         lambda x: ferry.copy(pinned, x, non_blocking=True),
     ):
         x = torch.zeros(100, device="cuda")

@@ -3,7 +3,7 @@
 import gc
 import sys
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 
 import pytest
 import torch
@@ -56,14 +56,28 @@ def test_the_work_in_python_does_not_grow_with_the_tree(move):
     assert count_python_calls(lambda: move(many)) == count_python_calls(lambda: move(few)) < 20
 
 
-def test_results_are_those_of_any_other_container(move):
+def test_results_are_those_of_a_tree_that_is_not_plain(move):
     tensors = odd_tensors() + [random_bits(dtype, 3, 8) for dtype in DTYPES]
     ordinary = [t for t in tensors if not t.is_complex() and "float4" not in str(t.dtype)]
     for some in (ordinary, tensors, *([tensor] for tensor in tensors)):
-        others = move(OrderedDict(enumerate(some))).values()
+        others = move([*some, object()])[:-1]
         for source, result, other in zip(some, move(some), others, strict=True):
             assert_same(result, source)
             assert (result.stride(), result.device) == (other.stride(), other.device)
+
+
+@NEEDS_EXCHANGE
+@pytest.mark.parametrize("container", [OrderedDict, UserDict])
+def test_the_leaves_of_other_containers_move_in_one_call_too(move, container):
+    tree = container(ids=torch.arange(6), mask=torch.ones(2, 3), length=6)
+    moved = move(tree)
+    assert type(moved) is container and list(moved) == list(tree) and moved["length"] == 6
+    assert moved["ids"] is not tree["ids"]
+    assert_same(moved["ids"], tree["ids"])
+    assert_same(moved["mask"], tree["mask"])
+    not_plain = container(tree, length=object())
+    move(not_plain)
+    assert count_python_calls(lambda: move(tree)) < count_python_calls(lambda: move(not_plain)) / 2
 
 
 def test_the_tree_keeps_its_shape_and_its_other_leaves(move):
