@@ -99,8 +99,8 @@ static CUresult load_all(ferry_device *device)
     }
     if (result == CUDA_SUCCESS)
         result = make_room_for_tiles(device);
-    while (result != CUDA_SUCCESS && count > 0)
-        FERRY_CUDA_CALL(device, ModuleUnload, modules[--count]);
+    for (int i = 0; result != CUDA_SUCCESS && i < count; i++)
+        FERRY_CUDA_CALL(device, ModuleUnload, modules[i]);
     return result;
 }
 
