@@ -1,5 +1,6 @@
 #include "memory/upload_ring.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "base/fork.h"
@@ -8,7 +9,8 @@
 
 enum {
     BLOCK_BYTES = 64 << 10,
-    BLOCKS = 127, /* so that a ring and its table take 8 MiB */
+    BLOCKS = 128,
+    RING_BYTES = BLOCKS * BLOCK_BYTES,
 };
 
 /*
@@ -24,7 +26,7 @@ typedef struct ferry_ring_span {
 } span;
 
 typedef struct ring {
-    char blocks[BLOCKS][BLOCK_BYTES];
+    char *memory;
     span spans[BLOCKS]; /* by first block */
     size_t newest;      /* the first block of the span that was made last */
     bool is_pinned;
@@ -34,11 +36,12 @@ typedef struct ring {
 static pthread_mutex_t locks[FERRY_MAX_GPUS];
 static ring *rings[FERRY_MAX_GPUS];
 
-/* A forked child inherits no ring, so there is none to free. */
+/* A forked child inherits a ring's table, but neither its memory nor its events. */
 static void clear_rings(void)
 {
     for (int i = 0; i < FERRY_MAX_GPUS; i++) {
         pthread_mutex_init(&locks[i], NULL);
+        free(rings[i]);
         rings[i] = NULL;
     }
 }
@@ -52,18 +55,23 @@ FERRY_AT_LOAD set_up(void)
 /* Having no memory to pin with is not a failure, and the next call tries again. */
 static ferry_status open_ring(ferry_device *gpu, ferry_error *err)
 {
-    const size_t bytes = ferry_pages_round(sizeof(ring));
     if (rings[gpu->index] == NULL) {
         void *memory = NULL;
-        FERRY_TRY(ferry_pages_map(bytes, gpu->info.numa_node, &memory, err));
-        madvise(memory, bytes, MADV_DONTFORK);
-        rings[gpu->index] = memory;
+        FERRY_TRY(ferry_pages_map(RING_BYTES, gpu->info.numa_node, &memory, err));
+        madvise(memory, RING_BYTES, MADV_DONTFORK);
+        ring *made = calloc(1, sizeof(ring));
+        if (made == NULL) {
+            ferry_pages_discard(NULL, memory, RING_BYTES);
+            return ferry_fail(err, FERRY_E_NOMEM, "out of host memory for the upload ring");
+        }
+        made->memory = memory;
+        rings[gpu->index] = made;
     }
     ring *r = rings[gpu->index];
     if (r->is_pinned)
         return FERRY_OK;
     ferry_error failure;
-    const ferry_status status = ferry_pages_pin(gpu, r, bytes, &failure);
+    const ferry_status status = ferry_pages_pin(gpu, r->memory, RING_BYTES, &failure);
     r->is_pinned = status == FERRY_OK;
     return status == FERRY_OK || status == FERRY_E_NOMEM ? FERRY_OK
                                                          : ferry_error_forward(err, &failure);
@@ -174,7 +182,7 @@ static ferry_status acquire_locked(ferry_ring_lease *lease, uint64_t stream_id, 
         wait_and_free(gpu, oldest);
     }
     lease->span = s;
-    lease->memory = (char *)r->blocks + (s - r->spans) * BLOCK_BYTES + s->used_bytes;
+    lease->memory = r->memory + (s - r->spans) * BLOCK_BYTES + s->used_bytes;
     s->stream_id = stream_id;
     s->used_bytes += (uint32_t)ferry_align_up(bytes, FERRY_RING_ALIGNMENT);
     s->is_leased = true;
@@ -187,7 +195,7 @@ ferry_status ferry_ring_acquire(ferry_device *gpu, ferry_stream stream, size_t b
     *lease = (ferry_ring_lease){.gpu = gpu, .stream = stream};
     uint64_t stream_id = 0;
     FERRY_TRY(gpu->backend->stream_identify(gpu, stream, &stream_id, err));
-    if (bytes > (size_t)BLOCKS * BLOCK_BYTES)
+    if (bytes > RING_BYTES)
         return FERRY_OK;
     pthread_mutex_lock(&locks[gpu->index]);
     const ferry_status status = acquire_locked(lease, stream_id, bytes, err);
@@ -239,6 +247,7 @@ void ferry_rings_free(void)
                 gpu->backend->event_sync(gpu, s->event);
             free_span(gpu, s);
         }
-        ferry_pages_discard(r->is_pinned ? gpu : NULL, r, ferry_pages_round(sizeof(ring)));
+        ferry_pages_discard(r->is_pinned ? gpu : NULL, r->memory, RING_BYTES);
+        free(r);
     }
 }
