@@ -311,16 +311,16 @@ TEST(a_callback_may_release_its_own_ticket)
     assert_int_equal(sem_trywait(&calls.called), -1);
 }
 
-typedef struct errand {
+typedef struct background_copy {
     lanes lanes;
     buffer there;
     buffer here;
     ferry_status status;
-} errand;
+} background_copy;
 
-static void run_errand(void *context, const ferry_error *failure)
+static void copy_in_callback(void *context, const ferry_error *failure)
 {
-    errand *e = context;
+    background_copy *e = context;
     e->status = failure != NULL ? failure->status
                                 : ferry_lane_copy_bytes(e->lanes.down, e->here.memory,
                                                         e->there.memory, e->here.bytes, NULL, NULL);
@@ -330,12 +330,12 @@ static void run_errand(void *context, const ferry_error *failure)
 
 TEST(a_callback_may_copy_and_wait)
 {
-    errand e = {lanes_create(device), buffer_create(FERRY_PLACE_DEVICE, (size_t)large),
-                buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large), FERRY_E_INVALID};
+    background_copy e = {lanes_create(device), buffer_create(FERRY_PLACE_DEVICE, (size_t)large),
+                         buffer_create(FERRY_PLACE_PAGEABLE, (size_t)large), FERRY_E_INVALID};
     begin_calls(NULL);
     memcpy(e.here.model, e.there.model, e.here.bytes);
     ferry_ticket *mark = lane_mark(e.lanes.up);
-    OK(ferry_ticket_on_done(mark, run_errand, &e, &error));
+    OK(ferry_ticket_on_done(mark, copy_in_callback, &e, &error));
     ferry_ticket_release(mark);
     sem_wait(&calls.called);
     assert_int_equal(e.status, FERRY_OK);

@@ -514,7 +514,7 @@ static ferry_status code_segments(ferry_device *gpu, ferry_stream stream, ferry_
     strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
     for (const ferry_segment *segment = segments; ok && segment < segments + count; segment++) {
         require_reach(gpu, segment->values, false);
-        strict_require(segment->packed % 16 == 0, "a bale is unaligned");
+        strict_require(segment->packed % 16 == 0, "a segment is unaligned");
         strict_push(strict_stream_of(gpu->index, stream),
                     (strict_op){.kind = STRICT_SEGMENT, .src = step, .segment = *segment});
     }
