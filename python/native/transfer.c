@@ -1,6 +1,8 @@
 /* Transfer: pairs that are gathered from any number of Views, and then copied as one batch. */
 #include "transfer.h"
 
+#include <unistd.h>
+
 #include "ticket.h"
 
 /* Up to here, the calling thread copies an upload's sources sooner than other threads can start. */
@@ -291,7 +293,12 @@ static ferry_status queue_and_mark(const transfer *t, stream_ref on, ticket *pas
     ferry_status status = ferry_copy_many_on_stream(t->pairs, t->count, on.stream, err);
     if (status != FERRY_OK || passed == NULL)
         return status;
-    status = ferry_stream_mark(on.gpu, on.stream, &passed->copy, err);
+    /* The default stream (0 or 1) is never captured, but is refused while another thread captures.
+     */
+    while ((status = ferry_stream_mark(on.gpu, on.stream, &passed->copy, err)) ==
+               FERRY_E_UNSUPPORTED &&
+           (uintptr_t)on.stream <= 1)
+        usleep(100);
     if (status == FERRY_OK || status == FERRY_E_UNSUPPORTED)
         return FERRY_OK;
     return ferry_stream_sync(on.gpu, on.stream, err);

@@ -28,10 +28,9 @@ class _Holder:
     def add(self, ticket: _native.Ticket) -> None:
         self._tickets.append(ticket)
         self._release_oldest()
+        self._start_thread()
         if not self._is_awake:
-            self._is_awake = True
             self._wake_ups.put(None)
-            self._start_thread()
 
     def _release_oldest(self) -> None:
         if self._sweeping.locked():  # perhaps by the code that a signal handler has interrupted
@@ -51,18 +50,20 @@ class _Holder:
 
     def _start_thread(self) -> None:
         if not self._has_thread:
-            self._has_thread = True
             with contextlib.suppress(RuntimeError):  # at exit there are no new threads
                 threading.Thread(target=self._sweep, name="tensorferry-holder", daemon=True).start()
+                self._has_thread = True
 
     def _sweep(self) -> None:
         while True:
             self._wake_ups.get()
+            self._is_awake = True  # only this thread sets it, so no interrupt can leave it wrong
             time.sleep(_SWEEP_SECONDS)
+            while not self._wake_ups.empty():
+                self._wake_ups.get()
             self._release_all_ended()
             self._is_awake = False  # before the check, so that no `add` goes unseen
-            if self._tickets and self._wake_ups.empty():
-                self._is_awake = True
+            if self._tickets:
                 self._wake_ups.put(None)
 
 
