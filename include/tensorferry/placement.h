@@ -47,7 +47,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_device(
     ferry_tensor **tensor, ferry_error *err);
 
 /**
- * The same for the CPU device. The result is ready for the host to use.
+ * The same for the CPU device. The result is ready for the host to use, whatever the flags.
  * Blocking: for pinned memory, which a GPU may be working on, even an alias waits for the stream.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_ensure_on_host(const ferry_view *src,

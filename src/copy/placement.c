@@ -56,7 +56,8 @@ static ferry_status fill(ferry_tensor *tensor, const ferry_view *src, uint64_t b
     ferry_placeholder_bind(tensor, block, 0);
     if ((options->flags & FERRY_PLACEMENT_OUTPUT) != 0)
         return FERRY_OK;
-    if ((options->flags & FERRY_PLACEMENT_ON_STREAM) != 0)
+    /* A result on the host must be ready to read, even if its allocator gave pinned memory. */
+    if ((options->flags & FERRY_PLACEMENT_ON_STREAM) != 0 && device->info.is_gpu)
         return ferry_copy_many_on_stream(&(ferry_pair){.dst = tensor->view, .src = *src}, 1,
                                          options->stream, err);
     const ferry_copy_options copy = {
@@ -125,7 +126,11 @@ ferry_status ferry_copy_out_on_stream(const ferry_view *dst, const ferry_tensor 
 {
     bool is_alias = false;
     FERRY_TRY(check_output(dst, tensor, &is_alias, err));
-    return is_alias ? FERRY_OK
-                    : ferry_copy_many_on_stream(&(ferry_pair){.dst = *dst, .src = tensor->view}, 1,
-                                                stream, err);
+    if (is_alias)
+        return FERRY_OK;
+    /* A host tensor's memory is not released in stream order, so its copy cannot be left queued. */
+    const ferry_pair pair = {.dst = *dst, .src = tensor->view};
+    const ferry_copy_options options = {.struct_size = sizeof(options), .stream = stream};
+    return tensor->device->info.is_gpu ? ferry_copy_many_on_stream(&pair, 1, stream, err)
+                                       : ferry_copy_many(&pair, 1, &options, err);
 }

@@ -13,6 +13,8 @@
 #include "tensor/view.h"
 
 enum {
+    SMALLEST_PAGE = 4096,
+    LEGACY_STREAM = 1, /* cudaStreamLegacy, another handle for the default stream */
     /* Half of the ring, so that one list can be filled while another is on its way. */
     LARGEST_FOR_RING = 4 << 20,
     /* Past this, the engine's threads are quicker than the caller, if they can start at once. */
@@ -43,6 +45,17 @@ static bool is_direct(const ferry_plan *plan, const ferry_run *run)
     return plan->groups[run->group].route->direct == FERRY_ALWAYS_DIRECT;
 }
 
+/* The planner asks only about a source's first byte, but a caller may have pinned just its end. */
+static bool is_any_pinned(const ferry_side *side)
+{
+    const uint64_t last = side->extent.end - 1;
+    ferry_region region;
+    return side->location.pinned_by != NULL ||
+           (last / SMALLEST_PAGE != side->extent.begin / SMALLEST_PAGE &&
+            (ferry_find_region(last, &region, NULL) != FERRY_OK ||
+             region.place == FERRY_PLACE_PINNED));
+}
+
 /* Whether the runs of the last pair, from `first` on, can be queued. Adds to `*ring_bytes`. */
 static bool can_queue_pair(const ferry_planner *p, size_t first, uint64_t *ring_bytes)
 {
@@ -54,7 +67,7 @@ static bool can_queue_pair(const ferry_planner *p, size_t first, uint64_t *ring_
         /* The stream's earlier work may write a pinned source, so the host cannot read it now. */
         const ferry_route_group *group = &plan->groups[run->group];
         if (group->route->counted_as != FERRY_ROUTE_UPLOAD || group->converts_dst ||
-            (p->src.location.pinned_by != NULL && FERRY_WAITS(pinned_source_for_stream)))
+            (i == first && is_any_pinned(&p->src) && FERRY_WAITS(pinned_source_for_stream)))
             return false;
         *ring_bytes += run->bytes;
     }
@@ -280,7 +293,7 @@ static ferry_status queue_plan(const ferry_plan *plan, ferry_stream stream, bool
             ferry_error_prefix(err, "a source is pageable");
         if (lease.memory == NULL)
             return status;
-    } else if (stream == NULL) {
+    } else if (stream == NULL || (uintptr_t)stream == LEGACY_STREAM) {
         /* The default stream is never captured, and work on it could break another's capture. */
         FERRY_TRY(gpu->backend->stream_check(gpu, stream, err));
     }

@@ -239,6 +239,34 @@ TEST(a_list_that_needs_the_host_waits_for_the_stream)
     sample_destroy(last);
 }
 
+TEST(a_source_whose_end_is_pinned_waits_for_the_stream)
+{
+    skip_unless(rig->is_gpu);
+    const int64_t half = 64 * KIB;
+    const int64_t whole = 2 * half;
+    unsigned char *host = aligned_alloc(64 * KIB, 128 * KIB);
+    memset(host, 1, 128 * KIB);
+    OK(ferry_pinned_register(device, host + half, 64 * KIB, &error));
+    buffer first = buffer_create(FERRY_PLACE_DEVICE, 64 * KIB);
+    buffer last = buffer_create(FERRY_PLACE_DEVICE, 128 * KIB);
+    memset(last.model, 1, 64 * KIB);
+    memcpy(last.model + half, first.model, 64 * KIB);
+    const ferry_pair down = {.dst = {host + half, .shape = &half, .rank = 1},
+                             .src = buffer_view(&first, 0, &half)};
+    const ferry_pair up = {.dst = buffer_view(&last, 0, &whole),
+                           .src = {host, .shape = &whole, .rank = 1}};
+    ferry_stream stream = create_stalled_stream();
+    OK(ferry_copy_many_on_stream(&down, 1, stream, &error));
+    const pthread_t resumer = resume_soon();
+    OK(ferry_copy_many_on_stream(&up, 1, stream, &error));
+    pthread_join(resumer, NULL);
+    finish_stream(stream);
+    buffer_destroy(&first);
+    buffer_destroy(&last);
+    OK(ferry_pinned_unregister(device, host + half, &error));
+    free(host);
+}
+
 static atomic_int allocations;
 
 static bool count_allocation(void)
@@ -532,6 +560,7 @@ SUITE(on_stream, CASE(lists_of_any_size_arrive_between_any_places), CASE(random_
       CASE(a_pinned_slice_and_a_cast_within_the_gpu_are_captured),
       CASE(a_long_list_reads_pinned_sources_in_stream_order),
       CASE(a_list_that_needs_the_host_waits_for_the_stream),
+      CASE(a_source_whose_end_is_pinned_waits_for_the_stream),
       CASE(a_short_list_takes_no_memory_and_no_thread), CASE(a_full_ring_waits_for_its_own_stream),
       CASE(a_stalled_stream_holds_up_no_other), CASE(configuring_waits_for_what_is_in_the_ring),
       CASE(threads_share_the_ring_while_one_configures),
