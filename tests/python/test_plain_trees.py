@@ -25,11 +25,13 @@ def move(request, device):
 
 def count_python_calls(function):
     events = []
+    gc.disable()  # a collection would add JAX's callback, and other tests' finalizers
     sys.setprofile(lambda _frame, event, _argument: events.append(event))
     try:
         function()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return events.count("call")
 
 
