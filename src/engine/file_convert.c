@@ -67,6 +67,8 @@ static ferry_status read_part(ferry_converter *c, const ferry_file *from, ferry_
     uint64_t begin = 0;
     uint64_t end = 0;
     ferry_box_extent(part, FERRY_SRC, &begin, &end);
+    if (c->is_cold && !c->reads_direct)
+        ferry_file_fill_cache(from, begin, end - begin);
     if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
         ferry_box_is_dense(part, FERRY_DST))
         return ferry_file_read(from, begin, ferry_pointer(ferry_box_address(part, FERRY_DST)),

@@ -96,6 +96,8 @@ static ferry_status read_span(ferry_chunk_op *op, uint64_t begin, uint64_t end, 
     char *memory = op->slot.data + (begin - op->chunk->origin);
     if (reads_direct(op))
         return file->source->read_direct(file, begin, memory, end - begin, err);
+    if (op->is_cold)
+        ferry_file_fill_cache(file, begin, end - begin);
     FERRY_TRY(ferry_file_read(file, begin, memory, end - begin, err));
     if (op->group->dst.gpu != NULL && !leaves_cache_in_flight(op->chunk) && ferry_can_demote())
         ferry_demote(memory, end - begin);

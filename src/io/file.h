@@ -45,6 +45,8 @@ typedef struct ferry_source {
     uint64_t cold_read_bytes;
     /* A cold read goes on through any unwanted gap that is shorter than this. */
     uint64_t cold_gap_bytes;
+    /* Called before a `read` of a cold range, to cache it in a better way. It may block. */
+    void (*fill_cache)(const ferry_file *file, uint64_t offset, uint64_t bytes);
 
     /*
      * A faster read for cold ranges, which is used only if `can_read_direct` agrees. `memory` and
@@ -90,6 +92,12 @@ static inline ferry_status ferry_file_read(const ferry_file *file, uint64_t offs
                                            size_t bytes, ferry_error *err)
 {
     return file->source->read(file, offset, memory, bytes, err);
+}
+
+static inline void ferry_file_fill_cache(const ferry_file *file, uint64_t offset, uint64_t bytes)
+{
+    if (file->source->fill_cache != NULL)
+        file->source->fill_cache(file, offset, bytes);
 }
 
 static inline ferry_status ferry_file_write(const ferry_file *file, uint64_t offset,

@@ -6,22 +6,21 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/machine.h"
-#include "base/pages.h"
+#include "base/numbers.h"
+#include "io/page_cache.h"
 
 enum {
     /* Values of direct_fd that are not descriptors. */
     DIRECT_UNTRIED = -1,
     DIRECT_REFUSED = -2,
-    /* How many pages of a range stand for it when the page cache is asked. */
-    CACHE_SAMPLES = 4,
+    /* For a shorter read, most of a huge page might go unused. */
+    SHORTEST_HUGE_READ = 1 << 20,
 };
 
 typedef struct local_file {
@@ -30,8 +29,7 @@ typedef struct local_file {
     atomic_int direct_fd; /* for O_DIRECT reads, opened on first need */
     char *parked_path;    /* absolute */
     struct timespec parked_mtime;
-    char *mapping; /* never touched: it exists only so that mincore() can say what is cached */
-    size_t mapping_bytes;
+    ferry_page_cache cache;
     char path[];
 } local_file;
 
@@ -40,54 +38,6 @@ extern const ferry_source ferry_local_source;
 static local_file *local(const ferry_file *file)
 {
     return (local_file *)file;
-}
-
-/* ---- The page cache ---- */
-
-static bool is_resident(const void *page)
-{
-    unsigned char resident = 1;
-    mincore((void *)page, 1, &resident);
-    return (resident & 1) != 0;
-}
-
-/*
- * If the process may not write to a file, mincore() claims that every page is cached, even one past
- * the end. Its answers are then useless, so the mapping is not kept.
- */
-static void map_for_mincore(local_file *file)
-{
-    const size_t past_end = ferry_align_up(file->base.size, FERRY_HUGE_PAGE) + FERRY_HUGE_PAGE;
-    const size_t bytes = past_end + ferry_page_size();
-    char *mapping = mmap(NULL, bytes, PROT_NONE, MAP_SHARED, file->fd, 0);
-    if (mapping == MAP_FAILED)
-        return;
-    if (is_resident(mapping + past_end)) {
-        munmap(mapping, bytes);
-        return;
-    }
-    file->mapping = mapping;
-    file->mapping_bytes = bytes;
-}
-
-static bool is_byte_cached(const local_file *file, uint64_t offset)
-{
-    if (offset < file->mapping_bytes)
-        return is_resident(file->mapping + ferry_align_down(offset, ferry_page_size()));
-    /* Second best, since it starts a little read-ahead and some file systems refuse it. */
-    char byte = 0;
-    const struct iovec one = {.iov_base = &byte, .iov_len = 1};
-    return preadv2(file->fd, &one, 1, (off_t)offset, RWF_NOWAIT) >= 0 || errno != EAGAIN;
-}
-
-/* True if most of the samples are cached, or if the kernel does not say. */
-static bool is_cached(const ferry_file *file, uint64_t offset, uint64_t bytes)
-{
-    const uint64_t step = bytes / CACHE_SAMPLES;
-    int misses = 0;
-    for (uint64_t i = 0; i < CACHE_SAMPLES && misses < CACHE_SAMPLES / 2; i++)
-        misses += !is_byte_cached(local(file), offset + step * i + step / 2);
-    return misses < CACHE_SAMPLES / 2;
 }
 
 /* ---- Opening and closing ---- */
@@ -111,8 +61,7 @@ static local_file *create(int fd, const char *path, ferry_error *err)
 static void destroy(ferry_file *base)
 {
     local_file *file = local(base);
-    if (file->mapping != NULL)
-        munmap(file->mapping, file->mapping_bytes);
+    ferry_page_cache_close(&file->cache);
     if (file->direct_fd >= 0)
         close(file->direct_fd);
     if (file->fd >= 0)
@@ -134,7 +83,7 @@ static ferry_status examine(local_file *file, const ferry_file_options *options,
     file->base.identity[1] = facts.st_ino;
     file->base.read_mode = options->read_mode;
     file->base.writable = (options->flags & FERRY_FILE_WRITABLE) != 0;
-    map_for_mincore(file);
+    file->cache = ferry_page_cache_open(file->fd, file->base.size);
     return FERRY_OK;
 }
 
@@ -228,6 +177,25 @@ static ferry_file *duplicate(const ferry_file *file)
 {
     const int fd = ferry_file_reopen(file, O_RDONLY);
     return fd >= 0 ? (ferry_file *)create(fd, file->path, NULL) : NULL;
+}
+
+/* ---- The page cache ---- */
+
+static bool is_cached(const ferry_file *file, uint64_t offset, uint64_t bytes)
+{
+    return ferry_page_cache_has(&local(file)->cache, local(file)->fd, offset, bytes);
+}
+
+static void fill_cache(const ferry_file *file, uint64_t offset, uint64_t bytes)
+{
+    const bool is_parked = local(file)->fd < 0; /* the read itself then needs a descriptor */
+    if (!local(file)->cache.may_be_huge || bytes < SHORTEST_HUGE_READ || is_parked)
+        return;
+    const int fd = ferry_file_reopen(file, O_RDONLY);
+    if (fd >= 0) {
+        ferry_page_cache_fill(fd, offset, bytes);
+        close(fd);
+    }
 }
 
 /* A file that fits in the page cache is read through it, so that the next load finds it there. */
@@ -334,6 +302,7 @@ const ferry_source ferry_local_source = {
     .is_cached = is_cached,
     .cold_read_bytes = 2 << 20,
     .cold_gap_bytes = 2 * FERRY_DIRECT_ALIGNMENT, /* a shorter gap holds at most one whole page */
+    .fill_cache = fill_cache,
     .read_direct = read_direct,
     .can_read_direct = can_read_direct,
     .duplicate = duplicate,

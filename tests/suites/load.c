@@ -199,19 +199,32 @@ TEST(into_the_callers_memory)
     free(data);
 }
 
+/* Returns false if the file should be cold and cannot be made so. */
+static bool expect_cut_short(ferry_read_mode mode, bool wants_cold)
+{
+    free(write_vectors(PATH, (size_t[]){9 * MIB}, 1));
+    ferry_checkpoint *checkpoint = open_path(PATH, mode);
+    assert_int_equal(truncate(PATH, 3000001), 0);
+    const bool is_as_wanted = !wants_cold || make_cold(PATH);
+    ferry_tensor *tensor = NULL;
+    FAILS(ferry_checkpoint_load(checkpoint, device, NULL, 1, NULL, &tensor, &error), FERRY_E_IO,
+          PATH " was cut short while in use");
+    assert_null(tensor);
+    ferry_checkpoint_close(checkpoint);
+    return is_as_wanted;
+}
+
 TEST(a_file_cut_short_after_it_was_opened)
 {
     use_small_staging();
-    for (ferry_read_mode mode = FERRY_READ_AUTO; mode <= FERRY_READ_DIRECT; mode++) {
-        free(write_vectors(PATH, (size_t[]){5 * MIB}, 1));
-        ferry_checkpoint *checkpoint = open_path(PATH, mode);
-        assert_int_equal(truncate(PATH, 3000001), 0);
-        ferry_tensor *tensor = NULL;
-        FAILS(ferry_checkpoint_load(checkpoint, device, NULL, 1, NULL, &tensor, &error), FERRY_E_IO,
-              PATH " was cut short while in use");
-        assert_null(tensor);
-        ferry_checkpoint_close(checkpoint);
-    }
+    for (ferry_read_mode mode = FERRY_READ_AUTO; mode <= FERRY_READ_DIRECT; mode++)
+        expect_cut_short(mode, false);
+}
+
+/* The cache is filled through a mapping, whose end is then past the end of the file. */
+TEST(a_cold_file_cut_short_raises_no_signal)
+{
+    skip_unless(expect_cut_short(FERRY_READ_BUFFERED, true));
 }
 
 TEST(shards_load_as_one)
@@ -244,6 +257,7 @@ TEST(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory)
 }
 
 static atomic_size_t slow_reads;
+static atomic_size_t cache_fills;
 
 static ferry_status read_slowly(const ferry_file *file, uint64_t offset, void *memory, size_t bytes,
                                 ferry_error *err)
@@ -253,6 +267,12 @@ static ferry_status read_slowly(const ferry_file *file, uint64_t offset, void *m
     memcpy(memory, file->memory + offset, bytes);
     slow_reads++;
     return FERRY_OK;
+}
+
+static void count_cache_fill(const ferry_file *file, uint64_t offset, uint64_t bytes)
+{
+    (void)file, (void)offset, (void)bytes;
+    cache_fills++;
 }
 
 static bool is_never_cached(const ferry_file *file, uint64_t offset, uint64_t bytes)
@@ -267,7 +287,8 @@ TEST(any_source_can_be_read_within_its_limits)
     static const ferry_source slow = {.read = read_slowly,
                                       .is_cached = is_never_cached,
                                       .cold_read_bytes = 32 * KIB,
-                                      .cold_gap_bytes = KIB};
+                                      .cold_gap_bytes = KIB,
+                                      .fill_cache = count_cache_fill};
     static ferry_file files[2]; /* the engine may drop its references after the copy returns */
     const int64_t bytes = 1000 * KIB + 1;
     buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
@@ -287,6 +308,7 @@ TEST(any_source_can_be_read_within_its_limits)
         }
     }
     assert_in_range(slow_reads, 2 * 1000 / 32, 4 * 1000 / 32);
+    assert_int_equal(cache_fills, slow_reads);
     buffer_destroy(&src);
 }
 
@@ -295,5 +317,6 @@ SUITE(load, CASE(odd_header_unaligned_empty_scalar_and_packed_tensors),
       CASE(a_cold_file_is_cached_if_it_fits_and_read_directly_if_not),
       CASE(all_the_shards_must_fit_to_be_cached), CASE(chosen_names_in_any_order),
       CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
-      CASE(shards_load_as_one), CASE(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory),
+      CASE(a_cold_file_cut_short_raises_no_signal), CASE(shards_load_as_one),
+      CASE(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory),
       CASE(any_source_can_be_read_within_its_limits))
