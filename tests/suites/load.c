@@ -221,10 +221,23 @@ TEST(a_file_cut_short_after_it_was_opened)
         expect_cut_short(mode, false);
 }
 
-/* The cache is filled through a mapping, whose end is then past the end of the file. */
-TEST(a_cold_file_cut_short_raises_no_signal)
+TEST(a_cold_file_cut_short_after_it_was_opened)
 {
     skip_unless(expect_cut_short(FERRY_READ_BUFFERED, true));
+}
+
+/* A load may fail before it gets that far, so the fill is called directly. */
+TEST(filling_the_cache_past_the_end_raises_no_signal)
+{
+    free(write_vectors(PATH, (size_t[]){9 * MIB}, 1));
+    ferry_file *file = NULL;
+    OK(ferry_file_open(PATH, NULL, &file, &error));
+    assert_int_equal(truncate(PATH, 3000001), 0);
+    ferry_file_fill_cache(file, 0, 9 * MIB);
+    char byte = 0;
+    FAILS(ferry_file_read(file, 8 * MIB, &byte, 1, &error), FERRY_E_IO,
+          PATH " was cut short while in use");
+    ferry_file_close(file);
 }
 
 TEST(shards_load_as_one)
@@ -317,6 +330,7 @@ SUITE(load, CASE(odd_header_unaligned_empty_scalar_and_packed_tensors),
       CASE(a_cold_file_is_cached_if_it_fits_and_read_directly_if_not),
       CASE(all_the_shards_must_fit_to_be_cached), CASE(chosen_names_in_any_order),
       CASE(into_the_callers_memory), CASE(a_file_cut_short_after_it_was_opened),
-      CASE(a_cold_file_cut_short_raises_no_signal), CASE(shards_load_as_one),
+      CASE(a_cold_file_cut_short_after_it_was_opened),
+      CASE(filling_the_cache_past_the_end_raises_no_signal), CASE(shards_load_as_one),
       CASE(tensors_of_a_checkpoint_in_memory_are_views_of_that_memory),
       CASE(any_source_can_be_read_within_its_limits))
