@@ -23,7 +23,7 @@ static bool is_resident(const void *page)
     return (resident & 1) != 0;
 }
 
-/* On others, another open may cost a request to a server, and a mapping a second cached copy. */
+/* On other file systems, an open may ask a server, and a mapping may cache a second copy. */
 static bool is_on_local_disk(int fd)
 {
     struct statfs facts;
