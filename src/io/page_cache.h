@@ -23,7 +23,7 @@ bool ferry_page_cache_has(const ferry_page_cache *cache, int fd, uint64_t offset
 /*
  * Reads the huge pages that a range touches into the cache, where the kernel can. A plain read
  * would cache small pages, which take twice the CPU time to fill, and make the next read half as
- * fast, since the kernel moves each page to its active list when it is used a second time.
+ * fast, probably because the kernel moves each page to its active list on its second use.
  *
  * `fd` must be newly opened: the kernel stops reading ahead for one that has had many misses.
  */
