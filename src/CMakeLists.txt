@@ -2,7 +2,7 @@
 add_library(ferry_objects OBJECT
   base/alloc.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c base/options.c
   base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
-  io/direct_writer.c io/file.c io/local_file.c io/memory_file.c io/page_cache.c
+  io/direct_writer.c io/file.c io/local_file.c io/memory_file.c io/page_cache.c io/path.c
   tensor/block_types.c
   tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c
   tensor/named_layouts.c tensor/slice.c tensor/strided_range.c tensor/view.c

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/numbers.h"
 #include "io/local_file.h"
 
 /* An open file stays readable after a save has replaced it, which is worth a few descriptors. */
@@ -20,27 +21,47 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file
     FERRY_TRY(FERRY_RESERVE(checkpoint->shards, checkpoint->shard_capacity,
                             checkpoint->shard_count + 1, err));
     ferry_shard *shard = &checkpoint->shards[checkpoint->shard_count++];
-    *shard = (ferry_shard){.file = ferry_file_retain(file), .name = name};
+    *shard = (ferry_shard){.file = ferry_file_retain(file), .name = ferry_format(err, "%s", name)};
+    if (shard->name == NULL)
+        return FERRY_E_NOMEM;
     FERRY_TRY(ferry_file_format_find(file, &shard->format, err));
     FERRY_TRY(shard->format->survey(file, &checkpoint->counts, err));
     return checkpoint->shard_count > SHARDS_ALWAYS_OPEN ? ferry_file_park_if_scarce(file, err)
                                                         : FERRY_OK;
 }
 
-ferry_status ferry_checkpoint_open_shard(ferry_checkpoint *checkpoint, const char *beside,
-                                         const char *name, ferry_error *err)
+static ferry_status open_together(ferry_checkpoint *checkpoint, const char *beside,
+                                  const char *const *names, size_t count, ferry_error *err)
 {
-    const int folder_length = ferry_folder_length(beside);
-    char *path = ferry_format(err, "%.*s%s", folder_length, beside, name);
-    if (path == NULL)
-        return FERRY_E_NOMEM;
-    ferry_file *file = NULL;
-    ferry_status status = ferry_file_open(path, &checkpoint->file_options, &file, err);
+    char *paths[FERRY_MAX_DEPTH] = {0};
+    ferry_file *files[FERRY_MAX_DEPTH] = {0};
+    ferry_status status = FERRY_OK;
+    for (size_t i = 0; i < count && status == FERRY_OK; i++) {
+        if ((paths[i] = ferry_path_beside(beside, names[i], err)) == NULL)
+            status = FERRY_E_NOMEM;
+    }
     if (status == FERRY_OK)
-        status = ferry_checkpoint_add_shard(checkpoint, file, file->path + folder_length, err);
-    ferry_file_close(file);
-    ferry_free(path);
+        status = ferry_file_open_many(paths, count, &checkpoint->file_options, files, err);
+    for (size_t i = 0; i < count; i++) {
+        if (status == FERRY_OK)
+            status = ferry_checkpoint_add_shard(checkpoint, files[i], names[i], err);
+        ferry_file_close(files[i]);
+        ferry_free(paths[i]);
+    }
     return status;
+}
+
+ferry_status ferry_checkpoint_open_shards(ferry_checkpoint *checkpoint, const char *beside,
+                                          const char *const *names, size_t count, ferry_error *err)
+{
+    if (beside == NULL)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "%s refers to other files, so it opens only by a path or a URL",
+                          checkpoint->name);
+    const size_t depth = ferry_open_depth(beside);
+    for (size_t i = 0; i < count; i += depth)
+        FERRY_TRY(open_together(checkpoint, beside, names + i, ferry_min(depth, count - i), err));
+    return FERRY_OK;
 }
 
 static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file, ferry_entry entry,
@@ -108,6 +129,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
         return;
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
         ferry_free(checkpoint->shards[i].storage);
+        ferry_free(checkpoint->shards[i].name);
         ferry_file_close(checkpoint->shards[i].file);
     }
     ferry_scales_free(&checkpoint->scales);

@@ -17,7 +17,7 @@ typedef struct ferry_origin {
 
 typedef struct ferry_shard {
     ferry_file *file; /* retained */
-    const char *name; /* as the index or the folder has it: the end of the file's path */
+    char *name;       /* as the index or the folder has it */
     const ferry_file_format *format;
     void *storage; /* of its entries' names and shapes */
 } ferry_shard;
@@ -40,13 +40,16 @@ struct ferry_checkpoint {
     ferry_scales scales;
 };
 
-/* Finds the file's format and surveys its header. `name` must last as long as the file. */
+/* Finds the file's format and surveys its header. */
 ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file *file,
                                         const char *name, ferry_error *err);
 
-/* Opens and adds the shard `name`. Its folder is all of `beside` up to the last slash. */
-ferry_status ferry_checkpoint_open_shard(ferry_checkpoint *checkpoint, const char *beside,
-                                         const char *name, ferry_error *err);
+/*
+ * Opens and adds shards, remote ones at the same time. `beside` is the ferry_file_location() of a
+ * file in their folder, or the folder's path with its slash.
+ */
+ferry_status ferry_checkpoint_open_shards(ferry_checkpoint *checkpoint, const char *beside,
+                                          const char *const *names, size_t count, ferry_error *err);
 
 /*
  * Lists the entries and metadata of the shards, once all are added. It leaves out the tensors that
@@ -58,6 +61,10 @@ ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const js
 /* index.c: fills the checkpoint from one file, which is a shard index or the only shard. */
 ferry_status ferry_checkpoint_read_file(ferry_checkpoint *checkpoint, const char *path,
                                         ferry_error *err);
+
+/* index.c: the same for a file that is open. */
+ferry_status ferry_checkpoint_read_content(ferry_checkpoint *checkpoint, ferry_file *file,
+                                           ferry_error *err);
 
 /*
  * index.c: adds the names of an index's shards to the set `*names`, which is created if it is NULL.

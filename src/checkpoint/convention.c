@@ -2,8 +2,6 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/numbers.h"
 #include "formats/limits.h"
@@ -30,11 +28,11 @@ const ferry_convention ferry_peft = {
 };
 
 /* `*config` stays NULL if the file is absent, unreadable or not JSON. */
-static ferry_status read_config(const char *folder, json_t **config, ferry_error *err)
+static ferry_status read_config(const ferry_listing *folder, json_t **config, ferry_error *err)
 {
-    const ferry_path path = ferry_path_join(folder, FERRY_CONFIG_FILE);
-    struct stat facts;
-    if (stat(path.text, &facts) != 0 || !S_ISREG(facts.st_mode) || access(path.text, R_OK) != 0)
+    const ferry_path path = ferry_path_join(folder->path, FERRY_CONFIG_FILE);
+    if (ferry_listing_kind(folder, FERRY_CONFIG_FILE) != FERRY_PATH_FILE ||
+        !ferry_listing_may_read(folder, FERRY_CONFIG_FILE))
         return FERRY_OK;
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path.text, NULL, &file, err));
@@ -60,7 +58,7 @@ static bool has_stem(const char *name, const char *stem)
 static bool has_weights_for(const ferry_listing *folder, const ferry_convention *convention)
 {
     for (int i = 0; i < folder->count; i++) {
-        const char *name = folder->files[i]->d_name;
+        const char *name = ferry_listing_name(folder, i);
         if (ferry_has_suffix(name, ".bin")
                 ? has_stem(name, convention->pickle_stem)
                 : has_stem(name, convention->stem) &&
@@ -112,7 +110,7 @@ ferry_status ferry_folder_examine(const ferry_listing *folder, ferry_folder_fact
                                   ferry_error *err)
 {
     json_t *config = NULL;
-    FERRY_TRY(read_config(folder->path, &config, err));
+    FERRY_TRY(read_config(folder, &config, err));
     *facts = (ferry_folder_facts){
         .convention = choose(folder, declared_by_config(folder, config)),
         .has_config = config != NULL,

@@ -18,7 +18,7 @@ static ferry_status add_named(ferry_checkpoint *checkpoint, const ferry_listing 
 
 static bool exists(const ferry_listing *folder, const char *name)
 {
-    return access(ferry_path_join(folder->path, name).text, F_OK) == 0;
+    return ferry_listing_kind(folder, name) != FERRY_PATH_UNKNOWN;
 }
 
 /* ---- A folder that no library would open ---- */
@@ -111,16 +111,14 @@ static ferry_status check_one_model(const ferry_listing *folder, const char *fir
 static ferry_status hide_new_shards(const ferry_listing *folder, const char *single,
                                     ferry_error *err)
 {
+    if (!ferry_path_is_local(folder->path))
+        return FERRY_OK;
     const int fd = open(folder->path, O_PATH | O_CLOEXEC);
     ferry_journal journal = ferry_journal_for(fd, folder->path, single);
     const ferry_status status = ferry_journal_peek(&journal, err);
     size_t at = 0;
-    for (const char *name; (name = ferry_journal_next(&journal, &at, FERRY_RECORD_NEW));) {
-        for (int i = 0; i < folder->count; i++) {
-            if (strcmp(folder->files[i]->d_name, name) == 0)
-                folder->files[i]->d_name[0] = '\0';
-        }
-    }
+    for (const char *name; (name = ferry_journal_next(&journal, &at, FERRY_RECORD_NEW));)
+        ferry_listing_hide(folder, name);
     ferry_journal_close(&journal, 0);
     if (fd >= 0)
         close(fd);
@@ -138,6 +136,21 @@ static void record_stem(ferry_checkpoint *checkpoint, const char *name)
     /* An adapter beside a model that is only a pickle must not pass for that model. */
     if (strcmp(stem->text, ferry_peft.stem) == 0)
         checkpoint->origin.facts.convention = &ferry_peft;
+}
+
+static ferry_status open_all(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                             ferry_name_filter *filter, ferry_error *err)
+{
+    const char **names = ferry_malloc((size_t)folder->count + 1, sizeof(*names), err);
+    if (names == NULL)
+        return FERRY_E_NOMEM;
+    size_t count = 0;
+    for (int at = 0; (names[count] = ferry_listing_next(folder, &at, filter)) != NULL;)
+        count++;
+    const ferry_status status =
+        ferry_checkpoint_open_shards(checkpoint, folder->prefix, names, count, err);
+    ferry_free(names);
+    return status;
 }
 
 static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_listing *folder,
@@ -159,8 +172,7 @@ static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_lis
         return refuse_empty(folder, err);
     FERRY_TRY(check_one_model(folder, name, err));
     record_stem(checkpoint, name);
-    for (; name != NULL; name = ferry_listing_next(folder, &at, ferry_is_weights_name))
-        FERRY_TRY(ferry_checkpoint_open_shard(checkpoint, folder->prefix, name, err));
+    FERRY_TRY(open_all(checkpoint, folder, ferry_is_weights_name, err));
     return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
@@ -206,8 +218,8 @@ ferry_status ferry_checkpoint_read_folder(ferry_checkpoint *checkpoint, const ch
                                           ferry_error *err)
 {
     ferry_path absolute;
-    checkpoint->origin.folder =
-        ferry_format(err, "%s", realpath(path, absolute.text) != NULL ? absolute.text : path);
+    const bool has_absolute = ferry_path_is_local(path) && realpath(path, absolute.text) != NULL;
+    checkpoint->origin.folder = ferry_format(err, "%s", has_absolute ? absolute.text : path);
     if (checkpoint->origin.folder == NULL)
         return FERRY_E_NOMEM;
     ferry_listing folder;

@@ -16,8 +16,8 @@ static int compare_names(const void *a, const void *b)
 }
 
 /* Opens the shards in the order of their names. `spellings` is from ferry_json_check_index(). */
-static ferry_status open_shards(ferry_checkpoint *checkpoint, const char *path, json_t *spellings,
-                                ferry_error *err)
+static ferry_status open_shards(ferry_checkpoint *checkpoint, const ferry_file *index,
+                                json_t *spellings, ferry_error *err)
 {
     const char **names = ferry_malloc(json_object_size(spellings), sizeof(*names), err);
     if (names == NULL)
@@ -28,16 +28,20 @@ static ferry_status open_shards(ferry_checkpoint *checkpoint, const char *path, 
     json_t *name = NULL;
     json_object_foreach (spellings, spelling, name) {
         if (!json_is_string(name))
-            status =
-                ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing the index", path);
+            status = ferry_fail(err, FERRY_E_NOMEM, "%s: out of memory while parsing the index",
+                                index->path);
         else if (ferry_stays_in_folder(json_string_value(name))) /* see check_shard_names() */
             names[count++] = json_string_value(name);
     }
     qsort(names, count, sizeof(*names), compare_names);
-    for (size_t i = 0; i < count && status == FERRY_OK; i++) {
-        if (i == 0 || strcmp(names[i - 1], names[i]) != 0)
-            status = ferry_checkpoint_open_shard(checkpoint, path, names[i], err);
+    size_t distinct = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (distinct == 0 || strcmp(names[distinct - 1], names[i]) != 0)
+            names[distinct++] = names[i];
     }
+    if (status == FERRY_OK)
+        status = ferry_checkpoint_open_shards(checkpoint, ferry_file_location(index), names,
+                                              distinct, err);
     ferry_free(names);
     return status;
 }
@@ -52,7 +56,7 @@ static ferry_status survey(ferry_checkpoint *checkpoint, const ferry_json_range 
     json_t *spellings = NULL;
     ferry_status status = ferry_json_check_index(index, &spellings, err);
     if (status == FERRY_OK &&
-        open_shards(checkpoint, index->file->path, spellings, deferred) == FERRY_E_FORMAT)
+        open_shards(checkpoint, index->file, spellings, deferred) == FERRY_E_FORMAT)
         status = ferry_error_forward(err, deferred); /* the fault is in the shard itself */
     json_decref(spellings);
     return status;
@@ -98,8 +102,8 @@ static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_
     return FERRY_OK;
 }
 
-static ferry_status read_by_content(ferry_checkpoint *checkpoint, ferry_file *file,
-                                    ferry_error *err)
+ferry_status ferry_checkpoint_read_content(ferry_checkpoint *checkpoint, ferry_file *file,
+                                           ferry_error *err)
 {
     ferry_sniffed sniffed;
     FERRY_TRY(ferry_sniff(file, &sniffed, err));
@@ -131,7 +135,7 @@ ferry_status ferry_checkpoint_read_file(ferry_checkpoint *checkpoint, const char
 {
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(path, &checkpoint->file_options, &file, err));
-    const ferry_status status = read_by_content(checkpoint, file, err);
+    const ferry_status status = ferry_checkpoint_read_content(checkpoint, file, err);
     ferry_file_close(file);
     return status;
 }

@@ -81,10 +81,10 @@ static uint64_t hash_files(const char *path)
     ferry_listing_open(&folder, S_ISDIR(facts.st_mode) ? path : parent.text, NULL);
     uint64_t hash = facts.st_ino;
     for (int i = 0; i < folder.count; i++) {
-        const char *name = folder.files[i]->d_name;
+        const char *name = ferry_listing_name(&folder, i);
         const bool matters = ferry_is_weights_name(name) || ferry_is_json_name(name);
         for (; matters && *name != '\0'; name++)
-            hash = (hash + folder.files[i]->d_ino) * 31 + (unsigned char)*name;
+            hash = (hash + folder.contents.entries[i].inode) * 31 + (unsigned char)*name;
     }
     ferry_listing_close(&folder);
     return hash;

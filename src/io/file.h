@@ -16,9 +16,16 @@ enum {
     FERRY_DIRECT_ALIGNMENT = 4096
 };
 
+/* The most requests that one transfer has in flight to a remote source. */
+enum {
+    FERRY_MAX_DEPTH = 64
+};
+
 /* Gives all the bytes or fails. It may block. */
 typedef ferry_status ferry_read_fn(const ferry_file *file, uint64_t offset, void *memory,
                                    size_t bytes, ferry_error *err);
+
+struct ferry_folder;
 
 /* Only `read` is required, and with `is_cached`, the two limits. */
 typedef struct ferry_source {
@@ -28,6 +35,12 @@ typedef struct ferry_source {
                          ferry_error *err);
     /* Frees the file when its last reference is gone. */
     void (*destroy)(ferry_file *file);
+
+    /* These serve the calls in path.h. `resolve` leaves `*resolved` NULL to keep the path. */
+    ferry_status (*resolve)(const char *path, char **resolved, bool *is_folder, ferry_error *err);
+    ferry_status (*list)(const char *path, struct ferry_folder *folder, ferry_error *err);
+    char *(*beside)(const char *path, const char *name, ferry_error *err);
+    char *(*redact)(const char *path, ferry_error *err);
 
     ferry_read_fn *read;
     /* Needed if a file can be `writable`. */
@@ -65,6 +78,7 @@ struct ferry_file {
     const ferry_source *source;
     atomic_size_t references;
     const char *path;       /* for messages */
+    char *location;         /* owned; NULL if it is `path`. See ferry_file_location(). */
     _Atomic uint64_t size;  /* as last seen */
     uint64_t identity[2];   /* the same for any two handles that one source has on the same bytes */
     const char *memory;     /* the bytes, if they are in host memory; or NULL */
@@ -76,6 +90,30 @@ struct ferry_file {
 
 /* A file whose bytes are in host memory. It borrows `data` and `name`, and need not be closed. */
 ferry_file ferry_memory_file(const void *data, size_t bytes, const char *name);
+
+const ferry_source *ferry_source_of(const char *path);
+
+/*
+ * The path to find the file's neighbours by, or NULL if it was not opened by a path. It may hold a
+ * secret, so no message shows it.
+ */
+static inline const char *ferry_file_location(const ferry_file *file)
+{
+    if (file->source->prefix == NULL)
+        return NULL;
+    return file->location != NULL ? file->location : file->path;
+}
+
+/* How many files to give ferry_file_open_many() at a time, if their paths are like this one. */
+size_t ferry_open_depth(const char *path);
+
+/*
+ * Opens the files at the same time. `files` starts as NULLs, and the caller closes them, also after
+ * a failure.
+ */
+ferry_status ferry_file_open_many(char *const *paths, size_t count,
+                                  const ferry_file_options *options, ferry_file **files,
+                                  ferry_error *err);
 
 ferry_file *ferry_file_retain(ferry_file *file);
 
@@ -93,6 +131,16 @@ static inline ferry_status ferry_file_read(const ferry_file *file, uint64_t offs
 {
     return file->source->read(file, offset, memory, bytes, err);
 }
+
+typedef struct ferry_file_range {
+    uint64_t offset;
+    void *memory;
+    size_t bytes;
+} ferry_file_range;
+
+/* Reads ranges that lie far apart. For a remote file they share their round trips. */
+ferry_status ferry_file_read_many(const ferry_file *file, const ferry_file_range *ranges,
+                                  size_t count, ferry_error *err);
 
 static inline void ferry_file_fill_cache(const ferry_file *file, uint64_t offset, uint64_t bytes)
 {

@@ -1,5 +1,6 @@
 #include "io/local_file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -14,6 +15,7 @@
 #include "base/machine.h"
 #include "base/numbers.h"
 #include "io/page_cache.h"
+#include "io/path.h"
 
 enum {
     /* Values of direct_fd that are not descriptors. */
@@ -110,6 +112,33 @@ static ferry_status open_path(const char *path, const ferry_file_options *option
     if (fd < 0)
         return ferry_fail_errno(err, errno, "cannot open %s", path);
     return ferry_file_adopt(fd, path, options, file, err);
+}
+
+/* ---- Folders ---- */
+
+static ferry_status resolve(const char *path, char **resolved, bool *is_folder, ferry_error *err)
+{
+    (void)resolved, (void)err;
+    struct stat facts;
+    *is_folder = stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+    return FERRY_OK;
+}
+
+static ferry_status list(const char *path, ferry_folder *folder, ferry_error *err)
+{
+    struct dirent **found = NULL;
+    const int count = scandir(path, &found, NULL, NULL);
+    if (count < 0)
+        return ferry_fail_errno(err, errno, "cannot list %s", path);
+    ferry_status status = FERRY_OK;
+    for (int i = 0; i < count; i++) {
+        if (status == FERRY_OK)
+            status = ferry_folder_add(folder, found[i]->d_name, strlen(found[i]->d_name),
+                                      FERRY_PATH_UNKNOWN, found[i]->d_ino, err);
+        free(found[i]);
+    }
+    free(found);
+    return status;
 }
 
 /* ---- Descriptors ---- */
@@ -296,6 +325,8 @@ const ferry_source ferry_local_source = {
     .prefix = "",
     .open = open_path,
     .destroy = destroy,
+    .resolve = resolve,
+    .list = list,
     .read = read_buffered,
     .write = write_fully,
     .size = current_size,

@@ -1,7 +1,6 @@
 #include "checkpoint/save/companions.h"
 
 #include <string.h>
-#include <unistd.h>
 
 #include "base/alloc.h"
 #include "base/numbers.h"
@@ -75,22 +74,15 @@ static ferry_status copy_file(const char *from, const ferry_destination *to, con
     return status;
 }
 
-/* Links are followed, since a folder in a Hugging Face cache holds nothing else. */
-static mode_t type_of(const char *path)
-{
-    struct stat facts;
-    return stat(path, &facts) == 0 ? facts.st_mode & S_IFMT : 0;
-}
-
 static ferry_status copy_files(const ferry_origin *origin, const ferry_listing *from,
                                const char *path, bool is_durable, ferry_error *err)
 {
     ferry_destination to = {.folder = -1};
     ferry_status status = FERRY_OK;
     for (int i = 0; i < from->count && status == FERRY_OK; i++) {
-        const char *name = from->files[i]->d_name;
+        const char *name = ferry_listing_name(from, i);
         const ferry_path source = ferry_path_join(from->path, name);
-        if (!is_companion(origin, name) || type_of(source.text) != S_IFREG)
+        if (!is_companion(origin, name) || ferry_listing_kind(from, name) != FERRY_PATH_FILE)
             continue;
         if (to.folder < 0)
             status = ferry_destination_open_folder(&to, path, is_durable, err);
@@ -106,11 +98,13 @@ static ferry_status copy_files(const ferry_origin *origin, const ferry_listing *
 /*
  * Chat templates and pooling settings are in subfolders. A subfolder with weights is another model.
  */
-static ferry_status copy_subfolder(const ferry_origin *origin, const char *name, const char *path,
-                                   bool is_durable, ferry_error *err)
+static ferry_status copy_subfolder(const ferry_origin *origin, const ferry_listing *parent,
+                                   const char *name, const char *path, bool is_durable,
+                                   ferry_error *err)
 {
     const ferry_path source = ferry_path_join(origin->folder, name);
-    if (type_of(source.text) != S_IFDIR || access(source.text, R_OK | X_OK) != 0)
+    if (ferry_listing_kind(parent, name) != FERRY_PATH_FOLDER ||
+        !ferry_listing_may_read(parent, name))
         return FERRY_OK;
     ferry_listing from;
     ferry_status status = ferry_listing_open(&from, source.text, err);
@@ -128,7 +122,7 @@ ferry_status ferry_companions_copy(const ferry_origin *origin, const char *path,
     if (status == FERRY_OK)
         status = copy_files(origin, &from, path, is_durable, err);
     for (int i = 0; i < from.count && status == FERRY_OK; i++)
-        status = copy_subfolder(origin, from.files[i]->d_name, path, is_durable, err);
+        status = copy_subfolder(origin, &from, ferry_listing_name(&from, i), path, is_durable, err);
     ferry_listing_close(&from);
     return status;
 }
@@ -161,7 +155,8 @@ ferry_status ferry_companions_retire_quantization(const char *path, bool is_dura
                                                   ferry_error *err)
 {
     const ferry_path config = ferry_path_join(path, FERRY_CONFIG_FILE);
-    if (type_of(config.text) != S_IFREG)
+    struct stat facts;
+    if (stat(config.text, &facts) != 0 || !S_ISREG(facts.st_mode))
         return FERRY_OK;
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_open(config.text, NULL, &file, err));
