@@ -1,7 +1,8 @@
 # The tests link these objects directly, to reach what the shared library hides.
 add_library(ferry_objects OBJECT
-  base/alloc.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c base/options.c
-  base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c base/trace.c
+  base/alloc.c base/cpu_claims.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c
+  base/options.c base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c
+  base/trace.c
   io/direct_writer.c io/file.c io/local_file.c io/memory_file.c io/page_cache.c io/path.c
   tensor/block_types.c
   tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c

@@ -15,6 +15,8 @@ typedef struct ferry_stats {
     uint64_t unstaged_bytes;    /**< Moved by a GPU straight from source to destination. */
     uint64_t host_bytes;        /**< Moved among host memory and files. */
     uint64_t direct_read_bytes; /**< Of all those, read from files around the page cache. */
+    /** Times that a copier thread shared its CPU with another, and so moved to a free one. */
+    uint64_t thread_moves;
 } ferry_stats;
 
 /** Numbered without gaps. Later versions may add more. */

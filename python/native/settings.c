@@ -44,13 +44,14 @@ static PyObject *stats(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
     if (!succeeded(ferry_get_stats(&engine, &err), &err) ||
         !succeeded(ferry_pinned_get_stats(&pool, &err), &err))
         return NULL;
-    return Py_BuildValue("{sk sk sk sk sk sk sk sk sk sk sk sk}", "threads", engine.threads,
+    return Py_BuildValue("{sk sk sk sk sk sk sk sk sk sk sk sk sk}", "threads", engine.threads,
                          "staging_bytes", engine.staging_bytes, "staged_bytes", engine.staged_bytes,
                          "unstaged_bytes", engine.unstaged_bytes, "host_bytes", engine.host_bytes,
-                         "direct_read_bytes", engine.direct_read_bytes, "pool_used_bytes",
-                         pool.used_bytes, "pool_cached_bytes", pool.cached_bytes, "pool_peak_bytes",
-                         pool.peak_bytes, "pool_cap_bytes", pool.cap_bytes, "pool_allocations",
-                         pool.allocations, "pool_reuses", pool.reuses);
+                         "direct_read_bytes", engine.direct_read_bytes, "thread_moves",
+                         engine.thread_moves, "pool_used_bytes", pool.used_bytes,
+                         "pool_cached_bytes", pool.cached_bytes, "pool_peak_bytes", pool.peak_bytes,
+                         "pool_cap_bytes", pool.cap_bytes, "pool_allocations", pool.allocations,
+                         "pool_reuses", pool.reuses);
 }
 
 static PyObject *device_name(PyObject *Py_UNUSED(module), PyObject *name)

@@ -31,6 +31,7 @@ enum {
 typedef struct ferry_eventcount {
     atomic_uint epoch;
     atomic_uint waiters;
+    atomic_int waking; /* waiters that have been woken, but have not yet had a CPU */
 } ferry_eventcount;
 
 static inline unsigned ferry_eventcount_prepare_wait(ferry_eventcount *wakeup)
@@ -45,8 +46,9 @@ static inline void ferry_eventcount_commit_wait(ferry_eventcount *wakeup, unsign
 {
     const struct timespec until = {.tv_sec = (time_t)(until_ns / FERRY_SECOND),
                                    .tv_nsec = (long)(until_ns % FERRY_SECOND)};
-    syscall(SYS_futex, &wakeup->epoch, FUTEX_WAIT_BITSET_PRIVATE, epoch,
-            until_ns != UINT64_MAX ? &until : NULL, NULL, FUTEX_BITSET_MATCH_ANY);
+    if (syscall(SYS_futex, &wakeup->epoch, FUTEX_WAIT_BITSET_PRIVATE, epoch,
+                until_ns != UINT64_MAX ? &until : NULL, NULL, FUTEX_BITSET_MATCH_ANY) == 0)
+        wakeup->waking--;
 }
 
 static inline void ferry_eventcount_finish_wait(ferry_eventcount *wakeup)
@@ -70,7 +72,8 @@ static inline void ferry_eventcount_notify(ferry_eventcount *wakeup, unsigned sl
     if (wakeup->waiters == 0)
         return;
     wakeup->epoch++;
-    syscall(SYS_futex, &wakeup->epoch, FUTEX_WAKE_PRIVATE, sleepers, NULL, NULL, 0);
+    wakeup->waking +=
+        (int)syscall(SYS_futex, &wakeup->epoch, FUTEX_WAKE_PRIVATE, sleepers, NULL, NULL, 0);
 }
 
 #endif

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/cpu_claims.h"
 #include "base/eventcount.h"
 #include "base/fork.h"
 #include "base/machine.h"
@@ -22,6 +23,8 @@ enum {
 
 #define SPIN_NS (300 * FERRY_MICROSECOND)
 #define LONGEST_POLL_GAP_NS FERRY_MILLISECOND
+/* How often a copier may act on a sign that it shares its CPU. Most threads wake sooner. */
+#define SHARING_CHECK_NS (400 * FERRY_MICROSECOND)
 
 typedef struct thread_pool {
     /*
@@ -34,7 +37,9 @@ typedef struct thread_pool {
     _Atomic(bool (*)(void)) poll_fn;
     atomic_uint wake_requests;
     atomic_bool stopping;
+    atomic_bool has_spare_worker; /* the next worker to run out of work should sleep at once */
     alignas(FERRY_CACHE_LINE) atomic_bool being_polled;
+    atomic_uint spinners;
     alignas(FERRY_CACHE_LINE) _Atomic(ferry_task *) ring[RING_SIZE];
 
     pthread_mutex_t posting_lock;
@@ -57,6 +62,8 @@ typedef struct goal {
 
 static thread_pool pools[FERRY_THREAD_POOL_COUNT];
 static thread_pool *const copiers = &pools[FERRY_COPIERS];
+/* A worker that moves restores its affinity afterwards, so nobody may set that meanwhile. */
+static pthread_rwlock_t affinity_lock;
 
 static bool has_work(const thread_pool *t)
 {
@@ -142,6 +149,7 @@ static bool spin(thread_pool *t, const goal *g, uint64_t until_ns)
 {
     bool is_polling = false;
     bool progressed = false;
+    t->spinners++;
     for (unsigned spins = 1; !progressed && !has_work(t) && !is_reached(t, g); spins++) {
         bool (*const poll_fn)(void) = atomic_load(&t->poll_fn);
         if (poll_fn != NULL && !is_polling && !atomic_load(&t->being_polled))
@@ -152,9 +160,42 @@ static bool spin(thread_pool *t, const goal *g, uint64_t until_ns)
             break;
         relax(t, g, spins);
     }
+    t->spinners--;
     if (is_polling)
         atomic_store(&t->being_polled, false);
     return progressed;
+}
+
+/* Where a copier runs; see cpu_claims.h. */
+typedef struct placement {
+    ferry_cpu_claim claim;
+    uint64_t moved_at;
+    uint64_t checked_at;
+} placement;
+
+static void keep_apart(placement *p, const goal *g, uint64_t now)
+{
+    if (g->flags != NULL) {
+        ferry_cpu_claim_seize(&p->claim);
+    } else if (!ferry_cpu_claim_current(&p->claim) && now - p->moved_at >= SHARING_CHECK_NS &&
+               pthread_rwlock_tryrdlock(&affinity_lock) == 0) {
+        ferry_cpu_claim_move(&p->claim);
+        pthread_rwlock_unlock(&affinity_lock);
+        p->moved_at = now;
+    }
+    /* A worker that was woken long ago may be queued on this CPU. It can move only if it runs. */
+    if (atomic_load(&copiers->worker_wakeup.waking) <= 0) {
+        p->checked_at = now;
+    } else if (now - p->checked_at >= SHARING_CHECK_NS) {
+        sched_yield();
+        p->checked_at = ferry_now_ns();
+    }
+}
+
+static bool is_spare(thread_pool *t, const goal *g)
+{
+    return g->flags == NULL && atomic_load(&t->has_spare_worker) &&
+           atomic_exchange(&t->has_spare_worker, false);
 }
 
 static void serve(thread_pool *t, const goal *g)
@@ -163,11 +204,15 @@ static void serve(thread_pool *t, const goal *g)
     uint64_t active_at = ferry_now_ns();
     uint64_t posted = atomic_load(&t->posted);
     unsigned wake_requests = atomic_load(&t->wake_requests);
+    placement place = {.checked_at = active_at};
     for (uint64_t now = active_at; !is_reached(t, g) && now < g->deadline_ns;) {
         bool active = has_work(t);
+        if (active && t == copiers)
+            keep_apart(&place, g, now);
+        const bool is_retiring = !active && is_spare(t, g);
         if (active)
             run_next_piece(t);
-        else
+        else if (!is_retiring)
             active = spin(t, g, ferry_min(active_at + spin_ns, g->deadline_ns));
 
         /* Even work that other threads took shows that more is likely to come. */
@@ -178,27 +223,47 @@ static void serve(thread_pool *t, const goal *g)
         wake_requests = wake_requests_now;
 
         now = ferry_now_ns();
-        if (active)
+        if (active && !is_retiring) {
             active_at = now;
-        else if (now - active_at >= spin_ns)
-            sleep_until_woken(t, g, now - active_at, wake_requests);
+        } else if (is_retiring || now - active_at >= spin_ns) {
+            ferry_cpu_claim_release(&place.claim);
+            sleep_until_woken(t, g, is_retiring ? UINT64_MAX : now - active_at, wake_requests);
+            now = place.checked_at = ferry_now_ns();
+        }
     }
+    ferry_cpu_claim_release(&place.claim);
+}
+
+static unsigned count_awake(const thread_pool *t)
+{
+    const unsigned workers = t->workers;
+    return workers - (unsigned)ferry_min(t->worker_wakeup.waiters, workers);
 }
 
 static void wake_until_awake(thread_pool *t, uint64_t wanted)
 {
-    const unsigned workers = t->workers;
-    const unsigned awake = workers - (unsigned)ferry_min(t->worker_wakeup.waiters, workers);
+    const unsigned awake = count_awake(t);
     if (wanted > awake)
         ferry_eventcount_notify(&t->worker_wakeup, (unsigned)wanted - awake);
-    if (wanted > workers)
+    if (wanted > t->workers)
         ferry_eventcount_notify(&t->helper_wakeup, FERRY_EVERYONE);
+}
+
+/* How many workers should be awake for a paced task that finds `backlog` pieces before it. */
+static uint64_t count_needed_for_pace(uint64_t backlog, size_t pieces)
+{
+    const bool is_falling_behind = backlog > pieces / 2;
+    return ferry_max(backlog / PIECES_WORTH_A_WAKE,
+                     is_falling_behind ? count_awake(copiers) + 1 : 1);
 }
 
 void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task)
 {
     thread_pool *t = &pools[id];
     const size_t pieces = task->pieces;
+    const bool is_paced = task->is_paced;
+    /* One spinner is needed, to poll. */
+    atomic_store(&t->has_spare_worker, is_paced && atomic_load(&t->spinners) > 1);
     atomic_init(&task->unfinished, pieces);
 
     pthread_mutex_lock(&t->posting_lock);
@@ -212,7 +277,8 @@ void ferry_threads_post(ferry_thread_pool_id id, ferry_task *task)
     pthread_mutex_unlock(&t->posting_lock);
 
     if (t == copiers)
-        wake_until_awake(t, (backlog + queued) / PIECES_WORTH_A_WAKE);
+        wake_until_awake(t, is_paced ? count_needed_for_pace(backlog, pieces)
+                                     : (backlog + queued) / PIECES_WORTH_A_WAKE);
     else /* disk threads that are awake are blocked, so they do not count */
         ferry_eventcount_notify(&t->worker_wakeup, (unsigned)queued);
     for (size_t piece = queued; piece < pieces; piece++)
@@ -308,9 +374,11 @@ static cpu_set_t near_cpus;
 static void clear_pools(void)
 {
     memset(pools, 0, sizeof(pools));
+    ferry_cpu_claims_clear();
     for (thread_pool *t = pools; t < pools + FERRY_THREAD_POOL_COUNT; t++)
         pthread_mutex_init(&t->posting_lock, NULL);
     pthread_mutex_init(&threads_lock, NULL);
+    pthread_rwlock_init(&affinity_lock, NULL);
 }
 
 FERRY_AT_LOAD set_up(void)
@@ -353,8 +421,10 @@ static void set_affinity(const thread_pool *t)
     ferry_allowed_cpus(&allowed);
     CPU_AND(&near, &allowed, &near_cpus);
     const cpu_set_t *cpus = (unsigned)CPU_COUNT(&near) > copiers->workers ? &near : &allowed;
+    pthread_rwlock_wrlock(&affinity_lock);
     for (unsigned i = 0; i < t->workers; i++)
         pthread_setaffinity_np(t->threads[i], sizeof(*cpus), cpus);
+    pthread_rwlock_unlock(&affinity_lock);
 }
 
 static ferry_status start(thread_pool *t, ferry_error *err)

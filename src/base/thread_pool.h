@@ -4,6 +4,9 @@
  * A pool's own threads are its workers. A caller that waits for a result also runs pieces, and is
  * then a helper. While the copiers have a poll function, one idle thread keeps calling it: without
  * pause after recent work, then ever more rarely. With no work and no poll function, all sleep.
+ *
+ * Paced tasks come at the rate of a link, so finishing one early gains nothing. For those, the
+ * copiers go to sleep one by one until there are just enough to keep up.
  */
 #ifndef FERRY_BASE_THREAD_POOL_H
 #define FERRY_BASE_THREAD_POOL_H
@@ -27,6 +30,7 @@ struct ferry_task {
     void (*run)(ferry_task *task, size_t piece);
     void (*finish)(ferry_task *task); /* after every piece; the pool is then done with the task */
     size_t pieces;                    /* at least 1 */
+    bool is_paced;
     /* Only the pool uses these: */
     uint64_t first_sequence;
     atomic_size_t unfinished;

@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include "base/cpu_claims.h"
 #include "base/fork.h"
 #include "base/options.h"
 #include "engine/gpu_streams.h"
@@ -216,7 +217,7 @@ ferry_status ferry_get_stats(ferry_stats *stats, ferry_error *err)
     FERRY_REQUIRE(stats, err);
     unsigned threads = 0;
     FERRY_TRY(ferry_copier_count(&threads, err));
-    ferry_stats now = {.threads = threads};
+    ferry_stats now = {.threads = threads, .thread_moves = ferry_cpu_claim_moves()};
     ferry_counters_read(&now);
     pthread_mutex_lock(&lock);
     for (size_t i = 0; i < STAGING_COUNT; i++)

@@ -15,6 +15,8 @@ enum {
     /* A larger result would not stay in the cache, so it had better not pass through it. */
     LARGEST_CACHED_RESULT = 4 << 20,
     MANY_COPIERS = 12,
+    /* Until a job has filled its slots once, and near its end, the host's time is not hidden. */
+    UNPACED_CHUNKS = 8,
 };
 
 bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
@@ -71,10 +73,12 @@ ferry_store ferry_guess_store(const ferry_chunk *chunk)
                : FERRY_STORE_STREAMED;
 }
 
-static ferry_store store_for(const ferry_chunk_op *op)
+/* For the piece that starts at `position`. */
+static ferry_store store_for(const ferry_chunk_op *op, uint64_t position)
 {
+    const ferry_store_choice *choice = &op->job->stores;
     if (op->stage.writes_slot)
-        return op->job->store;
+        return position < choice->trial_bytes ? choice->trial : choice->usual;
     return op->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED : FERRY_STORE_CACHED;
 }
 
@@ -127,7 +131,7 @@ static ferry_status copy_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t
     const ferry_file *from = op->stage.reads_slot ? NULL : op->group->src.file;
     ferry_writer to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file};
     const ferry_isa isa = ferry_isa_best();
-    const ferry_store store = store_for(op);
+    const ferry_store store = store_for(op, begin);
 
     ferry_status status = FERRY_OK;
     const ferry_run *last = op->chunk->runs + op->chunk->run_count;
@@ -181,7 +185,7 @@ static ferry_status convert_runs(ferry_chunk_op *op, uint64_t begin, uint64_t en
 {
     ferry_converter converter = {
         .isa = ferry_isa_best(),
-        .store = store_for(op),
+        .store = store_for(op, begin),
         .to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file},
         .from = op->stage.reads_slot ? NULL : op->group->src.file,
         .reads_direct = reads_direct(op),
@@ -228,6 +232,13 @@ static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
     return ferry_align_up(ferry_max(bytes, SMALLEST_PIECE), FERRY_DIRECT_ALIGNMENT);
 }
 
+static bool is_paced_by_link(const ferry_chunk_op *op)
+{
+    return ferry_group_gpu(op->group) != NULL &&
+           op->chunk - op->job->plan->chunks >= UNPACED_CHUNKS &&
+           op->link->end - op->chunk > UNPACED_CHUNKS;
+}
+
 void ferry_host_stage_prepare(ferry_chunk_op *op)
 {
     const bool reads_cold = op->is_cold && !op->stage.reads_slot;
@@ -239,7 +250,9 @@ void ferry_host_stage_prepare(ferry_chunk_op *op)
     else
         op->piece_bytes = writes_file ? WRITTEN_PIECE : piece_bytes(op, span);
     op->call = (ferry_pool_call){
-        .task = {.run = run_piece, .pieces = (span + op->piece_bytes - 1) / op->piece_bytes},
+        .task = {.run = run_piece,
+                 .pieces = (span + op->piece_bytes - 1) / op->piece_bytes,
+                 .is_paced = !waits_for_disk && is_paced_by_link(op)},
         .pool = waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS,
         .is_urgent = !waits_for_disk && ferry_plan_is_small(op->job->plan),
     };

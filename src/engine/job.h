@@ -17,6 +17,13 @@ enum {
     FERRY_ALL_MOMENTS = 2 * FERRY_IS_LAUNCHED - 1,
 };
 
+/* How threads write an upload's slots: its first `trial_bytes` one way, and the rest another. */
+typedef struct ferry_store_choice {
+    ferry_store usual;
+    ferry_store trial;
+    uint64_t trial_bytes;
+} ferry_store_choice;
+
 /* A point on one of the caller's streams. The job does not start until the stream has passed it. */
 typedef struct ferry_gate {
     ferry_device *gpu;
@@ -88,7 +95,7 @@ struct ferry_ticket {
     ferry_trace_span trace;
     uint64_t last_visit; /* these two serve the walk in ferry_scheduler_order() */
     ferry_job *next_to_visit;
-    ferry_store store;         /* how threads write its slots; tuner.c sets these three */
+    ferry_store_choice stores; /* how threads write its slots; tuner.c sets these three */
     struct ferry_tuner *tuner; /* the table that is to get its timing, or NULL */
     uint64_t sample_epoch;
     ferry_link_queue *links;

@@ -10,8 +10,17 @@ enum {
     SMALLEST_TUNED = 4 << 20,
     /* The first upload runs cold, so the guess gets a second before it is compared. */
     GUESSES = 2,
-    TRIAL_INTERVAL = 32,
+    ROUND_INTERVAL = 64,
+    STEPS = 3,
 };
+
+/* A trial gets this fraction of an upload, and passes if it keeps this much of the usual rate. */
+static const struct {
+    unsigned divisor;
+    double least_rate;
+} steps[STEPS] = {{.divisor = 8, .least_rate = 0.96},
+                  {.divisor = 3, .least_rate = 0.97},
+                  {.divisor = 1, .least_rate = 1.02}};
 
 /* Uploads behave differently enough in these cases to be tuned apart. */
 enum {
@@ -29,35 +38,67 @@ static struct {
     uint64_t last_ended_ns;
 } state;
 
-ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
-                               bool will_be_timed)
+typedef struct ferry_tuner_size size_timings;
+
+ferry_store_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
+                                      bool will_be_timed)
 {
-    const struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
-    if (size->uploads < GUESSES)
-        return guess;
-    unsigned best = 0;
-    for (unsigned store = 0; store < FERRY_STORE_COUNT; store++) {
-        if (size->rates[store] == 0 && will_be_timed)
-            return (ferry_store)store;
-        if (size->rates[store] > size->rates[best])
-            best = store;
-    }
-    if (size->uploads % TRIAL_INTERVAL != 0 || !will_be_timed)
-        return (ferry_store)best;
-    const uint64_t trial = size->uploads / TRIAL_INTERVAL % (FERRY_STORE_COUNT - 1);
-    return (ferry_store)((best + 1 + trial) % FERRY_STORE_COUNT);
+    const size_timings *size = &tuner->sizes[ferry_log2(bytes)];
+    ferry_store_choice choice = {.usual = size->uploads == 0 ? guess : size->best,
+                                 .trial = size->candidate};
+    if (size->is_trial_due && will_be_timed)
+        choice.trial_bytes = bytes / steps[size->step].divisor;
+    return choice;
 }
 
-void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, uint64_t elapsed_ns)
+static ferry_store store_after(ferry_store store)
+{
+    return (ferry_store)((store + 1) % FERRY_STORE_COUNT);
+}
+
+static void begin_round(size_timings *size)
+{
+    size->candidate = store_after(size->best);
+    size->candidates_left = FERRY_STORE_COUNT - 1;
+    size->step = 0;
+}
+
+static void judge_trial(size_timings *size, double rate)
+{
+    /* Noise only ever slows an upload, so the higher of the two rates is the truer. */
+    const double usual_rate = size->rates[0] > size->rates[1] ? size->rates[0] : size->rates[1];
+    if (rate < steps[size->step].least_rate * usual_rate) {
+        size->candidate = store_after(size->candidate);
+        size->candidates_left--;
+        size->step = 0;
+    } else if (++size->step == STEPS) {
+        size->best = size->candidate;
+        size->rates[0] = rate;
+        begin_round(size); /* which soon undoes a win by luck */
+    }
+}
+
+void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store_choice choice,
+                        uint64_t elapsed_ns)
 {
     if (bytes < SMALLEST_TUNED)
         return;
-    struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
-    size->uploads++;
-    /* Noise only ever slows an upload, so a higher rate counts at once and a lower one slowly. */
+    size_timings *size = &tuner->sizes[ferry_log2(bytes)];
     const double rate = (double)bytes / (double)ferry_max(elapsed_ns, 1);
-    const double decayed = 0.97 * size->rates[store];
-    size->rates[store] = rate > decayed ? rate : decayed;
+    if (size->uploads++ == 0)
+        size->best = choice.usual;
+
+    /* Uploads in a lane overlap, so one may have chosen before the last trial was judged. */
+    if (choice.trial_bytes > 0 && size->is_trial_due) {
+        judge_trial(size, rate);
+        size->is_trial_due = false;
+    } else if (choice.trial_bytes == 0 && choice.usual == size->best) {
+        size->rates[1] = size->rates[0];
+        size->rates[0] = rate;
+        size->is_trial_due = size->candidates_left > 0;
+    }
+    if (size->uploads % ROUND_INTERVAL == GUESSES && size->candidates_left == 0)
+        begin_round(size);
 }
 
 void ferry_tuner_begin(ferry_job *job, bool overlaps)
@@ -74,8 +115,8 @@ void ferry_tuner_begin(ferry_job *job, bool overlaps)
         &state.tuners[(is_pipelined ? PIPELINED : ALONE) | (group->converts_src ? CONVERTING : 0)];
     job->sample_epoch = state.epoch;
     job->tuner = is_tunable && is_quiet ? tuner : NULL;
-    job->store = ferry_tuner_choose(tuner, job->bytes, ferry_guess_store(job->plan->chunks),
-                                    job->tuner != NULL);
+    job->stores = ferry_tuner_choose(tuner, job->bytes, ferry_guess_store(job->plan->chunks),
+                                     job->tuner != NULL);
 }
 
 void ferry_tuner_end(const ferry_job *job)
@@ -83,7 +124,7 @@ void ferry_tuner_end(const ferry_job *job)
     /* A pipelined upload has the link to itself only from the end of the one before it. */
     const uint64_t now = ferry_now_ns();
     if (job->tuner != NULL && job->sample_epoch == state.epoch && !job->has_failed)
-        ferry_tuner_record(job->tuner, job->bytes, job->store,
+        ferry_tuner_record(job->tuner, job->bytes, job->stores,
                            now - ferry_max(job->started_ns, state.last_ended_ns));
     state.last_ended_ns = now;
 }

@@ -3,6 +3,9 @@
  * the CPU, the size, the number of threads and even the neighbours' use of memory, and the worst is
  * under half as fast. So for each size the tuner times the uploads that happen anyway, uses the
  * fastest kind, and now and then tries another.
+ *
+ * A trial must not be much slower than its neighbours. So it starts on a small share of one upload,
+ * and gets a larger share of a later one only if that did no harm.
  */
 #ifndef FERRY_ENGINE_TUNER_H
 #define FERRY_ENGINE_TUNER_H
@@ -15,19 +18,26 @@
 typedef struct ferry_tuner {
     struct ferry_tuner_size {
         uint64_t uploads;
-        double rates[FERRY_STORE_COUNT]; /* 0 until tried */
-    } sizes[64];                         /* by power of two */
+        double rates[2]; /* of the last two uploads that were not trials */
+        ferry_store best;
+        ferry_store candidate;
+        unsigned candidates_left; /* counting `candidate`; 0 between rounds of trials */
+        unsigned step;            /* which share the candidate gets next */
+        bool is_trial_due;
+    } sizes[64]; /* by power of two */
 } ferry_tuner;
 
 /* Gives `guess` until there are timings. Only an upload that will be timed is used for a trial. */
-ferry_store ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
-                               bool will_be_timed);
+ferry_store_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
+                                      bool will_be_timed);
 
-void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store store, uint64_t elapsed_ns);
+void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store_choice choice,
+                        uint64_t elapsed_ns);
 
 /* ---- The engine's tables. These need the scheduler's lock. ---- */
 
-/* Chooses `job->store` at a job's first launch. `overlaps` says that other chunks are in flight. */
+/* Chooses `job->stores` at a job's first launch. `overlaps` says that other chunks are in flight.
+ */
 void ferry_tuner_begin(ferry_job *job, bool overlaps);
 
 /* Every job that began calls this at its end. */

@@ -309,15 +309,23 @@ TEST(a_conversion_is_one_run_whatever_its_size)
     ferry_plan_free(&planner.plan);
 }
 
-/* Runs 100 uploads on a machine where only `fast` is fast, and counts how often it is chosen. */
+/*
+ * Runs 100 uploads on a machine where all stores but `fast` take 1.8 times as long, and counts
+ * those that mostly use `fast`. No trial may add more than 15% to the time of the usual store.
+ */
 static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
 {
+    const uint64_t bytes = 16 * MIB;
     int right = 0;
     for (int upload = 0; upload < 100; upload++) {
-        const ferry_store store = ferry_tuner_choose(tuner, 16 * MIB, FERRY_STORE_STREAMED, true);
-        const uint64_t stall = upload % 10 == 9 ? 5000000 : random_below(20000);
-        ferry_tuner_record(tuner, 16 * MIB, store, (store == fast ? 400000 : 600000) + stall);
-        right += store == fast;
+        const ferry_store_choice c = ferry_tuner_choose(tuner, bytes, FERRY_STORE_STREAMED, true);
+        const uint64_t usual_ns = c.usual == fast ? 400000 : 720000;
+        const uint64_t trial_ns = c.trial == fast ? 400000 : 720000;
+        const uint64_t ns = (c.trial_bytes * trial_ns + (bytes - c.trial_bytes) * usual_ns) / bytes;
+        assert_true(ns * 100 <= usual_ns * 115);
+        const uint64_t stall = upload % 11 == 10 ? 5000000 : random_below(10000);
+        ferry_tuner_record(tuner, bytes, c, ns + stall);
+        right += c.usual == fast;
     }
     return right;
 }
@@ -325,10 +333,10 @@ static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
 TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
 {
     static ferry_tuner tuner;
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 90, 99);
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 30, 99);
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 90, 99);
-    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true),
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 85, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 1, 99);
+    assert_int_equal(count_right_choices(&tuner, FERRY_STORE_SHARED), 100);
+    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true).usual,
                      FERRY_STORE_STREAMED);
 }
 
@@ -336,9 +344,10 @@ TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
 {
     static ferry_tuner tuner;
     for (int upload = 0; upload < 100; upload++) {
-        ferry_tuner_record(&tuner, 16 * MIB, FERRY_STORE_STREAMED, 400000);
-        assert_int_equal(ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_STREAMED, false),
-                         FERRY_STORE_STREAMED);
+        const ferry_store_choice c =
+            ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_SHARED, false);
+        assert_true(c.usual == FERRY_STORE_SHARED && c.trial_bytes == 0);
+        ferry_tuner_record(&tuner, 16 * MIB, c, 400000);
     }
 }
 

@@ -1,8 +1,10 @@
 /* Many threads, and many transfers, sharing the one engine. */
 #include <glob.h>
 #include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
+#include "base/thread_pool.h"
 #include "support/buffer.h"
 
 enum {
@@ -165,5 +167,71 @@ TEST(idle_threads_stop_running)
     buffer_destroy(&src);
 }
 
-SUITE(threads, CASE(clients_do_not_disturb_each_other),
+/* Pieces that put each worker on the caller's CPU, as a kernel may when it wakes them. */
+typedef struct crowding {
+    pthread_t caller;
+    cpu_set_t callers_cpu;
+    cpu_set_t afterwards; /* the affinity that a piece leaves its worker with */
+    atomic_int by_workers;
+    atomic_bool was_affinity_changed;
+} crowding;
+
+static void crowd(void *context, size_t piece)
+{
+    (void)piece;
+    crowding *c = context;
+    if (!pthread_equal(pthread_self(), c->caller)) {
+        cpu_set_t found;
+        sched_getaffinity(0, sizeof(found), &found);
+        if (c->by_workers++ > 0 && !CPU_EQUAL(&found, &c->afterwards))
+            c->was_affinity_changed = true;
+        sched_setaffinity(0, sizeof(cpu_set_t), &c->callers_cpu);
+        sched_setaffinity(0, sizeof(cpu_set_t), &c->afterwards);
+    }
+    sched_yield();
+}
+
+static uint64_t count_moves(void)
+{
+    ferry_stats stats = {.struct_size = sizeof(stats)};
+    OK(ferry_get_stats(&stats, &error));
+    return stats.thread_moves;
+}
+
+/* Crowds the one worker until it has moved `wanted` times or run many pieces. Gives its moves. */
+static uint64_t count_moves_when_crowded(bool is_confined, uint64_t wanted)
+{
+    cpu_set_t allowed;
+    assert_int_equal(sched_getaffinity(0, sizeof(allowed), &allowed), 0);
+    if (CPU_COUNT(&allowed) < 2)
+        skip();
+    OK(ferry_configure(&(ferry_config){.struct_size = sizeof(ferry_config), .threads = 2}, &error));
+    OK(ferry_threads_start(FERRY_COPIERS, &error));
+
+    crowding c = {.caller = pthread_self()};
+    CPU_SET((unsigned)sched_getcpu(), &c.callers_cpu);
+    c.afterwards = is_confined ? c.callers_cpu : allowed;
+    sched_setaffinity(0, sizeof(cpu_set_t), &c.callers_cpu);
+    while (c.by_workers == 0)
+        ferry_threads_for_each(64, crowd, &c);
+    const uint64_t before = count_moves();
+    while (count_moves() - before < wanted && c.by_workers < (is_confined ? 500 : 100000))
+        ferry_threads_for_each(64, crowd, &c);
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+    assert_false(c.was_affinity_changed);
+    return count_moves() - before;
+}
+
+TEST(a_worker_that_shares_a_cpu_moves_and_keeps_its_affinity)
+{
+    assert_true(count_moves_when_crowded(false, 5) >= 5);
+}
+
+TEST(a_worker_that_the_program_has_confined_stays)
+{
+    assert_int_equal(count_moves_when_crowded(true, 1), 0);
+}
+
+SUITE(threads, CASE(a_worker_that_shares_a_cpu_moves_and_keeps_its_affinity),
+      CASE(a_worker_that_the_program_has_confined_stays), CASE(clients_do_not_disturb_each_other),
       CASE(thousands_of_tickets_at_once_with_one_thread), CASE(idle_threads_stop_running))
