@@ -4,7 +4,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 add_library(ferry_native MODULE
   native/blocking.c native/checkpoint.c native/compare.c native/elements.c native/errors.c
   native/export.c
-  native/index.c native/kinds.c native/layout.c native/module.c
+  native/index.c native/kinds.c native/layout.c native/metadata.c native/module.c
   native/numpy_memory.c native/operand.c native/plain_tree.c native/quantize.c native/rows.c
   native/save.c native/settings.c native/stash.c native/streams.c native/tensor.c
   native/ticket.c native/transfer.c native/values.c native/views.c)

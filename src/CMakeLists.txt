@@ -25,7 +25,9 @@ add_library(ferry_objects OBJECT
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
   offload/walk.c
   quantize/calls.c quantize/gpu.c quantize/host.c quantize/request.c
-  formats/format.c formats/json.c formats/limits.c formats/safetensors.c
+  formats/entry_list.c formats/format.c formats/gguf.c formats/gguf_values.c formats/json.c
+  formats/limits.c formats/reader.c formats/safetensors.c formats/swapped_file.c
+  checkpoint/metadata.c checkpoint/split.c
   checkpoint/checkpoint.c checkpoint/convention.c checkpoint/dequantize.c checkpoint/folder.c
   checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c checkpoint/open.c
   checkpoint/scale_grid.c checkpoint/scales.c checkpoint/save/cleanup.c checkpoint/save/companions.c

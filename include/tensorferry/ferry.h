@@ -28,6 +28,7 @@
 #include <tensorferry/device.h>
 #include <tensorferry/file.h>
 #include <tensorferry/layout.h>
+#include <tensorferry/metadata.h>
 #include <tensorferry/offload.h>
 #include <tensorferry/pinned.h>
 #include <tensorferry/placement.h>

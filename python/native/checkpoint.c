@@ -63,17 +63,12 @@ static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *checkpoint_metadata(PyObject *self, PyObject *Py_UNUSED(unused))
 {
-    const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
-    if (!ferry_checkpoint_has_metadata(handle))
-        return Py_NewRef(Py_None);
-    const char *key = NULL;
-    const char *text = NULL;
-    PyObject *metadata = PyDict_New();
-    for (size_t i = 0; metadata != NULL && ferry_checkpoint_metadata(handle, i, &key, &text); i++) {
-        if (!dict_put(metadata, key, PyUnicode_FromString(text)))
-            Py_CLEAR(metadata);
-    }
-    return metadata;
+    return metadata_of(((checkpoint *)self)->handle);
+}
+
+static PyObject *checkpoint_left_out(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return left_out_of(((checkpoint *)self)->handle);
 }
 
 static const ferry_entry *find_entry(const checkpoint *c, const char *name)
@@ -96,7 +91,7 @@ static bool read_entry(operand *o, const checkpoint *c, const char *name)
                            .dtype = stored->dtype};
     o->is_read_only = true;
     o->device = device_at(-1);
-    return o->device != NULL && operand_reshape(o, stored->rank, stored->shape, NULL);
+    return o->device != NULL && operand_reshape(o, stored->rank, stored->shape, stored->strides);
 }
 
 static PyObject *checkpoint_views(PyObject *self, PyObject *names)
@@ -170,6 +165,7 @@ static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
 
 static PyMethodDef methods[] = {
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
+    {"left_out", checkpoint_left_out, METH_NOARGS, NULL},
     {"metadata", checkpoint_metadata, METH_NOARGS, NULL},
     {"names", checkpoint_names, METH_NOARGS, NULL},
     {"plan_cast", checkpoint_plan_cast, METH_VARARGS, NULL},

@@ -107,6 +107,13 @@ PyObject *call_retrying(PyCFunction function, PyObject *self, PyObject *argument
         return call_retrying(function, self, arguments);                                           \
     }
 
+/* ---- metadata.c ---- */
+
+/* A dict of typed values, or None. */
+PyObject *metadata_of(const ferry_checkpoint *checkpoint);
+
+PyObject *left_out_of(const ferry_checkpoint *checkpoint);
+
 /* ---- plain_tree.c ---- */
 
 bool plain_tree_set_up(void);

@@ -12,7 +12,7 @@ _FRAMEWORKS = {"pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
 
 
 class safe_open:
-    """Opens a safetensors file, and also a shard index or a model folder."""
+    """Opens a safetensors file, and also any other checkpoint that `load` takes."""
 
     def __init__(
         self, filename: FilePath, framework: str, device: Any = "cpu", *, backend: str = "mmap"
@@ -40,8 +40,13 @@ class safe_open:
     def offset_keys(self) -> list[str]:
         return self._reader.checkpoint.names()
 
-    def metadata(self) -> dict[str, str] | None:
+    def metadata(self) -> dict[str, Any] | None:
+        """The values are strings, except in GGUF, which also has numbers and lists."""
         return self._reader.checkpoint.metadata()
+
+    def left_out(self) -> dict[str, str]:
+        """The type of each object in a PyTorch or NumPy file that is not a tensor, by its name."""
+        return self._reader.checkpoint.left_out()
 
     def get_tensor(self, name: str) -> Any:
         return self._reader.read([name], {})[name]

@@ -25,7 +25,8 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file
     if (shard->name == NULL)
         return FERRY_E_NOMEM;
     FERRY_TRY(ferry_file_format_find(file, &shard->format, err));
-    FERRY_TRY(shard->format->survey(file, &checkpoint->counts, err));
+    if (shard->format->survey != NULL)
+        FERRY_TRY(shard->format->survey(file, &checkpoint->counts, err));
     return checkpoint->shard_count > SHARDS_ALWAYS_OPEN ? ferry_file_park_if_scarce(file, err)
                                                         : FERRY_OK;
 }
@@ -64,9 +65,10 @@ ferry_status ferry_checkpoint_open_shards(ferry_checkpoint *checkpoint, const ch
     return FERRY_OK;
 }
 
-static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file, ferry_entry entry,
-                              ferry_error *err)
+static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file,
+                              const ferry_listed *listed, ferry_error *err)
 {
+    ferry_entry entry = listed->entry;
     const json_t *twin = json_object_get(checkpoint->indexes, entry.name);
     if (twin != NULL) {
         const ferry_file *other = checkpoint->entries[json_integer_value(twin)].view.file;
@@ -76,30 +78,57 @@ static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file, fe
     }
     FERRY_TRY(FERRY_RESERVE(checkpoint->entries, checkpoint->entry_capacity,
                             checkpoint->entry_count + 1, err));
-    /* Tensors in host memory are plain views of it, so that they take the routes of memory. */
-    entry.view.data = (void *)file->memory;
-    entry.view.file = file->memory == NULL ? file : NULL;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the items are pointers
+    FERRY_TRY(FERRY_RESERVE(checkpoint->block_types, checkpoint->block_type_capacity,
+                            checkpoint->entry_count + 1, err));
+    if (entry.view.file == NULL) {
+        /* Tensors in host memory are plain views of it, so that they take the routes of memory. */
+        entry.view.data = (void *)file->memory;
+        entry.view.file = file->memory == NULL ? file : NULL;
+    }
     json_t *index = json_integer((json_int_t)checkpoint->entry_count);
+    checkpoint->block_types[checkpoint->entry_count] = listed->block_type;
     checkpoint->entries[checkpoint->entry_count++] = entry;
     return ferry_json_put(&checkpoint->indexes, entry.name, index, err);
 }
 
-static ferry_status merge_list(ferry_checkpoint *checkpoint, const ferry_shard *shard,
-                               const ferry_entry_list *list, const json_t *weight_map,
-                               ferry_error *err)
+static ferry_status merge_left_out(ferry_checkpoint *checkpoint, json_t *left_out, ferry_error *err)
 {
+    FERRY_TRY(FERRY_RESERVE(checkpoint->left_out, checkpoint->left_out_capacity,
+                            checkpoint->left_out_count + json_object_size(left_out), err));
+    const char *name = NULL;
+    json_t *what = NULL;
+    json_object_foreach (left_out, name, what)
+        checkpoint->left_out[checkpoint->left_out_count++] =
+            (ferry_metadata_item){.key = name, .value = json_string_value(what)};
+    return FERRY_OK;
+}
+
+static ferry_status merge_list(ferry_checkpoint *checkpoint, const ferry_shard *shard,
+                               const json_t *weight_map, ferry_error *err)
+{
+    const ferry_entry_list *list = &shard->list;
     for (size_t i = 0; i < list->count; i++) {
-        const json_t *listed_in = json_object_get(weight_map, list->entries[i].name);
+        const json_t *listed_in = json_object_get(weight_map, list->tensors[i].entry.name);
         if (listed_in == NULL || strcmp(json_string_value(listed_in), shard->name) == 0)
-            FERRY_TRY(add_entry(checkpoint, shard->file, list->entries[i], err));
+            FERRY_TRY(add_entry(checkpoint, shard->file, &list->tensors[i], err));
     }
-    if (checkpoint->metadata == NULL)
-        checkpoint->metadata = json_incref(list->metadata);
-    else if (list->metadata != NULL &&
-             json_object_update_missing(checkpoint->metadata, list->metadata) != 0)
+    if (list->metadata != NULL && checkpoint->metadata == NULL)
+        checkpoint->metadata = json_object();
+    if (list->metadata != NULL &&
+        json_object_update_missing(checkpoint->metadata, list->metadata) != 0)
         return ferry_fail(err, FERRY_E_NOMEM, "out of host memory while opening %s",
                           checkpoint->name);
-    return FERRY_OK;
+    return merge_left_out(checkpoint, list->left_out, err);
+}
+
+ferry_status ferry_checkpoint_list_shard(ferry_checkpoint *checkpoint, ferry_shard *shard,
+                                         ferry_error *err)
+{
+    if (shard->is_listed)
+        return FERRY_OK;
+    shard->is_listed = true;
+    return shard->format->list(shard->file, &checkpoint->counts, &shard->list, err);
 }
 
 ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const json_t *weight_map,
@@ -108,19 +137,14 @@ ferry_status ferry_checkpoint_read_shards(ferry_checkpoint *checkpoint, const js
     uint64_t total_bytes = 0;
     for (size_t i = 0; i < checkpoint->shard_count; i++)
         total_bytes += checkpoint->shards[i].file->size;
-    ferry_status status = FERRY_OK;
-    for (size_t i = 0; i < checkpoint->shard_count && status == FERRY_OK; i++) {
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
         ferry_shard *shard = &checkpoint->shards[i];
         shard->file->sibling_bytes = total_bytes - shard->file->size;
-        ferry_entry_list list = {0};
-        status = shard->format->list(shard->file, &list, err);
-        if (status == FERRY_OK)
-            status = merge_list(checkpoint, shard, &list, weight_map, err);
-        shard->storage = list.storage;
-        ferry_free(list.entries);
-        json_decref(list.metadata);
+        FERRY_TRY(ferry_checkpoint_list_shard(checkpoint, shard, err));
+        FERRY_TRY(merge_list(checkpoint, shard, weight_map, err));
+        ferry_list_drop_tensors(&shard->list);
     }
-    return status;
+    return FERRY_OK;
 }
 
 void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
@@ -128,7 +152,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
     if (checkpoint == NULL)
         return;
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
-        ferry_free(checkpoint->shards[i].storage);
+        ferry_list_free(&checkpoint->shards[i].list);
         ferry_free(checkpoint->shards[i].name);
         ferry_file_close(checkpoint->shards[i].file);
     }
@@ -136,6 +160,8 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
     json_decref(checkpoint->indexes);
     json_decref(checkpoint->metadata);
     ferry_free(checkpoint->metadata_items);
+    ferry_free(checkpoint->left_out);
+    ferry_free(checkpoint->block_types);
     ferry_free(checkpoint->entries);
     ferry_free(checkpoint->shards);
     ferry_free(checkpoint->origin.folder);
@@ -156,21 +182,4 @@ const ferry_entry *ferry_checkpoint_find(const ferry_checkpoint *checkpoint, con
 {
     const json_t *index = checkpoint != NULL ? json_object_get(checkpoint->indexes, name) : NULL;
     return index != NULL ? &checkpoint->entries[json_integer_value(index)] : NULL;
-}
-
-bool ferry_checkpoint_has_metadata(const ferry_checkpoint *checkpoint)
-{
-    return checkpoint != NULL && checkpoint->metadata != NULL;
-}
-
-bool ferry_checkpoint_metadata(const ferry_checkpoint *checkpoint, size_t index, const char **key,
-                               const char **value)
-{
-    if (checkpoint == NULL || index >= json_object_size(checkpoint->metadata))
-        return false;
-    if (key != NULL)
-        *key = checkpoint->metadata_items[index].key;
-    if (value != NULL)
-        *value = checkpoint->metadata_items[index].value;
-    return true;
 }

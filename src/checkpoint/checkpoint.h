@@ -12,14 +12,16 @@
 typedef struct ferry_origin {
     char *folder; /* absolute; NULL if the path was that of a file or an index */
     ferry_folder_facts facts;
-    ferry_file_name stem; /* of the files' names, if no library uses that stem; or empty */
+    ferry_file_name stem;      /* of the files' names, if no library uses that stem; or empty */
+    ferry_file_name only_file; /* that was opened, if no library uses its name; or empty */
 } ferry_origin;
 
 typedef struct ferry_shard {
     ferry_file *file; /* retained */
     char *name;       /* as the index or the folder has it */
     const ferry_file_format *format;
-    void *storage; /* of its entries' names and shapes */
+    ferry_entry_list list; /* it holds the entries' names and shapes */
+    bool is_listed;
 } ferry_shard;
 
 struct ferry_checkpoint {
@@ -34,11 +36,23 @@ struct ferry_checkpoint {
     ferry_entry *entries;
     size_t entry_count;
     size_t entry_capacity;
+    const ferry_block_type **block_types; /* of each entry; NULL for plain elements */
+    size_t block_type_capacity;
     json_t *indexes;                     /* each entry's index, by name */
     json_t *metadata;                    /* NULL if no shard has any */
     ferry_metadata_item *metadata_items; /* the same as an array */
+    ferry_metadata_item *left_out;       /* each object's name and type */
+    size_t left_out_count;
+    size_t left_out_capacity;
     ferry_scales scales;
 };
+
+/* `entry` is one of the checkpoint's own. NULL unless its bytes are quantized blocks. */
+static inline const ferry_block_type *
+ferry_checkpoint_block_type(const ferry_checkpoint *checkpoint, const ferry_entry *entry)
+{
+    return checkpoint->block_types[entry - checkpoint->entries];
+}
 
 /* Finds the file's format and surveys its header. */
 ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file *file,
@@ -50,6 +64,10 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file
  */
 ferry_status ferry_checkpoint_open_shards(ferry_checkpoint *checkpoint, const char *beside,
                                           const char *const *names, size_t count, ferry_error *err);
+
+/* Fills the shard's list, unless that has been done. */
+ferry_status ferry_checkpoint_list_shard(ferry_checkpoint *checkpoint, ferry_shard *shard,
+                                         ferry_error *err);
 
 /*
  * Lists the entries and metadata of the shards, once all are added. It leaves out the tensors that
@@ -71,6 +89,12 @@ ferry_status ferry_checkpoint_read_content(ferry_checkpoint *checkpoint, ferry_f
  * No shard is opened. The caller releases the set, also after a failure.
  */
 ferry_status ferry_index_list_shards(const char *path, json_t **names, ferry_error *err);
+
+/*
+ * split.c: if the first shard is a file of a split GGUF and has a path, checks that the shards are
+ * all its files. If it is the only shard, the others are added first.
+ */
+ferry_status ferry_checkpoint_complete_split(ferry_checkpoint *checkpoint, ferry_error *err);
 
 /* folder.c: fills the checkpoint from the files of a model folder. */
 ferry_status ferry_checkpoint_read_folder(ferry_checkpoint *checkpoint, const char *path,

@@ -23,28 +23,6 @@ static bool exists(const ferry_listing *folder, const char *name)
 
 /* ---- A folder that no library would open ---- */
 
-static bool is_pickle(const char *name)
-{
-    return ferry_has_suffix(name, ".bin") || ferry_has_suffix(name, ".pt") ||
-           ferry_has_suffix(name, ".pth") || ferry_has_suffix(name, ".ckpt");
-}
-
-static bool is_gguf(const char *name)
-{
-    return ferry_has_suffix(name, ".gguf");
-}
-
-static ferry_status refuse_empty(const ferry_listing *folder, ferry_error *err)
-{
-    const char *gguf = ferry_listing_first(folder, is_gguf);
-    const char *other = gguf != NULL ? gguf : ferry_listing_first(folder, is_pickle);
-    if (other != NULL)
-        return ferry_fail(err, FERRY_E_NOT_FOUND,
-                          "%s holds no safetensors file; %s looks like %s, which cannot be read",
-                          folder->path, other, gguf != NULL ? "a GGUF file" : "a PyTorch pickle");
-    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s holds no safetensors file", folder->path);
-}
-
 static ferry_status refuse_ambiguous(const ferry_listing *folder, const char *one,
                                      const char *other, ferry_error *err)
 {
@@ -85,18 +63,19 @@ static ferry_status add_only_index(ferry_checkpoint *checkpoint, const ferry_lis
 
 /* With no index, the weights must be one file, or one whole set of numbered shards. */
 static ferry_status check_one_model(const ferry_listing *folder, const char *first,
-                                    ferry_error *err)
+                                    ferry_name_filter *is_weights, ferry_error *err)
 {
     ferry_shard_name set = {0};
-    const bool is_sharded = ferry_shard_name_parse(first, &set);
+    const bool is_sharded = ferry_numbered_name_parse(first, &set);
     unsigned long present = 0;
     int at = 0;
-    for (const char *name; (name = ferry_listing_next(folder, &at, ferry_is_weights_name));) {
+    for (const char *name; (name = ferry_listing_next(folder, &at, is_weights));) {
         ferry_shard_name shard = {0};
-        const bool is_of_set = is_sharded && ferry_shard_name_parse(name, &shard) &&
+        const bool is_of_set = is_sharded && ferry_numbered_name_parse(name, &shard) &&
                                shard.total == set.total &&
                                shard.prefix_length == set.prefix_length &&
-                               strncmp(name, first, set.prefix_length) == 0;
+                               strncmp(name, first, set.prefix_length) == 0 &&
+                               strcmp(strrchr(name, '.'), strrchr(first, '.')) == 0;
         if (!is_of_set && name != first)
             return refuse_ambiguous(folder, first, name, err);
         present += is_of_set && shard.number == present + 1;
@@ -153,8 +132,8 @@ static ferry_status open_all(ferry_checkpoint *checkpoint, const ferry_listing *
     return status;
 }
 
-static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_listing *folder,
-                                   const char *single, ferry_error *err)
+static ferry_status add_only_safetensors(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                                         ferry_error *err)
 {
     int at = 0;
     const char *index = ferry_listing_next(folder, &at, ferry_is_index_name);
@@ -165,14 +144,33 @@ static ferry_status add_only_model(ferry_checkpoint *checkpoint, const ferry_lis
                               : add_only_index(checkpoint, folder, index, err);
     }
 
-    FERRY_TRY(hide_new_shards(folder, single, err));
-    at = 0;
-    const char *name = ferry_listing_next(folder, &at, ferry_is_weights_name);
-    if (name == NULL)
-        return refuse_empty(folder, err);
-    FERRY_TRY(check_one_model(folder, name, err));
+    const char *name = ferry_listing_first(folder, ferry_is_weights_name);
+    FERRY_TRY(check_one_model(folder, name, ferry_is_weights_name, err));
     record_stem(checkpoint, name);
     FERRY_TRY(open_all(checkpoint, folder, ferry_is_weights_name, err));
+    return ferry_checkpoint_read_shards(checkpoint, NULL, err);
+}
+
+static ferry_status add_only_other(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                                   ferry_error *err)
+{
+    int at = 0;
+    const char *index = ferry_listing_next(folder, &at, ferry_is_pickle_index_name);
+    if (index != NULL) {
+        const char *second = ferry_listing_next(folder, &at, ferry_is_pickle_index_name);
+        return second != NULL ? refuse_ambiguous(folder, index, second, err)
+                              : add_named(checkpoint, folder, index, err);
+    }
+
+    const char *name = ferry_listing_first(folder, ferry_is_other_weights_name);
+    if (name == NULL)
+        return ferry_fail(err, FERRY_E_NOT_FOUND,
+                          "%s holds no safetensors file, nor one of PyTorch, GGUF or NumPy",
+                          folder->path);
+    FERRY_TRY(check_one_model(folder, name, ferry_is_other_weights_name, err));
+    checkpoint->origin.only_file = ferry_name_join(name, "");
+    FERRY_TRY(open_all(checkpoint, folder, ferry_is_other_weights_name, err));
+    FERRY_TRY(ferry_checkpoint_complete_split(checkpoint, err));
     return ferry_checkpoint_read_shards(checkpoint, NULL, err);
 }
 
@@ -192,6 +190,23 @@ static ferry_status check_for_shards(const ferry_listing *folder, const char *in
     return status;
 }
 
+static bool has_file_or_index(const ferry_listing *folder, const char *single)
+{
+    return ferry_listing_has(folder, single) ||
+           ferry_listing_has(folder, ferry_name_join(single, FERRY_INDEX_SUFFIX).text);
+}
+
+static ferry_status add_file_or_index(ferry_checkpoint *checkpoint, const ferry_listing *folder,
+                                      const ferry_convention *convention, const char *single,
+                                      ferry_error *err)
+{
+    const ferry_file_name index = ferry_name_join(single, FERRY_INDEX_SUFFIX);
+    bool follows_index = !ferry_listing_has(folder, single);
+    if (!follows_index && convention->prefers_index && ferry_listing_has(folder, index.text))
+        FERRY_TRY(check_for_shards(folder, index.text, &follows_index, err));
+    return add_named(checkpoint, folder, follows_index ? index.text : single, err);
+}
+
 static ferry_status add_model(ferry_checkpoint *checkpoint, const ferry_listing *folder,
                               ferry_error *err)
 {
@@ -203,15 +218,19 @@ static ferry_status add_model(ferry_checkpoint *checkpoint, const ferry_listing 
     const ferry_convention *convention =
         facts->convention != NULL ? facts->convention : &ferry_transformers;
     const ferry_file_name single = ferry_name_join(convention->stem, FERRY_WEIGHTS_SUFFIX);
-    const ferry_file_name index = ferry_name_join(single.text, FERRY_INDEX_SUFFIX);
-    const bool has_single = ferry_listing_has(folder, single.text);
-    const bool has_index = ferry_listing_has(folder, index.text);
-    if (!has_single && !has_index)
-        return add_only_model(checkpoint, folder, single.text, err);
-    bool follows_index = !has_single;
-    if (has_single && has_index && convention->prefers_index)
-        FERRY_TRY(check_for_shards(folder, index.text, &follows_index, err));
-    return add_named(checkpoint, folder, follows_index ? index.text : single.text, err);
+    if (has_file_or_index(folder, single.text))
+        return add_file_or_index(checkpoint, folder, convention, single.text, err);
+
+    const bool has_index = ferry_listing_first(folder, ferry_is_index_name) != NULL;
+    if (!has_index)
+        FERRY_TRY(hide_new_shards(folder, single.text, err));
+    if (has_index || ferry_listing_first(folder, ferry_is_weights_name) != NULL)
+        return add_only_safetensors(checkpoint, folder, err);
+
+    const ferry_file_name pickle = ferry_name_join(convention->pickle_stem, FERRY_PICKLE_SUFFIX);
+    return has_file_or_index(folder, pickle.text)
+               ? add_file_or_index(checkpoint, folder, convention, pickle.text, err)
+               : add_only_other(checkpoint, folder, err);
 }
 
 ferry_status ferry_checkpoint_read_folder(ferry_checkpoint *checkpoint, const char *path,

@@ -110,6 +110,7 @@ ferry_status ferry_checkpoint_read_content(ferry_checkpoint *checkpoint, ferry_f
     /* The name matters only if the content is not recognised: it says what the user expected. */
     if (sniffed.format != NULL || !(sniffed.is_json || ferry_is_json_name(file->path))) {
         FERRY_TRY(ferry_checkpoint_add_shard(checkpoint, file, file->path, err));
+        FERRY_TRY(ferry_checkpoint_complete_split(checkpoint, err));
         return ferry_checkpoint_read_shards(checkpoint, NULL, err);
     }
     if (sniffed.kind != NULL)

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/numbers.h"
+
 #define INDEX_MARK FERRY_WEIGHTS_SUFFIX ".index."
 
 ferry_file_name ferry_name_join(const char *stem, const char *ending)
@@ -37,6 +39,29 @@ bool ferry_is_index_name(const char *name)
     return strcasestr(name, INDEX_MARK) != NULL && ferry_is_json_name(name);
 }
 
+bool ferry_is_other_weights_name(const char *name)
+{
+    static const char *const trainer_files[] = {"optimizer.", "rng_state", "scaler.pt",
+                                                "scheduler.", "training_args.bin"};
+    static const char *const suffixes[] = {
+        FERRY_PICKLE_SUFFIX, ".ckpt", ".gguf", ".npy", ".npz", ".pt", ".pth"};
+    for (size_t i = 0; i < FERRY_COUNT_OF(trainer_files); i++) {
+        if (strncmp(name, trainer_files[i], strlen(trainer_files[i])) == 0)
+            return false;
+    }
+    const char *extension = strrchr(name, '.');
+    for (size_t i = 0; extension != NULL && i < FERRY_COUNT_OF(suffixes); i++) {
+        if (strcasecmp(extension, suffixes[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+bool ferry_is_pickle_index_name(const char *name)
+{
+    return strcasestr(name, FERRY_PICKLE_SUFFIX ".index.") != NULL && ferry_is_json_name(name);
+}
+
 size_t ferry_stem_length(const char *name)
 {
     const char *suffix = strcasestr(name, FERRY_WEIGHTS_SUFFIX);
@@ -52,9 +77,14 @@ static const char *digits_before(const char *start, const char *end)
 
 bool ferry_shard_name_parse(const char *name, ferry_shard_name *parsed)
 {
-    if (!ferry_is_weights_name(name))
-        return false;
+    return ferry_is_weights_name(name) && ferry_numbered_name_parse(name, parsed);
+}
+
+bool ferry_numbered_name_parse(const char *name, ferry_shard_name *parsed)
+{
     const char *end = strrchr(name, '.');
+    if (end == NULL)
+        return false;
     const char *total = digits_before(name, end);
     if (total == end || total - name < 4 || strncmp(total - 4, "-of-", 4) != 0)
         return false;
@@ -63,6 +93,17 @@ bool ferry_shard_name_parse(const char *name, ferry_shard_name *parsed)
                                  .number = strtoul(number, NULL, 10),
                                  .total = strtoul(total, NULL, 10)};
     return number != total - 4;
+}
+
+ferry_file_name ferry_name_renumber(const char *name, unsigned long number)
+{
+    ferry_shard_name parsed = {0};
+    ferry_numbered_name_parse(name, &parsed);
+    const int digits = (int)strspn(name + parsed.prefix_length, "0123456789");
+    ferry_file_name renumbered;
+    snprintf(renumbered.text, sizeof(renumbered.text), "%.*s%0*lu%s", (int)parsed.prefix_length,
+             name, digits, number, name + parsed.prefix_length + digits);
+    return renumbered;
 }
 
 int ferry_folder_length(const char *path)

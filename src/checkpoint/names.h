@@ -7,6 +7,7 @@
 #include <stddef.h>
 
 #define FERRY_WEIGHTS_SUFFIX ".safetensors"
+#define FERRY_PICKLE_SUFFIX ".bin"
 #define FERRY_INDEX_SUFFIX ".index.json"
 #define FERRY_TEMP_FILE_SUFFIX ".draft"
 
@@ -39,11 +40,23 @@ bool ferry_is_weights_name(const char *name);
 /* "<stem>.safetensors.index.json", or a variant's "<stem>.safetensors.index.fp16.json". */
 bool ferry_is_index_name(const char *name);
 
+/* Weights in a format that is only read: PyTorch's, GGUF or NumPy's. A trainer's state is not. */
+bool ferry_is_other_weights_name(const char *name);
+
+/* "<stem>.bin.index.json", or a variant's "<stem>.bin.index.fp16.json". */
+bool ferry_is_pickle_index_name(const char *name);
+
 /* The length of what comes before ".safetensors" in a weights file's or an index's name. */
 size_t ferry_stem_length(const char *name);
 
 /* False if `name` does not have that form. */
 bool ferry_shard_name_parse(const char *name, ferry_shard_name *parsed);
+
+/* The same with any extension. */
+bool ferry_numbered_name_parse(const char *name, ferry_shard_name *parsed);
+
+/* A name that passes ferry_numbered_name_parse(), with another number of as many digits. */
+ferry_file_name ferry_name_renumber(const char *name, unsigned long number);
 
 /* The length of a path up to and with its last slash; 0 if it has none. */
 int ferry_folder_length(const char *path);

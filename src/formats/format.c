@@ -5,10 +5,11 @@
 
 #include "base/numbers.h"
 
+extern const ferry_file_format ferry_gguf;
 extern const ferry_file_format ferry_safetensors;
 
 /* The first that claims a file reads it. */
-static const ferry_file_format *const formats[] = {&ferry_safetensors};
+static const ferry_file_format *const formats[] = {&ferry_gguf, &ferry_safetensors};
 
 #define WEB_PAGE "an HTML page, probably an error or a sign-in page from a failed download"
 #define UTF16_TEXT "UTF-16 text, where UTF-8 is needed"
@@ -26,7 +27,6 @@ static const char *recognise(const char *head, const char *text)
         {"<head", WEB_PAGE},
         {"<!--", WEB_PAGE},
         {"<?xml", "an XML document, probably an error from a failed download"},
-        {"GGUF", "a GGUF file"},
         {"PK\x03\x04", "a zip archive, probably a PyTorch pickle"},
         {"\x93NUMPY", "a NumPy array"},
         {"\x89HDF", "an HDF5 file"},

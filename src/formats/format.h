@@ -2,17 +2,9 @@
 #ifndef FERRY_FORMATS_FORMAT_H
 #define FERRY_FORMATS_FORMAT_H
 
-#include <tensorferry/view.h>
+#include <tensorferry/metadata.h>
 
-#include "formats/limits.h"
-
-/* What one file holds. Zero is empty. */
-typedef struct ferry_entry_list {
-    ferry_entry *entries; /* in the order of their data; each view has an offset but no file yet */
-    size_t count;
-    void *storage;    /* one allocation, for the entries' names, shapes and strides */
-    json_t *metadata; /* an object of strings, or NULL */
-} ferry_entry_list;
+#include "formats/entry_list.h"
 
 enum {
     FERRY_SNIFF_BYTES = 256
@@ -22,15 +14,20 @@ typedef struct ferry_file_format {
     /* Whether a file is in this format, given its first FERRY_SNIFF_BYTES, padded with zeros. */
     bool (*sniff)(const char *head);
     /*
-     * Adds the file's header to the checkpoint's counts, and fails past a limit. Every shard is
-     * surveyed before any is listed, so that a checkpoint that is too large costs little time.
+     * Optional, for a header that is much quicker to count than to parse. Adds it to the
+     * checkpoint's counts, and fails past a limit. Every shard is surveyed before any is listed.
      */
     ferry_status (*survey)(const ferry_file *file, ferry_header_counts *total, ferry_error *err);
     /*
-     * Checks the header in full, and that every tensor lies inside the file. `list` starts empty,
-     * and the caller frees what it holds, also after a failure.
+     * Checks the header in full, and that every tensor lies inside the file. Without a survey, it
+     * adds to `total` as it goes. `list` starts empty; the caller frees it, also after a failure.
      */
-    ferry_status (*list)(const ferry_file *file, ferry_entry_list *list, ferry_error *err);
+    ferry_status (*list)(ferry_file *file, ferry_header_counts *total, ferry_entry_list *list,
+                         ferry_error *err);
+    /* Optional, for typed metadata. `key` is in the list's metadata. One allocation holds it all.
+     */
+    ferry_status (*read_value)(const ferry_file *file, const ferry_entry_list *list,
+                               const char *key, ferry_value **value, ferry_error *err);
 } ferry_file_format;
 
 /* What the first bytes of a file say about it. */

@@ -139,6 +139,20 @@ ferry_status ferry_json_put(json_t **object, const char *key, json_t *value, fer
     return FERRY_OK;
 }
 
+bool ferry_is_text(const char *text, size_t bytes)
+{
+    size_t ascii = 0;
+    while (ascii < bytes && text[ascii] != '\0' && (text[ascii] & 0x80) == 0)
+        ascii++;
+    if (ascii == bytes)
+        return true;
+    json_error_t fault;
+    json_t *string = json_pack_ex(&fault, 0, "s%", text, bytes);
+    const bool is_utf8 = string != NULL || json_error_code(&fault) != json_error_invalid_utf8;
+    json_decref(string);
+    return is_utf8 && memchr(text, '\0', bytes) == NULL;
+}
+
 ferry_short_name ferry_shorten(const char *name)
 {
     ferry_short_name shortened;
@@ -146,5 +160,9 @@ ferry_short_name ferry_shorten(const char *name)
     const size_t kept = ferry_utf8_start(name, strnlen(name, room));
     snprintf(shortened.text, sizeof(shortened.text), "%.*s%s", (int)kept, name,
              name[kept] != '\0' ? "..." : "");
+    if (!ferry_is_text(name, kept)) {
+        for (char *at = shortened.text; *at != '\0'; at++)
+            *at = (char)((*at & 0x80) == 0 ? *at : '?');
+    }
     return shortened;
 }

@@ -27,11 +27,17 @@ ferry_status ferry_json_parse_python(const ferry_json_range *range, json_t **obj
  */
 ferry_status ferry_json_put(json_t **object, const char *key, json_t *value, ferry_error *err);
 
+/* Whether the bytes are UTF-8 with no NUL. */
+bool ferry_is_text(const char *text, size_t bytes);
+
 typedef struct ferry_short_name {
     char text[200];
 } ferry_short_name;
 
-/* A name from a file, cut short so that a message still has room for its cause. */
+/*
+ * A name from a file, cut short so that a message still has room for its cause. If it is not UTF-8,
+ * each byte that is not ASCII becomes a question mark.
+ */
 ferry_short_name ferry_shorten(const char *name);
 
 #endif

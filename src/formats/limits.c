@@ -179,31 +179,42 @@ static ferry_status scan(tally *t)
     return status;
 }
 
-ferry_status ferry_add_to_total(const ferry_file *file, uint64_t *total, uint64_t count, int limit,
-                                const char *things, ferry_error *err)
+static ferry_status add_count(uint64_t *total, uint64_t count, int limit, const char *things,
+                              ferry_error *err)
 {
     *total += count;
     if (*total <= (uint64_t)limit)
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_FORMAT,
-                      "%s: the checkpoint's headers have over %d %s in all, which is the limit",
-                      file->path, limit, things);
+                      "the checkpoint's headers have over %d %s in all, which is the limit", limit,
+                      things);
+}
+
+ferry_status ferry_counts_add(ferry_header_counts *total, const ferry_header_counts *added,
+                              ferry_error *err)
+{
+    FERRY_TRY(add_count(&total->bytes, added->bytes, FERRY_MAX_TOTAL_BYTES, "bytes", err));
+    FERRY_TRY(add_count(&total->tensors, added->tensors, FERRY_MAX_TENSORS, "tensors", err));
+    FERRY_TRY(add_count(&total->metadata_items, added->metadata_items, FERRY_MAX_METADATA_ITEMS,
+                        "metadata items", err));
+    return add_count(&total->values, added->values, FERRY_MAX_TOTAL_VALUES, "keys and values", err);
+}
+
+ferry_status ferry_blame_file(const ferry_file *file, ferry_status status, ferry_error *err)
+{
+    if (status == FERRY_E_FORMAT || status == FERRY_E_UNSUPPORTED)
+        ferry_error_prefix(err, "%s", file->path);
+    return status;
 }
 
 ferry_status ferry_json_count_header(ferry_header_counts *total, const ferry_json_range *header,
                                      ferry_error *err)
 {
-    const ferry_file *file = header->file;
+    const ferry_header_counts length = {.bytes = header->bytes};
+    FERRY_TRY(ferry_blame_file(header->file, ferry_counts_add(total, &length, err), err));
     tally t = {.range = header, .err = err};
-    FERRY_TRY(ferry_add_to_total(file, &total->bytes, header->bytes, FERRY_MAX_TOTAL_BYTES, "bytes",
-                                 err));
     FERRY_TRY(scan(&t));
-    FERRY_TRY(ferry_add_to_total(file, &total->tensors, t.found.tensors, FERRY_MAX_TENSORS,
-                                 "tensors", err));
-    FERRY_TRY(ferry_add_to_total(file, &total->metadata_items, t.found.metadata_items,
-                                 FERRY_MAX_METADATA_ITEMS, "metadata items", err));
-    return ferry_add_to_total(file, &total->values, t.found.values, FERRY_MAX_TOTAL_VALUES,
-                              "keys and values", err);
+    return ferry_blame_file(header->file, ferry_counts_add(total, &t.found, err), err);
 }
 
 ferry_status ferry_json_check_index(const ferry_json_range *index, json_t **shards,

@@ -1,5 +1,5 @@
 /*
- * The limits on a checkpoint's JSON, and counting a text against them before it is parsed. Three
+ * The limits on a checkpoint's headers, and counting JSON against them before it is parsed. Three
  * bytes of text can cost the parser hundreds, so a limit on bytes alone would bound nothing.
  */
 #ifndef FERRY_FORMATS_LIMITS_H
@@ -17,6 +17,8 @@ enum {
     FERRY_MAX_JSON_VALUES = 4000000,  /* keys count too, so a matrix's entry has 12 */
     FERRY_MAX_JSON_DEPTH = 64,
     FERRY_MAX_HEADER_TENSORS = 300000,
+    FERRY_MAX_HEADER_BYTES = FERRY_MAX_JSON_BYTES, /* of a GGUF header or a pickle */
+    FERRY_MAX_HEADER_ITEMS = 300000,  /* GGUF metadata items, or objects that are left out */
     FERRY_MAX_SHARD_NAME_BYTES = 512, /* twice NAME_MAX, and short enough for a message */
 };
 
@@ -37,9 +39,17 @@ typedef struct ferry_header_counts {
     uint64_t metadata_items;
 } ferry_header_counts;
 
-/* Adds `count` things in `file` to one of a checkpoint's counts, and fails past `limit`. */
-ferry_status ferry_add_to_total(const ferry_file *file, uint64_t *total, uint64_t count, int limit,
-                                const char *things, ferry_error *err);
+/* Adds to a checkpoint's counts, and fails past a limit. The message does not name the file. */
+ferry_status ferry_counts_add(ferry_header_counts *total, const ferry_header_counts *added,
+                              ferry_error *err);
+
+/* Fails with "<subject> has over <limit> <things>, which is the limit". */
+#define ferry_refuse_past_limit(subject, limit, things, err)                                       \
+    ferry_fail((err), FERRY_E_FORMAT, "%s has over %d %s, which is the limit", (subject), (limit), \
+               (things))
+
+/* Gives `status`. If that is a fault in the file's content, puts the path before the message. */
+ferry_status ferry_blame_file(const ferry_file *file, ferry_status status, ferry_error *err);
 
 /* Checks a safetensors header against the limits, and adds it to `total`. Syntax is not checked. */
 ferry_status ferry_json_count_header(ferry_header_counts *total, const ferry_json_range *header,

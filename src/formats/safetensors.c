@@ -2,21 +2,13 @@
 #include "formats/format.h"
 
 #include <endian.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/alloc.h"
 #include "tensor/dtype.h"
 
 enum {
     LENGTH_BYTES = sizeof(uint64_t)
 };
-
-/* Where the next shape and the next name go in the list's storage. */
-typedef struct cursor {
-    int64_t *shape;
-    char *name;
-} cursor;
 
 static uint64_t length_at(const char *head)
 {
@@ -80,7 +72,7 @@ static bool read_sizes(const json_t *list, int64_t *sizes)
 }
 
 /* Ignores unknown fields, as the reference reader does. The offset is within the data. */
-static ferry_status read_entry(const json_t *fields, ferry_entry *entry, cursor *at,
+static ferry_status read_entry(const json_t *fields, ferry_entry *entry, int64_t *sizes,
                                ferry_error *err)
 {
     const char *dtype = json_string_value(json_object_get(fields, "dtype"));
@@ -91,11 +83,12 @@ static ferry_status read_entry(const json_t *fields, ferry_entry *entry, cursor 
                           ferry_shorten(dtype).text);
 
     const json_t *shape = json_object_get(fields, FERRY_SHAPE_KEY);
-    if (!read_sizes(shape, at->shape))
+    if (json_array_size(shape) > FERRY_MAX_RANK)
+        return ferry_refuse_past_limit("it", FERRY_MAX_RANK, "axes", err);
+    if (!read_sizes(shape, sizes))
         return ferry_fail(err, FERRY_E_FORMAT, "\"shape\" must be a list of integers, 0 or more");
     entry->view.rank = (int)json_array_size(shape);
-    entry->view.shape = entry->view.rank > 0 ? at->shape : NULL;
-    at->shape += entry->view.rank;
+    entry->view.shape = entry->view.rank > 0 ? sizes : NULL;
     FERRY_TRY(ferry_view_bytes(&entry->view, &entry->bytes, err));
 
     const json_t *offsets = json_object_get(fields, "data_offsets");
@@ -116,26 +109,14 @@ static ferry_status read_entries(json_t *root, ferry_entry_list *list, ferry_err
 {
     const char *name = NULL;
     json_t *fields = NULL;
-    size_t axes = 0;
-    size_t name_bytes = 0;
     json_object_foreach (root, name, fields) {
-        axes += json_array_size(json_object_get(fields, FERRY_SHAPE_KEY));
-        name_bytes += strlen(name) + 1;
-    }
-    list->entries = ferry_calloc(json_object_size(root), sizeof(*list->entries), err);
-    list->storage = ferry_malloc(1, axes * sizeof(int64_t) + name_bytes, err);
-    if (list->entries == NULL || list->storage == NULL)
-        return FERRY_E_NOMEM;
-
-    cursor at = {.shape = list->storage, .name = (char *)list->storage + axes * sizeof(int64_t)};
-    json_object_foreach (root, name, fields) {
-        ferry_entry *entry = &list->entries[list->count++];
-        entry->name = at.name;
-        at.name = stpcpy(at.name, name) + 1;
-        if (read_entry(fields, entry, &at, err) != FERRY_OK) {
+        int64_t sizes[FERRY_MAX_RANK];
+        ferry_entry entry = {0};
+        if (read_entry(fields, &entry, sizes, err) != FERRY_OK) {
             ferry_error_prefix(err, "tensor \"%s\"", ferry_shorten(name).text);
             return FERRY_E_FORMAT;
         }
+        FERRY_TRY(ferry_list_add(list, name, &entry.view, INT64_MAX, err));
     }
     return FERRY_OK;
 }
@@ -158,26 +139,16 @@ static ferry_status take_metadata(json_t *root, ferry_entry_list *list, ferry_er
     return FERRY_OK;
 }
 
-static int compare_offsets(const void *left, const void *right)
-{
-    const ferry_entry *a = left;
-    const ferry_entry *b = right;
-    if (a->view.offset != b->view.offset)
-        return a->view.offset < b->view.offset ? -1 : 1;
-    if (a->bytes != b->bytes)
-        return a->bytes < b->bytes ? -1 : 1;
-    return strcmp(a->name, b->name);
-}
-
 static ferry_status check_coverage(const ferry_entry_list *list, uint64_t data_bytes,
                                    ferry_error *err)
 {
     uint64_t end = 0;
     for (size_t i = 0; i < list->count; i++) {
-        const ferry_entry *entry = &list->entries[i];
+        const ferry_entry *entry = &list->tensors[i].entry;
         if (entry->view.offset < end)
             return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" overlaps tensor \"%s\"",
-                              ferry_shorten(entry->name).text, ferry_shorten(entry[-1].name).text);
+                              ferry_shorten(entry->name).text,
+                              ferry_shorten(list->tensors[i - 1].entry.name).text);
         if (entry->view.offset > end)
             return ferry_fail(err, FERRY_E_FORMAT,
                               "%" PRIu64 " bytes before tensor \"%s\" belong to no tensor",
@@ -198,12 +169,14 @@ static ferry_status interpret(json_t *root, uint64_t data_bytes, ferry_entry_lis
 {
     FERRY_TRY(take_metadata(root, list, err));
     FERRY_TRY(read_entries(root, list, err));
-    qsort(list->entries, list->count, sizeof(*list->entries), compare_offsets);
+    ferry_list_sort(list);
     return check_coverage(list, data_bytes, err);
 }
 
-static ferry_status list_entries(const ferry_file *file, ferry_entry_list *list, ferry_error *err)
+static ferry_status list_entries(ferry_file *file, ferry_header_counts *total,
+                                 ferry_entry_list *list, ferry_error *err)
 {
+    (void)total; /* the survey has added to it */
     ferry_json_range header;
     json_t *root = NULL;
     FERRY_TRY(find_header(file, &header, err));
@@ -212,7 +185,7 @@ static ferry_status list_entries(const ferry_file *file, ferry_entry_list *list,
     const ferry_status status = interpret(root, file->size - data_offset, list, err);
     json_decref(root);
     for (size_t i = 0; i < list->count; i++)
-        list->entries[i].view.offset += data_offset;
+        list->tensors[i].entry.view.offset += data_offset;
     if (status != FERRY_OK && err != NULL) {
         ferry_error_prefix(err, "%s", file->path);
         err->status = status; /* a shape that is a bad argument elsewhere is a bad file here */

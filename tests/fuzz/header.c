@@ -30,7 +30,7 @@ static void check_counts(const uint8_t *file, size_t bytes)
     const ferry_file source = ferry_memory_file(file, bytes, "");
     ferry_header_counts counts = {0};
     const ferry_file_format *format = NULL;
-    if (ferry_file_format_find(&source, &format, NULL) != FERRY_OK ||
+    if (ferry_file_format_find(&source, &format, NULL) != FERRY_OK || format->survey == NULL ||
         format->survey(&source, &counts, NULL) != FERRY_OK)
         return;
     uint64_t length = 0;

@@ -196,7 +196,7 @@ TEST(a_folder_without_an_index)
     REFUSES("absent", FERRY_E_NOT_FOUND, "cannot open absent");
     REFUSES(".", FERRY_E_NOT_FOUND, "holds no safetensors file");
     write_json("pytorch_model.bin", "");
-    REFUSES(".", FERRY_E_NOT_FOUND, "pytorch_model.bin looks like a PyTorch pickle");
+    REFUSES(".", FERRY_E_FORMAT, "pytorch_model.bin is not a safetensors file: it is empty");
 
     write_json("._weights.safetensors", "junk");
     write_shard("weights.safetensors", "w");

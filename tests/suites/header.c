@@ -164,7 +164,6 @@ TEST(other_kinds_of_file_are_named_for_what_they_are)
                "F\xf9 j\xa8P\x19."),
          "a Python pickle"},
         {BYTES("PK\x03\x04\0\0\x08\x08\0\0"), "a PyTorch pickle"},
-        {BYTES("GGUF\x03\0\0\0\x23\x01\0\0"), "a GGUF file"},
         {BYTES("{\"error\":\"denied\"}"), "is JSON, but is not a shard index"},
         {BYTES("\x08\0\0\0\0\0\0\0{\"x\":1\0}"), "bad JSON at byte 14: a NUL"},
         {BYTES(""), "it is empty"},

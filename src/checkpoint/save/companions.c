@@ -27,7 +27,7 @@ static bool holds_weights(const char *name)
         if (ferry_has_suffix(name, suffixes[i]))
             return true;
     }
-    return ferry_is_index_name(name) || strstr(name, ".bin.index.") != NULL;
+    return ferry_is_index_name(name) || ferry_is_pickle_index_name(name);
 }
 
 /* transformers fails on a model's adapter_config.json if the adapter's weights are not there. */
@@ -35,7 +35,9 @@ static bool is_companion(const ferry_origin *origin, const char *name)
 {
     const bool is_adapter = strcmp(name, "adapter_model" FERRY_WEIGHTS_SUFFIX) == 0 ||
                             strcmp(name, "adapter_model.bin") == 0;
-    return is_adapter ? origin->facts.convention != &ferry_peft : !holds_weights(name);
+    if (is_adapter)
+        return origin->facts.convention != &ferry_peft;
+    return !holds_weights(name) && strcmp(name, origin->only_file.text) != 0;
 }
 
 static ferry_status write_file(const ferry_destination *to, const char *name,
