@@ -85,12 +85,13 @@ static bool check_device(int32_t device_type)
                 device_type);
 }
 
-static bool is_row_major(const dl_tensor *t)
+/* With `is_exact`, even an axis that has no second element must have the usual stride. */
+static bool is_row_major(const dl_tensor *t, bool is_exact)
 {
     int64_t dense[FERRY_MAX_RANK];
     row_major_strides(t->shape, t->ndim, 1, dense);
     for (int axis = 0; t->strides != NULL && axis < t->ndim; axis++) {
-        if (t->shape[axis] > 1 && t->strides[axis] != dense[axis])
+        if ((is_exact || t->shape[axis] > 1) && t->strides[axis] != dense[axis])
             return false;
     }
     return true;
@@ -106,13 +107,14 @@ static bool read_tensor(operand *o, const dl_tensor *t, bool is_packed)
     const int last = t->ndim - 1;
     const bool is_paired = t->dtype.lanes == 2 && bits == 8 && last >= 0 && /* as in PyTorch */
                            (t->strides == NULL || t->strides[last] == 1 || t->shape[last] < 2);
-    if (!is_paired && (t->dtype.lanes != 1 || (bits < 8 && !(is_packed && is_row_major(t)))))
+    if (!is_paired && (t->dtype.lanes != 1 || (bits < 8 && !(is_packed && is_row_major(t, false)))))
         return fail(FERRY_E_UNSUPPORTED, "its %s elements are not in dense, packed rows",
                     element_name(e));
 
     int64_t shape[FERRY_MAX_RANK];
     int64_t strides[FERRY_MAX_RANK];
-    const bool has_strides = t->strides != NULL && bits >= 8;
+    /* The library plans a view that has no strides in a fraction of the time. */
+    const bool has_strides = bits >= 8 && !is_row_major(t, true);
     for (int axis = 0; axis <= last; axis++) {
         const bool holds_pairs = is_paired && axis == last;
         shape[axis] = t->shape[axis] * (holds_pairs ? 2 : 1);

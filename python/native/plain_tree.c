@@ -1,37 +1,48 @@
 /*
  * Moving a plain tree in one call: dicts, lists and tuples of ordinary PyTorch tensors, with no
- * conversion. Any other tree is declined before a byte moves, and `Move` in _move.py takes it.
+ * conversion. Any other tree is declined, and `Move` in _move.py takes it.
  * Both ways give the same results.
  *
  * Here a function that fails without an exception has declined the tree.
  */
-#include "transfer.h"
+#include "stream_copy.h"
+#include "views.h"
 
 enum {
     MOST_LEVELS = 32, /* which also stops at a container that holds itself */
     /* From this size, a result on the host reuses pooled memory: SMALLEST_POOLED in base.py. */
     SMALLEST_POOLED = 1 << 20,
+    /* `Move` searches the pool once for all the results of one size, which suits longer lists. */
+    MOST_LEAVES_IF_POOLED = 8,
 };
 
 typedef struct plain_move {
     PyObject *tensor_type;
-    PyObject *allocate; /* takes a shape, strides and a dtype */
+    PyObject *allocate; /* these two take a shape, strides and a dtype */
+    PyObject *allocate_pooled;
+    PyObject *hold;
     ferry_device *device;
+    stream_ref current;
     bool is_copied;   /* even a tensor that is on the device already */
+    bool may_queue;   /* the call need not wait */
     PyObject *leaves; /* the tensors in the order of a walk; later, their results */
     Py_ssize_t next;  /* the next of `leaves` that take_result() gives */
+    views *sources;   /* one for each leaf */
 } plain_move;
 
 static struct {
-    PyObject *detach, *dtype, *is_neg, *requires_grad;
+    PyObject *copy_, *detach, *dtype, *is_neg, *requires_grad, *resizable, *untyped_storage;
 } names;
 
 bool plain_tree_set_up(void)
 {
-    return (names.detach = PyUnicode_InternFromString("detach")) != NULL &&
+    return (names.copy_ = PyUnicode_InternFromString("copy_")) != NULL &&
+           (names.detach = PyUnicode_InternFromString("detach")) != NULL &&
            (names.dtype = PyUnicode_InternFromString("dtype")) != NULL &&
            (names.is_neg = PyUnicode_InternFromString("is_neg")) != NULL &&
-           (names.requires_grad = PyUnicode_InternFromString("requires_grad")) != NULL;
+           (names.requires_grad = PyUnicode_InternFromString("requires_grad")) != NULL &&
+           (names.resizable = PyUnicode_InternFromString("resizable")) != NULL &&
+           (names.untyped_storage = PyUnicode_InternFromString("untyped_storage")) != NULL;
 }
 
 /* ---- Walking ---- */
@@ -134,15 +145,19 @@ static bool stays(const plain_move *m, const operand *source)
     return source->device == m->device && !m->is_copied;
 }
 
+static bool is_pooled(const plain_move *m, const operand *source)
+{
+    uint64_t bytes = 0;
+    return !ferry_device_describe(m->device)->is_gpu && !stays(m, source) &&
+           ferry_view_bytes(&source->view, &bytes, NULL) == FERRY_OK && bytes >= SMALLEST_POOLED;
+}
+
 /* DLPack does not tell whether a complex tensor is conjugated, and PyTorch pairs float4. */
 static bool is_plain(const plain_move *m, const operand *source)
 {
-    uint64_t bytes = 0;
-    if (source->is_complex128 || source->view.dtype == FERRY_C64 ||
-        ferry_dtype_bits(source->view.dtype) < 8 ||
-        ferry_view_bytes(&source->view, &bytes, NULL) != FERRY_OK)
-        return false;
-    return bytes < SMALLEST_POOLED || ferry_device_describe(m->device)->is_gpu || stays(m, source);
+    return !source->is_complex128 && source->view.dtype != FERRY_C64 &&
+           ferry_dtype_bits(source->view.dtype) >= 8 &&
+           (m->sources->count <= MOST_LEAVES_IF_POOLED || !is_pooled(m, source));
 }
 
 static bool are_distinct(views *sources)
@@ -155,33 +170,20 @@ static bool are_distinct(views *sources)
     return has_none;
 }
 
-static views *read_sources(const plain_move *m)
+static bool read_sources(plain_move *m)
 {
-    views *sources = views_create(PyList_Size(m->leaves), Py_None);
-    for (Py_ssize_t i = 0; sources != NULL && i < sources->count; i++) {
-        operand *source = &sources->items[i];
-        if (!operand_read(source, PyList_GetItem(m->leaves, i), &sources->streams) ||
-            !is_plain(m, source))
-            Py_CLEAR(sources);
-    }
-    if (sources != NULL && !are_distinct(sources))
-        Py_CLEAR(sources);
+    views *sources = m->sources = views_create(PyList_Size(m->leaves), Py_None);
+    bool is_read = sources != NULL;
+    for (Py_ssize_t i = 0; is_read && i < sources->count; i++)
+        is_read =
+            operand_read(&sources->items[i], PyList_GetItem(m->leaves, i), &sources->streams) &&
+            is_plain(m, &sources->items[i]);
+    if (is_read && are_distinct(sources))
+        return true;
     /* `Move` has PyTorch move a tensor that cannot be read, or says what is wrong with it. */
-    if (sources == NULL && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
         PyErr_Clear();
-    return sources;
-}
-
-/* Gives an alias of each source, which keeps its memory even after `tensor.data = ...`. */
-static PyObject *detach_sources(views *sources)
-{
-    PyObject *aliases = PyList_New(0);
-    for (Py_ssize_t i = 0; aliases != NULL && i < sources->count; i++) {
-        PyObject *tensor = PyTuple_GetItem(sources->owner, i);
-        if (!list_append(aliases, PyObject_CallMethodObjArgs(tensor, names.detach, NULL)))
-            Py_CLEAR(aliases);
-    }
-    return aliases;
+    return false;
 }
 
 /* ---- Results ---- */
@@ -199,88 +201,159 @@ static PyObject *result_strides(const operand *source)
 
 static PyObject *allocate_like(const plain_move *m, PyObject *tensor, const operand *source)
 {
+    PyObject *function = is_pooled(m, source) ? m->allocate_pooled : m->allocate;
     PyObject *shape = tuple_of(source->view.shape, source->view.rank);
     PyObject *strides = shape != NULL ? result_strides(source) : NULL;
     PyObject *dtype = strides != NULL ? PyObject_GetAttr(tensor, names.dtype) : NULL;
-    PyObject *result = dtype != NULL
-                           ? PyObject_CallFunctionObjArgs(m->allocate, shape, strides, dtype, NULL)
-                           : NULL;
+    PyObject *result =
+        dtype != NULL ? PyObject_CallFunctionObjArgs(function, shape, strides, dtype, NULL) : NULL;
     Py_XDECREF(dtype);
     Py_XDECREF(strides);
     Py_XDECREF(shape);
     return result;
 }
 
-/* Puts a new tensor in the place of each leaf that moves, and gives the Transfer that fills them.
- */
-static PyObject *place_results(plain_move *m, views *sources)
+/* ---- Copying ---- */
+
+/* The copies that fill the results. */
+typedef struct copies {
+    views *results;
+    ferry_pair *pairs;
+    size_t count;
+    PyObject *kept; /* the sources that the stream is to read in place; NULL if there are none */
+} copies;
+
+static bool has_same_strides(const ferry_view *a, const ferry_view *b)
 {
-    Py_ssize_t count = 0;
-    for (Py_ssize_t i = 0; i < sources->count; i++)
-        count += !stays(m, &sources->items[i]);
-    views *results = views_create(count, Py_None);
-    PyObject *order = results != NULL ? PyList_New(0) : NULL;
-    for (Py_ssize_t from = 0, to = 0; order != NULL && from < sources->count; from++) {
-        if (stays(m, &sources->items[from]))
+    if (a->strides == NULL || b->strides == NULL)
+        return a->strides == b->strides;
+    return memcmp(a->strides, b->strides, (size_t)a->rank * sizeof(*a->strides)) == 0;
+}
+
+static bool has_fixed_storage(PyObject *tensor)
+{
+    PyObject *storage = PyObject_CallMethodObjArgs(tensor, names.untyped_storage, NULL);
+    PyObject *answer =
+        storage != NULL ? PyObject_CallMethodObjArgs(storage, names.resizable, NULL) : NULL;
+    Py_XDECREF(storage);
+    return is_false(answer);
+}
+
+/* An alias keeps the tensor's memory even after `tensor.data = ...`. */
+static bool keep_alias(copies *c, PyObject *tensor)
+{
+    return (c->kept != NULL || (c->kept = PyList_New(0)) != NULL) &&
+           list_append(c->kept, PyObject_CallMethodObjArgs(tensor, names.detach, NULL));
+}
+
+/*
+ * No reference of ours can keep the memory of a storage that is resized. But the allocator of
+ * pinned memory keeps it for PyTorch's own copies, which are a bare DMA if the strides agree.
+ */
+static bool queue_by_pytorch(const ferry_pair *pair, PyObject *result, PyObject *tensor)
+{
+    if (!has_same_strides(&pair->dst, &pair->src))
+        return false;
+    PyObject *same = PyObject_CallMethodObjArgs(result, names.copy_, tensor, Py_True, NULL);
+    Py_XDECREF(same);
+    return same != NULL;
+}
+
+static bool add_copy(const plain_move *m, copies *c, Py_ssize_t index, PyObject *result,
+                     PyObject *tensor)
+{
+    operand *target = &c->results->items[index];
+    if (!operand_read(target, result, &m->sources->streams))
+        return false;
+    const ferry_pair pair = {.dst = target->view, .src = m->sources->items[index].view};
+    const ferry_place place = m->may_queue ? source_place(&pair.src) : FERRY_PLACE_PAGEABLE;
+    if (place == FERRY_PLACE_PINNED && m->device == m->current.gpu && !has_fixed_storage(tensor))
+        return !PyErr_Occurred() && queue_by_pytorch(&pair, result, tensor);
+    c->pairs[c->count++] = pair;
+    return place == FERRY_PLACE_PAGEABLE || keep_alias(c, tensor);
+}
+
+/* Puts a new tensor in the place of each leaf that moves. */
+static bool place_results(plain_move *m, copies *c)
+{
+    bool is_ok = true;
+    for (Py_ssize_t i = 0; is_ok && i < m->sources->count; i++) {
+        if (stays(m, &m->sources->items[i]))
             continue;
-        PyObject *result =
-            allocate_like(m, PyTuple_GetItem(sources->owner, from), &sources->items[from]);
-        if (result == NULL || PyList_SetItem(m->leaves, from, result) != 0 ||
-            !operand_read(&results->items[to++], result, &results->streams) ||
-            !list_append(order, PyLong_FromSsize_t(from)))
-            Py_CLEAR(order);
+        PyObject *tensor = PyList_GetItem(m->leaves, i);
+        PyObject *result = allocate_like(m, tensor, &m->sources->items[i]);
+        is_ok = result != NULL && add_copy(m, c, i, result, tensor);
+        if (result != NULL)
+            PyList_SetItem(m->leaves, i, result);
     }
-    PyObject *transfer = order != NULL ? transfer_between(results, sources, order) : NULL;
-    Py_XDECREF(order);
-    Py_XDECREF((PyObject *)results);
-    return transfer;
+    return is_ok;
+}
+
+static bool run_copies(const plain_move *m, const copies *c)
+{
+    if (c->count == 0)
+        return true;
+    stream_set *streams = &m->sources->streams;
+    m->sources->pinned_stream = m->current;
+    if (!views_add_pinned_stream(m->sources, streams))
+        return false;
+    if (streams->count == 1 && streams->items[0].gpu == m->device) {
+        const stream_copy list = {.pairs = c->pairs, .count = c->count, .on = streams->items[0]};
+        return m->may_queue ? stream_copy_queue(&list, c->kept, m->hold) : stream_copy_wait(&list);
+    }
+    ferry_stream stream = NULL;
+    if (!streams_join(streams, &stream))
+        return false;
+    blocking_call call;
+    blocking_begin(&call, stream);
+    return blocking_end(&call, ferry_copy_many(c->pairs, c->count, &call.options, &call.err));
+}
+
+static bool fill_results(plain_move *m)
+{
+    copies c = {.results = views_create(m->sources->count, Py_None)};
+    c.pairs = c.results != NULL ? allocate(m->sources->count, sizeof(*c.pairs)) : NULL;
+    const bool is_ok = c.pairs != NULL && place_results(m, &c) && run_copies(m, &c);
+    Py_XDECREF(c.kept);
+    PyMem_Free(c.pairs);
+    Py_XDECREF((PyObject *)c.results);
+    return is_ok;
 }
 
 /* ---- The call ---- */
-
-/* `tree` is the copy that collect_tensor() was mapped over. */
-static PyObject *move_collected(plain_move *m, PyObject *tree, stream_ref current, PyObject *hold)
-{
-    views *sources = read_sources(m);
-    if (sources == NULL)
-        return NULL;
-    sources->pinned_stream = current;
-    sources->owner = PyList_AsTuple(m->leaves);
-    PyObject *transfer = sources->owner != NULL ? place_results(m, sources) : NULL;
-    PyObject *moved = transfer != NULL ? map_node(m, tree, take_result, 0) : NULL;
-    if (moved != NULL && !(hold != Py_None ? transfer_queue(transfer, detach_sources, hold)
-                                           : transfer_wait_briefly(transfer)))
-        Py_CLEAR(moved);
-    Py_XDECREF(transfer);
-    Py_DECREF(sources);
-    return moved;
-}
 
 static PyObject *move_plain(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     plain_move m = {0};
     PyObject *tree = NULL;
-    PyObject *hold = NULL;
     int gpu = 0;
-    int is_copied = false;
     int current_gpu = 0;
-    stream_ref current = {0};
-    if (!PyArg_ParseTuple(arguments, "OOOipikO", &tree, &m.tensor_type, &m.allocate, &gpu,
-                          &is_copied, &current_gpu, &current.stream, &hold))
+    int is_copied = false;
+    int is_non_blocking = false;
+    if (!PyArg_ParseTuple(arguments, "O(OOOOii)kpp", &tree, &m.tensor_type, &m.allocate,
+                          &m.allocate_pooled, &m.hold, &gpu, &current_gpu, &m.current.stream,
+                          &is_copied, &is_non_blocking))
         return NULL;
     m.is_copied = is_copied;
-    if (current_gpu >= 0 && (current.gpu = device_at(current_gpu)) == NULL)
+    m.may_queue = is_non_blocking && gpu >= 0;
+    if (current_gpu >= 0 && (m.current.gpu = device_at(current_gpu)) == NULL)
         PyErr_Clear(); /* a GPU that the library cannot use must not stop copies on the host */
     m.device = device_at(gpu);
     m.leaves = m.device != NULL ? PyList_New(0) : NULL;
+    /* The copy of the tree keeps the sources while `leaves` gets their results. */
     PyObject *copied = m.leaves != NULL ? map_node(&m, tree, collect_tensor, 0) : NULL;
-    PyObject *moved = copied != NULL ? move_collected(&m, copied, current, hold) : NULL;
+    PyObject *moved = copied != NULL && read_sources(&m) && fill_results(&m)
+                          ? map_node(&m, copied, take_result, 0)
+                          : NULL;
+    Py_XDECREF((PyObject *)m.sources);
     Py_XDECREF(copied);
     Py_XDECREF(m.leaves);
     return moved != NULL || PyErr_Occurred() ? moved : Py_NewRef(Py_None);
 }
 
+DEFINE_RETRYING(move_plain)
+
 PyMethodDef plain_tree_functions[] = {
-    {"move_plain", move_plain, METH_VARARGS, NULL},
+    {"move_plain", move_plain_retrying, METH_VARARGS, NULL},
     {0},
 };

@@ -1,12 +1,7 @@
 /* Transfer: pairs that are gathered from any number of Views, and then copied as one batch. */
-#include "transfer.h"
-
-#include <unistd.h>
-
+#include "stream_copy.h"
 #include "ticket.h"
-
-/* Up to here, the calling thread copies an upload's sources sooner than other threads can start. */
-#define LARGEST_BRIEF_UPLOAD ((uint64_t)1 << 20)
+#include "views.h"
 
 /* The arguments of one call of add(), which the pairs point into. */
 typedef struct part {
@@ -105,15 +100,6 @@ static part *add_part(transfer *t, views *dst, views *src)
     return p;
 }
 
-PyObject *transfer_between(views *dst, views *src, PyObject *order)
-{
-    transfer *t = object_create(transfer_type);
-    const part *p = t != NULL ? add_part(t, dst, src) : NULL;
-    if (p == NULL || !add_pairs(t, p, order))
-        Py_CLEAR(t);
-    return (PyObject *)t;
-}
-
 static PyObject *transfer_add(PyObject *self, PyObject *arguments)
 {
     transfer *t = (transfer *)self;
@@ -153,22 +139,17 @@ static bool find_stream(const transfer *t, ferry_stream *stream)
     return list_streams(t, &all) && streams_join(&all, stream);
 }
 
-/* `sources` may be NULL. */
-static PyObject *run_pairs(const views *sources, const ferry_pair *pairs, size_t count,
-                           ferry_stream stream)
-{
-    blocking_call call;
-    blocking_begin(&call, stream);
-    return blocking_end(&call, views_copy(sources, pairs, count, &call)) ? Py_NewRef(Py_None)
-                                                                         : NULL;
-}
-
 static PyObject *transfer_run(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const transfer *t = (transfer *)self;
     ferry_stream stream = NULL;
+    if (!find_stream(t, &stream))
+        return NULL;
     const views *sources = t->last_part != NULL ? t->last_part->src : NULL;
-    return find_stream(t, &stream) ? run_pairs(sources, t->pairs, t->count, stream) : NULL;
+    blocking_call call;
+    blocking_begin(&call, stream);
+    const ferry_status status = views_copy(sources, t->pairs, t->count, &call);
+    return blocking_end(&call, status) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -187,13 +168,6 @@ static PyObject *transfer_start(PyObject *self, PyObject *Py_UNUSED(unused))
 
 DEFINE_RETRYING(transfer_run)
 DEFINE_RETRYING(transfer_start)
-
-static bool transfer_wait(PyObject *self)
-{
-    PyObject *none = transfer_run_retrying(self, NULL);
-    Py_XDECREF(none);
-    return none != NULL;
-}
 
 /* ---- Copies in stream order ---- */
 
@@ -218,133 +192,42 @@ static bool find_only_stream(const transfer *t, stream_ref *only)
     return true;
 }
 
-/* Whether the library cannot queue these copies, but may be able to make them while we wait. */
-static bool is_declined(ferry_status status)
-{
-    return status == FERRY_E_UNSUPPORTED || status == FERRY_E_NOMEM;
-}
-
-/* A lone tensor is not one: the library gives that to the driver itself. */
-static bool is_brief_upload(const transfer *t)
-{
-    uint64_t total = 0;
-    for (size_t i = 0; i < t->count && total <= LARGEST_BRIEF_UPLOAD; i++) {
-        uint64_t bytes = 0;
-        if (ferry_view_bytes(&t->pairs[i].src, &bytes, NULL) != FERRY_OK)
-            return false;
-        total += bytes;
-    }
-    return t->count > 1 && total <= LARGEST_BRIEF_UPLOAD;
-}
-
-bool transfer_wait_briefly(PyObject *self)
-{
-    const transfer *t = (transfer *)self;
-    stream_ref only = {0};
-    if (is_brief_upload(t) && !find_only_stream(t, &only))
-        return false;
-    if (only.gpu == NULL)
-        return transfer_wait(self);
-
-    /* Ctrl-C could not interrupt this wait, so a busy stream is left to the engine. */
-    bool is_idle = false;
-    blocking_call call;
-    blocking_begin(&call, NULL);
-    ferry_status status = ferry_stream_query(only.gpu, only.stream, &is_idle, &call.err);
-    if (status == FERRY_OK && is_idle) {
-        status = ferry_copy_many_on_stream(t->pairs, t->count, only.stream, &call.err);
-        if (status == FERRY_OK)
-            status = ferry_stream_sync(only.gpu, only.stream, &call.err);
-    }
-    const bool is_left = is_declined(status) || (status == FERRY_OK && !is_idle);
-    return blocking_end(&call, is_left ? FERRY_OK : status) && (!is_left || transfer_wait(self));
-}
-
-/* The library has read a pageable source by the time that its copy is queued. */
 static bool has_source_in_place(const transfer *t)
 {
-    for (const ferry_pair *pair = t->pairs; pair < t->pairs + t->count; pair++) {
-        ferry_place place = FERRY_PLACE_PAGEABLE;
-        if (pair->src.data != NULL && (ferry_locate((char *)pair->src.data + pair->src.offset,
-                                                    &place, NULL, NULL) != FERRY_OK ||
-                                       place != FERRY_PLACE_PAGEABLE))
+    for (size_t i = 0; i < t->count; i++) {
+        if (source_place(&t->pairs[i].src) != FERRY_PLACE_PAGEABLE)
             return true;
     }
     return false;
 }
 
-static PyObject *keep_sources(const transfer *t, source_keeper keep)
+static PyObject *list_sources(const transfer *t)
 {
-    PyObject *kept = PyList_New(0);
-    for (const part *p = t->last_part; kept != NULL && p != NULL; p = p->earlier) {
-        if (!list_append(kept, keep(p->src)))
-            Py_CLEAR(kept);
+    PyObject *sources = PyList_New(0);
+    for (const part *p = t->last_part; sources != NULL && p != NULL; p = p->earlier) {
+        if (PyList_Append(sources, (PyObject *)p->src) != 0)
+            Py_CLEAR(sources);
     }
-    return kept;
+    return sources;
 }
 
-/*
- * Queues the pairs, and then a mark in `passed` unless that is NULL. It leaves no mark if the
- * stream is being captured into a graph, whose owner keeps the sources, or if it had to wait.
- */
-static ferry_status queue_and_mark(const transfer *t, stream_ref on, ticket *passed,
-                                   ferry_error *err)
-{
-    ferry_status status = ferry_copy_many_on_stream(t->pairs, t->count, on.stream, err);
-    if (status != FERRY_OK || passed == NULL)
-        return status;
-    /* The default stream (0 or 1) is never captured, but is refused while another thread captures.
-     */
-    while ((status = ferry_stream_mark(on.gpu, on.stream, &passed->copy, err)) ==
-               FERRY_E_UNSUPPORTED &&
-           (uintptr_t)on.stream <= 1)
-        usleep(100);
-    if (status == FERRY_OK || status == FERRY_E_UNSUPPORTED)
-        return FERRY_OK;
-    return ferry_stream_sync(on.gpu, on.stream, err);
-}
-
-bool transfer_queue(PyObject *self, source_keeper keep, PyObject *hold)
+static PyObject *transfer_queue(PyObject *self, PyObject *hold)
 {
     const transfer *t = (transfer *)self;
-    stream_ref only;
-    if (!find_only_stream(t, &only))
-        return false;
-    if (only.gpu == NULL)
-        return transfer_wait(self);
-
-    ticket *passed = NULL;
-    if (!ticket_prepare(has_source_in_place(t), &passed))
-        return false;
-    PyObject *kept = passed != NULL ? keep_sources(t, keep) : Py_NewRef(Py_None);
-    bool is_ok = kept != NULL;
-    if (is_ok) {
-        blocking_call call;
-        blocking_begin(&call, NULL);
-        const ferry_status status = queue_and_mark(t, only, passed, &call.err);
-        is_ok = blocking_end(&call, is_declined(status) ? FERRY_OK : status) &&
-                (!is_declined(status) || transfer_wait(self));
-    }
-    if (is_ok && passed != NULL && passed->copy != NULL) {
-        passed->held = Py_NewRef(kept);
-        PyObject *none = PyObject_CallFunctionObjArgs(hold, passed, NULL);
-        is_ok = none != NULL;
-        Py_XDECREF(none);
-    }
-    Py_XDECREF((PyObject *)passed);
+    stream_copy c = {.pairs = t->pairs, .count = t->count};
+    if (!find_only_stream(t, &c.on))
+        return NULL;
+    if (c.on.gpu == NULL)
+        return transfer_run(self, NULL);
+    PyObject *kept = NULL;
+    if (has_source_in_place(t) && (kept = list_sources(t)) == NULL)
+        return NULL;
+    const bool is_ok = stream_copy_queue(&c, kept, hold);
     Py_XDECREF(kept);
-    return is_ok;
+    return is_ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *keep_views(views *sources)
-{
-    return Py_NewRef((PyObject *)sources);
-}
-
-static PyObject *transfer_queue_method(PyObject *self, PyObject *hold)
-{
-    return transfer_queue(self, keep_views, hold) ? Py_NewRef(Py_None) : NULL;
-}
+DEFINE_RETRYING(transfer_queue)
 
 PyMethodDef transfer_functions[] = {
     {"allow_borrowing", allow_borrowing, METH_O, NULL},
@@ -354,7 +237,7 @@ PyMethodDef transfer_functions[] = {
 
 static PyMethodDef methods[] = {
     {"add", transfer_add, METH_VARARGS, NULL},
-    {"queue", transfer_queue_method, METH_O, NULL},
+    {"queue", transfer_queue_retrying, METH_O, NULL},
     {"run", transfer_run_retrying, METH_NOARGS, NULL},
     {"start", transfer_start_retrying, METH_NOARGS, NULL},
     {0},

@@ -180,12 +180,17 @@ static PyObject *prefault(PyObject *self, PyObject *Py_UNUSED(unused))
 
 static bool take_row(operand *row, const operand *stack, int64_t index)
 {
-    const ferry_view *whole = &stack->view;
+    int64_t shape[FERRY_MAX_RANK];
+    int64_t strides[FERRY_MAX_RANK];
+    const ferry_slice slice = {.axis = 0, .start = index, .stop = index + 1};
+    ferry_view one;
+    ferry_error err;
+    if (!succeeded(ferry_view_slice(&stack->view, &slice, shape, strides, &one, &err), &err))
+        return false;
     *row = (operand){.device = stack->device, .is_complex128 = stack->is_complex128};
-    row->view = (ferry_view){.data = whole->data,
-                             .offset = whole->offset + (uint64_t)(index * whole->strides[0]),
-                             .dtype = whole->dtype};
-    return operand_reshape(row, whole->rank - 1, whole->shape + 1, whole->strides + 1);
+    row->view = (ferry_view){.data = one.data, .offset = one.offset, .dtype = one.dtype};
+    return operand_reshape(row, one.rank - 1, shape + 1,
+                           stack->view.strides != NULL ? strides + 1 : NULL);
 }
 
 static PyObject *unstack(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -194,8 +199,8 @@ static PyObject *unstack(PyObject *self, PyObject *Py_UNUSED(unused))
     const operand *end = stacks->items + stacks->count;
     Py_ssize_t count = 0;
     for (const operand *stack = stacks->items; stack < end; stack++) {
-        if (stack->view.rank == 0 || stack->view.strides == NULL)
-            return PyErr_Format(PyExc_ValueError, "a stack needs an axis, and strides");
+        if (stack->view.rank == 0)
+            return PyErr_Format(PyExc_ValueError, "a stack needs an axis");
         count += stack->view.shape[0];
     }
     views *rows = views_create(count, Py_None);

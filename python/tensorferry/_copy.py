@@ -31,6 +31,8 @@ def _plan(
     _views.refuse_graphs(sources, names)
     to = _views.Destinations(targets, names, is_async)
     of = _views.read(sources, names, is_async or non_blocking)
+    if non_blocking:
+        _views.note_queued(sources)
     guard = SourceGuard(lambda: names)
     if is_async and not to.follow_ups:
         of = guard.read(sources, of)

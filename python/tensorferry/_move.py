@@ -345,6 +345,8 @@ class Move:
             moving.append((firsts, dtype, shape, strides, how))
             linked += in_graph
         self._may_queue &= not moving or to.framework.has_current_stream()
+        if self._request.non_blocking and moving and to.device != "cpu":
+            source.note_queued(tensors)
         new = Results(views, self._names_at(indexes), to, memory)
         for kind in moving:
             new.place(*kind)

@@ -132,18 +132,21 @@ def borrow(address: int, dtype: str, shape: _Shape, /) -> Tensor:
 def find_scales(tensors: list[tuple[str, str, int]], /) -> list[int]:
     """Takes each tensor's name, dtype and rank. Gives the indexes of quantized weights' scales."""
 
+# The type of tensor, two functions that allocate (the second from the pool), `hold` as for
+# `Transfer.queue`, the destination's GPU and the current GPU. A GPU of -1 is none.
+PlainTarget: TypeAlias = tuple[
+    type,
+    Callable[[_Shape, _Shape, Any], object],
+    Callable[[_Shape, _Shape, Any], object],
+    Callable[[Ticket], object],
+    int,
+    int,
+]
+
 def move_plain(
-    tree: object,
-    tensor_type: type,
-    allocate: Callable[[_Shape, _Shape, Any], object],
-    gpu: int,
-    copy: bool,
-    current_gpu: int,
-    current_stream: int,
-    hold: Callable[[Ticket], object] | None,
-    /,
+    tree: object, target: PlainTarget, current_stream: int, copy: bool, non_blocking: bool, /
 ) -> Any:
-    """The moved tree, or None if it is not plain. A GPU of -1 is none. With no `hold`, it waits."""
+    """The moved tree, or None if it is not plain."""
 
 def copy_rows(
     dst: Views, dst_index: Views | None, src: Views, src_index: Views | None, /

@@ -9,8 +9,6 @@ from ._ticket import Ticket
 from ._tree import Tree
 from ._values import Layout
 
-_PLAIN_CONTAINERS = (dict, list, tuple)
-
 
 def to(
     tree: Any,
@@ -48,7 +46,7 @@ def to(
     torch = _frameworks.loaded.get("torch") if is_unconverted else None
     if slabs and _frameworks.of(tree) is None:  # a lone tensor has no slab to share
         torch = None
-    if torch is not None and (type(tree) in _PLAIN_CONTAINERS or _frameworks.of(tree) is torch):
+    if torch is not None and type(tree) in torch.plain_roots:
         if (moved := torch.move_plain(tree, device, copy, non_blocking)) is not None:
             return moved
         torch = None

@@ -166,6 +166,11 @@ def read(
     return views
 
 
+def note_queued(tensors: list[Any]) -> None:
+    for kind, indexes in group_by_type(tensors).items():
+        _frameworks.of_tensor_type(kind).note_queued(pick(tensors, indexes))
+
+
 def read_named(tensors: Mapping[str, Any]) -> _native.Views:
     return read(list(tensors.values()), list(tensors))
 

@@ -81,6 +81,8 @@ class PrefetchHooks:
 
 
 class Framework:
+    plain_roots: frozenset[type] = frozenset()  # the types of tree that `move_plain` may take
+
     # Reading and writing its tensors
 
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
@@ -101,6 +103,9 @@ class Framework:
     def has_current_stream(self) -> bool:
         """Whether its next use of a GPU tensor follows what is queued on a stream that we know."""
         return False
+
+    def note_queued(self, tensors: list[Any]) -> None:
+        """Tells the framework that its current stream may read these tensors after the call."""
 
     def why_opaque(self, kind: type) -> str | None:
         """Why the memory of a tensor of this type does not tell its value."""

@@ -27,6 +27,11 @@ _TRACING_MODES = [
     getattr(torch._C._TorchDispatchModeKey, name) for name in ("PROXY", "FAKE", "FUNCTIONAL")
 ]
 _is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # TorchScript is being removed
+_has_transforms = torch._C._are_functorch_transforms_active
+_has_dispatch_key = torch._C._dispatch_tls_is_dispatch_key_included
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_forward_ad = torch.autograd.forward_ad
+_is_cuda_initialized: Callable[[], bool] = torch.cuda.is_initialized
 _requires_grad = operator.attrgetter("requires_grad")
 _device = functools.cache(torch.device)
 _has_cuda: Callable[[], bool] = functools.cache(torch.cuda.is_available)
@@ -40,14 +45,6 @@ def _dtype(name: str) -> Any:
     return dtype
 
 
-@functools.cache
-def _read_gpu(device: Any) -> int | None:
-    """The GPU's index, `_HOST`, or None for the current GPU."""
-    name = read_device(device)
-    return _HOST if name == "cpu" else None if name == "cuda" else gpu_index(name)
-
-
-@functools.cache
 def _allocator(gpu: int, is_current: bool) -> Callable[[Shape, Shape, Any], Any]:
     """A function like `torch.empty_strided`, for one device.
 
@@ -62,6 +59,22 @@ def _allocator(gpu: int, is_current: bool) -> Callable[[Shape, Shape, Any], Any]
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )
+
+
+def _allocate_pooled(shape: Shape, strides: Shape, dtype: Any) -> Any:
+    (storage,) = torch_storages.CACHE.take(math.prod(shape) * dtype.itemsize, 1)
+    return torch_storages.as_tensor(storage, dtype, shape, strides)
+
+
+@functools.cache
+def _plain_target(device: Any, current: int) -> "_native.PlainTarget | None":
+    """What `_native.move_plain` needs to move tensors to `device`, or None if it cannot."""
+    name = read_device(device)
+    if not _HAS_EXCHANGE or (name != "cpu" and current == _HOST):
+        return None
+    gpu = _HOST if name == "cpu" else current if name == "cuda" else gpu_index(name)
+    allocate = _allocator(gpu, gpu in (_HOST, current))
+    return _Tensor, allocate, _allocate_pooled, _held.hold, gpu, current
 
 
 def _shape(form: Form) -> Shape:
@@ -82,18 +95,15 @@ def _is_castable(tensor: Any) -> bool:
 
 
 def _has_tangents() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    return bool(_forward_ad._current_level >= 0)
 
 
 def is_tracing() -> bool:
     """Whether PyTorch is recording or rewriting its operations, and so would miss our copies."""
-    state = torch._C
-    if _is_jit_tracing() or state._are_functorch_transforms_active():
+    if _is_jit_tracing() or _has_transforms() or _has_dispatch_key(_PRE_DISPATCH):
         return True
-    if state._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH):
-        return True
-    return state._len_torch_dispatch_stack() > 0 and any(
-        state._get_dispatch_mode(key) is not None for key in _TRACING_MODES
+    return _count_dispatch_modes() > 0 and any(
+        torch._C._get_dispatch_mode(key) is not None for key in _TRACING_MODES
     )
 
 
@@ -175,6 +185,8 @@ class _GpuHooks(_Hooks):
 
 
 class Torch(Framework):
+    plain_roots = frozenset([_Tensor, dict, list, tuple])
+
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         _refuse_tracing()
         if not _HAS_EXCHANGE:
@@ -200,6 +212,17 @@ class Torch(Framework):
 
     def has_current_stream(self) -> bool:
         return True
+
+    def note_queued(self, tensors: list[Any]) -> None:
+        """A storage that is resized frees its memory, whatever references there are. PyTorch then
+        keeps pinned memory only for streams on which it has copied from that memory itself.
+        """
+        for tensor in tensors if _is_cuda_initialized() else ():
+            if tensor.numel() > 0 and tensor.is_pinned():
+                first_byte = torch_storages.as_tensor(
+                    tensor.untyped_storage(), torch.uint8, (1,), (1,)
+                )
+                first_byte.cuda(non_blocking=True)
 
     def why_opaque(self, kind: type) -> str | None:
         dispatch = getattr(kind, "__torch_dispatch__", None)
@@ -249,23 +272,23 @@ class Torch(Framework):
         return tensor.to(device, cast_to, copy=copy, **options)
 
     def move_plain(self, tree: Any, device: Any, copy: bool, non_blocking: bool) -> Any:
-        if not (_HAS_EXCHANGE and type(device) in _DEVICE_TYPES):
+        # These are `is_tracing` and `_has_tangents` without their calls, which take a tenth of a
+        # small copy's time. Any dispatch mode counts, since it would not see the allocations.
+        if (
+            _count_dispatch_modes()
+            or _is_jit_tracing()
+            or _has_transforms()
+            or _has_dispatch_key(_PRE_DISPATCH)
+            or _forward_ad._current_level >= 0
+            or type(device) not in _DEVICE_TYPES
+        ):
             return None
-        # A dispatch mode would not see the allocations.
-        if torch._C._len_torch_dispatch_stack() > 0 or is_tracing() or _has_tangents():
-            return None
-        gpu = _read_gpu(device)
-        if torch.cuda.is_initialized():
+        current, stream = _HOST, 0
+        if _is_cuda_initialized():
             current = torch._C._cuda_getDevice()
             stream = torch._C._cuda_getCurrentRawStream(current)
-        elif gpu == _HOST:
-            current, stream = _HOST, 0
-        else:
-            return None
-        gpu = current if gpu is None else gpu
-        allocate = _allocator(gpu, gpu in (_HOST, current))
-        hold = _held.hold if non_blocking else None
-        return _native.move_plain(tree, _Tensor, allocate, gpu, copy, current, stream, hold)
+        target = _plain_target(device, current)
+        return target and _native.move_plain(tree, target, stream, copy, non_blocking)
 
     def is_float(self, tensor: Any) -> bool:
         return bool(tensor.is_floating_point()) and _is_castable(tensor)
@@ -311,10 +334,7 @@ class Torch(Framework):
         dtype, shape = _dtype(form.dtype), _shape(form)
         strides = form.strides or _row_major(shape)
         storages = torch_storages.CACHE.take(form.nbytes, count)
-        # `.data` is no view, and has a new version counter.
-        return [
-            torch_storages.as_tensor(s, dtype).as_strided(shape, strides).data for s in storages
-        ]
+        return [torch_storages.as_tensor(storage, dtype, shape, strides) for storage in storages]
 
     def count_pooled_bytes(self) -> tuple[int, int]:
         return torch_storages.CACHE.count_bytes()

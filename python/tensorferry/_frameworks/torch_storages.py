@@ -13,6 +13,7 @@ from typing import Any
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from .. import _native
+from .._values import Shape
 
 _MOST_KEPT = 512  # bounds the time of a search
 _IDLE_ALLOWANCE = 1 << 30  # the same as the pool's
@@ -99,7 +100,9 @@ class StorageCache:
     def _allocate(self, nbytes: int, is_kept: bool) -> Any:
         entry = _Entry(nbytes)
         storage = entry.claim()
-        _native.Views([torch.to_dlpack(as_tensor(storage, torch.uint8))]).prefault()
+        _native.Views(
+            [torch.to_dlpack(as_tensor(storage, torch.uint8, (nbytes,), (1,)))]
+        ).prefault()
         if is_kept and len(self._entries) < _MOST_KEPT:
             self._entries[entry] = None
         return storage
@@ -135,8 +138,9 @@ def _total(entries: list[_Entry]) -> int:
     return sum(entry.nbytes for entry in entries)
 
 
-def as_tensor(storage: Any, dtype: Any) -> Any:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+def as_tensor(storage: Any, dtype: Any, shape: Shape, strides: Shape) -> Any:
+    """`.data` has a new version counter, which has not counted `set_`."""
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides).data
 
 
 CACHE = StorageCache()
