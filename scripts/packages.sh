@@ -20,11 +20,15 @@ for group; do
         need ninja-build command -v ninja
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
+        need libexpat1-dev pkg-config --exists expat
+        need libcurl4-openssl-dev pkg-config --exists libcurl
         ;;
     wheel) # pip brings CMake and Ninja, and nobody expects it to call sudo
         may_sudo=false
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
+        need libexpat1-dev pkg-config --exists expat
+        need libcurl4-openssl-dev pkg-config --exists libcurl
         ;;
     python)
         need python3-venv "${PYTHON:-python3}" -c 'import ensurepip'

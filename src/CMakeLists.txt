@@ -3,6 +3,11 @@ add_library(ferry_objects OBJECT
   base/alloc.c base/cpu_claims.c base/error.c base/exit.c base/fork.c base/isa.c base/machine.c
   base/options.c base/pages.c base/parse_size.c base/sort.c base/thread.c base/thread_pool.c
   base/trace.c
+  base/interrupt.c base/network_threads.c
+  io/lock.c io/read_ahead.c io/reader_file.c io/remote/aws.c io/remote/connection.c io/remote/curl.c
+  io/remote/exchange.c io/remote/http.c io/remote/http_file.c io/remote/hub.c io/remote/hub_path.c
+  io/remote/hub_settings.c io/remote/s3.c io/remote/s3_listing.c io/remote/settings.c
+  io/remote/url.c io/remote/web.c
   io/direct_writer.c io/file.c io/local_file.c io/memory_file.c io/page_cache.c io/path.c
   tensor/block_types.c
   tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c
@@ -16,7 +21,7 @@ add_library(ferry_objects OBJECT
   plan/planner.c plan/routes.c plan/rows.c plan/runs.c plan/shared.c plan/strided.c
   engine/actions.c engine/callbacks.c engine/counters.c engine/dependencies.c engine/dispatch.c
   engine/engine.c engine/file_convert.c engine/gpu_stage.c engine/gpu_streams.c engine/host_stage.c
-  engine/host_task.c engine/job.c engine/scheduler.c engine/stages.c engine/submit.c engine/ticket.c
+  engine/remote_stage.c engine/host_task.c engine/job.c engine/scheduler.c engine/stages.c engine/submit.c engine/ticket.c
   engine/tuner.c engine/user_streams.c
   direct/codec_pipeline.c direct/copy.c direct/direct.c direct/rows.c direct/on_stream.c
   copy/batch.c copy/copy.c copy/lane.c copy/placement.c copy/reusable_plan.c copy/sync.c
@@ -35,6 +40,8 @@ add_library(ferry_objects OBJECT
   checkpoint/save/replace.c checkpoint/save/save.c checkpoint/save/save_lock.c
   checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
+target_include_directories(ferry_objects SYSTEM PRIVATE ${curl_INCLUDE_DIRS}) # opened at run time
+target_link_libraries(ferry_objects PUBLIC PkgConfig::expat)
 target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m ${CMAKE_DL_LIBS})
 # The planner's inner loop calls exported functions, which nobody replaces.
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)

@@ -19,6 +19,12 @@ typedef struct ferry_checkpoint_options {
     size_t struct_size;
     ferry_read_mode read_mode;
     int reserved; /**< Must be 0. */
+    /**
+     * Optional. While opening waits for a server or a reader, it is called on the same thread about
+     * 20 times a second. Returning false ends the call with FERRY_E_CANCELLED.
+     */
+    bool (*keep_waiting)(void *context);
+    void *context;
 } ferry_checkpoint_options;
 
 typedef struct ferry_load_options {
@@ -47,6 +53,7 @@ typedef struct ferry_cast_outcome {
 
 /**
  * Opens a safetensors file, a shard index or a model folder, and checks every header in full.
+ * The path may be a URL: http://, https://, s3:// or hf://. See docs/sources.md.
  *
  * Blocking: reads the headers, and no tensor.
  * Errors:   FERRY_E_NOT_FOUND, FERRY_E_IO or FERRY_E_FORMAT, naming the file and the fault.
@@ -59,6 +66,20 @@ ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,
                                                                     ferry_checkpoint **checkpoint,
                                                                     ferry_error *err);
+
+/**
+ * Opens the checkpoint in a file that is open, such as one from ferry_file_open_reader(). The
+ * checkpoint keeps the file open for itself. Other shards are found only if the file has a path.
+ */
+FERRY_API FERRY_NODISCARD ferry_status
+ferry_checkpoint_open_file(ferry_file *file, const ferry_checkpoint_options *options,
+                           ferry_checkpoint **checkpoint, ferry_error *err);
+
+/** What messages call it: its path, but without a URL's password or query. */
+FERRY_API const char *ferry_checkpoint_name(const ferry_checkpoint *checkpoint);
+
+/** Whether any of its bytes come from a server or a reader, so that loading them may take long. */
+FERRY_API bool ferry_checkpoint_is_remote(const ferry_checkpoint *checkpoint);
 
 /** Loaded tensors are copies, and stay valid. */
 FERRY_API void ferry_checkpoint_close(ferry_checkpoint *checkpoint);

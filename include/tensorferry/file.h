@@ -29,17 +29,53 @@ typedef struct ferry_file_options {
 } ferry_file_options;
 
 /**
- * Opens a regular file. Writes go to the page cache: they are neither atomic nor durable.
- * Blocking: as open().
+ * Opens a regular file. Writes go to the page cache: they are neither atomic nor durable. A path
+ * that starts with http://, https://, s3:// or hf:// is opened for reading, as docs/sources.md
+ * describes. Blocking: as open(), or for a request.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_file_open(const char *path,
                                                        const ferry_file_options *options,
                                                        ferry_file **file, ferry_error *err);
 
+/** Bytes that a function of the caller's reads. They must not change while the file is open. */
+typedef struct ferry_file_reader {
+    size_t struct_size;
+    uint64_t size;
+    /**
+     * Gives all the bytes, or fails and may write a message into `err`. It runs on any thread, and
+     * may block. It must not wait for a transfer from the same file.
+     */
+    ferry_status (*read)(void *context, uint64_t offset, void *memory, size_t bytes,
+                         ferry_error *err);
+    /** Optional. Runs once, on any thread, when the file is closed and no transfer uses it. */
+    void (*close)(void *context);
+    void *context;
+    const char *name; /**< Optional, for messages. It is copied. */
+    /** How many calls of `read` may run at once. 0 means one; more than 64 are not made. */
+    size_t concurrency;
+} ferry_file_reader;
+
+/**
+ * Opens a file for reading through `reader`. It reads nothing, and if it fails, `close` is not
+ * called. A read that fails gives FERRY_E_IO, unless its status is FERRY_E_NOMEM or
+ * FERRY_E_NOT_FOUND.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_file_open_reader(const ferry_file_reader *reader,
+                                                              ferry_file **file, ferry_error *err);
+
+/**
+ * Within a reader's `read`: whether its bytes are no longer wanted. A cancelled transfer ends only
+ * when its reads have returned, so a `read` that may wait long should ask now and then, and fail.
+ */
+FERRY_API bool ferry_read_is_cancelled(void);
+
 /** Tickets and batches that use the file keep it open while they last. */
 FERRY_API void ferry_file_close(ferry_file *file);
 
-/** The path as it was given, valid until the file is closed. */
+/**
+ * The path as it was given, valid until the file is closed. A URL has lost its password and query,
+ * and a file of the hub is named by its commit, or by its place in the hub's cache.
+ */
 FERRY_API const char *ferry_file_path(const ferry_file *file);
 
 FERRY_END_DECLS

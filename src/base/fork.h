@@ -26,6 +26,9 @@ typedef enum ferry_fork_part {
     FERRY_FORK_PINNED_POOL,
     FERRY_FORK_DEVICES,
     FERRY_FORK_THREAD_POOLS,
+    FERRY_FORK_CURL,
+    FERRY_FORK_SOURCES,
+    FERRY_FORK_NETWORK_THREADS,
     FERRY_FORK_PARTS,
 } ferry_fork_part;
 

@@ -18,6 +18,7 @@ enum {
     FERRY_FIRST_SIZE(ferry_copy_options) = 32,
     FERRY_FIRST_SIZE(ferry_copy_plan_options) = 24,
     FERRY_FIRST_SIZE(ferry_file_options) = 16,
+    FERRY_FIRST_SIZE(ferry_file_reader) = 56,
     FERRY_FIRST_SIZE(ferry_form) = 32,
     FERRY_FIRST_SIZE(ferry_layout) = 824,
     FERRY_FIRST_SIZE(ferry_layout_options) = 56,

@@ -7,7 +7,9 @@
 
 #include "backend/device.h"
 #include "base/alloc.h"
+#include "base/interrupt.h"
 #include "base/options.h"
+#include "io/read_ahead.h"
 
 enum {
     MOST_TRIES = 16
@@ -43,6 +45,10 @@ static ferry_status finish(ferry_status status, ferry_checkpoint *opened,
         status = list_metadata(opened, err);
     if (status == FERRY_OK)
         status = ferry_scales_find(&opened->scales, opened->entries, opened->entry_count, err);
+    for (size_t i = 0; i < opened->shard_count; i++) { /* the headers are read */
+        if (ferry_file_is_remote(opened->shards[i].file))
+            ferry_read_ahead_forget(opened->shards[i].file);
+    }
     if (status == FERRY_OK)
         *checkpoint = opened;
     else
@@ -50,30 +56,43 @@ static ferry_status finish(ferry_status status, ferry_checkpoint *opened,
     return status;
 }
 
-static ferry_status try_to_open(const char *path, ferry_read_mode read_mode,
-                                ferry_checkpoint **checkpoint, ferry_error *err)
+static ferry_status read_resolved(const char *path, const char *resolved, bool is_folder,
+                                  ferry_read_mode read_mode, ferry_checkpoint **checkpoint,
+                                  ferry_error *err)
 {
-    ferry_checkpoint *opened = create(path, err);
+    char *name = ferry_path_redact(path, err);
+    ferry_checkpoint *opened = name != NULL ? create(name, err) : NULL;
+    ferry_free(name);
     if (opened == NULL)
         return FERRY_E_NOMEM;
     opened->file_options =
         (ferry_file_options){.struct_size = sizeof(ferry_file_options), .read_mode = read_mode};
-    struct stat facts;
-    const ferry_status status = stat(path, &facts) == 0 && S_ISDIR(facts.st_mode)
-                                    ? ferry_checkpoint_read_folder(opened, path, err)
-                                    : ferry_checkpoint_read_file(opened, path, err);
+    const ferry_status status = is_folder ? ferry_checkpoint_read_folder(opened, resolved, err)
+                                          : ferry_checkpoint_read_file(opened, resolved, err);
     return finish(status, opened, checkpoint, err);
+}
+
+static ferry_status try_to_open(const char *path, ferry_read_mode read_mode,
+                                ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    char *resolved = NULL;
+    bool is_folder = false;
+    FERRY_TRY(ferry_path_resolve(path, &resolved, &is_folder, err));
+    const ferry_status status =
+        read_resolved(path, resolved, is_folder, read_mode, checkpoint, err);
+    ferry_free(resolved);
+    return status;
 }
 
 /*
  * A hash of the names and inodes of the weights and indexes in the folder at `path`, or beside the
- * file there. Every save changes it. It is 0 if nothing is at `path`. The folder's time of change
- * would not do, since two changes within one tick of the clock get the same time.
+ * file there. Every save changes it. It is 0 if nothing local is at `path`. The folder's time of
+ * change would not do, since two changes within one tick of the clock get the same time.
  */
 static uint64_t hash_files(const char *path)
 {
     struct stat facts;
-    if (stat(path, &facts) != 0)
+    if (!ferry_path_is_local(path) || stat(path, &facts) != 0)
         return 0;
     ferry_path parent;
     snprintf(parent.text, sizeof(parent.text), "%.*s.", ferry_folder_length(path), path);
@@ -90,15 +109,9 @@ static uint64_t hash_files(const char *path)
     return hash;
 }
 
-ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
-                                   ferry_checkpoint **checkpoint, ferry_error *err)
+static ferry_status open_path(const char *path, ferry_read_mode read_mode,
+                              ferry_checkpoint **checkpoint, ferry_error *err)
 {
-    FERRY_REQUIRE(path, err);
-    FERRY_REQUIRE(checkpoint, err);
-    ferry_checkpoint_options chosen;
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_checkpoint_options, &chosen, options, err));
-    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_checkpoint_options, 0, 0, chosen.reserved, err));
-
     /*
      * A save may replace the files while they are being opened, so that a shard seems to be missing
      * or the folder ambiguous. Such a failure stands only if the files were the same before and
@@ -107,7 +120,7 @@ ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_opti
     ferry_error failure;
     uint64_t files = 0;
     for (int tries = 0; tries < MOST_TRIES; tries++) {
-        const ferry_status status = try_to_open(path, chosen.read_mode, checkpoint, &failure);
+        const ferry_status status = try_to_open(path, read_mode, checkpoint, &failure);
         if (status == FERRY_OK)
             return FERRY_OK;
         const uint64_t before = files;
@@ -117,6 +130,64 @@ ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_opti
             break;
     }
     return ferry_error_forward(err, &failure);
+}
+
+static ferry_status read_options(const ferry_checkpoint_options *options,
+                                 ferry_checkpoint_options *chosen, ferry_interrupt *interrupt,
+                                 ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_checkpoint_options, chosen, options, err));
+    *interrupt =
+        (ferry_interrupt){.keep_waiting = chosen->keep_waiting, .context = chosen->context};
+    return FERRY_CHECK_FLAGS(ferry_checkpoint_options, 0, 0, chosen->reserved, err);
+}
+
+ferry_status ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
+                                   ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    FERRY_REQUIRE(path, err);
+    FERRY_REQUIRE(checkpoint, err);
+    ferry_checkpoint_options chosen;
+    ferry_interrupt interrupt;
+    FERRY_TRY(read_options(options, &chosen, &interrupt, err));
+    ferry_interrupt_begin(&interrupt);
+    const ferry_status status = open_path(path, chosen.read_mode, checkpoint, err);
+    ferry_interrupt_end(&interrupt);
+    return status;
+}
+
+ferry_status ferry_checkpoint_open_file(ferry_file *file, const ferry_checkpoint_options *options,
+                                        ferry_checkpoint **checkpoint, ferry_error *err)
+{
+    FERRY_REQUIRE(file, err);
+    FERRY_REQUIRE(checkpoint, err);
+    ferry_checkpoint_options chosen;
+    ferry_interrupt interrupt;
+    FERRY_TRY(read_options(options, &chosen, &interrupt, err));
+    ferry_checkpoint *opened = create(file->path, err);
+    if (opened == NULL)
+        return FERRY_E_NOMEM;
+    opened->file_options = (ferry_file_options){.struct_size = sizeof(ferry_file_options),
+                                                .read_mode = chosen.read_mode};
+    ferry_interrupt_begin(&interrupt);
+    const ferry_status status =
+        finish(ferry_checkpoint_read_content(opened, file, err), opened, checkpoint, err);
+    ferry_interrupt_end(&interrupt);
+    return status;
+}
+
+const char *ferry_checkpoint_name(const ferry_checkpoint *checkpoint)
+{
+    return checkpoint != NULL ? checkpoint->name : NULL;
+}
+
+bool ferry_checkpoint_is_remote(const ferry_checkpoint *checkpoint)
+{
+    for (size_t i = 0; checkpoint != NULL && i < checkpoint->shard_count; i++) {
+        if (ferry_file_is_remote(checkpoint->shards[i].file))
+            return true;
+    }
+    return false;
 }
 
 ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,

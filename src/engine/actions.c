@@ -27,17 +27,19 @@ void ferry_defer_past_unlock(ferry_action *action, ferry_action_fn *run)
 static void report_back(ferry_task *task)
 {
     ferry_pool_call *call = FERRY_OWNER(task, ferry_pool_call, task);
-    const bool is_copier = call->pool == FERRY_COPIERS;
+    const bool is_copier = !call->is_remote && call->pool == FERRY_COPIERS;
     ferry_defer_to_pass(&call->action, call->on_done);
     ferry_threads_poll();
-    if (!is_copier) /* a disk thread goes back to sleep, and leaves what the pass started */
+    if (!is_copier) /* any other thread goes back to sleep, and leaves what the pass started */
         ferry_threads_wake_one();
 }
 
 static void post(ferry_action *action)
 {
     ferry_pool_call *call = FERRY_OWNER(action, ferry_pool_call, action);
-    if (call->is_urgent)
+    if (call->is_remote)
+        ferry_network_post(&call->network_entry, &call->task);
+    else if (call->is_urgent)
         ferry_threads_post_first(&call->task);
     else
         ferry_threads_post(call->pool, &call->task);

@@ -7,7 +7,7 @@
 
 #include <stddef.h>
 
-#include "base/thread_pool.h"
+#include "base/network_threads.h"
 
 /* The struct of type `type` whose field `member` is at `pointer`. */
 #define FERRY_OWNER(pointer, type, member)                                                         \
@@ -31,6 +31,8 @@ void ferry_defer_past_unlock(ferry_action *action, ferry_action_fn *run);
 typedef struct ferry_pool_call {
     ferry_task task; /* the caller sets `run` and `pieces` */
     ferry_thread_pool_id pool;
+    bool is_remote; /* it goes to the network threads, and `pool` is unused */
+    ferry_network_entry network_entry;
     bool is_urgent;           /* it goes ahead of the copiers' backlog */
     ferry_action_fn *on_done; /* is given `action`, under the lock, after the last piece */
     ferry_action action;

@@ -11,6 +11,8 @@ enum {
     /* For one link of one job. More would only crowd the CPU's cache, and delay the next job. */
     MOST_BYTES_ON_LINK = 32 << 20,
     CHUNKS_PER_PROBE = 4,
+    /* Remote slots come in whole stagings, so there may be some more than were wanted. */
+    MOST_OPS = FERRY_MAX_DEPTH + FERRY_MAX_SLOTS,
 };
 
 /* Links whose next chunk needs a slot, first come first served. */
@@ -24,17 +26,31 @@ typedef struct ferry_slot_pool {
     ferry_chunk_op *idle; /* last in, first out, so that a job keeps to slots that are cached */
     line for_disk;        /* these chunks may take long, so they get only about half the slots */
     line for_memory;
-    ferry_chunk_op ops[FERRY_MAX_SLOTS];
+    bool is_remote; /* all its chunks are slow, so it keeps no slots for memory */
+    size_t op_count;
+    ferry_chunk_op ops[MOST_OPS];
 } slot_pool;
 
-/* The first pool has no staging. Then come the upload and the download pool of each node. */
-static slot_pool pools[1 + FERRY_MAX_NODES * (FERRY_SLOT_KINDS - 1)];
+/* The first two pools have no staging. Then come those of each node, by kind of slot. */
+enum {
+    UNSTAGED_REMOTE_POOL,
+    UNSTAGED_POOL,
+};
+static slot_pool pools[2 + FERRY_MAX_NODES * (FERRY_SLOT_KINDS - 1)];
 static size_t pool_count;
 static size_t ops_in_flight;
 
 static slot_pool *pool_at(size_t node, ferry_slot_kind kind)
 {
-    return &pools[kind == FERRY_NO_SLOT ? 0 : node * (FERRY_SLOT_KINDS - 1) + kind];
+    return &pools[UNSTAGED_POOL +
+                  (kind == FERRY_NO_SLOT ? 0 : node * (FERRY_SLOT_KINDS - 1) + kind)];
+}
+
+static slot_pool *pool_for(size_t node, const ferry_route_row *route)
+{
+    return route->slot == FERRY_NO_SLOT && ferry_route_is_remote(route)
+               ? &pools[UNSTAGED_REMOTE_POOL]
+               : pool_at(node, route->slot);
 }
 
 static const ferry_route_group *next_group(const ferry_link_queue *link)
@@ -111,8 +127,8 @@ static void enqueue(ferry_link_queue *link)
             .task = {.run = probe, .pieces = 1}, .is_urgent = true, .on_done = enqueue_probed};
         ferry_run_on_threads(&link->probe);
     } else {
-        line *l = line_for(pool_at(link->node, next_route(link)->slot), next_group(link),
-                           is_next_cold(link));
+        line *l =
+            line_for(pool_for(link->node, next_route(link)), next_group(link), is_next_cold(link));
         link->next = NULL;
         *(l->first != NULL ? &l->last->next : &l->first) = link;
         l->last = link;
@@ -145,6 +161,7 @@ static void complete(ferry_chunk_op *op)
     release_op(op);
     line_for(op->pool, op->group, op->is_cold)->free_slots++;
     op->link->bytes_in_flight -= op->chunk->bytes;
+    op->link->remote_ops -= ferry_route_is_remote(op->route);
     ops_in_flight--;
     job->ops_in_flight--;
     finish_if_over(job);
@@ -169,6 +186,7 @@ static void launch(slot_pool *pool, ferry_link_queue *link)
 
     line_for(pool, op->group, op->is_cold)->free_slots--;
     link->bytes_in_flight += op->chunk->bytes;
+    link->remote_ops += ferry_route_is_remote(op->route);
     ops_in_flight++;
     job->ops_in_flight++;
     if (op->route->rotates_slot)
@@ -181,21 +199,31 @@ static void launch(slot_pool *pool, ferry_link_queue *link)
 /* Whether the link must let others go first. The last slot is kept for a link that has none. */
 static bool has_its_share(const slot_pool *pool, const ferry_link_queue *link)
 {
+    if (ferry_route_is_remote(next_route(link)) &&
+        link->remote_ops >= next_group(link)->src.file->source->depth)
+        return true;
     const uint64_t most = next_route(link)->is_capped ? MOST_BYTES_ON_LINK : UINT64_MAX;
     return link->bytes_in_flight > 0 &&
            (pool->idle->next == NULL || link->bytes_in_flight + link->chunk->bytes > most);
+}
+
+static bool has_room(const slot_pool *pool, const line *l)
+{
+    return pool->idle != NULL && l->free_slots > 0;
 }
 
 /* A link that launches a chunk goes to the back of the line. One that may not keeps its place. */
 static bool launch_from(slot_pool *pool, line *l)
 {
     bool advanced = false;
-    for (ferry_link_queue *before = NULL, *link; pool->idle != NULL && l->free_slots > 0;) {
+    /* Stalled requests may hold all the slots for long, and a cancelled link must not wait for one.
+     */
+    for (ferry_link_queue *before = NULL, *link; has_room(pool, l) || pool->is_remote;) {
         ferry_link_queue **at = before != NULL ? &before->next : &l->first;
         if ((link = *at) == NULL)
             break;
         const bool may_launch = has_more(link);
-        if (may_launch && has_its_share(pool, link)) {
+        if (may_launch && (!has_room(pool, l) || has_its_share(pool, link))) {
             before = link;
             continue;
         }
@@ -221,15 +249,19 @@ bool ferry_dispatch_launch(void)
 
 /* ---- Setting up ---- */
 
-static void fill_pool(slot_pool *pool, size_t count, const ferry_staging *staging)
+static void add_ops(slot_pool *pool, size_t count, const ferry_staging *staging, bool is_remote)
 {
-    *pool = (slot_pool){.for_disk.free_slots = (count + 1) / 2, .for_memory.free_slots = count};
+    pool->is_remote = is_remote;
+    pool->for_disk.free_slots += is_remote ? count : (count + 1) / 2;
+    pool->for_memory.free_slots += count;
     for (size_t i = count; i-- > 0;) {
-        pool->ops[i].pool = pool;
-        pool->ops[i].slot = staging != NULL ? ferry_staging_slot(staging, i) : (ferry_slot){0};
-        pool->ops[i].complete = complete;
-        release_op(&pool->ops[i]);
+        ferry_chunk_op *op = &pool->ops[pool->op_count + i];
+        op->pool = pool;
+        op->slot = staging != NULL ? ferry_staging_slot(staging, i) : (ferry_slot){0};
+        op->complete = complete;
+        release_op(op);
     }
+    pool->op_count += count;
     pool_count = ferry_max(pool_count, (size_t)(pool - pools) + 1);
 }
 
@@ -237,11 +269,12 @@ void ferry_dispatch_init(void)
 {
     memset(pools, 0, pool_count * sizeof(*pools));
     pool_count = ops_in_flight = 0;
-    fill_pool(pool_at(0, FERRY_NO_SLOT), UNSTAGED_OPS, NULL);
+    add_ops(&pools[UNSTAGED_POOL], UNSTAGED_OPS, NULL, false);
+    add_ops(&pools[UNSTAGED_REMOTE_POOL], MOST_OPS, NULL, true);
     ferry_tuner_reset();
 }
 
 void ferry_dispatch_attach_staging(size_t node, ferry_slot_kind kind, const ferry_staging *staging)
 {
-    fill_pool(pool_at(node, kind), staging->slot_count, staging);
+    add_ops(pool_at(node, kind), staging->slot_count, staging, kind == FERRY_REMOTE_SLOT);
 }

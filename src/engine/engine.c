@@ -12,7 +12,10 @@
 
 enum {
     DIRECTIONS = 2,
-    STAGING_COUNT = FERRY_MAX_NODES * FERRY_SLOT_KINDS,
+    /* A staging has at least four slots. A node's remote ones follow its other two. */
+    MOST_REMOTE_STAGINGS = FERRY_MAX_DEPTH / 4,
+    STAGINGS_PER_NODE = FERRY_REMOTE_SLOT + MOST_REMOTE_STAGINGS,
+    STAGING_COUNT = FERRY_MAX_NODES * STAGINGS_PER_NODE,
 };
 
 static pthread_mutex_t lock; /* guards all below. The scheduler never takes it. */
@@ -62,22 +65,49 @@ static ferry_status provide_gpu(ferry_device *gpu, ferry_error *err)
     return ferry_gpu_streams_open(gpu, err);
 }
 
-/* `gpu` is NULL if only threads will touch the slots, which then need not be pinned. */
-static ferry_status provide_staging(ferry_slot_kind kind, ferry_device *gpu, ferry_error *err)
+static ferry_staging *staging_at(const ferry_device *gpu, size_t index)
 {
-    if (kind == FERRY_NO_SLOT)
-        return FERRY_OK;
-    const size_t node = ferry_engine_node_of(gpu);
-    ferry_staging *staging = &nodes.stagings[node * FERRY_SLOT_KINDS + kind];
+    return &nodes.stagings[ferry_engine_node_of(gpu) * STAGINGS_PER_NODE + index];
+}
+
+/* `gpu` is NULL if only threads will touch the slots, which then need not be pinned. */
+static ferry_status prepare_staging(ferry_staging *staging, ferry_slot_kind kind, ferry_device *gpu,
+                                    ferry_error *err)
+{
     if (staging->memory == NULL) {
         FERRY_TRY(ferry_staging_map(staging, direction_bytes, err));
-        ferry_scheduler_attach_staging(node, kind, staging);
+        ferry_scheduler_attach_staging(ferry_engine_node_of(gpu), kind, staging);
     }
     return gpu != NULL && staging->pinned_by == NULL ? ferry_staging_pin(staging, gpu, err)
                                                      : FERRY_OK;
 }
 
-static ferry_status provide_group(const ferry_route_group *group, ferry_error *err)
+static ferry_status provide_staging(ferry_slot_kind kind, ferry_device *gpu, ferry_error *err)
+{
+    return kind != FERRY_NO_SLOT ? prepare_staging(staging_at(gpu, kind), kind, gpu, err)
+                                 : FERRY_OK;
+}
+
+/* Remote slots are added as transfers come that can fill them, so a small load pins little. */
+static ferry_status provide_remote_slots(const ferry_plan *plan, const ferry_route_group *group,
+                                         ferry_error *err)
+{
+    ferry_device *gpu = ferry_group_gpu(group);
+    const uint64_t chunks = plan->bytes / ferry_slot_bytes(direction_bytes) + 2;
+    const uint64_t wanted =
+        ferry_min(chunks, ferry_min(group->src.file->source->depth + 1, FERRY_MAX_DEPTH - 1));
+    for (size_t i = 0, slots = 0; i < MOST_REMOTE_STAGINGS; i++) {
+        ferry_staging *staging = staging_at(gpu, FERRY_REMOTE_SLOT + i);
+        if (slots >= wanted && staging->memory == NULL)
+            break;
+        FERRY_TRY(prepare_staging(staging, FERRY_REMOTE_SLOT, gpu, err));
+        slots += staging->slot_count;
+    }
+    return FERRY_OK;
+}
+
+static ferry_status provide_group(const ferry_plan *plan, const ferry_route_group *group,
+                                  ferry_error *err)
 {
     const size_t slot_bytes = ferry_slot_bytes(direction_bytes);
     if (group->dst.gpu != group->src.gpu && group->converts_dst && group->dst.gpu != NULL)
@@ -86,6 +116,8 @@ static ferry_status provide_group(const ferry_route_group *group, ferry_error *e
         FERRY_TRY(ferry_convert_buffers_open(group->src.gpu, FERRY_DOWNWARD, slot_bytes, err));
     if (group->dst.file != NULL || group->src.file != NULL)
         FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
+    if (group->route->slot == FERRY_REMOTE_SLOT)
+        return provide_remote_slots(plan, group, err);
     /* Any chunk of a file may turn out to be cold, and take another route. */
     FERRY_TRY(provide_staging(group->route->slot, ferry_group_gpu(group), err));
     return provide_staging(ferry_route_for(group->facts | FERRY_COLD_FILE)->slot,
@@ -107,7 +139,7 @@ static ferry_status provide(const ferry_needs *needs, ferry_error *err)
     if (needs->copiers)
         FERRY_TRY(ferry_threads_start(FERRY_COPIERS, err));
     for (size_t i = 0; work != NULL && i < work->plan->group_count; i++)
-        FERRY_TRY(provide_group(&work->plan->groups[i], err));
+        FERRY_TRY(provide_group(work->plan, &work->plan->groups[i], err));
     return work != NULL && work->shared != NULL ? cut(work->plan, err) : FERRY_OK;
 }
 
@@ -182,6 +214,7 @@ static ferry_status restart(const ferry_config *config, ferry_error *err)
     if (active_calls > 0 || ferry_engine_is_busy())
         return ferry_fail(err, FERRY_E_BUSY, "cannot configure while transfers are in flight");
     ferry_threads_reset((unsigned)config->threads);
+    ferry_network_stop_idle();
     ferry_scheduler_detach_staging();
     for (size_t i = 0; i < STAGING_COUNT; i++)
         ferry_staging_free(&nodes.stagings[i]);

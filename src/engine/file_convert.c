@@ -6,6 +6,7 @@
 enum {
     /* Under the size for which malloc() maps fresh pages. */
     CACHED_BUFFER_BYTES = 96 << 10,
+    REMOTE_WRITE_BUFFER_BYTES = 4 << 20,
     /* Copying this many bytes is quicker than a system call. */
     FREE_CACHED_GAP = 256,
     WASTE_DIVISOR = 8,
@@ -24,6 +25,13 @@ static int64_t buffer_bytes(const ferry_converter *c)
     return c->is_cold ? (int64_t)c->from->source->cold_read_bytes : CACHED_BUFFER_BYTES;
 }
 
+/* Each filling of the buffer is read apart from the next, which from a remote file is a request. */
+static size_t write_buffer_bytes(const ferry_converter *c)
+{
+    return c->from != NULL && ferry_file_is_remote(c->from) ? REMOTE_WRITE_BUFFER_BYTES
+                                                            : CACHED_BUFFER_BYTES;
+}
+
 /* One allocation holds the read buffer, with room to align a direct read, and the write buffer. */
 static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buffer,
                                 ferry_error *err)
@@ -32,7 +40,7 @@ static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buff
         c->from != NULL ? (size_t)buffer_bytes(c) + 3 * FERRY_DIRECT_ALIGNMENT : 0;
     if (c->buffers == NULL)
         c->buffers =
-            ferry_malloc(1, for_reading + (c->to.file != NULL ? CACHED_BUFFER_BYTES : 0), err);
+            ferry_malloc(1, for_reading + (c->to.file != NULL ? write_buffer_bytes(c) : 0), err);
     if (c->buffers == NULL)
         return FERRY_E_NOMEM;
     *buffer = c->buffers +
@@ -61,25 +69,52 @@ static int64_t count_per_read(const ferry_converter *c, const ferry_box *box)
     return elements;
 }
 
+static ferry_status read_range(const ferry_file *from, uint64_t begin, uint64_t end, void *memory,
+                               ferry_error *err)
+{
+    const ferry_file_range range = {.offset = begin, .memory = memory, .bytes = end - begin};
+    return ferry_file_fetch(from, &range, 1, err);
+}
+
+static ferry_status fill_buffer(ferry_converter *c, const ferry_file *from, uint64_t begin,
+                                uint64_t end, ferry_error *err)
+{
+    char *buffer = NULL;
+    c->held_begin = c->held_end = 0;
+    FERRY_TRY(find_buffer(c, FERRY_SRC, &buffer, err));
+    buffer += begin % FERRY_DIRECT_ALIGNMENT;
+    FERRY_TRY(c->reads_direct ? from->source->read_direct(from, begin, buffer, end - begin, err)
+                              : read_range(from, begin, end, buffer, err));
+    c->held_begin = begin;
+    c->held_end = end;
+    return FERRY_OK;
+}
+
+ferry_status ferry_converter_hold(ferry_converter *converter, uint64_t begin, uint64_t end,
+                                  ferry_error *err)
+{
+    return fill_buffer(converter, converter->from, begin, end, err);
+}
+
 static ferry_status read_part(ferry_converter *c, const ferry_file *from, ferry_store store,
                               ferry_box *part, ferry_error *err)
 {
     uint64_t begin = 0;
     uint64_t end = 0;
     ferry_box_extent(part, FERRY_SRC, &begin, &end);
-    if (c->is_cold && !c->reads_direct)
-        ferry_file_fill_cache(from, begin, end - begin);
-    if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
-        ferry_box_is_dense(part, FERRY_DST))
-        return ferry_file_read(from, begin, ferry_pointer(ferry_box_address(part, FERRY_DST)),
-                               end - begin, err);
-
+    if (begin < c->held_begin || end > c->held_end) {
+        if (c->is_cold && !c->reads_direct)
+            ferry_file_fill_cache(from, begin, end - begin);
+        if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
+            ferry_box_is_dense(part, FERRY_DST))
+            return read_range(from, begin, end, ferry_pointer(ferry_box_address(part, FERRY_DST)),
+                              err);
+        FERRY_TRY(fill_buffer(c, from, begin, end, err));
+    }
     char *buffer = NULL;
     FERRY_TRY(find_buffer(c, FERRY_SRC, &buffer, err));
-    buffer += begin % FERRY_DIRECT_ALIGNMENT;
-    FERRY_TRY(c->reads_direct ? from->source->read_direct(from, begin, buffer, end - begin, err)
-                              : ferry_file_read(from, begin, buffer, end - begin, err));
-    part->ends[FERRY_SRC].base += (uintptr_t)buffer - begin;
+    part->ends[FERRY_SRC].base +=
+        (uintptr_t)buffer + c->held_begin % FERRY_DIRECT_ALIGNMENT - c->held_begin;
     ferry_host_convert(c->isa, store, part);
     return FERRY_OK;
 }
@@ -121,7 +156,7 @@ static ferry_status write_box(ferry_converter *c, const ferry_box *box, ferry_er
     const int64_t unit = ferry_end_bytes(&whole.ends[FERRY_DST]);
     const int64_t elements = ferry_box_elements(&whole);
     const int64_t most =
-        ferry_least(ferry_box_stretch(&whole, FERRY_DST), CACHED_BUFFER_BYTES / unit);
+        ferry_least(ferry_box_stretch(&whole, FERRY_DST), (int64_t)write_buffer_bytes(c) / unit);
     for (int64_t done = 0, count = 0; done < elements; done += count) {
         ferry_box part;
         count = ferry_box_take(&whole, done, ferry_least(most, elements - done), &part);

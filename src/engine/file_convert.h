@@ -12,12 +12,21 @@ typedef struct ferry_converter {
     ferry_file *from; /* NULL if the source is memory */
     bool reads_direct;
     bool is_cold;
-    char *buffers; /* allocated when first needed */
+    char *buffers;       /* allocated when first needed */
+    uint64_t held_begin; /* the range of `from` that is in the read buffer */
+    uint64_t held_end;
 } ferry_converter;
 
 /* With no files, this is ferry_host_convert(). */
 ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *box,
                                  ferry_error *err);
+
+/*
+ * Reads a range of a cold source in one request, for the boxes that follow. It has at most the
+ * source's `cold_read_bytes`.
+ */
+ferry_status ferry_converter_hold(ferry_converter *converter, uint64_t begin, uint64_t end,
+                                  ferry_error *err);
 
 /* Completes the converter's writes if `status` is OK, and frees its buffers. */
 ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,

@@ -1,8 +1,10 @@
 /* The stages that threads run: into a slot, out of one, and among host memory and files. */
 #include "engine/chunk_op.h"
 
+#include "base/interrupt.h"
 #include "base/pages.h"
 #include "engine/file_convert.h"
+#include "engine/remote_stage.h"
 #include "plan/conversion.h"
 
 enum {
@@ -194,8 +196,12 @@ static ferry_status convert_runs(ferry_chunk_op *op, uint64_t begin, uint64_t en
     ferry_status status = FERRY_OK;
     const ferry_run *last = op->chunk->runs + op->chunk->run_count;
     for (const ferry_run *run = first_run_after(op->chunk, begin);
-         status == FERRY_OK && run < last && run->position < end; run++)
-        status = convert_run(op, &converter, run, begin, end, err);
+         status == FERRY_OK && run < last && run->position < end; run++) {
+        if (ferry_op_reads_remote(op))
+            status = ferry_remote_hold_neighbours(op, &converter, run, begin, end, err);
+        if (status == FERRY_OK)
+            status = convert_run(op, &converter, run, begin, end, err);
+    }
     ferry_copy_fence();
     return ferry_converter_finish(&converter, status, err);
 }
@@ -204,8 +210,15 @@ static ferry_status move_piece(ferry_chunk_op *op, uint64_t begin, uint64_t end,
 {
     if (ferry_op_converts(op))
         return convert_runs(op, begin, end, err);
+    if (ferry_op_reads_remote(op))
+        return ferry_remote_fetch_runs(op, first_run_after(op->chunk, begin), begin, end, err);
     return op->stage.writes_slot && op->group->src.file != NULL ? read_runs(op, begin, end, err)
                                                                 : copy_runs(op, begin, end, err);
+}
+
+static bool is_wanted(void *job)
+{
+    return !((ferry_job *)job)->has_failed && !((ferry_job *)job)->is_cancelled;
 }
 
 static void run_piece(ferry_task *task, size_t piece)
@@ -218,8 +231,11 @@ static void run_piece(ferry_task *task, size_t piece)
     const uint64_t end = ferry_min(start + op->piece_bytes, op->chunk->end);
 
     ferry_error failure;
+    ferry_interrupt interrupt = {.keep_waiting = is_wanted, .context = op->job};
+    ferry_interrupt_begin(&interrupt);
     if (move_piece(op, begin, end, &failure) != FERRY_OK)
         ferry_job_fail(op->job, &failure);
+    ferry_interrupt_end(&interrupt);
 }
 
 static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
@@ -245,7 +261,9 @@ void ferry_host_stage_prepare(ferry_chunk_op *op)
     const bool writes_file = op->group->dst.file != NULL && !op->stage.writes_slot;
     const bool waits_for_disk = reads_cold || writes_file;
     const uint64_t span = op->chunk->end - op->chunk->origin;
-    if (reads_cold)
+    if (ferry_op_reads_remote(op))
+        op->piece_bytes = ferry_remote_piece_bytes(op);
+    else if (reads_cold)
         op->piece_bytes = op->group->src.file->source->cold_read_bytes;
     else
         op->piece_bytes = writes_file ? WRITTEN_PIECE : piece_bytes(op, span);
@@ -254,6 +272,7 @@ void ferry_host_stage_prepare(ferry_chunk_op *op)
                  .pieces = (span + op->piece_bytes - 1) / op->piece_bytes,
                  .is_paced = !waits_for_disk && is_paced_by_link(op)},
         .pool = waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS,
+        .is_remote = ferry_op_reads_remote(op),
         .is_urgent = !waits_for_disk && ferry_plan_is_small(op->job->plan),
     };
 }

@@ -41,6 +41,7 @@ typedef struct ferry_link_queue {
     const ferry_chunk *chunk;      /* the next to launch */
     const ferry_chunk *end;
     uint64_t bytes_in_flight;
+    unsigned remote_ops;   /* in flight */
     size_t node;           /* which staging memory it uses; see ferry_engine_node_of() */
     ferry_pool_call probe; /* asks the page cache about the next few chunks */
     unsigned probed;       /* how many chunks, from `chunk` on, have been asked about */

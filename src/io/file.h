@@ -16,10 +16,22 @@ enum {
     FERRY_DIRECT_ALIGNMENT = 4096
 };
 
-/* The most requests that one transfer has in flight to a remote source. */
 enum {
-    FERRY_MAX_DEPTH = 64
+    FERRY_MAX_DEPTH = 64,
+    /* At 50 ms a request and 80 MB/s a connection, two thirds of a request's time moves bytes. */
+    FERRY_REMOTE_READ_BYTES = 8 << 20,
 };
+
+typedef struct ferry_file_range {
+    uint64_t offset;
+    void *memory;
+    size_t bytes;
+} ferry_file_range;
+
+static inline uint64_t ferry_range_end(const ferry_file_range *range)
+{
+    return range->offset + range->bytes;
+}
 
 /* Gives all the bytes or fails. It may block. */
 typedef ferry_status ferry_read_fn(const ferry_file *file, uint64_t offset, void *memory,
@@ -60,6 +72,19 @@ typedef struct ferry_source {
     uint64_t cold_gap_bytes;
     /* Called before a `read` of a cold range, to cache it in a better way. It may block. */
     void (*fill_cache)(const ferry_file *file, uint64_t offset, uint64_t bytes);
+
+    /*
+     * If it is not 0, the source is "remote", and one transfer keeps this many reads in flight, up
+     * to FERRY_MAX_DEPTH. They have threads and slots of their own. No range may be cached, and a
+     * read that waits should call ferry_interrupt_check().
+     */
+    unsigned depth;
+    /*
+     * Reads ranges with one request. They are in order, and none is empty or overlaps the next.
+     * Without this function, a remote source gets a `read` for each range.
+     */
+    ferry_status (*fetch)(const ferry_file *file, const ferry_file_range *ranges, size_t count,
+                          ferry_error *err);
 
     /*
      * A faster read for cold ranges, which is used only if `can_read_direct` agrees. `memory` and
@@ -132,13 +157,19 @@ static inline ferry_status ferry_file_read(const ferry_file *file, uint64_t offs
     return file->source->read(file, offset, memory, bytes, err);
 }
 
-typedef struct ferry_file_range {
-    uint64_t offset;
-    void *memory;
-    size_t bytes;
-} ferry_file_range;
+static inline bool ferry_file_is_remote(const ferry_file *file)
+{
+    return file->source->depth > 0;
+}
 
-/* Reads ranges that lie far apart. For a remote file they share their round trips. */
+/*
+ * Reads the ranges one request after another, and nothing ahead. Neighbours in the list that are
+ * close together in a remote file share a request.
+ */
+ferry_status ferry_file_fetch(const ferry_file *file, const ferry_file_range *ranges, size_t count,
+                              ferry_error *err);
+
+/* The same with the requests in flight together, for ranges that lie far apart. */
 ferry_status ferry_file_read_many(const ferry_file *file, const ferry_file_range *ranges,
                                   size_t count, ferry_error *err);
 

@@ -109,6 +109,10 @@ static ferry_status open_path(const char *path, const ferry_file_options *option
     /* Without O_NONBLOCK, opening a pipe would hang. */
     const int access = (options->flags & FERRY_FILE_WRITABLE) != 0 ? O_RDWR | O_CREAT : O_RDONLY;
     const int fd = open(path, access | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0666);
+    if (fd < 0 && errno == ENOENT && ferry_path_scheme_length(path) > 0)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "cannot open a URL of %.*s://: only http, https, s3 and hf are supported",
+                          ferry_path_scheme_length(path), path);
     if (fd < 0)
         return ferry_fail_errno(err, errno, "cannot open %s", path);
     return ferry_file_adopt(fd, path, options, file, err);
@@ -118,9 +122,18 @@ static ferry_status open_path(const char *path, const ferry_file_options *option
 
 static ferry_status resolve(const char *path, char **resolved, bool *is_folder, ferry_error *err)
 {
-    (void)resolved, (void)err;
+    (void)resolved;
     struct stat facts;
-    *is_folder = stat(path, &facts) == 0 && S_ISDIR(facts.st_mode);
+    const bool exists = stat(path, &facts) == 0;
+    /* pathlib and its like make "s3:/bucket" of a URL. */
+    const size_t scheme = strcspn(path, ":/");
+    if (!exists && strncmp(path + scheme, ":/", 2) == 0 && ferry_path_scheme_length(path) == 0 &&
+        scheme > 1)
+        return ferry_fail(err, FERRY_E_NOT_FOUND,
+                          "cannot open a path that starts with \"%.*s:/\": there is no such file, "
+                          "and a URL has two slashes",
+                          (int)scheme, path);
+    *is_folder = exists && S_ISDIR(facts.st_mode);
     return FERRY_OK;
 }
 

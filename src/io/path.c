@@ -9,6 +9,13 @@ bool ferry_path_is_local(const char *path)
     return ferry_source_of(path)->prefix[0] == '\0';
 }
 
+int ferry_path_scheme_length(const char *path)
+{
+    const size_t length =
+        strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+");
+    return strncmp(path + length, "://", 3) == 0 ? (int)length : 0;
+}
+
 ferry_status ferry_path_resolve(const char *path, char **resolved, bool *is_folder,
                                 ferry_error *err)
 {

@@ -25,6 +25,9 @@ typedef struct ferry_folder {
 
 bool ferry_path_is_local(const char *path);
 
+/* The length of "gs" in "gs://bucket", whether or not a source has that scheme; 0 for no URL. */
+int ferry_path_scheme_length(const char *path);
+
 /*
  * Says whether `path` is a folder, and gives a path that will go on meaning the same files: for
  * example, with a commit in place of a branch. The caller frees `*resolved`. A path where nothing

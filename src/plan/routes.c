@@ -12,6 +12,20 @@ enum {
 
 // clang-format off
 static const ferry_route_row rows[] = {
+    /* Network threads fill a slot from a remote file, and the GPU fetches it. */
+    {.when = FERRY_REMOTE_FILE | FERRY_TO_GPU, .counted_as = FERRY_ROUTE_UPLOAD,
+     .stages = {FERRY_THREADS, FERRY_GPU}, .slot = FERRY_REMOTE_SLOT,
+     .most_chunk_bytes = CHUNK_BYTES, .fits_slot = true},
+    /* Network threads fill a slot from a remote file, and disk threads write it. */
+    {.when = FERRY_REMOTE_FILE | FERRY_WRITES_FILE, .unless = FERRY_CONVERTS,
+     .counted_as = FERRY_ROUTE_HOST, .stages = {FERRY_THREADS, FERRY_THREADS},
+     .slot = FERRY_REMOTE_SLOT, .most_chunk_bytes = CHUNK_BYTES, .fits_slot = true},
+    /* Network threads convert a remote file into a local one. Each has a buffer for both ends. */
+    {.when = FERRY_REMOTE_FILE | FERRY_WRITES_FILE, .counted_as = FERRY_ROUTE_HOST,
+     .stages = {FERRY_THREADS}, .most_chunk_bytes = CHUNK_BYTES / 2},
+    /* Network threads read or convert a remote file straight into host memory. */
+    {.when = FERRY_REMOTE_FILE, .counted_as = FERRY_ROUTE_HOST, .stages = {FERRY_THREADS},
+     .most_chunk_bytes = CHUNK_BYTES},
     /* Kernels convert within one GPU. */
     {.when = FERRY_WITHIN_GPU | FERRY_CONVERTS, .counted_as = FERRY_ROUTE_SHUFFLE,
      .stages = {FERRY_GPU}, .direct = FERRY_ALWAYS_DIRECT, .most_chunk_bytes = DEVICE_CHUNK_BYTES},

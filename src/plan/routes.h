@@ -19,8 +19,9 @@ enum {
     FERRY_READS_FILE = 1 << 3,
     FERRY_WRITES_FILE = 1 << 4,
     FERRY_CONVERTS = 1 << 5,
-    FERRY_SUITS_DMA = 1 << 6, /* a copy engine reaches both ends, and a run is worth a DMA */
-    FERRY_COLD_FILE = 1 << 7, /* the source is not cached; known only as each chunk comes up */
+    FERRY_SUITS_DMA = 1 << 6,   /* a copy engine reaches both ends, and a run is worth a DMA */
+    FERRY_COLD_FILE = 1 << 7,   /* the source is not cached; known only as each chunk comes up */
+    FERRY_REMOTE_FILE = 1 << 8, /* the source is a file whose source has a depth; see io/file.h */
 };
 
 /* Who runs a stage. */
@@ -35,6 +36,7 @@ typedef enum ferry_slot_kind {
     FERRY_NO_SLOT,
     FERRY_UPLOAD_SLOT,
     FERRY_DOWNLOAD_SLOT,
+    FERRY_REMOTE_SLOT, /* many, since each may wait long for its bytes */
     FERRY_SLOT_KINDS,
 } ferry_slot_kind;
 
@@ -60,6 +62,11 @@ typedef struct ferry_route_row {
     bool rotates_slot;  /* successive chunks take different parts of a slot; see staging.h */
     bool is_tuned;      /* the tuner chooses how threads write the slot */
 } ferry_route_row;
+
+static inline bool ferry_route_is_remote(const ferry_route_row *route)
+{
+    return (route->when & FERRY_REMOTE_FILE) != 0;
+}
 
 /* The first row that applies. The last row applies to everything. */
 const ferry_route_row *ferry_route_for(unsigned facts);

@@ -26,6 +26,7 @@ static unsigned facts_of(const ferry_route_group *g)
     return (g->src.gpu != NULL ? FERRY_FROM_GPU : 0U) | (g->dst.gpu != NULL ? FERRY_TO_GPU : 0U) |
            (g->src.gpu != NULL && g->src.gpu == g->dst.gpu ? FERRY_WITHIN_GPU : 0U) |
            (g->src.file != NULL ? FERRY_READS_FILE : 0U) |
+           (g->src.file != NULL && ferry_file_is_remote(g->src.file) ? FERRY_REMOTE_FILE : 0U) |
            (g->dst.file != NULL ? FERRY_WRITES_FILE : 0U) |
            (ferry_group_converts(g) ? FERRY_CONVERTS : 0U);
 }

@@ -36,7 +36,8 @@ TEST(a_worker_loads_on_the_cpu_and_reads_what_its_parent_downloaded)
                                  copy_to(cpu, ferry_tensor_view(there), device)};
 
     if (is_child()) {
-        const ferry_checkpoint_options staged = {sizeof(staged), FERRY_READ_DIRECT, 0};
+        const ferry_checkpoint_options staged = {.struct_size = sizeof(staged),
+                                                 .read_mode = FERRY_READ_DIRECT};
         ferry_tensor *loaded = NULL;
         REQUIRE(ferry_checkpoint_open("m.safetensors", &staged, &checkpoint, &error) == FERRY_OK);
         REQUIRE(ferry_checkpoint_load(checkpoint, cpu, NULL, 1, NULL, &loaded, &error) == FERRY_OK);

@@ -74,6 +74,8 @@ static void store_with_defaults(bool are_zeros)
     ferry_file *file = NULL;
     OK(ferry_file_open("m.safetensors", DEFAULTS(ferry_file_options), &file, &error));
     ferry_file_close(file);
+    FAILS(ferry_file_open_reader(DEFAULTS(ferry_file_reader), &file, &error), FERRY_E_INVALID,
+          "no read function");
 
     ferry_checkpoint *checkpoint = NULL;
     ferry_tensor *tensor = NULL;

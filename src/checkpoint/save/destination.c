@@ -250,6 +250,10 @@ static ferry_status begin(ferry_destination *d, const char *path, bool is_durabl
     *d = (ferry_destination){.folder = -1, .is_durable = is_durable};
     if (*path == '\0')
         return ferry_fail(err, FERRY_E_INVALID, "the path to save to is empty");
+    if (ferry_path_scheme_length(path) > 0)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "cannot save over %.*s://: save to a local path, and upload that",
+                          ferry_path_scheme_length(path), path);
     if (strlen(last_part(path)) > NAME_MAX || strlen(path) + sizeof("/..") > PATH_MAX)
         return ferry_fail_errno(err, ENAMETOOLONG, "cannot save to %.200s", path);
     return FERRY_OK;
