@@ -20,6 +20,8 @@ for group; do
         need ninja-build command -v ninja
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
+        need libminizip-dev pkg-config --exists minizip
+        need zlib1g-dev pkg-config --exists zlib
         need libexpat1-dev pkg-config --exists expat
         need libcurl4-openssl-dev pkg-config --exists libcurl
         ;;
@@ -27,6 +29,8 @@ for group; do
         may_sudo=false
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
+        need libminizip-dev pkg-config --exists minizip
+        need zlib1g-dev pkg-config --exists zlib
         need libexpat1-dev pkg-config --exists expat
         need libcurl4-openssl-dev pkg-config --exists libcurl
         ;;

@@ -30,8 +30,10 @@ add_library(ferry_objects OBJECT
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
   offload/walk.c
   quantize/calls.c quantize/gpu.c quantize/host.c quantize/request.c
-  formats/entry_list.c formats/format.c formats/gguf.c formats/gguf_values.c formats/json.c
-  formats/limits.c formats/reader.c formats/safetensors.c formats/swapped_file.c
+  formats/archive.c formats/entry_list.c formats/format.c formats/gguf.c formats/gguf_values.c
+  formats/inflated_file.c formats/json.c formats/limits.c formats/npy_header.c formats/numpy.c
+  formats/pickle.c formats/pytorch.c formats/pytorch_names.c formats/pytorch_tensor.c
+  formats/reader.c formats/safetensors.c formats/swapped_file.c formats/zip.c
   checkpoint/metadata.c checkpoint/split.c
   checkpoint/checkpoint.c checkpoint/convention.c checkpoint/dequantize.c checkpoint/folder.c
   checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c checkpoint/open.c
@@ -41,8 +43,8 @@ add_library(ferry_objects OBJECT
   checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
 target_include_directories(ferry_objects SYSTEM PRIVATE ${curl_INCLUDE_DIRS}) # opened at run time
-target_link_libraries(ferry_objects PUBLIC PkgConfig::expat)
-target_link_libraries(ferry_objects PUBLIC PkgConfig::jansson Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(ferry_objects PUBLIC PkgConfig::expat PkgConfig::jansson PkgConfig::zip
+                                           Threads::Threads m ${CMAKE_DL_LIBS})
 # The planner's inner loop calls exported functions, which nobody replaces.
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 

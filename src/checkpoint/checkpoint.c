@@ -72,9 +72,11 @@ static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file,
     const json_t *twin = json_object_get(checkpoint->indexes, entry.name);
     if (twin != NULL) {
         const ferry_file *other = checkpoint->entries[json_integer_value(twin)].view.file;
+        if (other == NULL || other->path == file->path || file->memory != NULL)
+            return ferry_fail(err, FERRY_E_FORMAT, "%s: two tensors have the name \"%s\"",
+                              file->path, ferry_shorten(entry.name).text);
         return ferry_fail(err, FERRY_E_FORMAT, "tensor \"%s\" is in both %s and %s",
-                          ferry_shorten(entry.name).text, (other != NULL ? other : file)->path,
-                          file->path);
+                          ferry_shorten(entry.name).text, other->path, file->path);
     }
     FERRY_TRY(FERRY_RESERVE(checkpoint->entries, checkpoint->entry_capacity,
                             checkpoint->entry_count + 1, err));

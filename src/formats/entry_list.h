@@ -13,6 +13,13 @@ typedef struct ferry_listed {
     const ferry_block_type *block_type; /* NULL unless the bytes are quantized blocks */
 } ferry_listed;
 
+/* Bytes in the listed file, or in a file that is derived from it. */
+typedef struct ferry_span {
+    ferry_file *derived; /* or NULL */
+    uint64_t offset;
+    uint64_t bytes;
+} ferry_span;
+
 /* A file's place in a checkpoint that was split, by its own account. */
 typedef struct ferry_split {
     uint64_t files; /* 0 or 1 if it is not split */

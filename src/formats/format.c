@@ -5,11 +5,12 @@
 
 #include "base/numbers.h"
 
-extern const ferry_file_format ferry_gguf;
-extern const ferry_file_format ferry_safetensors;
+extern const ferry_file_format ferry_archive, ferry_gguf, ferry_npy, ferry_pytorch_legacy,
+    ferry_safetensors;
 
-/* The first that claims a file reads it. */
-static const ferry_file_format *const formats[] = {&ferry_gguf, &ferry_safetensors};
+/* The first that claims a file reads it. A safetensors header's length can look like any magic. */
+static const ferry_file_format *const formats[] = {&ferry_safetensors, &ferry_gguf, &ferry_archive,
+                                                   &ferry_pytorch_legacy, &ferry_npy};
 
 #define WEB_PAGE "an HTML page, probably an error or a sign-in page from a failed download"
 #define UTF16_TEXT "UTF-16 text, where UTF-8 is needed"
@@ -27,15 +28,15 @@ static const char *recognise(const char *head, const char *text)
         {"<head", WEB_PAGE},
         {"<!--", WEB_PAGE},
         {"<?xml", "an XML document, probably an error from a failed download"},
-        {"PK\x03\x04", "a zip archive, probably a PyTorch pickle"},
-        {"\x93NUMPY", "a NumPy array"},
+        {"PK\x05\x06", "an empty zip archive"},
+        {"././@PaxHeader", "a tar archive, which PyTorch wrote only before version 0.2"},
         {"\x89HDF", "an HDF5 file"},
         {"\x1f\x8b\x08", "a gzip archive"},
         {"\xff\xfe{", UTF16_TEXT},
         {"\xfe\xff", UTF16_TEXT},
     };
     if (head[0] == '\x80' && head[1] >= 2 && head[1] <= 5 && head[2] != '\0')
-        return "a Python pickle";
+        return "a Python pickle that torch.save() did not write";
     for (size_t i = 0; i < FERRY_COUNT_OF(kinds); i++) {
         if (strncasecmp(text, kinds[i].start, strlen(kinds[i].start)) == 0)
             return kinds[i].kind;

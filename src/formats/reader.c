@@ -22,11 +22,11 @@ static ferry_status check_room(const ferry_reader *reader, uint64_t bytes, ferry
     return FERRY_OK;
 }
 
-/* Reads grow for as long as each starts near the end of the one before. */
+/* Reads grow for as long as each starts near the one before. */
 static size_t choose_ahead(const ferry_reader *reader)
 {
     const size_t first = reader->first_bytes != 0 ? reader->first_bytes : FIRST_BYTES;
-    if (reader->at < reader->buffered_from ||
+    if (reader->at + reader->ahead_bytes <= reader->buffered_from ||
         reader->at >= reader->buffered_to + reader->ahead_bytes)
         return first;
     const bool is_slow = ferry_file_is_slow(reader->file, reader->buffered_to, 1);

@@ -9,7 +9,7 @@
 
 typedef struct swapped_file {
     ferry_file file;
-    ferry_source source; /* its own, since the limits on cold reads are the parent's */
+    ferry_source source; /* its own, since the limits on its reads are the parent's */
     ferry_parent parent;
     size_t word_bytes;
     size_t phase; /* the remainder of each word's offset */
@@ -35,6 +35,13 @@ void ferry_swap_words(void *memory, size_t bytes, size_t word_bytes)
     }
 }
 
+static ferry_status read_parent(const swapped_file *f, uint64_t offset, void *memory, size_t bytes,
+                                ferry_error *err)
+{
+    const ferry_file_range range = {.offset = offset, .memory = memory, .bytes = bytes};
+    return ferry_file_fetch(f->parent.file, &range, 1, err);
+}
+
 /* Reads `bytes` that lie within one word, from `skipped` bytes into it. */
 static ferry_status read_part_of_word(const swapped_file *f, uint64_t offset, size_t skipped,
                                       char *memory, size_t bytes, ferry_error *err)
@@ -42,7 +49,7 @@ static ferry_status read_part_of_word(const swapped_file *f, uint64_t offset, si
     char word[sizeof(uint64_t)] = "";
     /* A word that an end of the file cuts belongs to no tensor. */
     if (offset >= skipped && offset - skipped + f->word_bytes <= f->file.size)
-        FERRY_TRY(ferry_file_read(f->parent.file, offset - skipped, word, f->word_bytes, err));
+        FERRY_TRY(read_parent(f, offset - skipped, word, f->word_bytes, err));
     ferry_swap_words(word, f->word_bytes, f->word_bytes);
     memcpy(memory, word + skipped, bytes);
     return FERRY_OK;
@@ -57,7 +64,7 @@ static ferry_status read_swapped(const ferry_file *file, uint64_t offset, void *
         const size_t skipped = (offset + f->word_bytes - f->phase) % f->word_bytes;
         size_t step = ferry_align_down(bytes, f->word_bytes);
         if (skipped == 0 && step > 0) {
-            FERRY_TRY(ferry_file_read(f->parent.file, offset, to, step, err));
+            FERRY_TRY(read_parent(f, offset, to, step, err));
             ferry_swap_words(to, step, f->word_bytes);
         } else {
             step = ferry_min(bytes, f->word_bytes - skipped);
@@ -93,7 +100,8 @@ static swapped_file *create(ferry_file *parent, size_t word_bytes, size_t phase,
                                .read = read_swapped,
                                .is_cached = is_cached,
                                .cold_read_bytes = parent->source->cold_read_bytes,
-                               .cold_gap_bytes = parent->source->cold_gap_bytes};
+                               .cold_gap_bytes = parent->source->cold_gap_bytes,
+                               .depth = parent->source->depth};
     f->file = (ferry_file){
         .source = &f->source, .references = 1, .path = f->parent.file->path, .size = parent->size};
     return f;

@@ -162,8 +162,9 @@ TEST(other_kinds_of_file_are_named_for_what_they_are)
         {BYTES("\xef\xbb\xbf<HTML>"), "an HTML page"},
         {BYTES("\x80\x02\x8a\x0al\xfc\x9c"
                "F\xf9 j\xa8P\x19."),
-         "a Python pickle"},
-        {BYTES("PK\x03\x04\0\0\x08\x08\0\0"), "a PyTorch pickle"},
+         "the pickle is cut short"},
+        {BYTES("\x80\x04}."), "a Python pickle that torch.save() did not write"},
+        {BYTES("PK\x03\x04\0\0\x08\x08\0\0"), "the zip archive is cut short"},
         {BYTES("{\"error\":\"denied\"}"), "is JSON, but is not a shard index"},
         {BYTES("\x08\0\0\0\0\0\0\0{\"x\":1\0}"), "bad JSON at byte 14: a NUL"},
         {BYTES(""), "it is empty"},
