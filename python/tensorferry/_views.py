@@ -190,23 +190,24 @@ class Destinations:
         # To be called after the write. Each copies a stand-in to a tensor that cannot be written.
         self.follow_ups: list[Callable[[], object]] = []
         written = list(tensors)
-        for indexes in group_by_type(tensors).values():
+        self._types = set(map(type, tensors))
+        for indexes in group_by_type(tensors, self._types).values():
             framework = _framework_of(tensors[indexes[0]], names[indexes[0]])
             if reason := framework.why_unwritable():
                 raise InvalidError(f"{about(names[indexes[0]])} cannot be written: {reason}")
             for at, stand_in, follow_up in framework.stand_ins(pick(tensors, indexes)):
                 written[indexes[at]] = stand_in
                 self.follow_ups.append(follow_up)
-        self.views = read(written, names, is_async)
+        self.views = read(written, names, is_async, None if self.follow_ups else self._types)
 
     def note_written(self) -> None:
-        for indexes in group_by_type(self._tensors).values():
+        for indexes in group_by_type(self._tensors, self._types).values():
             alike = pick(self._tensors, indexes)
             _framework_of(alike[0], "").note_written(alike)
 
     def fill(self, transfer: _native.Transfer, non_blocking: bool = False) -> None:
         self.note_written()  # first, since a failure may come halfway
-        frameworks = map(_frameworks.of_tensor_type, map(type, self._tensors))
+        frameworks = map(_frameworks.of_tensor_type, self._types)
         if non_blocking and all(framework.has_current_stream() for framework in frameworks):
             transfer.queue(_held.hold)
         else:

@@ -15,6 +15,9 @@ enum {
      */
     FEW_ROWS = 8,
     LONG_ROW_BYTES = 1 << 20,
+    /* Planning more rows than this takes long enough that the first had better move meanwhile. */
+    MOST_ROWS_AT_ONCE = 8192,
+    MOST_HEAD_BYTES = 32 << 20,
 };
 
 static const ferry_copy_options unordered = {.struct_size = sizeof(unordered),
@@ -46,16 +49,62 @@ static ferry_status move_by_kernel(const ferry_row_move *m, ferry_device *gpu, f
     return FERRY_OK;
 }
 
-static ferry_status move_by_plan(const ferry_row_move *m, ferry_error *err)
+static ferry_status run_rows(const ferry_rows *rows, size_t first, size_t end,
+                             const ferry_copy_options *options, ferry_ticket **ticket,
+                             ferry_error *err)
 {
     ferry_plan plan;
-    FERRY_TRY(ferry_plan_rows(&plan, &m->rows, err));
+    FERRY_TRY(ferry_plan_rows(&plan, rows, first, end, err));
+    const ferry_status status = ferry_work_run(&(ferry_work){.plan = &plan}, options, ticket, err);
+    ferry_plan_free(&plan);
+    return status;
+}
+
+/* The first rows of a long list, which move while the others are planned. */
+typedef struct head {
+    const ferry_row_move *move;
+    ferry_ticket *ticket;
+    size_t count;
+} head;
+
+/* Only raw rows that cannot overlap are split, since no check of the later ones can fail. */
+static size_t count_head(const ferry_rows *rows)
+{
+    const bool is_split = rows->count > MOST_ROWS_AT_ONCE && rows->src.row_bytes > 0 &&
+                          ferry_rows_are_raw(rows) && !ferry_rows_may_overlap(rows);
+    return is_split ? ferry_min(rows->count / 4, MOST_HEAD_BYTES / rows->src.row_bytes) : 0;
+}
+
+/* The end is reported only once the head has arrived too. */
+static bool report_with_head(void *context, uint64_t done, uint64_t total)
+{
+    const head *h = context;
+    const ferry_copy_options *options = &h->move->options;
+    return done == total ||
+           options->progress(options->progress_context, ferry_ticket_progress(h->ticket) + done,
+                             h->count * h->move->rows.src.row_bytes + total);
+}
+
+static ferry_status move_by_plan(const ferry_row_move *m, ferry_error *err)
+{
+    head h = {.move = m, .count = count_head(&m->rows)};
     ferry_copy_options options = unordered;
     options.progress = m->options.progress;
     options.progress_context = m->options.progress_context;
-    const ferry_status status = ferry_work_run(&(ferry_work){.plan = &plan}, &options, NULL, err);
-    ferry_plan_free(&plan);
-    return status;
+    if (h.count == 0)
+        return run_rows(&m->rows, 0, m->rows.count, &options, NULL, err);
+
+    FERRY_TRY(run_rows(&m->rows, 0, h.count, &unordered, &h.ticket, err));
+    options.progress = options.progress != NULL ? report_with_head : NULL;
+    options.progress_context = &h;
+    const ferry_status status = run_rows(&m->rows, h.count, m->rows.count, &options, NULL, err);
+    if (status != FERRY_OK) {
+        ferry_ticket_cancel(h.ticket);
+        (void)ferry_job_join(h.ticket, NULL);
+        return status;
+    }
+    FERRY_TRY(ferry_job_join(h.ticket, err));
+    return report_progress(m, m->rows.count, err);
 }
 
 static ferry_status move_straight(const ferry_row_move *m, ferry_error *err)

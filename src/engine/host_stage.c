@@ -127,6 +127,15 @@ static ferry_status read_runs(ferry_chunk_op *op, uint64_t begin, uint64_t end, 
     return FERRY_OK;
 }
 
+/* Where the bytes that follow a slice of `run` come from. Rows by index may be anywhere. */
+static uint64_t source_after(const ferry_chunk_op *op, const ferry_run *run, const ferry_run *slice)
+{
+    const bool is_run_over = slice->position + slice->bytes == run->position + run->bytes;
+    return is_run_over && !op->stage.reads_slot && run + 1 < op->chunk->runs + op->chunk->run_count
+               ? run[1].src + op->job->shift.src
+               : slice->src + slice->bytes;
+}
+
 static ferry_status copy_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t end,
                               ferry_error *err)
 {
@@ -145,8 +154,8 @@ static ferry_status copy_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t
         else if (to.file != NULL)
             status = ferry_writer_put(&to, slice.dst, ferry_pointer(slice.src), slice.bytes, err);
         else
-            ferry_host_copy(isa, store, ferry_pointer(slice.dst), ferry_pointer(slice.src),
-                            slice.bytes);
+            ferry_host_copy_before(isa, store, ferry_pointer(slice.dst), ferry_pointer(slice.src),
+                                   slice.bytes, source_after(op, run, &slice));
     }
     ferry_copy_fence();
     return ferry_writer_finish(&to, status, err);

@@ -9,7 +9,7 @@ enum {
     SHORTEST_LOOP = 512
 };
 
-typedef void line_loop(char *dst, const char *src, size_t bytes);
+typedef void line_loop(char *dst, const char *src, size_t bytes, uint64_t ahead);
 
 static line_loop *const loops[FERRY_ISA_COUNT][FERRY_STORE_COUNT] = {
     [FERRY_ISA_PORTABLE] = {NULL},
@@ -20,10 +20,13 @@ static line_loop *const loops[FERRY_ISA_COUNT][FERRY_STORE_COUNT] = {
 #endif
 };
 
-void ferry_host_copy(ferry_isa isa, ferry_store store, void *dst, const void *src, size_t bytes)
+void ferry_host_copy_before(ferry_isa isa, ferry_store store, void *dst, const void *src,
+                            size_t bytes, uint64_t next)
 {
     line_loop *const loop = loops[isa][store];
     if (loop == NULL || bytes < SHORTEST_LOOP) {
+        for (size_t at = 0; at < ferry_min(bytes, SHORTEST_LOOP); at += FERRY_CACHE_LINE)
+            ferry_prefetch_to_l2(next + at);
         memcpy(dst, src, bytes);
         return;
     }
@@ -32,8 +35,16 @@ void ferry_host_copy(ferry_isa isa, ferry_store store, void *dst, const void *sr
     const size_t head = -(uintptr_t)to % FERRY_CACHE_LINE;
     const size_t body = ferry_align_down(bytes - head, FERRY_CACHE_LINE);
     memcpy(to, from, head);
-    loop(to + head, from + head, body);
+    const size_t last = ferry_min(body, FERRY_PREFETCH_DISTANCE);
+    const size_t split = head + body - last;
+    loop(to + head, from + head, body - last, (uintptr_t)from + head + FERRY_PREFETCH_DISTANCE);
+    loop(to + split, from + split, last, next);
     memcpy(to + head + body, from + head + body, bytes - head - body);
+}
+
+void ferry_host_copy(ferry_isa isa, ferry_store store, void *dst, const void *src, size_t bytes)
+{
+    ferry_host_copy_before(isa, store, dst, src, bytes, (uintptr_t)src + bytes);
 }
 
 #ifdef __x86_64__

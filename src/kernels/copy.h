@@ -3,6 +3,7 @@
 #define FERRY_KERNELS_COPY_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/isa.h"
 
@@ -19,6 +20,10 @@ typedef enum ferry_store {
  */
 void ferry_host_copy(ferry_isa isa, ferry_store store, void *dst, const void *src, size_t bytes);
 
+/* The same, and towards its end it prefetches `next`, the source of the following copy. */
+void ferry_host_copy_before(ferry_isa isa, ferry_store store, void *dst, const void *src,
+                            size_t bytes, uint64_t next);
+
 void ferry_copy_fence(void);
 
 /*
@@ -27,10 +32,13 @@ void ferry_copy_fence(void);
  */
 void ferry_demote(void *memory, size_t bytes);
 
-/* One file for each instruction set. These take whole cache lines, and an aligned `dst`. */
-void ferry_stream_lines_avx2(char *dst, const char *src, size_t bytes);
-void ferry_stream_lines_avx512(char *dst, const char *src, size_t bytes);
-void ferry_share_lines_avx512(char *dst, const char *src, size_t bytes);
+/*
+ * One file for each instruction set. These take whole cache lines, and an aligned `dst`. As they
+ * go, they prefetch as many bytes from the address `ahead`.
+ */
+void ferry_stream_lines_avx2(char *dst, const char *src, size_t bytes, uint64_t ahead);
+void ferry_stream_lines_avx512(char *dst, const char *src, size_t bytes, uint64_t ahead);
+void ferry_share_lines_avx512(char *dst, const char *src, size_t bytes, uint64_t ahead);
 
 /* The hardware prefetcher stops at each page's end, so the loops ask this many bytes ahead. */
 enum {

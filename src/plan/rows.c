@@ -118,10 +118,10 @@ static uint64_t address_at(const ferry_row_table *table, size_t position)
 }
 
 /* How many rows from `first` on are consecutive in both tables. */
-static size_t count_consecutive(const ferry_rows *rows, size_t first)
+static size_t count_consecutive(const ferry_rows *rows, size_t first, size_t limit)
 {
     size_t end = first + 1;
-    while (end < rows->count && row_at(&rows->dst, end) == row_at(&rows->dst, end - 1) + 1 &&
+    while (end < limit && row_at(&rows->dst, end) == row_at(&rows->dst, end - 1) + 1 &&
            row_at(&rows->src, end) == row_at(&rows->src, end - 1) + 1)
         end++;
     return end - first;
@@ -131,7 +131,7 @@ static size_t count_consecutive(const ferry_rows *rows, size_t first)
 static ferry_status add_raw_rows(ferry_planner *p, const ferry_rows *rows, ferry_error *err)
 {
     const bool may_stay = ferry_planner_stays_in_place(p);
-    for (; p->pairs_added < rows->count; p->pairs_added++) {
+    for (; p->pairs_added < p->pair_count; p->pairs_added++) {
         const uint64_t dst = address_at(&rows->dst, p->pairs_added);
         const uint64_t src = address_at(&rows->src, p->pairs_added);
         if (p->plan.run_count == 0) {
@@ -156,8 +156,8 @@ static ferry_status narrow_side(ferry_side *side, ferry_row_range *range,
 
 static ferry_status add_converted_rows(ferry_planner *p, const ferry_rows *rows, ferry_error *err)
 {
-    while (p->pairs_added < rows->count) {
-        const size_t count = count_consecutive(rows, p->pairs_added);
+    while (p->pairs_added < p->pair_count) {
+        const size_t count = count_consecutive(rows, p->pairs_added, p->pair_count);
         ferry_row_range dst;
         ferry_row_range src;
         FERRY_TRY(narrow_side(&p->dst, &dst, &rows->dst, p->pairs_added, count, err));
@@ -189,10 +189,12 @@ static ferry_status add_rows(ferry_planner *p, const ferry_rows *rows, ferry_err
     return status;
 }
 
-ferry_status ferry_plan_rows(ferry_plan *plan, const ferry_rows *rows, ferry_error *err)
+ferry_status ferry_plan_rows(ferry_plan *plan, const ferry_rows *rows, size_t first, size_t end,
+                             ferry_error *err)
 {
     ferry_planner planner;
-    ferry_planner_begin(&planner, rows->count, rows->topology);
+    ferry_planner_begin(&planner, end, rows->topology);
+    planner.pairs_added = first;
     const ferry_status status = add_rows(&planner, rows, err);
     *plan = planner.plan;
     if (status != FERRY_OK)

@@ -41,8 +41,12 @@ ferry_status ferry_rows_describe(ferry_rows *rows, const ferry_view *dst,
                                  const ferry_view *src_index, const ferry_topology *topology,
                                  ferry_error *err);
 
-/* Makes the runs, once the indexes are filled in. On success the caller frees the plan. */
-ferry_status ferry_plan_rows(ferry_plan *plan, const ferry_rows *rows, ferry_error *err);
+/*
+ * Makes the runs for the positions from `first` to before `end`, once the indexes are filled in. On
+ * success the caller frees the plan.
+ */
+ferry_status ferry_plan_rows(ferry_plan *plan, const ferry_rows *rows, size_t first, size_t end,
+                             ferry_error *err);
 
 /* Whether each row is contiguous at both ends, and moves unchanged. */
 static inline bool ferry_rows_are_raw(const ferry_rows *rows)

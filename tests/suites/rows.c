@@ -145,6 +145,41 @@ TEST(rows_move_between_all_places)
 }
 
 /* These are more words than the kernel's grid takes in one step, of each width that it has. */
+typedef struct reports {
+    uint64_t done;
+    uint64_t total;
+    int ends;
+} reports;
+
+static bool note_progress(void *context, uint64_t bytes_done, uint64_t bytes_total)
+{
+    reports *r = context;
+    assert_true(bytes_done >= r->done && bytes_total == r->total);
+    r->done = bytes_done;
+    r->ends += bytes_done == bytes_total;
+    return true;
+}
+
+TEST(a_long_list_arrives_whole_and_reports_one_total)
+{
+    const int64_t count = 9001;
+    const int64_t row_bytes = 600;
+    int64_t *order = shuffled(count);
+    table host = table_create(FERRY_PLACE_PAGEABLE, count, row_bytes, row_bytes);
+    for (int gathers = 0; gathers < 2; gathers++) {
+        table there = table_create(FERRY_PLACE_DEVICE, count, row_bytes, row_bytes);
+        reports r = {.total = (uint64_t)(count * row_bytes)};
+        const ferry_copy_options options = {
+            .struct_size = sizeof(options), .progress = note_progress, .progress_context = &r};
+        OK(gathers ? copy_listed(&there, NULL, &host, order, count, &options)
+                   : copy_listed(&host, order, &there, NULL, count, &options));
+        assert_int_equal(r.ends, 1);
+        buffer_destroy(&there.b);
+    }
+    buffer_destroy(&host.b);
+    free(order);
+}
+
 TEST(a_gpu_and_pinned_memory_need_no_staging)
 {
     skip_unless(rig->is_gpu);
@@ -420,6 +455,7 @@ TEST(rows_move_between_gpus_and_without_kernels)
 }
 
 SUITE(rows, CASE(rows_move_between_gpus_and_without_kernels), CASE(rows_move_between_all_places),
+      CASE(a_long_list_arrives_whole_and_reports_one_total),
       CASE(a_gpu_and_pinned_memory_need_no_staging), CASE(rows_are_cast_and_may_have_any_strides),
       CASE(many_rows_are_cast_in_scratch_memory),
       CASE(a_bad_index_is_refused_and_nothing_is_written), CASE(bad_arguments_are_refused),

@@ -206,9 +206,9 @@ class Torch(Framework):
     def follow(self, views: _native.Views, tensors: list[Any]) -> None:
         if not _HAS_EXCHANGE:
             torch_legacy.follow(views, tensors)
-        if torch.cuda.is_initialized():  # a copy with non_blocking may be filling pinned memory
-            stream = torch.cuda.current_stream()
-            views.follow(stream.device_index, stream.cuda_stream, True)
+        if _is_cuda_initialized():  # a copy with non_blocking may be filling pinned memory
+            gpu = torch._C._cuda_getDevice()
+            views.follow(gpu, torch._C._cuda_getCurrentRawStream(gpu), True)
 
     def has_current_stream(self) -> bool:
         return True
@@ -238,6 +238,8 @@ class Torch(Framework):
         return f"its layout is {tensor.layout}" if tensor.layout != torch.strided else None
 
     def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
+        if not (any(map(_Tensor.is_neg, tensors)) or any(map(_Tensor.is_conj, tensors))):
+            return
         flags = map(operator.or_, map(_Tensor.is_neg, tensors), map(_Tensor.is_conj, tensors))
         for index, tensor in itertools.compress(enumerate(tensors), flags):
             plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
