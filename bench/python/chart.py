@@ -1,5 +1,6 @@
-"""The README's chart: TensorFerry, its peers and the link, from the results of report.py."""
+"""The manual's charts, from the results of report.py."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,6 @@ def draw(report: dict[str, Any], path: Path) -> bool:
     found = {row.get("work"): row for rows in report["results"].values() for row in rows}
     if not found.keys() >= PANELS.keys():
         return False
-    import matplotlib  # type: ignore[import-not-found, unused-ignore]
     from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
     panels = {title: rates_of(found[work]) for work, title in PANELS.items()}
@@ -47,8 +47,45 @@ def draw(report: dict[str, Any], path: Path) -> bool:
         plot.margins(x=0.08)
         plot.tick_params(left=False, bottom=plot is plots[-1])
         plot.spines[["top", "right", "bottom"]].set_visible(False)
-    gpu = next(d["model"] for d in report["machine"]["devices"] if d["name"] != "cpu")
-    plots[-1].set_xlabel(f"GB/s with PyTorch tensors, {gpu}")
+    plots[-1].set_xlabel(f"GB/s with PyTorch tensors, {_gpu_of(report)}")
+    _save(figure, path)
+    return True
+
+
+def draw_sizes(report: dict[str, Any], path: Path) -> bool:
+    """One tensor's speed over PyTorch's, against its size. False if that was not measured."""
+    curves: dict[str, dict[int, float]] = {}
+    for row in report["results"].get("small_trees", ()):
+        if match := re.fullmatch(r"one tensor of (\d+) bytes, (.*)", row["work"]):
+            gain = row["seconds"][".to()"] / row["seconds"][OURS]
+            curves.setdefault(match[2], {})[int(match[1])] = gain
+    if not curves:
+        return False
+    from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
+
+    figure = Figure(figsize=(7.5, 3.5), layout="constrained")
+    plot = figure.subplots()
+    for name, gains in curves.items():
+        plot.loglog(list(gains), list(gains.values()), marker="o", markersize=3, label=name)
+    plot.axhline(1, color="#30363d", linewidth=0.8)
+    plot.set_xticks([8, 1 << 10, 1 << 15, 1 << 20, 1 << 25, 1 << 30])
+    plot.set_xticklabels(["8 bytes", "1 KiB", "32 KiB", "1 MiB", "32 MiB", "1 GiB"])
+    plot.set_yticks([0.5, 1, 2, 5, 10, 20], ["0.5", "1", "2", "5", "10", "20"])
+    plot.minorticks_off()
+    plot.set_xlabel(f"the size of one pageable tensor, {_gpu_of(report)}")
+    plot.set_ylabel("times as fast as PyTorch's .to()")
+    plot.spines[["top", "right"]].set_visible(False)
+    plot.legend(frameon=False)
+    _save(figure, path)
+    return True
+
+
+def _gpu_of(report: dict[str, Any]) -> str:
+    return str(next(d["model"] for d in report["machine"]["devices"] if d["name"] != "cpu"))
+
+
+def _save(figure: Any, path: Path) -> None:
+    import matplotlib  # type: ignore[import-not-found, unused-ignore]
+
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tensorferry"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-    return True

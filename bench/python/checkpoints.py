@@ -36,6 +36,14 @@ def llama() -> dict[str, Any]:
     return {n: torch.randn(s, dtype=torch.bfloat16, device="cuda") for n, s in shapes.items()}
 
 
+def by_prefetch(path: str, backend: str, threads: int) -> Any:
+    """From safetensors 0.9."""
+    with safetensors.safe_open(path, "pt", "cuda:0", backend=backend) as file:
+        reader: Any = file
+        with reader.prefetch(threads=threads) as loader:
+            return dict(loader)
+
+
 def by_fastsafetensors(path: str, threads: int, buffer_mib: int) -> Any:
     loader = importlib.import_module("fastsafetensors").SafeTensorsFileLoader(
         None, "cuda:0", bbuf_size_kb=buffer_mib << 10, max_threads=threads, nogds=True
@@ -74,9 +82,8 @@ def loading(state: dict[str, Any], nbytes: int, path: str) -> None:
     ferry.save(state, path, durable=False)
     os.sync()
     ways: dict[str, Way] = {OURS: lambda: ferry.load(path, "cuda"), "the link": link(nbytes, True)}
-    for backend in ("mmap", "pread"):
-        load = functools.partial(safetensors.torch.load_file, path, "cuda", backend=backend)
-        ways[f"safetensors {backend}"] = load
+    load_file = functools.partial(safetensors.torch.load_file, path, "cuda")
+    slow = {f"safetensors {b}": functools.partial(load_file, backend=b) for b in ("mmap", "pread")}
     os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # or it would pass by the page cache
     fast = list(itertools.product((8, 16), (16, 64, 256)))
     instant: list[tuple[Any, ...]] = [
@@ -85,8 +92,10 @@ def loading(state: dict[str, Any], nbytes: int, path: str) -> None:
     instant += itertools.product(("URING_BUFFERED", "AIO_BUFFERED"), [None], (None, 1, 2, 4))
     ways |= best_of("fastsafetensors", by_fastsafetensors, path, fast)
     ways |= best_of("instanttensor", by_instanttensor, path, instant)
+    if hasattr(safetensors, "PrefetchLoader"):
+        prefetching = list(itertools.product(("mmap", "pread"), (8, 16)))
+        ways |= best_of("safetensors", by_prefetch, path, prefetching)
     check = expect_equal(state)
-    slow = {name: ways.pop(name) for name in list(ways) if name.startswith("safetensors")}
     report("a cached checkpoint to the GPU", race(ways, check) | race(slow, check, 1), nbytes)
     times = race(ways, check, 1, 3, before=torch.cuda.empty_cache)
     report("the same, with PyTorch's allocator emptied first", times, nbytes)

@@ -36,6 +36,12 @@ def large() -> None:
     report("1 GiB pageable to the GPU", race(ways, check), GIB)
 
 
+def half_of_the_columns() -> None:
+    half = torch.rand(16384, 16384)[:, :8192]
+    ways = {OURS: lambda: ferry.to(half, "cuda"), "the link": link(half.nbytes, is_upload=True)}
+    report("the left half of a matrix, up", race(ways, expect_equal(half), burst=6), half.nbytes)
+
+
 def many() -> None:
     tensors = [torch.rand(1024) for _ in range(10_000)]
     ways = {
@@ -56,23 +62,7 @@ def many() -> None:
     report("ResNet-50's state dict, up", race(ways, expect_equal(state), burst=9))
 
 
-def small(tensor: Any, device: str, calls: int = 1000) -> None:
-    def ours() -> Any:
-        for _ in range(calls):
-            result = ferry.to(tensor, device)
-        return result
-
-    def theirs() -> Any:
-        for _ in range(calls):
-            result = tensor.to(device)
-        return result
-
-    times = race({OURS: ours, ".to()": theirs}, expect_equal(tensor))
-    report(f"one 4 KiB tensor to {device}", {name: time / calls for name, time in times.items()})
-
-
 if __name__ == "__main__":
     large()
+    half_of_the_columns()
     many()
-    small(torch.rand(1024), "cuda")
-    small(torch.rand(1024, device="cuda"), "cpu")

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, race, report
+from measure import OURS, Way, expect_equal, link, race, report
 
 import tensorferry as ferry
 
@@ -24,8 +24,19 @@ def one_bit(x: Any, residual: Any) -> tuple[Any, Any]:
     return torch.cat([1.5 * below - 0.5 * above, 1.5 * above - 0.5 * below], 1), words
 
 
+def to_the_host(x: Any) -> None:
+    residual = torch.zeros_like(x)
+    check = expect_equal(ferry.quantize(x, torch.zeros_like(x), bits=1))
+    ways = {
+        OURS: lambda: ferry.quantize(x, residual, bits=1, device="cpu"),
+        "a pinned copy": link(x.nbytes, is_upload=False),
+    }
+    report("1 GiB at 1 bit, into a new host tensor", race(ways, check, burst=9), x.nbytes)
+
+
 def main() -> None:
     x = torch.randn(COLUMNS, ROWS, device="cuda")
+    to_the_host(x)
     residual, wanted = torch.zeros_like(x), torch.zeros_like(x)
     packed = ferry.quantize(x, wanted, bits=1).view(torch.int32)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from chart import draw
+from chart import draw, draw_sizes
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -36,6 +36,7 @@ class Benchmarks:
             "moves": lambda: self._script("moves"),
             "rows": lambda: self._script("rows"),
             "small_trees": lambda: self._script("small_trees"),
+            "steadiness": lambda: self._script("steadiness", folder),
             "loading": lambda: self._script("checkpoints", folder, "load"),
             "offloading": self._offloading,
             "conversions": lambda: self._script("conversions", needs_gpu=False),
@@ -121,6 +122,8 @@ def main() -> None:
         print(f"Drew {options.chart}.")
     else:
         print("No chart: it needs moves, loading and offloading, on a GPU.")
+    if draw_sizes(report, curve := options.chart.with_stem("sizes")):
+        print(f"Drew {curve}.")
     if report["failed"]:
         sys.exit(f"These failed: {', '.join(report['failed'])}")
 

@@ -11,6 +11,8 @@ from measure import OURS, Way, expect_equal, race, report
 
 import tensorferry as ferry
 
+_FORMS = {False: "blocking", True: "non-blocking"}
+
 
 def by_pytorch(tree: Any, device: str, non_blocking: bool) -> Any:
     if isinstance(tree, dict):
@@ -39,8 +41,10 @@ def compare(title: str, tree: Any, calls: int, device: str = "cuda") -> None:
         ways = both_ways(tree, device, non_blocking)
         loops = {name: functools.partial(repeat, way, calls) for name, way in ways.items()}
         times = race(loops, expect_equal(tree), rounds=2)
-        form = "non-blocking" if non_blocking else "blocking"
-        report(f"{title}, {form}", {name: taken / calls for name, taken in times.items()})
+        report(
+            f"{title}, {_FORMS[non_blocking]}",
+            {name: taken / calls for name, taken in times.items()},
+        )
 
 
 def behind_kernels(title: str, tree: Any) -> None:
@@ -57,15 +61,46 @@ def behind_kernels(title: str, tree: Any) -> None:
     report(f"host time behind 50 ms of kernels, {title}", medians)
 
 
+def training_step(tokens: dict[str, Any]) -> None:
+    """A step of a small transformer, in which only the line that moves the batch differs."""
+    nn = torch.nn
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    embedding, encoder = nn.Embedding(50_000, 256), nn.TransformerEncoder(layer, 4)
+    head = nn.Linear(256, 50_000)
+    model = nn.ModuleList([embedding, encoder, head]).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step(move: Way) -> Any:
+        batch = move()
+        with torch.autocast("cuda", torch.bfloat16):
+            hidden = encoder(embedding(batch["ids"]), src_key_padding_mask=batch["mask"] == 0)
+            loss = nn.functional.cross_entropy(
+                head(hidden).flatten(0, 1), batch["labels"].flatten()
+            )
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return batch
+
+    for non_blocking, form in _FORMS.items():
+        loops = {
+            name: functools.partial(repeat, functools.partial(step, move), 10)
+            for name, move in both_ways(tokens, "cuda", non_blocking).items()
+        }
+        times = race(loops, expect_equal(tokens), rounds=9, burst=2)
+        report(f"a training step, {form}", {name: taken / 10 for name, taken in times.items()})
+
+
 def main() -> None:
     tokens = {name: torch.randint(50_000, (8, 128)) for name in ("ids", "mask", "labels")}
     pinned_tokens = {name: x.pin_memory() for name, x in tokens.items()}
     compare("a token batch", tokens, 300)
     compare("a pinned token batch", pinned_tokens, 300)
-    for nbytes in (8, 4 << 10, 64 << 10, 1 << 20):
+    for nbytes in (8, 512, *(1 << power for power in (*range(12, 25, 2), 27, 30))):
         tensor = torch.rand(nbytes // 4)
-        compare(f"one tensor of {nbytes} bytes, up", tensor, 200)
-        compare(f"one tensor of {nbytes} bytes, down", tensor.cuda(), 200, "cpu")
+        calls = max(min((64 << 20) // nbytes, 200), 1)
+        compare(f"one tensor of {nbytes} bytes, up", tensor, calls)
+        compare(f"one tensor of {nbytes} bytes, down", tensor.cuda(), calls, "cpu")
     sizes = random.Random(0)
     for count, calls in ((8, 200), (100, 20), (10_000, 1)):
         ragged = [torch.rand(sizes.randint(16, 2048)) for _ in range(count)]
@@ -73,6 +108,7 @@ def main() -> None:
     behind_kernels("a token batch", tokens)
     behind_kernels("a pinned token batch", pinned_tokens)
     behind_kernels("16 MiB pinned", torch.rand(4 << 20).pin_memory())
+    training_step(tokens)
 
 
 if __name__ == "__main__":
