@@ -40,11 +40,12 @@ static uLong read_stream(voidpf opaque, voidpf handle, void *memory, uLong bytes
     (void)handle;
     stream *s = opaque;
     const uint64_t skipped = s->reader.at - s->piece.offset;
+    const uint64_t size = s->reader.file->size;
     const char *data = NULL;
     if (skipped < s->piece.bytes && bytes <= s->piece.bytes - skipped) {
         data = (const char *)s->piece.memory + skipped;
         s->reader.at += bytes;
-    } else if (s->status == FERRY_OK) {
+    } else if (s->status == FERRY_OK && s->reader.at <= size && bytes <= size - s->reader.at) {
         s->status = ferry_reader_take(&s->reader, bytes, &data, s->err);
     }
     if (data == NULL)
