@@ -1,7 +1,5 @@
 """Times `to` beside PyTorch's ways of moving the same tensors. It needs torchvision."""
 
-from typing import Any
-
 import torch  # type: ignore[import-not-found, unused-ignore]
 import torchvision  # type: ignore[import-not-found, import-untyped, unused-ignore]
 from measure import OURS, expect_equal, link, race, report, seconds
