@@ -102,7 +102,7 @@ SECONDS ?= 600
 FOR_LIBFUZZER = -DCMAKE_C_COMPILER=clang -DFERRY_SANITIZE='address;undefined;fuzzer-no-link'
 fuzz:
 	@scripts/packages.sh build test fuzz
-	$(call build,$(BUILD)-fuzz,-DFERRY_TESTS=ON $(ON_CPU_ALONE) $(FOR_LIBFUZZER),--target fuzz_header fuzz_index)
+	$(call build,$(BUILD)-fuzz,-DFERRY_TESTS=ON $(ON_CPU_ALONE) $(FOR_LIBFUZZER),--target fuzzers)
 	tests/fuzz/run.sh $(BUILD)-fuzz $(SECONDS)
 
 # Given several files at once, clang-tidy 14 can mistake any function for va_start.

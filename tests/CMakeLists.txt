@@ -1,16 +1,17 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan struct_sizes view)
-set(device_suites batch capture cast cntk convert copy counters fairness faults fork formats forms
-                  hardship lane_order lanes load manual offload offload_views omissions on_stream
-                  order pinned placement prefetch quantize quantize_calls reduce refusal reuse save
-                  save_async rows scales scratch serialize slices soak strided sync threads)
+set(device_suites batch capture cast cntk convert copy counters fairness faults file_formats fork
+                  formats forms hardship lane_order lanes load manual offload offload_views
+                  omissions on_stream order pinned placement prefetch quantize quantize_calls reduce
+                  refusal reuse save save_async rows scales scratch serialize slices soak strided
+                  sync threads)
 set(format_suites crash folder header)
 
 add_executable(ferry_tests
   main.c reduce/scenarios.c soak/worker.c support/arithmetic.c support/buffer.c support/disk.c
-  support/failure.c support/feed.c support/files.c support/gradient.c support/harness.c
-  support/rig_cpu.c support/rig_strict.c support/sample.c support/schedule.c
+  support/failure.c support/feed.c support/files.c support/format_samples.c support/gradient.c
+  support/harness.c support/rig_cpu.c support/rig_strict.c support/sample.c support/schedule.c
   support/strict_backend.c support/strict_memory.c support/strict_queue.c support/weights.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
@@ -29,7 +30,7 @@ add_subdirectory(fuzz)
 
 # ThreadSanitizer is slow. It skips what is about arithmetic or parsing, and the longest of the CPU's
 # suites, whose routes the strict device takes too.
-set(not_under_tsan "[.](cast|cntk|folder|formats|forms|header|plan|view)$|^cpu[.](convert|copy|crash|load|reuse|slices)$")
+set(not_under_tsan "[.](cast|cntk|file_formats|folder|formats|forms|header|plan|view)$|^cpu[.](convert|copy|crash|load|reuse|slices)$")
 
 function(add_suites rig)
   foreach(suite ${ARGN})

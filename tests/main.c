@@ -11,7 +11,7 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_quantize_calls(void), run_cntk(void), run_reduce(void), run_offload(void),
     run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
     run_offload_views(void), run_omissions(void), run_scales(void), run_struct_sizes(void),
-    run_on_stream(void), run_rows(void), run_cuda(void);
+    run_on_stream(void), run_rows(void), run_file_formats(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -23,6 +23,7 @@ static const struct {
     {"plan", run_plan},
     {"header", run_header},
     {"folder", run_folder},
+    {"file_formats", run_file_formats},
     {"copy", run_copy},
     {"strided", run_strided},
     {"rows", run_rows},

@@ -70,10 +70,19 @@ static long seek_stream(voidpf opaque, voidpf handle, ZPOS64_T offset, int origi
     return s->is_probing ? -1 : 0;
 }
 
+/* minizip asks after a short read, which it would otherwise fill with zeros. */
 static int has_failed(voidpf opaque, voidpf handle)
 {
+    (void)opaque;
     (void)handle;
-    return ((const stream *)opaque)->status != FERRY_OK;
+    return true;
+}
+
+static int close_stream(voidpf opaque, voidpf handle)
+{
+    (void)opaque;
+    (void)handle;
+    return 0;
 }
 
 /* Turns a result of minizip's into a status. */
@@ -237,7 +246,7 @@ static ferry_status read_archive(ferry_zip *zip, stream *s, batch *b, ferry_head
                                  .zread_file = read_stream,
                                  .ztell64_file = tell_stream,
                                  .zseek64_file = seek_stream,
-                                 .zclose_file = has_failed,
+                                 .zclose_file = close_stream,
                                  .zerror_file = has_failed,
                                  .opaque = s};
     unzFile archive = unzOpen2_64("", &calls);

@@ -10,6 +10,8 @@ enum {
     LENGTH_BYTES = sizeof(uint64_t)
 };
 
+extern const ferry_file_format ferry_safetensors;
+
 /* The keys and values inside `json`, which lies `depth` levels deep. */
 static uint64_t count_within(json_t *json, int depth) // NOLINT(misc-no-recursion)
 {
@@ -30,7 +32,7 @@ static void check_counts(const uint8_t *file, size_t bytes)
     const ferry_file source = ferry_memory_file(file, bytes, "");
     ferry_header_counts counts = {0};
     const ferry_file_format *format = NULL;
-    if (ferry_file_format_find(&source, &format, NULL) != FERRY_OK || format->survey == NULL ||
+    if (ferry_file_format_find(&source, &format, NULL) != FERRY_OK ||
         format->survey(&source, &counts, NULL) != FERRY_OK)
         return;
     uint64_t length = 0;
@@ -48,6 +50,7 @@ static void check_data_is_tiled(const ferry_checkpoint *checkpoint, const uint8_
     uint64_t end = LENGTH_BYTES + le64toh(length);
     for (size_t i = 0; i < ferry_checkpoint_count(checkpoint); i++) {
         const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
+        HOLDS(strcmp(entry->name, FERRY_METADATA_KEY) != 0);
         HOLDS(entry->view.data == file && entry->view.offset == end);
         end += entry->bytes;
     }
@@ -80,6 +83,11 @@ static void check_round_trip(const ferry_checkpoint *checkpoint)
 
 static void try_file(const uint8_t *file, size_t bytes)
 {
+    const ferry_file source = ferry_memory_file(file, bytes, "");
+    ferry_sniffed sniffed;
+    if (ferry_sniff(&source, &sniffed, NULL) != FERRY_OK ||
+        (sniffed.format != NULL && sniffed.format != &ferry_safetensors))
+        return;
     check_counts(file, bytes);
     ferry_checkpoint *checkpoint = NULL;
     ferry_error error;

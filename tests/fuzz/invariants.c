@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tensor/view.h"
+
 void breach(const char *condition, const char *file, int line)
 {
     fprintf(stderr, "%s:%d: this does not hold: %s\n", file, line, condition);
@@ -25,7 +27,7 @@ static void check_entry(const ferry_checkpoint *checkpoint, const ferry_entry *e
 {
     const ferry_view *view = &entry->view;
     HOLDS(ferry_checkpoint_find(checkpoint, entry->name) == entry);
-    HOLDS(strcmp(entry->name, FERRY_METADATA_KEY) != 0);
+    HOLDS(ferry_is_text(entry->name, strlen(entry->name)));
     HOLDS(view->rank >= 0 && view->rank <= FERRY_MAX_RANK);
 
     uint64_t bits = (uint64_t)ferry_dtype_bits(view->dtype);
@@ -35,7 +37,14 @@ static void check_entry(const ferry_checkpoint *checkpoint, const ferry_entry *e
     HOLDS(bits % 8 == 0 && bits / 8 == entry->bytes);
 
     const uint64_t size = view->file != NULL ? view->file->size : checkpoint->in_memory.size;
-    HOLDS(view->offset <= size && entry->bytes <= size - view->offset);
+    uint64_t reach = view->strides == NULL ? entry->bytes : (uint64_t)ferry_view_unit_bytes(view);
+    for (int axis = 0; view->strides != NULL && axis < view->rank; axis++) {
+        uint64_t step = 0;
+        HOLDS(view->strides[axis] >= 0 &&
+              !__builtin_mul_overflow(view->strides[axis], view->shape[axis] - 1, &step) &&
+              !__builtin_add_overflow(reach, step, &reach));
+    }
+    HOLDS(view->offset <= size && reach <= size - view->offset);
 }
 
 void check_entries(const ferry_checkpoint *checkpoint)

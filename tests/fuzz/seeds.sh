@@ -45,4 +45,6 @@ echo "{\"weight_map\":{\"$long_name\":\"1\"}}" >index/long
 printf '"%s"\n' __metadata__ dtype shape data_offsets weight_map null true '\":{\"' '\":\"' '\",\"' \
     '\":[' '],\"' '[]' '{}' '\\u0000' '\\u005f' '\\u002e' '\\ud800' '\\\\' '\\\"' '\xc2\x9b' \
     '\xef\xbb\xbf' -1 -0 1e9 4294967296 9223372036854775807 18446744073709551616 F4 F6_E3M2 \
-    F8_E8M0 F16 C64 ../ ./ sub/ outside >dictionary
+    F8_E8M0 F16 C64 ../ ./ sub/ outside general.alignment split.count _parameters _modules _buffers \
+    _non_persistent_buffers_set _rebuild_tensor_v3 _rebuild_parameter_with_state \
+    _rebuild_from_type_v2 UntypedStorage float4_e2m1fn_x2 big >dictionary
