@@ -26,8 +26,19 @@ static int complain(const ferry_entry *entry, const char *fault, uint64_t byte)
     return CLI_FAILED;
 }
 
+/* Only the library can read a server's file, so that is fetched a second time. */
+static bool fetch_stored(const verifier *v, const ferry_entry *entry, uint64_t at, int64_t bytes)
+{
+    const ferry_view dst = {.data = v->stored, .shape = &bytes, .rank = 1};
+    const ferry_view src = {
+        .file = entry->view.file, .offset = entry->view.offset + at, .shape = &bytes, .rank = 1};
+    return ferry_copy(&dst, &src, NULL, NULL) == FERRY_OK;
+}
+
 static bool read_stored(verifier *v, const ferry_entry *entry, uint64_t at, size_t bytes)
 {
+    if (strstr(ferry_file_path(entry->view.file), "://") != NULL)
+        return fetch_stored(v, entry, at, (int64_t)bytes);
     if (v->file != entry->view.file) {
         if (v->stream != NULL)
             fclose(v->stream);

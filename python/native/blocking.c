@@ -42,12 +42,14 @@ bool blocking_should_continue(blocking_call *call)
 
 static bool on_progress(void *call, uint64_t done, uint64_t total)
 {
+    progress_draw(&((blocking_call *)call)->progress, done, total);
     return done == total || blocking_should_continue(call);
 }
 
 void blocking_begin(blocking_call *call, ferry_stream stream)
 {
     call->is_interrupted = false;
+    call->progress = (progress_line){0};
     /* Every thread gives the callback, so on all of them a copy of over 1 MiB is a staged job. On
      * the main thread, Ctrl-C can then cancel it. */
     call->options = (ferry_copy_options){.struct_size = sizeof(call->options),
@@ -59,6 +61,7 @@ void blocking_begin(blocking_call *call, ferry_stream stream)
 
 bool blocking_end(blocking_call *call, ferry_status status)
 {
+    progress_erase(&call->progress);
     PyEval_RestoreThread(call->thread);
     return !call->is_interrupted && succeeded(status, &call->err);
 }

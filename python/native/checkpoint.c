@@ -1,34 +1,65 @@
 /* Checkpoint: an open checkpoint. Its stored tensors become Views, as any other source does. */
+#include "read_queue.h"
 #include "views.h"
 
 typedef struct checkpoint {
     PyObject ob_base;
     ferry_checkpoint *handle;
-    PyObject *path; /* bytes; for a checkpoint in memory, only a name for messages */
     Py_buffer memory;
 } checkpoint;
+
+static bool keep_waiting(void *call)
+{
+    return blocking_should_continue(call);
+}
+
+/* Opens `file` if it is not NULL, and otherwise `path`. */
+static PyObject *open_checkpoint(PyTypeObject *type, const char *path, ferry_file *file)
+{
+    checkpoint *c = object_create(type);
+    if (c == NULL)
+        return NULL;
+    blocking_call call;
+    const ferry_checkpoint_options options = {
+        .struct_size = sizeof(options), .keep_waiting = keep_waiting, .context = &call};
+    blocking_begin(&call, NULL);
+    const ferry_status status =
+        file != NULL ? ferry_checkpoint_open_file(file, &options, &c->handle, &call.err)
+                     : ferry_checkpoint_open(path, &options, &c->handle, &call.err);
+    if (!blocking_end(&call, status))
+        Py_CLEAR(c);
+    return (PyObject *)c;
+}
 
 static PyObject *checkpoint_new(PyTypeObject *type, PyObject *arguments,
                                 PyObject *Py_UNUSED(keywords))
 {
-    checkpoint *c = object_create(type);
-    if (c == NULL || !PyArg_ParseTuple(arguments, "O&", PyUnicode_FSConverter, &c->path)) {
-        Py_XDECREF((PyObject *)c);
+    PyObject *path = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&", PyUnicode_FSConverter, &path))
         return NULL;
-    }
-    const char *path = PyBytes_AsString(c->path);
-    blocking_call call;
-    blocking_begin(&call, NULL);
-    if (!blocking_end(&call, ferry_checkpoint_open(path, NULL, &c->handle, &call.err)))
-        Py_CLEAR(c);
-    return (PyObject *)c;
+    PyObject *opened = open_checkpoint(type, PyBytes_AsString(path), NULL);
+    Py_DECREF(path);
+    return opened;
+}
+
+static PyObject *checkpoint_from_queue(PyObject *type, PyObject *arguments)
+{
+    PyObject *queue = NULL;
+    unsigned long long size = 0;
+    const char *name = NULL;
+    ferry_file *file = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!Ky", read_queue_type, &queue, &size, &name) ||
+        !read_queue_open_file(queue, size, name, &file))
+        return NULL;
+    PyObject *opened = open_checkpoint((PyTypeObject *)type, NULL, file);
+    ferry_file_close(file);
+    return opened;
 }
 
 static PyObject *checkpoint_from_bytes(PyObject *type, PyObject *data)
 {
     checkpoint *c = object_create((PyTypeObject *)type);
-    if (c == NULL || PyObject_GetBuffer(data, &c->memory, PyBUF_SIMPLE) != 0 ||
-        (c->path = PyBytes_FromString("the checkpoint in memory")) == NULL) {
+    if (c == NULL || PyObject_GetBuffer(data, &c->memory, PyBUF_SIMPLE) != 0) {
         Py_XDECREF((PyObject *)c);
         return NULL;
     }
@@ -45,8 +76,12 @@ static void checkpoint_dealloc(PyObject *self)
     checkpoint *c = (checkpoint *)self;
     ferry_checkpoint_close(c->handle);
     PyBuffer_Release(&c->memory);
-    Py_XDECREF(c->path);
     object_free(c);
+}
+
+static PyObject *checkpoint_name(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return PyUnicode_DecodeFSDefault(ferry_checkpoint_name(((checkpoint *)self)->handle));
 }
 
 static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -75,7 +110,7 @@ static const ferry_entry *find_entry(const checkpoint *c, const char *name)
 {
     const ferry_entry *entry = ferry_checkpoint_find(c->handle, name);
     if (entry == NULL)
-        fail(FERRY_E_INVALID, "%s has no tensor \"%s\"", PyBytes_AsString(c->path), name);
+        fail(FERRY_E_INVALID, "%s has no tensor \"%s\"", ferry_checkpoint_name(c->handle), name);
     return entry;
 }
 
@@ -166,7 +201,9 @@ static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
 static PyMethodDef methods[] = {
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"left_out", checkpoint_left_out, METH_NOARGS, NULL},
+    {"from_queue", checkpoint_from_queue, METH_VARARGS | METH_CLASS, NULL},
     {"metadata", checkpoint_metadata, METH_NOARGS, NULL},
+    {"name", checkpoint_name, METH_NOARGS, NULL},
     {"names", checkpoint_names, METH_NOARGS, NULL},
     {"plan_cast", checkpoint_plan_cast, METH_VARARGS, NULL},
     {"scales", checkpoint_scales, METH_NOARGS, NULL},

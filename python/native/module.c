@@ -1,7 +1,8 @@
 /* tensorferry._native: the library, on Python's stable ABI. _native.pyi describes it. */
-#include "native.h"
+#include "read_queue.h"
 
-PyTypeObject *checkpoint_type, *stash_type, *tensor_type, *ticket_type, *transfer_type, *views_type;
+PyTypeObject *checkpoint_type, *read_queue_type, *stash_type, *tensor_type, *ticket_type,
+    *transfer_type, *views_type;
 
 void *object_create(PyTypeObject *type)
 {
@@ -60,6 +61,7 @@ static bool fill(PyObject *module)
             return false;
     }
     return add_type(module, &checkpoint_spec, &checkpoint_type) &&
+           add_type(module, &read_queue_spec, &read_queue_type) &&
            add_type(module, &stash_spec, &stash_type) &&
            add_type(module, &tensor_spec, &tensor_type) &&
            add_type(module, &ticket_spec, &ticket_type) &&

@@ -72,12 +72,25 @@ bool succeeded(ferry_status status, const ferry_error *err);
 /* Puts the tensor's name, if any, before the message of a pending ferry.Error. Returns false. */
 bool blame(const char *name);
 
+/* ---- progress.c ---- */
+
+typedef struct progress_line {
+    double began; /* 0 if nothing is to be shown */
+    bool is_drawn;
+} progress_line;
+
+/* Starts the line if `checkpoint`, which may be NULL, is remote and stderr is a terminal. */
+void progress_follow(progress_line *line, const ferry_checkpoint *checkpoint);
+void progress_draw(progress_line *line, uint64_t done, uint64_t total);
+void progress_erase(const progress_line *line);
+
 /* ---- blocking.c ---- */
 
 /* A call that runs without the GIL. On the main thread, a signal handler can cancel it. */
 typedef struct blocking_call {
     PyThreadState *thread;
     bool is_interrupted;
+    progress_line progress;
     ferry_copy_options options;
     ferry_error err;
 } blocking_call;

@@ -41,6 +41,7 @@ static PyObject *run_offload(stash *s, views *v, const ferry_entry *entries,
     const size_t count = (size_t)v->count;
     blocking_call call;
     blocking_begin(&call, NULL);
+    progress_follow(&call.progress, v->checkpoint);
     options->progress = call.options.progress;
     options->progress_context = call.options.progress_context;
     const ferry_status status =

@@ -47,6 +47,7 @@ PyObject *views_are_equal(PyObject *self, PyObject *dtype);
 static inline ferry_status views_copy(const views *sources, const ferry_pair *pairs, size_t count,
                                       blocking_call *call)
 {
+    progress_follow(&call->progress, sources != NULL ? sources->checkpoint : NULL);
     return sources != NULL && sources->checkpoint != NULL
                ? ferry_checkpoint_copy_many(sources->checkpoint, pairs, count, &call->options,
                                             &call->err)

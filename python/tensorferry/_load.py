@@ -8,8 +8,9 @@ from ._conversion import Conversion
 from ._errors import InvalidError, abridge
 from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
+from ._source import Source, open_checkpoint
 from ._ties import Ties, conflict
-from ._values import FilePath, read_device, read_float_dtype, read_names
+from ._values import read_device, read_float_dtype, read_names
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -79,7 +80,7 @@ def read_tensors(
 
 
 def load(
-    path: FilePath,
+    path: Source,
     device: Any = "cpu",
     *,
     dtype: Any = None,
@@ -89,6 +90,8 @@ def load(
 ) -> dict[str, Any]:
     """Loads a safetensors file, a shard index or a model folder: all its tensors, or `names`.
 
+    `path` may also be a URL (http, https, s3 or hf), a file's bytes, or a seekable binary file.
+
     `device` may be a mapping from names, or their dotted prefixes, to devices. `slices` maps a
     name to the part to load, as an index such as `numpy.s_[:, 0:512]`.
 
@@ -96,7 +99,7 @@ def load(
     is then left out. A checkpoint that is quantized in another way loads only with no `dtype`.
     """
     maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
-    checkpoint = _native.Checkpoint(path)
+    checkpoint = open_checkpoint(path)
     stored = checkpoint.names()
     _check_slices(slices or {}, stored)
     return read_tensors(checkpoint, read_names(names, stored), device, maker, slices or {}, cast)
@@ -115,9 +118,8 @@ def _apply_rename(stored: list[str], rename: Rename | None) -> dict[str, str]:
 class Sources:
     """A checkpoint's tensors, sliced as asked, under the names that their targets have."""
 
-    def __init__(self, path: FilePath, rename: Rename | None, slices: Mapping[str, Any]) -> None:
-        self.path = path
-        self.checkpoint = _native.Checkpoint(path)
+    def __init__(self, path: Source, rename: Rename | None, slices: Mapping[str, Any]) -> None:
+        self.checkpoint = open_checkpoint(path)
         stored = self.checkpoint.names()
         _check_slices(slices, stored)
         self._slices = slices
@@ -196,14 +198,14 @@ class Sources:
         faults += [f"nothing takes its {abridge(report.unexpected)}"] if report.unexpected else []
         if faults:
             raise InvalidError(
-                f"{self.path!s} does not match: {', and '.join(faults)}. Missing and unexpected "
-                "names need rename=, or strict=False"
+                f"{self.checkpoint.name()} does not match: {', and '.join(faults)}. Missing and "
+                "unexpected names need rename=, or strict=False"
             )
 
 
 def load_into(
     tensors_or_module: Any,
-    path: FilePath,
+    path: Source,
     *,
     strict: bool = True,
     rename: Rename | None = None,

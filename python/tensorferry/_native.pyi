@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from mmap import mmap
 from os import PathLike
 from typing import Any, TypeAlias, final
 
@@ -103,10 +104,26 @@ class Stash:
         """
 
 @final
+class ReadQueue:
+    def take(self) -> tuple[int, int] | None:
+        """Waits for a read, and gives its offset and size; or None once the queue is closed."""
+
+    def give(self, data: bytes, /) -> None: ...
+    def fail(self, message: bytes, /) -> None: ...
+    def close(self) -> None: ...
+
+@final
 class Checkpoint:
     def __new__(cls, path: str | bytes | PathLike[Any], /) -> Checkpoint: ...
     @classmethod
-    def from_bytes(cls, data: bytes, /) -> Checkpoint: ...
+    def from_bytes(cls, data: bytes | bytearray | memoryview | mmap, /) -> Checkpoint: ...
+    @classmethod
+    def from_queue(cls, queue: ReadQueue, size: int, name: bytes, /) -> Checkpoint:
+        """Another thread must answer the queue, until the checkpoint closes it."""
+
+    def name(self) -> str:
+        """For messages: it holds no password or query."""
+
     def names(self) -> list[str]: ...
     def plan_cast(self, names: list[str], float_dtype: str, /) -> list[str | None]:
         """Each tensor's dtype after the cast, or None for a scale that its weight absorbs."""

@@ -12,9 +12,10 @@ from ._errors import InvalidError, UnsupportedError, about
 from ._frameworks.base import Framework, Memory
 from ._guard import SourceGuard
 from ._results import Destination, Results, allocate_one
+from ._source import Source, open_checkpoint
 from ._ticket import JointWork, Ticket
 from ._tree import Tree
-from ._values import FilePath, Shape, read_device, read_names
+from ._values import Shape, read_device, read_names
 
 # Allocating a tensor takes some microseconds. Above these sizes, a blocking restore allocates
 # while earlier tensors cross the link.
@@ -285,7 +286,7 @@ def offload_async(tree: Any, *, compress: bool = True) -> Ticket[Offloaded]:
 
 
 def offload_checkpoint(
-    path: FilePath,
+    path: Source,
     *,
     names: Iterable[str] | None = None,
     compress: bool = True,
@@ -293,7 +294,7 @@ def offload_checkpoint(
 ) -> Offloaded:
     """Offloads a checkpoint's tensors, or `names`, holding little of it unpacked at any time."""
     maker = _frameworks.named(framework)
-    checkpoint = _native.Checkpoint(path)
+    checkpoint = open_checkpoint(path)
     wanted = read_names(names, checkpoint.names())
     skeleton = {name: _Placeholder(index) for index, name in enumerate(wanted)}
     views = checkpoint.views(wanted)

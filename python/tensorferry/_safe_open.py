@@ -2,11 +2,12 @@
 
 from typing import Any, Self
 
-from . import _frameworks, _native
+from . import _frameworks
 from ._drop_in import check_backend
 from ._errors import InvalidError
 from ._slice import Reader, Slice
-from ._values import FilePath, read_device
+from ._source import Source, open_checkpoint
+from ._values import read_device
 
 _FRAMEWORKS = {"pt": "torch", "pytorch": "torch", "np": "numpy", "flax": "jax"}
 
@@ -15,12 +16,12 @@ class safe_open:
     """Opens a safetensors file, and also any other checkpoint that `load` takes."""
 
     def __init__(
-        self, filename: FilePath, framework: str, device: Any = "cpu", *, backend: str = "mmap"
+        self, filename: Source, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
         check_backend(backend)
         maker = _frameworks.named(_FRAMEWORKS.get(framework, framework))
         place = read_device("cpu" if device is None else device)
-        self._open_reader: Reader | None = Reader(_native.Checkpoint(filename), maker, place)
+        self._open_reader: Reader | None = Reader(open_checkpoint(filename), maker, place)
 
     @property
     def _reader(self) -> Reader:

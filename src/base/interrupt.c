@@ -15,10 +15,15 @@ void ferry_interrupt_end(const ferry_interrupt *interrupt)
     innermost = interrupt->outer;
 }
 
+bool ferry_interrupt_is_possible(void)
+{
+    return innermost != NULL && innermost->keep_waiting != NULL;
+}
+
 ferry_status ferry_interrupt_check(ferry_error *err)
 {
     ferry_interrupt *interrupt = innermost;
-    if (interrupt == NULL || interrupt->keep_waiting == NULL)
+    if (!ferry_interrupt_is_possible())
         return FERRY_OK;
     if (!interrupt->has_fired && ferry_now_ns() >= interrupt->next_poll_ns) {
         innermost = NULL; /* the callback may itself call the library */

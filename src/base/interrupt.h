@@ -24,6 +24,8 @@ typedef struct ferry_interrupt {
 void ferry_interrupt_begin(ferry_interrupt *interrupt);
 void ferry_interrupt_end(const ferry_interrupt *interrupt);
 
+bool ferry_interrupt_is_possible(void);
+
 /* FERRY_E_CANCELLED if the wait should end. It may run the user's code, so hold no lock. */
 ferry_status ferry_interrupt_check(ferry_error *err);
 

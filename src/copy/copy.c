@@ -1,17 +1,26 @@
 /* The copy calls: make a plan, and give it to the direct or the staged executor. */
 #include "copy/copy.h"
 
+#include "base/interrupt.h"
 #include "base/options.h"
 #include "direct/copy.h"
 #include "direct/on_stream.h"
 
+/* A copy that is one step of a larger call has no callback, and asks that call's interrupt. */
+static bool is_still_wanted(ferry_ticket *ticket, const ferry_copy_options *options, uint64_t total)
+{
+    return options->progress != NULL
+               ? options->progress(options->progress_context, ferry_ticket_progress(ticket), total)
+               : ferry_interrupt_check(NULL) == FERRY_OK;
+}
+
 ferry_status ferry_wait_with_progress(ferry_ticket *ticket, const ferry_copy_options *options,
                                       uint64_t total, ferry_error *err)
 {
-    while (options->progress != NULL &&
+    while ((options->progress != NULL || ferry_interrupt_is_possible()) &&
            ferry_ticket_wait(ticket, FERRY_DONE, FERRY_PROGRESS_INTERVAL_NS, NULL) ==
                FERRY_E_TIMEOUT) {
-        if (!options->progress(options->progress_context, ferry_ticket_progress(ticket), total)) {
+        if (!is_still_wanted(ticket, options, total)) {
             ferry_ticket_cancel(ticket);
             break;
         }

@@ -3,6 +3,7 @@
  * part can be pinned memory of the exact size.
  */
 #include "base/alloc.h"
+#include "base/interrupt.h"
 #include "base/options.h"
 #include "memory/pinned_pool.h"
 #include "offload/operands.h"
@@ -78,6 +79,13 @@ static ferry_status measure(ferry_device *gpu, ferry_segment *segments, size_t c
     return status;
 }
 
+static bool is_still_wanted(void *task)
+{
+    const offload_task *o = task;
+    return o->options.progress == NULL || o->bytes_done == o->bytes_total ||
+           o->options.progress(o->options.progress_context, o->bytes_done, o->bytes_total);
+}
+
 static ferry_status pack_batch(ferry_segment_walk *walk, ferry_error *err)
 {
     offload_task *o = walk->context;
@@ -96,8 +104,7 @@ static ferry_status pack_batch(ferry_segment_walk *walk, ferry_error *err)
         s->bytes += kept->packed_bytes;
         o->bytes_done += kept->bytes;
     }
-    if (o->options.progress == NULL || o->bytes_done == o->bytes_total ||
-        o->options.progress(o->options.progress_context, o->bytes_done, o->bytes_total))
+    if (is_still_wanted(o))
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_CANCELLED, "the offload was cancelled");
 }
@@ -138,7 +145,12 @@ static ferry_status pack_device(offload_task *o, ferry_device *gpu, ferry_error 
                                .most_bytes = FERRY_BATCH_BYTES,
                                .code = pack_batch,
                                .context = o};
-    return ferry_walk_segments(&walk, err);
+    /* Filling the window from a remote file may take long. */
+    ferry_interrupt interrupt = {.keep_waiting = is_still_wanted, .context = o};
+    ferry_interrupt_begin(&interrupt);
+    const ferry_status status = ferry_walk_segments(&walk, err);
+    ferry_interrupt_end(&interrupt);
+    return status;
 }
 
 static ferry_status work(ferry_thread_task *task, ferry_error *err)

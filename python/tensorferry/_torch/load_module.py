@@ -155,7 +155,7 @@ class _Load:
                 returned = self._module.load_state_dict(state, strict=False)
             except RuntimeError as error:
                 if type(error) is RuntimeError and str(error).startswith(_REFUSAL):
-                    raise InvalidError(f"{self._sources.path!s}: {error}") from None
+                    raise InvalidError(f"{self._sources.checkpoint.name()}: {error}") from None
                 raise
         # An override of load_state_dict may return nothing.
         missing, unexpected = returned or (outcomes[-1] if outcomes else ([], []))

@@ -3,6 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/fork.h"
+#include "base/interrupt.h"
 #include "base/thread.h"
 #include "checkpoint/save/companions.h"
 #include "checkpoint/save/replace.h"
@@ -88,10 +89,21 @@ static void report_end(const ferry_progress *progress)
         progress->copy.progress(progress->copy.progress_context, progress->total, progress->total);
 }
 
-static ferry_status add_companions(const ferry_save *save, const request *r, ferry_error *err)
+static bool is_not_cancelled(void *progress)
+{
+    return ferry_progress_check(progress, NULL) == FERRY_OK;
+}
+
+static ferry_status add_companions(ferry_save *save, const request *r, ferry_error *err)
 {
     const bool is_durable = save->destination.is_durable;
+    /* The original may be on a server. */
+    ferry_interrupt interrupt = {.keep_waiting = is_not_cancelled, .context = &save->progress};
+    if (ferry_path_is_local(r->origin->folder))
+        interrupt.keep_waiting = NULL;
+    ferry_interrupt_begin(&interrupt);
     ferry_status status = ferry_companions_copy(r->origin, r->path, is_durable, err);
+    ferry_interrupt_end(&interrupt);
     if (status == FERRY_OK && dequantizes(save, r))
         status = ferry_companions_retire_quantization(r->path, is_durable, err);
     if (status != FERRY_OK)
