@@ -38,6 +38,7 @@ class Benchmarks:
             "small_trees": lambda: self._script("small_trees"),
             "steadiness": lambda: self._script("steadiness", folder),
             "loading": lambda: self._script("checkpoints", folder, "load"),
+            "formats": lambda: self._script("formats", folder),
             "offloading": self._offloading,
             "conversions": lambda: self._script("conversions", needs_gpu=False),
             "saving": lambda: self._script("checkpoints", folder, "save"),
