@@ -20,7 +20,7 @@ for group; do
         need ninja-build command -v ninja
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
-        need libminizip-dev pkg-config --exists minizip
+        need libzip-dev pkg-config --exists libzip
         need zlib1g-dev pkg-config --exists zlib
         need libexpat1-dev pkg-config --exists expat
         need libcurl4-openssl-dev pkg-config --exists libcurl
@@ -29,7 +29,7 @@ for group; do
         may_sudo=false
         need pkg-config command -v pkg-config
         need libjansson-dev pkg-config --exists jansson
-        need libminizip-dev pkg-config --exists minizip
+        need libzip-dev pkg-config --exists libzip
         need zlib1g-dev pkg-config --exists zlib
         need libexpat1-dev pkg-config --exists expat
         need libcurl4-openssl-dev pkg-config --exists libcurl

@@ -6,9 +6,10 @@
 #include "formats/numpy.h"
 #include "formats/pytorch.h"
 
+/* The second is how an archive with no members starts. */
 static bool sniff(const char *head)
 {
-    return memcmp(head, "PK\x03\x04", 4) == 0;
+    return memcmp(head, "PK\x03\x04", 4) == 0 || memcmp(head, "PK\x05\x06", 4) == 0;
 }
 
 static ferry_status list_members(ferry_zip *zip, ferry_header_counts *total, ferry_entry_list *list,

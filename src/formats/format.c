@@ -28,7 +28,6 @@ static const char *recognise(const char *head, const char *text)
         {"<head", WEB_PAGE},
         {"<!--", WEB_PAGE},
         {"<?xml", "an XML document, probably an error from a failed download"},
-        {"PK\x05\x06", "an empty zip archive"},
         {"././@PaxHeader", "a tar archive, which PyTorch wrote only before version 0.2"},
         {"\x89HDF", "an HDF5 file"},
         {"\x1f\x8b\x08", "a gzip archive"},

@@ -18,8 +18,9 @@ enum {
     FERRY_MAX_JSON_DEPTH = 64,
     FERRY_MAX_HEADER_TENSORS = 300000,
     FERRY_MAX_HEADER_BYTES = FERRY_MAX_JSON_BYTES, /* of a GGUF header or a pickle */
-    FERRY_MAX_HEADER_ITEMS = 300000,  /* GGUF metadata items, or objects that are left out */
-    FERRY_MAX_NAME_BYTES = 4096,      /* in a pickle or a zip archive */
+    FERRY_MAX_HEADER_ITEMS = 300000, /* GGUF metadata items, or objects that are left out */
+    FERRY_MAX_NAME_BYTES = 4096,     /* in a pickle or a zip archive */
+    FERRY_MAX_ZIP_DIRECTORY_BYTES = 40000000,
     FERRY_MAX_PICKLE_STEPS = 8000000, /* a tensor takes about 35 */
     FERRY_MAX_PICKLE_DEPTH = 500,     /* a module inside a module takes 3 levels */
     FERRY_MAX_SHARD_NAME_BYTES = 512, /* twice NAME_MAX, and short enough for a message */

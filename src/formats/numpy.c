@@ -185,7 +185,7 @@ bool ferry_npz_is(const ferry_zip *zip)
         if (m->name[length_without_suffix(m->name)] != '\0' || sniff(m->head))
             return true;
     }
-    return false;
+    return zip->count == 0;
 }
 
 static ferry_status add_member(array *a, const char *member, ferry_header_counts *total,

@@ -1,96 +1,97 @@
+/*
+ * libzip parses the archive. It has no call that says where a member's header or data is, so those
+ * offsets are taken from the reads that it asks for.
+ */
 #include "formats/zip.h"
 
-#include <minizip/unzip.h>
+#include <errno.h>
 #include <stdlib.h>
+#include <zip.h>
 
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "formats/reader.h"
 
+#define LOCAL_HEADER_MAGIC "PK\x03\x04"
+
 enum {
-    /* minizip searches this much backwards, in small steps. Most directories are in it too. */
+    /* libzip starts with half of this. Most directories are in the rest. */
     TAIL_BYTES = 128 << 10,
     /* This many local headers are read at the same time, each with the start of its data. */
     BATCH = 1024,
     PIECE_BYTES = 1024,
-    ENCRYPTED_FLAG = 1,
     /* The most that deflate can make of one byte: a match of 258 takes two bits. */
     LARGEST_RATIO = 1032,
 };
 
-/* What minizip reads through. */
+/* What libzip reads through. */
 typedef struct stream {
     ferry_reader reader;
     ferry_file_range piece; /* bytes that were read beforehand */
-    bool is_probing;        /* a seek then only notes its target, and fails */
-    uint64_t probed;
+    uint64_t read_bytes;    /* outside the pieces */
+    bool is_probing;        /* a seek then fails, once it has moved the reader */
+    zip_error_t fault;
     ferry_status status; /* of the first read that failed */
     ferry_error *err;
 } stream;
 
-static voidpf open_stream(voidpf opaque, const void *name, int mode)
+static zip_int64_t read_stream(stream *s, void *memory, uint64_t wanted)
 {
-    (void)name;
-    (void)mode;
-    return opaque;
-}
-
-static uLong read_stream(voidpf opaque, voidpf handle, void *memory, uLong bytes)
-{
-    (void)handle;
-    stream *s = opaque;
+    const uint64_t bytes = ferry_min(wanted, s->reader.file->size - s->reader.at);
     const uint64_t skipped = s->reader.at - s->piece.offset;
-    const uint64_t size = s->reader.file->size;
     const char *data = NULL;
     if (skipped < s->piece.bytes && bytes <= s->piece.bytes - skipped) {
         data = (const char *)s->piece.memory + skipped;
         s->reader.at += bytes;
-    } else if (s->status == FERRY_OK && s->reader.at <= size && bytes <= size - s->reader.at) {
-        s->status = ferry_reader_take(&s->reader, bytes, &data, s->err);
+    } else if (s->status == FERRY_OK) {
+        s->read_bytes += bytes;
+        if (s->read_bytes > FERRY_MAX_ZIP_DIRECTORY_BYTES)
+            s->status = ferry_refuse_past_limit("the zip archive's directory",
+                                                FERRY_MAX_ZIP_DIRECTORY_BYTES, "bytes", s->err);
+        else
+            s->status = ferry_reader_take(&s->reader, bytes, &data, s->err);
     }
     if (data == NULL)
-        return 0;
+        return -1;
     memcpy(memory, data, bytes);
-    return bytes;
+    return (zip_int64_t)bytes;
 }
 
-static ZPOS64_T tell_stream(voidpf opaque, voidpf handle)
+static zip_int64_t serve(void *context, void *data, zip_uint64_t bytes, zip_source_cmd_t command)
 {
-    (void)handle;
-    return ((const stream *)opaque)->reader.at;
+    stream *s = context;
+    const uint64_t size = s->reader.file->size;
+    switch (command) {
+    case ZIP_SOURCE_SUPPORTS:
+        return ZIP_SOURCE_SUPPORTS_SEEKABLE;
+    case ZIP_SOURCE_STAT:
+        zip_stat_init(data);
+        ((zip_stat_t *)data)->size = size;
+        ((zip_stat_t *)data)->valid = ZIP_STAT_SIZE;
+        return sizeof(zip_stat_t);
+    case ZIP_SOURCE_READ:
+        return read_stream(s, data, bytes);
+    case ZIP_SOURCE_SEEK: {
+        const zip_int64_t to =
+            zip_source_seek_compute_offset(s->reader.at, size, data, bytes, &s->fault);
+        s->reader.at = to >= 0 ? (uint64_t)to : size;
+        return to < 0 || s->is_probing ? -1 : 0;
+    }
+    case ZIP_SOURCE_TELL:
+        return (zip_int64_t)s->reader.at;
+    case ZIP_SOURCE_ERROR: /* libzip expects this of a seek to before a short file's start */
+        zip_error_set(&s->fault, ZIP_ER_SEEK, EFBIG);
+        return zip_error_to_data(&s->fault, data, bytes);
+    default:
+        return 0;
+    }
 }
 
-static long seek_stream(voidpf opaque, voidpf handle, ZPOS64_T offset, int origin)
+/* Explains a failure of libzip's. `fault` may be NULL. */
+static ferry_status refuse(const stream *s, const zip_error_t *fault, const char *part)
 {
-    (void)handle;
-    stream *s = opaque;
-    if (origin != ZLIB_FILEFUNC_SEEK_SET)
-        offset += origin == ZLIB_FILEFUNC_SEEK_CUR ? s->reader.at : s->reader.file->size;
-    *(s->is_probing ? &s->probed : &s->reader.at) = offset;
-    return s->is_probing ? -1 : 0;
-}
-
-/* minizip asks after a short read, which it would otherwise fill with zeros. */
-static int has_failed(voidpf opaque, voidpf handle)
-{
-    (void)opaque;
-    (void)handle;
-    return true;
-}
-
-static int close_stream(voidpf opaque, voidpf handle)
-{
-    (void)opaque;
-    (void)handle;
-    return 0;
-}
-
-/* Turns a result of minizip's into a status. */
-static ferry_status check(const stream *s, int result, const char *part)
-{
-    if (s->status != FERRY_OK || result == UNZ_OK)
-        return s->status;
-    if (result == UNZ_INTERNALERROR)
+    FERRY_TRY(s->status);
+    if (fault != NULL && zip_error_code_zip(fault) == ZIP_ER_MEMORY)
         return ferry_fail(s->err, FERRY_E_NOMEM, "out of host memory while reading a zip archive");
     return ferry_fail(s->err, FERRY_E_FORMAT, "the zip archive is cut short or damaged, in %s",
                       part);
@@ -98,59 +99,59 @@ static ferry_status check(const stream *s, int result, const char *part)
 
 /* ---- The central directory ---- */
 
-static ferry_status check_member(const unz_file_info64 *info, uint64_t file_bytes, ferry_error *err)
+static ferry_status check_member(const zip_stat_t *info, uint64_t file_bytes, ferry_error *err)
 {
-    const bool is_deflated = info->compression_method == Z_DEFLATED;
-    if (info->flag & ENCRYPTED_FLAG)
+    const bool is_deflated = info->comp_method == ZIP_CM_DEFLATE;
+    if (strlen(info->name) > FERRY_MAX_NAME_BYTES)
+        return ferry_refuse_past_limit("its name", FERRY_MAX_NAME_BYTES, "bytes", err);
+    if (info->encryption_method != ZIP_EM_NONE)
         return ferry_fail(err, FERRY_E_UNSUPPORTED, "it is encrypted");
-    if (!is_deflated && info->compression_method != 0)
+    if (!is_deflated && info->comp_method != ZIP_CM_STORE)
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                          "its compression method is %lu, and only deflate can be read",
-                          info->compression_method);
-    if (info->compressed_size > file_bytes ||
-        (is_deflated ? info->uncompressed_size / LARGEST_RATIO > info->compressed_size
-                     : info->uncompressed_size != info->compressed_size))
-        return ferry_fail(
-            err, FERRY_E_FORMAT, "it claims to hold %llu bytes in %llu, which cannot be",
-            (unsigned long long)info->uncompressed_size, (unsigned long long)info->compressed_size);
+                          "its compression method is %d, and only deflate can be read",
+                          info->comp_method);
+    if (info->comp_size > file_bytes || (is_deflated ? info->size > info->comp_size * LARGEST_RATIO
+                                                     : info->size != info->comp_size))
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "it claims to hold %" PRIu64 " bytes in %" PRIu64 ", which cannot be",
+                          info->size, info->comp_size);
     return FERRY_OK;
 }
 
-/* Adds minizip's current member, with the offset of its local header in place of its data's. */
-static ferry_status add_member(ferry_zip *zip, unzFile archive, stream *s,
-                               ferry_header_counts *total)
+/* Adds the next member, with the offset of its local header in place of its data's. */
+static ferry_status add_member(ferry_zip *zip, zip_t *archive, stream *s)
 {
     ferry_error *err = s->err;
-    unz_file_info64 info;
-    char name[FERRY_MAX_NAME_BYTES + 1];
-    FERRY_TRY(check(s,
-                    unzGetCurrentFileInfo64(archive, &info, name, sizeof(name), NULL, 0, NULL, 0),
-                    "its directory"));
-    if (info.size_filename > FERRY_MAX_NAME_BYTES)
-        return ferry_refuse_past_limit("a member's name", FERRY_MAX_NAME_BYTES, "bytes", err);
-    const uint64_t record_bytes = info.size_filename + info.size_file_extra;
-    FERRY_TRY(ferry_counts_add(total, &(ferry_header_counts){.bytes = record_bytes}, err));
+    zip_stat_t info;
+    if (zip_stat_index(archive, zip->count, 0, &info) != 0)
+        return refuse(s, zip_get_error(archive), "its directory");
     const ferry_status status = check_member(&info, zip->file->size, err);
     if (status != FERRY_OK) {
-        ferry_error_prefix(err, "member \"%s\"", ferry_shorten(name).text);
+        ferry_error_prefix(err, "member \"%s\"", ferry_shorten(info.name).text);
         return status;
     }
 
-    /* minizip tells where a local header is only by seeking to it. */
+    s->reader.at = 0; /* where an empty member stays */
     s->is_probing = true;
-    unzOpenCurrentFile2(archive, NULL, NULL, true);
+    zip_file_t *opened =
+        info.comp_size > 0 ? zip_fopen_index(archive, zip->count, ZIP_FL_COMPRESSED) : NULL;
     s->is_probing = false;
-    if (s->probed >= zip->file->size)
-        return check(s, UNZ_BADZIPFILE, "its directory");
+    if (opened != NULL)
+        zip_fclose(opened);
+    else if (info.comp_size > 0 && zip_error_code_zip(zip_get_error(archive)) != ZIP_ER_SEEK)
+        return refuse(s, zip_get_error(archive), "its directory");
+
+    if (s->reader.at == zip->file->size)
+        return refuse(s, NULL, "its directory");
 
     FERRY_TRY(FERRY_RESERVE(zip->members, zip->capacity, zip->count + 1, err));
     ferry_zip_member *member = &zip->members[zip->count++];
-    *member = (ferry_zip_member){.name = ferry_format(err, "%s", name),
-                                 .data = {.offset = s->probed,
-                                          .stored_bytes = info.compressed_size,
-                                          .bytes = info.uncompressed_size,
-                                          .crc = (uint32_t)info.crc},
-                                 .is_deflated = info.compression_method == Z_DEFLATED};
+    *member = (ferry_zip_member){.name = ferry_format(err, "%s", info.name),
+                                 .data = {.offset = s->reader.at,
+                                          .stored_bytes = info.comp_size,
+                                          .bytes = info.size,
+                                          .crc = info.crc},
+                                 .is_deflated = info.comp_method == ZIP_CM_DEFLATE};
     return member->name != NULL ? FERRY_OK : FERRY_E_NOMEM;
 }
 
@@ -158,7 +159,6 @@ static ferry_status add_member(ferry_zip *zip, unzFile archive, stream *s,
 
 typedef struct batch {
     size_t count;
-    unz64_file_pos positions[BATCH];
     ferry_file_range pieces[BATCH]; /* of each member */
     ferry_file_range reads[BATCH];  /* the same, with those that touch joined */
     char memory[BATCH * PIECE_BYTES];
@@ -169,6 +169,8 @@ static ferry_status read_pieces(const ferry_file *file, const ferry_zip_member *
 {
     ferry_file_range *last = NULL;
     for (size_t i = 0; i < b->count; i++) {
+        if (members[i].data.stored_bytes == 0)
+            continue;
         const uint64_t offset = members[i].data.offset;
         const size_t bytes = ferry_min(PIECE_BYTES, file->size - offset);
         if (last == NULL || offset < last->offset || offset > last->offset + last->bytes) {
@@ -198,41 +200,48 @@ static void keep_head(ferry_zip_member *member, const ferry_file_range *piece)
     }
 }
 
-/* It goes through the last members in order, and so leaves minizip's current member as it was. */
-static ferry_status find_data(ferry_zip *zip, unzFile archive, stream *s, batch *b)
+static ferry_status find_data(zip_t *archive, size_t index, stream *s, ferry_zip_member *member)
 {
-    ferry_zip_member *members = zip->members + zip->count - b->count;
-    FERRY_TRY(read_pieces(zip->file, members, b, s->err));
-    for (size_t i = 0; i < b->count; i++) {
-        FERRY_TRY(check(s, unzGoToFilePos64(archive, &b->positions[i]), "its directory"));
-        s->piece = b->pieces[i];
-        FERRY_TRY(check(s, unzOpenCurrentFile2(archive, NULL, NULL, true), "a member's header"));
-        s->piece = (ferry_file_range){0};
-        members[i].data.offset = unzGetCurrentFileZStreamPos64(archive);
-        unzCloseCurrentFile(archive);
-        keep_head(&members[i], &b->pieces[i]);
-    }
-    b->count = 0;
+    const size_t magic_bytes = strlen(LOCAL_HEADER_MAGIC);
+    if (s->piece.bytes < magic_bytes ||
+        memcmp(s->piece.memory, LOCAL_HEADER_MAGIC, magic_bytes) != 0)
+        return refuse(s, NULL, "a member's header");
+    zip_file_t *opened = zip_fopen_index(archive, index, ZIP_FL_COMPRESSED);
+    if (opened == NULL)
+        return refuse(s, zip_get_error(archive), "a member's header");
+    const bool is_read = zip_fread(opened, &(char){0}, 1) == 1;
+    member->data.offset = s->reader.at - 1;
+    zip_fclose(opened);
+    if (!is_read)
+        return refuse(s, NULL, "a member's data");
+    keep_head(member, &s->piece);
     return FERRY_OK;
 }
 
-static ferry_status read_members(ferry_zip *zip, unzFile archive, stream *s, batch *b,
+static ferry_status read_members(ferry_zip *zip, zip_t *archive, stream *s, batch *b,
                                  ferry_header_counts *total)
 {
-    unz_global_info64 info;
-    FERRY_TRY(check(s, unzGetGlobalInfo64(archive, &info), "its directory"));
-    if (info.number_entry > FERRY_MAX_HEADER_TENSORS)
+    const uint64_t count = (uint64_t)zip_get_num_entries(archive, 0);
+    if (count > FERRY_MAX_HEADER_TENSORS)
         return ferry_refuse_past_limit("the zip archive", FERRY_MAX_HEADER_TENSORS, "members",
                                        s->err);
-    FERRY_TRY(ferry_counts_add(total, &(ferry_header_counts){.values = info.number_entry}, s->err));
-    b->count = 0;
-    for (uint64_t i = 0; i < info.number_entry; i++) {
-        FERRY_TRY(check(s, i == 0 ? unzGoToFirstFile(archive) : unzGoToNextFile(archive),
-                        "its directory"));
-        FERRY_TRY(add_member(zip, archive, s, total));
-        unzGetFilePos64(archive, &b->positions[b->count++]);
-        if (b->count == BATCH || i + 1 == info.number_entry)
-            FERRY_TRY(find_data(zip, archive, s, b));
+    FERRY_TRY(ferry_counts_add(total, &(ferry_header_counts){.values = count}, s->err));
+    while (zip->count < count) {
+        FERRY_TRY(add_member(zip, archive, s));
+        const ferry_header_counts name = {.bytes = strlen(zip->members[zip->count - 1].name)};
+        FERRY_TRY(ferry_counts_add(total, &name, s->err));
+    }
+
+    for (size_t first = 0; first < count; first += BATCH) {
+        ferry_zip_member *members = zip->members + first;
+        b->count = ferry_min(BATCH, count - first);
+        FERRY_TRY(read_pieces(zip->file, members, b, s->err));
+        for (size_t i = 0; i < b->count; i++) {
+            if (members[i].data.stored_bytes == 0)
+                continue;
+            s->piece = b->pieces[i];
+            FERRY_TRY(find_data(archive, first + i, s, &members[i]));
+        }
     }
     return FERRY_OK;
 }
@@ -242,26 +251,28 @@ static ferry_status read_archive(ferry_zip *zip, stream *s, batch *b, ferry_head
     const size_t tail_bytes = ferry_min(zip->file->size, TAIL_BYTES);
     s->reader.at = zip->file->size - tail_bytes;
     FERRY_TRY(ferry_reader_fill(&s->reader, tail_bytes, s->err));
-    zlib_filefunc64_def calls = {.zopen64_file = open_stream,
-                                 .zread_file = read_stream,
-                                 .ztell64_file = tell_stream,
-                                 .zseek64_file = seek_stream,
-                                 .zclose_file = close_stream,
-                                 .zerror_file = has_failed,
-                                 .opaque = s};
-    unzFile archive = unzOpen2_64("", &calls);
-    if (archive == NULL)
-        return check(s, UNZ_BADZIPFILE, "the directory at its end");
+    s->reader.at = 0;
+
+    zip_error_t fault;
+    zip_error_init(&fault);
+    zip_source_t *source = zip_source_function_create(serve, s, &fault);
+    zip_t *archive = source != NULL ? zip_open_from_source(source, ZIP_RDONLY, &fault) : NULL;
+    if (archive == NULL) {
+        zip_source_free(source);
+        return refuse(s, &fault, "the directory at its end");
+    }
     const ferry_status status = read_members(zip, archive, s, b, total);
-    unzClose(archive);
+    zip_discard(archive);
     return status;
 }
 
 static int compare_offsets(const void *left, const void *right)
 {
-    const uint64_t a = ((const ferry_zip_member *)left)->data.offset;
-    const uint64_t b = ((const ferry_zip_member *)right)->data.offset;
-    return (a > b) - (a < b);
+    const ferry_zip_member *a = left;
+    const ferry_zip_member *b = right;
+    if (a->data.offset != b->data.offset)
+        return a->data.offset < b->data.offset ? -1 : 1;
+    return strcmp(a->name, b->name);
 }
 
 /* Members that overlap are how a small archive inflates to far more than deflate alone allows. */

@@ -22,7 +22,7 @@ typedef struct ferry_zip_member {
 /* Zero is empty. */
 typedef struct ferry_zip {
     ferry_file *file;
-    ferry_zip_member *members; /* in the order of their data */
+    ferry_zip_member *members; /* in the order of their data; empty ones have the offset 0 */
     size_t count;
     size_t capacity;
     json_t *indexes;          /* each member's index, by name */

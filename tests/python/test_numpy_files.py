@@ -109,6 +109,11 @@ def test_arrays_that_are_not_numbers_are_left_out(savez):
     }
 
 
+def test_an_npz_with_no_arrays():
+    np.savez("a.npz")
+    assert load("a.npz") == {}
+
+
 def test_numbers_that_cannot_be_read_are_refused():
     np.savez("a.npz", w=np.ones(2, "c16"))
     with pytest.raises(ferry.Error, match=r'"w\.npy": the NumPy dtype "<c16"'):

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import struct
 import warnings
 import zipfile
 
@@ -179,6 +180,24 @@ def test_more_members_than_are_located_at_once():
     saved = {f"t{i}": torch.full((i % 700,), i) for i in range(2100)}
     torch.save(saved, "m.pt")
     assert_same_dicts(ferry.load("m.pt"), saved)
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "skip_data"), reason="PyTorch is too old")
+def test_sizes_and_offsets_past_4_gib():
+    saved = {"large": torch.empty(2**32 + 64, dtype=torch.uint8), "after": torch.empty(3)}
+    with torch.serialization.skip_data():  # which makes a sparse file
+        torch.save(saved, "m.pt")
+    with zipfile.ZipFile("m.pt") as archive, open("m.pt", "r+b") as file:
+        header = archive.getinfo("m/data/1").header_offset
+        file.seek(header - 1024)
+        file.write(b"\7")
+        file.seek(header + 26)
+        file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+        file.write(struct.pack("<3f", 1, 2, 3))
+    opened = ferry.safe_open("m.pt", "pt")
+    assert opened.get_slice("large").get_shape() == [2**32 + 64]
+    assert opened.get_slice("large")[-2000:].sum() == 7
+    assert opened.get_tensor("after").tolist() == [1, 2, 3]
 
 
 def quantized():

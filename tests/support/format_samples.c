@@ -1,8 +1,8 @@
 #include "support/format_samples.h"
 
-#include <minizip/zip.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <zip.h>
 
 #include "base/numbers.h"
 
@@ -63,13 +63,14 @@ static bool write_plain(const char *path, const char *data, size_t bytes)
 
 static bool write_archive(const char *path, const content *members, size_t count, int method)
 {
-    zipFile archive = zipOpen64(path, APPEND_STATUS_CREATE);
+    zip_t *archive = zip_open(path, ZIP_CREATE | ZIP_TRUNCATE, NULL);
     bool is_written = archive != NULL;
-    for (const content *member = members; is_written && member < members + count; member++)
-        is_written = zipOpenNewFileInZip(archive, member->name, NULL, NULL, 0, NULL, 0, NULL,
-                                         method, method != 0) == ZIP_OK &&
-                     zipWriteInFileInZip(archive, member->data, (unsigned)member->bytes) == ZIP_OK;
-    return archive != NULL && zipClose(archive, NULL) == ZIP_OK && is_written;
+    for (size_t i = 0; is_written && i < count; i++) {
+        zip_source_t *data = zip_source_buffer(archive, members[i].data, members[i].bytes, false);
+        is_written = zip_file_add(archive, members[i].name, data, 0) >= 0 &&
+                     zip_set_file_compression(archive, i, method, 0) == 0;
+    }
+    return archive != NULL && zip_close(archive) == 0 && is_written;
 }
 
 bool write_format_samples(void)
@@ -83,8 +84,9 @@ bool write_format_samples(void)
         mkdir(folders[i], S_IRWXU);
     return write_plain("gguf/model", BYTES(GGUF)) && write_plain("pickle/model", BYTES(LEGACY)) &&
            write_plain("npy/plain", BYTES(NPY)) && write_plain("npy/fortran", BYTES(FORTRAN_NPY)) &&
-           write_archive("zip/pytorch", pytorch, FERRY_COUNT_OF(pytorch), 0) &&
-           write_archive("zip/pytorch-deflated", pytorch, FERRY_COUNT_OF(pytorch), Z_DEFLATED) &&
-           write_archive("zip/numpy", numpy, FERRY_COUNT_OF(numpy), 0) &&
-           write_archive("zip/numpy-deflated", numpy, FERRY_COUNT_OF(numpy), Z_DEFLATED);
+           write_archive("zip/pytorch", pytorch, FERRY_COUNT_OF(pytorch), ZIP_CM_STORE) &&
+           write_archive("zip/pytorch-deflated", pytorch, FERRY_COUNT_OF(pytorch),
+                         ZIP_CM_DEFLATE) &&
+           write_archive("zip/numpy", numpy, FERRY_COUNT_OF(numpy), ZIP_CM_STORE) &&
+           write_archive("zip/numpy-deflated", numpy, FERRY_COUNT_OF(numpy), ZIP_CM_DEFLATE);
 }
