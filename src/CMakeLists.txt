@@ -9,7 +9,9 @@ add_library(ferry_objects OBJECT
   io/remote/hub_settings.c io/remote/s3.c io/remote/s3_listing.c io/remote/settings.c
   io/remote/url.c io/remote/web.c
   io/direct_writer.c io/file.c io/local_file.c io/memory_file.c io/page_cache.c io/path.c
-  tensor/block_types.c
+  tensor/block_types.c tensor/decoding.c kernels/decode.c
+  plan/decode_runs.c plan/decoded_file.c plan/encoded.c engine/decode_stage.c
+  checkpoint/decoded.c checkpoint/schemes.c
   tensor/box.c tensor/describe.c tensor/dtype.c tensor/form.c tensor/layout.c tensor/mapping.c
   tensor/named_layouts.c tensor/slice.c tensor/strided_range.c tensor/view.c
   kernels/box_copy.c kernels/cast.c kernels/convert.c kernels/copy.c kernels/pack.c
@@ -50,8 +52,8 @@ target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 # The compiler vectorises these. Fusing a multiply and an add would change the bits.
 function(add_loops isa)
-  set(sources kernels/loops_${isa}.c kernels/packing/${isa}.c kernels/quantizer/${isa}_32.c
-              kernels/quantizer/${isa}_64.c)
+  set(sources kernels/loops_${isa}.c kernels/decoder/${isa}.c kernels/packing/${isa}.c
+              kernels/quantizer/${isa}_32.c kernels/quantizer/${isa}_64.c)
   target_sources(ferry_objects PRIVATE ${sources})
   set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${loop_options} ${ARGN})
 endfunction()
@@ -67,13 +69,16 @@ endif()
 
 if(FERRY_WITH_CUDA)
   target_sources(ferry_objects PRIVATE
-    backend/cuda/backend.c backend/cuda/context.c backend/cuda/driver.c backend/cuda/kernels.c
-    backend/cuda/quantize.c backend/cuda/strips.c backend/cuda/tiles.c)
+    backend/cuda/backend.c backend/cuda/context.c backend/cuda/decode.c backend/cuda/driver.c
+    backend/cuda/kernels.c backend/cuda/quantize.c backend/cuda/strips.c backend/cuda/tiles.c)
   target_include_directories(ferry_objects SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(ferry_objects PRIVATE FERRY_WITH_CUDA
                              $<$<BOOL:${FERRY_NVTX_DIR}>:FERRY_WITH_NVTX>)
   ferry_embed_kernels(ferry_objects backend/cuda/move.cu backend/move.h)
   ferry_embed_kernels(ferry_objects backend/cuda/rows.cu backend/row_copy.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/decode.cu backend/cuda/decode.h
+                      backend/cuda/divisor.h kernels/decoder/block.h kernels/element.h
+                      tensor/block_types.h tensor/scheme.h)
   ferry_embed_kernels(ferry_objects backend/cuda/strips.cu backend/cuda/strips.h
                       backend/cuda/divisor.h kernels/element.h tensor/affine.h)
   ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h

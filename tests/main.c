@@ -10,8 +10,9 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_serialize(void), run_save_async(void), run_crash(void), run_quantize(void),
     run_quantize_calls(void), run_cntk(void), run_reduce(void), run_offload(void),
     run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
-    run_offload_views(void), run_omissions(void), run_scales(void), run_struct_sizes(void),
-    run_on_stream(void), run_rows(void), run_file_formats(void), run_cuda(void);
+    run_offload_views(void), run_omissions(void), run_scales(void), run_blocks(void),
+    run_struct_sizes(void), run_on_stream(void), run_rows(void), run_file_formats(void),
+    run_cuda(void);
 
 static const struct {
     const char *name;
@@ -42,6 +43,7 @@ static const struct {
     {"reuse", run_reuse},
     {"prefetch", run_prefetch},
     {"scales", run_scales},
+    {"blocks", run_blocks},
     {"scratch", run_scratch},
     {"placement", run_placement},
     {"capture", run_capture},

@@ -1,10 +1,10 @@
 /**
  * Reading safetensors checkpoints. An open one never changes, so threads may share it.
  *
- * A quantized weight is stored as codes, with scales in other tensors. The calls here know those by
- * their names, and never cast the codes alone or round a scale. A float8 weight that is cast to a
- * wider float is multiplied by its scale. Any other cast of a quantized weight gives
- * FERRY_E_UNSUPPORTED, which names the scale. docs/conversions.md lists the schemes.
+ * A quantized weight is stored as GGUF's blocks, or as codes with scales in other tensors, which
+ * are known by their names. The calls here never cast codes alone or round a scale. A weight that
+ * is cast to a float of 16 bits or more is decoded, on the device that it goes to. Any other cast
+ * of one gives FERRY_E_UNSUPPORTED, as does a scheme that is not in docs/quantized.md.
  */
 #ifndef TENSORFERRY_CHECKPOINT_H
 #define TENSORFERRY_CHECKPOINT_H
@@ -116,6 +116,15 @@ FERRY_API const ferry_entry *ferry_checkpoint_weight_of(const ferry_checkpoint *
                                                         const char *name);
 
 /**
+ * If the tensor `name` is a quantized weight that can be decoded, gives its true values. Otherwise
+ * NULL. They are float32, and may have another shape than the codes, and a shorter name. The view
+ * is a source for any copy, batch, offload or save, and may be sliced; it reads the stored blocks.
+ * The entry lasts until the checkpoint is closed.
+ */
+FERRY_API const ferry_entry *ferry_checkpoint_decoded(const ferry_checkpoint *checkpoint,
+                                                      const char *name);
+
+/**
  * Tells what ferry_checkpoint_load() gives for these names and this `float_dtype`, for a caller who
  * allocates the tensors. `outcomes` has room for `count`, and a failure may leave it partly
  * written.
@@ -128,7 +137,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_plan_cast(
  * Loads `count` tensors into new memory on `device`, as one batch: `tensors[i]` is the one called
  * `names[i]`. With `names` NULL it is entry i, and `count` must be ferry_checkpoint_count(). The
  * caller must release each tensor. It is NULL for a scale that `float_dtype` has multiplied into
- * another of them.
+ * another of them. A weight that is decoded gets the name and shape of ferry_checkpoint_decoded(),
+ * which is also what its slice counts in.
  *
  * Blocking: until the data has arrived.
  */
@@ -137,8 +147,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
     size_t count, const ferry_load_options *options, ferry_tensor **tensors, ferry_error *err);
 
 /**
- * Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many(). If a
- * weight's scale is among the targets, the weight's target gets the codes, with no scale applied.
+ * Loads tensors into the caller's memory, converting them by the rules of ferry_copy_many(). The
+ * target and the slice of a weight that is cast go by the shape of ferry_checkpoint_decoded(). If a
+ * float8 weight's scale is among the targets, the weight's target gets the codes, with no scale
+ * applied.
  *
  * Blocking: until the data has arrived.
  * Errors:   FERRY_E_INVALID also for a cast to FERRY_U8 from any dtype but bool, since a view whose
@@ -151,6 +163,7 @@ ferry_checkpoint_load_into(const ferry_checkpoint *checkpoint, const ferry_targe
 /**
  * The same for pairs, and with no check for FERRY_U8. The `name` of each pair is that of a stored
  * tensor, and its source is that tensor's view or a slice of it, along any axes and with any steps.
+ * To decode a slice of a weight that is not float8, slice the view of ferry_checkpoint_decoded().
  */
 FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, const ferry_pair *pairs,

@@ -71,8 +71,11 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
  * config, tokenizer and other files that it lacks, but no other weights. Only letters count as an
  * extension then, so a new "Llama-3.2-1B" is a folder. Otherwise this is ferry_checkpoint_save().
  *
+ * `float_dtype` decodes any quantized weight that is given as `original` stores it, with its
+ * scales. The other saves decode only float8.
+ *
  * Errors:   FERRY_E_INVALID also if only one of the two folders' configs declares quantization, and
- *           no scales are applied.
+ *           nothing is decoded.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save_like(
     const ferry_checkpoint *original, const char *path, const ferry_entry *tensors, size_t count,

@@ -11,7 +11,7 @@
 #include "base/error.h"
 #include "kernels/packing/segment.h"
 #include "kernels/quantizer/columns.h"
-#include "tensor/box.h"
+#include "tensor/decoding.h"
 
 enum {
     FERRY_MAX_GPUS = 64, /* so that a set of them fits a uint64_t */
@@ -42,7 +42,7 @@ struct ferry_device {
     ferry_device_info info;
     atomic_bool is_open;
     bool has_pools;               /* set by `open` */
-    atomic_bool has_kernels;      /* whether `convert` and the codecs work */
+    atomic_bool has_kernels;      /* whether `convert`, `decode` and the codecs work */
     atomic_bool can_move;         /* whether `move` and `copy_rows` work */
     atomic_bool may_load_kernels; /* the last try failed for a reason that may pass */
     ferry_error kernels_error;    /* of the last try; device.c's lock guards it */
@@ -146,6 +146,13 @@ struct ferry_backend {
      */
     ferry_status (*convert)(ferry_device *device, ferry_stream stream, const ferry_box *box,
                             ferry_error *err);
+    /*
+     * Decodes an ordered decoding, which is read during the call, to a float of 16 bits or more.
+     * All its memory is this GPU's. Its blocks have been redirected, fit a slot, and are whole
+     * strips.
+     */
+    ferry_status (*decode)(ferry_device *device, ferry_stream stream, const ferry_decoding *d,
+                           ferry_error *err);
     /*
      * Quantizes or unquantizes. All pointers are in this GPU's memory, and `columns` is read during
      * the call. `workspace` must have at least `columns_workspace()` bytes.

@@ -1,45 +1,30 @@
-/*
- * One family of schemes is applied: float8 codes, times a scale for each block of the weight. The
- * whole tensor, a row and an expert are blocks too. The scale becomes the pair's ferry_scaling, so
- * the transfer multiplies wherever it casts.
- */
 #include "checkpoint/dequantize.h"
 
 #include <stdio.h>
 
-#include "checkpoint/scale_grid.h"
+#include "checkpoint/schemes.h"
 #include "formats/json.h"
 #include "tensor/dtype.h"
 
-static bool is_wide_float(ferry_dtype dtype)
+static ferry_status refuse_blocks(const ferry_quant_tensor *weight, ferry_dtype dtype,
+                                  const char *reason, ferry_error *err)
 {
-    return ferry_dtype_is_float(dtype) && ferry_dtype_bits(dtype) > 8;
-}
-
-/* Why the weight's scale cannot be applied, or NULL. */
-static const char *find_obstacle(const ferry_quant_tensor *weight)
-{
-    const ferry_view *codes = &weight->entry->view;
-    const ferry_view *scale = &weight->scale->entry->view;
-    if (codes->dtype != FERRY_F8_E4M3FN && codes->dtype != FERRY_F8_E5M2)
-        return "only float8_e4m3fn and float8_e5m2 weights are dequantized";
-    if (weight->extra != NULL)
-        return "it is not all that the weight depends on";
-    if (weight->scale->role != FERRY_QUANT_MULTIPLIER)
-        return "it is not known to be a plain multiplier";
-    if (!is_wide_float(scale->dtype) && scale->dtype != FERRY_F8_E8M0)
-        return "it is neither float8_e8m0fnu nor a float of 16 bits or more";
-    if (!ferry_scale_grid_fits(codes, scale))
-        return "its shape does not tell which values each scale is for";
-    return NULL;
+    return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                      "cannot cast the quantized tensor \"%s\" (%s) to %s: %s. Use it as it is "
+                      "stored, in uint8",
+                      ferry_shorten(weight->entry->name).text, weight->block_type->name,
+                      ferry_dtype_name(dtype), reason);
 }
 
 static ferry_status check_weight(const ferry_quant_tensor *weight, ferry_dtype dtype,
                                  ferry_error *err)
 {
-    const char *obstacle = find_obstacle(weight);
-    if (obstacle == NULL && is_wide_float(dtype))
+    if (weight->obstacle == NULL && ferry_is_wide_float(dtype))
         return FERRY_OK;
+    const char *reason =
+        weight->obstacle != NULL ? weight->obstacle : "that needs a float of 16 bits or more";
+    if (weight->block_type != NULL)
+        return refuse_blocks(weight, dtype, reason, err);
     char scheme[48] = "";
     if (weight->scheme != NULL)
         snprintf(scheme, sizeof(scheme), " (%s)", weight->scheme);
@@ -51,8 +36,7 @@ static ferry_status check_weight(const ferry_quant_tensor *weight, ferry_dtype d
                       "cannot cast the quantized tensor \"%s\"%s to %s, since its scale \"%s\"%s "
                       "cannot be applied: %s. Use it as it is stored, in %s",
                       ferry_shorten(weight->entry->name).text, scheme, ferry_dtype_name(dtype),
-                      ferry_shorten(weight->scale->entry->name).text, extra,
-                      obstacle != NULL ? obstacle : "that needs a float of 16 bits or more",
+                      ferry_shorten(weight->scale->entry->name).text, extra, reason,
                       ferry_dtype_name(weight->entry->view.dtype));
 }
 
@@ -96,6 +80,7 @@ ferry_status ferry_dequantize_choose_dtype(const ferry_scales *scales, const fer
 
 bool ferry_dequantize_uses_up(const ferry_quant_tensor *tensor, ferry_dtype float_dtype)
 {
-    return tensor != NULL && tensor->weight != NULL && tensor->weight->scale == tensor &&
-           is_wide_float(float_dtype) && find_obstacle(tensor->weight) == NULL;
+    const ferry_quant_tensor *weight = tensor != NULL ? tensor->weight : NULL;
+    return weight != NULL && (weight->scale == tensor || weight->extra == tensor) &&
+           ferry_is_wide_float(float_dtype) && weight->obstacle == NULL;
 }

@@ -1,4 +1,4 @@
-/* Casting quantized weights: a scheme's scales are applied, or the cast is refused. */
+/* Casting quantized weights: a weight gives its true values, or the cast is refused. */
 #ifndef FERRY_CHECKPOINT_DEQUANTIZE_H
 #define FERRY_CHECKPOINT_DEQUANTIZE_H
 
@@ -6,7 +6,7 @@
 
 /*
  * Gives the dtype that the option `float_dtype` makes of `entry`. A scale keeps its own. If a
- * weight gets another, ferry_scale_grid_read() can apply its scale.
+ * weight gets another, it has no obstacle; see decoded.h.
  */
 ferry_status ferry_dequantize_choose_dtype(const ferry_scales *scales, const ferry_entry *entry,
                                            ferry_dtype float_dtype, ferry_dtype *dtype,

@@ -2,9 +2,10 @@
 #include "checkpoint/checkpoint.h"
 
 #include "base/alloc.h"
+#include "base/numbers.h"
 #include "base/options.h"
+#include "checkpoint/decoded.h"
 #include "checkpoint/dequantize.h"
-#include "checkpoint/scale_grid.h"
 #include "tensor/dtype.h"
 
 static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
@@ -57,6 +58,13 @@ const ferry_entry *ferry_checkpoint_weight_of(const ferry_checkpoint *checkpoint
     return tensor != NULL && tensor->weight != NULL ? tensor->weight->entry : NULL;
 }
 
+const ferry_entry *ferry_checkpoint_decoded(const ferry_checkpoint *checkpoint, const char *name)
+{
+    const ferry_quant_tensor *tensor =
+        checkpoint != NULL ? ferry_scales_get(&checkpoint->scales, name) : NULL;
+    return tensor != NULL ? tensor->decoded : NULL;
+}
+
 /* The caller releases `*weights`, the quantized ones among the names, also after a failure. */
 static ferry_status plan_cast(const ferry_checkpoint *checkpoint, const char *const *names,
                               size_t count, ferry_dtype float_dtype, ferry_cast_outcome *outcomes,
@@ -100,21 +108,6 @@ ferry_status ferry_checkpoint_plan_cast(const ferry_checkpoint *checkpoint,
     return status;
 }
 
-static ferry_status set_cast(const ferry_checkpoint *checkpoint, const ferry_view *part,
-                             ferry_dtype dtype, ferry_batch *batch, ferry_tensor *tensor,
-                             ferry_error *err)
-{
-    const ferry_quant_tensor *weight =
-        ferry_scales_get(&checkpoint->scales, ferry_tensor_name(tensor));
-    ferry_scaling *scaling = NULL;
-    if (weight != NULL)
-        FERRY_TRY(ferry_scale_grid_read(weight, part, FERRY_STREAM_NONE, &scaling, err));
-    const ferry_form form = {.struct_size = sizeof(form), .dtype = &dtype, .scaling = scaling};
-    const ferry_status status = ferry_batch_set_form(batch, tensor, &form, err);
-    ferry_free(scaling);
-    return status;
-}
-
 static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_device *device,
                                  const char *const *names, size_t count,
                                  const ferry_slice *const *slices,
@@ -128,10 +121,14 @@ static ferry_status add_to_batch(const ferry_checkpoint *checkpoint, ferry_devic
         int64_t axes[2 * FERRY_MAX_RANK];
         ferry_view part;
         FERRY_TRY(find_at(checkpoint, names, i, &entry, err));
+        const ferry_entry *decoded = ferry_checkpoint_decoded(checkpoint, entry->name);
+        if (decoded != NULL && outcomes[i].dtype != entry->view.dtype)
+            entry = decoded;
         FERRY_TRY(select_part(entry, slices != NULL ? slices[i] : NULL, axes, &part, err));
         FERRY_TRY(ferry_batch_add(batch, device, &part, entry->name, &tensors[i], err));
+        const ferry_form form = {.struct_size = sizeof(form), .dtype = &outcomes[i].dtype};
         if (outcomes[i].dtype != part.dtype)
-            FERRY_TRY(set_cast(checkpoint, &part, outcomes[i].dtype, batch, tensors[i], err));
+            FERRY_TRY(ferry_batch_set_form(batch, tensors[i], &form, err));
     }
     return FERRY_OK;
 }
@@ -188,7 +185,8 @@ static ferry_status check_casts(const ferry_scales *scales, const ferry_pair *pa
         const ferry_quant_tensor *tensor = ferry_scales_get(scales, pair->name);
         if (tensor == NULL)
             continue;
-        if (pair->dst.dtype != tensor->entry->view.dtype)
+        if (pair->dst.dtype != tensor->entry->view.dtype ||
+            (tensor->decoded != NULL && pair->src.file == scales->decoded_file))
             FERRY_TRY(ferry_dequantize_check(tensor, pair->dst.dtype, err));
         if (tensor->role == FERRY_QUANT_MULTIPLIER)
             FERRY_TRY(ferry_json_put(loaded_scales, pair->name, json_true(), err));
@@ -196,26 +194,40 @@ static ferry_status check_casts(const ferry_scales *scales, const ferry_pair *pa
     return FERRY_OK;
 }
 
-/* `scaled` starts as zeros. The caller frees each scaling that differs from the one in `pairs`. */
-static ferry_status add_scalings(const ferry_scales *scales, const ferry_pair *pairs, size_t count,
-                                 const json_t *loaded_scales, ferry_pair *scaled, ferry_error *err)
+/* The weight that a pair casts from its stored view, if it is to get true values; or NULL. */
+static const ferry_quant_tensor *find_to_decode(const ferry_scales *scales, const ferry_pair *pair,
+                                                const json_t *loaded_scales)
 {
-    for (size_t i = 0; i < count; i++) {
-        const ferry_quant_tensor *weight = ferry_scales_get(scales, pairs[i].name);
-        scaled[i] = pairs[i];
-        if (weight == NULL || weight->role != FERRY_QUANT_WEIGHT ||
-            pairs[i].dst.dtype == weight->entry->view.dtype ||
-            has_name(loaded_scales, weight->scale))
-            continue;
-        if (pairs[i].scaling != NULL)
-            return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                              "tensor \"%s\" has a stored scale, so it cannot take a scaling",
-                              ferry_shorten(pairs[i].name).text);
-        ferry_scaling *scaling = NULL;
-        FERRY_TRY(ferry_scale_grid_read(weight, &pairs[i].src, FERRY_STREAM_NONE, &scaling, err));
-        scaled[i].scaling = scaling;
+    const ferry_quant_tensor *weight = ferry_scales_get(scales, pair->name);
+    if (weight == NULL || weight->decoded == NULL || pair->src.file == scales->decoded_file ||
+        pair->dst.dtype == weight->entry->view.dtype)
+        return NULL;
+    return ferry_is_packed(weight) || !has_name(loaded_scales, weight->scale) ? weight : NULL;
+}
+
+static ferry_status copy_decoded(const ferry_scales *scales, const ferry_pair *pairs, size_t count,
+                                 const json_t *loaded_scales, const ferry_copy_options *options,
+                                 ferry_error *err)
+{
+    size_t axes = 0;
+    for (size_t i = 0; i < count; i++)
+        axes += ferry_min((unsigned)pairs[i].src.rank, FERRY_MAX_RANK);
+    ferry_pair *decoded = ferry_malloc(count, sizeof(*decoded), err);
+    int64_t *strides = ferry_malloc(axes, sizeof(*strides), err);
+    ferry_status status = decoded != NULL && strides != NULL ? FERRY_OK : FERRY_E_NOMEM;
+    for (size_t i = 0, used = 0; i < count && status == FERRY_OK; i++) {
+        const ferry_quant_tensor *weight = find_to_decode(scales, &pairs[i], loaded_scales);
+        decoded[i] = pairs[i];
+        if (weight != NULL)
+            status =
+                ferry_decoded_part(weight, &pairs[i].src, strides + used, &decoded[i].src, err);
+        used += ferry_min((unsigned)pairs[i].src.rank, FERRY_MAX_RANK);
     }
-    return FERRY_OK;
+    if (status == FERRY_OK)
+        status = ferry_copy_many(decoded, count, options, err);
+    ferry_free(strides);
+    ferry_free(decoded);
+    return status;
 }
 
 ferry_status ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, const ferry_pair *pairs,
@@ -232,21 +244,11 @@ ferry_status ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, cons
     if (!scales->has_weights)
         return ferry_copy_many(pairs, count, options, err);
 
-    ferry_pair *scaled = ferry_calloc(count, sizeof(*scaled), err);
-    if (scaled == NULL)
-        return FERRY_E_NOMEM;
     json_t *loaded_scales = NULL;
     ferry_status status = check_casts(scales, pairs, count, &loaded_scales, err);
     if (status == FERRY_OK)
-        status = add_scalings(scales, pairs, count, loaded_scales, scaled, err);
-    if (status == FERRY_OK)
-        status = ferry_copy_many(scaled, count, options, err);
-    for (size_t i = 0; i < count; i++) {
-        if (scaled[i].scaling != pairs[i].scaling)
-            ferry_free((void *)scaled[i].scaling);
-    }
+        status = copy_decoded(scales, pairs, count, loaded_scales, options, err);
     json_decref(loaded_scales);
-    ferry_free(scaled);
     return status;
 }
 
@@ -271,6 +273,9 @@ static ferry_status pair_up(const ferry_checkpoint *checkpoint, const ferry_targ
         FERRY_TRY(find(checkpoint, targets[i].name, &entry, err));
         FERRY_TRY(check_target_dtype(entry, targets[i].view.dtype, err));
         pairs[i] = (ferry_pair){.dst = targets[i].view, .name = entry->name};
+        const ferry_quant_tensor *weight = ferry_scales_get(&checkpoint->scales, entry->name);
+        if (weight != NULL && ferry_is_packed(weight) && targets[i].view.dtype != entry->view.dtype)
+            entry = weight->decoded; /* a slice then counts values */
         FERRY_TRY(select_part(entry, targets[i].slice, axes, &pairs[i].src, err));
         axes += targets[i].slice != NULL ? 2 * FERRY_MAX_RANK : 0;
     }

@@ -9,6 +9,7 @@
 #include "base/alloc.h"
 #include "base/interrupt.h"
 #include "base/options.h"
+#include "checkpoint/decoded.h"
 #include "io/read_ahead.h"
 
 enum {
@@ -44,7 +45,8 @@ static ferry_status finish(ferry_status status, ferry_checkpoint *opened,
     if (status == FERRY_OK)
         status = list_metadata(opened, err);
     if (status == FERRY_OK)
-        status = ferry_scales_find(&opened->scales, opened->entries, opened->entry_count, err);
+        status =
+            ferry_decoded_find(&opened->scales, opened->entries, opened->entry_count, opened, err);
     for (size_t i = 0; i < opened->shard_count; i++) { /* the headers are read */
         if (ferry_file_is_remote(opened->shards[i].file))
             ferry_read_ahead_forget(opened->shards[i].file);

@@ -24,12 +24,12 @@ static const struct ending {
     {"_scale", "", FERRY_QUANT_MULTIPLIER, false, NULL},
     {"_scale_inv", "", FERRY_QUANT_MULTIPLIER, false, NULL}, /* the inverse of the quantizer's */
     {"_weight_scale", "", FERRY_QUANT_MULTIPLIER, false, NULL},
-    {"_scale_2", "", FERRY_QUANT_SCALE, false, "NVFP4"},
+    {"_scale_2", "", FERRY_QUANT_GLOBAL_MULTIPLIER, false, "NVFP4"},
     {"_weight_scale_2", "", FERRY_QUANT_SCALE, false, "NVFP4"},
-    {"_global_scale", "_packed", FERRY_QUANT_SCALE, false, "NVFP4"},
-    {"_scales", "_blocks", FERRY_QUANT_SCALE, false, "MXFP4"},
-    {".scales", ".blocks", FERRY_QUANT_SCALE, false, "MXFP4"},
-    {"_scale", "_packed", FERRY_QUANT_SCALE, false, "compressed-tensors"},
+    {"_global_scale", "_packed", FERRY_QUANT_GLOBAL_DIVISOR, false, "NVFP4"},
+    {"_scales", "_blocks", FERRY_QUANT_GROUP_SCALE, false, "MXFP4"},
+    {".scales", ".blocks", FERRY_QUANT_GROUP_SCALE, false, "MXFP4"},
+    {"_scale", "_packed", FERRY_QUANT_GROUP_SCALE, false, "compressed-tensors"},
     {"_scale", "_qdata", FERRY_QUANT_SCALE, false, "torchao"},
     {"_scale_and_zero", "_qdata", FERRY_QUANT_SCALE, false, "torchao"},
     {"._scale", "._data", FERRY_QUANT_SCALE, false, "Quanto"},
@@ -207,7 +207,9 @@ static ferry_quant_tensor *find_renamed(const search *s, const char *name, size_
 {
     memcpy(s->name, name, kept);
     memcpy(s->name + kept, ending, strlen(ending) + 1);
-    return find(s->scales, s->name);
+    ferry_quant_tensor *found = find(s->scales, s->name);
+    return found != NULL && found->block_type == NULL ? found
+                                                      : NULL; /* blocks have no companions */
 }
 
 static void link_to(ferry_quant_tensor *weight, ferry_quant_tensor *companion,
@@ -272,6 +274,8 @@ static void attach(ferry_scales *scales, ferry_quant_tensor *companion)
         scales->has_weights = true;
     } else if (weight->extra == NULL) {
         weight->extra = companion;
+    } else {
+        weight->has_more_extras = true;
     }
 }
 
@@ -280,7 +284,8 @@ static void link_all(const search *s, size_t count)
     ferry_quant_tensor *const first = s->scales->tensors;
     ferry_quant_tensor *const end = first + count;
     for (ferry_quant_tensor *t = first; t < end; t++) {
-        if (t->entry->name != NULL && may_be_companion(t->entry->name) && !link_by_ending(s, t))
+        if (t->role == FERRY_QUANT_NONE && t->entry->name != NULL &&
+            may_be_companion(t->entry->name) && !link_by_ending(s, t))
             link_by_layer(s, t);
     }
     for (ferry_quant_role role = FERRY_QUANT_MULTIPLIER; role <= FERRY_QUANT_GUESS; role++) {
@@ -299,23 +304,38 @@ static void link_all(const search *s, size_t count)
     }
 }
 
-ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *entries, size_t count,
+static bool may_have_roles(const ferry_entry *entries, const ferry_block_type *const *block_types,
+                           size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if ((block_types != NULL && block_types[i] != NULL) ||
+            (entries[i].name != NULL && may_be_companion(entries[i].name)))
+            return true;
+    }
+    return false;
+}
+
+ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *entries,
+                               const ferry_block_type *const *block_types, size_t count,
                                ferry_error *err)
 {
     *scales = (ferry_scales){0};
-    size_t first = 0;
-    while (first < count && (entries[first].name == NULL || !may_be_companion(entries[first].name)))
-        first++;
-    if (first == count)
+    if (!may_have_roles(entries, block_types, count))
         return FERRY_OK;
 
     scales->tensors = ferry_calloc(count, sizeof(*scales->tensors), err);
     if (scales->tensors == NULL)
         return FERRY_E_NOMEM;
+    scales->count = count;
     size_t longest = 0;
     for (size_t i = 0; i < count; i++) {
         const char *name = entries[i].name;
-        scales->tensors[i].entry = &entries[i];
+        const ferry_block_type *type = block_types != NULL ? block_types[i] : NULL;
+        scales->tensors[i] =
+            (ferry_quant_tensor){.entry = &entries[i],
+                                 .role = type != NULL ? FERRY_QUANT_WEIGHT : FERRY_QUANT_NONE,
+                                 .block_type = type};
+        scales->has_weights |= type != NULL;
         if (name == NULL)
             continue;
         FERRY_TRY(ferry_json_put(&scales->indexes, name, json_integer((json_int_t)i), err));
@@ -331,6 +351,9 @@ ferry_status ferry_scales_find(ferry_scales *scales, const ferry_entry *entries,
 
 void ferry_scales_free(ferry_scales *scales)
 {
+    for (size_t i = 0; i < scales->count; i++)
+        ferry_free(scales->tensors[i].decoded);
+    ferry_file_close(scales->decoded_file);
     ferry_free(scales->tensors);
     json_decref(scales->indexes);
     *scales = (ferry_scales){0};
@@ -357,7 +380,7 @@ ferry_status ferry_entries_find_scales(const ferry_entry *entries, size_t count,
         FERRY_REQUIRE(is_scale, err);
     }
     ferry_scales scales;
-    const ferry_status status = ferry_scales_find(&scales, entries, count, err);
+    const ferry_status status = ferry_scales_find(&scales, entries, NULL, count, err);
     for (size_t i = 0; i < count && status == FERRY_OK; i++)
         is_scale[i] = scales.has_weights && must_keep_bits(&scales.tensors[i]);
     ferry_scales_free(&scales);

@@ -96,6 +96,12 @@ ferry_status ferry_converter_hold(ferry_converter *converter, uint64_t begin, ui
     return fill_buffer(converter, converter->from, begin, end, err);
 }
 
+static bool needs_no_buffer(const ferry_converter *c, const ferry_box *box)
+{
+    return !c->reads_direct && ferry_box_is_raw(box) && ferry_box_is_dense(box, FERRY_SRC) &&
+           ferry_box_is_dense(box, FERRY_DST);
+}
+
 static ferry_status read_part(ferry_converter *c, const ferry_file *from, ferry_store store,
                               ferry_box *part, ferry_error *err)
 {
@@ -105,8 +111,7 @@ static ferry_status read_part(ferry_converter *c, const ferry_file *from, ferry_
     if (begin < c->held_begin || end > c->held_end) {
         if (c->is_cold && !c->reads_direct)
             ferry_file_fill_cache(from, begin, end - begin);
-        if (!c->reads_direct && ferry_box_is_raw(part) && ferry_box_is_dense(part, FERRY_SRC) &&
-            ferry_box_is_dense(part, FERRY_DST))
+        if (needs_no_buffer(c, part))
             return read_range(from, begin, end, ferry_pointer(ferry_box_address(part, FERRY_DST)),
                               err);
         FERRY_TRY(fill_buffer(c, from, begin, end, err));
@@ -131,7 +136,7 @@ static ferry_status read_box(ferry_converter *c, ferry_store store, const ferry_
     ferry_box_copy(&whole, box);
     ferry_box_order(&whole, FERRY_SRC);
     const int64_t elements = ferry_box_elements(&whole);
-    const int64_t most = count_per_read(c, &whole);
+    const int64_t most = needs_no_buffer(c, &whole) ? elements : count_per_read(c, &whole);
     const bool is_short_reads = !c->is_cold && elements / most >= READS_WORTH_A_DUPLICATE;
     const ferry_source *source = c->from->source;
     ferry_file *own =
@@ -172,6 +177,12 @@ ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *bo
 {
     return converter->to.file != NULL ? write_box(converter, box, err)
                                       : read_box(converter, converter->store, box, err);
+}
+
+ferry_status ferry_converter_read(ferry_converter *converter, const ferry_box *box,
+                                  ferry_error *err)
+{
+    return read_box(converter, FERRY_STORE_CACHED, box, err);
 }
 
 ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,

@@ -21,6 +21,11 @@ typedef struct ferry_converter {
 ferry_status ferry_converter_run(ferry_converter *converter, const ferry_box *box,
                                  ferry_error *err);
 
+/* The same for a box whose destination is a buffer or a slot, even if the converter writes a file.
+ */
+ferry_status ferry_converter_read(ferry_converter *converter, const ferry_box *box,
+                                  ferry_error *err);
+
 /*
  * Reads a range of a cold source in one request, for the boxes that follow. It has at most the
  * source's `cold_read_bytes`.

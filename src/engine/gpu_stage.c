@@ -6,6 +6,7 @@
 
 #include <assert.h>
 
+#include "engine/decode_stage.h"
 #include "engine/gpu_streams.h"
 #include "plan/conversion.h"
 
@@ -150,6 +151,8 @@ static ferry_status queue_conversions(ferry_chunk_op *op, bool from_gpu, ferry_e
     if (from_gpu)
         FERRY_TRY(queue_boxes(op, FERRY_SRC_TO_SLOT, memory, err));
     FERRY_TRY(queue_buffer_dmas(op, from_gpu, memory, err));
+    if (op->group->decoded != NULL)
+        return ferry_decode_on_gpu(op, memory, err);
     return from_gpu ? FERRY_OK : queue_boxes(op, FERRY_SLOT_TO_DST, memory, err);
 }
 

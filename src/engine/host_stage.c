@@ -3,9 +3,11 @@
 
 #include "base/interrupt.h"
 #include "base/pages.h"
+#include "engine/decode_stage.h"
 #include "engine/file_convert.h"
 #include "engine/remote_stage.h"
 #include "plan/conversion.h"
+#include "plan/decode_runs.h"
 
 enum {
     /* Staged pieces are small, so that the copiers all work on the oldest chunk. */
@@ -25,6 +27,8 @@ bool ferry_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
 {
     const ferry_route_group *group = &plan->groups[chunk->runs->group];
     const ferry_file *file = group->src.file;
+    if (group->decoded != NULL)
+        return ferry_decode_chunk_is_cold(plan, chunk);
     if (file == NULL || file->source->is_cached == NULL)
         return false;
     if (file->read_mode == FERRY_READ_DIRECT)
@@ -192,6 +196,14 @@ static ferry_status convert_run(const ferry_chunk_op *op, ferry_converter *conve
     return FERRY_OK;
 }
 
+static ferry_status decode_run(const ferry_chunk_op *op, ferry_converter *converter,
+                               const ferry_run *run, uint64_t begin, uint64_t end, ferry_error *err)
+{
+    const uint64_t granule = ferry_decode_run_granule(op->job->plan, run, op->piece_bytes);
+    return ferry_decode_on_host(op, converter, run, round_bound(op->chunk, run, granule, begin),
+                                round_bound(op->chunk, run, granule, end), err);
+}
+
 static ferry_status convert_runs(ferry_chunk_op *op, uint64_t begin, uint64_t end, ferry_error *err)
 {
     ferry_converter converter = {
@@ -209,7 +221,8 @@ static ferry_status convert_runs(ferry_chunk_op *op, uint64_t begin, uint64_t en
         if (ferry_op_reads_remote(op))
             status = ferry_remote_hold_neighbours(op, &converter, run, begin, end, err);
         if (status == FERRY_OK)
-            status = convert_run(op, &converter, run, begin, end, err);
+            status = op->group->decoded != NULL ? decode_run(op, &converter, run, begin, end, err)
+                                                : convert_run(op, &converter, run, begin, end, err);
     }
     ferry_copy_fence();
     return ferry_converter_finish(&converter, status, err);

@@ -2,21 +2,35 @@
 
 #include "base/alloc.h"
 #include "plan/conversion.h"
+#include "plan/decode_runs.h"
 
 /* A request for less than this spends nearly all its time waiting. */
 enum {
     SMALLEST_REQUEST = 1 << 20
 };
 
-/* Where a conversion's elements are in its file. */
+/* Where a conversion's elements, or the codes of a run that decodes, are in their file. */
 typedef struct extent {
     uint64_t begin;
     uint64_t end;
     uint64_t wanted_bytes; /* without the gaps */
 } extent;
 
+static extent extent_of_codes(const ferry_chunk_op *op, const ferry_run *run)
+{
+    ferry_decode_run d;
+    ferry_decode_run_load(&d, op->job->plan, run, op->job->shift);
+    const ferry_box *blocks = &d.decoding.blocks;
+    extent e = {.wanted_bytes =
+                    (uint64_t)(ferry_box_elements(blocks) * d.decoding.scheme.code_bytes)};
+    ferry_codes_extent(d.tensor, blocks, &e.begin, &e.end);
+    return e;
+}
+
 static extent extent_of(const ferry_chunk_op *op, const ferry_run *run)
 {
+    if (op->group->decoded != NULL)
+        return extent_of_codes(op, run);
     ferry_conversion c;
     ferry_conversion_load(&c, op->job->plan, run, op->job->shift);
     extent e = {.wanted_bytes = (uint64_t)(ferry_box_elements(&c.box) *

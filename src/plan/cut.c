@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/sort.h"
 #include "plan/conversion.h"
+#include "plan/decode_runs.h"
 
 enum {
     /* The link moves this much in the time that one more chunk costs. */
@@ -17,6 +18,8 @@ enum {
     LARGEST_GAP = 64 << 10,
     /* The scheduler does nothing else while it launches a chunk's kernels. */
     MOST_KERNELS = 64,
+    /* A chunk that decodes is then short of full by at most this part. */
+    FEWEST_GRANULES = 16,
 };
 
 /*
@@ -158,6 +161,22 @@ static ferry_status cut_conversion(cutter *c, const ferry_run *run, const ferry_
     return FERRY_OK;
 }
 
+/* A run that decodes fills what is left of the open chunk, since short chunks leave the link idle.
+ */
+static ferry_status cut_decoding(cutter *c, const ferry_run *run, ferry_error *err)
+{
+    const uint64_t run_end = run->position + run->bytes;
+    const uint64_t granule = ferry_decode_run_granule(c->plan, run, c->limit / FEWEST_GRANULES);
+    for (uint64_t at = run->position; at < run_end; at = c->open->end) {
+        if (!can_take(c->open, at, c->limit) || c->open->run_count >= MOST_KERNELS ||
+            ferry_min(at + granule, run_end) > c->open->origin + c->limit)
+            FERRY_TRY(open_chunk(c, run, at, at, err));
+        const uint64_t room = c->open->origin + c->limit - at;
+        extend(c->open, at, run_end - at <= room ? run_end : at + room / granule * granule);
+    }
+    return FERRY_OK;
+}
+
 ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *err)
 {
     FERRY_TRY(group_runs(plan, err));
@@ -170,8 +189,9 @@ ferry_status ferry_plan_cut(ferry_plan *plan, uint64_t slot_bytes, ferry_error *
         if (i == 0 || run[-1].group != run->group)
             c = (cutter){.plan = plan, .limit = chunk_bytes(group->route, plan->bytes, slot_bytes)};
         run->position = position_for(run, group, c.open);
-        FERRY_TRY(ferry_group_converts(group) ? cut_conversion(&c, run, group, err)
-                                              : cut_bytes(&c, run, err));
+        FERRY_TRY(group->decoded != NULL        ? cut_decoding(&c, run, err)
+                  : ferry_group_converts(group) ? cut_conversion(&c, run, group, err)
+                                                : cut_bytes(&c, run, err));
     }
     plan->slot_bytes = slot_bytes;
     return FERRY_OK;

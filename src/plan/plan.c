@@ -23,6 +23,7 @@ void ferry_plan_clear(ferry_plan *plan)
     for (size_t i = 0; i < plan->group_count; i++) {
         ferry_file_close(plan->groups[i].dst.file);
         ferry_file_close(plan->groups[i].src.file);
+        ferry_file_close(plan->groups[i].decoded);
     }
     plan->group_count = plan->run_count = plan->chunk_count = plan->access_count = 0;
     plan->aux_words = 0;

@@ -1,7 +1,7 @@
 /*
  * A plan is a checked list of pairs, in the form that the executors move.  Its units are:
  *
- *   run    bytes that are contiguous at both ends, or one box to convert
+ *   run    bytes that are contiguous at both ends, or one box to convert or decode
  *   chunk  part of one large run, or several small runs, that move together through one slot
  *   group  all the runs between the same two places by the same route
  *
@@ -37,6 +37,9 @@ typedef struct ferry_route_group {
     bool converts_src;
     bool converts_dst;
     bool is_fill; /* the runs write padding, and read nothing */
+    /* Retained, if the runs decode tensors of this file; `src` then has their codes. See
+     * decode_runs.h. */
+    ferry_file *decoded;
 } ferry_route_group;
 
 typedef struct ferry_run {

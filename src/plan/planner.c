@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "plan/decoded_file.h"
 #include "plan/overlap.h"
 #include "plan/runs.h"
 #include "plan/strided.h"
@@ -96,7 +97,7 @@ __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, con
     FERRY_TRY(find_side(p, &p->src, src, bytes.src, err));
     FERRY_TRY(find_side(p, &p->dst, dst, bytes.dst, err));
     p->last_used_cached = false;
-    if (given != NULL || !ferry_views_are_alike(dst, src))
+    if (given != NULL || !ferry_views_are_alike(dst, src) || ferry_file_is_decoded(src->file))
         return ferry_plan_strided_pair(p, dst, src, &scaling, err);
 
     const size_t runs_before = p->plan.run_count;

@@ -45,6 +45,10 @@ static const ferry_route_row rows[] = {
     /* DMAs copy between pinned memory and a GPU. */
     {.when = FERRY_SUITS_DMA, .counted_as = FERRY_ROUTE_DMA, .stages = {FERRY_GPU},
      .direct = FERRY_ALWAYS_DIRECT, .most_chunk_bytes = CHUNK_BYTES, .is_capped = true},
+    /* Threads fill a slot with blocks, and the GPU fetches and decodes them. */
+    {.when = FERRY_TO_GPU | FERRY_DECODES, .counted_as = FERRY_ROUTE_UPLOAD,
+     .stages = {FERRY_THREADS, FERRY_GPU}, .slot = FERRY_UPLOAD_SLOT,
+     .most_chunk_bytes = CHUNK_BYTES, .fits_slot = true, .scales_chunks = true, .is_capped = true},
     /* Threads fill a slot from host memory or a file, and the GPU fetches it. */
     {.when = FERRY_TO_GPU, .counted_as = FERRY_ROUTE_UPLOAD, .stages = {FERRY_THREADS, FERRY_GPU},
      .slot = FERRY_UPLOAD_SLOT, .direct = FERRY_DIRECT_IF_SMALL, .most_chunk_bytes = CHUNK_BYTES,
@@ -65,6 +69,9 @@ static const ferry_route_row rows[] = {
     /* Threads write a file. */
     {.when = FERRY_WRITES_FILE, .counted_as = FERRY_ROUTE_HOST, .stages = {FERRY_THREADS},
      .most_chunk_bytes = CHUNK_BYTES, .is_capped = true},
+    /* Threads decode blocks into host memory. */
+    {.when = FERRY_DECODES, .counted_as = FERRY_ROUTE_HOST, .stages = {FERRY_THREADS},
+     .most_chunk_bytes = CHUNK_BYTES},
     /* Threads copy or convert into host memory. */
     {.counted_as = FERRY_ROUTE_HOST, .stages = {FERRY_THREADS}, .direct = FERRY_DIRECT_IF_SMALL,
      .most_chunk_bytes = CHUNK_BYTES},

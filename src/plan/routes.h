@@ -22,6 +22,7 @@ enum {
     FERRY_SUITS_DMA = 1 << 6,   /* a copy engine reaches both ends, and a run is worth a DMA */
     FERRY_COLD_FILE = 1 << 7,   /* the source is not cached; known only as each chunk comes up */
     FERRY_REMOTE_FILE = 1 << 8, /* the source is a file whose source has a depth; see io/file.h */
+    FERRY_DECODES = 1 << 9, /* the source is quantized blocks, and the destination their values */
 };
 
 /* Who runs a stage. */

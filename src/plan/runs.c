@@ -3,6 +3,7 @@
 #include "backend/device.h"
 #include "base/alloc.h"
 #include "plan/conversion.h"
+#include "plan/decoded_file.h"
 
 enum {
     /* Up to here, planning runs one by one costs less than a kernel for this tensor alone. */
@@ -18,7 +19,7 @@ static bool is_same_group(const ferry_route_group *a, const ferry_route_group *b
     return a->route == b->route && a->dst.gpu == b->dst.gpu && a->src.gpu == b->src.gpu &&
            a->dst.file == b->dst.file && a->src.file == b->src.file &&
            a->converts_src == b->converts_src && a->converts_dst == b->converts_dst &&
-           a->is_fill == b->is_fill;
+           a->is_fill == b->is_fill && a->decoded == b->decoded;
 }
 
 static unsigned facts_of(const ferry_route_group *g)
@@ -28,6 +29,7 @@ static unsigned facts_of(const ferry_route_group *g)
            (g->src.file != NULL ? FERRY_READS_FILE : 0U) |
            (g->src.file != NULL && ferry_file_is_remote(g->src.file) ? FERRY_REMOTE_FILE : 0U) |
            (g->dst.file != NULL ? FERRY_WRITES_FILE : 0U) |
+           (g->decoded != NULL ? FERRY_DECODES : 0U) |
            (ferry_group_converts(g) ? FERRY_CONVERTS : 0U);
 }
 
@@ -52,6 +54,7 @@ ferry_status ferry_open_group(ferry_planner *p, ferry_route_group *group, uint64
     FERRY_TRY(FERRY_RESERVE(plan->groups, plan->group_capacity, plan->group_count + 1, err));
     ferry_file_retain(group->dst.file);
     ferry_file_retain(group->src.file);
+    ferry_file_retain(group->decoded);
     plan->groups[plan->group_count] = *group;
     *index = (uint16_t)plan->group_count++;
     return FERRY_OK;
@@ -247,5 +250,52 @@ ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error
                       (uint64_t)(ferry_box_elements(&c.box) * ferry_conversion_unit(&c)), index);
     run->conversion = record;
     run->joins &= !ferry_group_converts_on_gpu(&group);
+    return FERRY_OK;
+}
+
+/* ---- Decoding ---- */
+
+static ferry_route_group group_for_decoding(const ferry_planner *p, const ferry_decode_run *run)
+{
+    return (ferry_route_group){.dst = p->dst.space,
+                               .src = {.file = run->tensor->codes.file},
+                               .converts_src = true,
+                               .converts_dst = true,
+                               .decoded = p->src.space.file};
+}
+
+bool ferry_box_decodes(const ferry_planner *p, const ferry_box *box, ferry_decode_run *run)
+{
+    if (!ferry_file_is_decoded(p->src.space.file) ||
+        !ferry_decode_run_make(run, p->src.space.file, box))
+        return false;
+    if (p->dst.space.gpu == NULL)
+        return true;
+    const ferry_dtype dtype = box->ends[FERRY_DST].dtype;
+    const ferry_route_group group = group_for_decoding(p, run);
+    return ferry_dtype_is_float(dtype) && ferry_dtype_bits(dtype) > 8 &&
+           run->decoding.scheme.elements % FERRY_DECODE_STRIP == 0 &&
+           find_unable_gpu(p, &group) == NULL;
+}
+
+ferry_status ferry_route_decoding(ferry_planner *p, ferry_decode_run *run, ferry_error *err)
+{
+    const ferry_scheme *scheme = &run->decoding.scheme;
+    ferry_box *blocks = &run->decoding.blocks;
+    const uint64_t src =
+        run->tensor->codes.at + (uint64_t)(blocks->offsets[FERRY_SRC] * scheme->code_bytes);
+    if (p->dst.space.file != NULL) /* so that each chunk is a few long writes */
+        ferry_box_order(blocks, FERRY_DST);
+
+    ferry_route_group group = group_for_decoding(p, run);
+    uint16_t index = 0;
+    uint32_t record = 0;
+    FERRY_TRY(ferry_open_group(p, &group, 1, &index, err));
+    FERRY_TRY(ferry_decode_run_store(&p->plan, run, &record, err));
+    ferry_run *added =
+        ferry_add_run(p, ferry_box_address(blocks, FERRY_DST), src,
+                      (uint64_t)(ferry_box_elements(blocks) * ferry_scheme_bytes(scheme)), index);
+    added->conversion = record;
+    added->joins = false;
     return FERRY_OK;
 }

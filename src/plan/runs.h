@@ -2,6 +2,7 @@
 #ifndef FERRY_PLAN_RUNS_H
 #define FERRY_PLAN_RUNS_H
 
+#include "plan/decode_runs.h"
 #include "plan/planner_state.h"
 #include "tensor/box.h"
 
@@ -28,6 +29,14 @@ bool ferry_box_makes_runs(const ferry_planner *p, const ferry_box *box);
 
 /* Adds the box as plain runs, or as one run that converts. */
 ferry_status ferry_route_box(ferry_planner *p, const ferry_box *box, ferry_error *err);
+
+/*
+ * Whether the box reads a decoded file, and the destination's device can decode its blocks. If so,
+ * `*run` is for ferry_route_decoding(). If not, the box is routed as that of any other file.
+ */
+bool ferry_box_decodes(const ferry_planner *p, const ferry_box *box, ferry_decode_run *run);
+
+ferry_status ferry_route_decoding(ferry_planner *p, ferry_decode_run *run, ferry_error *err);
 
 /* Neighbouring allocations do not join: the driver refuses a copy that spans two. */
 static inline bool ferry_side_continues(const ferry_side *side, uint64_t last_end, uint64_t address)

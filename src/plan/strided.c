@@ -66,9 +66,11 @@ static ferry_status take_box(void *context, const ferry_box *box, ferry_error *e
     ferry_planner *p = pair->planner;
     if (is_in_place(p, box))
         return FERRY_OK;
-    if (!p->has_access && !ferry_box_makes_runs(p, box))
+    ferry_decode_run run;
+    const bool decodes = ferry_box_decodes(p, box, &run);
+    if (!p->has_access && (decodes || !ferry_box_makes_runs(p, box)))
         FERRY_TRY(add_access(p, pair->views, err));
-    FERRY_TRY(ferry_route_box(p, box, err));
+    FERRY_TRY(decodes ? ferry_route_decoding(p, &run, err) : ferry_route_box(p, box, err));
     return ferry_planner_check_total(p, err);
 }
 

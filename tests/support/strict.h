@@ -75,6 +75,7 @@ typedef struct strict_op {
         STRICT_MOVE,
         STRICT_ROWS,
         STRICT_CONVERT,
+        STRICT_DECODE,
         STRICT_CODE,
         STRICT_SEGMENT,
         STRICT_FILL,
@@ -85,11 +86,12 @@ typedef struct strict_op {
         STRICT_STALL
     } kind;
     uint64_t dst;
-    uint64_t src;          /* a fill's value; a move's table */
-    size_t count;          /* of bytes, or of moves */
-    ferry_box *box;        /* followed by its affines; the operation owns it */
-    ferry_columns columns; /* with `count` bytes of workspace at `dst` */
-    ferry_segment segment; /* with its step in `src` */
+    uint64_t src;             /* a fill's value; a move's table */
+    size_t count;             /* of bytes, or of moves */
+    ferry_box *box;           /* followed by its affines; the operation owns it */
+    ferry_decoding *decoding; /* the operation owns it */
+    ferry_columns columns;    /* with `count` bytes of workspace at `dst` */
+    ferry_segment segment;    /* with its step in `src` */
     ferry_row_copy rows;
     void *staged; /* a copy's pageable source, as it was; the operation owns it */
     strict_event *event;

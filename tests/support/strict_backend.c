@@ -483,6 +483,34 @@ static ferry_status convert(ferry_device *gpu, ferry_stream stream, const ferry_
     return leave(ok, err);
 }
 
+static ferry_status decode(ferry_device *gpu, ferry_stream stream, const ferry_decoding *d,
+                           ferry_error *err)
+{
+    FERRY_TRY(check_launch(gpu, err));
+    const bool ok = enter();
+    const ferry_dtype dtype = d->blocks.ends[FERRY_DST].dtype;
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
+    strict_require(d->scheme.elements % FERRY_DECODE_STRIP == 0 && ferry_dtype_is_float(dtype) &&
+                       ferry_dtype_bits(dtype) > 8 && d->blocks.offsets[FERRY_SRC] == 0 &&
+                       ferry_box_is_dense(&d->blocks, FERRY_SRC),
+                   "the kernel cannot take this decoding");
+    ferry_box values;
+    ferry_decoding_values(d, 0, &values);
+    const uint64_t addresses[] = {d->codes, ferry_box_address(&values, FERRY_DST)};
+    for (size_t i = 0; i < 2; i++) {
+        ferry_region region;
+        strict_locate(addresses[i], &region);
+        strict_require(region.place == FERRY_PLACE_DEVICE && region.gpu == gpu->index,
+                       "a decoding reached outside its GPU");
+    }
+    if (ok) {
+        const strict_op op = {.kind = STRICT_DECODE, .decoding = malloc(sizeof(*d))};
+        ferry_decoding_copy(op.decoding, d);
+        strict_push(strict_stream_of(gpu->index, stream), op);
+    }
+    return leave(ok, err);
+}
+
 static size_t columns_workspace(ferry_device *gpu, const ferry_columns *columns)
 {
     (void)gpu;
@@ -554,6 +582,7 @@ const ferry_backend strict_backend = {
     .move = move,
     .copy_rows = copy_rows,
     .convert = convert,
+    .decode = decode,
     .code_columns = code_columns,
     .columns_workspace = columns_workspace,
     .code_segments = code_segments,

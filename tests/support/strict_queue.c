@@ -8,6 +8,7 @@
 
 #include "base/numbers.h"
 #include "kernels/convert.h"
+#include "kernels/decode.h"
 #include "kernels/packing/host.h"
 #include "kernels/quantizer/host.h"
 
@@ -159,6 +160,21 @@ static bool resolve(uint64_t *address, int64_t bytes)
     return *address == 0 || (*address = (uintptr_t)touch(*address, (size_t)bytes)) != 0;
 }
 
+static void run_decoding(ferry_decoding *d)
+{
+    const int64_t blocks = ferry_box_elements(&d->blocks);
+    ferry_box values;
+    uint64_t begin = 0;
+    uint64_t end = 0;
+    ferry_decoding_values(d, 0, &values);
+    ferry_box_extent(&values, FERRY_DST, &begin, &end);
+    const void *memory = touch(begin, end - begin);
+    d->blocks.ends[FERRY_DST].base += (uintptr_t)memory - begin;
+    if (memory != NULL && resolve(&d->codes, blocks * d->scheme.code_bytes) &&
+        (d->scheme.scale_bytes == 0 || resolve(&d->scales, blocks * d->scheme.scale_bytes)))
+        ferry_host_decode_to_memory(FERRY_ISA_PORTABLE, d);
+}
+
 static void run_coding(strict_op *op)
 {
     ferry_columns *c = &op->columns;
@@ -204,6 +220,8 @@ static void step(strict_stream *stream)
         run_rows(&op->rows);
     else if (op->kind == STRICT_CONVERT)
         run_conversion(op->box);
+    else if (op->kind == STRICT_DECODE)
+        run_decoding(op->decoding);
     else if (op->kind == STRICT_CODE)
         run_coding(op);
     else if (op->kind == STRICT_SEGMENT)
@@ -219,6 +237,7 @@ static void step(strict_stream *stream)
     stream->first = op->next;
     strict_event_release(op->event);
     free(op->box);
+    free(op->decoding);
     free(op->staged);
     free(op);
     live_handles--;

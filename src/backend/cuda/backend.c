@@ -453,6 +453,7 @@ const ferry_backend ferry_cuda_backend = {
     .move = ferry_cuda_move,
     .copy_rows = ferry_cuda_copy_rows,
     .convert = ferry_cuda_convert,
+    .decode = ferry_cuda_decode,
     .code_columns = ferry_cuda_code_columns,
     .columns_workspace = ferry_cuda_columns_workspace,
     .code_segments = ferry_cuda_code_segments,

@@ -7,6 +7,7 @@
 
 extern const unsigned char ferry_move_fatbin[];
 extern const unsigned char ferry_rows_fatbin[];
+extern const unsigned char ferry_decode_fatbin[];
 extern const unsigned char ferry_strips_fatbin[];
 extern const unsigned char ferry_tiles_fatbin[];
 extern const unsigned char ferry_packing_fatbin[];
@@ -28,6 +29,7 @@ static const struct {
 } sources[FERRY_KERNEL_COUNT] = {
     {ferry_move_fatbin, "ferry_move_rows"},
     {ferry_rows_fatbin, "ferry_index_rows"},
+    {ferry_decode_fatbin, "ferry_decode_blocks"},
     {ferry_strips_fatbin, "ferry_narrow_strips"},
     {ferry_strips_fatbin, "ferry_wide_strips"},
     {ferry_tiles_fatbin, "ferry_tiles_1"},

@@ -12,6 +12,8 @@ ferry_status ferry_cuda_copy_rows(ferry_device *device, ferry_stream stream,
                                   const ferry_row_copy *copy, ferry_error *err);
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,
                                 ferry_error *err);
+ferry_status ferry_cuda_decode(ferry_device *device, ferry_stream stream, const ferry_decoding *d,
+                               ferry_error *err);
 ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
                                       ferry_segment_step step, const ferry_segment *segments,
                                       size_t count, ferry_error *err);
@@ -33,6 +35,7 @@ typedef enum ferry_column_kernel {
 typedef enum ferry_kernel {
     FERRY_KERNEL_MOVE,
     FERRY_KERNEL_ROWS,
+    FERRY_KERNEL_DECODE,
     FERRY_KERNEL_NARROW_STRIPS,
     FERRY_KERNEL_WIDE_STRIPS,
     FERRY_KERNEL_TILES,                                    /* plus log2 of the element's bytes */

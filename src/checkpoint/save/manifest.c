@@ -7,6 +7,7 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 #include "base/options.h"
+#include "checkpoint/decoded.h"
 #include "checkpoint/dequantize.h"
 #include "checkpoint/scale_grid.h"
 #include "tensor/dtype.h"
@@ -95,7 +96,6 @@ typedef struct builder {
     ferry_manifest *manifest;
     size_t shard_capacity;
     int64_t *next_shape;
-    ferry_scales scales;
 } builder;
 
 static ferry_status open_shard(builder *b, ferry_error *err)
@@ -128,11 +128,18 @@ static ferry_status add_tensor(builder *b, const ferry_entry *tensor, ferry_erro
     FERRY_TRY(check_name(m, tensor->name, err));
     FERRY_TRY(ferry_view_bytes(src, &bytes, err));
     const ferry_dtype float_dtype = m->options.float_dtype;
-    const ferry_quant_tensor *quantized = ferry_scales_get(&b->scales, tensor->name);
+    const ferry_quant_tensor *quantized = ferry_scales_get(&m->scales, tensor->name);
     if (ferry_dequantize_uses_up(quantized, float_dtype))
         return FERRY_OK;
-    ferry_view dst = ferry_view_of_shape(src->dtype, src->rank, b->next_shape);
-    FERRY_TRY(ferry_dequantize_choose_dtype(&b->scales, tensor, float_dtype, &dst.dtype, err));
+    ferry_dtype dtype = src->dtype;
+    FERRY_TRY(ferry_dequantize_choose_dtype(&m->scales, tensor, float_dtype, &dtype, err));
+    const bool dequantizes = quantized != NULL && dtype != src->dtype;
+    m->dequantizes |= dequantizes;
+    if (dequantizes && quantized->decoded != NULL) {
+        tensor = quantized->decoded;
+        src = &tensor->view;
+    }
+    const ferry_view dst = ferry_view_of_shape(dtype, src->rank, b->next_shape);
     for (int axis = 0; axis < src->rank; axis++)
         *b->next_shape++ = src->shape[axis];
     FERRY_TRY(ferry_view_bytes(&dst, &bytes, err));
@@ -147,8 +154,8 @@ static ferry_status add_tensor(builder *b, const ferry_entry *tensor, ferry_erro
     FERRY_TRY(set(m->shard_of, tensor->name, json_integer((json_int_t)m->shard_count - 1), err));
     const char *kept_name = json_object_iter_key(json_object_iter_at(m->shard_of, tensor->name));
     ferry_scaling *scaling = NULL;
-    if (quantized != NULL && dst.dtype != src->dtype)
-        FERRY_TRY(ferry_scale_grid_read(quantized, src, m->copy.stream, &scaling, err));
+    if (dequantizes && quantized->decoded == NULL)
+        FERRY_TRY(ferry_scale_grid_read(quantized, m->copy.stream, &scaling, err));
     m->pairs[m->pair_count++] =
         (ferry_pair){.dst = dst, .src = *src, .name = kept_name, .scaling = scaling};
     m->shards[m->shard_count - 1].pair_count++;
@@ -171,13 +178,12 @@ static ferry_status add_tensors(ferry_manifest *m, const ferry_entry *tensors, s
     builder b = {.manifest = m, .next_shape = m->shapes};
     ferry_status status = open_shard(&b, err);
     if (status == FERRY_OK && m->options.float_dtype != 0)
-        status = ferry_scales_find(&b.scales, tensors, count, err);
+        status = ferry_decoded_find(&m->scales, tensors, count, m->original, err);
     for (size_t i = 0; i < count && status == FERRY_OK; i++) {
         status = add_tensor(&b, &tensors[i], err);
         if (status != FERRY_OK)
             ferry_error_blame_tensor(err, tensors[i].name, i);
     }
-    ferry_scales_free(&b.scales);
     return status;
 }
 
@@ -338,6 +344,7 @@ void ferry_manifest_free(ferry_manifest *manifest)
     ferry_free(manifest->shards);
     ferry_free(manifest->pairs);
     ferry_free(manifest->shapes);
+    ferry_scales_free(&manifest->scales);
     json_decref(manifest->shard_of);
     *manifest = (ferry_manifest){0};
 }

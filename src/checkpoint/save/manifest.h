@@ -15,6 +15,8 @@ typedef struct ferry_contents {
 
 /* A manifest owns all that it points to, except what the source views point to. Zero is empty. */
 typedef struct ferry_manifest {
+    /* Set before the manifest is made: the checkpoint whose weights it may decode; or NULL. */
+    const ferry_checkpoint *original;
     ferry_save_options options; /* the caller's, whose pointers last only as long as the call */
     ferry_copy_options copy;    /* from `options.copy` */
     ferry_pair *pairs;
@@ -24,6 +26,8 @@ typedef struct ferry_manifest {
     uint64_t data_bytes;
     json_t *shard_of; /* each tensor's shard number, by name */
     int64_t *shapes;
+    ferry_scales scales; /* owns the sources of decoded weights; its entries are the caller's */
+    bool dequantizes;
 } ferry_manifest;
 
 /*

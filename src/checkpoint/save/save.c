@@ -29,15 +29,9 @@ typedef struct request {
     const ferry_entry *tensors;
     size_t count;
     const ferry_save_options *options;
-    const ferry_origin *origin; /* may be NULL */
+    const ferry_checkpoint *original; /* may be NULL */
     bool is_async;
 } request;
-
-/* The manifest leaves out only the scales that it applies. */
-static bool dequantizes(const ferry_save *save, const request *r)
-{
-    return save->manifest.pair_count < r->count;
-}
 
 /* The caller then calls finish(), also after a failure. */
 static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
@@ -45,12 +39,14 @@ static ferry_status set_up(ferry_save *save, const request *r, ferry_error *err)
     save->destination.folder = -1;
     save->progress.is_superseded = &save->save_lock.is_superseded;
     const unsigned flags = FERRY_SAVE_NOT_DURABLE | FERRY_SAVE_ONE_FILE | FERRY_SAVE_EMPTY_METADATA;
+    save->manifest.original = r->original;
     FERRY_TRY(ferry_manifest_make(&save->manifest, r->tensors, r->count, r->options, flags, err));
     save->progress.copy = save->manifest.copy;
     save->progress.total = save->manifest.data_bytes;
-    FERRY_TRY(ferry_destination_open(&save->destination, r->path, r->origin,
+    FERRY_TRY(ferry_destination_open(&save->destination, r->path,
+                                     r->original != NULL ? &r->original->origin : NULL,
                                      &save->manifest.options, save->manifest.shard_count, err));
-    if (save->destination.differs_in_quantization && !dequantizes(save, r))
+    if (save->destination.differs_in_quantization && !save->manifest.dequantizes)
         return ferry_fail(err, FERRY_E_INVALID,
                           "the config.json in %s differs from the model's in quantization_config, "
                           "so the weights would be misread: remove it, or give a new folder",
@@ -99,12 +95,12 @@ static ferry_status add_companions(ferry_save *save, const request *r, ferry_err
     const bool is_durable = save->destination.is_durable;
     /* The original may be on a server. */
     ferry_interrupt interrupt = {.keep_waiting = is_not_cancelled, .context = &save->progress};
-    if (ferry_path_is_local(r->origin->folder))
+    if (ferry_path_is_local(r->original->origin.folder))
         interrupt.keep_waiting = NULL;
     ferry_interrupt_begin(&interrupt);
-    ferry_status status = ferry_companions_copy(r->origin, r->path, is_durable, err);
+    ferry_status status = ferry_companions_copy(&r->original->origin, r->path, is_durable, err);
     ferry_interrupt_end(&interrupt);
-    if (status == FERRY_OK && dequantizes(save, r))
+    if (status == FERRY_OK && save->manifest.dequantizes)
         status = ferry_companions_retire_quantization(r->path, is_durable, err);
     if (status != FERRY_OK)
         ferry_error_prefix(err, "the weights were saved, but not the files that go with them");
@@ -143,11 +139,8 @@ ferry_status ferry_checkpoint_save_like(const ferry_checkpoint *original, const 
     FERRY_REQUIRE(path, err);
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
-    const request r = {.path = path,
-                       .tensors = tensors,
-                       .count = count,
-                       .options = options,
-                       .origin = &original->origin};
+    const request r = {
+        .path = path, .tensors = tensors, .count = count, .options = options, .original = original};
     return save_now(&r, err);
 }
 

@@ -1,0 +1,34 @@
+#include "tensor/decoding.h"
+
+#include "base/numbers.h"
+
+void ferry_decoding_order(ferry_decoding *d)
+{
+    ferry_box *box = &d->blocks;
+    ferry_box_order(box, FERRY_SRC);
+    if (box->rank > 0 && box->axes->strides[FERRY_CHANNEL] != 0)
+        return;
+    memmove(box->axes + 1, box->axes, (size_t)box->rank++ * sizeof(*box->axes));
+    const int64_t elements = d->scheme.elements;
+    box->axes[0] = (ferry_axis){.size = 1, .strides = {elements * d->value_stride, 1, elements}};
+}
+
+void ferry_decoding_redirect(ferry_decoding *d, uint64_t codes, uint64_t scales)
+{
+    d->codes = codes;
+    d->scales = scales;
+    ferry_box_redirect(&d->blocks, FERRY_SRC, 0, true);
+}
+
+void ferry_decoding_values(const ferry_decoding *d, uint64_t floats, ferry_box *values)
+{
+    const int64_t first_column = d->blocks.offsets[FERRY_CHANNEL];
+    const int64_t width = d->blocks.axes->size * d->scheme.elements;
+    const int64_t skipped = -ferry_least(first_column, 0);
+    ferry_box_copy(values, &d->blocks);
+    values->offsets[FERRY_CHANNEL] = 0;
+    values->axes[0] = (ferry_axis){.size = width, .strides = {[FERRY_DST] = d->value_stride}};
+    values->ends[FERRY_SRC].dtype = FERRY_F32;
+    ferry_box_redirect(values, FERRY_SRC, floats, true);
+    ferry_box_narrow(values, 0, skipped, ferry_least(width, d->columns - first_column) - skipped);
+}
