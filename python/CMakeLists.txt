@@ -5,7 +5,7 @@ add_library(ferry_native MODULE
   native/blocking.c native/checkpoint.c native/compare.c native/elements.c native/errors.c
   native/export.c
   native/index.c native/kinds.c native/layout.c native/metadata.c native/module.c
-  native/numpy_memory.c native/operand.c native/plain_tree.c native/quantize.c native/rows.c
+  native/numpy_memory.c native/operand.c native/overlaps.c native/plain_tree.c native/quantize.c native/rows.c
   native/progress.c native/read_queue.c
   native/save.c native/settings.c native/stash.c native/stream_copy.c native/streams.c native/tensor.c
   native/ticket.c native/transfer.c native/values.c native/views.c)
@@ -23,6 +23,8 @@ install(TARGETS tensorferry_cli DESTINATION tensorferry/bin ${component})
 # A wheel cannot hold links, so the library goes in under its soname.
 install(PROGRAMS $<TARGET_FILE:tensorferry> DESTINATION tensorferry/lib RENAME libtensorferry.so.1
         ${component})
-# auditwheel puts jansson in the wheel, and its licence asks that this goes with it.
-install(FILES /usr/share/doc/libjansson4/copyright DESTINATION tensorferry/lib
-        RENAME jansson-copyright OPTIONAL ${component})
+# auditwheel puts these libraries in the wheel, and their licences ask that this goes with them.
+foreach(package libjansson4 libzip4 libzip4t64 libzip5 libbz2-1.0)
+  install(FILES /usr/share/doc/${package}/copyright DESTINATION tensorferry/lib
+          RENAME ${package}-copyright OPTIONAL ${component})
+endforeach()

@@ -238,6 +238,7 @@ static PyMethodDef methods[] = {
     {"has_complex", has_complex, METH_NOARGS, NULL},
     {"kinds", views_kinds, METH_NOARGS, NULL},
     {"lay_out", lay_out, METH_VARARGS, NULL},
+    {"merge_overlaps", views_merge_overlaps, METH_VARARGS, NULL},
     {"narrow", narrow, METH_VARARGS, NULL},
     {"prefault", prefault, METH_NOARGS, NULL},
     {"treat_as_new", treat_as_new, METH_NOARGS, NULL},

@@ -62,4 +62,8 @@ PyObject *operand_order(const operand *o);
 PyObject *views_kinds(PyObject *self, PyObject *unused);
 PyObject *views_aliases(PyObject *self, PyObject *unused);
 
+/* ---- overlaps.c ---- */
+
+PyObject *views_merge_overlaps(PyObject *self, PyObject *arguments);
+
 #endif

@@ -53,8 +53,12 @@ def read_tensors(
     framework: Framework,
     slices: Mapping[str, Any],
     dtype: str | None = None,
+    keeps_views: bool = True,
 ) -> dict[str, Any]:
-    """`dtype` is for floats. A scale that it multiplies into a weight is left out."""
+    """`dtype` is for floats. A scale that it multiplies into a weight is left out.
+
+    With `keeps_views`, whole tensors have their stored strides and share what they share there.
+    """
     casts: dict[str, str | None] = dict.fromkeys(names)
     if dtype is not None:
         planned = zip(names, checkpoint.plan_cast(names, dtype), strict=True)
@@ -70,11 +74,18 @@ def read_tensors(
     transfer = _native.Transfer()
     for (place, cast), group in groups.items():
         views = _open_views(checkpoint, group, slices)
-        new = Results(views, group, Destination.choose(framework, place), Memory.OWN)
+        to = Destination.choose(framework, place)
+        as_strided = to.framework.as_strided if keeps_views else None
+        parts = views.merge_overlaps(slices, cast) if as_strided else []
+        new = Results(views, group, to, Memory.OWN)
         for indexes, stored, shape, _, _ in views.kinds():
             new.place(indexes, stored, shape, None, Conversion(cast))
         new.add_to(transfer)
-        loaded.update(zip(group, new.collect(group), strict=True))
+        results = new.collect(group)
+        loaded.update(zip(group, results, strict=True))
+        if as_strided:
+            for index, vector, shape, strides, offset in parts:
+                loaded[group[index]] = as_strided(results[vector], shape, strides, offset)
     transfer.run()
     return loaded
 
@@ -151,7 +162,12 @@ class Sources:
         """Reads the tensors into new ones of PyTorch."""
         stored = [self.origins[name] for name in names]
         read = read_tensors(
-            self.checkpoint, stored, device, _frameworks.named("torch"), self._slices
+            self.checkpoint,
+            stored,
+            device,
+            _frameworks.named("torch"),
+            self._slices,
+            keeps_views=False,
         )
         return dict(zip(names, read.values(), strict=True))
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from mmap import mmap
 from os import PathLike
 from typing import Any, TypeAlias, final
@@ -55,6 +55,14 @@ class Views:
 
     def follow(self, gpu: int, stream: int, if_pinned: bool = False, /) -> None: ...
     def lay_out(self, index: int, layout: Layout, logical_shape: _Shape, /) -> None: ...
+    def merge_overlaps(
+        self, sliced: Container[str], cast: str | None, /
+    ) -> list[tuple[int, int, _Shape, _Shape, int]]:
+        """Makes one vector of stored tensors that overlap, or of one that has strides.
+
+        Gives each such tensor's index, its vector's index, and its shape, strides and offset there.
+        """
+
     def narrow(self, index: int, key: object, /) -> None: ...
     def prefault(self) -> None:
         """Faults in the pages of dense host tensors."""

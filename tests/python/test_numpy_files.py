@@ -53,6 +53,7 @@ def test_npz_whole_sliced_and_cast(savez):
     assert list(loaded) == list(saved)
     for name, array in saved.items():
         assert_equal(loaded[name], array)
+        assert loaded[name].flags.f_contiguous == array.flags.f_contiguous
     key = np.s_[1:, ::-2, 1:4]
     floats = [name for name in saved if name[1] == "f"]
     for name, part in load(

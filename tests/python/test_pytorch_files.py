@@ -146,6 +146,31 @@ def test_views_have_their_values_whole_sliced_and_cast(save, device):
     assert_same_dicts(targets, saved)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_results_keep_their_strides_and_share_memory(save, device, dtype):
+    saved = views()
+    loaded = ferry.load(save(saved), device, dtype=dtype)
+    assert_same_dicts(loaded, {name: tensor.to(dtype) for name, tensor in saved.items()})
+    column = loaded.pop("column")  # which is copied, so that the rest of its matrix is not read
+    assert column.untyped_storage().nbytes() == column.nbytes
+    for name, tensor in loaded.items():
+        assert tensor.stride() == saved[name].stride(), name
+        assert tensor.storage_offset() == saved[name].storage_offset(), name
+    loaded["base"].zero_()
+    changed = [name for name, tensor in loaded.items() if not tensor.any()]
+    assert changed == ["base", "tied", "turned", "stepped", "element"]
+
+
+def test_numpy_results_do_too_and_other_frameworks_get_copies(save):
+    saved = views()
+    path = save(saved)
+    arrays = ferry.load(path, framework="numpy", dtype="bfloat16")
+    assert np.shares_memory(arrays["base"], arrays["stepped"])
+    for name, copy in ferry.load(path, framework="ferry").items():
+        assert_same(torch.from_dlpack(copy), saved[name])
+        assert arrays[name].tolist() == saved[name].bfloat16().tolist()
+
+
 def test_nothing_in_the_pickle_runs_and_pytorch_is_not_needed(save):
     class Command:
         def __reduce__(self):

@@ -83,6 +83,9 @@ class PrefetchHooks:
 class Framework:
     plain_roots: frozenset[type] = frozenset()  # the types of tree that `move_plain` may take
 
+    # Makes a view of a vector from a shape, strides and an offset, which all count elements.
+    as_strided: Callable[[Any, Shape, Shape, int], Any] | None = None
+
     # Reading and writing its tensors
 
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:

@@ -55,7 +55,15 @@ def as_integers(array: Any) -> Any:
     return (_bits_of(array), dtype.name) if dtype.isbuiltin == 2 else array
 
 
+def _as_strided(vector: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+    size = vector.itemsize
+    steps = [stride * size for stride in strides]
+    return numpy.ndarray(shape, vector.dtype, _bits_of(vector), offset * size, steps)
+
+
 class NumPy(Framework):
+    as_strided = staticmethod(_as_strided)
+
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         return list(map(as_integers, tensors))
 

@@ -186,6 +186,7 @@ class _GpuHooks(_Hooks):
 
 class Torch(Framework):
     plain_roots = frozenset([_Tensor, dict, list, tuple])
+    as_strided = staticmethod(torch.as_strided)
 
     def expose(self, tensors: list[Any], is_async: bool) -> list[Any]:
         _refuse_tracing()
