@@ -4,6 +4,7 @@ import signal
 
 import pytest
 import torch
+from servers import Server, isolate
 
 import tensorferry as ferry
 
@@ -37,3 +38,20 @@ def gpu():
 def _afresh(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def isolated(monkeypatch, tmp_path):
+    isolate(monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def server():
+    with Server() as started:
+        yield started
+
+
+@pytest.fixture
+def other_server():
+    with Server() as started:
+        yield started

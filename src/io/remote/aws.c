@@ -139,8 +139,7 @@ static ferry_status check(const ferry_aws *aws, const profile *p, ferry_error *e
             "eval \"$(aws configure export-credentials --format env)\"",
             p->name, p->helper);
     if (s->access_key != NULL && s->secret_key == NULL)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "there is an AWS access key but no secret key (AWS_SECRET_ACCESS_KEY)");
+        return ferry_fail(err, FERRY_E_INVALID, "there is an AWS access key, but no secret key");
     if (strlen(s->region) > 63 ||
         s->region[strspn(s->region, HOST_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ_")] != '\0')
         return ferry_fail(err, FERRY_E_INVALID, "\"%s\" is not an AWS region", s->region);
