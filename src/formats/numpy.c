@@ -181,7 +181,8 @@ static size_t length_without_suffix(const char *name)
 
 bool ferry_npz_is(const ferry_zip *zip)
 {
-    for (const ferry_zip_member *m = zip->members; m < zip->members + zip->count; m++) {
+    for (size_t i = 0; i < zip->count; i++) {
+        const ferry_zip_member *m = &zip->members[i];
         if (m->name[length_without_suffix(m->name)] != '\0' || sniff(m->head))
             return true;
     }
@@ -211,7 +212,8 @@ static ferry_status add_member(array *a, const char *member, ferry_header_counts
 ferry_status ferry_npz_list(ferry_zip *zip, ferry_header_counts *total, ferry_entry_list *list,
                             ferry_error *err)
 {
-    for (ferry_zip_member *member = zip->members; member < zip->members + zip->count; member++) {
+    for (size_t i = 0; i < zip->count; i++) {
+        ferry_zip_member *member = &zip->members[i];
         array a = {.listed = zip->file, .head = member->head, .head_bytes = member->head_bytes};
         FERRY_TRY(ferry_zip_locate(zip, member, list, &a.span, err));
         const ferry_status status = add_member(&a, member->name, total, list, err);
