@@ -42,7 +42,8 @@ add_library(ferry_objects OBJECT
   checkpoint/scale_grid.c checkpoint/scales.c checkpoint/save/cleanup.c checkpoint/save/companions.c
   checkpoint/save/destination.c checkpoint/save/journal.c checkpoint/save/manifest.c
   checkpoint/save/replace.c checkpoint/save/save.c checkpoint/save/save_lock.c
-  checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c)
+  checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c
+  checkpoint/save/transposed.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
 target_include_directories(ferry_objects SYSTEM PRIVATE ${curl_INCLUDE_DIRS}) # opened at run time
 target_link_libraries(ferry_objects PUBLIC PkgConfig::expat PkgConfig::jansson PkgConfig::zip

@@ -1,5 +1,7 @@
 /* GGUF, PyTorch and NumPy files from C. The Python tests have files from their own libraries. */
+#include "checkpoint/save/transposed.h"
 #include "formats/swapped_file.h"
+#include "support/disk.h"
 #include "support/failure.h"
 #include "support/files.h"
 #include "support/format_samples.h"
@@ -147,6 +149,55 @@ TEST(a_file_that_is_cut_anywhere_is_refused)
     }
 }
 
+static atomic_size_t reads;
+
+static bool count_read(void)
+{
+    reads++;
+    return false;
+}
+
+/* The window is smaller than one matrix, so both outer axes are cut. */
+TEST(a_transposed_source_is_saved_with_few_reads)
+{
+    enum {
+        STACK = 2,
+        ROWS = 300,
+        COLUMNS = 500,
+        BYTES = STACK * ROWS * COLUMNS
+    };
+    unsigned char *stored = random_bytes(BYTES);
+    write_file("from", stored, BYTES);
+    const int64_t sizes[] = {STACK, ROWS, COLUMNS};
+    ferry_pair pair = {.dst = {.shape = sizes, .rank = 3, .dtype = FERRY_U16},
+                       .src = {.shape = sizes,
+                               .strides = (int64_t[]){1, STACK, STACK * ROWS},
+                               .rank = 3,
+                               .dtype = FERRY_U8}};
+    const ferry_file_options writable = {.struct_size = sizeof(writable),
+                                         .flags = FERRY_FILE_WRITABLE};
+    OK(ferry_file_open("from", NULL, &pair.src.file, &error));
+    OK(ferry_file_open("to", &writable, &pair.dst.file, &error));
+    reads = 0;
+    disk_set_read_hook(count_read);
+    OK(ferry_write_pairs(&pair, 1, 290 * KIB, NULL, &error));
+    disk_set_read_hook(NULL);
+    ferry_file_close(pair.src.file);
+    ferry_file_close(pair.dst.file);
+
+    size_t bytes = 0;
+    uint16_t *written = (uint16_t *)read_file("to", &bytes);
+    assert_int_equal(bytes, BYTES * sizeof(*written));
+    for (size_t i = 0; i < BYTES; i++) {
+        const size_t row = i / COLUMNS % ROWS;
+        assert_int_equal(written[i],
+                         stored[i / COLUMNS / ROWS + STACK * (row + ROWS * (i % COLUMNS))]);
+    }
+    assert_in_range(reads, 1, 3 * COLUMNS);
+    free(written);
+    free(stored);
+}
+
 static const format_sample *failing;
 
 static ferry_status open_and_load(void)
@@ -177,4 +228,5 @@ SUITE(file_formats, CASE(each_format_loads_from_a_file_and_from_memory),
       CASE(metadata_comes_as_text_and_in_its_own_type),
       CASE(a_batch_keeps_an_inflated_file_after_its_checkpoint_is_closed),
       CASE(swapped_words_can_be_read_from_any_byte_to_any_other),
-      CASE(a_file_that_is_cut_anywhere_is_refused), CASE(each_allocation_and_read_may_fail))
+      CASE(a_file_that_is_cut_anywhere_is_refused),
+      CASE(a_transposed_source_is_saved_with_few_reads), CASE(each_allocation_and_read_may_fail))

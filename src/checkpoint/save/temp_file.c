@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/numbers.h"
+#include "checkpoint/save/transposed.h"
 #include "io/direct_writer.h"
 #include "io/local_file.h"
 
@@ -53,7 +54,8 @@ static ferry_status write_tensors(ferry_file *file, const ferry_contents *conten
 {
     for (size_t i = 0; i < contents->pair_count; i++)
         contents->pairs[i].dst.file = file;
-    return ferry_copy_many(contents->pairs, contents->pair_count, options, err);
+    return ferry_write_pairs(contents->pairs, contents->pair_count, FERRY_TRANSPOSE_WINDOW_BYTES,
+                             options, err);
 }
 
 static ferry_status fill_hidden(ferry_file *file, const ferry_destination *d,
