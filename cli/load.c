@@ -57,6 +57,7 @@ static int report(const load *l, const ferry_stats *stats)
     uint64_t loaded_bytes = 0;
     size_t cast_count = 0;
     size_t applied_count = 0;
+    size_t decoded_count = 0;
     for (size_t i = 0; i < l->count; i++) {
         const ferry_entry *entry = ferry_checkpoint_entry(l->checkpoint, i);
         const ferry_view *loaded = ferry_tensor_view(l->tensors[i]);
@@ -69,7 +70,9 @@ static int report(const load *l, const ferry_stats *stats)
         if (ferry_view_bytes(loaded, &size, &error) != FERRY_OK)
             return cli_fail(&error);
         loaded_bytes += size;
-        cast_count += loaded->dtype != entry->view.dtype;
+        const bool is_cast = loaded->dtype != entry->view.dtype;
+        cast_count += is_cast;
+        decoded_count += is_cast && ferry_checkpoint_decoded(l->checkpoint, entry->name) != NULL;
     }
 
     if (l->arguments->json)
@@ -90,8 +93,8 @@ static int report(const load *l, const ferry_stats *stats)
     if (l->arguments->float_dtype != 0)
         printf("cast %zu of them to %s, which makes %s in all\n", cast_count,
                ferry_dtype_name(l->arguments->float_dtype), cli_format_size(loaded_bytes).text);
-    if (applied_count > 0)
-        printf("multiplied %zu of those by their scales\n", applied_count);
+    if (decoded_count > 0)
+        printf("decoded %zu of those from quantized blocks\n", decoded_count);
     if (l->arguments->verify)
         printf("verified: every byte on %s equals the checkpoint's%s\n", device,
                cast_count > 0 ? ", or its cast" : "");

@@ -86,12 +86,13 @@ static int verify_tensor(verifier *v, const ferry_entry *entry, const ferry_view
     return CLI_OK;
 }
 
-/* A weight that may have a scale is compared with the CPU's dequantization of it. */
+/* A quantized weight is compared with the CPU's decoding of it. */
 static int verify_weight(const ferry_checkpoint *checkpoint, const ferry_entry *entry,
                          const ferry_view *view)
 {
+    const uint64_t count = ferry_checkpoint_decoded(checkpoint, entry->name)->bytes / sizeof(float);
     const size_t unit = (size_t)ferry_dtype_bits(view->dtype) / 8;
-    const size_t bytes = entry->bytes * unit;
+    const size_t bytes = count * unit;
     char *expected = malloc(2 * bytes + 1);
     if (expected == NULL)
         return cli_fail_for_memory();
@@ -105,7 +106,8 @@ static int verify_weight(const ferry_checkpoint *checkpoint, const ferry_entry *
         status = cli_fail(&error);
     for (size_t at = 0; at < bytes && status == CLI_OK; at++) {
         if (loaded[at] != expected[at])
-            status = complain(entry, "differs from", at / unit);
+            status = complain(entry, "differs from",
+                              (uint64_t)((double)at / (double)bytes * (double)entry->bytes));
     }
     free(expected);
     return status;
@@ -120,18 +122,15 @@ int cli_verify(const ferry_checkpoint *checkpoint, ferry_tensor *const *tensors)
         status = CLI_FAILED;
     }
     const size_t count = ferry_checkpoint_count(checkpoint);
-    bool has_applied_scales = false;
-    for (size_t i = 0; i < count; i++)
-        has_applied_scales |= tensors[i] == NULL;
     for (size_t i = 0; i < count && status == CLI_OK; i++) {
         const ferry_entry *entry = ferry_checkpoint_entry(checkpoint, i);
         const ferry_view *view = ferry_tensor_view(tensors[i]);
         if (view == NULL)
             continue;
-        const bool may_be_scaled = has_applied_scales && view->dtype != entry->view.dtype &&
-                                   ferry_dtype_bits(entry->view.dtype) == 8;
+        const bool is_decoded = view->dtype != entry->view.dtype &&
+                                ferry_checkpoint_decoded(checkpoint, entry->name) != NULL;
         status =
-            may_be_scaled ? verify_weight(checkpoint, entry, view) : verify_tensor(&v, entry, view);
+            is_decoded ? verify_weight(checkpoint, entry, view) : verify_tensor(&v, entry, view);
     }
     if (v.stream != NULL)
         fclose(v.stream);

@@ -35,6 +35,9 @@ typedef struct ferry_offload_options {
      */
     ferry_progress_fn progress;
     void *progress_context;
+    /** NULL, or the dtype in which to keep each tensor. It is cast as by a copy, through a window.
+     */
+    const ferry_dtype *dtypes;
 } ferry_offload_options;
 
 enum ferry_restore_flags {

@@ -114,11 +114,13 @@ static const ferry_entry *find_entry(const checkpoint *c, const char *name)
     return entry;
 }
 
-static bool read_entry(operand *o, const checkpoint *c, const char *name)
+static bool read_entry(operand *o, const checkpoint *c, const char *name, bool is_decoded)
 {
     const ferry_entry *entry = find_entry(c, name);
     if (entry == NULL)
         return false;
+    if (is_decoded && (entry = ferry_checkpoint_decoded(c->handle, name)) == NULL)
+        return fail(FERRY_E_INVALID, "tensor \"%s\" has no decoded values", name);
     const ferry_view *stored = &entry->view;
     o->view = (ferry_view){.data = stored->data,
                            .file = stored->file,
@@ -129,15 +131,22 @@ static bool read_entry(operand *o, const checkpoint *c, const char *name)
     return o->device != NULL && operand_reshape(o, stored->rank, stored->shape, stored->strides);
 }
 
-static PyObject *checkpoint_views(PyObject *self, PyObject *names)
+static PyObject *checkpoint_views(PyObject *self, PyObject *arguments)
 {
+    PyObject *names = NULL;
+    PyObject *decoded = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!|O!", &PyList_Type, &names, &PySet_Type, &decoded))
+        return NULL;
     views *v = views_create(PyList_Size(names), names);
     if (v != NULL) {
         v->owner = Py_NewRef(self);
         v->checkpoint = ((checkpoint *)self)->handle;
     }
     for (Py_ssize_t i = 0; v != NULL && i < v->count; i++) {
-        if (!read_entry(&v->items[i], (checkpoint *)self, views_name(v, i)))
+        const int is_decoded =
+            decoded != NULL ? PySet_Contains(decoded, PyTuple_GetItem(v->names, i)) : 0;
+        if (is_decoded < 0 ||
+            !read_entry(&v->items[i], (checkpoint *)self, views_name(v, i), is_decoded))
             Py_CLEAR(v);
     }
     return (PyObject *)v;
@@ -151,6 +160,21 @@ static PyObject *checkpoint_scales(PyObject *self, PyObject *Py_UNUSED(unused))
         const char *name = ferry_checkpoint_entry(handle, i)->name;
         const ferry_entry *weight = ferry_checkpoint_weight_of(handle, name);
         if (weight != NULL && !dict_put(weights, name, PyUnicode_FromString(weight->name)))
+            Py_CLEAR(weights);
+    }
+    return weights;
+}
+
+static PyObject *checkpoint_decodable(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
+    PyObject *weights = PyDict_New();
+    for (size_t i = 0; weights != NULL && i < ferry_checkpoint_count(handle); i++) {
+        const ferry_entry *stored = ferry_checkpoint_entry(handle, i);
+        const ferry_entry *decoded = ferry_checkpoint_decoded(handle, stored->name);
+        if (decoded != NULL &&
+            !dict_put(weights, stored->name,
+                      Py_BuildValue("ss", decoded->name, ferry_dtype_name(stored->view.dtype))))
             Py_CLEAR(weights);
     }
     return weights;
@@ -199,6 +223,7 @@ static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
 }
 
 static PyMethodDef methods[] = {
+    {"decodable", checkpoint_decodable, METH_NOARGS, NULL},
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"left_out", checkpoint_left_out, METH_NOARGS, NULL},
     {"from_queue", checkpoint_from_queue, METH_VARARGS | METH_CLASS, NULL},
@@ -207,7 +232,7 @@ static PyMethodDef methods[] = {
     {"names", checkpoint_names, METH_NOARGS, NULL},
     {"plan_cast", checkpoint_plan_cast, METH_VARARGS, NULL},
     {"scales", checkpoint_scales, METH_NOARGS, NULL},
-    {"views", checkpoint_views, METH_O, NULL},
+    {"views", checkpoint_views, METH_VARARGS, NULL},
     {0},
 };
 

@@ -1,4 +1,5 @@
 /* Stash: offloaded tensors. */
+#include "elements.h"
 #include "ticket.h"
 #include "views.h"
 
@@ -51,14 +52,31 @@ static PyObject *run_offload(stash *s, views *v, const ferry_entry *entries,
     return ticket_finish(started, blocking_end(&call, status), (PyObject *)v);
 }
 
+/* The caller frees `options->dtypes`, also after a failure. */
+static bool read_dtypes(PyObject *list, Py_ssize_t count, ferry_offload_options *options)
+{
+    ferry_dtype *dtypes = allocate(count, sizeof(*dtypes));
+    options->dtypes = dtypes;
+    for (Py_ssize_t i = 0; dtypes != NULL && i < count; i++) {
+        PyObject *name = PyList_GetItem(list, i);
+        element e;
+        if (name == NULL || !parse_element(name, &e))
+            return false;
+        dtypes[i] = e.dtype;
+    }
+    return dtypes != NULL;
+}
+
 static PyObject *offload(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     views *v = NULL;
     PyObject *pin_for = NULL;
+    PyObject *dtypes = NULL;
     int packs = false;
     int is_async = false;
     ferry_offload_options options = {.struct_size = sizeof(options)};
-    if (!PyArg_ParseTuple(arguments, "O!pOp", views_type, &v, &packs, &pin_for, &is_async) ||
+    if (!PyArg_ParseTuple(arguments, "O!pOp|O!", views_type, &v, &packs, &pin_for, &is_async,
+                          &PyList_Type, &dtypes) ||
         (pin_for != Py_None && !parse_device(pin_for, &options.pin_for)))
         return NULL;
     options.flags = packs ? 0 : FERRY_OFFLOAD_RAW;
@@ -67,7 +85,8 @@ static PyObject *offload(PyObject *Py_UNUSED(module), PyObject *arguments)
         !streams_join(&streams, &options.stream))
         return NULL;
 
-    ferry_entry *entries = allocate(v->count, sizeof(*entries));
+    const bool is_read = dtypes == NULL || read_dtypes(dtypes, v->count, &options);
+    ferry_entry *entries = is_read ? allocate(v->count, sizeof(*entries)) : NULL;
     stash *s = entries != NULL ? object_create(stash_type) : NULL;
     for (Py_ssize_t i = 0; s != NULL && i < v->count; i++)
         entries[i] = (ferry_entry){.name = views_nonempty_name(v, i), .view = v->items[i].view};
@@ -76,6 +95,7 @@ static PyObject *offload(PyObject *Py_UNUSED(module), PyObject *arguments)
     Py_XDECREF(work);
     Py_XDECREF((PyObject *)s);
     PyMem_Free(entries);
+    PyMem_Free((void *)options.dtypes);
     return both;
 }
 

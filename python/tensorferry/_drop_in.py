@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from . import _frameworks, _native
+from ._casts import Casts
 from ._errors import (
     FileError,
     InvalidError,
@@ -66,4 +67,5 @@ def save_file(tensors: Any, filename: FilePath, metadata: Mapping[str, str] | No
 
 def load(data: bytes, framework: str) -> dict[str, Any]:
     checkpoint = _native.Checkpoint.from_bytes(data)
-    return read_tensors(checkpoint, checkpoint.names(), "cpu", _frameworks.named(framework), {})
+    readings = Casts(checkpoint).plan(checkpoint.names())
+    return read_tensors(checkpoint, readings, "cpu", _frameworks.named(framework), {})

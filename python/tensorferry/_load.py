@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks, _native, _views
+from ._casts import Casts, Reading, check_slices, open_views
 from ._conversion import Conversion
 from ._errors import InvalidError, abridge
 from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
 from ._source import Source, open_checkpoint
 from ._ties import Ties, conflict
-from ._values import read_device, read_float_dtype, read_names
+from ._values import read_device, read_float_dtype
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -20,21 +21,6 @@ class LoadReport(NamedTuple):
     """The tensors that got nothing."""
     unexpected: list[str]
     """The names in the file that went nowhere, and that `rename` did not drop."""
-
-
-def _open_views(
-    checkpoint: _native.Checkpoint, names: list[str], slices: Mapping[str, Any]
-) -> _native.Views:
-    views = checkpoint.views(names)
-    for index, name in enumerate(names):
-        if name in slices:
-            views.narrow(index, slices[name])
-    return views
-
-
-def _check_slices(slices: Mapping[str, Any], known: Iterable[str]) -> None:
-    if slices and (unknown := sorted(slices.keys() - known)):
-        raise InvalidError(f"slices= has {abridge(unknown)}, which the checkpoint lacks")
 
 
 def _device_for(name: str, devices: Mapping[str, Any]) -> Any:
@@ -48,35 +34,31 @@ def _device_for(name: str, devices: Mapping[str, Any]) -> Any:
 
 def read_tensors(
     checkpoint: _native.Checkpoint,
-    names: list[str],
+    readings: Mapping[str, Reading],
     device: Any,
     framework: Framework,
     slices: Mapping[str, Any],
-    dtype: str | None = None,
     keeps_views: bool = True,
 ) -> dict[str, Any]:
-    """`dtype` is for floats. A scale that it multiplies into a weight is left out.
+    """With `keeps_views`, whole tensors have their stored strides and share what they share there.
 
-    With `keeps_views`, whole tensors have their stored strides and share what they share there.
+    A decoded weight is always row-major, in memory of its own.
     """
-    casts: dict[str, str | None] = dict.fromkeys(names)
-    if dtype is not None:
-        planned = zip(names, checkpoint.plan_cast(names, dtype), strict=True)
-        casts = {name: cast for name, cast in planned if cast is not None}
     is_spread = isinstance(device, Mapping)
     devices = {key: read_device(d) for key, d in (device if is_spread else {"": device}).items()}
     groups: dict[tuple[str, str | None], list[str]] = {}
-    for name, cast in casts.items():
+    for name, reading in readings.items():
         place = _device_for(name, devices) if is_spread else devices[""]
-        groups.setdefault((place, cast), []).append(name)
+        groups.setdefault((place, reading.dtype), []).append(name)
 
-    loaded: dict[str, Any] = dict.fromkeys(casts)
+    loaded: dict[str, Any] = dict.fromkeys(readings)
+    apart = {*slices, *(reading.stored for reading in readings.values() if reading.is_decoded)}
     transfer = _native.Transfer()
     for (place, cast), group in groups.items():
-        views = _open_views(checkpoint, group, slices)
+        views = open_views(checkpoint, {name: readings[name] for name in group}, slices)
         to = Destination.choose(framework, place)
         as_strided = to.framework.as_strided if keeps_views else None
-        parts = views.merge_overlaps(slices, cast) if as_strided else []
+        parts = views.merge_overlaps(apart, cast) if as_strided else []
         new = Results(views, group, to, Memory.OWN)
         for indexes, stored, shape, _, _ in views.kinds():
             new.place(indexes, stored, shape, None, Conversion(cast))
@@ -106,14 +88,14 @@ def load(
     `device` may be a mapping from names, or their dotted prefixes, to devices. `slices` maps a
     name to the part to load, as an index such as `numpy.s_[:, 0:512]`.
 
-    `dtype` applies to floats other than scales. A float8 weight is multiplied by its scale, which
-    is then left out. A checkpoint that is quantized in another way loads only with no `dtype`.
+    `dtype` applies to floats other than scales. It decodes quantized weights: GGUF's blocks,
+    float8, MXFP4 and NVFP4. Their scales are then left out, and their slices count values. A weight
+    that is quantized in another way loads only with no `dtype`.
     """
     maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
     checkpoint = open_checkpoint(path)
-    stored = checkpoint.names()
-    _check_slices(slices or {}, stored)
-    return read_tensors(checkpoint, read_names(names, stored), device, maker, slices or {}, cast)
+    readings = Casts(checkpoint, cast).choose(names, slices or {})
+    return read_tensors(checkpoint, readings, device, maker, slices or {})
 
 
 def _apply_rename(stored: list[str], rename: Rename | None) -> dict[str, str]:
@@ -132,38 +114,83 @@ class Sources:
     def __init__(self, path: Source, rename: Rename | None, slices: Mapping[str, Any]) -> None:
         self.checkpoint = open_checkpoint(path)
         stored = self.checkpoint.names()
-        _check_slices(slices, stored)
-        self._slices = slices
+        # The weights whose codes are not floats, and so are decoded whenever they are cast.
+        self._packed = {
+            name: decodable
+            for name, decodable in self.checkpoint.decodable().items()
+            if not _native.is_float(decodable[1])
+        }
+        self._decoded: dict[str, str | None] = {}  # the dtype of each of those that is cast
+        check_slices(slices, [*stored, *(name for name, _ in self._packed.values())])
+        self._slices, self._rename = slices, rename
         self.origins = _apply_rename(stored, rename)
         self._weights = self.checkpoint.scales()
 
     def quantized(self) -> dict[str, str]:
         """From the name of each quantized weight, and of each of its scales, to the weight's."""
-        new_names = {stored: name for name, stored in self.origins.items()} if self._weights else {}
+        weights = self._weights | {name: name for name in self._packed}
+        new_names = {stored: name for name, stored in self.origins.items()} if weights else {}
         return {
             new_names[stored]: new_names[weight]
-            for scale, weight in self._weights.items()
+            for scale, weight in weights.items()
             for stored in (scale, weight)
             if stored in new_names and weight in new_names
+        }
+
+    def is_packed(self, name: str) -> bool:
+        return self.origins.get(name) in self._packed
+
+    def match_packed(self, targets: Mapping[str, Any]) -> None:
+        """Pairs packed weights with the targets of their values, and forgets their scales."""
+        for name in [n for n in self.origins if self.is_packed(n) and n not in targets]:
+            new = self._name_of_values(name)
+            if new is not None and new in targets and new not in self.origins:
+                self.origins[new] = self.origins.pop(name)
+        self._choose_decoded(targets)
+        for name, stored in list(self.origins.items() if self._decoded else ()):
+            if name not in targets and self._weights.get(stored) in self._decoded:
+                del self.origins[name]
+
+    def _name_of_values(self, name: str) -> str | None:
+        stored = self.origins[name]
+        decoded, _ = self._packed[stored]
+        if isinstance(self._rename, Mapping) and decoded in self._rename:
+            return self._rename[decoded]
+        return name.removesuffix(stored.removeprefix(decoded))
+
+    def _choose_decoded(self, targets: Mapping[str, Any]) -> None:
+        for name in filter(self.is_packed, targets if self._packed else ()):
+            stored, dtype = self.origins[name], _views.dtype_of(targets[name], name)
+            if dtype != self._packed[stored][1]:
+                self._decoded[stored] = dtype
+            else:
+                self._decoded.pop(stored, None)
+
+    def _readings(self, names: list[str]) -> dict[str, Reading]:
+        """By the names that `slices` knows."""
+        return {
+            self._packed[stored][0] if stored in self._decoded else stored: Reading(
+                stored, self._decoded.get(stored), stored in self._decoded
+            )
+            for stored in map(self.origins.__getitem__, names)
         }
 
     def drop_applied_scales(self, targets: Mapping[str, Any]) -> None:
         """Forgets each scale that has no target, if `fill` is to multiply it into its weight."""
         for name, weight in self.quantized().items():
             if name not in targets and weight in targets:
-                stored, _ = self._views([weight]).describe(0)
+                stored, _ = self.checkpoint.views([self.origins[weight]]).describe(0)
                 if _views.dtype_of(targets[weight], weight) != stored:
                     del self.origins[name]
 
     def _views(self, names: list[str]) -> _native.Views:
-        return _open_views(self.checkpoint, [self.origins[name] for name in names], self._slices)
+        return open_views(self.checkpoint, self._readings(names), self._slices)
 
     def read(self, names: list[str], device: str) -> dict[str, Any]:
         """Reads the tensors into new ones of PyTorch."""
-        stored = [self.origins[name] for name in names]
         read = read_tensors(
             self.checkpoint,
-            stored,
+            self._readings(names),
             device,
             _frameworks.named("torch"),
             self._slices,
@@ -176,6 +203,7 @@ class Sources:
 
         With `unwraps_scalars`, a scalar takes a stored tensor of shape [1].
         """
+        self._choose_decoded(targets)
         holders = ties.holders(self.origins)
         self._check_ties(targets, ties, holders)
         names = [name for name in targets if name in self.origins and name not in holders]
@@ -234,8 +262,9 @@ def load_into(
     the names in the file. Of tied tensors the file need hold only one, and if it holds several
     they must be equal. Names, shapes and ties are checked before any write.
 
-    A float8 weight that goes to a wider float is multiplied by its scale, unless the scale has a
-    target too. Any other cast of a quantized weight is refused, as is one that rounds a scale.
+    A quantized weight that goes to a float of 16 bits or more is decoded, as by `load`, unless it
+    is float8 and its scale has a target too. Any other cast of a quantized weight is refused, as
+    is one that rounds a scale.
 
     A module is loaded as by `load_state_dict`: its hooks and overrides run, and the entries that
     they see are checked only then. Those entries are read onto `device`, which is also where the
@@ -249,6 +278,7 @@ def load_into(
 
     targets = _views.named_tensors(tensors_or_module)
     sources, ties = Sources(path, rename, slices or {}), Ties(targets)
+    sources.match_packed(targets)
     sources.drop_applied_scales(targets)
     holders = ties.holders(sources.origins)
     report = sources.report(

@@ -3,10 +3,11 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from . import _frameworks, _native, _views
+from ._casts import Casts, open_views
 from ._conversion import UNCHANGED
 from ._errors import InvalidError, UnsupportedError, about
 from ._frameworks.base import Framework, Memory
@@ -15,7 +16,7 @@ from ._results import Destination, Results, allocate_one
 from ._source import Source, open_checkpoint
 from ._ticket import JointWork, Ticket
 from ._tree import Tree
-from ._values import Shape, read_device, read_names
+from ._values import Shape, read_device, read_float_dtype
 
 # Allocating a tensor takes some microseconds. Above these sizes, a blocking restore allocates
 # while earlier tensors cross the link.
@@ -291,14 +292,24 @@ def offload_checkpoint(
     names: Iterable[str] | None = None,
     compress: bool = True,
     framework: str = "torch",
+    dtype: Any = None,
+    slices: Mapping[str, Any] | None = None,
 ) -> Offloaded:
-    """Offloads a checkpoint's tensors, or `names`, holding little of it unpacked at any time."""
-    maker = _frameworks.named(framework)
+    """Offloads a checkpoint's tensors, or `names`, holding little of it unpacked at any time.
+
+    `dtype` and `slices` are as for `load`.
+    """
+    maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
     checkpoint = open_checkpoint(path)
-    wanted = read_names(names, checkpoint.names())
+    wanted = Casts(checkpoint, cast).choose(names, slices or {})
     skeleton = {name: _Placeholder(index) for index, name in enumerate(wanted)}
-    views = checkpoint.views(wanted)
-    kinds = [
-        _Kind(maker, "cpu", dtype, shape, alike) for alike, dtype, shape, _, _ in views.kinds()
-    ]
-    return Offloaded(_native.offload(views, compress, None, False)[0], Tree(skeleton), kinds, {})
+    views = open_views(checkpoint, wanted, slices or {})
+    dtypes: list[str] = []
+    alike: dict[tuple[str, Shape], list[int]] = {}
+    for index, reading in enumerate(wanted.values()):
+        stored_dtype, shape = views.describe(index)
+        dtypes.append(reading.dtype or stored_dtype)
+        alike.setdefault((dtypes[-1], shape), []).append(index)
+    kinds = [_Kind(maker, "cpu", *kind, indexes) for kind, indexes in alike.items()]
+    stash, _ = _native.offload(views, compress, None, False, dtypes)
+    return Offloaded(stash, Tree(skeleton), kinds, {})

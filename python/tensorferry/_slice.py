@@ -4,6 +4,7 @@ import itertools
 from typing import Any, NamedTuple
 
 from . import _frameworks, _native
+from ._casts import Casts, open_views
 from ._conversion import UNCHANGED
 from ._errors import BadIndexError, about
 from ._frameworks.base import Framework, Memory
@@ -13,12 +14,21 @@ from ._to import to
 
 
 class Reader(NamedTuple):
-    checkpoint: _native.Checkpoint
+    casts: Casts
     framework: Framework
     device: str
 
+    @property
+    def checkpoint(self) -> _native.Checkpoint:
+        return self.casts.checkpoint
+
     def read(self, names: list[str], slices: dict[str, Any]) -> dict[str, Any]:
-        return read_tensors(self.checkpoint, names, self.device, self.framework, slices)
+        readings = self.casts.plan(names)
+        return read_tensors(self.checkpoint, readings, self.device, self.framework, slices)
+
+    def read_one(self, name: str, slices: dict[str, Any]) -> Any:
+        [tensor] = self.read([name], slices).values()
+        return tensor
 
 
 def _as_python(item: Any) -> Any:
@@ -41,7 +51,10 @@ class Slice:
 
     def __init__(self, reader: Reader, name: str) -> None:
         self._reader, self._name = reader, name
-        self._dtype, self._shape = reader.checkpoint.views([name]).describe(0)
+        readings = reader.casts.plan([name])
+        [self._reading] = readings.values()
+        stored_dtype, self._shape = open_views(reader.checkpoint, readings, {}).describe(0)
+        self._dtype = self._reading.dtype or stored_dtype
 
     def get_shape(self) -> list[int]:
         return list(self._shape)
@@ -67,7 +80,7 @@ class Slice:
             raise BadIndexError(f"{about(self._name)}: {error}") from None
 
     def _read(self, key: Any) -> Any:
-        return self._reader.read([self._name], {self._name: key})[self._name]
+        return self._reader.read_one(self._name, {self._name: key})
 
     def _read_rows(self, item: Any) -> tuple[Any, Any]:
         """The rows that an index's first item selects, and the item that selects them there."""
@@ -93,7 +106,9 @@ class Slice:
     def _gather(self, rows: list[int]) -> Any:
         """A new tensor of these ascending rows. Each run of neighbours is one read."""
         runs = [list(run) for _, run in itertools.groupby(enumerate(rows), lambda p: p[1] - p[0])]
-        sources = self._reader.checkpoint.views([self._name] * len(runs))
+        stored, _, is_decoded = self._reading
+        decoded = {stored} if is_decoded else set()
+        sources = self._reader.checkpoint.views([stored] * len(runs), decoded)
         place = Destination.choose(self._reader.framework, self._reader.device)
         new = Results(sources, [self._name], place, Memory.OWN)
         new.place([0], self._dtype, (len(rows), *self._shape[1:]), None, UNCHANGED)

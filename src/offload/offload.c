@@ -178,10 +178,11 @@ static void end(ferry_thread_task *task, const ferry_error *outcome)
 static ferry_status prepare(offload_task *o, const ferry_entry *tensors, size_t count,
                             ferry_stash **stash, ferry_error *err)
 {
-    FERRY_TRY(ferry_stash_create(tensors, count, stash, err));
+    FERRY_TRY(ferry_stash_create(tensors, o->options.dtypes, count, stash, err));
     ferry_stash *s = *stash;
     ferry_planner planner;
     FERRY_TRY(ferry_operands_init(&o->sources, s, 0, s->count, false, &planner, err));
+    o->sources.may_cast = true;
     for (size_t i = 0; i < s->count; i++) {
         FERRY_TRY(ferry_operands_add(&o->sources, &planner, &tensors[i].view, err));
         o->bytes_total += s->entries[i].bytes;

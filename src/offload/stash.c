@@ -5,7 +5,8 @@
 #include "base/alloc.h"
 #include "base/numbers.h"
 
-static ferry_status copy_entry(ferry_entry *copy, const ferry_entry *entry, ferry_error *err)
+static ferry_status copy_entry(ferry_entry *copy, const ferry_entry *entry, ferry_dtype dtype,
+                               ferry_error *err)
 {
     const ferry_view *view = &entry->view;
     FERRY_TRY(ferry_view_bytes(view, &copy->bytes, err));
@@ -14,14 +15,16 @@ static ferry_status copy_entry(ferry_entry *copy, const ferry_entry *entry, ferr
         return FERRY_E_NOMEM;
     for (int axis = 0; axis < view->rank; axis++)
         shape[axis] = view->shape[axis];
-    copy->view = (ferry_view){.shape = shape, .rank = view->rank, .dtype = view->dtype};
+    copy->view = (ferry_view){.shape = shape, .rank = view->rank, .dtype = dtype};
+    if (dtype != view->dtype)
+        FERRY_TRY(ferry_view_bytes(&copy->view, &copy->bytes, err));
     if (entry->name != NULL && (copy->name = ferry_format(err, "%s", entry->name)) == NULL)
         return FERRY_E_NOMEM;
     return FERRY_OK;
 }
 
-ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
-                                ferry_error *err)
+ferry_status ferry_stash_create(const ferry_entry *tensors, const ferry_dtype *dtypes, size_t count,
+                                ferry_stash **stash, ferry_error *err)
 {
     ferry_stash *s = *stash = ferry_calloc(1, sizeof(*s), err);
     if (s == NULL)
@@ -32,7 +35,8 @@ ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_
     s->count = count;
     size_t segments = 1;
     for (size_t i = 0; i < count; i++) {
-        const ferry_status status = copy_entry(&s->entries[i], &tensors[i], err);
+        const ferry_status status = copy_entry(
+            &s->entries[i], &tensors[i], dtypes != NULL ? dtypes[i] : tensors[i].view.dtype, err);
         if (status != FERRY_OK) {
             ferry_error_blame_tensor(err, tensors[i].name, i);
             return status;

@@ -28,8 +28,8 @@ struct ferry_stash {
  * Checks and copies the names, dtypes and shapes, and makes room for the segments. The caller must
  * release `*stash` even if this fails.
  */
-ferry_status ferry_stash_create(const ferry_entry *tensors, size_t count, ferry_stash **stash,
-                                ferry_error *err);
+ferry_status ferry_stash_create(const ferry_entry *tensors, const ferry_dtype *dtypes, size_t count,
+                                ferry_stash **stash, ferry_error *err);
 
 static inline bool ferry_dtype_is_packable(ferry_dtype dtype)
 {

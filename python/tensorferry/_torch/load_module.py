@@ -77,6 +77,7 @@ class _Load:
         self._module, self._sources, self._device = module, sources, torch_device(device)
         self._parts = list(walk(module))
         self._tensors = _tensors_of(self._parts)
+        sources.match_packed(self._tensors)
         self._has_meta = any(tensor.is_meta for tensor in self._tensors.values())
         self._materialiser = Materialiser(module.modules() if self._has_meta else (), self._device)
         self._ties = Ties(self._tensors)
@@ -237,9 +238,11 @@ class _Load:
         cast = {found[key][0] for key, dtype in dtypes.items() if dtype != state[key].dtype}
         if not cast:
             return
-        targets = {
-            found[key][0]: torch.empty_like(state[key], dtype=d) for key, d in dtypes.items()
-        }
+        targets = {}
+        for key, dtype in dtypes.items():
+            name, _ = found[key]
+            shape = (own if self._sources.is_packed(name) else state)[key].shape
+            targets[name] = state[key].new_empty(shape, dtype=dtype)
         self._sources.fill(targets, Ties(targets))
         for key, (name, weight) in found.items():
             if name in cast:
