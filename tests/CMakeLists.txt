@@ -5,14 +5,15 @@ set(device_suites batch blocks capture cast cntk convert copy counters fairness 
                   fork formats forms hardship lane_order lanes load manual offload offload_views
                   omissions on_stream order pinned placement prefetch quantize quantize_calls reduce
                   refusal reuse save save_async rows scales scratch serialize slices soak strided
-                  sync threads)
+                  remote sync threads)
 set(format_suites crash folder header)
 
 add_executable(ferry_tests
   main.c reduce/scenarios.c soak/worker.c support/arithmetic.c support/buffer.c support/disk.c
   support/failure.c support/feed.c support/files.c support/format_samples.c support/gradient.c
   support/harness.c support/rig_cpu.c support/rig_strict.c support/sample.c support/schedule.c
-  support/strict_backend.c support/strict_memory.c support/strict_queue.c support/weights.c)
+  support/strict_backend.c support/strict_memory.c support/strict_queue.c support/weights.c
+  support/web_server.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()
