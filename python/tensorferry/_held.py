@@ -10,6 +10,7 @@ from collections import deque
 from . import _native
 
 _SWEEP_SECONDS = 0.02
+_IDLE_SWEEPS = 100  # before the thread sleeps, since waking it takes longer than queueing a copy
 
 
 class _Holder:
@@ -58,10 +59,13 @@ class _Holder:
         while True:
             self._wake_ups.get()
             self._is_awake = True  # only this thread sets it, so no interrupt can leave it wrong
-            time.sleep(_SWEEP_SECONDS)
+            idle_sweeps = 0
+            while idle_sweeps < _IDLE_SWEEPS:
+                time.sleep(_SWEEP_SECONDS)
+                idle_sweeps = 0 if self._tickets else idle_sweeps + 1
+                self._release_all_ended()
             while not self._wake_ups.empty():
                 self._wake_ups.get()
-            self._release_all_ended()
             self._is_awake = False  # before the check, so that no `add` goes unseen
             if self._tickets:
                 self._wake_ups.put(None)

@@ -53,6 +53,8 @@ class _Call:
         self.tensors = {n: x for n, x in leaves if self.tree.is_leaf or _views.is_tensor(x)}
 
     def _beside_values(self, tree: Any, role: str) -> dict[str, Any]:
+        if self.tree.is_leaf and _frameworks.of(tree) is not None:
+            return {"": tree}
         _, tensors, names = _views.match(self._values, tree, ("values", role))
         return dict(zip(names, tensors, strict=True))
 

@@ -19,6 +19,8 @@ enum {
     FERRY_DEVICE_ALIGNMENT = 256,
     /* GPU memory is mapped in aligned granules of this size, which hold nothing else. */
     FERRY_GRANULE = 2 << 20,
+    /* The driver puts an upload of this much pageable memory into the stream's queue itself. */
+    FERRY_MOST_INLINE_BYTES = 64 << 10,
 };
 
 typedef void *ferry_event;
@@ -127,7 +129,8 @@ struct ferry_backend {
 
     /*
      * Queues a DMA. `dst` and `src` each lie within one allocation, of this GPU or the host. If
-     * either is pageable, the call blocks.
+     * either is pageable, the call blocks, except that it reads a source of up to
+     * FERRY_MOST_INLINE_BYTES at once and does not wait for the stream.
      */
     ferry_status (*copy)(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                          size_t bytes, ferry_error *err);

@@ -18,7 +18,9 @@ enum {
     /* Half of the ring, so that one list can be filled while another is on its way. */
     LARGEST_FOR_RING = 4 << 20,
     /* Past this, the engine's threads are quicker than the caller, if they can start at once. */
-    LARGEST_ON_IDLE_STREAM = 1 << 20,
+    LARGEST_ON_IDLE_STREAM = 512 << 10,
+    /* Up to here, the driver's way of uploading one run is quicker than the ring and its event. */
+    LARGEST_INLINE = FERRY_MOST_INLINE_BYTES / 2,
     /* Suits every dtype, and the widest loads of the kernel that empties the ring. */
     PIECE_ALIGNMENT = 16,
 };
@@ -274,6 +276,12 @@ static void count_bytes(const ferry_plan *plan, const ring_use *use)
                           plan->bytes - use->bytes);
 }
 
+static bool is_inline_upload(const ferry_plan *plan)
+{
+    return plan->run_count == 1 && plan->bytes <= LARGEST_INLINE && !is_direct(plan, plan->runs) &&
+           !ferry_group_converts(plan->groups);
+}
+
 static ferry_status queue_plan(const ferry_plan *plan, ferry_stream stream, bool *is_queued,
                                ferry_error *err)
 {
@@ -286,19 +294,23 @@ static ferry_status queue_plan(const ferry_plan *plan, ferry_stream stream, bool
         return FERRY_OK;
 
     const ring_use use = measure_pieces(plan, gpu);
+    const bool is_inline = is_inline_upload(plan);
     ferry_ring_lease lease = {.gpu = gpu, .stream = stream};
     if (use.bytes > 0) {
-        const ferry_status status = lease_ring(gpu, stream, &use, &lease, err);
+        const ferry_status status = is_inline ? gpu->backend->stream_check(gpu, stream, err)
+                                              : lease_ring(gpu, stream, &use, &lease, err);
         if (status == FERRY_E_UNSUPPORTED)
             ferry_error_prefix(err, "a source is pageable");
-        if (lease.memory == NULL)
+        if (status != FERRY_OK || (lease.memory == NULL && !is_inline))
             return status;
     } else if (stream == NULL || (uintptr_t)stream == LEGACY_STREAM) {
         /* The default stream is never captured, and work on it could break another's capture. */
         FERRY_TRY(gpu->backend->stream_check(gpu, stream, err));
     }
     const ferry_trace_span span = ferry_trace_begin(ferry_routes_label(plan->routes), plan->bytes);
-    const ferry_status status = queue_all(plan, &use, &lease, err);
+    const ferry_status status = is_inline ? gpu->backend->copy(gpu, stream, plan->runs->dst,
+                                                               plan->runs->src, plan->bytes, err)
+                                          : queue_all(plan, &use, &lease, err);
     ferry_trace_end(span);
     *is_queued = status == FERRY_OK;
     if (*is_queued)

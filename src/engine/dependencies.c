@@ -21,6 +21,7 @@ typedef struct job_queue {
 
 static struct {
     atomic_size_t unfinished;
+    atomic_size_t polled;
     job_queue unchecked; /* their gates have not been looked at yet */
     job_queue gated;
     job_queue ready;
@@ -47,9 +48,26 @@ void ferry_dependencies_init(void)
     memset(&state, 0, sizeof(state));
 }
 
+size_t ferry_unfinished_jobs(void)
+{
+    return state.unfinished;
+}
+
+bool ferry_dependencies_require_polling(ferry_job *job)
+{
+    ferry_polling expected = FERRY_NOT_POLLED;
+    if (job->polling != expected)
+        return false;
+    state.polled++; /* first, since a pass may end the job as soon as it is marked */
+    const bool is_new = atomic_compare_exchange_strong(&job->polling, &expected, FERRY_POLLED);
+    if (!is_new)
+        state.polled--;
+    return is_new;
+}
+
 bool ferry_engine_is_busy(void)
 {
-    return state.unfinished > 0;
+    return state.polled > 0;
 }
 
 /* ---- Moments ---- */
@@ -93,6 +111,8 @@ static void publish(ferry_job *job, unsigned moments)
     const bool is_done = (moments & FERRY_IS_DONE) != 0;
     if (is_done) {
         stop_clock(job);
+        if (atomic_exchange(&job->polling, FERRY_POLLING_OVER) == FERRY_POLLED)
+            state.polled--;
         state.unfinished--; /* first, so that whoever sees the job done may reconfigure */
     }
     job->moments |= moments;

@@ -6,7 +6,7 @@
  * for. It is not reported as queued, source-free or done until the previous job is. If that one
  * fails, so does this one.
  *
- * All but the first two functions need the scheduler's lock.
+ * All but the first four functions need the scheduler's lock.
  */
 #ifndef FERRY_ENGINE_DEPENDENCIES_H
 #define FERRY_ENGINE_DEPENDENCIES_H
@@ -16,7 +16,13 @@
 /* Retains the job until it is done, and wakes no thread. Its `previous` must have been added. */
 void ferry_dependencies_add(ferry_job *job);
 
-/* Whether any job has been added and is not done. */
+/* How many jobs have been added and are not done. */
+size_t ferry_unfinished_jobs(void);
+
+/* From now on, threads must poll for the job. False if that was so already, or if it is done. */
+bool ferry_dependencies_require_polling(ferry_job *job);
+
+/* Whether any job needs that. */
 bool ferry_engine_is_busy(void);
 
 void ferry_dependencies_init(void);

@@ -211,7 +211,7 @@ static ferry_status restart(const ferry_config *config, ferry_error *err)
 {
     ferry_scheduler_catch_up(); /* a mark that has passed is not in flight */
     /* In this order, because a call counts its job before it leaves. */
-    if (active_calls > 0 || ferry_engine_is_busy())
+    if (active_calls > 0 || ferry_unfinished_jobs() > 0)
         return ferry_fail(err, FERRY_E_BUSY, "cannot configure while transfers are in flight");
     ferry_threads_reset((unsigned)config->threads);
     ferry_network_stop_idle();

@@ -270,10 +270,10 @@ static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
     return ferry_align_up(ferry_max(bytes, SMALLEST_PIECE), FERRY_DIRECT_ALIGNMENT);
 }
 
+/* A download's chunks are smaller, and so wake few copiers anyway. */
 static bool is_paced_by_link(const ferry_chunk_op *op)
 {
-    return ferry_group_gpu(op->group) != NULL &&
-           op->chunk - op->job->plan->chunks >= UNPACED_CHUNKS &&
+    return op->group->dst.gpu != NULL && op->chunk - op->job->plan->chunks >= UNPACED_CHUNKS &&
            op->link->end - op->chunk > UNPACED_CHUNKS;
 }
 

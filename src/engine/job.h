@@ -48,6 +48,12 @@ typedef struct ferry_link_queue {
     unsigned cold;         /* a bit for each of them, set if its file is not cached */
 } ferry_link_queue;
 
+typedef enum ferry_polling {
+    FERRY_NOT_POLLED, /* a passive job, which passes look at only if they run for another reason */
+    FERRY_POLLED,
+    FERRY_POLLING_OVER,
+} ferry_polling;
+
 struct ferry_ticket {
     size_t room; /* the bytes allocated for it, with its gates and links */
 
@@ -58,6 +64,7 @@ struct ferry_ticket {
     atomic_bool has_failed;
     atomic_bool has_callbacks;
     atomic_bool is_releasing; /* its direct work is over, and `release` is being called */
+    _Atomic ferry_polling polling;
     _Atomic uint64_t bytes_done;
     struct ferry_callback *callbacks; /* guarded by the lock in callbacks.c */
 

@@ -64,6 +64,8 @@ typedef struct ferry_job_spec {
 
     uint64_t gpus;    /* beside the plan's: those whose default streams a NULL stream stands for */
     bool defers_wake; /* the caller will at once wait for the job, or call ferry_job_wake() */
+    /* Nothing hangs on the job's end, so no thread polls for it until somebody waits. */
+    bool is_passive;
     ferry_job *storage; /* from ferry_job_reserve(), to save an allocation. Success consumes it. */
 } ferry_job_spec;
 

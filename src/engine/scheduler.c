@@ -125,10 +125,19 @@ void ferry_scheduler_catch_up(void)
         ferry_threads_wake_one(); /* for what the passes started */
 }
 
-bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t timeout_ns)
+bool ferry_scheduler_poll_for(ferry_job *job)
+{
+    const bool is_new = ferry_dependencies_require_polling(job);
+    if (is_new)
+        ferry_threads_set_poll(ferry_scheduler_try_pass);
+    return is_new;
+}
+
+bool ferry_scheduler_await(ferry_job *job, unsigned moments, uint64_t timeout_ns)
 {
     if (!ferry_job_has(job, moments) && timeout_ns > 0) {
         const uint64_t deadline_ns = ferry_deadline(timeout_ns);
+        ferry_scheduler_poll_for(job);
         ferry_scheduler_try_pass();
         ferry_threads_help(&job->moments, moments, deadline_ns);
     }

@@ -30,8 +30,11 @@ bool ferry_scheduler_try_pass(void);
 /* Makes a pass for certain, so that whatever has happened on a GPU by now has been noticed. */
 void ferry_scheduler_catch_up(void);
 
+/* Has copiers poll until the job is done, and wakes none. False if they were doing so already. */
+bool ferry_scheduler_poll_for(ferry_job *job);
+
 /* Works as a copier until the job has one of the moments. Returns false after the timeout. */
-bool ferry_scheduler_await(const ferry_job *job, unsigned moments, uint64_t timeout_ns);
+bool ferry_scheduler_await(ferry_job *job, unsigned moments, uint64_t timeout_ns);
 
 /* Cancels the job and all those before it in its chain. */
 void ferry_scheduler_cancel_through(ferry_job *job);

@@ -10,6 +10,11 @@
 /* Reserved storage is enough for one stream, one event, one GPU and the host. */
 #define LEAST_ROOM (sizeof(ferry_job) + 2 * sizeof(ferry_gate) + 2 * sizeof(ferry_link_queue))
 
+enum {
+    /* Passive jobs that nobody asks about would otherwise pile up. */
+    MOST_UNSEEN_JOBS = 16
+};
+
 static ferry_status allocate(size_t room, ferry_job **job, ferry_error *err)
 {
     if ((*job = ferry_malloc(1, room, err)) == NULL)
@@ -139,11 +144,14 @@ static ferry_status start(ferry_job *job, const ferry_job_spec *spec, ferry_erro
     if (status == FERRY_OK) {
         fill(job, spec);
         ferry_dependencies_add(job);
-        ferry_threads_set_poll(ferry_scheduler_try_pass);
+        if (!spec->is_passive)
+            ferry_scheduler_poll_for(job);
     }
     ferry_engine_leave();
     while (status != FERRY_OK && job->gate_count > 0)
         ferry_job_drop_last_gate(job);
+    if (status == FERRY_OK && spec->is_passive && ferry_unfinished_jobs() > MOST_UNSEEN_JOBS)
+        ferry_scheduler_try_pass();
     if (status == FERRY_OK && !spec->defers_wake)
         ferry_job_wake(job);
     return status;

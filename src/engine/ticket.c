@@ -18,7 +18,8 @@ ferry_status ferry_stream_mark(ferry_device *device, ferry_stream stream, ferry_
     const ferry_job_spec spec = {
         .kind = FERRY_JOB_DIRECT,
         .streams = FERRY_WAITS(mark_for_stream) ? ferry_one_stream(&marked, device, stream) : NULL,
-        .gpus = ferry_gpu_bit(device)};
+        .gpus = ferry_gpu_bit(device),
+        .is_passive = true};
     return ferry_submit(&spec, mark, err);
 }
 
@@ -66,6 +67,8 @@ ferry_status ferry_ticket_on_done(ferry_ticket *ticket, ferry_done_fn callback, 
     FERRY_REQUIRE(ticket, err);
     FERRY_REQUIRE(callback, err);
     FERRY_TRY(ferry_engine_check_job(ticket, err));
+    if (!ferry_job_is_done(ticket) && ferry_scheduler_poll_for(ticket))
+        ferry_threads_wake_one();
     return ferry_callbacks_add(ticket, callback, context, err);
 }
 

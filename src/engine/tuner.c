@@ -14,13 +14,8 @@ enum {
     STEPS = 3,
 };
 
-/* A trial gets this fraction of an upload, and passes if it keeps this much of the usual rate. */
-static const struct {
-    unsigned divisor;
-    double least_rate;
-} steps[STEPS] = {{.divisor = 8, .least_rate = 0.96},
-                  {.divisor = 3, .least_rate = 0.97},
-                  {.divisor = 1, .least_rate = 1.02}};
+/* The fraction of an upload that a trial gets at each step. */
+static const unsigned divisors[STEPS] = {8, 3, 1};
 
 /* Uploads behave differently enough in these cases to be tuned apart. */
 enum {
@@ -47,13 +42,13 @@ ferry_store_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, 
     ferry_store_choice choice = {.usual = size->uploads == 0 ? guess : size->best,
                                  .trial = size->candidate};
     if (size->is_trial_due && will_be_timed)
-        choice.trial_bytes = bytes / steps[size->step].divisor;
+        choice.trial_bytes = bytes / divisors[size->step];
     return choice;
 }
 
 static ferry_store store_after(ferry_store store)
 {
-    return (ferry_store)((store + 1) % FERRY_STORE_COUNT);
+    return (ferry_store)((store + FERRY_STORE_COUNT - 1) % FERRY_STORE_COUNT);
 }
 
 static void begin_round(size_timings *size)
@@ -63,11 +58,22 @@ static void begin_round(size_timings *size)
     size->step = 0;
 }
 
+/* As a share of the usual rate. Streaming stores take about half the CPU time, so they win a tie.
+ */
+static double rate_to_pass(const size_timings *size)
+{
+    if (size->step < STEPS - 1)
+        return 0.96;
+    if (size->candidate == FERRY_STORE_STREAMED)
+        return 0.97;
+    return size->best == FERRY_STORE_STREAMED ? 1.04 : 1.02;
+}
+
 static void judge_trial(size_timings *size, double rate)
 {
     /* Noise only ever slows an upload, so the higher of the two rates is the truer. */
     const double usual_rate = size->rates[0] > size->rates[1] ? size->rates[0] : size->rates[1];
-    if (rate < steps[size->step].least_rate * usual_rate) {
+    if (rate < rate_to_pass(size) * usual_rate) {
         size->candidate = store_after(size->candidate);
         size->candidates_left--;
         size->step = 0;

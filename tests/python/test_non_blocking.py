@@ -94,7 +94,8 @@ def test_a_pinned_source_is_read_in_the_streams_order(stream, upload, size):
 @pytest.mark.parametrize("view", [lambda x: x, torch.Tensor.t, lambda x: x[:, :20]])
 @pytest.mark.parametrize("is_resized", [False, True])
 def test_pinned_memory_is_not_reused_before_it_is_read(stream, upload, view, is_resized):
-    source = torch.ones(30, 40).pin_memory()
+    # The storage that `pin_memory` makes cannot be resized.
+    source = torch.ones(30, 40, pin_memory=True) if is_resized else torch.ones(30, 40).pin_memory()
     spares = [torch.ones(count).pin_memory() for count in (1200, 1200, 1200, 9000)]
     del spares  # pinning more memory might wait for the stream
     stall(300)
@@ -108,11 +109,7 @@ def test_pinned_memory_is_not_reused_before_it_is_read(stream, upload, view, is_
     assert result.eq(1).all() and len(others) == 3
 
 
-def with_fixed_storage(tensor):
-    return torch.from_numpy(tensor.pin_memory().numpy())
-
-
-@pytest.mark.parametrize("place", [with_fixed_storage, torch.Tensor.cuda])
+@pytest.mark.parametrize("place", [torch.Tensor.pin_memory, torch.Tensor.cuda])
 def test_a_source_lives_until_the_stream_has_read_it_and_no_longer(stream, upload, place):
     source = place(torch.ones(1000))
     storage = StorageWeakRef(source.untyped_storage())

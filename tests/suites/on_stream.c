@@ -138,7 +138,8 @@ TEST(a_pageable_source_is_free_at_once_and_lands_in_stream_order)
     static const struct {
         size_t count;
         int64_t bytes;
-    } lists[] = {{1, 4096}, {3, 20001}, {100, 777}, {1, 4 * MIB}, {2, 2 * MIB}};
+    } lists[] = {{1, 4096},  {1, 32768},   {1, 40000},  {3, 20001},
+                 {100, 777}, {1, 4 * MIB}, {2, 2 * MIB}};
     for (size_t i = 0; i < FERRY_COUNT_OF(lists); i++) {
         buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 4 * MIB + 10);
         buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
@@ -346,7 +347,7 @@ TEST(a_stalled_stream_holds_up_no_other)
 TEST(configuring_waits_for_what_is_in_the_ring)
 {
     skip_unless(rig->is_gpu);
-    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 5000);
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 50000);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     ferry_stream stream = create_stalled_stream();
     queue_part(&dst, &src, 0, src.bytes, stream);
@@ -492,15 +493,15 @@ TEST(other_gpus_and_their_streams_work_too)
 TEST(a_gpu_that_cannot_pin_the_ring_still_copies)
 {
     skip_unless(rig == &strict_rig);
-    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 1000);
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 100000);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     ferry_stream stream = rig->stream_create();
     OK(ferry_warm_up(device, &error));
     strict_set_full(true);
-    queue_part(&dst, &src, 0, 500, stream);
+    queue_part(&dst, &src, 0, 50000, stream);
     strict_set_full(false);
     rig->stall(stream);
-    queue_part(&dst, &src, 500, 500, stream);
+    queue_part(&dst, &src, 50000, 50000, stream);
     finish_stream(stream);
     buffer_destroy(&src);
     buffer_destroy(&dst);
@@ -536,7 +537,7 @@ TEST(placing_and_copying_out_only_queue)
 TEST(a_forked_child_leaves_the_ring_to_its_parent)
 {
     skip_unless(rig->is_gpu && !UNDER_SANITIZER);
-    const int64_t bytes = 5000;
+    const int64_t bytes = 50000;
     buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &bytes);
@@ -548,7 +549,7 @@ TEST(a_forked_child_leaves_the_ring_to_its_parent)
         _exit(0);
     }
     overwrite(&src);
-    queue_part(&dst, &src, 0, 100, stream);
+    queue_part(&dst, &src, 0, 40000, stream);
     finish_stream(stream);
     buffer_destroy(&src);
     buffer_destroy(&dst);

@@ -340,6 +340,16 @@ TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
                      FERRY_STORE_STREAMED);
 }
 
+TEST(where_all_stores_fill_the_link_the_cheapest_is_kept)
+{
+    static ferry_tuner tuner;
+    for (int upload = 0; upload < 200; upload++) {
+        const ferry_store_choice c = ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_CACHED, true);
+        assert_true(upload < 10 || c.usual == FERRY_STORE_STREAMED);
+        ferry_tuner_record(&tuner, 16 * MIB, c, 400000 + random_below(8000));
+    }
+}
+
 TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
 {
     static ferry_tuner tuner;
@@ -351,7 +361,8 @@ TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
     }
 }
 
-SUITE(plan, CASE(an_upload_that_will_not_be_timed_is_never_a_trial),
+SUITE(plan, CASE(where_all_stores_fill_the_link_the_cheapest_is_kept),
+      CASE(an_upload_that_will_not_be_timed_is_never_a_trial),
       CASE(the_tuner_finds_the_fastest_stores_through_noise_and_change),
       CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
       CASE(runs_join_within_an_allocation_but_not_across_two),

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/thread_pool.h"
+#include "engine/dependencies.h"
 #include "support/buffer.h"
 
 enum {
@@ -167,6 +168,42 @@ TEST(idle_threads_stop_running)
     buffer_destroy(&src);
 }
 
+static void note_done(void *is_done, const ferry_error *failure)
+{
+    *(atomic_bool *)is_done = failure == NULL;
+}
+
+TEST(a_mark_takes_no_thread_until_something_hangs_on_it)
+{
+    skip_unless(rig->is_gpu);
+    ferry_stream stream = rig->stream_create();
+    ferry_ticket *marks[2];
+    for (int i = 0; i < 2; i++)
+        OK(ferry_stream_mark(device, stream, &marks[i], &error));
+    assert_false(ferry_engine_is_busy());
+    OK(ferry_ticket_wait(marks[0], FERRY_DONE, FERRY_FOREVER, &error));
+    ferry_ticket_release(marks[0]);
+    ferry_ticket_release(marks[1]);
+
+    static atomic_bool is_done;
+    usleep(20000); /* the copiers fall asleep */
+    OK(ferry_stream_mark(device, stream, &marks[0], &error));
+    OK(ferry_ticket_on_done(marks[0], note_done, &is_done, &error));
+    ferry_ticket_release(marks[0]);
+    for (int tries = 0; tries < 10000 && !is_done; tries++)
+        usleep(1000);
+    assert_true(is_done);
+
+    for (int i = 0; i < 200; i++) {
+        rig->stream_sync(stream);
+        OK(ferry_stream_mark(device, stream, &marks[0], &error));
+        ferry_ticket_release(marks[0]);
+    }
+    assert_true(ferry_unfinished_jobs() < 100);
+    rig->stream_sync(stream);
+    rig->stream_destroy(stream);
+}
+
 /* Pieces that put each worker on the caller's CPU, as a kernel may when it wakes them. */
 typedef struct crowding {
     pthread_t caller;
@@ -232,6 +269,7 @@ TEST(a_worker_that_the_program_has_confined_stays)
     assert_int_equal(count_moves_when_crowded(true, 1), 0);
 }
 
-SUITE(threads, CASE(a_worker_that_shares_a_cpu_moves_and_keeps_its_affinity),
+SUITE(threads, CASE(a_mark_takes_no_thread_until_something_hangs_on_it),
+      CASE(a_worker_that_shares_a_cpu_moves_and_keeps_its_affinity),
       CASE(a_worker_that_the_program_has_confined_stays), CASE(clients_do_not_disturb_each_other),
       CASE(thousands_of_tickets_at_once_with_one_thread), CASE(idle_threads_stop_running))

@@ -371,7 +371,9 @@ static void copy_pageable(strict_stream *stream, uint64_t dst, uint64_t src, siz
     const bool is_src_pageable = strict_resolve(src, bytes, false) == NULL;
     if (!is_src_pageable)
         strict_drain(stream);
-    strict_require(!strict_is_early(dst), "pool memory was used before it was allocated");
+    /* A small upload is ordered by the stream, which checks the same when it runs the copy. */
+    if (!is_src_pageable || bytes > FERRY_MOST_INLINE_BYTES)
+        strict_require(!strict_is_early(dst), "pool memory was used before it was allocated");
     void *to = strict_resolve(dst, bytes, true);
     const void *from = strict_resolve(src, bytes, true);
     if (to == NULL || from == NULL)
