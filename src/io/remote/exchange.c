@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +21,8 @@ enum {
     OPTION_QUICK_EXIT = 322,
     /* CURLOPT_AWS_SIGV4 of libcurl 7.75. */
     OPTION_AWS_SIGV4 = 10305,
+    /* CURLINFO_CAPATH of libcurl 7.84. */
+    INFO_CA_FOLDER = CURLINFO_STRING + 62,
 };
 
 /* S3 wants the payload's hash as a header, which libcurl before 8.0 leaves out. A GET has none. */
@@ -33,6 +36,8 @@ typedef struct exchange {
     uint64_t content_length;
     bool has_headers;
     bool has_hung_up;
+    bool skips_bundle;
+    CURLcode code;
     ferry_status status; /* the sink's */
     ferry_error *err;
     char curl_message[CURL_ERROR_SIZE];
@@ -199,14 +204,31 @@ static ferry_status set_credentials(exchange *x, const ferry_http_settings *s, f
     return is_set ? FERRY_OK : ferry_fail(err, FERRY_E_NOMEM, "out of host memory for a request");
 }
 
+/*
+ * libcurl trusts both a folder of certificates and a bundle. OpenSSL 3.0 takes 50 ms to parse the
+ * bundle for each new connection, so that is left out until the folder has failed to suffice.
+ */
+static atomic_bool needs_bundle;
+
+static bool set_authorities(exchange *x, const ferry_http_settings *s)
+{
+    const char *folder = NULL;
+    if (s->ca_folder != NULL && SET(CURLOPT_CAPATH, s->ca_folder))
+        folder = s->ca_folder;
+    else
+        ferry_curl.easy_getinfo(x->connection->easy, (CURLINFO)INFO_CA_FOLDER, &folder);
+    x->skips_bundle = folder != NULL && !needs_bundle;
+    if (x->skips_bundle)
+        return SET(CURLOPT_CAINFO, (char *)NULL);
+    return s->ca_file == NULL || SET(CURLOPT_CAINFO, s->ca_file);
+}
+
 static ferry_status set_options(exchange *x, const ferry_http_settings *s, const char *url,
                                 ferry_error *err)
 {
     char range[48];
     snprintf(range, sizeof(range), "%" PRIu64 "-%" PRIu64, x->sink->offset, x->sink->end - 1);
     (void)SET(OPTION_QUICK_EXIT, 1L);
-    /* Some TLS libraries take no folder of certificates. */
-    (void)(s->ca_folder == NULL || SET(CURLOPT_CAPATH, s->ca_folder));
     /* HTTP/2 would gain nothing, since each request has a connection to itself. */
     const bool is_set =
         SET(CURLOPT_URL, url) && SET(CURLOPT_PATH_AS_IS, (long)(s->region != NULL)) &&
@@ -217,8 +239,7 @@ static ferry_status set_options(exchange *x, const ferry_http_settings *s, const
         SET(CURLOPT_HEADERFUNCTION, on_header) && SET(CURLOPT_HEADERDATA, x) &&
         SET(CURLOPT_WRITEFUNCTION, on_body) && SET(CURLOPT_WRITEDATA, x) &&
         SET(CURLOPT_ERRORBUFFER, x->curl_message) &&
-        (x->sink->end == 0 || SET(CURLOPT_RANGE, range)) &&
-        (s->ca_file == NULL || SET(CURLOPT_CAINFO, s->ca_file)) &&
+        (x->sink->end == 0 || SET(CURLOPT_RANGE, range)) && set_authorities(x, s) &&
         add_header(x, "Accept-Encoding: ", "identity") && SET(CURLOPT_HTTPHEADER, x->headers);
     return is_set ? FERRY_OK : ferry_fail(err, FERRY_E_NOMEM, "out of host memory for a request");
 }
@@ -295,23 +316,35 @@ static ferry_status conclude(exchange *x, CURLcode code, uint64_t timeout_ns, fe
     return FERRY_OK;
 }
 
+static ferry_status run(exchange *x, const ferry_http_settings *settings, const char *url,
+                        bool sends_credentials, ferry_http_outcome *outcome, ferry_error *err)
+{
+    *outcome = (ferry_http_outcome){0};
+    x->response = &outcome->response;
+    x->sink->is_full = false;
+    FERRY_TRY(ferry_connection_take(&x->connection, err));
+    ferry_status status = sends_credentials ? set_credentials(x, settings, err) : FERRY_OK;
+    if (status == FERRY_OK)
+        status = set_options(x, settings, url, err);
+    if (status == FERRY_OK)
+        status = ferry_connection_run(x->connection, settings->timeout_ns, &x->code, err);
+    if (status == FERRY_OK)
+        status = conclude(x, x->code, settings->timeout_ns, outcome, err);
+    ferry_connection_give_back(x->connection);
+    ferry_curl.slist_free_all(x->headers);
+    return status;
+}
+
 ferry_status ferry_http_exchange(const ferry_http_settings *settings, const char *url,
                                  bool sends_credentials, ferry_http_sink *sink,
                                  ferry_http_outcome *outcome, ferry_error *err)
 {
-    *outcome = (ferry_http_outcome){0};
-    exchange x = {.sink = sink, .response = &outcome->response, .err = err};
-    sink->is_full = false;
-    FERRY_TRY(ferry_connection_take(&x.connection, err));
-    CURLcode code = CURLE_OK;
-    ferry_status status = sends_credentials ? set_credentials(&x, settings, err) : FERRY_OK;
-    if (status == FERRY_OK)
-        status = set_options(&x, settings, url, err);
-    if (status == FERRY_OK)
-        status = ferry_connection_run(x.connection, settings->timeout_ns, &code, err);
-    if (status == FERRY_OK)
-        status = conclude(&x, code, settings->timeout_ns, outcome, err);
-    ferry_connection_give_back(x.connection);
-    ferry_curl.slist_free_all(x.headers);
-    return status;
+    exchange x = {.sink = sink, .err = err};
+    FERRY_TRY(run(&x, settings, url, sends_credentials, outcome, err));
+    if (!x.skips_bundle ||
+        (x.code != CURLE_PEER_FAILED_VERIFICATION && x.code != CURLE_SSL_CACERT_BADFILE))
+        return FERRY_OK;
+    needs_bundle = true;
+    x = (exchange){.sink = sink, .err = err};
+    return run(&x, settings, url, sends_credentials, outcome, err);
 }
