@@ -10,7 +10,6 @@
 #include "base/interrupt.h"
 #include "base/options.h"
 #include "checkpoint/decoded.h"
-#include "io/read_ahead.h"
 
 enum {
     MOST_TRIES = 16
@@ -47,10 +46,6 @@ static ferry_status finish(ferry_status status, ferry_checkpoint *opened,
     if (status == FERRY_OK)
         status =
             ferry_decoded_find(&opened->scales, opened->entries, opened->entry_count, opened, err);
-    for (size_t i = 0; i < opened->shard_count; i++) { /* the headers are read */
-        if (ferry_file_is_remote(opened->shards[i].file))
-            ferry_read_ahead_forget(opened->shards[i].file);
-    }
     if (status == FERRY_OK)
         *checkpoint = opened;
     else
