@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/network_threads.h"
 #include "base/numbers.h"
 #include "io/local_file.h"
 
@@ -12,8 +13,13 @@ enum {
     SHARDS_ALWAYS_OPEN = 8
 };
 
-ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file *file,
-                                        const char *name, ferry_error *err)
+/* Listing a shard may take much memory before it is counted, so only so many go at once. */
+enum {
+    SHARDS_LISTED_TOGETHER = 8
+};
+
+static ferry_status append_shard(ferry_checkpoint *checkpoint, ferry_file *file, const char *name,
+                                 ferry_error *err)
 {
     if (checkpoint->shard_count == FERRY_MAX_SHARDS)
         return ferry_fail(err, FERRY_E_FORMAT, "%s has over %d shards, which is the limit",
@@ -22,13 +28,54 @@ ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file
                             checkpoint->shard_count + 1, err));
     ferry_shard *shard = &checkpoint->shards[checkpoint->shard_count++];
     *shard = (ferry_shard){.file = ferry_file_retain(file), .name = ferry_format(err, "%s", name)};
-    if (shard->name == NULL)
-        return FERRY_E_NOMEM;
-    FERRY_TRY(ferry_file_format_find(file, &shard->format, err));
-    if (shard->format->survey != NULL)
-        FERRY_TRY(shard->format->survey(file, &checkpoint->counts, err));
-    return checkpoint->shard_count > SHARDS_ALWAYS_OPEN ? ferry_file_park_if_scarce(file, err)
-                                                        : FERRY_OK;
+    return shard->name != NULL ? FERRY_OK : FERRY_E_NOMEM;
+}
+
+/* The shards that were appended last. Those of a server are read at the same time. */
+typedef struct new_shards {
+    ferry_checkpoint *checkpoint;
+    ferry_shard *first;
+} new_shards;
+
+static ferry_status survey_shard(void *context, size_t index, ferry_error *err)
+{
+    const new_shards *added = context;
+    ferry_shard *shard = &added->first[index];
+    FERRY_TRY(ferry_file_format_find(shard->file, &shard->format, err));
+    if (shard->format->survey == NULL)
+        return FERRY_OK;
+    return shard->format->survey(shard->file, &added->checkpoint->counts, err);
+}
+
+/* A survey leaves a remote header in memory. A format without one makes its requests now. */
+static ferry_status list_if_remote(void *context, size_t index, ferry_error *err)
+{
+    const new_shards *added = context;
+    ferry_shard *shard = &added->first[index];
+    if (shard->format->survey != NULL || !ferry_file_is_remote(shard->file))
+        return FERRY_OK;
+    return ferry_checkpoint_list_shard(added->checkpoint, shard, err);
+}
+
+static ferry_status examine_last_shards(ferry_checkpoint *checkpoint, size_t count,
+                                        ferry_error *err)
+{
+    const size_t first = checkpoint->shard_count - count;
+    new_shards added = {.checkpoint = checkpoint, .first = &checkpoint->shards[first]};
+    FERRY_TRY(ferry_network_for_each(count, count, survey_shard, &added, err));
+    if (count > 1)
+        FERRY_TRY(
+            ferry_network_for_each(count, SHARDS_LISTED_TOGETHER, list_if_remote, &added, err));
+    for (size_t i = ferry_max(first, SHARDS_ALWAYS_OPEN); i < checkpoint->shard_count; i++)
+        FERRY_TRY(ferry_file_park_if_scarce(checkpoint->shards[i].file, err));
+    return FERRY_OK;
+}
+
+ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file *file,
+                                        const char *name, ferry_error *err)
+{
+    FERRY_TRY(append_shard(checkpoint, file, name, err));
+    return examine_last_shards(checkpoint, 1, err);
 }
 
 static ferry_status open_together(ferry_checkpoint *checkpoint, const char *beside,
@@ -45,11 +92,11 @@ static ferry_status open_together(ferry_checkpoint *checkpoint, const char *besi
         status = ferry_file_open_many(paths, count, &checkpoint->file_options, files, err);
     for (size_t i = 0; i < count; i++) {
         if (status == FERRY_OK)
-            status = ferry_checkpoint_add_shard(checkpoint, files[i], names[i], err);
+            status = append_shard(checkpoint, files[i], names[i], err);
         ferry_file_close(files[i]);
         ferry_free(paths[i]);
     }
-    return status;
+    return status == FERRY_OK ? examine_last_shards(checkpoint, count, err) : status;
 }
 
 ferry_status ferry_checkpoint_open_shards(ferry_checkpoint *checkpoint, const char *beside,

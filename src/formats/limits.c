@@ -182,8 +182,7 @@ static ferry_status scan(tally *t)
 static ferry_status add_count(uint64_t *total, uint64_t count, int limit, const char *things,
                               ferry_error *err)
 {
-    *total += count;
-    if (*total <= (uint64_t)limit)
+    if (__atomic_add_fetch(total, count, __ATOMIC_RELAXED) <= (uint64_t)limit)
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_FORMAT,
                       "the checkpoint's headers have over %d %s in all, which is the limit", limit,

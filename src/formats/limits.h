@@ -43,7 +43,10 @@ typedef struct ferry_header_counts {
     uint64_t metadata_items;
 } ferry_header_counts;
 
-/* Adds to a checkpoint's counts, and fails past a limit. The message does not name the file. */
+/*
+ * Adds to a checkpoint's counts, and fails past a limit. The message does not name the file.
+ * Threads may share the counts.
+ */
 ferry_status ferry_counts_add(ferry_header_counts *total, const ferry_header_counts *added,
                               ferry_error *err);
 

@@ -117,6 +117,30 @@ def test_shards_are_opened_together_and_keep_the_indexs_query(server, tensors, t
     assert {request.query for request in server.requests} == {"sig=a%2Fb&se=1"}
 
 
+@pytest.mark.parametrize("format", ["zip", "long header"])
+def test_shards_that_take_further_requests_make_them_together(server, tmp_path, format):
+    shards = {f"{i}.bin": {f"t{i}": torch.randn(50_000)} for i in range(4)}
+    for name, shard in shards.items():
+        if format == "zip":
+            torch.save(shard, name)
+        else:
+            ferry.save(shard, name, metadata={"notes": "x" * 100_000})
+        server.publish(tmp_path / name)
+    weight_map = {tensor: name for name, shard in shards.items() for tensor in shard}
+    server.files["/index.json"] = json.dumps({"weight_map": weight_map}).encode()
+    together = threading.Barrier(len(shards), timeout=20)
+
+    def answer(request):
+        if sum(seen.name == request.name for seen in server.requests) == 2:
+            together.wait()
+        request.serve()
+
+    server.answer = answer
+    with ferry.safe_open(f"{server.url}/index.json", "pt") as file:
+        assert not together.broken
+        assert_same_dicts(file.get_tensors(), {n: shards[s][n] for n, s in weight_map.items()})
+
+
 def test_a_shards_name_stays_a_name(server, tensors, tmp_path):
     name = "we?ird #%41 é.safetensors"
     ferry.save(tensors, name)
