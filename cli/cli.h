@@ -57,6 +57,19 @@ int cli_print_escaped(FILE *out, const char *text);
 /* Prints the report, frees it, and returns the exit status. */
 int cli_print_json(json_t *report);
 
+/* The same for a report whose floats are data, and so keep all their digits. */
+int cli_print_exact_json(json_t *report);
+
+/* ---- values.c ---- */
+
+/* Gives a metadata item in its own type, for the caller to release. Returns the exit status. */
+int cli_read_value(const ferry_checkpoint *checkpoint, const char *key, json_t **json);
+
+/* A new object with the type of each thing that is left out, by its name; NULL without memory. */
+json_t *cli_left_out(const ferry_checkpoint *checkpoint);
+
+void cli_print_left_out(json_t *objects);
+
 /* ---- progress.c ---- */
 
 typedef struct cli_progress {

@@ -1,6 +1,7 @@
 /* Errors, sizes, names and JSON, as every command prints them. */
 #include "cli/cli.h"
 
+#include <float.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
@@ -92,13 +93,23 @@ static int write_json(const char *text, size_t bytes, void *out)
     return ferror(out) ? -1 : 0;
 }
 
-int cli_print_json(json_t *report)
+static int print_json(json_t *report, size_t digits)
 {
     if (report == NULL)
         return cli_fail_for_memory();
     json_dump_callback(report, write_json, stdout,
-                       JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(6));
+                       JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(digits));
     putchar('\n');
     json_decref(report);
     return CLI_OK;
+}
+
+int cli_print_json(json_t *report)
+{
+    return print_json(report, FLT_DIG);
+}
+
+int cli_print_exact_json(json_t *report)
+{
+    return print_json(report, DBL_DECIMAL_DIG);
 }

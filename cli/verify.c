@@ -26,7 +26,7 @@ static int complain(const ferry_entry *entry, const char *fault, uint64_t byte)
     return CLI_FAILED;
 }
 
-/* Only the library can read a server's file, so that is fetched a second time. */
+/* Only the library can read a server's file or a derived one, so that is read a second time. */
 static bool fetch_stored(const verifier *v, const ferry_entry *entry, uint64_t at, int64_t bytes)
 {
     const ferry_view dst = {.data = v->stored, .shape = &bytes, .rank = 1};
@@ -37,7 +37,8 @@ static bool fetch_stored(const verifier *v, const ferry_entry *entry, uint64_t a
 
 static bool read_stored(verifier *v, const ferry_entry *entry, uint64_t at, size_t bytes)
 {
-    if (strstr(ferry_file_path(entry->view.file), "://") != NULL)
+    if (strstr(ferry_file_path(entry->view.file), "://") != NULL ||
+        ferry_file_is_derived(entry->view.file))
         return fetch_stored(v, entry, at, (int64_t)bytes);
     if (v->file != entry->view.file) {
         if (v->stream != NULL)
@@ -86,20 +87,20 @@ static int verify_tensor(verifier *v, const ferry_entry *entry, const ferry_view
     return CLI_OK;
 }
 
-/* A quantized weight is compared with the CPU's decoding of it. */
-static int verify_weight(const ferry_checkpoint *checkpoint, const ferry_entry *entry,
-                         const ferry_view *view)
+/* A tensor that is decoded, or that is stored with strides, is compared with a load on the CPU. */
+static int verify_by_loading(const ferry_checkpoint *checkpoint, const ferry_entry *entry,
+                             const ferry_view *view)
 {
-    const uint64_t count = ferry_checkpoint_decoded(checkpoint, entry->name)->bytes / sizeof(float);
-    const size_t unit = (size_t)ferry_dtype_bits(view->dtype) / 8;
-    const size_t bytes = count * unit;
+    uint64_t bytes = 0;
+    ferry_error error;
+    if (ferry_view_bytes(view, &bytes, &error) != FERRY_OK)
+        return cli_fail(&error);
     char *expected = malloc(2 * bytes + 1);
     if (expected == NULL)
         return cli_fail_for_memory();
     char *loaded = expected + bytes;
     ferry_target target = {.name = entry->name, .view = *view};
     target.view.data = expected;
-    ferry_error error;
     int status = CLI_OK;
     if (ferry_checkpoint_load_into(checkpoint, &target, 1, NULL, &error) != FERRY_OK ||
         ferry_copy_bytes(loaded, view->data, bytes, NULL, &error) != FERRY_OK)
@@ -129,8 +130,9 @@ int cli_verify(const ferry_checkpoint *checkpoint, ferry_tensor *const *tensors)
             continue;
         const bool is_decoded = view->dtype != entry->view.dtype &&
                                 ferry_checkpoint_decoded(checkpoint, entry->name) != NULL;
-        status =
-            is_decoded ? verify_weight(checkpoint, entry, view) : verify_tensor(&v, entry, view);
+        status = is_decoded || entry->view.strides != NULL
+                     ? verify_by_loading(checkpoint, entry, view)
+                     : verify_tensor(&v, entry, view);
     }
     if (v.stream != NULL)
         fclose(v.stream);

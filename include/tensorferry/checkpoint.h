@@ -1,5 +1,6 @@
 /**
- * Reading safetensors checkpoints. An open one never changes, so threads may share it.
+ * Reading checkpoints: safetensors, PyTorch, GGUF and NumPy files, as docs/formats.md describes.
+ * An open one never changes, so threads may share it.
  *
  * A quantized weight is stored as GGUF's blocks, or as codes with scales in other tensors, which
  * are known by their names. The calls here never cast codes alone or round a scale. A weight that
@@ -52,7 +53,7 @@ typedef struct ferry_cast_outcome {
 } ferry_cast_outcome;
 
 /**
- * Opens a safetensors file, a shard index or a model folder, and checks every header in full.
+ * Opens a file of any format, a shard index or a model folder, and checks every header in full.
  * The path may be a URL: http://, https://, s3:// or hf://. See docs/sources.md.
  *
  * Blocking: reads the headers, and no tensor.
@@ -62,7 +63,7 @@ FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_open(const char *path, const ferry_checkpoint_options *options,
                       ferry_checkpoint **checkpoint, ferry_error *err);
 
-/** Opens a safetensors file held in host memory, which must stay unchanged until it is closed. */
+/** Opens a file held in host memory, which must stay unchanged until it is closed. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,
                                                                     ferry_checkpoint **checkpoint,
                                                                     ferry_error *err);
@@ -88,8 +89,8 @@ FERRY_API size_t ferry_checkpoint_count(const ferry_checkpoint *checkpoint);
 
 /**
  * Entries come in the order they are stored, and last until the checkpoint is closed. An entry's
- * view is a source for any copy or batch, which then sees only the stored values. NULL past the
- * end.
+ * view is a source for any copy or batch, which then sees only the stored values. From PyTorch and
+ * NumPy files it may have strides, and overlap others. NULL past the end.
  */
 FERRY_API const ferry_entry *ferry_checkpoint_entry(const ferry_checkpoint *checkpoint,
                                                     size_t index);
@@ -98,12 +99,13 @@ FERRY_API const ferry_entry *ferry_checkpoint_entry(const ferry_checkpoint *chec
 FERRY_API const ferry_entry *ferry_checkpoint_find(const ferry_checkpoint *checkpoint,
                                                    const char *name);
 
-/** Whether any of its files has a `__metadata__` object, even an empty one. */
+/** Whether any of its files has metadata, even an empty `__metadata__` object. */
 FERRY_API bool ferry_checkpoint_has_metadata(const ferry_checkpoint *checkpoint);
 
 /**
- * Gives one `__metadata__` item, valid until the checkpoint is closed, or false past the end. Where
- * shards disagree on a key, the first shard's value stands.
+ * Gives one metadata item as text, valid until the checkpoint is closed, or false past the end.
+ * Where shards disagree on a key, the first shard's value stands. For GGUF's numbers and arrays,
+ * see ferry_checkpoint_read_value().
  */
 FERRY_API bool ferry_checkpoint_metadata(const ferry_checkpoint *checkpoint, size_t index,
                                          const char **key, const char **value);

@@ -78,6 +78,12 @@ FERRY_API void ferry_file_close(ferry_file *file);
  */
 FERRY_API const char *ferry_file_path(const ferry_file *file);
 
+/**
+ * Whether the file's bytes are computed from those at its path, so that an offset in it says
+ * nothing about those. A checkpoint's deflated and big-endian tensors are in such files.
+ */
+FERRY_API bool ferry_file_is_derived(const ferry_file *file);
+
 FERRY_END_DECLS
 
 #endif

@@ -34,6 +34,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_read_value(
 /** Frees a value from ferry_checkpoint_read_value(), and all that it points to. */
 FERRY_API void ferry_value_free(ferry_value *value);
 
+/** If the tensor `name` is the bytes of GGUF blocks, their static name, such as "Q4_K"; or NULL. */
+FERRY_API const char *ferry_checkpoint_block_type_name(const ferry_checkpoint *checkpoint,
+                                                       const char *name);
+
 /**
  * Gives one object of a PyTorch or NumPy file that is not a tensor and so has no entry, or false
  * past the end. `what` is its type, such as "int" or "argparse.Namespace". Both texts last until

@@ -101,6 +101,11 @@ static PyObject *checkpoint_metadata(PyObject *self, PyObject *Py_UNUSED(unused)
     return metadata_of(((checkpoint *)self)->handle);
 }
 
+static PyObject *checkpoint_block_types(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return block_types_of(((checkpoint *)self)->handle);
+}
+
 static PyObject *checkpoint_left_out(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     return left_out_of(((checkpoint *)self)->handle);
@@ -223,6 +228,7 @@ static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
 }
 
 static PyMethodDef methods[] = {
+    {"block_types", checkpoint_block_types, METH_NOARGS, NULL},
     {"decodable", checkpoint_decodable, METH_NOARGS, NULL},
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"left_out", checkpoint_left_out, METH_NOARGS, NULL},

@@ -47,10 +47,11 @@ static PyObject *object_of(const ferry_value *value) // NOLINT(misc-no-recursion
         return text_or_bytes(value);
     if (value->kind == FERRY_VALUE_NUMBER)
         return number_at(value, 0);
-    const ferry_value *items = value->kind == FERRY_VALUE_LIST ? value->data : NULL;
+    const bool is_list = value->kind == FERRY_VALUE_LIST;
+    const ferry_value *items = value->data;
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list != NULL && i < value->count; i++) {
-        if (!list_append(list, items != NULL ? object_of(&items[i]) : number_at(value, i)))
+        if (!list_append(list, is_list ? object_of(&items[i]) : number_at(value, i)))
             Py_CLEAR(list);
     }
     return list;
@@ -79,6 +80,18 @@ PyObject *metadata_of(const ferry_checkpoint *checkpoint)
             Py_CLEAR(items);
     }
     return items;
+}
+
+PyObject *block_types_of(const ferry_checkpoint *checkpoint)
+{
+    PyObject *types = PyDict_New();
+    for (size_t i = 0; types != NULL && i < ferry_checkpoint_count(checkpoint); i++) {
+        const char *name = ferry_checkpoint_entry(checkpoint, i)->name;
+        const char *type = ferry_checkpoint_block_type_name(checkpoint, name);
+        if (type != NULL && !dict_put(types, name, PyUnicode_FromString(type)))
+            Py_CLEAR(types);
+    }
+    return types;
 }
 
 PyObject *left_out_of(const ferry_checkpoint *checkpoint)

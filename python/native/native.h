@@ -125,6 +125,7 @@ PyObject *call_retrying(PyCFunction function, PyObject *self, PyObject *argument
 /* A dict of typed values, or None. */
 PyObject *metadata_of(const ferry_checkpoint *checkpoint);
 
+PyObject *block_types_of(const ferry_checkpoint *checkpoint);
 PyObject *left_out_of(const ferry_checkpoint *checkpoint);
 
 /* ---- plain_tree.c ---- */

@@ -81,9 +81,10 @@ def load(
     slices: Mapping[str, Any] | None = None,
     framework: str = "torch",
 ) -> dict[str, Any]:
-    """Loads a safetensors file, a shard index or a model folder: all its tensors, or `names`.
+    """Loads a checkpoint's tensors: all of them, or `names`.
 
-    `path` may also be a URL (http, https, s3 or hf), a file's bytes, or a seekable binary file.
+    `path` is a safetensors, PyTorch, GGUF or NumPy file, a shard index or a model folder. It may
+    also be a URL (http, https, s3 or hf), a file's bytes, or a seekable binary file.
 
     `device` may be a mapping from names, or their dotted prefixes, to devices. `slices` maps a
     name to the part to load, as an index such as `numpy.s_[:, 0:512]`.

@@ -57,6 +57,10 @@ class safe_open:
         """The values are strings, except in GGUF, which also has numbers and lists."""
         return self._reader.checkpoint.metadata()
 
+    def block_types(self) -> dict[str, str]:
+        """The type, such as "Q4_K", of each tensor that is the bytes of GGUF blocks."""
+        return self._reader.checkpoint.block_types()
+
     def left_out(self) -> dict[str, str]:
         """The type of each object in a PyTorch or NumPy file that is not a tensor, by its name."""
         return self._reader.checkpoint.left_out()

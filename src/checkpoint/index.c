@@ -91,6 +91,9 @@ static ferry_status follow(ferry_checkpoint *checkpoint, const char *path, json_
     FERRY_TRY(ferry_error_forward(err, deferred));
     FERRY_TRY(ferry_checkpoint_read_shards(checkpoint, weight_map, err));
 
+    /* An index of pickles also lists what is not a tensor, such as a module's extra state. */
+    for (size_t i = 0; i < checkpoint->left_out_count; i++)
+        json_object_del(weight_map, checkpoint->left_out[i].key);
     const char *tensor = NULL;
     json_t *shard = NULL;
     json_object_foreach (weight_map, tensor, shard) {

@@ -58,6 +58,14 @@ void ferry_value_free(ferry_value *value)
     ferry_free(value);
 }
 
+const char *ferry_checkpoint_block_type_name(const ferry_checkpoint *checkpoint, const char *name)
+{
+    const ferry_entry *entry = ferry_checkpoint_find(checkpoint, name);
+    const ferry_block_type *type =
+        entry != NULL ? ferry_checkpoint_block_type(checkpoint, entry) : NULL;
+    return type != NULL ? type->name : NULL;
+}
+
 bool ferry_checkpoint_left_out(const ferry_checkpoint *checkpoint, size_t index, const char **name,
                                const char **what)
 {

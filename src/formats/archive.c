@@ -15,8 +15,9 @@ static bool sniff(const char *head)
 static ferry_status list_members(ferry_zip *zip, ferry_header_counts *total, ferry_entry_list *list,
                                  ferry_error *err)
 {
-    if (ferry_pytorch_zip_is(zip))
-        return ferry_pytorch_zip_list(zip, total, list, err);
+    ferry_zip_member *pickle = ferry_pytorch_zip_find_pickle(zip);
+    if (pickle != NULL)
+        return ferry_pytorch_zip_list(zip, pickle, total, list, err);
     if (ferry_npz_is(zip))
         return ferry_npz_list(zip, total, list, err);
     return ferry_fail(err, FERRY_E_FORMAT,

@@ -70,7 +70,7 @@ ferry_status ferry_file_format_find(const ferry_file *file, const ferry_file_for
     ferry_sniffed sniffed;
     FERRY_TRY(ferry_sniff(file, &sniffed, err));
     if (sniffed.kind != NULL || sniffed.is_json)
-        return ferry_fail(err, FERRY_E_FORMAT, "%s is not a safetensors file: it is %s", file->path,
+        return ferry_fail(err, FERRY_E_FORMAT, "%s is not a checkpoint: it is %s", file->path,
                           sniffed.is_json ? "JSON text" : sniffed.kind);
     /* Safetensors has no magic number, so this may be a damaged one. Its survey says how. */
     *format = sniffed.format != NULL ? sniffed.format : &ferry_safetensors;

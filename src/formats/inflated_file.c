@@ -256,6 +256,7 @@ ferry_status ferry_inflater_create(ferry_file *archive, ferry_inflater **inflate
     /* Skipping a gap costs as much as reading it, and reads are served one at a time. */
     in->source = (ferry_source){.destroy = destroy,
                                 .read = read_inflated,
+                                .is_derived = true,
                                 .is_cached = is_cached,
                                 .cold_read_bytes = READ_BYTES,
                                 .cold_gap_bytes = POINT_SPACING,

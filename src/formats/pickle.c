@@ -162,7 +162,7 @@ static ferry_status peek(const machine *m, size_t count, const ferry_pickled_id 
     const size_t floor = m->marks.count > 0 ? m->marks.at[m->marks.count - 1] : 0;
     if (count > m->stack.count - floor)
         return refuse(m, "the stack has too few values");
-    *top = count > 0 ? m->stack.at + m->stack.count - count : NULL;
+    *top = m->stack.at + m->stack.count - count;
     return FERRY_OK;
 }
 
@@ -500,6 +500,7 @@ static ferry_status run(machine *m, ferry_header_counts *total, ferry_pickled_id
         FERRY_TRY(FERRY_RESERVE(p->items, p->item_capacity, 1, m->err));
         p->items[p->item_count++] = (ferry_pickled_item){0};
     }
+    FERRY_TRY(FERRY_RESERVE(m->stack.at, m->stack.capacity, 1, m->err));
     uint64_t steps = 0;
     for (uint64_t opcode = 0; opcode != STOP;) {
         if (++steps > FERRY_MAX_PICKLE_STEPS)

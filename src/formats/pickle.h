@@ -79,7 +79,7 @@ ferry_status ferry_pickle_read(ferry_pickle *pickle, ferry_reader *reader, uint6
 void ferry_pickle_free(ferry_pickle *pickle);
 
 #define FERRY_FOR_EACH_ITEM(item, pickle, id)                                                      \
-    for (const ferry_pickled_item *item = &(pickle)->items[(pickle)->values[id].first];            \
+    for (const ferry_pickled_item *(item) = &(pickle)->items[(pickle)->values[id].first];          \
          (item) != (pickle)->items; (item) = &(pickle)->items[(item)->next])
 
 static inline bool ferry_pickle_is(const ferry_pickle *pickle, ferry_pickled_id id,

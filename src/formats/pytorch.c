@@ -13,7 +13,7 @@ typedef struct archive {
     ferry_entry_list *list;
 } archive;
 
-static ferry_zip_member *find_pickle(const ferry_zip *zip)
+ferry_zip_member *ferry_pytorch_zip_find_pickle(const ferry_zip *zip)
 {
     for (size_t i = 0; i < zip->count; i++) {
         const char *slash = strchr(zip->members[i].name, '/');
@@ -21,11 +21,6 @@ static ferry_zip_member *find_pickle(const ferry_zip *zip)
             return &zip->members[i];
     }
     return NULL;
-}
-
-bool ferry_pytorch_zip_is(const ferry_zip *zip)
-{
-    return find_pickle(zip) != NULL;
 }
 
 static ferry_zip_member *find_record(const archive *a, const char *subfolder, const char *name)
@@ -71,10 +66,11 @@ static ferry_status read_byte_order(const archive *a, bool *is_big_endian, ferry
     return FERRY_OK;
 }
 
-ferry_status ferry_pytorch_zip_list(ferry_zip *zip, ferry_header_counts *total,
-                                    ferry_entry_list *list, ferry_error *err)
+ferry_status ferry_pytorch_zip_list(ferry_zip *zip, ferry_zip_member *member,
+                                    ferry_header_counts *total, ferry_entry_list *list,
+                                    ferry_error *err)
 {
-    archive a = {.zip = zip, .pickle = find_pickle(zip), .list = list};
+    archive a = {.zip = zip, .pickle = member, .list = list};
     ferry_torch_storages storages = {.locate = locate_in_archive, .context = &a, .file = zip->file};
     ferry_span span;
     FERRY_TRY(read_byte_order(&a, &storages.is_big_endian, err));

@@ -4,10 +4,12 @@
 
 #include "formats/zip.h"
 
-bool ferry_pytorch_zip_is(const ferry_zip *zip);
+/* NULL if the archive is not PyTorch's. */
+ferry_zip_member *ferry_pytorch_zip_find_pickle(const ferry_zip *zip);
 
-/* Messages do not name the file. */
-ferry_status ferry_pytorch_zip_list(ferry_zip *zip, ferry_header_counts *total,
-                                    ferry_entry_list *list, ferry_error *err);
+/* `member` is that pickle. Messages do not name the file. */
+ferry_status ferry_pytorch_zip_list(ferry_zip *zip, ferry_zip_member *member,
+                                    ferry_header_counts *total, ferry_entry_list *list,
+                                    ferry_error *err);
 
 #endif

@@ -6,6 +6,9 @@
 
 #include "tensor/dtype.h"
 
+/* A file that no format claims comes here too. */
+#define NO_FORMAT "%s is not a safetensors file, nor one of PyTorch, GGUF or NumPy: "
+
 enum {
     LENGTH_BYTES = sizeof(uint64_t)
 };
@@ -30,20 +33,18 @@ static ferry_status find_header(const ferry_file *file, ferry_json_range *header
     char head[LENGTH_BYTES + 1];
     const uint64_t size = file->size;
     if (size < sizeof(head))
-        return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is not a safetensors file: it has only %" PRIu64 " bytes", file->path,
-                          size);
+        return ferry_fail(err, FERRY_E_FORMAT, NO_FORMAT "it has only %" PRIu64 " bytes",
+                          file->path, size);
     FERRY_TRY(ferry_file_read(file, 0, head, sizeof(head), err));
     const uint64_t length = length_at(head);
     if (length > FERRY_MAX_JSON_BYTES)
         return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is not a safetensors file: its header would be %" PRIu64
-                          " bytes long, and the limit is %d",
+                          NO_FORMAT "its safetensors header would be %" PRIu64
+                                    " bytes long, and the limit is %d",
                           file->path, length, FERRY_MAX_JSON_BYTES);
     if (!sniff(head))
         return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is not a safetensors file: its header does not start with '{'",
-                          file->path);
+                          NO_FORMAT "its safetensors header does not start with '{'", file->path);
     if (length > size - LENGTH_BYTES)
         return ferry_fail(err, FERRY_E_FORMAT,
                           "%s is cut short: %" PRIu64 " bytes of its header are missing",

@@ -98,6 +98,7 @@ static swapped_file *create(ferry_file *parent, size_t word_bytes, size_t phase,
     f->phase = phase;
     f->source = (ferry_source){.destroy = destroy,
                                .read = read_swapped,
+                               .is_derived = true,
                                .is_cached = is_cached,
                                .cold_read_bytes = parent->source->cold_read_bytes,
                                .cold_gap_bytes = parent->source->cold_gap_bytes,

@@ -147,6 +147,11 @@ const char *ferry_file_path(const ferry_file *file)
     return file != NULL ? file->path : NULL;
 }
 
+bool ferry_file_is_derived(const ferry_file *file)
+{
+    return file != NULL && file->source->is_derived;
+}
+
 ferry_status ferry_file_check_size(ferry_file *file, uint64_t end, ferry_error *err)
 {
     if (end > file->size && file->source->size != NULL)

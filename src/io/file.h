@@ -55,6 +55,7 @@ typedef struct ferry_source {
     char *(*redact)(const char *path, ferry_error *err);
 
     ferry_read_fn *read;
+    bool is_derived; /* see ferry_file_is_derived() */
     /* Needed if a file can be `writable`. */
     ferry_status (*write)(const ferry_file *file, uint64_t offset, const void *memory, size_t bytes,
                           ferry_error *err);

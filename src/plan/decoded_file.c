@@ -133,6 +133,7 @@ ferry_status ferry_decoded_file_create(const char *name, ferry_file **file, ferr
     if (made == NULL)
         return FERRY_E_NOMEM;
     made->source = (ferry_source){.destroy = destroy,
+                                  .is_derived = true,
                                   .read = ferry_decoded_file_read,
                                   .is_cached = is_cached,
                                   .cold_read_bytes = (uint64_t)MOST_VALUES_AT_ONCE * VALUE_BYTES,

@@ -264,7 +264,7 @@ def test_shards_open_by_their_index_or_their_folder(save):
     saved = {"a": torch.randn(2), "b": torch.randn(3)}
     shards = {name: f"pytorch_model-0000{i + 1}-of-00002.bin" for i, name in enumerate(saved)}
     for name, shard in shards.items():
-        save({name: saved[name]}, f"m/{shard}")
+        save({name: saved[name], f"{name}._extra_state": None}, f"m/{shard}")
     save(argparse.Namespace(), "m/training_args.bin")
     save({"state": torch.ones(1)}, "m/optimizer.pt")
     assert_same_dicts(ferry.load("m"), saved)
@@ -273,6 +273,7 @@ def test_shards_open_by_their_index_or_their_folder(save):
     with pytest.raises(ferry.Error, match=r"ambiguous: it holds both backup\.pth"):
         ferry.load("m")
     index = pathlib.Path("m/pytorch_model.bin.index.json")
+    shards["b._extra_state"] = shards["b"]
     index.write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     assert_same_dicts(ferry.load("m"), saved)
     assert_same_dicts(ferry.load(index), saved)

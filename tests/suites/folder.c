@@ -115,7 +115,7 @@ TEST(broken_indexes)
     write_shard(SECOND, "z");
     REFUSES(INDEX, FERRY_E_FORMAT, "puts tensor \"b\" in " SECOND ", which lacks it");
     write_json(SECOND, "version https://git-lfs.github.com/spec/v1\n");
-    REFUSES(".", FERRY_E_FORMAT, SECOND " is not a safetensors file: it is a Git LFS pointer");
+    REFUSES(".", FERRY_E_FORMAT, SECOND " is not a checkpoint: it is a Git LFS pointer");
     unlink(SECOND);
     REFUSES(INDEX, FERRY_E_NOT_FOUND, "cannot open " SECOND);
 
@@ -196,7 +196,7 @@ TEST(a_folder_without_an_index)
     REFUSES("absent", FERRY_E_NOT_FOUND, "cannot open absent");
     REFUSES(".", FERRY_E_NOT_FOUND, "holds no safetensors file");
     write_json("pytorch_model.bin", "");
-    REFUSES(".", FERRY_E_FORMAT, "pytorch_model.bin is not a safetensors file: it is empty");
+    REFUSES(".", FERRY_E_FORMAT, "pytorch_model.bin is not a checkpoint: it is empty");
 
     write_json("._weights.safetensors", "junk");
     write_shard("weights.safetensors", "w");
@@ -307,7 +307,7 @@ TEST(the_content_tells_an_index_from_a_shard)
     expect_names("shard.json", "a");
     expect_names("index.txt", "a");
     write_json("nested", "{'weight_map':{'a':'index.txt'}}");
-    REFUSES("nested", FERRY_E_FORMAT, "index.txt is not a safetensors file: it is JSON text");
+    REFUSES("nested", FERRY_E_FORMAT, "index.txt is not a checkpoint: it is JSON text");
 }
 
 static void save_two_shards(void)
