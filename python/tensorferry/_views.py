@@ -176,8 +176,8 @@ def read_named(tensors: Mapping[str, Any]) -> _native.Views:
 
 
 def dtype_of(tensor: Any, name: str) -> str | None:
-    """Also for a tensor on PyTorch's meta device, which cannot be read."""
-    if getattr(tensor, "is_meta", False) is True:
+    """Also for PyTorch's tensors that cannot be read, such as meta and lazy ones."""
+    if isinstance(getattr(tensor, "is_meta", None), bool):
         return read_dtype(tensor.dtype)
     return read([tensor], [name]).describe(0)[0]
 

@@ -313,3 +313,51 @@ def test_a_converted_gpt_oss_is_the_model_that_transformers_dequantizes():
     assert_same_dicts(model.state_dict(), theirs)
     run("convert", "quantized", "plain", "--dtype", "bfloat16")
     assert_same_dicts(transformers.GptOssForCausalLM.from_pretrained("plain").state_dict(), theirs)
+
+
+def test_over_http(weight, server, device):
+    name, values = weight
+    url = server.publish(pathlib.Path(PATH))
+    for key in (s[...], s[1:3, 3:30, 31:290], s[..., 1::2]):
+        loaded = ferry.load(url, device, dtype=F32, slices={name: key})
+        assert_same_dicts(loaded, {name: part_of(values, key)})
+    run("convert", url, "out.safetensors", "--dtype", "float32")
+    assert_same_dicts(safetensors.torch.load_file("out.safetensors"), {name: values})
+    with open(PATH, "rb") as file:
+        for source in (file, file.read()):
+            assert_same_dicts(ferry.load(source, device, dtype=F32), {name: values})
+
+
+def test_only_the_blocks_and_scales_of_a_slice_are_fetched(server):
+    codes, powers = random_bytes(4096, 2048), exponents(4096, 128)
+    save({"weight": codes, "weight_scale": powers})
+    with ferry.safe_open(server.publish(pathlib.Path(PATH)), "pt", dtype=F32) as file:
+        server.sent.clear()
+        part = file.get_slice("weight")[3000:3010]
+    assert sorted(server.sent) == [10 * 128, 10 * 2048]
+    scales = (powers[3000:3010] - 127.0).exp2().repeat_interleave(32, -1)
+    assert_same(part, widen(codes[3000:3010]) * scales)
+
+
+def test_float8_with_the_strides_of_a_pytorch_file(device):
+    codes, scale = (torch.randn(384, 256) * 50).to(F8), torch.rand(3, 2)
+    values = codes.float() * scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    torch.save({"w": codes.T, "w_scale": scale.T, "v": codes.T, "v_scale": scale[0, 1]}, PATH)
+    wanted = {"w": values.T, "v": codes.T.float() * scale[0, 1]}
+    assert_same_dicts(ferry.load(PATH, device, dtype=F32), wanted)
+    target = torch.zeros(100, 300, device=device)
+    ferry.load_into({"w": target}, PATH, strict=False, slices={"w": s[100:200, 50:350]})
+    assert_same(target, wanted["w"][100:200, 50:350])
+
+    for stored in ((codes.T, scale.T.contiguous()), (codes[:, :128], scale[:, 0, None].clone())):
+        torch.save(dict(zip(("w", "w_scale"), stored, strict=True)), PATH)
+        with pytest.raises(ferry.Error, match="not stored densely"):
+            ferry.load(PATH, dtype=F32)
+
+
+def test_a_lazy_layer_takes_the_shape_of_the_values():
+    blocks = finite_blocks(Type.Q8_0, 3, 64)
+    write_gguf({"weight": blocks})
+    layer = torch.nn.LazyLinear(3, bias=False)
+    ferry.load_into(layer, PATH)
+    assert_same(layer.weight, dequantize(*blocks))

@@ -57,7 +57,7 @@ def test_the_readme(run, stored, device):
 
 
 def test_quantized_weights(run):
-    assert run("conversions_1")["loaded"]["weight"].dtype == torch.bfloat16
+    assert run("quantized_1")["loaded"]["weight"].dtype == torch.bfloat16
 
 
 def test_conversions(run):

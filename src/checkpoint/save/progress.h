@@ -9,6 +9,7 @@
 typedef struct ferry_progress {
     ferry_copy_options copy; /* the caller's */
     uint64_t done;           /* by the transfers that have ended */
+    uint64_t under_way; /* what the current transfer will add to `done`, or 0 if it counts alike */
     uint64_t total;
     bool is_cancelled;
     const atomic_bool *is_superseded; /* set if a later save to the same path has finished first */
@@ -20,8 +21,9 @@ typedef struct ferry_progress {
  */
 static inline bool ferry_progress_report(void *context, uint64_t done, uint64_t total)
 {
-    (void)total;
     ferry_progress *p = context;
+    if (p->under_way > total && total > 0) /* a transfer that decodes counts the packed bytes */
+        done = (uint64_t)((double)done / (double)total * (double)p->under_way);
     done = p->done + done < p->total ? p->done + done : p->total - (p->total > 0);
     p->is_cancelled =
         p->is_cancelled ||

@@ -163,6 +163,7 @@ static ferry_status write_shards(const change *c, ferry_progress *progress, ferr
     const ferry_copy_options options = ferry_progress_options(progress);
     for (size_t i = 0; i < c->manifest->shard_count; i++) {
         const ferry_contents *shard = &c->manifest->shards[i];
+        progress->under_way = shard->data_bytes;
         FERRY_TRY(ferry_temp_file_write(&c->temp_files[i], c->to, shard, &options, err));
         progress->done += shard->data_bytes;
         FERRY_TRY(ferry_progress_check(progress, err));
