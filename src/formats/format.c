@@ -5,9 +5,6 @@
 
 #include "base/numbers.h"
 
-extern const ferry_file_format ferry_archive, ferry_gguf, ferry_npy, ferry_pytorch_legacy,
-    ferry_safetensors;
-
 /* The first that claims a file reads it. A safetensors header's length can look like any magic. */
 static const ferry_file_format *const formats[] = {&ferry_safetensors, &ferry_gguf, &ferry_archive,
                                                    &ferry_pytorch_legacy, &ferry_npy};

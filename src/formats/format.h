@@ -30,6 +30,9 @@ typedef struct ferry_file_format {
                                const char *key, ferry_value **value, ferry_error *err);
 } ferry_file_format;
 
+extern const ferry_file_format ferry_archive, ferry_gguf, ferry_npy, ferry_pytorch_legacy,
+    ferry_safetensors;
+
 /* What the first bytes of a file say about it. */
 typedef struct ferry_sniffed {
     const ferry_file_format *format; /* NULL if no format claims the file */

@@ -11,8 +11,6 @@ enum {
     LARGEST_LOADED = 1 << 16
 };
 
-extern const ferry_file_format FORMAT;
-
 /* Only inflating can find a fault after the file has opened. */
 static void load_entry(const ferry_entry *entry)
 {

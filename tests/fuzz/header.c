@@ -10,8 +10,6 @@ enum {
     LENGTH_BYTES = sizeof(uint64_t)
 };
 
-extern const ferry_file_format ferry_safetensors;
-
 /* The keys and values inside `json`, which lies `depth` levels deep. */
 static uint64_t count_within(json_t *json, int depth) // NOLINT(misc-no-recursion)
 {

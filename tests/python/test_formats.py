@@ -118,6 +118,13 @@ def test_the_command(saved):
     assert_same_dicts(ferry.load("out"), {name: t.half() for name, t in saved.items()})
 
 
+def test_convert_does_not_replace_a_file_of_another_format(saved):
+    original = pathlib.Path(PATH).read_bytes()
+    with pytest.raises(AssertionError, match="is the original"):
+        command("convert", PATH, f"./{PATH}")
+    assert pathlib.Path(PATH).read_bytes() == original
+
+
 def test_inspect_and_convert_list_what_is_left_out():
     torch.save({"w": torch.ones(2, 3).T, "epoch\x1b": 3}, "m.pt")
     assert "[3, 2]  byte strides [4, 12]" in command("inspect", "m.pt")

@@ -131,6 +131,32 @@ ferry_status ferry_checkpoint_save(const char *path, const ferry_entry *tensors,
         &(request){.path = path, .tensors = tensors, .count = count, .options = options}, err);
 }
 
+static bool is_at(const char *path, const struct stat *file)
+{
+    struct stat found;
+    return stat(path, &found) == 0 && found.st_dev == file->st_dev && found.st_ino == file->st_ino;
+}
+
+/* A safetensors file cannot hold all that another format does, and would have a misleading name. */
+static ferry_status protect_original(const ferry_checkpoint *original, const char *path,
+                                     ferry_error *err)
+{
+    struct stat replaced;
+    if (stat(path, &replaced) != 0 || !S_ISREG(replaced.st_mode))
+        return FERRY_OK;
+    const bool is_opened_path = is_at(original->name, &replaced);
+    for (size_t i = 0; i < original->shard_count; i++) {
+        const ferry_shard *shard = &original->shards[i];
+        if (shard->format != &ferry_safetensors &&
+            (is_opened_path || is_at(shard->file->path, &replaced)))
+            return ferry_fail(err, FERRY_E_INVALID,
+                              "%s is the original, which safetensors would replace: give another "
+                              "path",
+                              path);
+    }
+    return FERRY_OK;
+}
+
 ferry_status ferry_checkpoint_save_like(const ferry_checkpoint *original, const char *path,
                                         const ferry_entry *tensors, size_t count,
                                         const ferry_save_options *options, ferry_error *err)
@@ -139,6 +165,7 @@ ferry_status ferry_checkpoint_save_like(const ferry_checkpoint *original, const 
     FERRY_REQUIRE(path, err);
     if (count > 0)
         FERRY_REQUIRE(tensors, err);
+    FERRY_TRY(protect_original(original, path, err));
     const request r = {
         .path = path, .tensors = tensors, .count = count, .options = options, .original = original};
     return save_now(&r, err);
