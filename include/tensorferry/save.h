@@ -75,7 +75,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save(const char *path,
  * scales. The other saves decode only float8.
  *
  * Errors:   FERRY_E_INVALID also if only one of the two folders' configs declares quantization, and
- *           nothing is decoded.
+ *           nothing is decoded; or if `path` is a file of `original` that is not safetensors.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_save_like(
     const ferry_checkpoint *original, const char *path, const ferry_entry *tensors, size_t count,
