@@ -95,6 +95,32 @@ static ferry_status walk_data(ferry_gguf_reader *r, store *s, ferry_value *value
     return FERRY_OK;
 }
 
+/*
+ * Measures up to `most` strings that are whole in the reader's buffer, and counts them. Opening a
+ * model passes over some 400,000, which one at a time would slow a load onto a GPU.
+ */
+static size_t measure_buffered_strings(ferry_gguf_reader *r, store *s, size_t most)
+{
+    const uint64_t buffered = ferry_reader_buffered(&r->bytes);
+    if (buffered == 0 || r->is_big_endian || r->bytes.at + buffered > FERRY_MAX_HEADER_BYTES)
+        return 0;
+    const char *data = r->bytes.buffer + (r->bytes.at - r->bytes.buffered_from);
+    uint64_t done = 0;
+    size_t count = 0;
+    size_t used = 0;
+    for (uint64_t length = 0; count < most && done + sizeof(length) <= buffered; count++) {
+        memcpy(&length, data + done, sizeof(length));
+        length = le64toh(length);
+        if (length > buffered - done - sizeof(length))
+            break;
+        done += sizeof(length) + length;
+        used += ferry_align_up(length + 1, sizeof(uint64_t));
+    }
+    r->bytes.at += done;
+    s->used += used;
+    return count;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): the depth is limited
 static ferry_status walk(ferry_gguf_reader *r, uint64_t type, int depth, store *s,
                          ferry_value *value)
@@ -121,8 +147,11 @@ static ferry_status walk(ferry_gguf_reader *r, uint64_t type, int depth, store *
     ferry_value *items = reserve(s, value->count * sizeof(*items));
     value->data = items;
     ferry_value unkept;
-    for (size_t i = 0; i < value->count; i++)
+    for (size_t i = 0; i < value->count; i++) {
+        if (items == NULL && type == TYPE_STRING)
+            i += measure_buffered_strings(r, s, value->count - i - 1);
         FERRY_TRY(walk(r, type, depth + 1, s, items != NULL ? &items[i] : &unkept));
+    }
     return FERRY_OK;
 }
 
