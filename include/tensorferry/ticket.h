@@ -77,7 +77,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_ticket_on_done(ferry_ticket *ticket
  */
 FERRY_API void ferry_ticket_cancel(ferry_ticket *ticket);
 
-/** The bytes that have reached their destination so far. */
+/** The bytes that have reached their destination so far. A server's count as they are received. */
 FERRY_API uint64_t ferry_ticket_progress(const ferry_ticket *ticket);
 
 /** Gives up the ticket without waiting. An unfinished transfer goes on, and needs its memory. */

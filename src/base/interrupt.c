@@ -35,6 +35,12 @@ ferry_status ferry_interrupt_check(ferry_error *err)
                                 : FERRY_OK;
 }
 
+void ferry_interrupt_report_bytes(size_t bytes)
+{
+    if (innermost != NULL && innermost->on_bytes != NULL)
+        innermost->on_bytes(innermost->context, bytes);
+}
+
 ferry_status ferry_interrupt_sleep(uint64_t duration_ns, ferry_error *err)
 {
     const uint64_t deadline_ns = ferry_deadline(duration_ns);

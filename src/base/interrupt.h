@@ -12,7 +12,8 @@
 #define FERRY_INTERRUPT_POLL_NS (50 * FERRY_MILLISECOND)
 
 typedef struct ferry_interrupt {
-    bool (*keep_waiting)(void *context); /* NULL always waits */
+    bool (*keep_waiting)(void *context);           /* NULL always waits */
+    void (*on_bytes)(void *context, size_t bytes); /* optional */
     void *context;
     /* Only interrupt.c uses these: */
     struct ferry_interrupt *outer;
@@ -28,6 +29,9 @@ bool ferry_interrupt_is_possible(void);
 
 /* FERRY_E_CANCELLED if the wait should end. It may run the user's code, so hold no lock. */
 ferry_status ferry_interrupt_check(ferry_error *err);
+
+/* Tells whoever waits that a long read has received this many more bytes. */
+void ferry_interrupt_report_bytes(size_t bytes);
 
 ferry_status ferry_interrupt_sleep(uint64_t duration_ns, ferry_error *err);
 

@@ -31,6 +31,7 @@ struct ferry_chunk_op {
     ferry_pool_call call;
     uint64_t piece_bytes;
     atomic_bool has_read_direct;
+    _Atomic uint64_t bytes_received; /* from a server */
     /* In a GPU stage: */
     ferry_device *gpu;
     ferry_stream stream;
@@ -50,6 +51,12 @@ static inline ferry_run ferry_op_slice(const ferry_chunk_op *op, const ferry_run
     if (op->stage.writes_slot)
         slice.dst = in_slot;
     return slice;
+}
+
+/* How much of the chunk counts as done once so many bytes are received: never all of it. */
+static inline uint64_t ferry_op_early_bytes(const ferry_chunk_op *op, uint64_t received)
+{
+    return ferry_min(received, op->chunk->bytes - 1);
 }
 
 /* Whether the stage works on boxes, rather than on the runs' bytes. */

@@ -154,8 +154,11 @@ static void release_op(ferry_chunk_op *op)
 static void complete(ferry_chunk_op *op)
 {
     ferry_job *job = op->job;
-    if (!job->has_failed) {
-        job->bytes_done += op->chunk->bytes;
+    const uint64_t early_bytes = ferry_op_early_bytes(op, op->bytes_received);
+    if (job->has_failed) {
+        job->bytes_done -= early_bytes;
+    } else {
+        job->bytes_done += op->chunk->bytes - early_bytes;
         ferry_count_bytes(op->route->counted_as, op->has_read_direct, op->chunk->bytes);
     }
     release_op(op);
@@ -180,6 +183,7 @@ static void launch(slot_pool *pool, ferry_link_queue *link)
     op->route = next_route(link);
     op->is_cold = is_next_cold(link);
     op->has_read_direct = false;
+    atomic_init(&op->bytes_received, 0);
     op->chunk = link->chunk++;
     link->cold >>= 1;
     link->probed -= link->probed > 0;

@@ -238,9 +238,19 @@ static ferry_status move_piece(ferry_chunk_op *op, uint64_t begin, uint64_t end,
                                                                 : copy_runs(op, begin, end, err);
 }
 
-static bool is_wanted(void *job)
+static bool is_wanted(void *op)
 {
-    return !((ferry_job *)job)->has_failed && !((ferry_job *)job)->is_cancelled;
+    const ferry_job *job = ((ferry_chunk_op *)op)->job;
+    return !job->has_failed && !job->is_cancelled;
+}
+
+/* On a slow link, with many chunks in flight, the first may take minutes to complete. */
+static void count_received(void *context, size_t bytes)
+{
+    ferry_chunk_op *op = context;
+    const uint64_t before = atomic_fetch_add(&op->bytes_received, bytes);
+    op->job->bytes_done +=
+        ferry_op_early_bytes(op, before + bytes) - ferry_op_early_bytes(op, before);
 }
 
 static void run_piece(ferry_task *task, size_t piece)
@@ -253,7 +263,8 @@ static void run_piece(ferry_task *task, size_t piece)
     const uint64_t end = ferry_min(start + op->piece_bytes, op->chunk->end);
 
     ferry_error failure;
-    ferry_interrupt interrupt = {.keep_waiting = is_wanted, .context = op->job};
+    ferry_interrupt interrupt = {
+        .keep_waiting = is_wanted, .on_bytes = count_received, .context = op};
     ferry_interrupt_begin(&interrupt);
     if (move_piece(op, begin, end, &failure) != FERRY_OK)
         ferry_job_fail(op->job, &failure);

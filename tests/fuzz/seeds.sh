@@ -3,7 +3,7 @@
 # the shards that an index may name.
 set -euo pipefail
 export LC_ALL=C # lengths are in bytes
-mkdir -p header index model/sub
+mkdir -p header index remote model/sub
 
 # safetensors PATH DATA_BYTES JSON
 safetensors() {
@@ -41,6 +41,15 @@ printf '\xef\xbb\xbf{\r\n"extra":[1.5,{}],\r\n"weight_map":{"層":"./sub//é 3"}
 echo '{"weight_map":{"a":"sub/../../outside"}}' >index/outside
 echo '{"weight_map":{"a":"short"}}' >index/short
 echo "{\"weight_map\":{\"$long_name\":\"1\"}}" >index/long
+
+printf %s 'datasets/org/name@refs/pr/1/a b/c.safetensors' >remote/hub
+printf %s 'org/name@a%2Fb/' >remote/revision
+echo '<?xml version="1.0"?><ListBucketResult><NextContinuationToken>t</NextContinuationToken>
+<Contents><Key>p/a&amp;b</Key></Contents><CommonPrefixes><Prefix>p/c/</Prefix></CommonPrefixes>
+</ListBucketResult>' >remote/listing
+printf '%s\n' '[profile default] ; x' 'region = cn-north-1' 'endpoint_url=http://h:1/' 's3 =' \
+    '  addressing_style = virtual' 'aws_access_key_id=a' 'aws_secret_access_key=b' \
+    'aws_session_token = c' '[other]' 'role_arn = d' >remote/config
 
 printf '"%s"\n' __metadata__ dtype shape data_offsets weight_map null true '\":{\"' '\":\"' '\",\"' \
     '\":[' '],\"' '[]' '{}' '\\u0000' '\\u005f' '\\u002e' '\\ud800' '\\\\' '\\\"' '\xc2\x9b' \

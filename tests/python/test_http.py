@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import threading
 import time
@@ -219,12 +220,17 @@ def test_progress_shows_only_on_a_terminal(server, url, caller):
         "python": python(f"ferry.load({url!r}, names=['embedding'], framework='numpy')"),
         "command": [COMMAND, "load", url, "--device", "cpu"],
     }[caller]
-    server.answer = lambda request: (time.sleep(0 if request.is_opening else 0.45), request.serve())
+
+    def answer(request):
+        request.serve(cut=None if request.is_opening else 500_000)
+        time.sleep(0 if request.is_opening else 0.2)
+
+    server.answer = answer
     piped = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     ours, theirs = pty.openpty()
     subprocess.run(line, stdout=subprocess.DEVNULL, stderr=theirs, check=True)
     os.close(theirs)
     shown = os.read(ours, 1 << 16).decode()
     os.close(ours)
-    assert "0%" in shown and "B/s" in shown and shown.endswith("\r\033[K")
+    assert re.search(r" [1-9]\d%.*B/s", shown) and shown.endswith("\r\033[K")
     assert piped.communicate()[1] == b""

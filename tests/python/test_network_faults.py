@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 
 import pytest
@@ -106,6 +107,23 @@ def test_a_server_that_asks_for_a_pause_gets_it(server, url, header):
     server.answer = answer
     ferry.safe_open(url, "pt")
     assert times[1] - times[0] >= 1
+
+
+def test_a_server_that_takes_one_request_at_a_time(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORFERRY_RETRIES", "3")
+    large, door = torch.arange(8 << 18, dtype=torch.int32), threading.Lock()
+    ferry.save({"large": large}, NAME[1:])
+
+    def answer(request):
+        if not door.acquire(blocking=False):
+            return request.reply(503)
+        time.sleep(0.2)
+        door.release()
+        return request.serve()
+
+    server.answer = answer
+    assert_same(ferry.load(server.publish(tmp_path / NAME[1:]))["large"], large)
+    assert max(collections.Counter(seen.range for seen in server.requests).values()) > 2
 
 
 # ---- Faults that last ----

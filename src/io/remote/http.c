@@ -1,5 +1,6 @@
 #include "io/remote/http.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -14,6 +15,7 @@ enum {
     /* A server that has never answered is more likely misspelt than busy. */
     MOST_FIRST_CONNECTS = 3,
     LONGEST_RETRY_AFTER_SECONDS = 300, /* the window of the hub's rate limits */
+    MOST_TRIES_WHILE_CROWDED = 1000,
     LONGEST_TEXT = 64 << 20,
 };
 
@@ -115,30 +117,65 @@ static bool is_complete(const ferry_http_sink *sink, ferry_http_outcome *o)
     return sink->offset == sink->end;
 }
 
+/* Rises whenever a request brings bytes from the URL's server, or now and then from another. */
+static atomic_uint *deliveries_from(const char *url)
+{
+    static atomic_uint counters[64];
+    const char *host = url + strcspn(url, "/");
+    size_t hash = 0;
+    for (host += strspn(host, "/"); *host != '\0' && *host != '/'; host++)
+        hash = hash * 31 + (unsigned char)*host;
+    return &counters[hash % FERRY_COUNT_OF(counters)];
+}
+
+/* The tries that have brought nothing, since the last one that did. */
+typedef struct tally {
+    unsigned tries;
+    unsigned failures; /* those of them that count */
+    unsigned stalls;
+    unsigned deliveries; /* as of the last one */
+} tally;
+
+/*
+ * A server that takes only a few requests at a time turns the others away. So a failure counts only
+ * if the server has delivered nothing since the last one.
+ */
+static bool may_try_again(const ferry_http_request *r, const ferry_http_sink *sink,
+                          const ferry_http_outcome *o, tally *t)
+{
+    const unsigned deliveries = *deliveries_from(r->url);
+    const bool is_crowded = deliveries != t->deliveries && t->tries < MOST_TRIES_WHILE_CROWDED;
+    t->deliveries = deliveries;
+    t->tries++;
+    t->failures = is_crowded ? 1 : t->failures + 1;
+    t->stalls = (is_crowded ? 0 : t->stalls) + (o->fault == FERRY_HTTP_STALLED);
+    return may_pass(o) && t->failures <= r->settings->retries && t->stalls < MOST_STALLS &&
+           (o->fault != FERRY_HTTP_UNREACHABLE || sink->resumes ||
+            t->failures < MOST_FIRST_CONNECTS);
+}
+
 ferry_status ferry_http_get(ferry_http_request *r, ferry_http_sink *sink, ferry_error *err)
 {
-    for (unsigned failures = 0, stalls = 0;;) {
+    atomic_uint *deliveries = deliveries_from(r->url);
+    for (tally t = {.deliveries = *deliveries};;) {
         const bool took_shortcut = r->shortcut != NULL;
         const uint64_t offset = sink->offset;
         ferry_http_outcome o;
         FERRY_TRY(follow(r, sink, &o, err));
-        if (is_complete(sink, &o))
-            return FERRY_OK;
-        if (sink->offset > offset) { /* only tries that bring nothing count */
-            failures = stalls = 0;
+        const bool is_done = is_complete(sink, &o);
+        if (is_done || sink->offset > offset) {
+            t = (tally){.deliveries = ++*deliveries};
+            if (is_done)
+                return FERRY_OK;
             continue;
         }
         ferry_free(r->shortcut);
         r->shortcut = NULL;
         if (took_shortcut && !may_pass(&o)) /* a signed URL expires */
             continue;
-        failures++;
-        stalls += o.fault == FERRY_HTTP_STALLED;
-        if (!may_pass(&o) || failures > r->settings->retries || stalls == MOST_STALLS ||
-            (o.fault == FERRY_HTTP_UNREACHABLE && !sink->resumes &&
-             failures >= MOST_FIRST_CONNECTS))
-            return give_up(r, &o, failures, err);
-        FERRY_TRY(ferry_interrupt_sleep(backoff_ns(failures, &o.response), err));
+        if (!may_try_again(r, sink, &o, &t))
+            return give_up(r, &o, t.tries, err);
+        FERRY_TRY(ferry_interrupt_sleep(backoff_ns(t.failures, &o.response), err));
     }
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "base/interrupt.h"
 #include "base/numbers.h"
 #include "io/lock.h"
 #include "io/remote/connection.h"
@@ -193,6 +194,7 @@ static ferry_status write_ranges(ferry_http_sink *sink, const char *data, size_t
         const uint64_t stop = ferry_min(reached, ferry_range_end(r->range));
         memcpy((char *)r->range->memory + (sink->offset - r->range->offset),
                data + (sink->offset - r->position), stop - sink->offset);
+        ferry_interrupt_report_bytes(stop - sink->offset);
         sink->offset = stop;
         if (stop == ferry_range_end(r->range) && stop < sink->end)
             sink->offset = (++r->range)->offset;
