@@ -40,6 +40,7 @@ class Benchmarks:
             "loading": lambda: self._script("checkpoints", folder, "load"),
             "formats": lambda: self._script("formats", folder),
             "blocks": lambda: self._script("blocks", folder, needs_gpu=False),
+            "remote": lambda: self._script("remote", needs_gpu=False),
             "offloading": self._offloading,
             "conversions": lambda: self._script("conversions", needs_gpu=False),
             "saving": lambda: self._script("checkpoints", folder, "save"),

@@ -15,7 +15,7 @@ typedef struct ferry_config {
     size_t threads;
     /**
      * The most staging memory on each NUMA node whose GPUs are used, half for each direction; 2 MiB
-     * or more. The default is 128 MiB.
+     * or more. The default is 128 MiB. Remote files take about 64 further slots of the same size.
      */
     uint64_t staging_bytes;
     /** The pinned pool's cap. The default is half of the memory that the process may use. */

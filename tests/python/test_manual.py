@@ -7,6 +7,7 @@ import numpy
 import pytest
 import torch
 import transformers
+from servers import Hub
 from support import assert_same, assert_same_dicts
 
 import tensorferry as ferry
@@ -58,6 +59,20 @@ def test_the_readme(run, stored, device):
 
 def test_quantized_weights(run):
     assert run("quantized_1")["loaded"]["weight"].dtype == torch.bfloat16
+
+
+def test_sources(run, stored, isolated, server, monkeypatch):
+    folder = pathlib.Path("path/to/model")
+    server.publish(folder / "model.safetensors", at="/bucket/models/llama")
+    listing = b"<ListBucketResult><Contents><Key>models/llama/model.safetensors</Key></Contents>"
+    server.files["/bucket/"] = listing + b"</ListBucketResult>"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    with Hub(server) as hub:
+        hub.commit("org/name", folder)
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        got = run("sources_1")
+    assert_same_dicts(got["state"], {name: tensor.bfloat16() for name, tensor in stored.items()})
+    assert_same_dicts(got["part"], {"wq": stored["wq"][:2]})
 
 
 def test_conversions(run):

@@ -2,6 +2,7 @@
  * The C examples of the README and docs/, each with the variables that it takes for granted. Most
  * leave out the checks of each status, which show in `err` instead.
  */
+#include "support/files.h"
 #include "support/lanes.h"
 #include "support/sample.h"
 
@@ -91,6 +92,30 @@ TEST(checkpoints)
     ferry_tensor_release(tensors[1]);
     ferry_checkpoint_close(checkpoint);
     sample_destroy(weight);
+}
+
+static ferry_status read_range(void *store, uint64_t offset, void *memory, size_t bytes,
+                               ferry_error *failure)
+{
+    (void)failure;
+    memcpy(memory, (char *)store + offset, bytes);
+    return FERRY_OK;
+}
+
+TEST(a_reader)
+{
+    const ferry_entry step = {.name = "step", .view = {.data = &(int64_t){42}, .dtype = FERRY_I64}};
+    OK(ferry_checkpoint_save("step.safetensors", &step, 1, NULL, &error));
+    size_t size = 0;
+    unsigned char *store = read_file("step.safetensors", &size);
+    ferry_checkpoint *checkpoint = NULL;
+#include "manual/sources_1.inc"
+    ferry_tensor *tensor = NULL;
+    OK(ferry_checkpoint_load(checkpoint, gpu, NULL, 1, NULL, &tensor, &error));
+    expect_bytes(ferry_tensor_view(tensor)->data, step.view.data, 8);
+    ferry_tensor_release(tensor);
+    ferry_checkpoint_close(checkpoint);
+    free(store);
 }
 
 TEST(layouts)
@@ -230,5 +255,5 @@ TEST(offloading)
 }
 
 SUITE(manual, EXAMPLE(copies), EXAMPLE(copies_in_stream_order), EXAMPLE(checkpoints),
-      EXAMPLE(layouts), EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks), EXAMPLE(paging),
-      EXAMPLE(prefetching), EXAMPLE(offloading))
+      EXAMPLE(a_reader), EXAMPLE(layouts), EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks),
+      EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))
