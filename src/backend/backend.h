@@ -150,9 +150,8 @@ struct ferry_backend {
     ferry_status (*convert)(ferry_device *device, ferry_stream stream, const ferry_box *box,
                             ferry_error *err);
     /*
-     * Decodes an ordered decoding, which is read during the call, to a float of 16 bits or more.
-     * All its memory is this GPU's. Its blocks have been redirected, fit a slot, and are whole
-     * strips.
+     * Decodes blocks to a float of 16 bits or more. `d` is read during the call, and all its memory
+     * is this GPU's. Its blocks have been redirected, fit a slot, and are whole strips.
      */
     ferry_status (*decode)(ferry_device *device, ferry_stream stream, const ferry_decoding *d,
                            ferry_error *err);

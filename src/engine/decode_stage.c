@@ -8,9 +8,8 @@ enum {
     /* A batch of blocks and a tile of their values stay in the core's own cache together. */
     BATCH_BYTES = 64 << 10,
     TILE_ELEMENTS = 8 << 10,
-    /* Each write to a file is a system call, so there a tile must make long rows even if
-     * transposed. */
-    FILE_TILE_ELEMENTS = 512 << 10,
+    /* A transposition needs many rows at once, and each write to a file is a system call. */
+    LARGE_TILE_ELEMENTS = 64 << 10,
 };
 
 bool ferry_decode_chunk_is_cold(const ferry_plan *plan, const ferry_chunk *chunk)
@@ -109,16 +108,14 @@ static ferry_status decode_blocks(ferry_converter *reader, ferry_converter *writ
                                   const ferry_decode_run *d, int64_t first, int64_t end,
                                   ferry_error *err)
 {
-    /* Slow reads should be few, and a transposition needs many rows at once. */
     const ferry_decoding *whole = &d->decoding;
-    const bool is_to_file = writer->to.file != NULL;
-    const bool takes_all = reader->is_cold || is_to_file ||
-                           whole->value_stride != ferry_end_bytes(&whole->blocks.ends[FERRY_DST]);
+    const bool is_large = writer->to.file != NULL || ferry_decoding_densest_axis(whole) != 0;
+    const bool takes_all = is_large || reader->is_cold; /* slow reads should be few */
     const int64_t block_bytes = ferry_scheme_bytes(&whole->scheme);
     const int64_t batch =
         takes_all ? end - first : ferry_least(end - first, BATCH_BYTES / block_bytes);
-    const int64_t tile_elements = ferry_least(is_to_file ? FILE_TILE_ELEMENTS : TILE_ELEMENTS,
-                                              batch * whole->scheme.elements);
+    const int64_t tile_elements =
+        ferry_least(is_large ? LARGE_TILE_ELEMENTS : TILE_ELEMENTS, batch * whole->scheme.elements);
     const size_t tile_bytes = (size_t)tile_elements * sizeof(float);
     char *memory =
         ferry_malloc(1, FERRY_CACHE_LINE + tile_bytes + (size_t)(batch * block_bytes), err);

@@ -7,7 +7,8 @@
 #include "kernels/decoder/host.h"
 
 enum {
-    SMALL_TILE_ELEMENTS = 4096
+    SMALL_TILE_ELEMENTS = 4096,
+    BAND_COLUMNS = 128, /* enough to fill the vectors of the loops */
 };
 
 static void fill_tile(const ferry_decoder *decoder, const ferry_decoding *d)
@@ -27,24 +28,36 @@ static void fill_tile(const ferry_decoder *decoder, const ferry_decoding *d)
     } while (ferry_cursor_next(&at, &d->blocks, 1));
 }
 
-/* Tiles follow the destination's order, so that a transposed one is still written in long rows. */
-static ferry_status decode_tiles(const ferry_decoder *decoder, const ferry_decoding *d,
-                                 ferry_error *err)
+static ferry_status decode_band(const ferry_decoder *decoder, const ferry_decoding *d,
+                                const ferry_box *band, ferry_error *err)
 {
-    ferry_box whole;
-    ferry_box_copy(&whole, &d->blocks);
-    ferry_box_order(&whole, FERRY_DST);
-    const int64_t total = ferry_box_elements(&whole);
+    const int64_t total = ferry_box_elements(band);
     const int64_t most = decoder->tile_elements / d->scheme.elements;
     ferry_decoding tile;
     ferry_decoding_copy(&tile, d);
     for (int64_t done = 0; done < total;) {
-        done += ferry_box_take(&whole, done, ferry_least(most, total - done), &tile.blocks);
-        ferry_decoding_order(&tile);
+        done += ferry_box_take(band, done, ferry_least(most, total - done), &tile.blocks);
         fill_tile(decoder, &tile);
         ferry_box values;
         ferry_decoding_values(&tile, (uintptr_t)decoder->tile, &values);
         FERRY_TRY(decoder->store(decoder->context, &values, err));
+    }
+    return FERRY_OK;
+}
+
+/* For a transposed destination the blocks go in narrow bands, so that each tile has many rows. */
+static ferry_status decode_bands(const ferry_decoder *decoder, const ferry_decoding *d,
+                                 ferry_error *err)
+{
+    const int64_t row_blocks = d->blocks.axes->size;
+    const int64_t width = ferry_decoding_densest_axis(d) == 0
+                              ? row_blocks
+                              : ferry_divide_up(BAND_COLUMNS, d->scheme.elements);
+    for (int64_t start = 0; start < row_blocks; start += width) {
+        ferry_box band;
+        ferry_box_copy(&band, &d->blocks);
+        ferry_box_narrow(&band, 0, start, ferry_least(width, row_blocks - start));
+        FERRY_TRY(decode_band(decoder, d, &band, err));
     }
     return FERRY_OK;
 }
@@ -56,7 +69,7 @@ ferry_status ferry_host_decode(const ferry_decoder *decoder, const ferry_decodin
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    const ferry_status status = decode_tiles(decoder, d, err);
+    const ferry_status status = decode_bands(decoder, d, err);
     fesetenv(&callers);
     return status;
 }

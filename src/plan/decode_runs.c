@@ -98,7 +98,5 @@ int64_t ferry_decode_run_take(const ferry_decode_run *d, int64_t first, int64_t 
                               ferry_decoding *part)
 {
     memcpy(part, &d->decoding, offsetof(ferry_decoding, blocks));
-    const int64_t count = ferry_box_take(&d->decoding.blocks, first, most, &part->blocks);
-    ferry_decoding_order(part);
-    return count;
+    return ferry_box_take(&d->decoding.blocks, first, most, &part->blocks);
 }

@@ -42,7 +42,7 @@ uint64_t ferry_decode_run_granule(const ferry_plan *plan, const ferry_run *run,
                                   uint64_t most_bytes);
 
 /*
- * Sets `part` to the largest ordered decoding that starts at block `first` of the run, and has at
+ * Sets `part` to the largest decoding that starts at block `first` of the run, and has at
  * most `most` consecutive blocks. Returns how many it has.
  */
 int64_t ferry_decode_run_take(const ferry_decode_run *d, int64_t first, int64_t most,

@@ -44,7 +44,7 @@ ferry_status ferry_stored_read(ferry_stored stored, uint64_t offset, void *memor
                                ferry_error *err);
 
 /*
- * Gives each block of an ordered decoding of the tensor its scale as stored, in the order of the
+ * Gives each block of a decoding of the tensor its scale as stored, in the order of the
  * axes. It may block, and does nothing if the blocks hold their own scales.
  */
 ferry_status ferry_encoded_read_scales(ferry_encoded *tensor, const ferry_box *blocks, char *scales,

@@ -281,12 +281,9 @@ bool ferry_box_decodes(const ferry_planner *p, const ferry_box *box, ferry_decod
 ferry_status ferry_route_decoding(ferry_planner *p, ferry_decode_run *run, ferry_error *err)
 {
     const ferry_scheme *scheme = &run->decoding.scheme;
-    ferry_box *blocks = &run->decoding.blocks;
+    const ferry_box *blocks = &run->decoding.blocks;
     const uint64_t src =
         run->tensor->codes.at + (uint64_t)(blocks->offsets[FERRY_SRC] * scheme->code_bytes);
-    if (p->dst.space.file != NULL) /* so that each chunk is a few long writes */
-        ferry_box_order(blocks, FERRY_DST);
-
     ferry_route_group group = group_for_decoding(p, run);
     uint16_t index = 0;
     uint32_t record = 0;

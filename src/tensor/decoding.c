@@ -1,16 +1,21 @@
 #include "tensor/decoding.h"
 
+#include <stdlib.h>
+
 #include "base/numbers.h"
 
-void ferry_decoding_order(ferry_decoding *d)
+int ferry_decoding_densest_axis(const ferry_decoding *d)
 {
-    ferry_box *box = &d->blocks;
-    ferry_box_order(box, FERRY_SRC);
-    if (box->rank > 0 && box->axes->strides[FERRY_CHANNEL] != 0)
-        return;
-    memmove(box->axes + 1, box->axes, (size_t)box->rank++ * sizeof(*box->axes));
-    const int64_t elements = d->scheme.elements;
-    box->axes[0] = (ferry_axis){.size = 1, .strides = {elements * d->value_stride, 1, elements}};
+    int densest = 0;
+    int64_t least = llabs(d->value_stride);
+    for (int i = 1; i < d->blocks.rank; i++) {
+        const int64_t stride = llabs(d->blocks.axes[i].strides[FERRY_DST]);
+        if (stride < least && d->blocks.axes[i].size > 1) {
+            least = stride;
+            densest = i;
+        }
+    }
+    return densest;
 }
 
 void ferry_decoding_redirect(ferry_decoding *d, uint64_t codes, uint64_t scales)

@@ -12,6 +12,7 @@
  *   FERRY_SRC      its index in `codes` and in `scales`
  *   FERRY_CHANNEL  the column of its first value
  *
+ * The axes are in the source's order, and the first runs along a row, even if its size is 1.
  * Only the values in columns 0 to `columns` - 1 are written, so a row may start or end in a block.
  */
 typedef struct ferry_decoding {
@@ -34,16 +35,15 @@ static inline void ferry_decoding_copy(ferry_decoding *copy, const ferry_decodin
     memcpy(copy, d, offsetof(ferry_decoding, blocks) + ferry_box_size(&d->blocks));
 }
 
-/* Sorts the axes into the source's order. The first then runs along a row, even if its size is 1.
- */
-void ferry_decoding_order(ferry_decoding *d);
+/* The axis along which the destination's values are closest. */
+int ferry_decoding_densest_axis(const ferry_decoding *d);
 
 /* Says that the blocks now lie at these addresses, with no gaps, in the order of the axes. */
 void ferry_decoding_redirect(ferry_decoding *d, uint64_t codes, uint64_t scales);
 
 /*
- * For an ordered decoding: the box that takes its values from `floats` to the destination. That
- * array has all the values of the blocks, in the order of the axes.
+ * Gives the box that takes the values from `floats` to the destination. That array has all the
+ * values of the blocks, in the order of the axes.
  */
 void ferry_decoding_values(const ferry_decoding *d, uint64_t floats, ferry_box *values);
 

@@ -75,6 +75,15 @@ def test_any_bytes_give_the_bits_of_the_gguf_package(name, device):
     assert_same(ferry.load(PATH, device)["w"], blocks[1])
 
 
+def test_many_tensors_of_all_types_share_chunks(device):
+    rows = [1, 2, 3, 50] * 60 + [3000, 1, 5000]
+    blocks = {f"{i}": finite_blocks(Type[DECODED[i % 12]], n, 512) for i, n in enumerate(rows)}
+    plain = {"norm": torch.randn(512), "ids": torch.arange(9)}
+    write_gguf(blocks, plain)
+    wanted = {name: dequantize(*stored) for name, stored in blocks.items()}
+    assert_same_dicts(ferry.load(PATH, device, dtype=F32), wanted | plain)
+
+
 @pytest.mark.parametrize("name", ["IQ2_XXS", "IQ3_S", "TQ1_0", "Q8_K"])
 def test_a_cast_of_other_blocks_is_refused_by_name(name):
     blocks = {"w": random_blocks(Type[name], 2, 256), "v": finite_blocks(Type.Q8_0, 32)}

@@ -335,6 +335,12 @@ TEST(a_weight_of_many_chunks_is_whole_from_the_cache_or_the_disk)
         part.shape.sizes[2] -= 50;
         decode_and_destroy(&m, sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &part.shape, NULL),
                            &part);
+        for (int round = 0; round < 6; round++) { /* sparse ones need several reads of scales */
+            take_all(&m, &part);
+            slice_at_random(&part);
+            decode_and_destroy(&m, sample_create(FERRY_PLACE_DEVICE, FERRY_F32, &part.shape, NULL),
+                               &part);
+        }
         close_model(&m);
     }
 }

@@ -1,25 +1,8 @@
 /* Setting up the kernel of decode.cu. */
 #include "backend/cuda/decode.h"
 
-#include <stdlib.h>
-
 #include "backend/cuda/kernels.h"
 #include "base/numbers.h"
-
-/* The axis along which the destination's values are closest. */
-static int find_densest_axis(const ferry_decoding *d)
-{
-    int densest = 0;
-    int64_t least = llabs(d->value_stride);
-    for (int i = 1; i < d->blocks.rank; i++) {
-        const int64_t stride = llabs(d->blocks.axes[i].strides[FERRY_DST]);
-        if (stride < least) {
-            least = stride;
-            densest = i;
-        }
-    }
-    return densest;
-}
 
 static void add_axis(ferry_decode_launch *l, const ferry_decoding *d, int index)
 {
@@ -58,7 +41,7 @@ ferry_status ferry_cuda_decode(ferry_device *device, ferry_stream stream, const 
     };
 
     /* Neighbouring threads write neighbouring memory, also if the destination is transposed. */
-    const int densest = find_densest_axis(d);
+    const int densest = ferry_decoding_densest_axis(d);
     add_axis(&l, d, densest);
     uint64_t misalignment = l.dst | (uint64_t)d->value_stride;
     for (int i = 0; i < blocks->rank; i++) {
