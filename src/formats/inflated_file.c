@@ -10,6 +10,7 @@
 #include <zlib.h>
 
 #include "base/alloc.h"
+#include "base/fork.h"
 #include "base/numbers.h"
 #include "formats/derived_file.h"
 #include "formats/reader.h"
@@ -35,8 +36,10 @@ typedef struct point {
 struct ferry_inflater {
     atomic_size_t references;
     ferry_parent archive;
-    ferry_source source;  /* of its files */
-    pthread_mutex_t lock; /* guards all that follows, for the whole of a read */
+    ferry_source source;    /* of its files */
+    atomic_uint reads;      /* that hold the lock or wait for it */
+    atomic_uint fork_count; /* of the process that they are in */
+    pthread_mutex_t lock;   /* guards all that follows, for the whole of a read */
     ferry_reader reader;
     uint64_t uses;
     size_t point_count;
@@ -225,9 +228,15 @@ static ferry_status read_inflated(const ferry_file *file, uint64_t offset, void 
                                   size_t bytes, ferry_error *err)
 {
     const inflated_file *f = (const inflated_file *)file;
-    pthread_mutex_lock(&f->inflater->lock);
+    ferry_inflater *in = f->inflater;
+    if (in->reads > 0) /* a read that a fork left behind would hold the lock for ever */
+        FERRY_TRY(ferry_fork_check(in->fork_count, "deflated file that is being read", err));
+    in->fork_count = ferry_fork_count();
+    in->reads++;
+    pthread_mutex_lock(&in->lock);
     const ferry_status status = read_locked(f, offset, memory, bytes, err);
-    pthread_mutex_unlock(&f->inflater->lock);
+    pthread_mutex_unlock(&in->lock);
+    in->reads--;
     return status;
 }
 

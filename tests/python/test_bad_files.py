@@ -132,6 +132,17 @@ def test_numpy(cause):
     refuses(NUMPY_FAULTS[cause], cause)
 
 
+@pytest.mark.parametrize(
+    ("count", "comment", "cause"),
+    [(300_001, 0, "over 300000 members"), (700, 60_000, "directory has over 40000000 bytes")],
+)
+def test_a_zip_directory_past_a_limit(count, comment, cause):
+    directory = (b"PK\1\2" + struct.pack("<24x3H12x", 1, 0, comment) + b"a" * (1 + comment)) * count
+    end = struct.pack("<4sQ12x4Q", b"PK\6\6", 44, count, count, len(directory), 4)
+    end += struct.pack("<4s4xQI", b"PK\6\7", 4 + len(directory), 1)
+    refuses(b"PK\3\4" + directory + end + b"PK\5\6" + bytes(4) + b"\xff" * 12 + bytes(2), cause)
+
+
 # ---- Pickles ----
 
 

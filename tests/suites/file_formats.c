@@ -1,6 +1,7 @@
 /* GGUF, PyTorch and NumPy files from C. The Python tests have files from their own libraries. */
 #include "checkpoint/save/transposed.h"
 #include "formats/swapped_file.h"
+#include "support/child.h"
 #include "support/disk.h"
 #include "support/failure.h"
 #include "support/files.h"
@@ -116,6 +117,29 @@ TEST(a_batch_keeps_an_inflated_file_after_its_checkpoint_is_closed)
     ferry_batch_destroy(batch);
 }
 
+static const ferry_file *inflated;
+
+static bool read_in_a_child(void)
+{
+    disk_set_read_hook(NULL);
+    if (is_child())
+        _exit(ferry_file_read(inflated, 0, &(char){0}, 1, NULL) != FERRY_E_UNAVAILABLE);
+    return false;
+}
+
+TEST(a_child_that_is_forked_during_inflating_gets_an_error_and_does_not_hang)
+{
+    ferry_checkpoint *checkpoint = open_sample("zip/numpy-deflated");
+    inflated = ferry_checkpoint_find(checkpoint, "plain")->view.file;
+    char first = 0;
+    disk_set_read_hook(read_in_a_child);
+    OK(ferry_file_read(inflated, 0, &first, 1, &error));
+    assert_true(first == '\x93');
+    if (is_child())
+        _exit(ferry_file_read(inflated, 1, &first, 1, NULL) != FERRY_OK || first != 'N');
+    ferry_checkpoint_close(checkpoint);
+}
+
 TEST(swapped_words_can_be_read_from_any_byte_to_any_other)
 {
     static const char stored[] = "...76543210fedcba98";
@@ -227,6 +251,7 @@ SUITE(file_formats, CASE(each_format_loads_from_a_file_and_from_memory),
       CASE(a_pickle_keeps_its_strides_and_shared_storages),
       CASE(metadata_comes_as_text_and_in_its_own_type),
       CASE(a_batch_keeps_an_inflated_file_after_its_checkpoint_is_closed),
+      CASE(a_child_that_is_forked_during_inflating_gets_an_error_and_does_not_hang),
       CASE(swapped_words_can_be_read_from_any_byte_to_any_other),
       CASE(a_file_that_is_cut_anywhere_is_refused),
       CASE(a_transposed_source_is_saved_with_few_reads), CASE(each_allocation_and_read_may_fail))
