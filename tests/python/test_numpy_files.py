@@ -62,26 +62,30 @@ def test_npz_whole_sliced_and_cast(savez):
         assert_equal(part, saved[name][key].astype("f4"))
 
 
-@pytest.mark.parametrize("order", "CF")
-def test_a_large_deflated_member_is_read_in_any_order(order, device):
-    array = np.arange(3000 * 1001, dtype=">u4").reshape(3000, 1001).copy(order)
+def write_deflated(array):
     archive = zipfile.ZipFile("a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1)
     with archive, archive.open("w.npy", "w") as member:
         np.save(member, array)
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_deflated_member_is_read_in_any_order(order, device):
+    array = np.arange(3000 * 1001, dtype=">u4").reshape(3000, 1001).copy(order)
+    write_deflated(array)
     opened = ferry.safe_open("a.npz", "pt", device)
     for key in (np.s_[2900:], np.s_[:], np.s_[7:9], np.s_[:, 500:503], np.s_[1500, 1000]):
         assert_equal(opened.get_slice("w")[key].cpu().numpy(), np.asarray(array[key]))
 
 
 def test_inflating_takes_little_memory():
-    np.savez_compressed("a.npz", w=np.broadcast_to(np.uint8(7), (300_000_000,)))
+    write_deflated(np.full(150_000_000, 7, np.uint8))
     run_python("""
         import re, pathlib
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
         before = peak()
         assert ferry.load("a.npz", slices={"w": np.s_[-2:]}, framework="numpy")["w"].tolist() == [7, 7]
-        assert peak() - before < 150_000
+        assert peak() - before < 75_000
     """)
 
 

@@ -113,7 +113,7 @@ static ferry_status save_now(const request *r, ferry_error *err)
     ferry_status status = set_up(&save, r, err);
     if (status == FERRY_OK)
         status = write_when_locked(&save, err);
-    if (status == FERRY_OK && save.destination.takes_companions)
+    if (status == FERRY_OK && r->original != NULL && save.destination.takes_companions)
         status = add_companions(&save, r, err);
     finish(&save);
     if (status == FERRY_OK)
