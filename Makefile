@@ -1,7 +1,7 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
 #   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
 #   make test-oldest | bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
-#   make lint | format | sanitize | mutants | fuzz [SECONDS=600] | clean
+#   make lint | format | sanitize | mutants [RIG=cuda] | fuzz [SECONDS=600] | clean
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -95,8 +95,8 @@ sanitize:
 
 mutants:
 	@scripts/packages.sh build test
-	$(call build,$(BUILD)-mutants,-DFERRY_TESTS=ON $(ON_CPU_ALONE) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-DFERRY_MUTANTS,--target ferry_tests)
-	tests/mutants.sh $(BUILD)-mutants/ferry_tests
+	$(call build,$(BUILD)-mutants,-DFERRY_TESTS=ON -DFERRY_MPI=OFF -DFERRY_CUDA=$(if $(filter cuda,$(RIG)),ON,OFF) -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-DFERRY_MUTANTS,--target ferry_tests)
+	tests/mutants.sh $(BUILD)-mutants/ferry_tests $(RIG)
 
 SECONDS ?= 600
 FOR_LIBFUZZER = -DCMAKE_C_COMPILER=clang -DFERRY_SANITIZE='address;undefined;fuzzer-no-link'

@@ -31,13 +31,12 @@ typedef struct plain_move {
 } plain_move;
 
 static struct {
-    PyObject *copy_, *detach, *dtype, *is_neg, *requires_grad, *resizable, *untyped_storage;
+    PyObject *copy_, *dtype, *is_neg, *requires_grad, *resizable, *untyped_storage;
 } names;
 
 bool plain_tree_set_up(void)
 {
     return (names.copy_ = PyUnicode_InternFromString("copy_")) != NULL &&
-           (names.detach = PyUnicode_InternFromString("detach")) != NULL &&
            (names.dtype = PyUnicode_InternFromString("dtype")) != NULL &&
            (names.is_neg = PyUnicode_InternFromString("is_neg")) != NULL &&
            (names.requires_grad = PyUnicode_InternFromString("requires_grad")) != NULL &&
@@ -220,7 +219,7 @@ typedef struct copies {
     views *results;
     ferry_pair *pairs;
     size_t count;
-    PyObject *kept; /* the sources that the stream is to read in place; NULL if there are none */
+    PyObject *kept; /* the storages that the stream is to read in place; NULL if none */
 } copies;
 
 static bool has_same_strides(const ferry_view *a, const ferry_view *b)
@@ -230,20 +229,11 @@ static bool has_same_strides(const ferry_view *a, const ferry_view *b)
     return memcmp(a->strides, b->strides, (size_t)a->rank * sizeof(*a->strides)) == 0;
 }
 
-static bool has_fixed_storage(PyObject *tensor)
-{
-    PyObject *storage = PyObject_CallMethodObjArgs(tensor, names.untyped_storage, NULL);
-    PyObject *answer =
-        storage != NULL ? PyObject_CallMethodObjArgs(storage, names.resizable, NULL) : NULL;
-    Py_XDECREF(storage);
-    return is_false(answer);
-}
-
-/* An alias keeps the tensor's memory even after `tensor.data = ...`. */
-static bool keep_alias(copies *c, PyObject *tensor)
+/* A storage keeps the tensor's memory even after `tensor.data = ...`. */
+static bool keep(copies *c, PyObject *storage)
 {
     return (c->kept != NULL || (c->kept = PyList_New(0)) != NULL) &&
-           list_append(c->kept, PyObject_CallMethodObjArgs(tensor, names.detach, NULL));
+           PyList_Append(c->kept, storage) == 0;
 }
 
 /*
@@ -267,10 +257,23 @@ static bool add_copy(const plain_move *m, copies *c, Py_ssize_t index, PyObject 
         return false;
     const ferry_pair pair = {.dst = target->view, .src = m->sources->items[index].view};
     const ferry_place place = m->may_queue ? source_place(&pair.src) : FERRY_PLACE_PAGEABLE;
-    if (place == FERRY_PLACE_PINNED && m->device == m->current.gpu && !has_fixed_storage(tensor))
-        return !PyErr_Occurred() && queue_by_pytorch(&pair, result, tensor);
-    c->pairs[c->count++] = pair;
-    return place == FERRY_PLACE_PAGEABLE || keep_alias(c, tensor);
+    if (place == FERRY_PLACE_PAGEABLE) {
+        c->pairs[c->count++] = pair;
+        return true;
+    }
+    PyObject *storage = PyObject_CallMethodObjArgs(tensor, names.untyped_storage, NULL);
+    if (storage == NULL)
+        return false;
+    bool is_ok = false;
+    if (place == FERRY_PLACE_PINNED && m->device == m->current.gpu &&
+        !is_false(PyObject_CallMethodObjArgs(storage, names.resizable, NULL))) {
+        is_ok = !PyErr_Occurred() && queue_by_pytorch(&pair, result, tensor);
+    } else {
+        c->pairs[c->count++] = pair;
+        is_ok = keep(c, storage);
+    }
+    Py_DECREF(storage);
+    return is_ok;
 }
 
 /* Puts a new tensor in the place of each leaf that moves. */

@@ -18,7 +18,7 @@ enum {
     SPINS_PER_YIELD = 32,
     RING_SIZE = 4096,
     MOST_DEFAULT_COPIERS = 16, /* more than enough to fill any link */
-    DISK_THREADS = 8,
+    DISK_THREADS = 16,         /* as many reads as the slots for disks hold */
 };
 
 #define SPIN_NS (300 * FERRY_MICROSECOND)

@@ -19,8 +19,6 @@ enum {
     LARGEST_FOR_RING = 4 << 20,
     /* Past this, the engine's threads are quicker than the caller, if they can start at once. */
     LARGEST_ON_IDLE_STREAM = 512 << 10,
-    /* Up to here, the driver's way of uploading one run is quicker than the ring and its event. */
-    LARGEST_INLINE = FERRY_MOST_INLINE_BYTES / 2,
     /* Suits every dtype, and the widest loads of the kernel that empties the ring. */
     PIECE_ALIGNMENT = 16,
 };
@@ -276,10 +274,11 @@ static void count_bytes(const ferry_plan *plan, const ring_use *use)
                           plan->bytes - use->bytes);
 }
 
+/* The driver's way of uploading one small run is quicker than the ring and its event. */
 static bool is_inline_upload(const ferry_plan *plan)
 {
-    return plan->run_count == 1 && plan->bytes <= LARGEST_INLINE && !is_direct(plan, plan->runs) &&
-           !ferry_group_converts(plan->groups);
+    return plan->run_count == 1 && plan->bytes <= FERRY_MOST_INLINE_BYTES &&
+           !is_direct(plan, plan->runs) && !ferry_group_converts(plan->groups);
 }
 
 static ferry_status queue_plan(const ferry_plan *plan, ferry_stream stream, bool *is_queued,

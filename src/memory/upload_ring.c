@@ -11,6 +11,8 @@ enum {
     BLOCK_BYTES = 64 << 10,
     BLOCKS = 128,
     RING_BYTES = BLOCKS * BLOCK_BYTES,
+    /* So much stays in a core's cache. Filling the rest can take three times as long. */
+    CACHED_BLOCKS = 4,
 };
 
 /*
@@ -148,7 +150,12 @@ static ferry_status make_span(ferry_device *gpu, ring *r, size_t bytes, span **m
                               ferry_error *err)
 {
     const uint32_t count = (uint32_t)(ferry_align_up(bytes, BLOCK_BYTES) / BLOCK_BYTES);
-    FERRY_TRY(make_span_from(gpu, r, r->newest + r->spans[r->newest].blocks, count, made, err));
+    size_t next = r->newest + r->spans[r->newest].blocks;
+    if (next >= CACHED_BLOCKS && r->newest > 0) {
+        FERRY_TRY(reclaim(gpu, &r->spans[0], err));
+        next = r->spans[0].blocks == 0 ? 0 : next;
+    }
+    FERRY_TRY(make_span_from(gpu, r, next, count, made, err));
     return *made == NULL ? make_span_from(gpu, r, 0, count, made, err) : FERRY_OK;
 }
 

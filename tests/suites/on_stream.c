@@ -138,7 +138,7 @@ TEST(a_pageable_source_is_free_at_once_and_lands_in_stream_order)
     static const struct {
         size_t count;
         int64_t bytes;
-    } lists[] = {{1, 4096},  {1, 32768},   {1, 40000},  {3, 20001},
+    } lists[] = {{1, 4096},  {1, 65536},   {1, 65537},  {3, 20001},
                  {100, 777}, {1, 4 * MIB}, {2, 2 * MIB}};
     for (size_t i = 0; i < FERRY_COUNT_OF(lists); i++) {
         buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 4 * MIB + 10);
@@ -347,7 +347,7 @@ TEST(a_stalled_stream_holds_up_no_other)
 TEST(configuring_waits_for_what_is_in_the_ring)
 {
     skip_unless(rig->is_gpu);
-    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 50000);
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 70000);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     ferry_stream stream = create_stalled_stream();
     queue_part(&dst, &src, 0, src.bytes, stream);
@@ -372,9 +372,9 @@ typedef struct uploader {
 static void *upload_in_parts(void *context)
 {
     uploader *u = context;
-    const int64_t bytes = 40000;
-    for (size_t part = 0; u->status == FERRY_OK && part < u->src.bytes / 40000; part++) {
-        const ferry_pair pair = buffer_pair(&u->dst, part * 40000, &u->src, part * 40000, &bytes);
+    const int64_t bytes = 70000;
+    for (size_t part = 0; u->status == FERRY_OK && part < u->src.bytes / 70000; part++) {
+        const ferry_pair pair = buffer_pair(&u->dst, part * 70000, &u->src, part * 70000, &bytes);
         u->status = ferry_copy_many_on_stream(&pair, 1, u->stream, NULL);
         if (u->configures && part % 50 == 0)
             (void)!ferry_configure(NULL, NULL);
@@ -493,15 +493,15 @@ TEST(other_gpus_and_their_streams_work_too)
 TEST(a_gpu_that_cannot_pin_the_ring_still_copies)
 {
     skip_unless(rig == &strict_rig);
-    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 100000);
+    buffer src = buffer_create(FERRY_PLACE_PAGEABLE, 140000);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     ferry_stream stream = rig->stream_create();
     OK(ferry_warm_up(device, &error));
     strict_set_full(true);
-    queue_part(&dst, &src, 0, 50000, stream);
+    queue_part(&dst, &src, 0, 70000, stream);
     strict_set_full(false);
     rig->stall(stream);
-    queue_part(&dst, &src, 50000, 50000, stream);
+    queue_part(&dst, &src, 70000, 70000, stream);
     finish_stream(stream);
     buffer_destroy(&src);
     buffer_destroy(&dst);
@@ -537,7 +537,7 @@ TEST(placing_and_copying_out_only_queue)
 TEST(a_forked_child_leaves_the_ring_to_its_parent)
 {
     skip_unless(rig->is_gpu && !UNDER_SANITIZER);
-    const int64_t bytes = 50000;
+    const int64_t bytes = 70000;
     buffer src = buffer_create(FERRY_PLACE_PAGEABLE, (size_t)bytes);
     buffer dst = buffer_create(FERRY_PLACE_DEVICE, src.bytes);
     const ferry_pair pair = buffer_pair(&dst, 0, &src, 0, &bytes);
@@ -549,7 +549,7 @@ TEST(a_forked_child_leaves_the_ring_to_its_parent)
         _exit(0);
     }
     overwrite(&src);
-    queue_part(&dst, &src, 0, 40000, stream);
+    queue_part(&dst, &src, 0, 70000, stream);
     finish_stream(stream);
     buffer_destroy(&src);
     buffer_destroy(&dst);

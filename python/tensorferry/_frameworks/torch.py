@@ -219,7 +219,7 @@ class Torch(Framework):
         keeps pinned memory only for streams on which it has copied from that memory itself.
         """
         for tensor in tensors if _is_cuda_initialized() else ():
-            if tensor.numel() > 0 and tensor.is_pinned():
+            if tensor.numel() > 0 and tensor.is_pinned() and tensor.untyped_storage().resizable():
                 first_byte = torch_storages.as_tensor(
                     tensor.untyped_storage(), torch.uint8, (1,), (1,)
                 )
