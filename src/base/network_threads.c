@@ -216,5 +216,6 @@ ferry_status ferry_network_for_each(size_t count, size_t depth, ferry_network_st
         if (ferry_interrupt_check(&cancellation) != FERRY_OK)
             stop_from(&l, 0, &cancellation);
     }
+    // NOLINTNEXTLINE(clang-analyzer-core.StackAddressEscape): the entry has left the queue
     return ferry_error_forward(err, &l.failure);
 }

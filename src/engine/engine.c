@@ -116,7 +116,7 @@ static ferry_status provide_group(const ferry_plan *plan, const ferry_route_grou
         FERRY_TRY(ferry_convert_buffers_open(group->src.gpu, FERRY_DOWNWARD, slot_bytes, err));
     if (group->dst.file != NULL || group->src.file != NULL)
         FERRY_TRY(ferry_threads_start(FERRY_DISK_THREADS, err));
-    if (group->route->slot == FERRY_REMOTE_SLOT)
+    if (group->src.file != NULL && group->route->slot == FERRY_REMOTE_SLOT)
         return provide_remote_slots(plan, group, err);
     /* Any chunk of a file may turn out to be cold, and take another route. */
     FERRY_TRY(provide_staging(group->route->slot, ferry_group_gpu(group), err));

@@ -69,7 +69,11 @@ static bool is_section_of(char *title, const char *name)
 static ferry_status apply_text(ferry_aws *aws, profile *p, char *text, ferry_error *err)
 {
     bool is_in_profile = false;
-    const char *block = NULL;
+    enum {
+        NO_BLOCK,
+        S3_BLOCK,
+        OTHER_BLOCK
+    } block = NO_BLOCK;
     size_t block_indent = 0;
     text += strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     for (char *line; (line = strsep(&text, "\n")) != NULL;) {
@@ -79,15 +83,17 @@ static ferry_status apply_text(ferry_aws *aws, profile *p, char *text, ferry_err
         if (*line == '[') {
             is_in_profile = is_section_of(line + 1, p->name);
             p->is_found |= is_in_profile;
-            block = NULL;
+            block = NO_BLOCK;
         } else if (is_in_profile && equals != NULL && *line != '#' && *line != ';') {
             *equals = '\0';
             const char *key = trim(line);
-            if (block == NULL || indent <= block_indent) {
-                block = equals[1] == '\0' ? key : NULL;
+            if (block == NO_BLOCK || indent <= block_indent) {
+                block = equals[1] != '\0'        ? NO_BLOCK
+                        : strcmp(key, "s3") == 0 ? S3_BLOCK
+                                                 : OTHER_BLOCK;
                 block_indent = indent;
             }
-            if (block == NULL || strcmp(block, "s3") == 0)
+            if (block != OTHER_BLOCK)
                 FERRY_TRY(apply_key(aws, p, key, equals + 1, err));
         }
     }

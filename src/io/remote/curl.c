@@ -89,8 +89,7 @@ static void load_once(void)
 ferry_status ferry_curl_open(ferry_error *err)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    FERRY_TRY(ferry_curl_enter(err));
+    /* Not within the gate: a library that registers a fork handler would wait for a fork there. */
     pthread_once(&once, load_once);
-    ferry_curl_leave();
     return ferry_error_forward(err, &open_failure);
 }
