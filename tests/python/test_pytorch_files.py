@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import pathlib
+import random
 import struct
 import warnings
 import zipfile
@@ -159,6 +160,18 @@ def test_results_keep_their_strides_and_share_memory(save, device, dtype):
     loaded["base"].zero_()
     changed = [name for name, tensor in loaded.items() if not tensor.any()]
     assert changed == ["base", "tied", "turned", "stepped", "element"]
+
+
+def test_random_views_of_one_storage(save, device):
+    draw = random.Random(0).randrange
+    for _ in range(30):
+        storage = torch.randn(400)
+        saved = {}
+        for name in "abcde"[: draw(1, 6)]:
+            rank = draw(4)
+            shape, strides = ([draw(most) for _ in range(rank)] for most in (6, 20))
+            saved[name] = storage.as_strided(shape, strides, draw(100))
+        assert_same_dicts(ferry.load(save(saved), device), saved)
 
 
 def test_numpy_results_do_too_and_other_frameworks_get_copies(save):
