@@ -116,7 +116,7 @@ TEST(any_runs_go_from_a_reader_or_a_server_to_any_place)
     web_server_start(&server);
     ferry_file *files[2] = {open_store(&s, 5)};
     OK(ferry_file_open(server.url, NULL, &files[1], &error));
-    for (size_t round = 0; round < 4; round++) {
+    for (size_t round = UNDER_TSAN ? 2 : 0; round < 4; round++) {
         if (round == 2)
             use_small_staging();
         const buffer src = buffer_of(&s, files[round % 2]);
