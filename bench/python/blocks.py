@@ -123,10 +123,14 @@ def to_gpu(path: str, scheme: str) -> None:
     layer, count = write(path, scheme)
     os.sync()
     nbytes = 2 * count_values(count)
-    ours = {OURS: lambda: ferry.load(path, "cuda", dtype=torch.bfloat16)}
-    times = race(ours, checker(layer, torch.bfloat16, "cuda"))
-    times |= race({"as stored": lambda: ferry.load(path, "cuda")}, rounds=1)
-    times["the link"] = race({"": link(LINK_BYTES, True)})[""] * nbytes / LINK_BYTES
+    ways: dict[str, Way] = {
+        OURS: lambda: ferry.load(path, "cuda", dtype=torch.bfloat16),
+        "ours, as stored": lambda: ferry.load(path, "cuda"),
+        "the link": link(LINK_BYTES, True),
+    }
+    checker(layer, torch.bfloat16, "cuda")(ways[OURS]())
+    times = race(ways, rounds=4)
+    times["the link"] *= nbytes / LINK_BYTES
     report(f"cached {scheme} to bfloat16 on the GPU", times, nbytes)
     torch.cuda.empty_cache()
 
