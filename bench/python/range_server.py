@@ -57,7 +57,7 @@ def _send_data(client: socket.socket, begin: int, end: int, is_far: bool) -> Non
 
 
 def _answer(client: socket.socket, request: str) -> None:
-    path = re.match(r"\w+ /(near|far)/(\d+)", request)
+    path = re.match(r"GET (?:http://[^/]+)?/(near|far)/(\d+)", request)
     asked = re.search(r"bytes=(\d+)-(\d+)", request)
     if path is None or asked is None:
         client.sendall(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
