@@ -26,8 +26,8 @@ typedef struct ferry_config {
  * Replaces all the settings. It stops the engine's threads and frees its staging and GPU memory, so
  * with NULL it is also the way to give those back. The next transfer starts the engine again.
  *
- * Blocking: until the threads have ended, and what ferry_copy_many_on_stream() took from pageable
- *           memory has arrived. Freeing GPU memory waits for that GPU's kernels.
+ * Blocking: until the threads have ended, and what ferry_copy_many_on_stream() put in its pinned
+ *           ring has arrived. Freeing GPU memory waits for that GPU's kernels.
  * Errors:   FERRY_E_BUSY if a transfer is in flight, with nothing changed.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_configure(const ferry_config *config,

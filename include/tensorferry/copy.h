@@ -80,9 +80,10 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many_async(const ferry_pair *p
  *  - within that GPU;
  *  - between that GPU and pinned memory, dense at both ends, with no cast or scaling; or
  *  - from pageable memory to that GPU, up to 4 MiB in all. The calling thread copies these into a
- *    ring of pinned memory, and does any conversion that ferry_copy_many() leaves to the host.
+ *    ring of pinned memory, and does any conversion that ferry_copy_many() leaves to the host. One
+ *    contiguous source of up to 64 KiB goes into the driver's queue instead.
  * Any other list is copied by ferry_copy_many(), and has arrived when the call returns. So has one
- * for FERRY_STREAM_NONE, and one with over 1 MiB of pageable sources for a stream that is idle.
+ * for FERRY_STREAM_NONE, and one with over 512 KiB of pageable sources for an idle stream.
  * A queued list wakes no thread. With up to 32 dense pairs and no cast, it uses no heap memory.
  *
  * Lifetime: the pairs, pageable memory and files are used only during the call. Pinned and GPU
@@ -90,7 +91,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_copy_many_async(const ferry_pair *p
  * Graphs:   a list of the first two kinds may be captured, and each launch reads its sources anew.
  *           Any other gives FERRY_E_UNSUPPORTED, and leaves the capture whole.
  * Blocking: a queued list waits only when the ring or the driver's queue is full, and then only for
- *           its own stream. A GPU's first pageable source pins the ring, as ferry_pinned_alloc().
+ *           its own stream. The first use of a GPU's ring pins it, as ferry_pinned_alloc().
  * Errors:   on failure nothing is in flight; making sure of that may have waited for the stream.
  *           Later failures come from the stream.
  */

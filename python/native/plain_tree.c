@@ -264,14 +264,14 @@ static bool add_copy(const plain_move *m, copies *c, Py_ssize_t index, PyObject 
     PyObject *storage = PyObject_CallMethodObjArgs(tensor, names.untyped_storage, NULL);
     if (storage == NULL)
         return false;
-    bool is_ok = false;
-    if (place == FERRY_PLACE_PINNED && m->device == m->current.gpu &&
-        !is_false(PyObject_CallMethodObjArgs(storage, names.resizable, NULL))) {
+    bool is_ok = keep(c, storage);
+    /* With more streams than the current one, the call will wait. */
+    if (is_ok && place == FERRY_PLACE_PINNED && m->device == m->current.gpu &&
+        m->sources->streams.count == 1 &&
+        !is_false(PyObject_CallMethodObjArgs(storage, names.resizable, NULL)))
         is_ok = !PyErr_Occurred() && queue_by_pytorch(&pair, result, tensor);
-    } else {
+    else
         c->pairs[c->count++] = pair;
-        is_ok = keep(c, storage);
-    }
     Py_DECREF(storage);
     return is_ok;
 }
@@ -294,7 +294,7 @@ static bool place_results(plain_move *m, copies *c)
 
 static bool run_copies(const plain_move *m, const copies *c)
 {
-    if (c->count == 0)
+    if (c->count == 0 && c->kept == NULL)
         return true;
     stream_set *streams = &m->sources->streams;
     m->sources->pinned_stream = m->current;

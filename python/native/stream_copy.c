@@ -5,7 +5,7 @@
 #include "ticket.h"
 
 /* Up to here, the calling thread copies an upload's sources sooner than other threads can start. */
-#define LARGEST_BRIEF_UPLOAD ((uint64_t)1 << 20)
+#define LARGEST_BRIEF_UPLOAD ((uint64_t)512 << 10)
 
 /* Whether the library cannot queue these copies, but may be able to make them while we wait. */
 static bool is_declined(ferry_status status)

@@ -58,6 +58,7 @@ typedef struct goal {
     const atomic_uint *flags;
     unsigned mask;
     uint64_t deadline_ns;
+    uint64_t spin_ns; /* how long it goes on looking for work before it sleeps */
 } goal;
 
 static thread_pool pools[FERRY_THREAD_POOL_COUNT];
@@ -200,7 +201,7 @@ static bool is_spare(thread_pool *t, const goal *g)
 
 static void serve(thread_pool *t, const goal *g)
 {
-    const uint64_t spin_ns = t == copiers ? SPIN_NS : 0;
+    const uint64_t spin_ns = g->spin_ns;
     uint64_t active_at = ferry_now_ns();
     uint64_t posted = atomic_load(&t->posted);
     unsigned wake_requests = atomic_load(&t->wake_requests);
@@ -317,14 +318,24 @@ void ferry_threads_wake_one(void)
     wake_until_awake(copiers, 1);
 }
 
-bool ferry_threads_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns)
+static bool help(const goal *g)
 {
-    const goal g = {.flags = flags, .mask = mask, .deadline_ns = deadline_ns};
-    serve(copiers, &g);
+    serve(copiers, g);
     /* This helper may have been the only thread awake, or the poller. */
     if (has_work(copiers) || atomic_load(&copiers->poll_fn) != NULL)
         ferry_threads_wake_one();
-    return is_reached(copiers, &g);
+    return is_reached(copiers, g);
+}
+
+bool ferry_threads_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns)
+{
+    return help(
+        &(goal){.flags = flags, .mask = mask, .deadline_ns = deadline_ns, .spin_ns = SPIN_NS});
+}
+
+void ferry_threads_help_awake(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns)
+{
+    help(&(goal){.flags = flags, .mask = mask, .deadline_ns = deadline_ns, .spin_ns = deadline_ns});
 }
 
 void ferry_threads_notify(void)
@@ -389,7 +400,7 @@ FERRY_AT_LOAD set_up(void)
 
 static void *work(void *t)
 {
-    serve(t, &(goal){.deadline_ns = UINT64_MAX});
+    serve(t, &(goal){.deadline_ns = UINT64_MAX, .spin_ns = t == copiers ? SPIN_NS : 0});
     return NULL;
 }
 

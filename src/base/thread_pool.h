@@ -78,6 +78,9 @@ void ferry_threads_wake_one(void);
 /* Works as a copier until `*flags` has a bit of `mask`. False if the deadline comes first. */
 bool ferry_threads_help(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns);
 
+/* The same, but it never sleeps, and so sees at once what the poll function is waiting for. */
+void ferry_threads_help_awake(const atomic_uint *flags, unsigned mask, uint64_t deadline_ns);
+
 /* Wakes the helpers, after a change to flags that they may be waiting for. */
 void ferry_threads_notify(void);
 

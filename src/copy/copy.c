@@ -51,6 +51,7 @@ static ferry_status execute(const ferry_work *work, const ferry_copy_options *op
     const uint64_t total = plan->bytes;
     ferry_job *job = NULL;
     FERRY_TRY(ferry_submit(&spec, &job, err));
+    ferry_job_spin_if_gated(job, FERRY_PROGRESS_INTERVAL_NS);
     return ferry_wait_with_progress(job, options, total, err);
 }
 

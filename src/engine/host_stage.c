@@ -79,12 +79,18 @@ ferry_store ferry_guess_store(const ferry_chunk *chunk)
                : FERRY_STORE_STREAMED;
 }
 
+static ferry_fill_method method_at(const ferry_chunk_op *op, uint64_t position)
+{
+    const ferry_fill_choice *fill = &op->job->fill;
+    return position < fill->trial_bytes ? fill->trial : fill->usual;
+}
+
 /* For the piece that starts at `position`. */
 static ferry_store store_for(const ferry_chunk_op *op, uint64_t position)
 {
-    const ferry_store_choice *choice = &op->job->stores;
+    const ferry_fill_method method = method_at(op, position);
     if (op->stage.writes_slot)
-        return position < choice->trial_bytes ? choice->trial : choice->usual;
+        return method == FERRY_FILL_PACED ? FERRY_STORE_STREAMED : (ferry_store)method;
     return op->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED : FERRY_STORE_CACHED;
 }
 
@@ -281,10 +287,11 @@ static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
     return ferry_align_up(ferry_max(bytes, SMALLEST_PIECE), FERRY_DIRECT_ALIGNMENT);
 }
 
-/* A download's chunks are smaller, and so wake few copiers anyway. */
+/* Only an upload that is timed is paced, since only then is a loss of speed seen. */
 static bool is_paced_by_link(const ferry_chunk_op *op)
 {
-    return op->group->dst.gpu != NULL && op->chunk - op->job->plan->chunks >= UNPACED_CHUNKS &&
+    return op->job->tuner != NULL && method_at(op, op->chunk->begin) == FERRY_FILL_PACED &&
+           op->chunk - op->job->plan->chunks >= UNPACED_CHUNKS &&
            op->link->end - op->chunk > UNPACED_CHUNKS;
 }
 
@@ -303,7 +310,7 @@ void ferry_host_stage_prepare(ferry_chunk_op *op)
     op->call = (ferry_pool_call){
         .task = {.run = run_piece,
                  .pieces = (span + op->piece_bytes - 1) / op->piece_bytes,
-                 .is_paced = !waits_for_disk && is_paced_by_link(op)},
+                 .is_paced = is_paced_by_link(op)},
         .pool = waits_for_disk ? FERRY_DISK_THREADS : FERRY_COPIERS,
         .is_remote = ferry_op_reads_remote(op),
         .is_urgent = !waits_for_disk && ferry_plan_is_small(op->job->plan),

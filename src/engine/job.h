@@ -17,12 +17,22 @@ enum {
     FERRY_ALL_MOMENTS = 2 * FERRY_IS_LAUNCHED - 1,
 };
 
-/* How threads write an upload's slots: its first `trial_bytes` one way, and the rest another. */
-typedef struct ferry_store_choice {
-    ferry_store usual;
-    ferry_store trial;
+/*
+ * How threads fill an upload's slots. It is a ferry_store, or this: streaming stores by no more
+ * threads than keep up with the link, which takes the least CPU time.
+ */
+typedef unsigned ferry_fill_method;
+enum {
+    FERRY_FILL_PACED = FERRY_STORE_COUNT,
+    FERRY_FILL_METHODS,
+};
+
+/* An upload's first `trial_bytes` are filled by one method, and the rest by another. */
+typedef struct ferry_fill_choice {
+    ferry_fill_method usual;
+    ferry_fill_method trial;
     uint64_t trial_bytes;
-} ferry_store_choice;
+} ferry_fill_choice;
 
 /* A point on one of the caller's streams. The job does not start until the stream has passed it. */
 typedef struct ferry_gate {
@@ -73,6 +83,7 @@ struct ferry_ticket {
     unsigned fork_count;
     unsigned starts_after; /* the moment of `previous` that it waits for, or 0 */
     bool is_cancellable;
+    bool was_gated; /* one of its streams was busy */
     uint64_t gpus;
     uint64_t bytes;
     uint64_t routes;
@@ -103,7 +114,7 @@ struct ferry_ticket {
     ferry_trace_span trace;
     uint64_t last_visit; /* these two serve the walk in ferry_scheduler_order() */
     ferry_job *next_to_visit;
-    ferry_store_choice stores; /* how threads write its slots; tuner.c sets these three */
+    ferry_fill_choice fill;    /* how threads write its slots; tuner.c sets these three */
     struct ferry_tuner *tuner; /* the table that is to get its timing, or NULL */
     uint64_t sample_epoch;
     ferry_link_queue *links;

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "base/alloc.h"
+#include "base/clock.h"
 #include "base/fork.h"
 #include "engine/engine.h"
 #include "engine/scheduler.h"
@@ -100,6 +101,7 @@ static void fill(ferry_job *job, const ferry_job_spec *spec)
     job->fork_count = ferry_fork_count();
     job->starts_after = moments[spec->start];
     job->is_cancellable = spec->kind == FERRY_JOB_STAGED || spec->is_cancellable;
+    job->was_gated = job->gate_count > 0;
     job->gpus = spec->gpus;
     job->bytes = spec->bytes;
     job->routes = spec->routes;
@@ -205,6 +207,12 @@ void ferry_job_await(ferry_job *job, ferry_moment moment)
 {
     if (job != NULL)
         ferry_scheduler_await(job, 1U << moment | FERRY_IS_DONE, FERRY_FOREVER);
+}
+
+void ferry_job_spin_if_gated(ferry_job *job, uint64_t timeout_ns)
+{
+    if (job->was_gated)
+        ferry_threads_help_awake(&job->moments, FERRY_IS_DONE, ferry_deadline(timeout_ns));
 }
 
 uint64_t ferry_job_started_ns(const ferry_job *job)

@@ -29,6 +29,12 @@ ferry_status ferry_engine_check_job(const ferry_job *job, ferry_error *err);
 /* When the job's waits ended. It must have reached FERRY_SOURCE_FREE. */
 uint64_t ferry_job_started_ns(const ferry_job *job);
 
+/*
+ * If the job found its stream busy, waits for it without sleeping, as the driver would. A thread
+ * that sleeps between polls learns of a kernel's end up to a sixteenth of the wait late.
+ */
+void ferry_job_spin_if_gated(ferry_job *job, uint64_t timeout_ns);
+
 /* Ends a mark that nobody will wait for again, even if its stream has not reached it. */
 void ferry_job_abandon(ferry_job *mark);
 

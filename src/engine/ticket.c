@@ -91,6 +91,8 @@ ferry_status ferry_ticket_get_stats(const ferry_ticket *ticket, ferry_ticket_sta
 {
     FERRY_REQUIRE(ticket, err);
     FERRY_REQUIRE(stats, err);
+    if (!ferry_job_is_done(ticket) && ferry_engine_check_job(ticket, NULL) == FERRY_OK)
+        ferry_scheduler_catch_up(); /* no thread polls for a mark */
     if (!ferry_job_is_done(ticket))
         return ferry_fail(err, FERRY_E_BUSY, "the transfer is still under way");
     const ferry_ticket_stats figures = {

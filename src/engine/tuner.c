@@ -10,7 +10,7 @@ enum {
     SMALLEST_TUNED = 4 << 20,
     /* The first upload runs cold, so the guess gets a second before it is compared. */
     GUESSES = 2,
-    ROUND_INTERVAL = 64,
+    ROUND_INTERVAL = 32,
     STEPS = 3,
 };
 
@@ -35,38 +35,37 @@ static struct {
 
 typedef struct ferry_tuner_size size_timings;
 
-ferry_store_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
-                                      bool will_be_timed)
+ferry_fill_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
+                                     bool will_be_timed)
 {
     const size_timings *size = &tuner->sizes[ferry_log2(bytes)];
-    ferry_store_choice choice = {.usual = size->uploads == 0 ? guess : size->best,
-                                 .trial = size->candidate};
+    ferry_fill_choice choice = {.usual = size->uploads == 0 ? guess : size->best,
+                                .trial = size->candidate};
     if (size->is_trial_due && will_be_timed)
         choice.trial_bytes = bytes / divisors[size->step];
     return choice;
 }
 
-static ferry_store store_after(ferry_store store)
+static ferry_fill_method method_after(ferry_fill_method method)
 {
-    return (ferry_store)((store + FERRY_STORE_COUNT - 1) % FERRY_STORE_COUNT);
+    return (method + FERRY_FILL_METHODS - 1) % FERRY_FILL_METHODS;
 }
 
 static void begin_round(size_timings *size)
 {
-    size->candidate = store_after(size->best);
-    size->candidates_left = FERRY_STORE_COUNT - 1;
+    size->candidate = method_after(size->best);
+    size->candidates_left = FERRY_FILL_METHODS - 1;
     size->step = 0;
 }
 
-/* As a share of the usual rate. Streaming stores take about half the CPU time, so they win a tie.
- */
+/* As a share of the usual rate. Pacing saves CPU time, so it wins a tie. */
 static double rate_to_pass(const size_timings *size)
 {
     if (size->step < STEPS - 1)
         return 0.96;
-    if (size->candidate == FERRY_STORE_STREAMED)
+    if (size->candidate == FERRY_FILL_PACED)
         return 0.97;
-    return size->best == FERRY_STORE_STREAMED ? 1.04 : 1.02;
+    return size->best == FERRY_FILL_PACED ? 1.04 : 1.02;
 }
 
 static void judge_trial(size_timings *size, double rate)
@@ -74,7 +73,7 @@ static void judge_trial(size_timings *size, double rate)
     /* Noise only ever slows an upload, so the higher of the two rates is the truer. */
     const double usual_rate = size->rates[0] > size->rates[1] ? size->rates[0] : size->rates[1];
     if (rate < rate_to_pass(size) * usual_rate) {
-        size->candidate = store_after(size->candidate);
+        size->candidate = method_after(size->candidate);
         size->candidates_left--;
         size->step = 0;
     } else if (++size->step == STEPS) {
@@ -84,7 +83,7 @@ static void judge_trial(size_timings *size, double rate)
     }
 }
 
-void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store_choice choice,
+void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_fill_choice choice,
                         uint64_t elapsed_ns)
 {
     if (bytes < SMALLEST_TUNED)
@@ -121,8 +120,8 @@ void ferry_tuner_begin(ferry_job *job, bool overlaps)
         &state.tuners[(is_pipelined ? PIPELINED : ALONE) | (group->converts_src ? CONVERTING : 0)];
     job->sample_epoch = state.epoch;
     job->tuner = is_tunable && is_quiet ? tuner : NULL;
-    job->stores = ferry_tuner_choose(tuner, job->bytes, ferry_guess_store(job->plan->chunks),
-                                     job->tuner != NULL);
+    job->fill = ferry_tuner_choose(tuner, job->bytes, ferry_guess_store(job->plan->chunks),
+                                   job->tuner != NULL);
 }
 
 void ferry_tuner_end(const ferry_job *job)
@@ -130,7 +129,7 @@ void ferry_tuner_end(const ferry_job *job)
     /* A pipelined upload has the link to itself only from the end of the one before it. */
     const uint64_t now = ferry_now_ns();
     if (job->tuner != NULL && job->sample_epoch == state.epoch && !job->has_failed)
-        ferry_tuner_record(job->tuner, job->bytes, job->stores,
+        ferry_tuner_record(job->tuner, job->bytes, job->fill,
                            now - ferry_max(job->started_ns, state.last_ended_ns));
     state.last_ended_ns = now;
 }

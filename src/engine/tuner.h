@@ -4,6 +4,9 @@
  * under half as fast. So for each size the tuner times the uploads that happen anyway, uses the
  * fastest kind, and now and then tries another.
  *
+ * Using fewer threads is tried in the same way. On a quiet machine it costs no speed, and on a busy
+ * one up to a sixth.
+ *
  * A trial must not be much slower than its neighbours. So it starts on a small share of one upload,
  * and gets a larger share of a later one only if that did no harm.
  */
@@ -19,8 +22,8 @@ typedef struct ferry_tuner {
     struct ferry_tuner_size {
         uint64_t uploads;
         double rates[2]; /* of the last two uploads that were not trials */
-        ferry_store best;
-        ferry_store candidate;
+        ferry_fill_method best;
+        ferry_fill_method candidate;
         unsigned candidates_left; /* counting `candidate`; 0 between rounds of trials */
         unsigned step;            /* which share the candidate gets next */
         bool is_trial_due;
@@ -28,15 +31,15 @@ typedef struct ferry_tuner {
 } ferry_tuner;
 
 /* Gives `guess` until there are timings. Only an upload that will be timed is used for a trial. */
-ferry_store_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
-                                      bool will_be_timed);
+ferry_fill_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
+                                     bool will_be_timed);
 
-void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_store_choice choice,
+void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_fill_choice choice,
                         uint64_t elapsed_ns);
 
 /* ---- The engine's tables. These need the scheduler's lock. ---- */
 
-/* Chooses `job->stores` at a job's first launch. `overlaps` says that other chunks are in flight.
+/* Chooses `job->fill` at a job's first launch. `overlaps` says that other chunks are in flight.
  */
 void ferry_tuner_begin(ferry_job *job, bool overlaps);
 

@@ -21,6 +21,7 @@ enum {
  */
 typedef struct ferry_ring_span {
     uint64_t stream_id;
+    uint64_t sequence; /* a later span has a higher one */
     ferry_event event; /* NULL if no queued work reads the span */
     uint32_t blocks;   /* 0 if no span starts at this block */
     uint32_t used_bytes;
@@ -30,7 +31,8 @@ typedef struct ferry_ring_span {
 typedef struct ring {
     char *memory;
     span spans[BLOCKS]; /* by first block */
-    size_t newest;      /* the first block of the span that was made last */
+    uint64_t spans_made;
+    size_t newest; /* the first block of the span that was made last */
     bool is_pinned;
 } ring;
 
@@ -97,12 +99,12 @@ static span *find_room(ring *r, uint64_t stream_id, size_t bytes)
 
 static span *find_oldest(ring *r, uint64_t stream_id)
 {
-    for (size_t step = 1; step <= BLOCKS; step++) {
-        span *s = &r->spans[(r->newest + step) % BLOCKS];
-        if (is_available_to(s, stream_id))
-            return s;
+    span *oldest = NULL;
+    for (span *s = r->spans; s < r->spans + BLOCKS; s++) {
+        if (is_available_to(s, stream_id) && (oldest == NULL || s->sequence < oldest->sequence))
+            oldest = s;
     }
-    return NULL;
+    return oldest;
 }
 
 static void free_span(ferry_device *gpu, span *s)
@@ -142,6 +144,7 @@ static ferry_status make_span_from(ferry_device *gpu, ring *r, size_t at, uint32
         r->newest = first;
         *made = &r->spans[first];
         (*made)->blocks = count;
+        (*made)->sequence = r->spans_made++;
     }
     return FERRY_OK;
 }

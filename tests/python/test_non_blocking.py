@@ -109,7 +109,13 @@ def test_pinned_memory_is_not_reused_before_it_is_read(stream, upload, view, is_
     assert result.eq(1).all() and len(others) == 3
 
 
-@pytest.mark.parametrize("place", [torch.Tensor.pin_memory, torch.Tensor.cuda])
+def resizable_and_pinned(tensor):
+    return torch.empty(tensor.shape, pin_memory=True).copy_(tensor)
+
+
+@pytest.mark.parametrize(
+    "place", [resizable_and_pinned, torch.Tensor.pin_memory, torch.Tensor.cuda]
+)
 def test_a_source_lives_until_the_stream_has_read_it_and_no_longer(stream, upload, place):
     source = place(torch.ones(1000))
     storage = StorageWeakRef(source.untyped_storage())

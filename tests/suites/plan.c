@@ -318,7 +318,7 @@ static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
     const uint64_t bytes = 16 * MIB;
     int right = 0;
     for (int upload = 0; upload < 100; upload++) {
-        const ferry_store_choice c = ferry_tuner_choose(tuner, bytes, FERRY_STORE_STREAMED, true);
+        const ferry_fill_choice c = ferry_tuner_choose(tuner, bytes, FERRY_STORE_STREAMED, true);
         const uint64_t usual_ns = c.usual == fast ? 400000 : 720000;
         const uint64_t trial_ns = c.trial == fast ? 400000 : 720000;
         const uint64_t ns = (c.trial_bytes * trial_ns + (bytes - c.trial_bytes) * usual_ns) / bytes;
@@ -333,8 +333,8 @@ static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
 TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
 {
     static ferry_tuner tuner;
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 85, 99);
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 1, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 80, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 30, 99);
     assert_int_equal(count_right_choices(&tuner, FERRY_STORE_SHARED), 100);
     assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true).usual,
                      FERRY_STORE_STREAMED);
@@ -344,8 +344,8 @@ TEST(where_all_stores_fill_the_link_the_cheapest_is_kept)
 {
     static ferry_tuner tuner;
     for (int upload = 0; upload < 200; upload++) {
-        const ferry_store_choice c = ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_CACHED, true);
-        assert_true(upload < 10 || c.usual == FERRY_STORE_STREAMED);
+        const ferry_fill_choice c = ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_CACHED, true);
+        assert_true(upload < 10 || c.usual == FERRY_FILL_PACED);
         ferry_tuner_record(&tuner, 16 * MIB, c, 400000 + random_below(8000));
     }
 }
@@ -354,8 +354,7 @@ TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
 {
     static ferry_tuner tuner;
     for (int upload = 0; upload < 100; upload++) {
-        const ferry_store_choice c =
-            ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_SHARED, false);
+        const ferry_fill_choice c = ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_SHARED, false);
         assert_true(c.usual == FERRY_STORE_SHARED && c.trial_bytes == 0);
         ferry_tuner_record(&tuner, 16 * MIB, c, 400000);
     }

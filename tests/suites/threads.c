@@ -185,6 +185,12 @@ TEST(a_mark_takes_no_thread_until_something_hangs_on_it)
     ferry_ticket_release(marks[0]);
     ferry_ticket_release(marks[1]);
 
+    ferry_ticket_stats stats = {.struct_size = sizeof(stats)};
+    OK(ferry_stream_mark(device, stream, &marks[0], &error));
+    rig->stream_sync(stream);
+    OK(ferry_ticket_get_stats(marks[0], &stats, &error));
+    ferry_ticket_release(marks[0]);
+
     static atomic_bool is_done;
     usleep(20000); /* the copiers fall asleep */
     OK(ferry_stream_mark(device, stream, &marks[0], &error));
