@@ -2,7 +2,7 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
 set(unit_suites base plan struct_sizes view)
 set(device_suites batch blocks capture cast cntk convert copy counters fairness faults file_formats
-                  fork formats forms hardship lane_order lanes load manual offload offload_views
+                  fork formats forms hardship iterator lane_order lanes load manual offload offload_views
                   omissions on_stream order pinned placement prefetch quantize quantize_calls reduce
                   refusal reuse save save_async rows scales scratch serialize slices soak strided
                   remote sync threads)

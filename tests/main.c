@@ -12,7 +12,7 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
     run_offload_views(void), run_omissions(void), run_scales(void), run_blocks(void),
     run_struct_sizes(void), run_on_stream(void), run_rows(void), run_file_formats(void),
-    run_remote(void), run_cuda(void);
+    run_remote(void), run_iterator(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -35,6 +35,7 @@ static const struct {
     {"pinned", run_pinned},
     {"batch", run_batch},
     {"load", run_load},
+    {"iterator", run_iterator},
     {"remote", run_remote},
     {"threads", run_threads},
     {"faults", run_faults},

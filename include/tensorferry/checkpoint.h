@@ -82,6 +82,15 @@ FERRY_API const char *ferry_checkpoint_name(const ferry_checkpoint *checkpoint);
 /** Whether any of its bytes come from a server or a reader, so that loading them may take long. */
 FERRY_API bool ferry_checkpoint_is_remote(const ferry_checkpoint *checkpoint);
 
+/**
+ * Gives FERRY_E_IO if one of its local files has been written since it was opened, going by the
+ * file's size and time. Call it after a read, to know that all reads so far were of one checkpoint.
+ * A file that was replaced or removed is unchanged, since the old one stays open. A server's files
+ * are checked by each read. Changes to memory, or to a reader's bytes, go unnoticed.
+ */
+FERRY_API FERRY_NODISCARD ferry_status
+ferry_checkpoint_check_unchanged(const ferry_checkpoint *checkpoint, ferry_error *err);
+
 /** Loaded tensors are copies, and stay valid. */
 FERRY_API void ferry_checkpoint_close(ferry_checkpoint *checkpoint);
 

@@ -27,6 +27,7 @@
 #include <tensorferry/copy.h>
 #include <tensorferry/device.h>
 #include <tensorferry/file.h>
+#include <tensorferry/iterator.h>
 #include <tensorferry/layout.h>
 #include <tensorferry/metadata.h>
 #include <tensorferry/offload.h>

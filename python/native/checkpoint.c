@@ -84,6 +84,14 @@ static PyObject *checkpoint_name(PyObject *self, PyObject *Py_UNUSED(unused))
     return PyUnicode_DecodeFSDefault(ferry_checkpoint_name(((checkpoint *)self)->handle));
 }
 
+static PyObject *checkpoint_check_unchanged(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    ferry_error err;
+    const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
+    return succeeded(ferry_checkpoint_check_unchanged(handle, &err), &err) ? Py_NewRef(Py_None)
+                                                                           : NULL;
+}
+
 static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
@@ -229,6 +237,7 @@ static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
 
 static PyMethodDef methods[] = {
     {"block_types", checkpoint_block_types, METH_NOARGS, NULL},
+    {"check_unchanged", checkpoint_check_unchanged, METH_NOARGS, NULL},
     {"decodable", checkpoint_decodable, METH_NOARGS, NULL},
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"left_out", checkpoint_left_out, METH_NOARGS, NULL},

@@ -10,6 +10,7 @@ from . import torch as torch
 from ._copy import copy, copy_async
 from ._errors import BusyError, CancelledError, Error, SafetensorError
 from ._load import LoadReport, load, load_into
+from ._load_iter import load_iter
 from ._native import Tensor
 from ._offload import Offloaded, offload, offload_async, offload_checkpoint
 from ._prefetch import Prefetcher, prefetch
@@ -43,6 +44,7 @@ __all__ = [
     "deserialize",
     "load",
     "load_into",
+    "load_iter",
     "offload",
     "offload_async",
     "offload_checkpoint",

@@ -23,7 +23,7 @@ class LoadReport(NamedTuple):
     """The names in the file that went nowhere, and that `rename` did not drop."""
 
 
-def _device_for(name: str, devices: Mapping[str, Any]) -> Any:
+def device_for(name: str, devices: Mapping[str, Any]) -> Any:
     key = name
     while key and key not in devices:
         key = key.rpartition(".")[0]
@@ -32,23 +32,24 @@ def _device_for(name: str, devices: Mapping[str, Any]) -> Any:
     return devices[key]
 
 
-def read_tensors(
+def plan_reads(
     checkpoint: _native.Checkpoint,
     readings: Mapping[str, Reading],
     device: Any,
     framework: Framework,
     slices: Mapping[str, Any],
     keeps_views: bool = True,
-) -> dict[str, Any]:
-    """With `keeps_views`, whole tensors have their stored strides and share what they share there.
+) -> tuple[dict[str, Any], _native.Transfer]:
+    """Gives new tensors, and the transfer that fills them.
 
+    With `keeps_views`, whole tensors have their stored strides and share what they share there.
     A decoded weight is always row-major, in memory of its own.
     """
     is_spread = isinstance(device, Mapping)
     devices = {key: read_device(d) for key, d in (device if is_spread else {"": device}).items()}
     groups: dict[tuple[str, str | None], list[str]] = {}
     for name, reading in readings.items():
-        place = _device_for(name, devices) if is_spread else devices[""]
+        place = device_for(name, devices) if is_spread else devices[""]
         groups.setdefault((place, reading.dtype), []).append(name)
 
     loaded: dict[str, Any] = dict.fromkeys(readings)
@@ -68,6 +69,18 @@ def read_tensors(
         if as_strided:
             for index, vector, shape, strides, offset in parts:
                 loaded[group[index]] = as_strided(results[vector], shape, strides, offset)
+    return loaded, transfer
+
+
+def read_tensors(
+    checkpoint: _native.Checkpoint,
+    readings: Mapping[str, Reading],
+    device: Any,
+    framework: Framework,
+    slices: Mapping[str, Any],
+    keeps_views: bool = True,
+) -> dict[str, Any]:
+    loaded, transfer = plan_reads(checkpoint, readings, device, framework, slices, keeps_views)
     transfer.run()
     return loaded
 

@@ -132,6 +132,7 @@ class Checkpoint:
     def name(self) -> str:
         """For messages: it holds no password or query."""
 
+    def check_unchanged(self) -> None: ...
     def names(self) -> list[str]: ...
     def plan_cast(self, names: list[str], float_dtype: str, /) -> list[str | None]:
         """Each tensor's dtype after the cast, or None for a scale that its weight absorbs."""

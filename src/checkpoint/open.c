@@ -187,6 +187,17 @@ bool ferry_checkpoint_is_remote(const ferry_checkpoint *checkpoint)
     return false;
 }
 
+ferry_status ferry_checkpoint_check_unchanged(const ferry_checkpoint *checkpoint, ferry_error *err)
+{
+    FERRY_REQUIRE(checkpoint, err);
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
+        const ferry_file *file = checkpoint->shards[i].file;
+        if (file->source->check_unchanged != NULL)
+            FERRY_TRY(file->source->check_unchanged(file, err));
+    }
+    return FERRY_OK;
+}
+
 ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,
                                           ferry_checkpoint **checkpoint, ferry_error *err)
 {

@@ -61,6 +61,8 @@ typedef struct ferry_source {
                           ferry_error *err);
     /* The size at this moment, for a source whose files can grow. */
     uint64_t (*size)(const ferry_file *file);
+    /* Fails if the bytes have changed since `open`, for a source whose reads would not notice. */
+    ferry_status (*check_unchanged)(const ferry_file *file, ferry_error *err);
 
     /*
      * Whether the range can be read at about the speed of memory. If not, it is "cold", and the

@@ -31,6 +31,8 @@ typedef struct local_file {
     atomic_int direct_fd; /* for O_DIRECT reads, opened on first need */
     char *parked_path;    /* absolute */
     struct timespec parked_mtime;
+    struct timespec opened_mtime;
+    off_t opened_size;
     ferry_page_cache cache;
     char path[];
 } local_file;
@@ -81,6 +83,8 @@ static ferry_status examine(local_file *file, const ferry_file_options *options,
         return ferry_fail(err, FERRY_E_IO, "%s is %s", file->path,
                           S_ISDIR(facts.st_mode) ? "a folder" : "not a regular file");
     file->base.size = (uint64_t)facts.st_size;
+    file->opened_mtime = facts.st_mtim;
+    file->opened_size = facts.st_size;
     file->base.identity[0] = facts.st_dev;
     file->base.identity[1] = facts.st_ino;
     file->base.read_mode = options->read_mode;
@@ -214,6 +218,19 @@ int ferry_file_reopen(const ferry_file *file, int flags)
     return -1;
 }
 
+/* The time of the last status change would also count a harmless rename or link. */
+static ferry_status check_unchanged(const ferry_file *file, ferry_error *err)
+{
+    const local_file *f = local(file);
+    struct stat facts;
+    if ((f->fd >= 0 ? fstat(f->fd, &facts) : stat(f->parked_path, &facts)) != 0)
+        return ferry_fail_errno(err, errno, "cannot examine %s", file->path);
+    if (facts.st_size != f->opened_size || facts.st_mtim.tv_sec != f->opened_mtime.tv_sec ||
+        facts.st_mtim.tv_nsec != f->opened_mtime.tv_nsec)
+        return ferry_fail(err, FERRY_E_IO, "%s has changed since it was opened", file->path);
+    return FERRY_OK;
+}
+
 /* Threads contend for a shared descriptor, which makes short reads three times as slow. */
 static ferry_file *duplicate(const ferry_file *file)
 {
@@ -343,6 +360,7 @@ const ferry_source ferry_local_source = {
     .read = read_buffered,
     .write = write_fully,
     .size = current_size,
+    .check_unchanged = check_unchanged,
     .is_cached = is_cached,
     .cold_read_bytes = 2 << 20,
     .cold_gap_bytes = 2 * FERRY_DIRECT_ALIGNMENT, /* a shorter gap holds at most one whole page */
