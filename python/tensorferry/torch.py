@@ -1,4 +1,4 @@
-"""safetensors.torch's functions, the DDP hook `compression_hook`, and `stream_layers`.
+"""safetensors.torch's functions, `from_pretrained`, `stream_layers` and the DDP hook.
 
 Saves are atomic and durable.
 """
@@ -14,12 +14,14 @@ from ._values import FilePath
 
 if TYPE_CHECKING:
     from ._ddp import CompressionState, compression_hook
+    from ._torch.pretrained import from_pretrained
     from ._torch.streaming import LayerStream, stream_layers
 
 __all__ = [
     "CompressionState",
     "LayerStream",
     "compression_hook",
+    "from_pretrained",
     "load",
     "load_file",
     "load_model",
@@ -36,6 +38,7 @@ __all__ = [
 _NEEDING_TORCH = {
     "CompressionState": "._ddp",
     "compression_hook": "._ddp",
+    "from_pretrained": "._torch.pretrained",
     "LayerStream": "._torch.streaming",
     "stream_layers": "._torch.streaming",
 }

@@ -40,9 +40,8 @@ def attributes_of(tensor: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
 
 
-def _forbid_memory_access(tensor: Any, name: str) -> None:
+def forbid_memory_access(tensor: Any, message: str) -> None:
     """Native code that bypasses the operators would otherwise read through a null pointer."""
-    message = f"{about(name)} is streamed, so it has no memory: undo the streaming first"
     if explain := getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None):
         explain(tensor.untyped_storage()._cdata, message)
     else:  # an older PyTorch can only take the whole storage away
@@ -72,7 +71,8 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
         if parameter is not None:
             vars(made).update(attributes_of(parameter), _is_param=True)
         made._source = _Source(store, weight)
-        _forbid_memory_access(made, weight.name)
+        message = f"{about(weight.name)} is streamed, so it has no memory: undo the streaming first"
+        forbid_memory_access(made, message)
         return made
 
     @classmethod
@@ -172,7 +172,7 @@ def _skipped_view_tracking(func: Any) -> bool:
     return torch.is_inference_mode_enabled() and not has_kernel(func.name(), "ADInplaceOrView")
 
 
-def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     formals = func._schema.arguments
     actuals = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
     names = [formal.name for formal in formals if formal.alias_info and formal.alias_info.is_write]
@@ -180,7 +180,7 @@ def _written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _run_with_values(func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
-    written = set(map(id, _written_by(func, args, kwargs)))
+    written = set(map(id, written_by(func, args, kwargs)))
     values: dict[int, Any] = {}
     for streamed in given:
         store, weight = streamed._source

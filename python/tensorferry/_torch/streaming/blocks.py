@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from ... import _frameworks
 from ..._errors import InvalidError, UnsupportedError, about
+from ..recipes import Recipe
 from ..storage import form_of
 
 ALIGNMENT = 512  # as PyTorch's allocator gives, since libraries choose kernels by it
@@ -36,7 +37,8 @@ class Weight:
     is_inference: bool  # whether its parameters were made in inference mode
     places: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)
     was_assigned_inference: bool = False  # whether their `data` is now an inference tensor
-    group: Any = None  # the OffloadedGroup with its latest values, if it is streamed
+    group: Any = None  # the OffloadedGroup or CheckpointGroup with its latest values, if streamed
+    recipe: Recipe | None = None  # if it is read from a checkpoint, and not from its parameters
 
     @property
     def room(self) -> int:
@@ -67,6 +69,11 @@ class Weight:
     def _form(self) -> tuple[Any, ...]:
         return form_of(self.like)
 
+    def keep_values(self) -> None:
+        """Its values may no longer be the checkpoint's, so `undo` must not drop them."""
+        if self.home.type == "meta":
+            self.home = torch.device("cpu")
+
     def new_at_home(self, like: Any = None) -> Any:
         """A tensor for the parameters' `data`, which must be an inference tensor if they are."""
         with torch.inference_mode(self.is_inference):
@@ -83,14 +90,20 @@ class Weight:
 class Block(NamedTuple):
     module: Any
     weights: frozenset[Weight]
+    is_preferred: bool = False  # it runs more often than the others, so it gets memory first
 
 
 def room_of(weights: Iterable[Weight]) -> int:
     return sum(weight.room for weight in weights)
 
 
-def find_weights(model: Any) -> dict[int, Weight]:
-    """The weight of each parameter, by its id. Those that only PyTorch can move are left out."""
+def find_weights(
+    model: Any, recipes: Mapping[Any, Recipe], trained: Container[Any]
+) -> dict[int, Weight]:
+    """The weight of each parameter, by its id.
+
+    Those that are `trained`, or that only PyTorch can move, are left out.
+    """
     framework = _frameworks.named("torch")
     by_memory: dict[object, Weight] = {}
     found = {}
@@ -99,15 +112,19 @@ def find_weights(model: Any) -> dict[int, Weight]:
             if p is None:
                 continue
             full = f"{prefix}.{name}".removeprefix(".")
-            if p.is_meta:
-                reason = framework.why_unreadable(p)
-                raise UnsupportedError(f"{about(full)} cannot be streamed: {reason}")
-            if framework.why_opaque(type(p)) or framework.why_unreadable(p):
+            recipe = recipes.get(p)
+            if p.is_meta and recipe is None:
+                raise UnsupportedError(
+                    f"{about(full)} cannot be streamed: it is on the meta device, and no "
+                    "checkpoint gives its values"
+                )
+            is_movable = not (framework.why_opaque(type(p)) or framework.why_unreadable(p))
+            if p in trained or not (is_movable or recipe):
                 continue
-            key = (p.device, p.data_ptr() or id(p), *form_of(p))
+            key = recipe or (p.device, p.data_ptr() or id(p), *form_of(p))
             if key not in by_memory:
                 like = torch.empty_like(p.detach(), device="meta")
-                by_memory[key] = Weight(full, like, p.device, p.is_inference())
+                by_memory[key] = Weight(full, like, p.device, p.is_inference(), recipe=recipe)
             found[id(p)] = by_memory[key]
             by_memory[key].places.append((module, name, p))
     return found
@@ -143,10 +160,10 @@ def _largest(blocks: list[Block], resident: set[Weight]) -> int:
 def _fill(blocks: list[Block], resident: set[Weight], room: int) -> set[Weight]:
     """Makes more blocks resident in `room` bytes.
 
-    The smallest go first, since they are the least worth a transfer of their own.
+    After the preferred ones, the smallest go first, being the least worth a transfer of their own.
     """
     resident = set(resident)
-    for block in reversed(blocks):
+    for block in sorted(blocks, key=lambda block: block.is_preferred)[::-1]:
         if (more := room_of(block.weights - resident)) <= room:
             resident |= block.weights
             room -= more
@@ -194,4 +211,9 @@ def divide(
     alone = Plan(
         _fill(blocks, fixed, room - room_of(fixed) - largest - workspace), 1, largest, workspace
     )
-    return max(plans, key=lambda plan: room_of(plan.resident), default=alone)
+    preferred = {weight for block in blocks if block.is_preferred for weight in block.weights}
+    return max(
+        plans,
+        key=lambda plan: (room_of(plan.resident & preferred), room_of(plan.resident)),
+        default=alone,
+    )

@@ -1,4 +1,4 @@
-"""Making every gradient of a streamed weight, or through a streamed block, a clear error."""
+"""Making a clear error of every gradient that a streamed weight would need."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,11 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 
 from ..._errors import UnsupportedError
 
-FROZEN = "streamed weights are frozen, so there are no gradients of them or through them"
+FROZEN = (
+    "streamed weights are frozen, so there are no gradients of them, and none through them unless "
+    "their requires_grad is False. To train an adapter, add it after streaming has begun, or pass "
+    "train=True to stream_layers"
+)
 
 
 def _refuse(_: Any) -> NoReturn:

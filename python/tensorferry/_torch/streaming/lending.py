@@ -34,8 +34,8 @@ def _is_held_by_graph(parameter: Any) -> bool:
 class Loan:
     """The parameters of one run of a block. They are new each time, so a kept one is noticed."""
 
-    def __init__(self, store: WeightStore) -> None:
-        self._store = store
+    def __init__(self, store: WeightStore, keeps_graph: bool) -> None:
+        self._store, self._keeps_graph = store, keeps_graph
         self._lent: list[_Lent] = []
         self._clones: dict[DeviceCopy, Any] = {}
 
@@ -55,7 +55,7 @@ class Loan:
                         module._parameters[name] = parameter
 
     def detach_output(self, output: Any) -> Any:
-        """Frees a block's output from its graph, and from the buffer where that is easy to see."""
+        """Frees a block's output from the buffer where that is easy to see, and from its graph."""
         if type(output) is torch.Tensor:
             return self._detach(output)
         tree = Tree(output)
@@ -75,7 +75,7 @@ class Loan:
                     whole = self._clones[copy].detach().requires_grad_(parameter.requires_grad)
                 tensor = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 break
-        return without_graph(tensor)
+        return tensor if self._keeps_graph else without_graph(tensor)
 
     def take_back(self) -> None:
         for _, original, parameter, places in self._lent:

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn, Self
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -11,15 +11,20 @@ from ... import _native
 from ..._copy import copy
 from ..._errors import InvalidError, UnsupportedError, abridge
 from ..._frameworks.torch import is_tracing
+from ..._source import Source
 from ..._values import read_device, read_size
 from ..module import torch_device
+from ..recipes import Reads
 from .absent import StreamedWeight, is_inside_forward
+from .backward import SavedWeights
 from .blocks import Block, Plan, Weight, divide, find_weights, natural_blocks, room_of
+from .checkpoint import Origin, match, read_into
 from .gradients import dropping_saved_tensors
 from .lending import Loan
 from .parameters import Original, is_taken, tensor_like
-from .ring import BlockWeights, Ring, flat, lay_out
+from .ring import BlockWeights, Ring, Run, flat, is_in_backward, lay_out
 from .store import WeightStore, outside_transforms
+from .tiers import HostTier, read_host_budget
 from .unstreamed import Unstreamed
 
 _streamed: weakref.WeakSet[Any] = weakref.WeakSet()  # modules with tensors, at any depth
@@ -43,15 +48,17 @@ class LayerStream:
 
     __module__ = "tensorferry.torch"
 
-    def __init__(self, model: Any, device: Any, unstreamed: Unstreamed) -> None:
+    def __init__(self, model: Any, device: Any, unstreamed: Unstreamed, compress: bool) -> None:
         self.resident_bytes = 0
         """Of weights that stay on the device."""
         self.streamed_bytes = 0
-        """Of the others, packed in host memory."""
+        """Of weights that wait in host memory, as they are packed there."""
+        self.checkpoint_bytes = 0
+        """Of weights that are read from the checkpoint at each use."""
         self.device_bytes = 0
         """All that it holds on the device: resident weights, the module's buffers, and its own."""
         self._device, self._unstreamed = device, unstreamed
-        self._store = WeightStore(device)
+        self._store = WeightStore(device, compress)
         self._depth = 0  # of the blocks that are running
         self._wrapped: list[tuple[Any, str, Any]] = []
         self._modules = [module for module in model.modules() if _tensors_of(module)]
@@ -81,11 +88,17 @@ class LayerStream:
                 _flatten_recurrent(module)
             self._wrapped, self._modules = [], []
             self.resident_bytes = self.streamed_bytes = self.device_bytes = 0
+            self.checkpoint_bytes = 0
 
     # Starting
 
+    def _attach(self, owner: Any, name: str) -> None:
+        """Makes the stream an attribute of `owner`, until it is undone."""
+        self._wrapped.append((owner, name, None))
+        vars(owner)[name] = self
+
     def _begin(
-        self, weights: list[Weight], blocks: list[Block], plan: Plan, compress: bool
+        self, weights: list[Weight], blocks: list[Block], plan: Plan, tier: HostTier
     ) -> None:
         _streamed.update(self._modules)
         groups: dict[tuple[int, ...], list[Weight]] = {}
@@ -96,8 +109,10 @@ class LayerStream:
         for weight in weights:
             groups.setdefault(tuple(users[weight]), []).append(weight)
         staying = groups.pop((), [])
-        for group in groups.values():
-            self.streamed_bytes += self._store.offload(group, compress)
+        by_use = sorted(groups, key=lambda indexes: not blocks[indexes[0]].is_preferred)
+        self.streamed_bytes, self.checkpoint_bytes = tier.fill(
+            self._store, [groups[indexes] for indexes in by_use]
+        )
         self._allocate(staying, plan, any(weight.home == self._device for weight in weights))
 
         needs: dict[int, list[Weight]] = {index: [] for index in range(len(blocks))}
@@ -106,7 +121,7 @@ class LayerStream:
                 needs[index] += group
         streamed = [(blocks[i].module, BlockWeights(own)) for i, own in needs.items() if own]
         for (module, own), (_, after) in zip(streamed, streamed[1:] + streamed[:1], strict=True):
-            own.successor = after
+            own.successors[False], after.successors[True] = Run(after, False), Run(own, True)
             run = functools.partial(self._run_block, own)
             self._wrap(module, "forward", run)
             if module._forward_pre_hooks or module._forward_hooks:
@@ -118,8 +133,10 @@ class LayerStream:
     def _allocate(self, staying: list[Weight], plan: Plan, was_on_device: bool) -> None:
         """Makes the one allocation of the stream, and moves the resident weights into it."""
         originals = self._store.originals
-        on_host = [weight.values().cpu() for weight in staying]  # frees the device's memory first
-        for weight, tensor in zip(staying, on_host, strict=True):
+        # This frees the device's memory first.
+        on_host = {weight: weight.values().cpu() for weight in staying if not weight.recipe}
+        for weight in staying:
+            tensor = on_host.get(weight, weight.like)
             for parameter in weight.parameters():
                 moved = tensor_like(parameter, type(parameter), tensor, parameter.requires_grad)
                 originals[id(parameter)] = Original(weight, parameter, moved)
@@ -132,8 +149,11 @@ class LayerStream:
         arena = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
         memory, workspace, *buffers = arena.split(sizes)
         tensors = lay_out(staying, memory)
-        copy(list(map(flat, tensors.values())), list(map(flat, on_host)))
+        copy([flat(tensors[weight]) for weight in on_host], list(map(flat, on_host.values())))
+        Reads((weight.recipe, tensors[weight]) for weight in staying if weight.recipe).run()
         for weight, tensor in tensors.items():
+            weight.keep_values()
+            weight.recipe = None
             with torch.inference_mode(weight.is_inference):  # as it was, for the same kernels
                 same = torch.empty(0, dtype=tensor.dtype, device=self._device).set_(tensor)
             for parameter in weight.parameters():
@@ -172,7 +192,10 @@ class LayerStream:
         with store.lock:
             if store.ring is None:  # someone kept the wrapper
                 return forward(*args, **kwargs)
-            loan = Loan(store)
+            keeps_graph = torch.is_grad_enabled() and not any(
+                p.requires_grad for weight in block.weights for p in weight.parameters()
+            )
+            loan, saved = Loan(store, keeps_graph), SavedWeights(store, block)
             self._depth += 1
             try:
                 with outside_transforms():
@@ -182,15 +205,17 @@ class LayerStream:
                         store.begin_outermost_block()
                     loan.lend(block)
                     store.ring.look_ahead()
-                with dropping_saved_tensors():
+                with saved.recording() if keeps_graph else dropping_saved_tensors():
                     output = loan.detach_output(forward(*args, **kwargs))
             finally:
                 self._depth -= 1
                 with outside_transforms():
                     loan.take_back()
                     store.collect()
-            with outside_transforms():
-                store.ring.look_ahead()
+                    saved.note_versions()
+            if not is_in_backward():  # where the block's gradients are next, so it must stay
+                with outside_transforms():
+                    store.ring.look_ahead()
             return output
 
 
@@ -205,6 +230,58 @@ def _named_resident(model: Any, weights: dict[int, Weight], resident: Iterable[s
     return {weights[key] for chosen in found.values() for key in chosen if key in weights}
 
 
+def start_stream(
+    model: Any,
+    budget: int,
+    device: Any,
+    *,
+    blocks: Iterable[Any],
+    origin: Origin,
+    host_budget: int | None,
+    compress: bool = True,
+    resident: Iterable[str] = (),
+    trained: Container[Any] = (),
+    preferred: Container[Any] = (),
+) -> LayerStream:
+    """The blocks in `preferred` get their share of both budgets before the others."""
+    if not _streamed.isdisjoint(model.modules()) or any(map(is_taken, model.parameters())):
+        raise UnsupportedError("the module, or a part of it, is streamed already")
+    weights = find_weights(model, origin.recipes, trained)
+    modules = list(dict.fromkeys(blocks))
+    if not set(model.modules()).issuperset(modules):
+        raise InvalidError("blocks= has a module that is no part of the model")
+    parts = [
+        Block(
+            m, frozenset(weights[id(p)] for p in m.parameters() if id(p) in weights), m in preferred
+        )
+        for m in modules
+    ]
+    unstreamed = Unstreamed(model, weights)
+    fixed = set(weights.values()).difference(*(part.weights for part in parts))
+    fixed |= _named_resident(model, weights, resident)
+    distinct = list(dict.fromkeys(weights.values()))
+    unstored = {weight for weight in distinct if not weight.recipe}  # such as a new head
+    if origin.recipes and host_budget is not None and room_of(unstored) > host_budget:
+        fixed |= unstored
+    plan = divide(parts, fixed, unstreamed.nbytes, budget, is_gpu=device.type == "cuda")
+    tier = HostTier(host_budget, origin, [w for w in distinct if w not in plan.resident])
+    for weight in distinct:
+        weight.home = origin.home or weight.home
+
+    stream = LayerStream(model, device, unstreamed, compress)
+    try:
+        with torch.inference_mode(False):
+            read_into({x: r for x, r in origin.recipes.items() if id(x) not in weights}, "cpu")
+            stream._begin(distinct, parts, plan, tier)
+    except BaseException:
+        for weight in distinct:
+            if weight.recipe:  # they may be unreadable, or too large for the host
+                weight.home = torch.device("meta")
+        stream.undo()
+        raise
+    return stream
+
+
 def stream_layers(
     model: Any,
     budget: int | str,
@@ -213,36 +290,30 @@ def stream_layers(
     compress: bool = True,
     blocks: Iterable[Any] | None = None,
     resident: Iterable[str] = (),
+    checkpoint: Source | None = None,
+    host_budget: int | str | None = None,
+    train: bool = False,
 ) -> LayerStream:
-    """Makes a module run on `device` in `budget` bytes, such as "2GB", for inference.
+    """Makes a module run on `device` in `budget` bytes, such as "2GB".
 
     What fits stays there. Each other block waits in pinned memory, and is brought in while the one
     before it runs. The blocks are the members of the outermost lists of layers and the other
     modules that have weights, or `blocks`. `resident` names parameters or modules that must stay.
     Weights may be read and written meanwhile, inside their blocks or not.
-    """
-    place = torch.device(torch_device(read_device(device)))
-    if not _streamed.isdisjoint(model.modules()) or any(map(is_taken, model.parameters())):
-        raise UnsupportedError("the module, or a part of it, is streamed already")
-    weights = find_weights(model)
-    modules = list(dict.fromkeys(natural_blocks(model) if blocks is None else blocks))
-    if not set(model.modules()).issuperset(modules):
-        raise InvalidError("blocks= has a module that is no part of the model")
-    parts = [
-        Block(m, frozenset(weights[id(p)] for p in m.parameters() if id(p) in weights))
-        for m in modules
-    ]
-    unstreamed = Unstreamed(model, weights)
-    fixed = set(weights.values()).difference(*(part.weights for part in parts))
-    fixed |= _named_resident(model, weights, resident)
-    size = read_size(budget, "the budget")
-    plan = divide(parts, fixed, unstreamed.nbytes, size, is_gpu=place.type == "cuda")
 
-    stream = LayerStream(model, place, unstreamed)
-    try:
-        with torch.inference_mode(False):
-            stream._begin(list(dict.fromkeys(weights.values())), parts, plan, compress)
-    except BaseException:
-        stream.undo()
-        raise
-    return stream
+    With a `checkpoint`, which is anything that `load` takes, the module gets its values from there,
+    and may be on the meta device. What does not fit in `host_budget` is then read at each use.
+
+    With `train`, the parameters that require a gradient stay on the device, and get gradients.
+    """
+    return start_stream(
+        model,
+        read_size(budget, "the budget"),
+        torch.device(torch_device(read_device(device))),
+        blocks=natural_blocks(model) if blocks is None else blocks,
+        origin=Origin({}) if checkpoint is None else match(model, checkpoint),
+        host_budget=read_host_budget(host_budget),
+        compress=compress,
+        resident=resident,
+        trained={p for p in model.parameters() if train and p.requires_grad},
+    )

@@ -77,6 +77,8 @@ class Original:
         self._take_places_of(resident)
 
     def restore(self, tensor: Any) -> None:
+        if self._hollow.is_meta != tensor.is_meta:  # `data` cannot go to or from that device
+            self._hollow = tensor_like(self._hollow, self.kind, tensor, False)
         with torch.inference_mode(self._hollow.is_inference()):
             self._hollow.data = tensor
             self._hollow.requires_grad = self.parameter.requires_grad

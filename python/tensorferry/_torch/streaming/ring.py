@@ -1,7 +1,8 @@
 """The buffers that blocks pass through, under a prefetcher's rules.
 
 A block is used only after its upload. Its buffer is refilled only after the work that was on the
-consumer's stream when the block was given back. On a GPU the host waits for neither.
+consumer's stream when the block was given back. On a GPU the host waits for neither, unless the
+block is read from a checkpoint: then it must know that the read has succeeded.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from ... import _native, _views
 from ..._errors import Error
 from ..._ticket import Ticket
+from ..recipes import Reads
 from .blocks import Weight
 
 
@@ -20,6 +22,11 @@ from .blocks import Weight
 def _upload_stream(device: Any) -> Any:
     """The library makes it, since PyTorch's first stream comes with a pool that takes 70 MB."""
     return torch.cuda.ExternalStream(_native.lasting_stream(str(device)), device)
+
+
+def is_in_backward() -> bool:
+    """Also while gradient checkpointing runs a block again."""
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def flat(tensor: Any) -> Any:
@@ -51,6 +58,22 @@ class OffloadedGroup:
             weight.group = self
 
 
+class CheckpointGroup:
+    """Weights that stay in their checkpoint. It becomes the `group` of each."""
+
+    def __init__(self, weights: list[Weight]) -> None:
+        for weight in weights:
+            weight.group = self
+
+
+def _plan_reads(tensors: dict[Weight, Any]) -> Reads:
+    return Reads(
+        (weight.recipe, tensor)
+        for weight, tensor in tensors.items()
+        if weight.recipe and isinstance(weight.group, CheckpointGroup)
+    )
+
+
 class _Restore(NamedTuple):
     stash: _native.Stash
     destinations: tuple[tuple[_native.Views, list[int]]]
@@ -60,6 +83,8 @@ def _plan_restores(tensors: dict[Weight, Any]) -> list[_Restore]:
     """Gives a restore for each run of weights that are consecutive in a group."""
     runs: list[tuple[OffloadedGroup, list[Any], list[int]]] = []
     for weight, tensor in tensors.items():
+        if isinstance(weight.group, CheckpointGroup):
+            continue
         index = weight.group.indexes[weight]
         if not runs or runs[-1][0] is not weight.group or runs[-1][2][-1] != index - 1:
             runs.append((weight.group, [], []))
@@ -72,6 +97,7 @@ def restore(tensors: dict[Weight, Any], options: tuple[int, int, int] = (0, 0, 0
     """Fills each weight's tensor, and waits. `options` are a stream, a workspace and its size."""
     for stash, destinations in _plan_restores(tensors):
         stash.restore(destinations, False, options)
+    _plan_reads(tensors).run()
 
 
 class BlockWeights:
@@ -79,7 +105,16 @@ class BlockWeights:
 
     def __init__(self, weights: list[Weight]) -> None:
         self.weights = weights
-        self.successor = self  # the block that followed it last time
+        # The run that followed its own last time, in the forward pass and in the backward pass.
+        self.successors = {False: Run(self, False), True: Run(self, True)}
+
+
+class Run(NamedTuple):
+    block: BlockWeights
+    is_backward: bool
+
+    def successor(self) -> "Run":
+        return self.block.successors[self.is_backward]
 
 
 class _Layout(NamedTuple):
@@ -87,6 +122,7 @@ class _Layout(NamedTuple):
 
     tensors: dict[Weight, Any]
     restores: list[_Restore]
+    reads: Reads
 
 
 class Buffer:
@@ -96,6 +132,7 @@ class Buffer:
         self.users = 0
         self.layouts: dict[BlockWeights, _Layout] = {}
         self.uploads: list[Ticket[None]] = []
+        self.reads: Reads | None = None  # that nobody has waited for yet
         self.filled: Any = torch.cuda.Event() if memory.is_cuda else None
         self.passed: Any = torch.cuda.Event() if memory.is_cuda else None
 
@@ -107,7 +144,7 @@ class Ring:
         self._device = workspace.device
         self._restore_options: tuple[int, int, int] = (0, 0, 0)
         self._stream: Any = None
-        self._last: BlockWeights | None = None
+        self._last: Run | None = None
         if workspace.is_cuda:  # the allocator's last user of this memory may still be at work
             self._stream = _upload_stream(self._device)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
@@ -122,13 +159,15 @@ class Ring:
             if buffer is None:
                 return None
             self._fill(buffer, block)
+        self._await_reads(buffer)
         if buffer.filled is not None:
             torch.cuda.current_stream(self._device).wait_event(buffer.filled)
         else:
             self._await_uploads(buffer)
-        if self._last is not None and self._last is not block:
-            self._last.successor = block
-        self._last = block
+        run = Run(block, is_in_backward())
+        if self._last is not None and self._last != run:
+            self._last.block.successors[self._last.is_backward] = run
+        self._last = run
         buffer.users += 1
         return buffer
 
@@ -156,17 +195,41 @@ class Ring:
         """Fills the free buffers with the blocks that are likely to be next."""
         free = [buffer for buffer in self._buffers if buffer.users == 0]
         expected: list[BlockWeights] = []
-        while self._last is not None and len(expected) < len(free):
-            expected.append((expected[-1] if expected else self._last).successor)
+        run = self._last
+        while run is not None and len(expected) < len(free):
+            run = run.successor()
+            expected.append(run.block)
         for block in expected:
             if all(buffer.block is not block for buffer in self._buffers):
                 self._fill(next(b for b in free if b.block not in expected), block)
 
     def close(self) -> None:
         for buffer in self._buffers:
+            self._abandon_reads(buffer)
             self._abandon_uploads(buffer)
             if buffer.passed is not None:
                 buffer.passed.synchronize()
+
+    def _await_reads(self, buffer: Buffer) -> None:
+        if buffer.reads is not None:
+            block, buffer.block = buffer.block, None  # after a failure, it is filled anew
+            buffer.reads.finish()
+            buffer.block, buffer.reads = block, None
+
+    def _abandon_reads(self, buffer: Buffer) -> None:
+        if buffer.reads is not None:
+            buffer.reads.abandon()
+            buffer.reads = None
+
+    def _plan(self, buffer: Buffer, block: BlockWeights) -> _Layout:
+        with torch.inference_mode(False):  # twice, so that no upload counts as a tensor's user
+            tensors, destinations = (lay_out(block.weights, buffer.memory) for _ in range(2))
+            restores = _plan_restores(destinations)
+            # Reads follow the upload stream, on which `_fill` waits for the buffer's last user.
+            is_read = any(isinstance(weight.group, CheckpointGroup) for weight in block.weights)
+            follows = is_read and self._stream is not None
+            with torch.cuda.stream(self._stream) if follows else contextlib.nullcontext():
+                return _Layout(tensors, restores, _plan_reads(destinations))
 
     def _await_uploads(self, buffer: Buffer) -> None:
         block, buffer.block = buffer.block, None  # after a failure, it is filled anew
@@ -183,15 +246,16 @@ class Ring:
 
     def _fill(self, buffer: Buffer, block: BlockWeights) -> None:
         buffer.block = None
+        self._abandon_reads(buffer)
         if self._stream is None:
             self._abandon_uploads(buffer)
         else:
             self._stream.wait_event(buffer.passed)
             buffer.uploads = [upload for upload in buffer.uploads if not upload.done()]
         if block not in buffer.layouts:
-            with torch.inference_mode(False):  # twice, so that no upload counts as a tensor's user
-                tensors, destinations = (lay_out(block.weights, buffer.memory) for _ in range(2))
-            buffer.layouts[block] = _Layout(tensors, _plan_restores(destinations))
+            buffer.layouts[block] = self._plan(buffer, block)
+        buffer.reads = buffer.layouts[block].reads
+        buffer.reads.start()
         for stash, views in buffer.layouts[block].restores:
             (work,) = stash.restore(views, True, self._restore_options)
             buffer.uploads.append(Ticket(work, "streaming a block", lambda: None))

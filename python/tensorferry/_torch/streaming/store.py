@@ -18,12 +18,13 @@ from torch._functorch.pyfunctorch import (  # type: ignore[import-not-found, unu
 )
 
 from ..._errors import InvalidError, about
+from ..recipes import Reads
 from ..storage import form_of
 from .absent import StreamedWeight
 from .blocks import Weight
 from .gradients import freeze
 from .parameters import Original, exchange, hollow_out, tensor_like
-from .ring import BlockWeights, Buffer, OffloadedGroup, Ring, restore
+from .ring import BlockWeights, Buffer, CheckpointGroup, OffloadedGroup, Ring, restore
 
 _OWN_REFERENCES = 2  # to a copy's storage: its tensor, and the storage's Python object
 
@@ -53,18 +54,21 @@ class DeviceCopy:
     def is_shared(self) -> bool:
         return bool(torch._C._storage_Use_Count(self._storage._cdata) > _OWN_REFERENCES)
 
+    def is_in(self, storage: int) -> bool:
+        return bool(self._storage._cdata == storage)
+
     def is_same_as(self, tensor: Any) -> bool:
         return bool(tensor.data_ptr() == self.tensor.data_ptr()) and self.weight.fits(tensor)
 
 
 class WeightStore:
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, compress: bool) -> None:
         self.device = device
         self.lock = threading.RLock()
         self.ring: Ring | None = None
         self.originals: dict[int, Original] = {}  # by the id of each parameter
         self._offloaded: list[Weight] = []
-        self._compress = True
+        self._compress = compress
         self._copies: list[DeviceCopy] = []  # including those that an assignment has outdated
         self._current: dict[Weight, DeviceCopy] = {}
         self._aliases: dict[Weight, weakref.WeakValueDictionary[int, Any]] = defaultdict(
@@ -76,16 +80,24 @@ class WeightStore:
 
     # Taking the weights, and giving them back
 
-    def offload(self, weights: list[Weight], compress: bool) -> int:
-        """Turns the weights' parameters into StreamedWeights. Gives their packed size."""
-        self._compress = compress
-        group = OffloadedGroup({w: w.values() for w in weights}, compress, self.device)
+    def pack(self, weights: list[Weight]) -> int:
+        """Puts the weights' values in host memory, and gives their packed size."""
+        tensors = {
+            w: torch.empty_like(w.like, device="cpu") if w.recipe else w.values() for w in weights
+        }
+        Reads((w.recipe, tensor) for w, tensor in tensors.items() if w.recipe).run()
+        return OffloadedGroup(tensors, self._compress, self.device).stash.nbytes()
+
+    def leave_in_checkpoint(self, weights: list[Weight]) -> None:
+        CheckpointGroup(weights)
+
+    def take(self, weights: list[Weight]) -> None:
+        """Turns the parameters of weights that have a group into StreamedWeights."""
         self._offloaded += weights
         for weight in weights:
             for parameter in weight.parameters():
                 streamed = freeze(StreamedWeight.of(self, weight, parameter))
                 self.originals[id(parameter)] = Original(weight, parameter, streamed)
-        return group.stash.nbytes()
 
     def close(self) -> None:
         """Restores each parameter on its original device. It can be retried after a failure."""
@@ -113,14 +125,14 @@ class WeightStore:
 
     def _bring_home(self, weights: list[Weight]) -> None:
         tensors = {weight: weight.new_at_home() for weight in weights}
-        restore(tensors)
+        restore({weight: tensor for weight, tensor in tensors.items() if not tensor.is_meta})
         for weight, tensor in tensors.items():
             for parameter in weight.parameters():
                 if id(parameter) in self.originals:
                     self.originals[id(parameter)].restore(tensor)
                     del self.originals[id(parameter)]
             self._settle_aliases(weight, tensor)
-            weight.group = None
+            weight.group = weight.recipe = None
 
     # Copies on the device. These need the lock.
 
@@ -155,6 +167,15 @@ class WeightStore:
             with torch.inference_mode(False):
                 self._fetch([weight])
         return self._current[weight]
+
+    def copy_under(self, tensor: Any) -> DeviceCopy | None:
+        """The copy of which `tensor` is a view, if any."""
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        if not torch._C._has_storage(tensor):
+            return None
+        storage = tensor.untyped_storage()._cdata
+        return next((copy for copy in self._current.values() if copy.is_in(storage)), None)
 
     def collect(self) -> None:
         """Drops the copies that nobody uses."""
@@ -208,6 +229,7 @@ class WeightStore:
 
     def _write_back(self, copy: DeviceCopy) -> None:
         if copy.was_written():
+            copy.weight.keep_values()
             OffloadedGroup({copy.weight: copy.tensor}, self._compress, self.device)
             self._open_ring(copy.weight).forget(copy.weight)
 
@@ -245,6 +267,7 @@ class WeightStore:
         """Does `parameter.data = tensor`. A tensor of another form stays resident."""
         if weight in self._current and self._current[weight].is_same_as(tensor):
             return
+        weight.keep_values()
         if not weight.fits(tensor) or tensor.device != self.device or weight.is_tied():
             self.originals[id(parameter)].make_resident(tensor)
             weight.places = [place for place in weight.places if place[2] is not parameter]

@@ -1,10 +1,11 @@
-"""What PyTorch itself moves to the device: buffers, and parameters that cannot be offloaded."""
+"""What PyTorch itself moves to the device: buffers, and parameters that are not offloaded."""
 
 from collections.abc import Container
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
+from ..storage import is_ordinary
 from .blocks import aligned, entry
 
 
@@ -25,6 +26,11 @@ def _nbytes(tensor: Any) -> int:
 def _moved(tensor: Any, device: Any) -> Any:
     if tensor.device == device or not isinstance(tensor, torch.nn.Parameter):
         return tensor.to(device)
+    if is_ordinary(tensor):  # it is being trained, so an optimizer may hold it
+        gradient, tensor.grad = tensor.grad, None
+        tensor.data = tensor.data.to(device)
+        tensor.grad = None if gradient is None else gradient.to(device)
+        return tensor
     return torch.nn.Parameter(tensor.detach().to(device), tensor.requires_grad)
 
 
@@ -32,7 +38,7 @@ class Unstreamed:
     def __init__(self, model: Any, streamable: Container[int]) -> None:
         """`streamable` has the ids of the parameters to leave out."""
         self._homes = [
-            (table, name, tensor.device)
+            (table, name, torch.device("cpu") if tensor.is_meta else tensor.device)
             for module in model.modules()
             for table in (module._buffers, module._parameters)
             for name, tensor in table.items()

@@ -1,0 +1,275 @@
+"""`from_pretrained`: its sources, its keywords, pipelines, and what it leaves as it was."""
+
+import copy
+import io
+import json
+import pathlib
+import threading
+
+import pytest
+import torch
+from architectures import TEXT, assert_same_models, build, least_budget, outputs, save
+from support import assert_same, assert_same_dicts
+
+import tensorferry as ferry
+from tensorferry.torch import from_pretrained
+
+transformers = pytest.importorskip("transformers")
+
+WEIGHTS = "model/model.safetensors"
+
+
+def both_ways(cls, path, device, **how):
+    """With no budget, and with every block read from the checkpoint."""
+    torch.manual_seed(1)
+    yield from_pretrained(cls, path, device=device, **how)
+    budget = least_budget(cls, path, device, host_budget=0, **how)
+    torch.manual_seed(1)
+    yield from_pretrained(cls, path, device=device, budget=budget, host_budget=0, **how)
+
+
+def expect_the_library(cls, path, device, inputs, **how):
+    torch.manual_seed(1)
+    wanted = cls.from_pretrained(path, **how).to(device)
+    for got in both_ways(cls, path, device, **how):
+        assert_same_models(got, wanted, inputs)
+    return wanted
+
+
+def test_modules_are_kept_in_float32(device):
+    cls, inputs = save("t5")
+    model = expect_the_library(cls, "model", device, inputs, dtype="float16")
+    assert {p.dtype for p in model.parameters()} == {torch.float16, torch.float32}
+
+
+def test_missing_and_mismatched_weights_are_made_and_reported_alike(device):
+    _, inputs = save("bert")
+    cls = transformers.AutoModelForSequenceClassification
+    how = {"num_labels": 3, "type_vocab_size": 5, "ignore_mismatched_sizes": True}
+    expect_the_library(cls, "model", device, inputs, **how)
+    _, report = from_pretrained(cls, "model", device=device, output_loading_info=True, **how)
+    assert report == cls.from_pretrained("model", output_loading_info=True, **how)[1]
+    assert all(report[f"{kind}_keys"] for kind in ("missing", "unexpected", "mismatched"))
+
+
+@pytest.mark.parametrize("is_equal", [True, False])
+def test_a_pickle_that_holds_both_tied_weights(device, is_equal):
+    cls, model, inputs = build("llama")
+    model.config.save_pretrained("model")
+    state = model.state_dict()
+    if not is_equal:
+        state["lm_head.weight"] = torch.randn(32, 99).T
+    torch.save(state, "model/pytorch_model.bin")
+    expect_the_library(cls, "model", device, inputs)
+
+
+def test_a_variant_in_a_subfolder(device):
+    cls, model, inputs = build("gpt2")
+    model.save_pretrained("repository/text")
+    model.half().save_pretrained("repository/text", variant="fp16")
+    expect_the_library(cls, "repository", device, inputs, subfolder="text", variant="fp16")
+
+
+def test_a_folder_with_an_adapter(device):
+    peft = pytest.importorskip("peft")
+    cls, inputs = save("llama")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(cls.from_pretrained("model"), config).save_pretrained("adapter")
+    expect_the_library(cls, "adapter", device, inputs)
+
+
+def test_a_float8_checkpoint(device):
+    pytest.importorskip("accelerate")
+    cls, inputs = save("llama", intermediate_size=64)
+    state = ferry.load(WEIGHTS)
+    for name in [name for name in state if name.endswith("proj.weight")]:
+        state[f"{name}_scale_inv"] = torch.rand([size // 16 for size in state[name].shape])
+        state[name] = state[name].to(torch.float8_e4m3fn)
+    ferry.save(state, WEIGHTS)
+    config = json.loads(pathlib.Path("model/config.json").read_text())
+    scheme = {"quant_method": "fp8", "weight_block_size": [16, 16], "dequantize": True}
+    pathlib.Path("model/config.json").write_text(
+        json.dumps(config | {"quantization_config": scheme})
+    )
+    expect_the_library(cls, "model", device, inputs)
+
+
+def test_a_third_partys_quantizer_gets_real_tensors(device, monkeypatch):
+    from transformers.quantizers import HfQuantizer, auto
+    from transformers.utils.quantization_config import QuantizationConfigMixin
+
+    class Config(QuantizationConfigMixin):
+        def __init__(self, **_):
+            self.quant_method = "rounding"
+
+    class Rounding(HfQuantizer):
+        is_trainable = False
+
+        def is_serializable(self, **_):
+            return False
+
+        def _process_model_after_weight_loading(self, model, **_):
+            for parameter in model.parameters():
+                assert type(parameter) is torch.nn.Parameter
+                parameter.data = parameter.data.half().float()
+
+    monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, "rounding", Rounding)
+    monkeypatch.setitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "rounding", Config)
+    cls, inputs = save("llama")
+    how = {"quantization_config": Config()}
+    wanted = cls.from_pretrained("model", **how).to(device)
+    for budget in (None, least_budget(cls, "model", device, **how)):
+        got = from_pretrained(cls, "model", device=device, budget=budget, **how)
+        assert_same_models(got, wanted, inputs)
+
+
+def test_a_class_that_changes_its_weights_as_it_loads(device):
+    class Adjusted(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, *args, **kwargs):
+            model = super().from_pretrained(*args, **kwargs)
+            first, second = model.model.layers
+            with torch.no_grad():
+                first.mlp.up_proj.weight[3:5] *= 2
+                first.mlp.down_proj.weight.data = first.mlp.down_proj.weight.tanh() * 3
+                second.mlp = copy.deepcopy(first.mlp)
+                model.scale = model.model.norm.weight * 2
+            return model
+
+    _, inputs = save("llama")
+    wanted = expect_the_library(Adjusted, "model", device, inputs)
+    scale = from_pretrained(Adjusted, "model", device=device).scale
+    assert type(scale) is torch.Tensor
+    assert_same(scale, wanted.scale)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "DiTTransformer2DModel"])
+def test_weights_from_a_file_bytes_or_a_url(device, name, isolated, server):
+    cls, inputs = save(name)
+    wanted = cls.from_pretrained("model").to(device)
+    [file] = pathlib.Path("model").glob("*.safetensors")
+    server.publish(file, at="/weights")
+    more = {"generation_config": wanted.generation_config} if name == "mixtral" else {}
+    url = f"{server.url}/weights/{file.name}"
+    for got in [
+        *both_ways(cls, file, device),
+        *both_ways(cls, url, device, config="model"),
+        from_pretrained(cls, file.read_bytes(), device=device, config=wanted.config, **more),
+    ]:
+        assert_same_models(got, wanted, inputs)
+        assert got.config._name_or_path in ("model", str(file.parent.absolute()))
+    with pytest.raises(ferry.Error, match="pass config="):
+        from_pretrained(cls, url, device=device)
+    with pytest.raises(ferry.Error, match="would go unnoticed"):
+        list(both_ways(cls, io.BytesIO(file.read_bytes()), device, config="model"))
+
+
+def test_a_hub_url_names_the_revision_and_the_folder(device):
+    class Recording(transformers.GPT2LMHeadModel):
+        @classmethod
+        def from_pretrained(cls, path, **kwargs):
+            calls.append((path, kwargs))
+            return torch.nn.Linear(1, 1)
+
+    calls = []
+    from_pretrained(Recording, "hf://org/name@refs%2Fpr%2F1/text/", device=device)
+    assert calls == [("org/name", {"revision": "refs/pr/1", "subfolder": "text"})]
+    with pytest.raises(ferry.Error, match="revision= is another"):
+        from_pretrained(Recording, "hf://org/name@v1", device=device, revision="v2")
+
+
+def test_bad_calls_are_refused_and_the_library_is_left_as_it_was(device):
+    cls, _ = save("llama")
+    before = dict(vars(transformers.PreTrainedModel))
+    for how, words in [
+        ({"device_map": "auto"}, "device_map= cannot be used"),
+        ({"host_budget": "1GB"}, "needs budget="),
+        ({"budget": "much"}, "much"),
+    ]:
+        with pytest.raises(ferry.Error, match=words):
+            from_pretrained(cls, "model", device=device, **how)
+    with pytest.raises(ferry.Error, match="Linear is not a model class"):
+        from_pretrained(torch.nn.Linear, "model", device=device)
+    pathlib.Path(WEIGHTS).write_bytes(pathlib.Path(WEIGHTS).read_bytes()[:-8])
+    with pytest.raises(Exception, match="deserializing header"):
+        from_pretrained(cls, "model", device=device)
+    assert dict(vars(transformers.PreTrainedModel)) == before
+
+
+def test_another_thread_loads_in_the_librarys_own_way(device):
+    class Waiting(transformers.LlamaForCausalLM):
+        @classmethod
+        def from_pretrained(cls, path):
+            thread = threading.Thread(target=lambda: others.append(auto.from_pretrained(path)))
+            thread.start()
+            thread.join()
+            return super().from_pretrained(path)
+
+    (auto, _), others = save("llama"), []
+    with torch.inference_mode():
+        model = from_pretrained(Waiting, "model", device=device)
+    for loaded in (model, *others):
+        assert {type(p) for p in loaded.parameters()} == {torch.nn.Parameter}
+    assert_same_dicts(model.state_dict(), others[0].state_dict())
+
+
+def test_generating_and_then_saving_under_a_budget(device):
+    cls, inputs = save("mixtral", num_hidden_layers=5)
+    ids, how = inputs["input_ids"].to(device), {"max_new_tokens": 3, "do_sample": False}
+    budget = least_budget(cls, "model", device) * 5 // 2
+    model = from_pretrained(cls, "model", device=device, budget=budget, host_budget="120kB")
+    stream = model.layer_stream
+    assert 0 < stream.streamed_bytes <= 120_000 and stream.checkpoint_bytes > 0
+    assert stream.device_bytes <= budget
+    wanted = cls.from_pretrained("model").to(device).generate(ids, **how)
+    assert torch.equal(model.generate(ids, **how), wanted)
+    stream.undo()
+    copy.deepcopy(model).save_pretrained("again")
+    assert_same_dicts(ferry.load("again"), ferry.load("model"))
+
+
+def test_diffusers_takes_a_dtype_by_name_and_renames_old_weights(device):
+    cls, inputs = save("AutoencoderKL")
+    file = "model/diffusion_pytorch_model.safetensors"
+    ferry.save({n.replace("to_q", "query"): x for n, x in ferry.load(file).items()}, file)
+    wanted = cls.from_pretrained("model", torch_dtype=torch.bfloat16).to(device)
+    for how in ({}, {"low_cpu_mem_usage": False}):
+        got = from_pretrained(cls, "model", device=device, dtype="bfloat16", **how)
+        assert_same_dicts(outputs(got, inputs), outputs(wanted, inputs))
+    with pytest.raises(ferry.Error, match="not a dtype"):
+        from_pretrained(cls, "model", device=device, dtype="bf17")
+
+
+def test_a_pipelines_parts_share_the_budgets(device):
+    diffusers = pytest.importorskip("diffusers")
+    text_encoder = transformers.CLIPTextModel(
+        transformers.CLIPTextConfig(**TEXT | {"num_hidden_layers": 12})
+    )
+    unet, vae = (build(name)[1] for name in ("UNet2DConditionModel", "AutoencoderKL"))
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    diffusers.StableDiffusionPipeline(
+        vae, text_encoder, None, unet, scheduler, None, None, requires_safety_checker=False
+    ).save_pretrained("pipeline")
+    ids = torch.randint(3, 99, (1, 4), device=device)
+
+    @torch.no_grad()
+    def draw(pipeline):
+        prompt = pipeline.text_encoder(ids)[0]
+        how = {"num_inference_steps": 2, "guidance_scale": 1, "output_type": "pt"}
+        return pipeline(prompt_embeds=prompt, generator=torch.manual_seed(0), **how).images
+
+    cls, how = diffusers.DiffusionPipeline, {"tokenizer": None}
+    wanted = draw(cls.from_pretrained("pipeline", **how).to(device))
+    assert_same(draw(from_pretrained(cls, "pipeline", device=device, **how)), wanted)
+
+    budget = sum(-(-p.nbytes // 512) * 512 for p in unet.parameters()) + 150_000
+    pipeline = from_pretrained(
+        cls, "pipeline", device=device, budget=budget, host_budget=90_000, **how
+    )
+    assert_same(draw(pipeline), wanted)
+    stream = pipeline.layer_stream
+    assert stream.device_bytes <= budget and 0 < stream.streamed_bytes <= 90_000
+    assert {type(p) for p in pipeline.unet.parameters()} == {torch.nn.Parameter}
+    assert "streamed" in repr(list(pipeline.text_encoder.parameters()))
+    with pytest.raises(ferry.Error, match="a local folder or from the hub"):
+        from_pretrained(cls, "s3://bucket/pipeline", device=device)

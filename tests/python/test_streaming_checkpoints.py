@@ -1,0 +1,189 @@
+"""Streaming a module from a checkpoint, in three tiers."""
+
+import copy
+import os
+import pathlib
+
+import pytest
+import torch
+from support import assert_same, assert_same_dicts, run_python
+from test_streaming import LAYER_BYTES, WIDTH, Net, expect_same_logits
+from torch import nn
+
+import tensorferry as ferry
+from tensorferry.torch import stream_layers
+
+PATH = "net.safetensors"
+BUDGET = 4 * LAYER_BYTES
+
+
+@pytest.fixture
+def reference(device):
+    net = Net()
+    ferry.save(net, PATH)
+    os.utime(PATH, (1, 1))  # so that a write changes the time, however coarse the clock is
+    return net.to(device)
+
+
+def on_meta(build=Net):
+    with torch.device("meta"):
+        return build()
+
+
+def from_file(net, device, host_budget=0, checkpoint=PATH, **how):
+    return stream_layers(net, BUDGET, device, checkpoint=checkpoint, host_budget=host_budget, **how)
+
+
+@pytest.mark.parametrize("build", [on_meta, Net])
+@pytest.mark.parametrize("host_layers", [0, 3, None])
+def test_three_tiers_give_the_same_bits(reference, device, build, host_layers):
+    net, host_budget = build(), host_layers and host_layers * LAYER_BYTES
+    parameters = list(net.parameters())
+    with from_file(net, device, host_budget) as stream:
+        for order in (range(8), range(8), [5, 5, 0, 7, 2], range(7, -1, -1)):
+            expect_same_logits(net, reference, device, order=order)
+        assert 0 < stream.resident_bytes < stream.device_bytes <= BUDGET
+        assert (stream.streamed_bytes > 0) == (host_layers != 0)
+        assert (stream.checkpoint_bytes > 0) == (host_layers is not None)
+        assert host_budget is None or stream.streamed_bytes <= host_budget
+    assert list(map(id, net.parameters())) == list(map(id, parameters))
+    assert net.head.weight is net.embed.weight
+    if build is Net:
+        assert_same_dicts(net.state_dict(), reference.state_dict())
+
+
+def test_undo_drops_only_what_is_unchanged_and_came_from_the_meta_device(reference, device):
+    net = on_meta()
+    with from_file(net, device), torch.no_grad():
+        for model in (net, reference):
+            model.layers[0].weight.mul_(2)
+        expect_same_logits(net, reference, device)
+    assert_same(net.layers[0].weight, reference.layers[0].weight)
+    assert_same(net.gain, reference.gain)
+    assert net.layers[1].weight.is_meta
+    with from_file(net, device):
+        assert_same(net.layers[0].weight * 2, reference.layers[0].weight)
+
+
+def test_the_module_decides_the_dtype(reference, device):
+    net = on_meta().bfloat16()
+    with stream_layers(net, BUDGET // 2, device, checkpoint=PATH, host_budget=LAYER_BYTES):
+        expect_same_logits(net, reference.bfloat16(), device)
+
+
+def test_a_quantized_checkpoint_stays_packed(device):
+    def build():
+        return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
+
+    state = {f"{i}.weight": torch.randn(WIDTH, WIDTH).to(torch.float8_e4m3fn) for i in range(8)}
+    ferry.save(state | {f"{name}_scale": torch.rand(WIDTH, 1) / 8 for name in state}, PATH)
+    net, reference, x = on_meta(build), build().to(device), torch.randn(2, WIDTH, device=device)
+    ferry.load_into(reference, PATH)
+    with from_file(net, device, host_budget=None) as stream, torch.no_grad():
+        assert stream.checkpoint_bytes > stream.streamed_bytes == 0
+        assert_same(net(x), reference(x))
+
+
+def test_a_replaced_or_removed_checkpoint_changes_nothing(reference, device):
+    net = on_meta()
+    with from_file(net, device):
+        ferry.save(Net(), PATH)
+        expect_same_logits(net, reference, device)
+        os.remove(PATH)
+        expect_same_logits(net, reference, device)
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_checkpoint_that_is_written_is_an_error(reference, device, is_cut):
+    net = on_meta()
+    with from_file(net, device):
+        expect_same_logits(net, reference, device)
+        with open(PATH, "r+b") as file:
+            file.seek(-LAYER_BYTES, os.SEEK_END)
+            file.truncate() if is_cut else file.write(bytes(LAYER_BYTES))
+        for _ in range(2):
+            with pytest.raises(ferry.Error, match=PATH):
+                expect_same_logits(net, reference, device)
+
+
+def test_a_server_is_read_at_each_pass(reference, device, isolated, server):
+    server.publish(pathlib.Path(PATH), at="/m")
+    net = on_meta()
+    with from_file(net, device, checkpoint=f"{server.url}/m/{PATH}"):
+        expect_same_logits(net, reference, device)
+        ferry.save(Net(), PATH)
+        server.publish(pathlib.Path(PATH), at="/m")
+        with pytest.raises(ferry.Error, match="changed"):
+            expect_same_logits(net, reference, device)
+
+
+def test_a_mismatch_is_refused_before_anything_changes(reference, device):
+    state, net = ferry.load(PATH), Net()
+    before = copy.deepcopy(net.state_dict())
+    different = torch.zeros(WIDTH, WIDTH)
+    for stored, words in [
+        ({name: x for name, x in state.items() if name != "gain"}, "it lacks 'gain'"),
+        (state | {"shift": torch.zeros(3)}, r"it has \(3,\)"),
+        (state | {"embed.weight": different + 1, "head.weight": different}, "head.weight"),
+    ]:
+        ferry.save(stored, "other.safetensors")
+        with pytest.raises(ferry.Error, match=words):
+            from_file(net, device, checkpoint="other.safetensors")
+    with pytest.raises(ferry.Error, match="no checkpoint to stay in"):
+        from_file(net, device, checkpoint=None)
+    assert_same_dicts(net.state_dict(), before)
+    net.register_buffer("table", torch.empty(2, device="meta"), persistent=False)
+    with pytest.raises(ferry.Error, match="build them on the CPU"):
+        from_file(net, device)
+
+
+def test_a_failed_start_leaves_a_module_that_can_be_streamed(reference, device, monkeypatch):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    net = on_meta()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tensorferry._torch.streaming.model.lay_out", fail)
+        from_file(net, device, host_budget=2 * LAYER_BYTES)
+    with from_file(net, device):
+        expect_same_logits(net, reference, device)
+
+
+def test_compiled_blocks(reference, device):
+    net, graphs = on_meta(), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for layer in net.layers[:4]:
+        layer.forward = torch.compile(layer.forward, backend=backend)
+    with from_file(net, device):
+        for layer in net.layers[4:]:
+            layer.compile(backend=backend)
+        for _ in range(2):
+            expect_same_logits(net, reference, device)
+    assert graphs
+
+
+def test_the_model_is_never_whole_in_memory(device):
+    row = torch.randn(1, 1024).expand(1024, 1024)
+    ferry.save({f"{i}.weight": row for i in range(100)}, PATH, durable=False)
+    run_python(f"""
+        import re, torch
+        from tensorferry.torch import stream_layers
+
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+
+        with torch.device("meta"):
+            net = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, False) for _ in range(100)))
+        x = torch.ones(1, 1024, device="{device}")
+        torch.nn.functional.linear(x, x.T @ x)
+        ferry.warm_up("{device}")
+        before = peak()
+        how = dict(checkpoint="{PATH}", host_budget="30MB")
+        with stream_layers(net, "30MB", "{device}", **how), torch.no_grad():
+            net(x), net(x)
+        assert peak() - before < 200e6, peak() - before  # the model has 419 MB
+    """)
