@@ -21,6 +21,7 @@ def isolate(monkeypatch, home):
     for name in ("CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # or the driver makes a folder there
     monkeypatch.setenv("AWS_ENDPOINT_URL", "none")
     monkeypatch.setenv("HF_ENDPOINT", "none")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
