@@ -52,6 +52,12 @@ static const struct option options[] = {
     {0},
 };
 
+/* A URL may hold a password or a signed query. */
+static const char *without_secrets(const char *argument)
+{
+    return strstr(argument, "://") != NULL ? "<URL>" : argument;
+}
+
 __attribute__((format(printf, 1, 2))) static int misuse(const char *format, ...)
 {
     va_list arguments;
@@ -134,10 +140,11 @@ static int dispatch(cli_arguments *arguments, const bool given[UCHAR_MAX + 1])
         if (arguments->operand_count < c->fewest_operands)
             return misuse("%s needs a PATH%s", name, c->fewest_operands > 1 ? " and an OUT" : "");
         if (arguments->operand_count > c->most_operands)
-            return misuse("unexpected argument \"%s\"", arguments->operands[c->most_operands]);
+            return misuse("unexpected argument \"%s\"",
+                          without_secrets(arguments->operands[c->most_operands]));
         return c->run(arguments);
     }
-    return misuse("there is no command \"%s\"", name);
+    return misuse("there is no command \"%s\"", without_secrets(name));
 }
 
 static int run(int argc, char **argv)

@@ -94,6 +94,8 @@ expect 2 err 'load needs a PATH' "$ferry" load
 expect 2 err 'convert needs a PATH and an OUT' "$ferry" convert model
 expect 2 err '--max-shard-size takes a size' "$ferry" convert model out --max-shard-size 5G
 expect 2 err 'unexpected argument "more"' "$ferry" inspect model more
+expect 2 err 'unexpected argument "<URL>"' "$ferry" inspect model 'http://127.0.0.1/m?key=1'
+expect 2 err 'no command "<URL>"' "$ferry" 'http://127.0.0.1/m?key=1'
 expect 2 err 'inspect does not take --verify' "$ferry" inspect model --verify
 expect 2 err 'usage:' "$ferry" load model --wrong
 expect 2 err 'is not a device' "$ferry" load model --device tpu
