@@ -112,7 +112,7 @@ static void record_stem(ferry_checkpoint *checkpoint, const char *name)
         length = shard.prefix_length - (shard.prefix_length > 0);
     ferry_file_name *stem = &checkpoint->origin.stem;
     snprintf(stem->text, sizeof(stem->text), "%.*s", (int)length, name);
-    /* An adapter beside a model that is only a pickle must not pass for that model. */
+    /* An adapter beside a variant of a pickled model must not pass for that model. */
     if (strcmp(stem->text, ferry_peft.stem) == 0)
         checkpoint->origin.facts.convention = &ferry_peft;
 }
@@ -165,7 +165,8 @@ static ferry_status add_only_other(ferry_checkpoint *checkpoint, const ferry_lis
     const char *name = ferry_listing_first(folder, ferry_is_other_weights_name);
     if (name == NULL)
         return ferry_fail(err, FERRY_E_NOT_FOUND,
-                          "%s holds no safetensors file, nor one of PyTorch, GGUF or NumPy",
+                          "%s holds no safetensors file, nor weights of PyTorch, GGUF or NumPy; "
+                          "for those in a subfolder or under another name, give their path",
                           folder->path);
     FERRY_TRY(check_one_model(folder, name, ferry_is_other_weights_name, err));
     checkpoint->origin.only_file = ferry_name_join(name, "");
@@ -221,16 +222,17 @@ static ferry_status add_model(ferry_checkpoint *checkpoint, const ferry_listing 
     if (has_file_or_index(folder, single.text))
         return add_file_or_index(checkpoint, folder, convention, single.text, err);
 
+    /* The library reads its pickle, and not an adapter or a head that is stored beside it. */
+    const ferry_file_name pickle = ferry_name_join(convention->pickle_stem, FERRY_PICKLE_SUFFIX);
+    if (has_file_or_index(folder, pickle.text))
+        return add_file_or_index(checkpoint, folder, convention, pickle.text, err);
+
     const bool has_index = ferry_listing_first(folder, ferry_is_index_name) != NULL;
     if (!has_index)
         FERRY_TRY(hide_new_shards(folder, single.text, err));
     if (has_index || ferry_listing_first(folder, ferry_is_weights_name) != NULL)
         return add_only_safetensors(checkpoint, folder, err);
-
-    const ferry_file_name pickle = ferry_name_join(convention->pickle_stem, FERRY_PICKLE_SUFFIX);
-    return has_file_or_index(folder, pickle.text)
-               ? add_file_or_index(checkpoint, folder, convention, pickle.text, err)
-               : add_only_other(checkpoint, folder, err);
+    return add_only_other(checkpoint, folder, err);
 }
 
 ferry_status ferry_checkpoint_read_folder(ferry_checkpoint *checkpoint, const char *path,

@@ -165,7 +165,7 @@ def test_convert_brings_an_adapter_that_is_stored_beside_its_model():
 def test_an_adapter_beside_a_pickled_model_stays_an_adapter():
     os.mkdir("m")
     ferry.save({"x": torch.ones(2)}, "m/adapter_model.safetensors")
-    pathlib.Path("m/pytorch_model.bin").touch()
+    pathlib.Path("m/pytorch_model.fp16.bin").touch()
     convert("m", "copy")
     assert os.listdir("copy") == ["adapter_model.safetensors"]
 
