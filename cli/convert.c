@@ -175,6 +175,10 @@ int cli_convert(const cli_arguments *arguments)
     ferry_error error;
     if (ferry_checkpoint_open(arguments->operands[0], NULL, &from, &error) != FERRY_OK)
         return cli_fail(&error);
+    if (ferry_checkpoint_check_readable(from, NULL, &error) != FERRY_OK) {
+        ferry_checkpoint_close(from);
+        return cli_fail(&error);
+    }
     json_t *metadata = json_object();
     json_t *left_out = cli_left_out(from);
     int status = metadata != NULL && left_out != NULL

@@ -50,7 +50,7 @@ static int transfer(load *l)
     return status == FERRY_OK ? CLI_OK : cli_fail(&error);
 }
 
-static int report(const load *l, const ferry_stats *stats)
+static int report(const load *l, const ferry_stats *stats, json_t *left_out)
 {
     const char *device = ferry_device_describe(l->device)->name;
     uint64_t bytes = 0;
@@ -77,13 +77,14 @@ static int report(const load *l, const ferry_stats *stats)
 
     if (l->arguments->json)
         return cli_print_json(json_pack(
-            "{ss sI sI sf sf sf sI sI sI sI sb}", "device", device, "tensors", (json_int_t)l->count,
-            "bytes", (json_int_t)bytes, "seconds", l->seconds, "bytes_per_second",
-            (double)bytes / l->seconds, "startup_seconds", l->startup_seconds, "direct_read_bytes",
-            (json_int_t)stats->direct_read_bytes, "cast_tensors", (json_int_t)cast_count,
-            "applied_scales", (json_int_t)applied_count, "loaded_bytes", (json_int_t)loaded_bytes,
-            "verified", l->arguments->verify));
+            "{ss sI sI sf sf sf sI sI sI sI sb sO}", "device", device, "tensors",
+            (json_int_t)l->count, "bytes", (json_int_t)bytes, "seconds", l->seconds,
+            "bytes_per_second", (double)bytes / l->seconds, "startup_seconds", l->startup_seconds,
+            "direct_read_bytes", (json_int_t)stats->direct_read_bytes, "cast_tensors",
+            (json_int_t)cast_count, "applied_scales", (json_int_t)applied_count, "loaded_bytes",
+            (json_int_t)loaded_bytes, "verified", l->arguments->verify, "left_out", left_out));
 
+    cli_print_left_out(left_out);
     printf("loaded %zu tensor%s, %s, onto %s in %.1f ms: %.2f GB/s", l->count,
            l->count == 1 ? "" : "s", cli_format_size(bytes).text, device, l->seconds * 1e3,
            (double)bytes / l->seconds / 1e9);
@@ -121,8 +122,10 @@ int cli_load(const cli_arguments *arguments)
         status = cli_fail(&error);
     if (status == CLI_OK && arguments->verify)
         status = cli_verify(l.checkpoint, l.tensors);
+    json_t *left_out = cli_left_out(l.checkpoint);
     if (status == CLI_OK)
-        status = report(&l, &stats);
+        status = left_out != NULL ? report(&l, &stats, left_out) : cli_fail_for_memory();
+    json_decref(left_out);
 
     for (size_t i = 0; l.tensors != NULL && i < l.count; i++)
         ferry_tensor_release(l.tensors[i]);

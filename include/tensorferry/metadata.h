@@ -39,12 +39,20 @@ FERRY_API const char *ferry_checkpoint_block_type_name(const ferry_checkpoint *c
                                                        const char *name);
 
 /**
- * Gives one object of a PyTorch or NumPy file that is not a tensor and so has no entry, or false
- * past the end. `what` is its type, such as "int" or "argparse.Namespace". Both texts last until
+ * Gives one object of a PyTorch or NumPy file that has no entry, or false past the end. `what` is
+ * its type, such as "int" or "argparse.Namespace", or "unreadable tensor". Both texts last until
  * the checkpoint is closed.
  */
 FERRY_API bool ferry_checkpoint_left_out(const ferry_checkpoint *checkpoint, size_t index,
                                          const char **name, const char **what);
+
+/**
+ * Fails with FERRY_E_UNSUPPORTED, and gives the reason, if `name` is a tensor of a kind that cannot
+ * be read, such as a sparse one. With `name` NULL it fails if any tensor is, so call it before you
+ * take the entries for the whole checkpoint. The calls that load make this check themselves.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_check_readable(
+    const ferry_checkpoint *checkpoint, const char *name, ferry_error *err);
 
 FERRY_END_DECLS
 

@@ -92,7 +92,7 @@ static PyObject *checkpoint_check_unchanged(PyObject *self, PyObject *Py_UNUSED(
                                                                            : NULL;
 }
 
-static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
+static PyObject *checkpoint_readable_names(PyObject *self, PyObject *Py_UNUSED(unused))
 {
     const ferry_checkpoint *handle = ((checkpoint *)self)->handle;
     const size_t count = ferry_checkpoint_count(handle);
@@ -102,6 +102,17 @@ static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
             Py_CLEAR(names);
     }
     return names;
+}
+
+static bool check_readable(const checkpoint *c, const char *name)
+{
+    ferry_error err;
+    return succeeded(ferry_checkpoint_check_readable(c->handle, name, &err), &err);
+}
+
+static PyObject *checkpoint_names(PyObject *self, PyObject *Py_UNUSED(unused))
+{
+    return check_readable((checkpoint *)self, NULL) ? checkpoint_readable_names(self, NULL) : NULL;
 }
 
 static PyObject *checkpoint_metadata(PyObject *self, PyObject *Py_UNUSED(unused))
@@ -122,7 +133,7 @@ static PyObject *checkpoint_left_out(PyObject *self, PyObject *Py_UNUSED(unused)
 static const ferry_entry *find_entry(const checkpoint *c, const char *name)
 {
     const ferry_entry *entry = ferry_checkpoint_find(c->handle, name);
-    if (entry == NULL)
+    if (entry == NULL && check_readable(c, name))
         fail(FERRY_E_INVALID, "%s has no tensor \"%s\"", ferry_checkpoint_name(c->handle), name);
     return entry;
 }
@@ -245,6 +256,7 @@ static PyMethodDef methods[] = {
     {"metadata", checkpoint_metadata, METH_NOARGS, NULL},
     {"name", checkpoint_name, METH_NOARGS, NULL},
     {"names", checkpoint_names, METH_NOARGS, NULL},
+    {"readable_names", checkpoint_readable_names, METH_NOARGS, NULL},
     {"plan_cast", checkpoint_plan_cast, METH_VARARGS, NULL},
     {"scales", checkpoint_scales, METH_NOARGS, NULL},
     {"views", checkpoint_views, METH_VARARGS, NULL},

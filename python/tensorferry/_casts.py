@@ -43,7 +43,7 @@ class Casts:
 
     def choose(self, names: Iterable[str] | None, slices: Mapping[str, Any]) -> dict[str, Reading]:
         """Plans for a caller's `names`, which are all by default, after checking `slices`."""
-        stored = self.checkpoint.names()
+        stored = self.checkpoint.names() if names is None else self.checkpoint.readable_names()
         check_slices(slices, [*stored, *self._stored_names])
         return self.plan(read_names(names, stored))
 

@@ -140,6 +140,9 @@ class Checkpoint:
     def scales(self) -> dict[str, str]:
         """From the name of each scale or zero point to that of its quantized weight."""
 
+    def readable_names(self) -> list[str]:
+        """As `names`, which fails if the checkpoint also has a tensor that cannot be read."""
+
     def block_types(self) -> dict[str, str]: ...
     def left_out(self) -> dict[str, str]: ...
     def metadata(self) -> dict[str, Any] | None: ...

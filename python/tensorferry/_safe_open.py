@@ -62,7 +62,7 @@ class safe_open:
         return self._reader.checkpoint.block_types()
 
     def left_out(self) -> dict[str, str]:
-        """The type of each object in a PyTorch or NumPy file that is not a tensor, by its name."""
+        """The type of each object in a PyTorch or NumPy file that cannot be loaded, by its name."""
         return self._reader.checkpoint.left_out()
 
     def get_tensor(self, name: str) -> Any:

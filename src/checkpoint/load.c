@@ -14,10 +14,10 @@ static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
     if (name == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "a name to load from %s is NULL", checkpoint->name);
     *entry = ferry_checkpoint_find(checkpoint, name);
-    if (*entry == NULL)
-        return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name,
-                          name);
-    return FERRY_OK;
+    if (*entry != NULL)
+        return FERRY_OK;
+    FERRY_TRY(ferry_checkpoint_check_readable(checkpoint, name, err));
+    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name, name);
 }
 
 /* `axes` has room for twice the entry's rank. */
@@ -98,6 +98,8 @@ ferry_status ferry_checkpoint_plan_cast(const ferry_checkpoint *checkpoint,
     if (count > 0)
         FERRY_REQUIRE(outcomes, err);
     FERRY_TRY(ferry_float_dtype_check(float_dtype, err));
+    if (names == NULL)
+        FERRY_TRY(ferry_checkpoint_check_readable(checkpoint, NULL, err));
     if (names == NULL && count != checkpoint->entry_count)
         return ferry_fail(err, FERRY_E_INVALID, "%s has %zu tensors, but the count given is %zu",
                           checkpoint->name, checkpoint->entry_count, count);

@@ -77,3 +77,20 @@ bool ferry_checkpoint_left_out(const ferry_checkpoint *checkpoint, size_t index,
         *what = checkpoint->left_out[index].value;
     return true;
 }
+
+ferry_status ferry_checkpoint_check_readable(const ferry_checkpoint *checkpoint, const char *name,
+                                             ferry_error *err)
+{
+    FERRY_REQUIRE(checkpoint, err);
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
+        const ferry_shard *shard = &checkpoint->shards[i];
+        json_t *reasons = shard->list.unreadable;
+        void *found = name != NULL ? json_object_iter_at(reasons, name) : json_object_iter(reasons);
+        if (found != NULL)
+            return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                              "%s: tensor \"%s\": %s; any other tensors load only by their names",
+                              shard->file->path, ferry_shorten(json_object_iter_key(found)).text,
+                              json_string_value(json_object_iter_value(found)));
+    }
+    return FERRY_OK;
+}

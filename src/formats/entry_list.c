@@ -88,13 +88,24 @@ ferry_status ferry_list_add(ferry_entry_list *list, const char *name, const ferr
     return FERRY_OK;
 }
 
+static ferry_status put_text(json_t **texts, const char *name, const char *text, ferry_error *err)
+{
+    const ferry_short_name shortened = ferry_shorten(name);
+    return ferry_json_put(texts, ferry_is_text(name, strlen(name)) ? name : shortened.text,
+                          json_string_nocheck(text), err);
+}
+
 ferry_status ferry_list_leave_out(ferry_entry_list *list, const char *name, const char *what,
                                   ferry_error *err)
 {
-    const ferry_short_name shortened = ferry_shorten(name);
-    return ferry_json_put(&list->left_out,
-                          ferry_is_text(name, strlen(name)) ? name : shortened.text,
-                          json_string(ferry_shorten(what).text), err);
+    return put_text(&list->left_out, name, ferry_shorten(what).text, err);
+}
+
+ferry_status ferry_list_add_unreadable(ferry_entry_list *list, const char *name, const char *reason,
+                                       ferry_error *err)
+{
+    FERRY_TRY(put_text(&list->unreadable, name, reason, err));
+    return ferry_list_leave_out(list, name, "unreadable tensor", err);
 }
 
 ferry_status ferry_list_keep_file(ferry_entry_list *list, ferry_file *file, ferry_error *err)
@@ -139,6 +150,7 @@ void ferry_list_free(ferry_entry_list *list)
     json_decref(list->metadata);
     json_decref(list->value_ranges);
     json_decref(list->left_out);
+    json_decref(list->unreadable);
     for (size_t i = 0; i < list->derived_count; i++)
         ferry_file_close(list->derived[i]);
     ferry_free(list->derived);

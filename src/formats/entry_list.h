@@ -34,7 +34,8 @@ typedef struct ferry_entry_list {
     size_t capacity;
     json_t *metadata;     /* an object of strings, or NULL */
     json_t *value_ranges; /* for a format's read_value(): [offset, bytes] by key; or NULL */
-    json_t *left_out;     /* what each object that is not a tensor is, by its name; or NULL */
+    json_t *left_out;     /* the type of each object that has no entry, by its name; or NULL */
+    json_t *unreadable;   /* why each tensor among those cannot be read, by its name; or NULL */
     ferry_split split;
     bool is_big_endian; /* for read_value() */
 
@@ -54,6 +55,10 @@ ferry_status ferry_list_add(ferry_entry_list *list, const char *name, const ferr
 /* Notes an object that is not a tensor. Both texts may be any bytes. */
 ferry_status ferry_list_leave_out(ferry_entry_list *list, const char *name, const char *what,
                                   ferry_error *err);
+
+/* Leaves out a tensor of a kind that cannot be read. `reason` is the message of an error. */
+ferry_status ferry_list_add_unreadable(ferry_entry_list *list, const char *name, const char *reason,
+                                       ferry_error *err);
 
 /* Takes over the caller's reference to `file`, also after a failure. */
 ferry_status ferry_list_keep_file(ferry_entry_list *list, ferry_file *file, ferry_error *err);

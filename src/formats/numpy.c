@@ -204,9 +204,12 @@ static ferry_status add_member(array *a, const char *member, ferry_header_counts
         return ferry_list_leave_out(list, member, "file", err);
     }
     FERRY_TRY(read_header(a, total, err));
-    return other_content(&a->header) != NULL
-               ? ferry_list_leave_out(list, name, other_content(&a->header), err)
-               : add_array(a, name, list, err);
+    if (other_content(&a->header) != NULL)
+        return ferry_list_leave_out(list, name, other_content(&a->header), err);
+    ferry_error refusal;
+    return find_dtype(a->header.descr, &(ferry_dtype){0}, &refusal) == FERRY_OK
+               ? add_array(a, name, list, err)
+               : ferry_list_add_unreadable(list, name, refusal.message, err);
 }
 
 ferry_status ferry_npz_list(ferry_zip *zip, ferry_header_counts *total, ferry_entry_list *list,

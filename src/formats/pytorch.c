@@ -66,6 +66,18 @@ static ferry_status read_byte_order(const archive *a, bool *is_big_endian, ferry
     return FERRY_OK;
 }
 
+/* TorchScript's code has tensors without names. In a frozen model those are all the weights. */
+static ferry_status note_constants(const archive *a, ferry_error *err)
+{
+    static const char name[] = "(constants)";
+    if (find_record(a, "constants/", "0") == NULL)
+        return FERRY_OK;
+    if (a->list->count > 0)
+        return ferry_list_leave_out(a->list, name, "tensors in TorchScript code", err);
+    return ferry_list_add_unreadable(a->list, name,
+                                     "a frozen TorchScript model has its weights in its code", err);
+}
+
 ferry_status ferry_pytorch_zip_list(ferry_zip *zip, ferry_zip_member *member,
                                     ferry_header_counts *total, ferry_entry_list *list,
                                     ferry_error *err)
@@ -88,7 +100,7 @@ ferry_status ferry_pytorch_zip_list(ferry_zip *zip, ferry_zip_member *member,
     if (status == FERRY_OK)
         status = ferry_torch_list(&pickle, root, &storages, total, list, err);
     ferry_pickle_free(&pickle);
-    return status;
+    return status == FERRY_OK ? note_constants(&a, err) : status;
 }
 
 /*

@@ -16,7 +16,8 @@
 enum {
     IS_EXAMINED = 1,
     HOLDS_TENSOR = 2,
-    IS_BEING_WALKED = 4,
+    HOLDS_QUANTIZED = 4,
+    IS_BEING_WALKED = 8,
 };
 
 typedef struct walker {
@@ -58,7 +59,7 @@ static bool holds_tensor(const walker *w, ferry_pickled_id id)
 
 // NOLINTBEGIN(misc-no-recursion): descend() limits the depth
 
-/* Sets the flags of `id` and of all that it holds, and adds HOLDS_TENSOR to those of its parent. */
+/* Sets the flags of `id` and of all that it holds, and tells its parent what that is. */
 static ferry_status examine(walker *w, ferry_pickled_id id, ferry_pickled_id parent)
 {
     const ferry_pickle *p = w->pickle;
@@ -66,7 +67,7 @@ static ferry_status examine(walker *w, ferry_pickled_id id, ferry_pickled_id par
         w->flags[id] |= IS_EXAMINED;
         FERRY_TRY(descend(w));
         if (ferry_torch_is_tensor(p, id)) {
-            w->flags[id] |= HOLDS_TENSOR;
+            w->flags[id] |= HOLDS_TENSOR | (ferry_torch_is_quantized(p, id) ? HOLDS_QUANTIZED : 0);
             FERRY_TRY(examine(w, ferry_torch_attributes(p, id), id));
         } else if (ferry_pickle_is(p, id, FERRY_PICKLED_OBJECT)) {
             FERRY_TRY(examine(w, p->values[id].arguments, id));
@@ -76,21 +77,30 @@ static ferry_status examine(walker *w, ferry_pickled_id id, ferry_pickled_id par
             FERRY_TRY(examine(w, item->value, id));
         w->depth--;
     }
-    w->flags[parent] |= w->flags[id] & HOLDS_TENSOR;
+    w->flags[parent] |= w->flags[id] & (HOLDS_TENSOR | HOLDS_QUANTIZED);
     return FERRY_OK;
 }
 
 /* ---- Leaves ---- */
 
-static ferry_status leave_out(walker *w, ferry_pickled_id id)
+static ferry_status count_left_out(walker *w)
 {
     if (json_object_size(w->list->left_out) == FERRY_MAX_HEADER_ITEMS)
         return ferry_refuse_past_limit("the pickle", FERRY_MAX_HEADER_ITEMS,
                                        "objects that are left out", w->err);
     const ferry_header_counts counts = {.bytes = w->name_length, .metadata_items = 1};
-    FERRY_TRY(ferry_counts_add(w->total, &counts, w->err));
-    return ferry_list_leave_out(w->list, w->name_parts > 0 ? w->name : ROOT,
-                                ferry_torch_type_name(w->pickle, id).text, w->err);
+    return ferry_counts_add(w->total, &counts, w->err);
+}
+
+static ferry_status leave_out_as(walker *w, const char *what)
+{
+    FERRY_TRY(count_left_out(w));
+    return ferry_list_leave_out(w->list, w->name_parts > 0 ? w->name : ROOT, what, w->err);
+}
+
+static ferry_status leave_out(walker *w, ferry_pickled_id id)
+{
+    return leave_out_as(w, ferry_torch_type_name(w->pickle, id).text);
 }
 
 /* Kept out of line, so that the recursive functions have small frames. */
@@ -104,9 +114,16 @@ __attribute__((noinline)) static ferry_status add_tensor(walker *w, ferry_pickle
     const char *name = w->name_parts > 0 ? w->name : ONLY_TENSOR;
     ferry_torch_tensor t;
     ferry_span span;
-    ferry_status status = ferry_torch_read_tensor(w->pickle, id, &t, w->err);
+    ferry_error failure;
+    ferry_status status = ferry_torch_read_tensor(w->pickle, id, &t, &failure);
+    if (status == FERRY_E_UNSUPPORTED) {
+        FERRY_TRY(count_left_out(w));
+        return ferry_list_add_unreadable(w->list, name, failure.message, w->err);
+    }
     if (status == FERRY_OK)
         status = w->storages->locate(w->storages->context, &t.storage, &span, w->err);
+    else
+        ferry_error_forward(w->err, &failure);
     if (status == FERRY_OK && span.bytes < t.storage.bytes)
         status = ferry_fail(w->err, FERRY_E_FORMAT,
                             "its storage has %" PRIu64 " bytes, where %" PRIu64 " are needed",
@@ -151,12 +168,14 @@ __attribute__((noinline)) static ferry_status extend_name(walker *w, ferry_pickl
 
 static ferry_status walk(walker *w, ferry_pickled_id id);
 
-static ferry_status walk_child(walker *w, ferry_pickled_id key, size_t position,
-                               ferry_pickled_id value)
+typedef ferry_status visitor(walker *w, ferry_pickled_id id);
+
+static ferry_status visit_child(walker *w, ferry_pickled_id key, size_t position,
+                                ferry_pickled_id value, visitor *visit)
 {
     const size_t length = w->name_length;
     FERRY_TRY(extend_name(w, key, position));
-    FERRY_TRY(walk(w, value));
+    FERRY_TRY(visit(w, value));
     w->name[w->name_length = length] = '\0';
     w->name_parts--;
     return FERRY_OK;
@@ -233,22 +252,47 @@ static bool set_has(walker *w, ferry_pickled_id set, ferry_pickled_id text)
     return false;
 }
 
-/* A module gives the names that its state_dict() has. */
+/*
+ * For what a module holds that is no parameter or persistent buffer. A quantized module keeps its
+ * weights so, and its state_dict() has them.
+ */
+static ferry_status pass_over(walker *w, ferry_pickled_id id)
+{
+    if ((w->flags[id] & HOLDS_QUANTIZED) != 0)
+        return walk(w, id);
+    return leave_out_as(w, "not in the state dict");
+}
+
+static ferry_status walk_group(walker *w, ferry_pickled_id group, ferry_pickled_id unsaved)
+{
+    for (iterator it = items_of(w->pickle, group); advance(w, &it);) {
+        if (holds_tensor(w, it.value))
+            FERRY_TRY(visit_child(w, it.key, it.position, it.value,
+                                  set_has(w, unsaved, it.key) ? pass_over : walk));
+        FERRY_TRY(count_steps(w, 0));
+    }
+    return FERRY_OK;
+}
+
+/* A module gives the names that its state_dict() has, and its other tensors are left out. */
 static ferry_status walk_module(walker *w, ferry_pickled_id module, ferry_pickled_id state)
 {
-    static const char *const groups[] = {"_parameters", "_buffers", "_modules"};
     const ferry_pickled_id unsaved = look_up(w, state, "_non_persistent_buffers_set");
+    const ferry_pickled_id parameters = look_up(w, state, "_parameters");
+    const ferry_pickled_id buffers = look_up(w, state, "_buffers");
+    const ferry_pickled_id modules = look_up(w, state, "_modules");
     if (w->module_depth++ == 0)
         FERRY_TRY(leave_out(w, module));
-    for (size_t i = 0; i < FERRY_COUNT_OF(groups); i++) {
-        for (iterator it = items_of(w->pickle, look_up(w, state, groups[i])); advance(w, &it);) {
-            if (holds_tensor(w, it.value) && !set_has(w, unsaved, it.key))
-                FERRY_TRY(walk_child(w, it.key, it.position, it.value));
-            FERRY_TRY(count_steps(w, 0));
-        }
+    FERRY_TRY(walk_group(w, parameters, 0));
+    FERRY_TRY(walk_group(w, buffers, unsaved));
+    FERRY_TRY(walk_group(w, modules, 0));
+    for (iterator it = items_of(w->pickle, state); advance(w, &it);) {
+        const bool is_group = it.value == parameters || it.value == buffers || it.value == modules;
+        if (!is_group && holds_tensor(w, it.value))
+            FERRY_TRY(visit_child(w, it.key, it.position, it.value, pass_over));
     }
     w->module_depth--;
-    return FERRY_OK;
+    return count_steps(w, 0);
 }
 
 /* An object's arguments and attributes are named as if they were its items. */
@@ -269,7 +313,7 @@ static ferry_status walk_inside(walker *w, ferry_pickled_id id)
     if (look_up(w, state, "_parameters") != 0 && look_up(w, state, "_modules") != 0)
         return walk_module(w, id, state);
     for (iterator it = items_of(p, id); advance(w, &it);)
-        FERRY_TRY(walk_child(w, it.key, it.position, it.value));
+        FERRY_TRY(visit_child(w, it.key, it.position, it.value, walk));
     if (is_object && !takes_its_items(p, id))
         FERRY_TRY(walk_part(w, p->values[id].arguments));
     return walk_part(w, state);

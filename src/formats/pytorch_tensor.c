@@ -81,6 +81,11 @@ bool ferry_torch_is_tensor(const ferry_pickle *pickle, ferry_pickled_id id)
     return function != NULL ? !is_named(function, META_TENSOR) : ferry_torch_is_storage(pickle, id);
 }
 
+bool ferry_torch_is_quantized(const ferry_pickle *pickle, ferry_pickled_id id)
+{
+    return is_named(unwrap(pickle, id).function, "qtensor");
+}
+
 ferry_pickled_id ferry_torch_attributes(const ferry_pickle *pickle, ferry_pickled_id id)
 {
     return unwrap(pickle, id).attributes;
@@ -112,32 +117,44 @@ static ferry_status refuse_type(const ferry_pickle *p, ferry_pickled_id type, fe
                       ferry_pickle_global_name(p, type).text);
 }
 
-static ferry_status read_storage_type(const ferry_pickle *p, ferry_pickled_id type,
-                                      ferry_dtype *dtype, ferry_error *err)
+typedef struct storage_type {
+    const char *name;
+    ferry_dtype dtype;
+    int unreadable_unit; /* the bytes of an element, if there is no dtype for it; or 0 */
+} storage_type;
+
+static const storage_type *find_storage_type(const ferry_pickle *p, ferry_pickled_id type)
 {
-    static const struct {
-        const char *name;
-        ferry_dtype dtype;
-    } types[] = {
-        {"FloatStorage", FERRY_F32},        {"HalfStorage", FERRY_F16},
-        {"BFloat16Storage", FERRY_BF16},    {"DoubleStorage", FERRY_F64},
-        {"LongStorage", FERRY_I64},         {"IntStorage", FERRY_I32},
-        {"ShortStorage", FERRY_I16},        {"CharStorage", FERRY_I8},
-        {"ByteStorage", FERRY_U8},          {"UntypedStorage", FERRY_U8},
-        {"_UntypedStorage", FERRY_U8},      {"BoolStorage", FERRY_BOOL},
-        {"ComplexFloatStorage", FERRY_C64},
+    static const storage_type types[] = {
+        {.name = "FloatStorage", .dtype = FERRY_F32},
+        {.name = "HalfStorage", .dtype = FERRY_F16},
+        {.name = "BFloat16Storage", .dtype = FERRY_BF16},
+        {.name = "DoubleStorage", .dtype = FERRY_F64},
+        {.name = "LongStorage", .dtype = FERRY_I64},
+        {.name = "IntStorage", .dtype = FERRY_I32},
+        {.name = "ShortStorage", .dtype = FERRY_I16},
+        {.name = "CharStorage", .dtype = FERRY_I8},
+        {.name = "ByteStorage", .dtype = FERRY_U8},
+        {.name = "UntypedStorage", .dtype = FERRY_U8},
+        {.name = "_UntypedStorage", .dtype = FERRY_U8},
+        {.name = "BoolStorage", .dtype = FERRY_BOOL},
+        {.name = "ComplexFloatStorage", .dtype = FERRY_C64},
+        {.name = "ComplexDoubleStorage", .unreadable_unit = 16},
+        {.name = "QInt32Storage", .unreadable_unit = 4},
+        {.name = "QInt8Storage", .unreadable_unit = 1},
+        {.name = "QUInt8Storage", .unreadable_unit = 1},
+        {.name = "QUInt4x2Storage", .unreadable_unit = 1},
+        {.name = "QUInt2x4Storage", .unreadable_unit = 1},
     };
     static const char *const modules[] = {"torch", "torch.storage", "torch.cuda"};
     for (size_t m = 0; m < FERRY_COUNT_OF(modules); m++) {
         const char *name = ferry_pickle_global_in(p, type, modules[m]);
         for (size_t i = 0; i < FERRY_COUNT_OF(types); i++) {
-            if (is_named(name, types[i].name)) {
-                *dtype = types[i].dtype;
-                return FERRY_OK;
-            }
+            if (is_named(name, types[i].name))
+                return &types[i];
         }
     }
-    return refuse_type(p, type, err);
+    return NULL;
 }
 
 /* The reference is ("storage", type, key, device, elements), and before 1.6 also a part or None. */
@@ -148,10 +165,13 @@ ferry_status ferry_torch_read_storage(const ferry_pickle *pickle, ferry_pickled_
     if (!ferry_torch_is_storage(p, id))
         return ferry_fail(err, FERRY_E_FORMAT, "it has no storage in the file");
     const ferry_pickled_id fields = p->values[id].arguments;
-    ferry_dtype dtype = FERRY_U8;
-    FERRY_TRY(read_storage_type(p, ferry_pickle_item(p, fields, 1), &dtype, err));
+    const ferry_pickled_id type_id = ferry_pickle_item(p, fields, 1);
+    const storage_type *type = find_storage_type(p, type_id);
+    if (type == NULL)
+        return refuse_type(p, type_id, err);
+    const bool is_readable = type->unreadable_unit == 0;
     const char *key = ferry_pickle_text(p, ferry_pickle_item(p, fields, 2));
-    const int64_t unit = unit_of(dtype);
+    const int64_t unit = is_readable ? unit_of(type->dtype) : type->unreadable_unit;
     int64_t bytes = 0;
     bool is_sound = key != NULL && strnlen(key, LONGEST_KEY) < LONGEST_KEY &&
                     read_size(p, ferry_pickle_item(p, fields, 4), unit, &bytes);
@@ -166,7 +186,8 @@ ferry_status ferry_torch_read_storage(const ferry_pickle *pickle, ferry_pickled_
     if (!is_sound)
         return ferry_fail(err, FERRY_E_FORMAT, "the key or the size of its storage is damaged");
     *storage = (ferry_torch_storage){.key = key,
-                                     .dtype = dtype,
+                                     .dtype = type->dtype,
+                                     .unreadable_type = is_readable ? 0 : type_id,
                                      .bytes = (uint64_t)bytes,
                                      .part_offset = (uint64_t)part_offset,
                                      .part_bytes = (uint64_t)part_bytes};
@@ -174,6 +195,13 @@ ferry_status ferry_torch_read_storage(const ferry_pickle *pickle, ferry_pickled_
 }
 
 /* ---- Tensors ---- */
+
+static ferry_status read_elements(const ferry_pickle *p, ferry_pickled_id id,
+                                  ferry_torch_storage *storage, ferry_error *err)
+{
+    FERRY_TRY(ferry_torch_read_storage(p, id, storage, err));
+    return storage->unreadable_type == 0 ? FERRY_OK : refuse_type(p, storage->unreadable_type, err);
+}
 
 static ferry_status read_dtype(const ferry_pickle *p, ferry_pickled_id id, ferry_dtype *dtype,
                                ferry_error *err)
@@ -253,7 +281,7 @@ ferry_status ferry_torch_read_tensor(const ferry_pickle *pickle, ferry_pickled_i
     ferry_torch_storage *storage = &tensor->storage;
     const rebuild call = unwrap(p, id);
     if (call.function == NULL) {
-        FERRY_TRY(ferry_torch_read_storage(p, id, storage, err));
+        FERRY_TRY(read_elements(p, id, storage, err));
         tensor->shape[0] = (int64_t)storage->part_bytes / unit_of(storage->dtype);
         tensor->view = ferry_view_of_shape(storage->dtype, 1, tensor->shape);
         tensor->view.offset = storage->part_offset;
@@ -262,11 +290,11 @@ ferry_status ferry_torch_read_tensor(const ferry_pickle *pickle, ferry_pickled_i
     const bool has_dtype = is_named(call.function, "tensor_v3");
     if (!has_dtype && !is_named(call.function, "tensor_v2") && !is_named(call.function, "tensor"))
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                          "it is made by " REBUILD "%s, and only dense tensors can be read",
+                          "it is made by " REBUILD "%s, and only plain, dense tensors can be read",
                           ferry_shorten(call.function).text);
 
     /* After the geometry come requires_grad, the hooks, perhaps the dtype, and the flags. */
-    FERRY_TRY(ferry_torch_read_storage(p, ferry_pickle_item(p, call.arguments, 0), storage, err));
+    FERRY_TRY(read_elements(p, ferry_pickle_item(p, call.arguments, 0), storage, err));
     ferry_dtype dtype = storage->dtype;
     if (has_dtype)
         FERRY_TRY(read_dtype(p, ferry_pickle_item(p, call.arguments, 6), &dtype, err));

@@ -120,9 +120,10 @@ def test_an_npz_with_no_arrays():
 
 
 def test_numbers_that_cannot_be_read_are_refused():
-    np.savez("a.npz", w=np.ones(2, "c16"))
-    with pytest.raises(ferry.Error, match=r'"w\.npy": the NumPy dtype "<c16"'):
+    np.savez("a.npz", w=np.ones(2, "c16"), b=np.arange(2))
+    with pytest.raises(ferry.Error, match='"w": the NumPy dtype "<c16"'):
         load("a.npz")
+    assert ferry.load("a.npz", names="b")["b"].tolist() == [0, 1]
     np.save("a.npy", np.array([{}]))
     with pytest.raises(ferry.Error, match="array of objects is not a tensor"):
         load("a.npy")

@@ -14,6 +14,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from remote_support import command
 from support import DTYPES, assert_same, assert_same_dicts, random_bits, run_python
 
 import tensorferry as ferry
@@ -114,9 +115,14 @@ def small_network():
 def test_a_whole_module_gives_its_state_dict(save):
     net = small_network()
     net[0].register_buffer("cache", torch.ones(2), persistent=False)
+    net[0].masks = [torch.ones(2)]
     assert_same_dicts(ferry.load(save(net)), net.state_dict())
     assert_same_dicts(ferry.load(save({"ema": net})), net.state_dict(prefix="ema."))
-    assert left_out("model.bin") == {"ema": "torch.nn.modules.container.Sequential"}
+    assert left_out("model.bin") == {
+        "ema": "torch.nn.modules.container.Sequential",
+        "ema.0.cache": "not in the state dict",
+        "ema.0.masks": "not in the state dict",
+    }
 
 
 def views():
@@ -253,8 +259,64 @@ def quantized():
     ],
 )
 def test_a_tensor_that_cannot_be_read_is_refused_by_its_kind(save, make, cause):
-    with pytest.raises(ferry.Error, match=rf"model\.bin: .*tensor.*({cause})"):
-        ferry.load(save({"w": make()}))
+    others = {"before": torch.randn(3), "after": torch.randn(5)}
+    path = save({"before": others["before"], "w": make(), "after": others["after"]})
+    for whole_or_w in (
+        lambda: ferry.load(path),
+        lambda: ferry.load(path, names=["w"]),
+        lambda: ferry.load(path, names=["w"], dtype=torch.float16),
+        lambda: ferry.load_into({"after": torch.zeros(5)}, path, strict=False),
+        lambda: ferry.offload_checkpoint(path),
+        lambda: ferry.safe_open(path, "pt").keys(),
+    ):
+        with pytest.raises(ferry.Error, match=rf'model\.bin: tensor "w": .*({cause})'):
+            whole_or_w()
+    assert_same_dicts(ferry.load(path, names=others), others)
+    assert_same(ferry.safe_open(path, "pt").get_tensor("after"), others["after"])
+    assert left_out(path) == {"w": "unreadable tensor"}
+
+
+def test_the_command_only_inspects_a_file_with_an_unreadable_tensor(save):
+    path = save({"w": torch.eye(2).to_sparse(), "b": torch.ones(1)})
+    assert "left out w: unreadable tensor" in command("inspect", path).stdout
+    for done in (command("load", path, "--device", "cpu"), command("convert", path, "out/")):
+        assert done.returncode == 1 and "_rebuild_sparse_tensor" in done.stderr
+    assert not os.path.exists("out")
+
+
+def test_the_command_lists_what_a_load_leaves_out(save):
+    load = ("load", save({"w": torch.ones(1), "epoch": 3}), "--device", "cpu")
+    assert "left out epoch: int" in command(*load).stdout
+    assert json.loads(command(*load, "--json").stdout)["left_out"] == {"epoch": "int"}
+
+
+def test_a_quantized_module_does_not_load_without_its_weights(save):
+    net = small_network()
+    net[0].packed = (quantized(), torch.ones(2))  # as PyTorch's quantized layers keep theirs
+    with pytest.raises(ferry.Error, match=r'"0\.packed\.0": .*_rebuild_qtensor'):
+        ferry.load(save(net))
+
+
+def test_the_constants_of_torchscript_are_not_lost_silently():
+    for path, saved in (("traced.pt", {"w": torch.ones(1)}), ("frozen.pt", {})):
+        torch.save(saved, path)
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(f"{pathlib.Path(path).stem}/constants/0", bytes(4))
+    assert list(ferry.load("traced.pt")) == ["w"]
+    assert list(left_out("traced.pt")) == ["(constants)"]
+    with pytest.raises(ferry.Error, match="frozen TorchScript"):
+        ferry.load("frozen.pt")
+
+
+@pytest.mark.parametrize("other", ["adapter_model", "value_head", "model.fp16"])
+def test_a_librarys_pickle_wins_over_another_safetensors_file(save, other):
+    os.mkdir("m")
+    save({"w": torch.ones(1)}, "m/pytorch_model.bin")
+    ferry.save({"other": torch.ones(1)}, f"m/{other}.safetensors")
+    assert list(ferry.load("m")) == ["w"]
+    assert command("convert", "m", "out/").returncode == 0
+    assert list(ferry.load("out/model.safetensors")) == ["w"]
+    assert os.path.exists(f"out/{other}.safetensors") == (other == "adapter_model")
 
 
 def test_two_tensors_may_not_get_one_name(save):
