@@ -53,11 +53,13 @@ def test_missing_and_mismatched_weights_are_made_and_reported_alike(device):
 
 
 @pytest.mark.parametrize("is_equal", [True, False])
-def test_a_pickle_that_holds_both_tied_weights(device, is_equal):
+def test_a_pickle_that_holds_both_tied_weights(device, is_equal, monkeypatch):
     cls, model, inputs = build("llama")
     model.config.save_pretrained("model")
     state = model.state_dict()
-    if not is_equal:
+    if is_equal:
+        monkeypatch.delattr("tensorferry._torch.deferred.evaluate")  # neither is read whole
+    else:
         state["lm_head.weight"] = torch.randn(32, 99).T
     torch.save(state, "model/pytorch_model.bin")
     expect_the_library(cls, "model", device, inputs)
@@ -238,6 +240,19 @@ def test_diffusers_takes_a_dtype_by_name_and_renames_old_weights(device):
         assert_same_dicts(outputs(got, inputs), outputs(wanted, inputs))
     with pytest.raises(ferry.Error, match="not a dtype"):
         from_pretrained(cls, "model", device=device, dtype="bf17")
+
+
+def test_a_diffusers_model_with_one_module_under_two_names(device):
+    diffusers = pytest.importorskip("diffusers")
+
+    class Twice(diffusers.ModelMixin, diffusers.ConfigMixin):
+        @diffusers.configuration_utils.register_to_config
+        def __init__(self, width=4):
+            super().__init__()
+            self.first = self.second = torch.nn.Linear(width, width)
+
+    Twice().save_pretrained("model", safe_serialization=False)
+    expect_the_library(Twice, "model", device, None, use_safetensors=False)
 
 
 def test_a_pipelines_parts_share_the_budgets(device):

@@ -1,6 +1,7 @@
 """Streaming a module from a checkpoint, in three tiers."""
 
 import copy
+import gc
 import os
 import pathlib
 
@@ -147,6 +148,23 @@ def test_a_failed_start_leaves_a_module_that_can_be_streamed(reference, device, 
         from_file(net, device, host_budget=2 * LAYER_BYTES)
     with from_file(net, device):
         expect_same_logits(net, reference, device)
+
+
+def test_the_file_stays_open_only_while_weights_are_in_it(reference, device):
+    def is_open():
+        gc.collect()
+        links = (os.path.realpath(link) for link in pathlib.Path("/proc/self/fd").iterdir())
+        return os.path.realpath(PATH) in links
+
+    with from_file(on_meta(), device, host_budget=None):
+        assert not is_open()
+    with from_file(net := on_meta(), device):
+        assert is_open()
+    assert not is_open()
+    from_file(net, device)
+    expect_same_logits(net, reference, device)  # which leaves reads under way
+    del net
+    assert not is_open()
 
 
 def test_compiled_blocks(reference, device):

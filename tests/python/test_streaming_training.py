@@ -66,6 +66,9 @@ def test_steps_give_the_same_bits_from_two_buffers(nets, device, is_reentrant, m
     assert_same_dicts(*(net.state_dict() for net in nets))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"), reason="PyTorch is too old"
+)
 def test_gradient_checkpointing_still_drops_activations(nets, device):
     runs = []
     nets[0][2].up.register_forward_hook(lambda *_: runs.append(1))
@@ -114,7 +117,7 @@ def test_an_adapter_in_the_checkpoint_of_a_meta_module(nets, device):
 @pytest.mark.parametrize(("name", "targets"), [("llama", "all-linear"), ("t5", ["q", "v"])])
 def test_lora_on_a_pretrained_model(device, name, targets, is_checkpointed):
     peft = pytest.importorskip("peft")
-    cls, inputs = save(name)
+    cls, inputs = save(name, num_hidden_layers=4)
     ids, budget = inputs["input_ids"].to(device), least_budget(cls, "model", device) * 2
     streamed = from_pretrained(cls, "model", device=device, budget=budget, host_budget="30kB")
     assert streamed.layer_stream.checkpoint_bytes > 0

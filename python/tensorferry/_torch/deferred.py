@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch  # type: ignore[import-not-found, unused-ignore]
 from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unused-ignore]
 
-from .recipes import Computed, Recipe, evaluate
+from .recipes import Computed, Recipe, evaluate, have_same_bits
 from .streaming.absent import forbid_memory_access, written_by
 from .streaming.parameters import exchange, tensor_like
 
@@ -51,6 +51,10 @@ class Deferred(torch.Tensor):  # type: ignore[misc, unused-ignore]
     _state: _State
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment, unused-ignore]
 
+    def __new__(cls, data: Any, requires_grad: bool = True) -> Any:
+        """accelerate replaces a parameter by calling the class of the old one."""
+        return torch.nn.Parameter(data, requires_grad)
+
     @staticmethod
     def of(recipe: Recipe) -> Any:
         return Deferred._with(_State(_Memory(recipe), ()))
@@ -75,11 +79,17 @@ class Deferred(torch.Tensor):  # type: ignore[misc, unused-ignore]
         if func in _SAME:
             return Deferred._with(args[0]._state)
         kwargs = kwargs or {}
+        if func is _aten.equal.default and _are_stored_alike(*args):
+            return True
         if _can_record(func, args, kwargs):
             return _record(func, args, kwargs)
         if torch.Tag.inplace_view in func.tags:
             raise NotImplementedError(f"{func} cannot be used on a weight while it is loading")
         return _run(func, args, kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        """transformers takes `[...]` of every tensor, and an operator costs several times more."""
+        return self if key is Ellipsis else super().__getitem__(key)
 
     def settle(self) -> Recipe | None:
         """Turns this object into a plain tensor: on the meta device if it gives a recipe."""
@@ -137,6 +147,13 @@ class Deferred(torch.Tensor):  # type: ignore[misc, unused-ignore]
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<unread weight of shape {tuple(self.shape)}>"
+
+
+def _are_stored_alike(*tensors: Any) -> bool:
+    """transformers compares the weights that it is to tie, which may be too large to read whole."""
+    if not all(isinstance(x, Deferred) and x._state.memory.values is None for x in tensors):
+        return False
+    return have_same_bits(*(x._state.recipe for x in tensors))
 
 
 def _can_record(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

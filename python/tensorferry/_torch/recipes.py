@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unus
 from .. import _native, _views
 from .._casts import Reading, open_views
 from .._errors import Error, UnsupportedError, about
+from .._values import read_dtype
 
 _aten = torch.ops.aten
 _COPIES = {_aten.clone.default, _aten._to_copy.default}
@@ -88,6 +89,17 @@ def sources_of(recipe: Recipe) -> Iterator[Stored]:
     for argument in pytree.tree_leaves((recipe.args, recipe.kwargs)):
         if isinstance(argument, Stored | Computed):
             yield from sources_of(argument)
+
+
+def have_same_bits(a: Recipe, b: Recipe) -> bool:
+    """Compares two tensors of one file in bounded memory. It is False for any other recipes."""
+    if a.like.dtype != b.like.dtype or a.like.dtype not in _CASTABLE:
+        return False
+    dtype = str(read_dtype(a.like.dtype))
+    a, b = (x.args[0] if isinstance(x, Computed) and x.operator in _COPIES else x for x in (a, b))
+    if not (isinstance(a, Stored) and isinstance(b, Stored) and a.checkpoint is b.checkpoint):
+        return False
+    return a.checkpoint.views([a.reading.stored, b.reading.stored]).are_equal(dtype)
 
 
 def evaluate(recipe: Recipe) -> Any:

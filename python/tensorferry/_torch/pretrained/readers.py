@@ -1,6 +1,6 @@
 """Having transformers and diffusers load deferred tensors in place of their files.
 
-Neither library has a registry of readers, so three private functions are wrapped for one call.
+Neither library has a registry of readers, so a few private functions are wrapped for one call.
 Other threads that use the libraries meanwhile get the original functions' behaviour.
 """
 
@@ -63,6 +63,13 @@ def _load_transformers_model(
         _read_all(given.get("state_dict"))
     elif given["state_dict"] is None and (shards := _defer_files(given["checkpoint_files"])):
         given["state_dict"] = {name: x for shard in shards for name, x in shard.items()}
+    return proceed()
+
+
+def _skip_thread_pool(call: inspect.BoundArguments, proceed: Callable[[], Any]) -> Any:
+    """With nothing to read, transformers' threads would only contend for the interpreter."""
+    if isinstance(call.arguments.get("tensor"), Deferred) and "thread_pool" in call.arguments:
+        call.arguments["thread_pool"] = None
     return proceed()
 
 
@@ -130,6 +137,8 @@ def deferring_reads(replacements: Replacements) -> Iterator[None]:
         if importlib.util.find_spec("transformers"):  # a pipeline may import it only later
             base = importlib.import_module("transformers.modeling_utils").PreTrainedModel
             stack.enter_context(_wrapping(base, "_load_pretrained_model", load_model))
+            if loading := sys.modules.get("transformers.core_model_loading"):
+                stack.enter_context(_wrapping(loading, "spawn_materialize", _skip_thread_pool))
         yield
     if replacements:  # the model would have no weights of the source's
         raise UnsupportedError("with this class or release, the path must be a folder or a hub id")

@@ -22,7 +22,7 @@ from .checkpoint import Origin, match, read_into
 from .gradients import dropping_saved_tensors
 from .lending import Loan
 from .parameters import Original, is_taken, tensor_like
-from .ring import BlockWeights, Ring, Run, flat, is_in_backward, lay_out
+from .ring import BlockWeights, CheckpointGroup, Ring, Run, flat, is_in_backward, lay_out
 from .store import WeightStore, outside_transforms
 from .tiers import HostTier, read_host_budget
 from .unstreamed import Unstreamed
@@ -279,6 +279,9 @@ def start_stream(
                 weight.home = torch.device("meta")
         stream.undo()
         raise
+    for weight in distinct:
+        if not isinstance(weight.group, CheckpointGroup):
+            weight.recipe = None  # so that a file closes once no weight is in it
     return stream
 
 

@@ -26,7 +26,8 @@ def _nbytes(tensor: Any) -> int:
 def _moved(tensor: Any, device: Any) -> Any:
     if tensor.device == device or not isinstance(tensor, torch.nn.Parameter):
         return tensor.to(device)
-    if is_ordinary(tensor):  # it is being trained, so an optimizer may hold it
+    if tensor.requires_grad and is_ordinary(tensor) and not tensor.is_inference():
+        # It is being trained, so an optimizer may hold it.
         gradient, tensor.grad = tensor.grad, None
         tensor.data = tensor.data.to(device)
         tensor.grad = None if gradient is None else gradient.to(device)
