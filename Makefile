@@ -1,6 +1,6 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
 #   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
-#   make test-oldest | bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
+#   make test-oldest | test-models | bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
 #   make lint | format | sanitize | mutants [RIG=cuda] | fuzz [SECONDS=600] | clean
 
 BUILD ?= build
@@ -13,6 +13,7 @@ SOURCES = $(shell find include src cli bench examples python tests -name '*.[ch]
 WITH_PYTHON = -DFERRY_PYTHON=ON -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 TEST_ENV = $(BUILD)-venv/test
 OLDEST_ENV = $(BUILD)-venv/oldest
+OLDER_MODELS = $(BUILD)-venv/older-models
 LINT_ENV = $(BUILD)-venv/lint
 BENCH_ENV = $(BUILD)-venv/bench
 WHEEL_ENV = $(BUILD)-venv/wheel
@@ -26,7 +27,7 @@ define build
 	@cmake --build $(1) -j $(JOBS) $(3)
 endef
 
-.PHONY: all demo test test-c test-python test-oldest test-env package bench report soak wheel
+.PHONY: all demo test test-c test-python test-oldest test-models test-env package bench report soak wheel
 .PHONY: lint format sanitize mutants fuzz install clean
 
 all:
@@ -60,11 +61,19 @@ test-python: test-env package
 	FERRY_BUILD=$(abspath $(BUILD)) PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q
 
 # It needs Python 3.11 or 3.12, and another 5 GB. The files left out need newer packages.
-NOT_ON_OLDEST = dlpack_abi install interface manual report
+NOT_ON_OLDEST = dlpack_abi install interface manual report pretrained pretrained_architectures
 test-oldest: package
 	@scripts/venv.sh $(OLDEST_ENV) tests/python/oldest-requirements.txt
 	PYTHONPATH=$(abspath $(BUILD)/site) $(OLDEST_ENV)/bin/python -m pytest -q \
 		$(NOT_ON_OLDEST:%=--ignore tests/python/test_%.py)
+
+# The older libraries go in front of the test environment's, whose pytest plug-ins they may lack.
+MODEL_TESTS = tests/python/test_pretrained*.py tests/python/test_streaming_training.py
+test-models: test-env package
+	FERRY_LONG_TESTS=1 PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q $(MODEL_TESTS)
+	$(TEST_ENV)/bin/python -m pip install -q --upgrade --target $(OLDER_MODELS) -r tests/python/older-models-requirements.txt
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDER_MODELS)):$(abspath $(BUILD)/site) \
+		$(TEST_ENV)/bin/python -m pytest -q $(MODEL_TESTS)
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)

@@ -42,6 +42,7 @@ class Benchmarks:
             "blocks": lambda: self._script("blocks", folder, needs_gpu=False),
             "remote": lambda: self._script("remote", needs_gpu=False),
             "offloading": self._offloading,
+            "models": lambda: self._script("models", folder),
             "conversions": lambda: self._script("conversions", needs_gpu=False),
             "saving": lambda: self._script("checkpoints", folder, "save"),
             "quantizer": lambda: self._script("quantizer"),
@@ -96,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these, or some of `tensorferry bench`'s")
     parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--dir", default="/var/tmp", help="for a temporary 4 GB checkpoint")
+    parser.add_argument("--dir", default="/var/tmp", help="for a temporary checkpoint of 4 to 9 GB")
     parser.add_argument("--model", help=f"real weights to offload; by default {MODEL}")
     parser.add_argument("--json", type=Path, default=ROOT / "build/benchmarks.json")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs/speed.svg")

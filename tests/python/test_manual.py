@@ -7,10 +7,12 @@ import numpy
 import pytest
 import torch
 import transformers
+from architectures import assert_same_models, build, least_budget, save
 from servers import Hub
 from support import assert_same, assert_same_dicts
 
 import tensorferry as ferry
+from tensorferry.torch import from_pretrained, stream_layers
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -172,3 +174,49 @@ def test_streaming(run, device):
         wanted = model(tokens).logits
     got = run("offloading_2", model=model, tokens=tokens, budget="250kB")
     assert_same(got["logits"], wanted)
+
+
+def test_streaming_from_a_checkpoint(run, device):
+    def layers():
+        return torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+
+    wanted, x = layers().to(device), torch.ones(64, device=device)
+    pathlib.Path("path/to").mkdir(parents=True)
+    ferry.save(wanted, "path/to/model")
+    given = {"stream_layers": stream_layers, "budget": "60kB", "host_budget": "40kB"}
+    got = run("offloading_3", build=layers, **given)
+    assert got["stream"].checkpoint_bytes > 0
+    assert_same(got["model"](x), wanted(x))
+
+
+def test_from_pretrained(run, device):
+    diffusers = pytest.importorskip("diffusers")
+    cls, inputs = save("llama", "org/name")
+    wanted = cls.from_pretrained("org/name", dtype=torch.bfloat16).to(device)
+    assert run("models_1", prompt=inputs["input_ids"].to(device))["tokens"].shape == (2, 12)
+
+    vae, transformer = (build(name)[1] for name in ("AutoencoderKL", "DiTTransformer2DModel"))
+    diffusers.DiTPipeline(transformer, vae, diffusers.DDIMScheduler()).save_pretrained("pipeline")
+    given = {"DiffusionPipeline": diffusers.DiffusionPipeline, "path": "pipeline"}
+    got = run("README_2", AutoModelForCausalLM=cls, **given)
+    assert_same_models(got["model"], wanted, inputs)
+    assert_same_dicts(got["pipe"].vae.state_dict(), vae.state_dict())
+    assert run("models_2", from_pretrained=from_pretrained, **given)["stream"].resident_bytes > 0
+
+
+def test_fine_tuning(run, device):
+    cls, inputs = save("llama")
+    given = {"from_pretrained": from_pretrained, "peft": pytest.importorskip("peft")}
+    given |= {
+        "budget": least_budget(cls, "model", device),
+        "tokens": inputs["input_ids"].to(device),
+    }
+    model = run("models_3", AutoModelForCausalLM=cls, path="model", **given)["model"]
+    assert any(p.grad.any() for p in model.parameters() if p.requires_grad)
+    assert ferry.load("adapter")
+
+
+def test_iterating(run, stored, device):
+    parameters = {name: torch.empty_like(x, device=device) for name, x in stored.items()}
+    run("models_4", path="path/to/model", parameters=parameters)
+    assert_same_dicts(parameters, stored)

@@ -1,6 +1,9 @@
 """`from_pretrained` gives each library's own bits, for many tiny models and a few real ones."""
 
 import os
+import pathlib
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from tensorferry.torch import from_pretrained
 
 transformers = pytest.importorskip("transformers")
 
+SMALL_LLAMA, PIPELINE = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/ddpm-cifar10-32"
 LONG = pytest.mark.skipif(not os.environ.get("FERRY_LONG_TESTS"), reason="make test-models runs it")
 
 
@@ -46,7 +50,7 @@ def fetch(name, *patterns):
     ("name", "auto"),
     [
         ("distilbert/distilgpt2", "AutoModelForCausalLM"),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+        (SMALL_LLAMA, "AutoModelForCausalLM"),
         ("google-t5/t5-small", "AutoModelForSeq2SeqLM"),
     ],
 )
@@ -67,7 +71,7 @@ def test_a_real_model_generates_the_same_tokens(name, auto, device):
 @LONG
 def test_a_real_pipeline_draws_the_same_image(device):
     diffusers = pytest.importorskip("diffusers")
-    folder = fetch("google/ddpm-cifar10-32", "*.json", "*.safetensors")
+    folder = fetch(PIPELINE, "*.json", "*.safetensors")
 
     def draw(pipeline):
         return pipeline(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np")[0]
@@ -76,3 +80,22 @@ def test_a_real_pipeline_draws_the_same_image(device):
     wanted = draw(cls.from_pretrained(folder).to(device))
     for limits in ({}, {"budget": least_budget(cls, folder, device), "host_budget": "30MB"}):
         assert (draw(from_pretrained(cls, folder, device=device, **limits)) == wanted).all()
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        (["generate.py"], "Paris"),
+        (["generate.py", SMALL_LLAMA, "100MB", "50MB"], "Paris"),
+        (["fine_tune.py"], "step 4"),
+        (["iterate_weights.py"], "model.norm.weight: (576,)"),
+        (["draw.py"], "Drew image.png"),
+    ],
+)
+def test_an_example_runs(command, words):
+    pytest.importorskip("peft")
+    pytest.importorskip("diffusers")
+    fetch(PIPELINE if command == ["draw.py"] else SMALL_LLAMA, "*.json")
+    script = pathlib.Path(__file__).parents[2] / "examples" / command[0]
+    assert words in subprocess.check_output([sys.executable, script, *command[1:]], text=True)

@@ -94,6 +94,23 @@ TEST(checkpoints)
     sample_destroy(weight);
 }
 
+static void consume(const char *name, const ferry_tensor *tensor)
+{
+    assert_string_equal(name, "step");
+    expect_bytes(ferry_tensor_view(tensor)->data, &(int64_t){42}, sizeof(int64_t));
+}
+
+TEST(an_iterator)
+{
+    const ferry_entry step = {.name = "step", .view = {.data = &(int64_t){42}, .dtype = FERRY_I64}};
+    ferry_checkpoint *checkpoint = NULL;
+    OK(ferry_checkpoint_save("step.safetensors", &step, 1, NULL, &error));
+    OK(ferry_checkpoint_open("step.safetensors", NULL, &checkpoint, &error));
+#include "manual/models_1.inc"
+    assert_int_equal(status, FERRY_END);
+    ferry_checkpoint_close(checkpoint);
+}
+
 static ferry_status read_range(void *store, uint64_t offset, void *memory, size_t bytes,
                                ferry_error *failure)
 {
@@ -255,5 +272,5 @@ TEST(offloading)
 }
 
 SUITE(manual, EXAMPLE(copies), EXAMPLE(copies_in_stream_order), EXAMPLE(checkpoints),
-      EXAMPLE(a_reader), EXAMPLE(layouts), EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks),
-      EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))
+      EXAMPLE(an_iterator), EXAMPLE(a_reader), EXAMPLE(layouts), EXAMPLE(the_synchronizer),
+      EXAMPLE(lanes_and_marks), EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))

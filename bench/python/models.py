@@ -1,0 +1,399 @@
+"""Times `from_pretrained`, streaming, fine-tuning and `load_iter` on models of 8 GB.
+
+usage: models.py FOLDER [ROW[:MODEL]...] [--device cpu] [--layers N] [--narrow]
+
+rows:    load         the whole call in a new process, and its peak of host memory
+         host         a pass with a quarter of the model on the device, and the rest in host memory
+         file         the same with a host budget of a tenth, the file cached and not cached
+         lora         a LoRA step with a quarter of the model on the device
+         first_token  from the call to the first token, under that budget
+         iter         load_iter into an existing model
+models:  llama (the default), moe, and dit, which needs diffusers
+
+With no row, it runs them all. The weights are random, with the spread of real ones.
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import gc
+import importlib
+import importlib.util
+import mmap
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+from measure import OURS, expect_equal, link, race, report, report_amount, seconds
+
+import tensorferry as ferry
+from tensorferry.torch import from_pretrained
+
+LINK_BYTES = 1 << 30
+TOKENS, TRAINING_TOKENS = 128, 1024
+PASSES = 3  # for each wait, since a pass begins to bring in the next one's first blocks
+LAYERS = {"llama": 19, "moe": 7, "dit": 12}  # which make 8 GB or a little more
+EVERY_ROW = "load host file lora first_token iter load:moe host:moe load:dit host:dit"
+# Forked from a process that has done the imports, but has not touched the GPU or the library.
+NEW_PROCESS = multiprocessing.get_context("forkserver")
+
+
+class Model:
+    """A checkpoint in bfloat16, and how to run it."""
+
+    def __init__(self, kind: str, path: str, options: argparse.Namespace) -> None:
+        self.kind, self.path, self.device = kind, path, options.device
+        self.width = 1 if options.narrow else 8
+        with torch.device("meta"):
+            model = self._build(options.layers or LAYERS[kind]).bfloat16()
+        model.save_config(path) if kind == "dit" else model.config.save_pretrained(path)
+        likes = dict(model.named_parameters())
+        noise = torch.randn(1 << 22).mul(0.02).bfloat16()
+        noise = noise.repeat(max(x.numel() for x in likes.values()) // len(noise) + 2)
+        state = {
+            name: noise[8 * i : 8 * i + x.numel()].view(x.shape)
+            if x.ndim > 1
+            else torch.ones(x.shape, dtype=x.dtype)
+            for i, (name, x) in enumerate(likes.items())
+        }
+        name = "diffusion_pytorch_model" if kind == "dit" else "model"
+        self.file = f"{path}/{name}.safetensors"
+        ferry.save(dict(self._as_published(state)), self.file)
+        self.nbytes = os.path.getsize(self.file)
+        self.budget = self.nbytes // 4
+
+    def _build(self, layers: int) -> Any:
+        width = self.width
+        if self.kind == "dit":
+            return self.cls(num_layers=layers, num_single_layers=0, num_attention_heads=3 * width)
+        library = importlib.import_module("transformers")
+        if self.kind == "llama":
+            sizes = {"hidden_size": 512 * width, "intermediate_size": 1376 * width}
+            config = library.LlamaConfig(num_hidden_layers=layers, vocab_size=4000 * width, **sizes)
+        else:
+            sizes = {"hidden_size": 256 * width, "moe_intermediate_size": 96 * width}
+            config = library.Qwen3MoeConfig(
+                num_hidden_layers=layers, vocab_size=4000 * width, **sizes
+            )
+        return self.cls.from_config(config)
+
+    @staticmethod
+    def _as_published(state: dict[str, Any]) -> Any:
+        """Checkpoints hold each expert apart, and transformers fuses them as it loads."""
+        for name, tensor in state.items():
+            prefix, _, last = name.rpartition(".")
+            if not prefix.endswith(".experts"):
+                yield name, tensor
+                continue
+            parts = ["gate_proj", "up_proj"] if last == "gate_up_proj" else [last]
+            for number, expert in enumerate(tensor):
+                for part, values in zip(parts, expert.chunk(len(parts)), strict=True):
+                    yield f"{prefix}.{number}.{part}.weight", values
+
+    @property
+    def cls(self) -> Any:
+        if self.kind == "dit":
+            return importlib.import_module("diffusers").FluxTransformer2DModel
+        return importlib.import_module("transformers").AutoModelForCausalLM
+
+    def ours(self, **how: Any) -> Any:
+        return from_pretrained(self.cls, self.path, device=self.device, dtype="bfloat16", **how)
+
+    def theirs(self, **how: Any) -> Any:
+        dtype = {"torch_dtype" if self.kind == "dit" else "dtype": torch.bfloat16}
+        return self.cls.from_pretrained(self.path, **dtype, **how)
+
+    def ids(self, count: int) -> Any:
+        return torch.arange(count, device=self.device)[None]
+
+    @torch.no_grad()  # type: ignore[misc, untyped-decorator, unused-ignore]
+    def run(self, model: Any) -> Any:
+        if self.kind != "dit":
+            return model(self.ids(TOKENS), use_cache=False).logits
+        ones = functools.partial(torch.ones, dtype=torch.bfloat16, device=self.device)
+        image, text = 128 * self.width, 16 * self.width
+        inputs = ones(1, image, 64), ones(1, text, 4096), ones(1, 768), ones(1)
+        return model(*inputs, img_ids=ones(image, 3), txt_ids=ones(text, 3)).sample
+
+    def link_seconds(self, nbytes: int) -> dict[str, float]:
+        if self.device == "cpu":
+            return {}
+        taken = race({"": link(LINK_BYTES, is_upload=True)}, rounds=1)[""]
+        return {"the link": taken * nbytes / LINK_BYTES}
+
+
+def free_memory() -> None:
+    gc.collect()
+    ferry.trim()
+    torch.cuda.empty_cache()
+
+
+def host_bytes(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) << 10
+
+
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, NEW_PROCESS) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def time_one_load(model: Model, way: str) -> tuple[float, float, int, int]:
+    """Gives the seconds, those spent in the library, the growth of host memory, and a checksum."""
+    cls, inside = model.cls, []
+    torch.ones(1, device=model.device).sum().item()
+    os.environ["HF_ENABLE_PARALLEL_LOADING"] = "yes"
+    library_call = cls.from_pretrained
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        began = time.perf_counter()
+        result = library_call(*args, **kwargs)
+        inside.append(time.perf_counter() - began)
+        return result
+
+    cls.from_pretrained = timed
+    ways = {
+        OURS: model.ours,
+        "device_map": lambda: model.theirs(device_map=model.device),
+        "to": lambda: model.theirs().to(model.device),
+    }
+    loaded: list[Any] = []
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = host_bytes("VmRSS")
+    taken = seconds(lambda: loaded.append(ways[way]()))
+    growth = host_bytes("VmHWM") - before
+    checksum = sum(int(p.view(torch.int16).sum()) for p in loaded[0].parameters())
+    return taken, inside[0], growth, checksum
+
+
+def load(model: Model) -> None:
+    names = {OURS: OURS, "device_map": "from_pretrained(device_map=)", "to": "from_pretrained().to"}
+    runs = {
+        way: sorted(
+            in_new_process(time_one_load, model, way) for _ in range(3 if way == OURS else 1)
+        )
+        for way in names
+    }
+    if len({run[3] for each in runs.values() for run in each}) > 1:
+        raise SystemExit("wrong result")
+    times = {names[way]: each[len(each) // 2][0] for way, each in runs.items()}
+    report(f"{model.kind}: the whole call", times | model.link_seconds(model.nbytes), model.nbytes)
+    taken, inside, growth, _ = runs[OURS][1]
+    report_amount(f"{model.kind}: spent inside the library's call", inside / taken, "of the call")
+    report_amount(f"{model.kind}: growth of host memory at the peak", growth / (1 << 30), "GiB")
+
+
+def time_passes(model: Model, loaded: Any, wanted: Any, passes: int = PASSES, **how: Any) -> float:
+    ways = {"": lambda: [model.run(loaded) for _ in range(passes)]}
+    return race(ways, expect_equal([wanted] * passes), rounds=1, **how)[""] / passes
+
+
+def resident_pass(model: Model) -> tuple[Any, float]:
+    loaded = model.ours()
+    wanted = model.run(loaded)
+    assert wanted.isfinite().all()
+    return wanted, time_passes(model, loaded, wanted)
+
+
+def crossing_bytes(model: Model, loaded: Any) -> int:
+    return model.nbytes - int(loaded.layer_stream.resident_bytes)
+
+
+def with_their_offloading(model: Model) -> tuple[str, Any]:
+    if model.kind == "dit":
+        loaded = model.theirs()
+        how = {"offload_type": "leaf_level", "use_stream": True, "record_stream": True}
+        loaded.enable_group_offload(torch.device(model.device), **how)
+        return "diffusers' group offloading, with streams", loaded
+    limits = {0: model.budget, "cpu": 2 * model.nbytes}
+    return "accelerate, in the same budget", model.theirs(device_map="auto", max_memory=limits)
+
+
+def host(model: Model) -> None:
+    wanted, resident = resident_pass(model)
+    free_memory()
+    loaded = model.ours(budget=model.budget, host_budget=model.nbytes)
+    nbytes = crossing_bytes(model, loaded)
+    times = {OURS: time_passes(model, loaded, wanted), "resident": resident}
+    del loaded
+    free_memory()
+    if model.device != "cpu":
+        name, loaded = with_their_offloading(model)
+        times[name] = time_passes(model, loaded, wanted, 1, burst=2)
+    title = f"{model.kind}: a pass from host memory, over the streamed bytes"
+    report(title, times | model.link_seconds(nbytes), nbytes)
+
+
+def evict(path: str) -> None:
+    with open(path, "rb") as opened:
+        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def disk_seconds(path: str, nbytes: int) -> float:
+    """Going by direct reads of the first 2 GiB on 8 threads."""
+    piece, sample = 16 << 20, min(os.path.getsize(path), 2 << 30)
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+
+    def read_share(first: int) -> None:
+        with mmap.mmap(-1, piece) as memory:
+            for offset in range(first * piece, sample, 8 * piece):
+                os.preadv(descriptor, [memory], offset)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        taken = seconds(lambda: list(pool.map(read_share, range(8))))
+    os.close(descriptor)
+    return taken * nbytes / sample
+
+
+def file(model: Model) -> None:
+    wanted, resident = resident_pass(model)
+    free_memory()
+    if model.device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        free = torch.cuda.mem_get_info()[0]
+    loaded = model.ours(budget=model.budget, host_budget=model.nbytes // 10)
+    stream, nbytes = loaded.layer_stream, crossing_bytes(model, loaded)
+    times = {OURS: time_passes(model, loaded, wanted), "resident": resident}
+    amounts = {"the budget": model.budget, "the host budget": model.nbytes // 10}
+    amounts["held on the host"] = stream.streamed_bytes
+    if model.device != "cpu":
+        amounts["PyTorch's peak"] = torch.cuda.max_memory_allocated()
+        amounts["the driver's count"] = free - torch.cuda.mem_get_info()[0]
+    title = f"{model.kind}: a pass from the"
+    report(f"{title} cached file", times | model.link_seconds(nbytes), nbytes)
+    for what, amount in amounts.items():
+        report_amount(f"{model.kind}: {what}", amount / 1e9, "GB")
+    cold = time_passes(model, loaded, wanted, 1, burst=1, before=lambda: evict(model.file))
+    times = {OURS: cold, "the disk": disk_seconds(model.file, stream.checkpoint_bytes)}
+    report(f"{title} disk, over the bytes in the file", times, stream.checkpoint_bytes)
+    with open(model.file, "rb") as opened:  # later rows need it cached
+        while opened.read(64 << 20):
+            pass
+
+
+def lora(model: Model) -> None:
+    peft, ids = importlib.import_module("peft"), model.ids(TRAINING_TOKENS * model.width // 8)
+
+    def time_steps(base: Any) -> tuple[float, list[Any]]:
+        torch.manual_seed(0)
+        base.set_attn_implementation("eager")  # whose gradients are deterministic
+        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        adapted = peft.get_peft_model(base, config).train()
+
+        def step() -> None:
+            adapted.zero_grad()
+            adapted(ids, labels=ids, use_cache=False).loss.backward()
+
+        taken = race({"": step}, rounds=1)[""]
+        return taken, [p.grad for p in adapted.parameters() if p.requires_grad]
+
+    resident, wanted = time_steps(model.ours())
+    free_memory()
+    loaded = model.ours(budget=model.budget, host_budget=model.nbytes)
+    ours, got = time_steps(loaded)
+    expect_equal(wanted)(got)
+    transfers = model.link_seconds(2 * loaded.layer_stream.streamed_bytes)  # packed, both passes
+    title = f"{model.kind}: a LoRA step of {ids.numel()} tokens"
+    report(title, {OURS: ours, "resident": resident} | transfers)
+
+
+def time_first_token(model: Model, is_ours: bool) -> tuple[float, int]:
+    ids, tokens = model.ids(TOKENS), []
+    with tempfile.TemporaryDirectory(dir=Path(model.path).parent) as folder:
+
+        def way() -> None:
+            tenth = model.nbytes // 10
+            if is_ours:
+                loaded = model.ours(budget=model.budget, host_budget=tenth)
+            else:
+                limits = (
+                    {"cpu": model.budget}
+                    if model.device == "cpu"
+                    else {0: model.budget, "cpu": tenth}
+                )
+                loaded = model.theirs(device_map="auto", max_memory=limits, offload_folder=folder)
+            tokens.append(int(loaded.generate(ids, max_new_tokens=1, do_sample=False)[0, -1]))
+
+        return seconds(way), tokens[0]
+
+
+def first_token(model: Model) -> None:
+    (ours, got), (theirs, wanted) = (
+        in_new_process(time_first_token, model, x) for x in (True, False)
+    )
+    if got != wanted:
+        raise SystemExit("wrong result")
+    times = {OURS: ours, "accelerate's disk offload": theirs}
+    report(f"{model.kind}: from the call to the first token", times)
+
+
+def iterate(model: Model) -> None:
+    wanted = ferry.load(model.file, model.device)
+    targets = {name: torch.empty_like(tensor) for name, tensor in wanted.items()}
+
+    def fill() -> Any:
+        for name, tensor in ferry.load_iter(model.file, model.device, budget="1GiB"):
+            targets[name].copy_(tensor)
+        return targets
+
+    times = race({OURS: fill}, expect_equal(wanted), rounds=1) | model.link_seconds(model.nbytes)
+    report(f"{model.kind}: load_iter into existing tensors", times, model.nbytes)
+
+
+ROWS = {
+    "load": load,
+    "host": host,
+    "file": file,
+    "lora": lora,
+    "first_token": first_token,
+    "iter": iterate,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("folder")
+    parser.add_argument("rows", nargs="*", default=EVERY_ROW.split())
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--layers", type=int, help="in place of as many as make 8 GB")
+    parser.add_argument("--narrow", action="store_true", help="an eighth as wide, for a trial")
+    options = parser.parse_args()
+    chosen: dict[str, list[str]] = {}
+    for name in options.rows:
+        row, _, kind = name.partition(":")
+        is_for_text = row in ("lora", "first_token")
+        if row not in ROWS or (kind or "llama") not in LAYERS or (is_for_text and kind == "dit"):
+            parser.error(f"there is no row {name}")
+        chosen.setdefault(kind or "llama", []).append(row)
+    if "dit" in chosen and not importlib.util.find_spec("diffusers"):
+        print("dit: skipped, since diffusers is not installed")
+        del chosen["dit"]
+
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    imports = [
+        "tensorferry._torch.pretrained",
+        "accelerate",
+        "transformers.models.auto.modeling_auto",
+    ]
+    imports += [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3_moe")]
+    imports += ["diffusers.models.transformers.transformer_flux"] * ("dit" in chosen)
+    NEW_PROCESS.set_forkserver_preload(imports)
+    for kind, rows in chosen.items():
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            model = Model(kind, f"{folder}/{kind}", options)
+            for row in rows:
+                ROWS[row](model)
+                free_memory()
+
+
+if __name__ == "__main__":
+    main()
