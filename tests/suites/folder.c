@@ -197,6 +197,7 @@ TEST(a_folder_without_an_index)
     REFUSES(".", FERRY_E_NOT_FOUND, "holds no safetensors file");
     write_json("pytorch_model.bin", "");
     REFUSES(".", FERRY_E_FORMAT, "pytorch_model.bin is not a checkpoint: it is empty");
+    unlink("pytorch_model.bin");
 
     write_json("._weights.safetensors", "junk");
     write_shard("weights.safetensors", "w");
