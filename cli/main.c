@@ -25,6 +25,7 @@ static const char help[] =
     "  bench     measure this machine, beside baselines\n"
     "\n"
     "PATH is a safetensors, PyTorch, GGUF or NumPy file, a shard index or a model folder.\n"
+    "It may be a URL: http://, https://, s3://bucket/key or hf://org/name[@revision][/path].\n"
     "OUT is a .safetensors file, a shard index or a model folder.\n"
     "\n"
     "  --device D     cpu, cuda or cuda:N (default: the first GPU, or else the CPU)\n"
