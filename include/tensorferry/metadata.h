@@ -48,8 +48,9 @@ FERRY_API bool ferry_checkpoint_left_out(const ferry_checkpoint *checkpoint, siz
 
 /**
  * Fails with FERRY_E_UNSUPPORTED, and gives the reason, if `name` is a tensor of a kind that cannot
- * be read, such as a sparse one. With `name` NULL it fails if any tensor is, so call it before you
- * take the entries for the whole checkpoint. The calls that load make this check themselves.
+ * be read, such as a sparse one. With `name` NULL it fails if any tensor is, or if the checkpoint
+ * is one file of a split GGUF that has no path. So call it before you take the entries for the
+ * whole model. The calls that load make this check themselves.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_check_readable(
     const ferry_checkpoint *checkpoint, const char *name, ferry_error *err);

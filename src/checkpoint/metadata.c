@@ -82,6 +82,11 @@ ferry_status ferry_checkpoint_check_readable(const ferry_checkpoint *checkpoint,
                                              ferry_error *err)
 {
     FERRY_REQUIRE(checkpoint, err);
+    if (name == NULL && checkpoint->shard_count == 1 && checkpoint->shards->list.split.files > 1)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "%s is one file of a split model, whose other files are found only by a "
+                          "path or a URL; its own tensors load by their names",
+                          checkpoint->name);
     for (size_t i = 0; i < checkpoint->shard_count; i++) {
         const ferry_shard *shard = &checkpoint->shards[i];
         json_t *reasons = shard->list.unreadable;

@@ -66,6 +66,10 @@ ferry_status ferry_file_format_find(const ferry_file *file, const ferry_file_for
 {
     ferry_sniffed sniffed;
     FERRY_TRY(ferry_sniff(file, &sniffed, err));
+    if (sniffed.is_json && file->memory != NULL)
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "%s is JSON text: a shard index opens only by a path or a URL",
+                          file->path);
     if (sniffed.kind != NULL || sniffed.is_json)
         return ferry_fail(err, FERRY_E_FORMAT, "%s is not a checkpoint: it is %s", file->path,
                           sniffed.is_json ? "JSON text" : sniffed.kind);

@@ -121,6 +121,13 @@ def test_any_file_of_a_split_model_or_its_folder_opens_it_all():
         assert ferry.safe_open(path, "np").metadata()["general.architecture"] == "test"
 
 
+def test_the_bytes_of_one_file_do_not_pass_for_a_split_model():
+    data = split("m")[1].read_bytes()
+    with pytest.raises(ferry.Error, match="one file of a split model"):
+        ferry.load(data)
+    assert ferry.load(data, names="float32")["float32"].tolist() == PLAIN["float32"].tolist()
+
+
 def test_a_split_model_must_be_whole():
     files = split("m")
     files[2].write_bytes(files[1].read_bytes())
