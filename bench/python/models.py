@@ -38,10 +38,8 @@ from tensorferry.torch import from_pretrained
 LINK_BYTES = 1 << 30
 TOKENS, TRAINING_TOKENS = 128, 1024
 PASSES = 3  # for each wait, since a pass begins to bring in the next one's first blocks
-LAYERS = {"llama": 19, "moe": 7, "dit": 12}  # which make 8 GB or a little more
+LAYERS = {"llama": 19, "moe": 14, "dit": 12}  # which make 8 GB or a little more
 EVERY_ROW = "load host file lora first_token iter load:moe host:moe load:dit host:dit"
-# Forked from a process that has done the imports, but has not touched the GPU or the library.
-NEW_PROCESS = multiprocessing.get_context("forkserver")
 
 
 class Model:
@@ -77,7 +75,11 @@ class Model:
             sizes = {"hidden_size": 512 * width, "intermediate_size": 1376 * width}
             config = library.LlamaConfig(num_hidden_layers=layers, vocab_size=4000 * width, **sizes)
         else:
-            sizes = {"hidden_size": 256 * width, "moe_intermediate_size": 96 * width}
+            sizes = {
+                "hidden_size": 256 * width,
+                "moe_intermediate_size": 96 * width,
+                "num_experts": 64,
+            }
             config = library.Qwen3MoeConfig(
                 num_hidden_layers=layers, vocab_size=4000 * width, **sizes
             )
@@ -140,16 +142,30 @@ def host_bytes(field: str) -> int:
     return int(found[1]) << 10
 
 
-def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, NEW_PROCESS) as pool:
-        return pool.submit(work, *arguments).result()
+def do_imports(kind: str) -> None:
+    name = {"llama": "llama", "moe": "qwen3_moe"}.get(kind)
+    own = f"transformers.models.{name}.modeling_{name}" if name else "diffusers.models.transformers"
+    for module in (own, "transformers.models.auto.modeling_auto", "accelerate"):
+        importlib.import_module(module)
+
+
+def in_new_processes(work: Callable[[Model, Any], Any], model: Model, ways: list[Any]) -> list[Any]:
+    """A process for each way. They import at the same time, and then work one after another."""
+    context = multiprocessing.get_context("spawn")
+    pools = [concurrent.futures.ProcessPoolExecutor(1, context) for _ in ways]
+    for imported in [pool.submit(do_imports, model.kind) for pool in pools]:
+        imported.result()
+    results = []
+    for pool, way in zip(pools, ways, strict=True):
+        with pool:
+            results.append(pool.submit(work, model, way).result())
+    return results
 
 
 def time_one_load(model: Model, way: str) -> tuple[float, float, int, int]:
     """Gives the seconds, those spent in the library, the growth of host memory, and a checksum."""
     cls, inside = model.cls, []
     torch.ones(1, device=model.device).sum().item()
-    os.environ["HF_ENABLE_PARALLEL_LOADING"] = "yes"
     library_call = cls.from_pretrained
 
     def timed(*args: Any, **kwargs: Any) -> Any:
@@ -174,18 +190,16 @@ def time_one_load(model: Model, way: str) -> tuple[float, float, int, int]:
 
 
 def load(model: Model) -> None:
-    names = {OURS: OURS, "device_map": "from_pretrained(device_map=)", "to": "from_pretrained().to"}
-    runs = {
-        way: sorted(
-            in_new_process(time_one_load, model, way) for _ in range(3 if way == OURS else 1)
-        )
-        for way in names
-    }
-    if len({run[3] for each in runs.values() for run in each}) > 1:
+    runs = in_new_processes(time_one_load, model, ["device_map", "to", OURS, OURS, OURS])
+    if len({run[3] for run in runs}) > 1:
         raise SystemExit("wrong result")
-    times = {names[way]: each[len(each) // 2][0] for way, each in runs.items()}
+    taken, inside, growth, _ = sorted(runs[2:])[1]
+    times = {
+        OURS: taken,
+        "from_pretrained(device_map=)": runs[0][0],
+        "from_pretrained().to": runs[1][0],
+    }
     report(f"{model.kind}: the whole call", times | model.link_seconds(model.nbytes), model.nbytes)
-    taken, inside, growth, _ = runs[OURS][1]
     report_amount(f"{model.kind}: spent inside the library's call", inside / taken, "of the call")
     report_amount(f"{model.kind}: growth of host memory at the peak", growth / (1 << 30), "GiB")
 
@@ -325,9 +339,7 @@ def time_first_token(model: Model, is_ours: bool) -> tuple[float, int]:
 
 
 def first_token(model: Model) -> None:
-    (ours, got), (theirs, wanted) = (
-        in_new_process(time_first_token, model, x) for x in (True, False)
-    )
+    (ours, got), (theirs, wanted) = in_new_processes(time_first_token, model, [True, False])
     if got != wanted:
         raise SystemExit("wrong result")
     times = {OURS: ours, "accelerate's disk offload": theirs}
@@ -378,15 +390,7 @@ def main() -> None:
         print("dit: skipped, since diffusers is not installed")
         del chosen["dit"]
 
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    imports = [
-        "tensorferry._torch.pretrained",
-        "accelerate",
-        "transformers.models.auto.modeling_auto",
-    ]
-    imports += [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "qwen3_moe")]
-    imports += ["diffusers.models.transformers.transformer_flux"] * ("dit" in chosen)
-    NEW_PROCESS.set_forkserver_preload(imports)
+    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_ENABLE_PARALLEL_LOADING="yes")
     for kind, rows in chosen.items():
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             model = Model(kind, f"{folder}/{kind}", options)

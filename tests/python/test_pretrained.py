@@ -288,3 +288,21 @@ def test_a_pipelines_parts_share_the_budgets(device):
     assert "streamed" in repr(list(pipeline.text_encoder.parameters()))
     with pytest.raises(ferry.Error, match="a local folder or from the hub"):
         from_pretrained(cls, "s3://bucket/pipeline", device=device)
+
+
+def test_gguf_is_left_to_transformers_or_refused(device):
+    class Recording(transformers.GPT2LMHeadModel):
+        @classmethod
+        def from_pretrained(cls, path, **kwargs):
+            calls.append((path, kwargs))
+            return torch.nn.Linear(1, 1)
+
+    calls, writer = [], pytest.importorskip("gguf").GGUFWriter("m.gguf", "gpt2")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    from_pretrained(Recording, "m.gguf", device=device)
+    assert calls == [(str(pathlib.Path.cwd()), {"gguf_file": "m.gguf"})]
+    with pytest.raises(ferry.Error, match="is GGUF"):
+        from_pretrained(Recording, pathlib.Path("m.gguf").read_bytes(), device=device, config="x")

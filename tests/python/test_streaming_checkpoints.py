@@ -85,6 +85,25 @@ def test_a_quantized_checkpoint_stays_packed(device):
         assert_same(net(x), reference(x))
 
 
+def test_gguf_blocks_are_decoded_at_each_pass(device):
+    gguf = pytest.importorskip("gguf")
+    net = on_meta(lambda: nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8))))
+    kind, writer = gguf.GGMLQuantizationType.Q4_0, gguf.GGUFWriter("net.gguf", "net")
+    x = wanted = torch.randn(2, WIDTH, device=device)
+    for name in net.state_dict():
+        blocks = gguf.quantize(torch.randn(WIDTH, WIDTH).numpy() / 16, kind)
+        writer.add_tensor(name, blocks, raw_dtype=kind)
+        weight = torch.from_numpy(gguf.dequantize(blocks, kind)).to(device)
+        wanted = nn.functional.linear(wanted, weight.clone())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with from_file(net, device, None, "net.gguf") as stream, torch.no_grad():
+        assert stream.checkpoint_bytes > stream.streamed_bytes == 0
+        assert_same(net(x), wanted)
+
+
 def test_a_replaced_or_removed_checkpoint_changes_nothing(reference, device):
     net = on_meta()
     with from_file(net, device):

@@ -77,7 +77,13 @@ def call_for(cls: Any, source: Source, kwargs: dict[str, Any]) -> Iterator[Call]
         raise InvalidError(
             "the source gives only weights: pass config=, as an object, a folder or a hub id"
         )
-    state = deferred_state(open_checkpoint(source))
+    checkpoint = open_checkpoint(source)
+    if checkpoint.block_types() or "general.architecture" in (checkpoint.metadata() or {}):
+        raise UnsupportedError(
+            f"{checkpoint.name()} is GGUF, which only transformers converts, and only from a local "
+            "file that is named .gguf, or with a hub id and gguf_file="
+        )
+    state = deferred_state(checkpoint)
     prepare = _for_transformers if library_of(cls) == "transformers" else _for_diffusers
     with tempfile.TemporaryDirectory() as folder:
         weights, kwargs, name = prepare(cls, config, kwargs, Path(folder))
