@@ -159,6 +159,7 @@ static void complete(ferry_chunk_op *op)
         job->bytes_done -= early_bytes;
     } else {
         job->bytes_done += op->chunk->bytes - early_bytes;
+        ferry_tuner_watch(job);
         ferry_count_bytes(op->route->counted_as, op->has_read_direct, op->chunk->bytes);
     }
     release_op(op);

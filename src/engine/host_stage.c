@@ -79,16 +79,9 @@ ferry_store ferry_guess_store(const ferry_chunk *chunk)
                : FERRY_STORE_STREAMED;
 }
 
-static ferry_fill_method method_at(const ferry_chunk_op *op, uint64_t position)
+static ferry_store store_for(const ferry_chunk_op *op)
 {
-    const ferry_fill_choice *fill = &op->job->fill;
-    return position < fill->trial_bytes ? fill->trial : fill->usual;
-}
-
-/* For the piece that starts at `position`. */
-static ferry_store store_for(const ferry_chunk_op *op, uint64_t position)
-{
-    const ferry_fill_method method = method_at(op, position);
+    const ferry_fill_method method = op->job->fill.method;
     if (op->stage.writes_slot)
         return method == FERRY_FILL_PACED ? FERRY_STORE_STREAMED : (ferry_store)method;
     return op->job->plan->bytes > LARGEST_CACHED_RESULT ? FERRY_STORE_STREAMED : FERRY_STORE_CACHED;
@@ -152,7 +145,7 @@ static ferry_status copy_runs(const ferry_chunk_op *op, uint64_t begin, uint64_t
     const ferry_file *from = op->stage.reads_slot ? NULL : op->group->src.file;
     ferry_writer to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file};
     const ferry_isa isa = ferry_isa_best();
-    const ferry_store store = store_for(op, begin);
+    const ferry_store store = store_for(op);
 
     ferry_status status = FERRY_OK;
     const ferry_run *last = op->chunk->runs + op->chunk->run_count;
@@ -214,7 +207,7 @@ static ferry_status convert_runs(ferry_chunk_op *op, uint64_t begin, uint64_t en
 {
     ferry_converter converter = {
         .isa = ferry_isa_best(),
-        .store = store_for(op, begin),
+        .store = store_for(op),
         .to = {.file = op->stage.writes_slot ? NULL : op->group->dst.file},
         .from = op->stage.reads_slot ? NULL : op->group->src.file,
         .reads_direct = reads_direct(op),
@@ -290,7 +283,7 @@ static uint64_t piece_bytes(const ferry_chunk_op *op, uint64_t span)
 /* Only an upload that is timed is paced, since only then is a loss of speed seen. */
 static bool is_paced_by_link(const ferry_chunk_op *op)
 {
-    return op->job->tuner != NULL && method_at(op, op->chunk->begin) == FERRY_FILL_PACED &&
+    return op->job->tuner != NULL && op->job->fill.method == FERRY_FILL_PACED &&
            op->chunk - op->job->plan->chunks >= UNPACED_CHUNKS &&
            op->link->end - op->chunk > UNPACED_CHUNKS;
 }

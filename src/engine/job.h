@@ -27,11 +27,10 @@ enum {
     FERRY_FILL_METHODS,
 };
 
-/* An upload's first `trial_bytes` are filled by one method, and the rest by another. */
 typedef struct ferry_fill_choice {
-    ferry_fill_method usual;
-    ferry_fill_method trial;
-    uint64_t trial_bytes;
+    _Atomic ferry_fill_method method; /* threads read it for each piece */
+    ferry_fill_method best;           /* differs from `method` during a trial */
+    double best_rate;                 /* in bytes a nanosecond; 0 if there are no timings */
 } ferry_fill_choice;
 
 /* A point on one of the caller's streams. The job does not start until the stream has passed it. */
@@ -114,9 +113,10 @@ struct ferry_ticket {
     ferry_trace_span trace;
     uint64_t last_visit; /* these two serve the walk in ferry_scheduler_order() */
     ferry_job *next_to_visit;
-    ferry_fill_choice fill;    /* how threads write its slots; tuner.c sets these three */
+    ferry_fill_choice fill;    /* how threads write its slots; tuner.c sets these four */
     struct ferry_tuner *tuner; /* the table that is to get its timing, or NULL */
     uint64_t sample_epoch;
+    bool has_given_up_trial;
     ferry_link_queue *links;
     size_t link_count;
     size_t links_launching; /* the links that may still launch a chunk */

@@ -10,12 +10,13 @@ enum {
     SMALLEST_TUNED = 4 << 20,
     /* The first upload runs cold, so the guess gets a second before it is compared. */
     GUESSES = 2,
-    ROUND_INTERVAL = 32,
-    STEPS = 3,
+    TRIAL_INTERVAL = 24,
+    /* At any moment, about so many chunks are on their way but have not arrived. */
+    CHUNKS_UNDER_WAY = 2,
 };
 
-/* The fraction of an upload that a trial gets at each step. */
-static const unsigned divisors[STEPS] = {8, 3, 1};
+/* The share of the best method's time that a trial may lose. */
+#define MOST_LAG 0.07
 
 /* Uploads behave differently enough in these cases to be tuned apart. */
 enum {
@@ -33,77 +34,56 @@ static struct {
     uint64_t last_ended_ns;
 } state;
 
-typedef struct ferry_tuner_size size_timings;
+/* Pacing saves CPU time, so it wins a near tie. */
+static double merit(const struct ferry_tuner_size *size, ferry_fill_method method)
+{
+    return size->rates[method] * (method == FERRY_FILL_PACED ? 1.02 : 1);
+}
+
+static ferry_fill_method choose_trial(const struct ferry_tuner_size *size, ferry_fill_method best)
+{
+    for (ferry_fill_method method = 0; method < FERRY_FILL_METHODS; method++) {
+        if (size->rates[method] == 0)
+            return method;
+    }
+    if (size->uploads % TRIAL_INTERVAL != 0)
+        return best;
+    const uint64_t trial = size->uploads / TRIAL_INTERVAL % (FERRY_FILL_METHODS - 1);
+    return (ferry_fill_method)((best + 1 + trial) % FERRY_FILL_METHODS);
+}
 
 ferry_fill_choice ferry_tuner_choose(const ferry_tuner *tuner, uint64_t bytes, ferry_store guess,
                                      bool will_be_timed)
 {
-    const size_timings *size = &tuner->sizes[ferry_log2(bytes)];
-    ferry_fill_choice choice = {.usual = size->uploads == 0 ? guess : size->best,
-                                .trial = size->candidate};
-    if (size->is_trial_due && will_be_timed)
-        choice.trial_bytes = bytes / divisors[size->step];
-    return choice;
+    const struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
+    if (size->uploads < GUESSES)
+        return (ferry_fill_choice){.method = guess, .best = guess};
+    ferry_fill_method best = 0;
+    for (ferry_fill_method method = 1; method < FERRY_FILL_METHODS; method++)
+        best = merit(size, method) > merit(size, best) ? method : best;
+    return (ferry_fill_choice){.method = will_be_timed ? choose_trial(size, best) : best,
+                               .best = best,
+                               .best_rate = size->rates[best]};
 }
 
-static ferry_fill_method method_after(ferry_fill_method method)
+bool ferry_trial_is_behind(const ferry_fill_choice *choice, uint64_t bytes, uint64_t done,
+                           uint64_t elapsed_ns)
 {
-    return (method + FERRY_FILL_METHODS - 1) % FERRY_FILL_METHODS;
+    return choice->method != choice->best &&
+           (double)elapsed_ns * choice->best_rate > (double)done + MOST_LAG * (double)bytes;
 }
 
-static void begin_round(size_timings *size)
-{
-    size->candidate = method_after(size->best);
-    size->candidates_left = FERRY_FILL_METHODS - 1;
-    size->step = 0;
-}
-
-/* As a share of the usual rate. Pacing saves CPU time, so it wins a tie. */
-static double rate_to_pass(const size_timings *size)
-{
-    if (size->step < STEPS - 1)
-        return 0.96;
-    if (size->candidate == FERRY_FILL_PACED)
-        return 0.97;
-    return size->best == FERRY_FILL_PACED ? 1.04 : 1.02;
-}
-
-static void judge_trial(size_timings *size, double rate)
-{
-    /* Noise only ever slows an upload, so the higher of the two rates is the truer. */
-    const double usual_rate = size->rates[0] > size->rates[1] ? size->rates[0] : size->rates[1];
-    if (rate < rate_to_pass(size) * usual_rate) {
-        size->candidate = method_after(size->candidate);
-        size->candidates_left--;
-        size->step = 0;
-    } else if (++size->step == STEPS) {
-        size->best = size->candidate;
-        size->rates[0] = rate;
-        begin_round(size); /* which soon undoes a win by luck */
-    }
-}
-
-void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_fill_choice choice,
+void ferry_tuner_record(ferry_tuner *tuner, uint64_t bytes, ferry_fill_method method, uint64_t done,
                         uint64_t elapsed_ns)
 {
     if (bytes < SMALLEST_TUNED)
         return;
-    size_timings *size = &tuner->sizes[ferry_log2(bytes)];
-    const double rate = (double)bytes / (double)ferry_max(elapsed_ns, 1);
-    if (size->uploads++ == 0)
-        size->best = choice.usual;
-
-    /* Uploads in a lane overlap, so one may have chosen before the last trial was judged. */
-    if (choice.trial_bytes > 0 && size->is_trial_due) {
-        judge_trial(size, rate);
-        size->is_trial_due = false;
-    } else if (choice.trial_bytes == 0 && choice.usual == size->best) {
-        size->rates[1] = size->rates[0];
-        size->rates[0] = rate;
-        size->is_trial_due = size->candidates_left > 0;
-    }
-    if (size->uploads % ROUND_INTERVAL == GUESSES && size->candidates_left == 0)
-        begin_round(size);
+    struct ferry_tuner_size *size = &tuner->sizes[ferry_log2(bytes)];
+    size->uploads++;
+    /* Noise only ever slows an upload, so a higher rate counts at once and a lower one slowly. */
+    const double rate = (double)done / (double)ferry_max(elapsed_ns, 1);
+    const double decayed = 0.97 * size->rates[method];
+    size->rates[method] = rate > decayed ? rate : decayed;
 }
 
 void ferry_tuner_begin(ferry_job *job, bool overlaps)
@@ -124,13 +104,36 @@ void ferry_tuner_begin(ferry_job *job, bool overlaps)
                                    job->tuner != NULL);
 }
 
+/* A pipelined upload has the link to itself only from the end of the one before it. */
+static uint64_t time_on_link(const ferry_job *job, uint64_t now_ns)
+{
+    return now_ns - ferry_max(job->started_ns, state.last_ended_ns);
+}
+
+static void record(const ferry_job *job, uint64_t elapsed_ns)
+{
+    if (job->tuner != NULL && job->sample_epoch == state.epoch && !job->has_failed)
+        ferry_tuner_record(job->tuner, job->bytes, job->fill.method, job->bytes_done, elapsed_ns);
+}
+
+void ferry_tuner_watch(ferry_job *job)
+{
+    if (job->fill.method == job->fill.best)
+        return;
+    const uint64_t elapsed_ns = time_on_link(job, ferry_now_ns());
+    const uint64_t done = job->bytes_done + CHUNKS_UNDER_WAY * job->plan->chunks->bytes;
+    if (ferry_trial_is_behind(&job->fill, job->bytes, done, elapsed_ns)) {
+        record(job, elapsed_ns);
+        job->fill.method = job->fill.best;
+        job->has_given_up_trial = true;
+    }
+}
+
 void ferry_tuner_end(const ferry_job *job)
 {
-    /* A pipelined upload has the link to itself only from the end of the one before it. */
     const uint64_t now = ferry_now_ns();
-    if (job->tuner != NULL && job->sample_epoch == state.epoch && !job->has_failed)
-        ferry_tuner_record(job->tuner, job->bytes, job->fill,
-                           now - ferry_max(job->started_ns, state.last_ended_ns));
+    if (!job->has_given_up_trial)
+        record(job, time_on_link(job, now));
     state.last_ended_ns = now;
 }
 

@@ -309,23 +309,34 @@ TEST(a_conversion_is_one_run_whatever_its_size)
     ferry_plan_free(&planner.plan);
 }
 
-/*
- * Runs 100 uploads on a machine where all stores but `fast` take 1.8 times as long, and counts
- * those that mostly use `fast`. No trial may add more than 15% to the time of the usual store.
- */
-static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
+/* Times one upload of 128 chunks as the engine does. Methods but `fast` take `slowness` as long. */
+static ferry_fill_method simulate_upload(ferry_tuner *tuner, ferry_fill_method fast,
+                                         double slowness, uint64_t noise_ns)
 {
-    const uint64_t bytes = 16 * MIB;
+    const uint64_t bytes = 1024 * MIB;
+    const uint64_t chunk_ns = 160000;
+    ferry_fill_choice c = ferry_tuner_choose(tuner, bytes, FERRY_STORE_STREAMED, true);
+    const ferry_fill_method tried = c.method;
+    uint64_t elapsed_ns = 0;
+    for (uint64_t done = 8 * MIB; done <= bytes; done += 8 * MIB) {
+        elapsed_ns += (uint64_t)((c.method == fast ? 1 : slowness) * (double)chunk_ns);
+        if (c.method == tried &&
+            (done == bytes || ferry_trial_is_behind(&c, bytes, done, elapsed_ns))) {
+            ferry_tuner_record(tuner, bytes, tried, done, elapsed_ns + noise_ns);
+            c.method = c.best;
+        }
+    }
+    if (c.best == fast)
+        assert_true(elapsed_ns * 100 <= 128 * chunk_ns * 115);
+    return tried;
+}
+
+static int count_right_choices(ferry_tuner *tuner, ferry_fill_method fast, double slowness)
+{
     int right = 0;
     for (int upload = 0; upload < 100; upload++) {
-        const ferry_fill_choice c = ferry_tuner_choose(tuner, bytes, FERRY_STORE_STREAMED, true);
-        const uint64_t usual_ns = c.usual == fast ? 400000 : 720000;
-        const uint64_t trial_ns = c.trial == fast ? 400000 : 720000;
-        const uint64_t ns = (c.trial_bytes * trial_ns + (bytes - c.trial_bytes) * usual_ns) / bytes;
-        assert_true(ns * 100 <= usual_ns * 115);
-        const uint64_t stall = upload % 11 == 10 ? 5000000 : random_below(10000);
-        ferry_tuner_record(tuner, bytes, c, ns + stall);
-        right += c.usual == fast;
+        const uint64_t noise_ns = upload % 10 == 9 ? 200000000 : random_below(200000);
+        right += simulate_upload(tuner, fast, slowness, noise_ns) == fast;
     }
     return right;
 }
@@ -333,30 +344,30 @@ static int count_right_choices(ferry_tuner *tuner, ferry_store fast)
 TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
 {
     static ferry_tuner tuner;
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED), 80, 99);
-    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED), 30, 99);
-    assert_int_equal(count_right_choices(&tuner, FERRY_STORE_SHARED), 100);
-    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true).usual,
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED, 2), 90, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED, 2), 25, 99);
+    assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED, 2), 90, 99);
+    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true).method,
                      FERRY_STORE_STREAMED);
 }
 
 TEST(where_all_stores_fill_the_link_the_cheapest_is_kept)
 {
     static ferry_tuner tuner;
-    for (int upload = 0; upload < 200; upload++) {
-        const ferry_fill_choice c = ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_CACHED, true);
-        assert_true(upload < 10 || c.usual == FERRY_FILL_PACED);
-        ferry_tuner_record(&tuner, 16 * MIB, c, 400000 + random_below(8000));
-    }
+    int paced = 0;
+    for (int upload = 0; upload < 100; upload++)
+        paced += simulate_upload(&tuner, FERRY_STORE_CACHED, 1, random_below(200000)) ==
+                 FERRY_FILL_PACED;
+    assert_in_range(paced, 90, 99);
 }
 
 TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
 {
     static ferry_tuner tuner;
     for (int upload = 0; upload < 100; upload++) {
-        const ferry_fill_choice c = ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_SHARED, false);
-        assert_true(c.usual == FERRY_STORE_SHARED && c.trial_bytes == 0);
-        ferry_tuner_record(&tuner, 16 * MIB, c, 400000);
+        ferry_tuner_record(&tuner, 16 * MIB, FERRY_STORE_STREAMED, 16 * MIB, 400000);
+        assert_int_equal(ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_STREAMED, false).method,
+                         FERRY_STORE_STREAMED);
     }
 }
 

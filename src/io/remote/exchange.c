@@ -16,7 +16,7 @@
 enum {
     /* Few system calls, and yet the bytes are still in the core's cache when they are copied out.
      */
-    RECEIVE_BUFFER_BYTES = 512 << 10,
+    RECEIVE_BUFFER_BYTES = 128 << 10,
     /* CURLOPT_QUICK_EXIT of libcurl 7.87, without which a cancelled request waits for DNS. */
     OPTION_QUICK_EXIT = 322,
     /* CURLOPT_AWS_SIGV4 of libcurl 7.75. */

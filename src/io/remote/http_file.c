@@ -8,10 +8,15 @@
 #include "base/numbers.h"
 #include "io/lock.h"
 #include "io/remote/connection.h"
+#include "kernels/copy.h"
 
-/* If the server ignores ranges, each read takes the file from its start. That suits a small one. */
 enum {
-    LARGEST_FILE_WITHOUT_RANGES = 32 << 20
+    /* If the server ignores ranges, each read takes the file from its start, which suits a small
+     * one. */
+    LARGEST_FILE_WITHOUT_RANGES = 32 << 20,
+    /* A longer range would not stay in the cache, and passing through it costs a third of the rate.
+     */
+    LONGEST_CACHED_RANGE = 1 << 20,
 };
 
 /* What tells one version of a file from the next. */
@@ -192,13 +197,17 @@ static ferry_status write_ranges(ferry_http_sink *sink, const char *data, size_t
     const uint64_t reached = r->position + bytes;
     while (sink->offset < ferry_min(reached, sink->end)) {
         const uint64_t stop = ferry_min(reached, ferry_range_end(r->range));
-        memcpy((char *)r->range->memory + (sink->offset - r->range->offset),
-               data + (sink->offset - r->position), stop - sink->offset);
+        ferry_host_copy(ferry_isa_best(),
+                        r->range->bytes > LONGEST_CACHED_RANGE ? FERRY_STORE_STREAMED
+                                                               : FERRY_STORE_CACHED,
+                        (char *)r->range->memory + (sink->offset - r->range->offset),
+                        data + (sink->offset - r->position), stop - sink->offset);
         ferry_interrupt_report_bytes(stop - sink->offset);
         sink->offset = stop;
         if (stop == ferry_range_end(r->range) && stop < sink->end)
             sink->offset = (++r->range)->offset;
     }
+    ferry_copy_fence();
     r->position = reached;
     sink->is_full = reached > sink->end;
     return FERRY_OK;
