@@ -31,7 +31,7 @@ typedef struct ferry_offload_options {
     int reserved; /**< Must be 0. */
     /**
      * Blocking calls only. It counts unpacked bytes, and is called after each window or GiB, and
-     * once on success.
+     * once on success. While a window takes long to fill, it is called again with the same count.
      */
     ferry_progress_fn progress;
     void *progress_context;

@@ -268,12 +268,12 @@ TEST(progress_is_reported_after_each_part_and_can_cancel)
                                            .progress_context = &w};
     ferry_stash *stash = NULL;
     for (int calls = 1; calls < 3; calls++) {
-        w = (watcher){.cancelling_call = calls, .must_advance = true};
+        w = (watcher){.cancelling_call = calls, .skips_repeats = true};
         FAILS(ferry_offload(entries, count, &options, &stash, &error), FERRY_E_CANCELLED,
               "the offload was cancelled");
         assert_true(w.calls == calls && w.done < w.total && stash == NULL);
     }
-    w = (watcher){.cancelling_call = 3, .must_advance = true};
+    w = (watcher){.cancelling_call = 3, .skips_repeats = true};
     OK(ferry_offload(entries, count, &options, &stash, &error));
     assert_int_equal(w.done, in_memory->entry.bytes + (count - 1) * in_file->entry.bytes);
     assert_int_equal(w.done, w.total);

@@ -6,7 +6,7 @@
 
 typedef struct watcher {
     int cancelling_call; /* counted from 1; 0 never cancels */
-    bool must_advance;   /* with every call */
+    bool skips_repeats;  /* a call that reports no more bytes is not counted */
     int calls;
     uint64_t done;
     uint64_t total;
@@ -15,7 +15,9 @@ typedef struct watcher {
 static inline bool watch(void *context, uint64_t done, uint64_t total)
 {
     watcher *w = context;
-    assert_true(done <= total && (done > w->done || !w->must_advance));
+    assert_true(done <= total && (done >= w->done || !w->skips_repeats));
+    if (w->skips_repeats && done == w->done)
+        return true;
     w->done = done;
     w->total = total;
     return ++w->calls != w->cancelling_call;
