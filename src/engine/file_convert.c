@@ -2,6 +2,7 @@
 
 #include "base/alloc.h"
 #include "base/numbers.h"
+#include "base/pages.h"
 
 enum {
     /* Under the size for which malloc() maps fresh pages. */
@@ -32,6 +33,18 @@ static size_t write_buffer_bytes(const ferry_converter *c)
                                                             : CACHED_BUFFER_BYTES;
 }
 
+/* malloc() would keep a remote read's large buffer in each of its many arenas. */
+static ferry_status allocate_buffers(ferry_converter *c, size_t bytes, ferry_error *err)
+{
+    if (c->from == NULL || !ferry_file_is_remote(c->from))
+        return (c->buffers = ferry_malloc(1, bytes, err)) != NULL ? FERRY_OK : FERRY_E_NOMEM;
+    void *memory = NULL;
+    FERRY_TRY(ferry_pages_map(bytes, -1, &memory, err));
+    c->buffers = memory;
+    c->mapped_bytes = bytes;
+    return FERRY_OK;
+}
+
 /* One allocation holds the read buffer, with room to align a direct read, and the write buffer. */
 static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buffer,
                                 ferry_error *err)
@@ -39,10 +52,8 @@ static ferry_status find_buffer(ferry_converter *c, ferry_role role, char **buff
     const size_t for_reading =
         c->from != NULL ? (size_t)buffer_bytes(c) + 3 * FERRY_DIRECT_ALIGNMENT : 0;
     if (c->buffers == NULL)
-        c->buffers =
-            ferry_malloc(1, for_reading + (c->to.file != NULL ? write_buffer_bytes(c) : 0), err);
-    if (c->buffers == NULL)
-        return FERRY_E_NOMEM;
+        FERRY_TRY(allocate_buffers(
+            c, for_reading + (c->to.file != NULL ? write_buffer_bytes(c) : 0), err));
     *buffer = c->buffers +
               (role == FERRY_DST ? for_reading : -(uintptr_t)c->buffers % FERRY_DIRECT_ALIGNMENT);
     return FERRY_OK;
@@ -188,6 +199,9 @@ ferry_status ferry_converter_read(ferry_converter *converter, const ferry_box *b
 ferry_status ferry_converter_finish(ferry_converter *converter, ferry_status status,
                                     ferry_error *err)
 {
-    ferry_free(converter->buffers);
+    if (converter->mapped_bytes > 0)
+        ferry_pages_unmap(converter->buffers, converter->mapped_bytes);
+    else
+        ferry_free(converter->buffers);
     return ferry_writer_finish(&converter->to, status, err);
 }

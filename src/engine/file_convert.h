@@ -13,6 +13,7 @@ typedef struct ferry_converter {
     bool reads_direct;
     bool is_cold;
     char *buffers;       /* allocated when first needed */
+    size_t mapped_bytes; /* of `buffers`; 0 if they are on the heap */
     uint64_t held_begin; /* the range of `from` that is in the read buffer */
     uint64_t held_end;
 } ferry_converter;
