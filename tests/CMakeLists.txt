@@ -31,7 +31,7 @@ add_subdirectory(fuzz)
 
 # ThreadSanitizer is slow. It skips what is about arithmetic or parsing, and the longest of the CPU's
 # suites, whose routes the strict device takes too.
-set(not_under_tsan "[.](cast|cntk|file_formats|folder|formats|forms|header|plan|view)$|^cpu[.](convert|copy|crash|load|remote|reuse|slices)$")
+set(not_under_tsan "[.](cast|cntk|file_formats|folder|formats|forms|header|plan|scales|view)$|^cpu[.](blocks|convert|copy|crash|load|remote|reuse|rows|slices)$")
 
 function(add_suites rig)
   foreach(suite ${ARGN})

@@ -7,14 +7,14 @@
 
 #include "base/error.h"
 
+// clang-format off
 #define FERRY_CURL_FUNCTIONS(X)                                                                    \
-    X(easy_cleanup)                                                                                \
-    X(easy_getinfo)                                                                                \
-    X(easy_init)                                                                                   \
-    X(easy_reset) X(easy_setopt) X(easy_strerror) X(free) X(global_init) X(multi_add_handle)       \
-        X(multi_cleanup) X(multi_info_read) X(multi_init) X(multi_perform) X(multi_poll)           \
-            X(multi_remove_handle) X(multi_setopt) X(slist_append) X(slist_free_all) X(url)        \
-                X(url_cleanup) X(url_get) X(url_set)
+    X(global_init) X(free) X(slist_append) X(slist_free_all)                                       \
+    X(easy_init) X(easy_cleanup) X(easy_reset) X(easy_setopt) X(easy_getinfo) X(easy_strerror)     \
+    X(multi_init) X(multi_cleanup) X(multi_setopt) X(multi_add_handle) X(multi_remove_handle)      \
+    X(multi_perform) X(multi_poll) X(multi_info_read)                                              \
+    X(url) X(url_cleanup) X(url_get) X(url_set)
+// clang-format on
 
 #undef curl_easy_getinfo
 #undef curl_easy_setopt
