@@ -28,7 +28,7 @@ add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -Wvla
                     -Wstrict-prototypes -Wmissing-prototypes $<$<BOOL:${FERRY_WERROR}>:-Werror>)
 foreach(sanitizer ${FERRY_SANITIZE})
-  add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${sanitizer})
 endforeach()
 

@@ -57,12 +57,12 @@ function(add_loops isa)
               kernels/quantizer/${isa}_32.c kernels/quantizer/${isa}_64.c)
   target_sources(ferry_objects PRIVATE ${sources})
   set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${loop_options} ${ARGN})
-  if("address" IN_LIST FERRY_SANITIZE) # unrolled and instrumented, it takes a minute to compile
-    set_property(SOURCE kernels/decoder/${isa}.c APPEND PROPERTY COMPILE_OPTIONS -O1)
-  endif()
 endfunction()
 
 set(loop_options -O3 -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-lto)
+if("address" IN_LIST FERRY_SANITIZE) # unrolled and instrumented, they take minutes to compile
+  list(APPEND loop_options -O1)
+endif()
 set_property(SOURCE kernels/pack.c PROPERTY COMPILE_OPTIONS ${loop_options})
 add_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

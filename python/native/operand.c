@@ -114,7 +114,7 @@ static bool read_tensor(operand *o, const dl_tensor *t, bool is_packed)
     int64_t shape[FERRY_MAX_RANK];
     int64_t strides[FERRY_MAX_RANK];
     /* The library plans a view that has no strides in a fraction of the time. */
-    const bool has_strides = bits >= 8 && !is_row_major(t, true);
+    const bool has_strides = t->strides != NULL && bits >= 8 && !is_row_major(t, true);
     for (int axis = 0; axis <= last; axis++) {
         const bool holds_pairs = is_paired && axis == last;
         shape[axis] = t->shape[axis] * (holds_pairs ? 2 : 1);

@@ -347,8 +347,9 @@ TEST(the_tuner_finds_the_fastest_stores_through_noise_and_change)
     assert_in_range(count_right_choices(&tuner, FERRY_STORE_SHARED, 2), 90, 99);
     assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED, 2), 25, 99);
     assert_in_range(count_right_choices(&tuner, FERRY_STORE_CACHED, 2), 90, 99);
-    assert_int_equal(ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true).method,
-                     FERRY_STORE_STREAMED);
+    const ferry_fill_choice untried =
+        ferry_tuner_choose(&tuner, 64 * MIB, FERRY_STORE_STREAMED, true);
+    assert_true(untried.method == FERRY_STORE_STREAMED);
 }
 
 TEST(where_all_stores_fill_the_link_the_cheapest_is_kept)
@@ -366,8 +367,9 @@ TEST(an_upload_that_will_not_be_timed_is_never_a_trial)
     static ferry_tuner tuner;
     for (int upload = 0; upload < 100; upload++) {
         ferry_tuner_record(&tuner, 16 * MIB, FERRY_STORE_STREAMED, 16 * MIB, 400000);
-        assert_int_equal(ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_STREAMED, false).method,
-                         FERRY_STORE_STREAMED);
+        const ferry_fill_choice c =
+            ferry_tuner_choose(&tuner, 16 * MIB, FERRY_STORE_STREAMED, false);
+        assert_true(c.method == FERRY_STORE_STREAMED);
     }
 }
 
