@@ -76,7 +76,7 @@ bool stream_copy_queue(const stream_copy *c, PyObject *kept, PyObject *hold)
     else if (status == FERRY_OK && passed != NULL)
         status = mark_stream(c->on, &passed->copy, &call.err);
     bool is_ok = blocking_end(&call, status);
-    if (is_ok && kept != NULL && passed->copy != NULL) {
+    if (is_ok && kept != NULL && passed != NULL && passed->copy != NULL) {
         passed->held = Py_NewRef(kept);
         PyObject *none = PyObject_CallFunctionObjArgs(hold, passed, NULL);
         is_ok = none != NULL;
