@@ -88,12 +88,14 @@ def _open_file_object(file: Seekable) -> _native.Checkpoint:
 
 def _read(file: Seekable, offset: int, size: int) -> bytes:
     file.seek(offset)
-    parts = []
+    parts, end = [], offset + size
     while size > 0:
         if not (part := file.read(size)):
             raise EOFError("it was cut short while in use")
         parts.append(part)
         size -= len(part)
+    if size == 0 and file.tell() != end:  # the library reports a read that was too long
+        raise OSError("its position was moved during a read: it is in use elsewhere")
     return b"".join(parts)
 
 

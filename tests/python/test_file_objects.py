@@ -140,6 +140,14 @@ def test_a_failing_read_is_reported_without_its_secrets(data):
             opened.get_tensor("bytes")
 
 
+def test_a_file_object_that_is_moved_during_a_read_gives_no_wrong_bytes(data):
+    file = Plain(data)
+    with ferry.safe_open(file, "pt") as opened:
+        file.seek = lambda _: Plain.seek(file, 0)  # as if another thread sought just afterwards
+        with refused("in use elsewhere"):
+            opened.get_tensor("bytes")
+
+
 def test_what_cannot_be_read_is_named(data):
     with open(PATH) as text, refused("text mode", ValueError):
         ferry.load(text)
