@@ -157,6 +157,14 @@ def test_a_mismatch_is_refused_before_anything_changes(reference, device):
         from_file(net, device)
 
 
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_a_load_hook_is_refused_and_not_skipped(reference, device, when):
+    net = on_meta()
+    getattr(net.layers[1], f"register_load_state_dict_{when}_hook")(lambda *_: None)
+    with pytest.raises(ferry.Error, match=r"layers\.1 has a hook"):
+        from_file(net, device)
+
+
 def test_a_failed_start_leaves_a_module_that_can_be_streamed(reference, device, monkeypatch):
     def fail(*_):
         raise KeyboardInterrupt

@@ -13,6 +13,7 @@ from ..._source import Source, open_checkpoint
 from ..._ties import conflict
 from ..._values import read_dtype
 from ..recipes import Reads, Recipe, cast, stored_recipes
+from ..state import edits_state, takes_extra_state
 from ..storage import form_of, is_ordinary
 from .parameters import exchange, tensor_like
 
@@ -58,8 +59,19 @@ def _names_by_memory(model: Any) -> tuple[dict[str, Any], list[list[str]]]:
     return tensors, list(tied.values())
 
 
+def _refuse_custom_loading(model: Any) -> None:
+    """Such code may change the values, and a streamed weight goes straight into place."""
+    for name, part in model.named_modules():
+        if edits_state(part) or takes_extra_state(part) or part._load_state_dict_post_hooks:
+            raise UnsupportedError(
+                f"{name or 'the module'} has a hook, an override or extra state for "
+                "load_state_dict, which checkpoint= cannot run: load it with load_into first"
+            )
+
+
 def match(model: Any, source: Source) -> Origin:
     """Finds each tensor of the module in the checkpoint, by name. Nothing is changed."""
+    _refuse_custom_loading(model)
     checkpoint = open_checkpoint(source)
     tensors, ties = _names_by_memory(model)
     stored = set(checkpoint.names())
