@@ -18,22 +18,11 @@ from typing import Any
 
 import safetensors.torch  # type: ignore[import-not-found, unused-ignore]
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, expect_equal, link, race, report, seconds
+from measure import OURS, Way, expect_equal, link, llama_state, race, report, seconds
 
 import tensorferry as ferry
 
 MIB = 1 << 20
-
-
-def llama() -> dict[str, Any]:
-    wide, inner, narrow = 4096, 14336, 1024
-    layer = {"q": (wide, wide), "k": (narrow, wide), "v": (narrow, wide), "o": (wide, wide)}
-    layer |= {"gate": (inner, wide), "up": (inner, wide), "down": (wide, inner)}
-    shapes: dict[str, tuple[int, ...]] = {"embed": (32000, wide), "head": (32000, wide)}
-    for number in range(8):
-        shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
-        shapes |= {f"layers.{number}.norm{i}": (wide,) for i in range(2)}
-    return {n: torch.randn(s, dtype=torch.bfloat16, device="cuda") for n, s in shapes.items()}
 
 
 def by_prefetch(path: str, backend: str, threads: int) -> Any:
@@ -148,7 +137,7 @@ def saving(state: dict[str, Any], nbytes: int, path: str) -> None:
 
 
 def main() -> None:
-    state = llama()
+    state = llama_state(8, "cuda")
     nbytes = sum(tensor.nbytes for tensor in state.values())
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
         for name in sys.argv[2:] or ["load", "save"]:

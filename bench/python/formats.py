@@ -13,23 +13,12 @@ import tempfile
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, expect_equal, link, race, report, seconds
+from measure import OURS, Way, expect_equal, link, llama_state, race, report, seconds
 
 import tensorferry as ferry
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GGML_BF16, GGUF_STRING, GGUF_ARRAY, GGUF_ALIGNMENT = 30, 8, 9, 32
-
-
-def llama(layers: int) -> dict[str, Any]:
-    wide, inner, narrow = 4096, 14336, 1024
-    layer = {"q": (wide, wide), "k": (narrow, wide), "v": (narrow, wide), "o": (wide, wide)}
-    layer |= {"gate": (inner, wide), "up": (inner, wide), "down": (wide, inner)}
-    shapes: dict[str, tuple[int, ...]] = {"embed": (32000, wide), "head": (32000, wide)}
-    for number in range(layers):
-        shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
-        shapes |= {f"layers.{number}.norm{i}": (wide,) for i in range(2)}
-    return {n: torch.randn(s, dtype=torch.bfloat16, device=DEVICE) for n, s in shapes.items()}
 
 
 def write_gguf(state: dict[str, Any], path: str) -> None:
@@ -74,7 +63,7 @@ def torch_at_its_best(path: str) -> dict[str, Way]:
 
 
 def main() -> None:
-    state = llama(int(sys.argv[2]) if len(sys.argv) > 2 else 8)
+    state = llama_state(int(sys.argv[2]) if len(sys.argv) > 2 else 8, DEVICE)
     nbytes = sum(tensor.nbytes for tensor in state.values())
     check = expect_equal(state)
     baseline = {"the link": link(nbytes, True)} if DEVICE != "cpu" else {}

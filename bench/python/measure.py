@@ -55,6 +55,18 @@ def link(nbytes: int, is_upload: bool) -> Way:
     return lambda: dst.copy_(src, non_blocking=True) is None
 
 
+def llama_state(layers: int, device: str) -> dict[str, Any]:
+    """Random bfloat16 weights of Llama-like shapes. Eight layers make 4 GB."""
+    wide, inner, narrow = 4096, 14336, 1024
+    layer = {"q": (wide, wide), "k": (narrow, wide), "v": (narrow, wide), "o": (wide, wide)}
+    layer |= {"gate": (inner, wide), "up": (inner, wide), "down": (wide, inner)}
+    shapes: dict[str, tuple[int, ...]] = {"embed": (32000, wide), "head": (32000, wide)}
+    for number in range(layers):
+        shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
+        shapes |= {f"layers.{number}.norm{i}": (wide,) for i in range(2)}
+    return {n: torch.randn(s, dtype=torch.bfloat16, device=device) for n, s in shapes.items()}
+
+
 def expect_equal(wanted: Any) -> Callable[[Any], None]:
     """Checks a tensor, a list or a dict. The link's way gives no tensors."""
 
