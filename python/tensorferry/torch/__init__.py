@@ -7,15 +7,15 @@ import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import _drop_in, _load
-from ._safe_open import safe_open
-from ._ties import Ties
-from ._values import FilePath
+from .. import _drop_in, _load
+from .._safe_open import safe_open
+from .._ties import Ties
+from .._values import FilePath
 
 if TYPE_CHECKING:
-    from ._ddp import CompressionState, compression_hook
-    from ._torch.pretrained import from_pretrained
-    from ._torch.streaming import LayerStream, stream_layers
+    from .._ddp import CompressionState, compression_hook
+    from .._torch.pretrained import from_pretrained
+    from .._torch.streaming import LayerStream, stream_layers
 
 __all__ = [
     "CompressionState",
@@ -36,11 +36,11 @@ __all__ = [
 
 
 _NEEDING_TORCH = {
-    "CompressionState": "._ddp",
-    "compression_hook": "._ddp",
-    "from_pretrained": "._torch.pretrained",
-    "LayerStream": "._torch.streaming",
-    "stream_layers": "._torch.streaming",
+    "CompressionState": ".._ddp",
+    "compression_hook": ".._ddp",
+    "from_pretrained": ".._torch.pretrained",
+    "LayerStream": ".._torch.streaming",
+    "stream_layers": ".._torch.streaming",
 }
 
 
@@ -96,7 +96,7 @@ def save_model(
 
     The metadata maps each name that was left out to the one that holds its values.
     """
-    from ._torch.state import record_versions
+    from .._torch.state import record_versions
 
     state = model.state_dict()
     with _drop_in.as_safetensors_errors():
