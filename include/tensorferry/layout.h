@@ -37,6 +37,16 @@ typedef struct ferry_diagonal {
     int64_t groups; /**< 0 for no diagonal. */
 } ferry_diagonal;
 
+/**
+ * Puts `size` places of padding before the index `at` of one axis, before the levels apply. The
+ * part of the axis after the gap can then start a block of its own.
+ */
+typedef struct ferry_gap {
+    int axis; /**< Of the logical shape, and neither merged with another nor on the diagonal. */
+    int64_t at;
+    int64_t size; /**< 0 for no gap. */
+} ferry_gap;
+
 /** Fill it in yourself, or by ferry_layout_get(). It points to nothing, so it may be copied. */
 struct ferry_layout {
     size_t struct_size;
@@ -53,11 +63,15 @@ struct ferry_layout {
     ferry_diagonal diagonal;
     /** What padding holds: an integer's value, or the bits of any other dtype. */
     int64_t fill;
+    ferry_gap gap;
 };
 
 typedef struct ferry_layout_options {
     size_t struct_size;
-    /** For a shape of lower rank than the layout's: the letter of each of its axes, as in "CH". */
+    /**
+     * For a shape of lower rank than the layout's: the letter of each of its axes, as in "CH". Only
+     * FRACTAL_ZN_LSTM takes them out of order, as in "CN" or "HWCN".
+     */
     const char *axes;
     int64_t groups;     /**< For FRACTAL_Z and NCHW4. The default is 1. */
     int64_t zero_point; /**< Of a quantised tensor. Some layouts pad with it, the rest with 0. */
@@ -67,6 +81,8 @@ typedef struct ferry_layout_options {
     uint32_t pitch_alignment_bytes;
     uint32_t pitch_alignment_pixels;
     uint64_t pitch_bytes; /**< Nonzero: this pitch, rather than the least that is allowed. */
+    int64_t input_size;   /**< For FRACTAL_ZN_RNN: the rows that are for the layer's input. */
+    int64_t hidden_size;  /**< For FRACTAL_ZN_RNN and ND_RNN_BIAS: the columns of one gate. */
 } ferry_layout_options;
 
 /**
@@ -74,6 +90,7 @@ typedef struct ferry_layout_options {
  * `like`. Upper and lower case are the same in `name`.
  *
  * Errors: FERRY_E_INVALID for an unknown name, or a shape, dtype or option that it cannot take.
+ *         FERRY_E_UNSUPPORTED for FRACTAL_ZN_RNN of uint8 or int8, whose order is not defined.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_layout_get(const char *name, const ferry_view *like,
                                                         const ferry_layout_options *options,

@@ -9,9 +9,9 @@ static bool get_layout(PyObject *spec, ferry_dtype dtype, const dimensions *shap
 {
     const char *name = NULL;
     ferry_layout_options o = {.struct_size = sizeof(o)};
-    if (!PyArg_ParseTuple(spec, "szlliiIIk", &name, &o.axes, &o.groups, &o.zero_point, &o.bits,
+    if (!PyArg_ParseTuple(spec, "szlliiIIkll", &name, &o.axes, &o.groups, &o.zero_point, &o.bits,
                           &o.split_axis, &o.pitch_alignment_bytes, &o.pitch_alignment_pixels,
-                          &o.pitch_bytes))
+                          &o.pitch_bytes, &o.input_size, &o.hidden_size))
         return false;
     const ferry_view like = view_of_shape(dtype, shape);
     layout->struct_size = sizeof(*layout);

@@ -27,6 +27,8 @@ class Layout(NamedTuple):
     pitch_alignment_bytes: int = 0
     pitch_alignment_pixels: int = 0
     pitch_bytes: int = 0
+    input_size: int = 0
+    hidden_size: int = 0
 
 
 def loaded_class(module: str, name: str) -> Any:

@@ -74,6 +74,33 @@ static ferry_status check_diagonal(const ferry_layout *layout, ferry_error *err)
         "the layout's diagonal needs two axes in order, and groups of a positive size");
 }
 
+static ferry_status check_gap(const ferry_view *view, const ferry_layout *layout, ferry_error *err)
+{
+    const ferry_gap *gap = &layout->gap;
+    const ferry_diagonal *d = &layout->diagonal;
+    if (gap->size == 0 && gap->at == 0)
+        return FERRY_OK;
+    if (gap->size <= 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the layout's gap has size %" PRId64
+                          ": give it a positive size, or for no gap leave it all zeros",
+                          gap->size);
+    if (gap->axis >= layout->rank || !is_axis(layout, gap->axis) ||
+        ferry_axis_is_merged(layout->merged_axes, gap->axis + 1) ||
+        (d->groups != 0 && (gap->axis == d->axis || gap->axis == d->across)))
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the layout's gap is in axis %d, but it needs one of the shape's %d "
+                          "axes that is neither merged nor on the diagonal",
+                          gap->axis, layout->rank);
+    const int64_t size = view->shape[gap->axis];
+    if (gap->at < 0 || gap->at > size)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the layout's gap is at index %" PRId64
+                          ", but it must be from 0 to %" PRId64 ", the size of axis %d",
+                          gap->at, size, gap->axis);
+    return FERRY_OK;
+}
+
 static ferry_status check_element(const ferry_layout *layout, ferry_dtype dtype, int *bits,
                                   ferry_error *err)
 {
@@ -107,6 +134,9 @@ static bool size_levels(const ferry_view *view, ferry_geometry *g)
         left[axis] = ferry_merged_size(view, layout->merged_axes, axis);
     const ferry_diagonal *d = &layout->diagonal;
     if (d->groups != 0 && __builtin_mul_overflow(left[d->across], d->groups, &left[d->across]))
+        return false;
+    const ferry_gap *gap = &layout->gap;
+    if (gap->size != 0 && __builtin_add_overflow(left[gap->axis], gap->size, &left[gap->axis]))
         return false;
 
     g->rank = 0;
@@ -153,6 +183,7 @@ ferry_status ferry_geometry_of(const ferry_view *view, ferry_geometry *geometry,
                           layout->rank, view->rank);
     FERRY_TRY(check_diagonal(layout, err));
     FERRY_TRY(check_levels(layout, err));
+    FERRY_TRY(check_gap(view, layout, err));
     FERRY_TRY(check_element(layout, view->dtype, &geometry->bits, err));
     if (!size_levels(view, geometry) || !find_strides(geometry))
         return ferry_view_blame(view, "is too large in its layout: its size overflows", err);
@@ -172,7 +203,8 @@ __attribute__((noinline)) ferry_status ferry_layout_bytes(const ferry_view *view
 bool ferry_layouts_are_equal(const ferry_layout *a, const ferry_layout *b)
 {
     bool are_equal = a->level_count == b->level_count && a->merged_axes == b->merged_axes &&
-                     a->bits == b->bits && a->fill == b->fill &&
+                     a->bits == b->bits && a->fill == b->fill && a->gap.axis == b->gap.axis &&
+                     a->gap.at == b->gap.at && a->gap.size == b->gap.size &&
                      memcmp(&a->diagonal, &b->diagonal, sizeof(a->diagonal)) == 0;
     for (int i = 0; are_equal && i < a->level_count; i++) {
         const ferry_level *x = &a->levels[i];

@@ -156,6 +156,14 @@ static const ferry_diagonal *diagonal_of(const mapper *m, int role)
     return g != NULL && g->layout.diagonal.groups != 0 ? &g->layout.diagonal : NULL;
 }
 
+/* NULL unless that view has a gap in that axis. */
+static const ferry_gap *gap_of(const mapper *m, int role, int axis)
+{
+    const ferry_geometry *g = m->geometries[role];
+    const bool has_gap = g != NULL && g->layout.gap.size != 0 && g->layout.gap.axis == axis;
+    return has_gap ? &g->layout.gap : NULL;
+}
+
 static void add_digit(track *t, int64_t step, int64_t stride, int64_t size)
 {
     t->digits[t->count++] = (digit){.step = step, .stride = stride, .size = size};
@@ -389,11 +397,32 @@ static ferry_status split_axis(mapper *m, int axis, position at, int64_t count, 
     return FERRY_OK;
 }
 
+/* split_axis() for all the elements of an axis, in stretches that no gap interrupts. */
+static ferry_status split_elements(mapper *m, int axis, const position *start, axis_visitor *then)
+{
+    const int64_t size = axis_size(m, axis);
+    for (int64_t first = 0, end = size; first < size; first = end, end = size) {
+        position at = *start;
+        for (int t = 0; t < TRACKS; t++)
+            at.indexes[t] += first;
+        for (int role = FERRY_DST; role <= FERRY_SRC; role++) {
+            const ferry_gap *gap = gap_of(m, role, axis);
+            if (gap != NULL && gap->at <= first)
+                at.indexes[role] += gap->size;
+            else if (gap != NULL)
+                end = ferry_least(end, gap->at);
+        }
+        FERRY_TRY(split_axis(m, axis, at, end - first, then));
+    }
+    return FERRY_OK;
+}
+
 static ferry_status map_elements(mapper *m, int axis, const position *at)
 {
     if (axis == m->axis_count)
         return emit_box(m, at->offsets);
-    return split_axis(m, axis, enter_axis(m, axis, at), axis_size(m, axis), map_elements);
+    const position start = enter_axis(m, axis, at);
+    return split_elements(m, axis, &start, map_elements);
 }
 
 /* ---- Padding ---- */
@@ -449,7 +478,8 @@ static ferry_status map_padding(mapper *m, int axis, const position *at)
     if (axis == m->axis_count)
         return FERRY_OK;
     const position start = enter_axis(m, axis, at);
-    const int64_t size = axis_size(m, axis);
+    const ferry_gap *gap = gap_of(m, FERRY_DST, axis);
+    const int64_t size = axis_size(m, axis) + (gap != NULL ? gap->size : 0);
     const ferry_diagonal *d = diagonal_of(m, FERRY_DST);
     const int64_t length = d != NULL && d->across == axis ? size * d->groups : size;
     const int64_t shift = start.indexes[FERRY_DST];
@@ -459,8 +489,12 @@ static ferry_status map_padding(mapper *m, int axis, const position *at)
     FERRY_TRY(split_axis(m, axis, beside, shift, fill_later_axes));
     beside.indexes[FERRY_DST] = shift + size;
     FERRY_TRY(split_axis(m, axis, beside, length - shift - size, fill_later_axes));
+    if (gap != NULL) {
+        beside.indexes[FERRY_DST] = gap->at;
+        FERRY_TRY(split_axis(m, axis, beside, gap->size, fill_later_axes));
+    }
     FERRY_TRY(fill_beyond(m, start.digits[FERRY_DST], length, start.offsets[FERRY_DST]));
-    return split_axis(m, axis, start, size, map_padding);
+    return split_elements(m, axis, &start, map_padding);
 }
 
 // NOLINTEND(misc-no-recursion)
@@ -508,13 +542,23 @@ static ferry_status check_merged_axes(const mapper *m)
         const ferry_diagonal *d = diagonal_of(m, role);
         if (d != NULL && ((involved >> d->axis | involved >> d->across) & 1) != 0)
             return ferry_fail(m->err, FERRY_E_UNSUPPORTED,
-                              "a layout's diagonal cannot run along an axis that is merged");
+                              "a layout's diagonal cannot run along an axis that is merged: "
+                              "convert it by way of a dense tensor");
     }
 
     for (int axis = 0; axis < m->axis_count; axis++) {
-        if ((involved >> axis & 1) != 0 && block_offset(m, axis) != 0)
+        if ((involved >> axis & 1) == 0)
+            continue;
+        if (gap_of(m, FERRY_DST, axis) != NULL || gap_of(m, FERRY_SRC, axis) != NULL)
             return ferry_fail(m->err, FERRY_E_UNSUPPORTED,
-                              "an axis that a layout merges cannot start inside a block of scales");
+                              "one layout has a gap in axis %d, which the other merges: convert it "
+                              "by way of a dense tensor",
+                              axis);
+        if (block_offset(m, axis) != 0)
+            return ferry_fail(m->err, FERRY_E_UNSUPPORTED,
+                              "axis %d, which a layout merges, cannot start inside a block of "
+                              "scales: scale it into a dense tensor first",
+                              axis);
     }
     return FERRY_OK;
 }

@@ -15,6 +15,7 @@ enum {
     C0 = -1, /* as a `block`: 16, 32 or 64, by the element's type and width */
     TILE = 16,
     PIXEL = 4,
+    LSTM_GATES = 4,
 };
 
 enum {
@@ -22,6 +23,8 @@ enum {
     PADS_WITH_ZERO_POINT = 1 << 1,
     TAKES_GROUPS = 1 << 2, /* and calls `build` only if there are several */
     IS_IMAGE = 1 << 3,
+    TAKES_RNN_SIZES = 1 << 4,
+    TAKES_AXES_IN_ANY_ORDER = 1 << 5,
 };
 
 typedef struct builder builder;
@@ -90,10 +93,21 @@ static void add_spec(builder *b, const char *spec)
     }
 }
 
+static ferry_status check_least_rank(const builder *b, int least, ferry_error *err)
+{
+    if (b->like->rank < least)
+        return ferry_fail(err, FERRY_E_INVALID, "it needs a rank of %d or more, but the rank is %d",
+                          least, b->like->rank);
+    return FERRY_OK;
+}
+
 static ferry_status build_low_bit(builder *b, ferry_error *err)
 {
-    if (b->bits >= 8 || b->like->rank == 0)
-        return ferry_fail(err, FERRY_E_INVALID, "it needs 1, 2 or 4 bits, and a rank of 1 or more");
+    if (b->bits >= 8)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it needs 1, 2 or 4 bits, but the elements have %d: set the option bits",
+                          b->bits);
+    FERRY_TRY(check_least_rank(b, 1, err));
     add_axes(b, b->like->rank);
     b->layout.levels[b->like->rank - 1].multiple = 8 / b->bits;
     return FERRY_OK;
@@ -101,9 +115,8 @@ static ferry_status build_low_bit(builder *b, ferry_error *err)
 
 static ferry_status build_fractal_nz(builder *b, ferry_error *err)
 {
+    FERRY_TRY(check_least_rank(b, 1, err));
     const int rank = b->like->rank;
-    if (rank == 0)
-        return ferry_fail(err, FERRY_E_INVALID, "it needs a rank of 1 or more");
     const int rows = rank > 1 ? rank - 2 : rank;
     add_axes(b, rank - 2);
     add_level(b, rank - 1, b->block, false);
@@ -147,8 +160,11 @@ static ferry_status build_grouped_fractal_z(builder *b, ferry_error *err)
 static ferry_status build_fractal_z_c04(builder *b, ferry_error *err)
 {
     if (size_of(b, 'C') > b->block || b->bits <= 8)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "it takes at most 4 channels, of a dtype wider than 8 bits");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "it takes at most 4 channels, of a dtype wider than 8 bits, but got %" PRId64
+            " of %d bits: use FRACTAL_Z",
+            size_of(b, 'C'), b->bits);
     const bool has_rows = axis_of(b, 'H') < b->like->rank;
     if (has_rows && axis_of(b, 'W') < b->like->rank)
         b->layout.merged_axes = UINT32_C(1) << axis_of(b, 'W');
@@ -186,10 +202,15 @@ static ferry_status set_pitch(builder *b, ferry_level *first, int64_t row, ferry
 {
     const ferry_layout_options *o = &b->options;
     if (b->bits < 8)
-        return ferry_fail(err, FERRY_E_INVALID, "it cannot hold packed elements");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "it cannot hold packed elements of %d bits: leave bits unset, or use LOWBIT", b->bits);
     if ((o->pitch_alignment_bytes & (o->pitch_alignment_bytes - 1)) != 0 ||
         (o->pitch_alignment_pixels & (o->pitch_alignment_pixels - 1)) != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the pitch's alignment must be a power of two");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the pitch's alignments are %" PRIu32 " bytes and %" PRIu32
+                          " pixels, but each must be 0 or a power of two",
+                          o->pitch_alignment_bytes, o->pitch_alignment_pixels);
 
     const uint64_t element = (uint64_t)b->bits / 8;
     const uint64_t alignment = ferry_max(o->pitch_alignment_bytes,
@@ -209,8 +230,10 @@ static ferry_status build_image(builder *b, ferry_error *err)
     const int rank = b->like->rank;
     const int split = b->options.split_axis != 0 ? b->options.split_axis : 1;
     if (split < 1 || split >= rank)
-        return ferry_fail(err, FERRY_E_INVALID, "cannot split a shape of rank %d at axis %d", rank,
-                          split);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "cannot split a shape of rank %d at axis %d: split_axis must leave an "
+                          "axis on each side",
+                          rank, split);
     if (b->like->shape[rank - 1] % PIXEL != 0)
         return ferry_fail(err, FERRY_E_INVALID, "the last axis is %" PRId64 ", not a multiple of 4",
                           b->like->shape[rank - 1]);
@@ -227,6 +250,94 @@ static ferry_status build_nhwcd4_image(builder *b, ferry_error *err)
     add_spec(b, b->named->spec);
     const int64_t row = ferry_divide_up(size_of(b, 'C'), PIXEL) * size_of(b, 'W') * PIXEL;
     return set_pitch(b, &b->layout.levels[2], row, err);
+}
+
+/* ---- Recurrent layers. Each gate's columns, and the input's rows, end at a block's end. ---- */
+
+static void add_gate_blocks(builder *b, int axis, int64_t hidden_size)
+{
+    add_level(b, axis, hidden_size, false);
+    add_level(b, axis, b->block, true);
+}
+
+static void pad_input_rows(builder *b, int axis, int64_t input_size)
+{
+    if (input_size % TILE != 0)
+        b->layout.gap =
+            (ferry_gap){.axis = axis, .at = input_size, .size = TILE - input_size % TILE};
+}
+
+static ferry_status check_gates(const builder *b, int least_rank, ferry_error *err)
+{
+    const int64_t hidden_size = b->options.hidden_size;
+    FERRY_TRY(check_least_rank(b, least_rank, err));
+    if (hidden_size <= 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "hidden_size is %" PRId64 ": set it to the number of columns of one gate",
+                          hidden_size);
+    const int64_t columns = b->like->shape[b->like->rank - 1];
+    if (columns % hidden_size != 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the last axis is %" PRId64
+                          ", but it must be a multiple of hidden_size, which is %" PRId64,
+                          columns, hidden_size);
+    return FERRY_OK;
+}
+
+static ferry_status build_rnn_bias(builder *b, ferry_error *err)
+{
+    FERRY_TRY(check_gates(b, 1, err));
+    const int columns = b->like->rank - 1;
+    add_axes(b, columns);
+    add_gate_blocks(b, columns, b->options.hidden_size);
+    add_level(b, columns, 1, true);
+    return FERRY_OK;
+}
+
+static ferry_status build_rnn_weights(builder *b, ferry_error *err)
+{
+    /* MindSpore sizes these with blocks of 32 columns, but converts only in blocks of 16. */
+    if (b->block != TILE)
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "MindSpore defines no order of elements for %s: use a dtype of 16 bits "
+                          "or more, or fill in a ferry_layout of your own",
+                          ferry_dtype_name(b->like->dtype));
+    FERRY_TRY(check_gates(b, 2, err));
+    const int rows = b->like->rank - 2;
+    const int64_t size = b->like->shape[rows];
+    const int64_t input_size = b->options.input_size;
+    const int64_t hidden_size = b->options.hidden_size;
+    if (size != input_size && size != hidden_size) {
+        if (input_size <= 0 || size - hidden_size != input_size)
+            return ferry_fail(err, FERRY_E_INVALID,
+                              "there are %" PRId64 " rows, but there must be input_size (%" PRId64
+                              "), hidden_size (%" PRId64 ") or their sum",
+                              size, input_size, hidden_size);
+        pad_input_rows(b, rows, input_size);
+    }
+    add_axes(b, rows);
+    add_level(b, rows, TILE, false);
+    add_gate_blocks(b, rows + 1, hidden_size);
+    add_level(b, rows + 1, 1, false);
+    add_level(b, rows, 1, false);
+    return FERRY_OK;
+}
+
+static ferry_status build_lstm_weights(builder *b, ferry_error *err)
+{
+    const int64_t outputs = size_of(b, 'N');
+    const int64_t hidden_size = outputs / LSTM_GATES;
+    if (hidden_size == 0 || outputs % LSTM_GATES != 0 || size_of(b, 'C') < hidden_size)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "N is %" PRId64 " and C is %" PRId64
+                          ", but N must be 4 times the hidden size, and C the input size plus the "
+                          "hidden size; for a matrix of C rows, set the axes to \"CN\"",
+                          outputs, size_of(b, 'C'));
+    pad_input_rows(b, axis_of(b, 'C'), size_of(b, 'C') - hidden_size);
+    add_spec(b, "C*H*W");
+    add_gate_blocks(b, axis_of(b, 'N'), hidden_size);
+    add_spec(b, "n c");
+    return FERRY_OK;
 }
 
 static const named_layout named_layouts[] = {
@@ -256,6 +367,9 @@ static const named_layout named_layouts[] = {
     {"IMAGE2D", NULL, NULL, 0, IS_IMAGE, build_image},
     {"LOWBIT", NULL, NULL, 0, 0, build_low_bit},
     {"HWC8", "NCHW", "N H W C*c", 8, 0, NULL},
+    {"FRACTAL_ZN_RNN", NULL, NULL, C0, TAKES_RNN_SIZES, build_rnn_weights},
+    {"FRACTAL_ZN_LSTM", "NCHW", "C*H*W N n c", TILE, TAKES_AXES_IN_ANY_ORDER, build_lstm_weights},
+    {"ND_RNN_BIAS", NULL, NULL, C0, TAKES_RNN_SIZES, build_rnn_bias},
 };
 
 const char *ferry_layout_name(size_t index)
@@ -269,7 +383,7 @@ static ferry_status find(const char *name, const named_layout **found, ferry_err
         if (strcasecmp(name, (*found)->name) == 0)
             return FERRY_OK;
     }
-    char known[FERRY_COUNT_OF(named_layouts) * sizeof(", FRACTAL_Z_C04")];
+    char known[FERRY_COUNT_OF(named_layouts) * sizeof(", FRACTAL_ZN_LSTM")];
     for (size_t i = 0, used = 0; i < FERRY_COUNT_OF(named_layouts); i++)
         used += (size_t)snprintf(known + used, sizeof(known) - used, "%s%s", i > 0 ? ", " : "",
                                  named_layouts[i].name);
@@ -293,20 +407,23 @@ static ferry_status check_axes(const builder *b, ferry_error *err)
     const char *given = b->options.axes;
     const size_t rank = (size_t)b->like->rank;
     if (all == NULL)
-        return given == NULL ? FERRY_OK
-                             : ferry_fail(err, FERRY_E_INVALID, "it has no axis letters");
+        return given == NULL
+                   ? FERRY_OK
+                   : ferry_fail(err, FERRY_E_INVALID, "it has no axis letters: leave axes unset");
     if (given == NULL && rank != strlen(all))
-        return ferry_fail(err, FERRY_E_INVALID, "it needs rank %zu (%s), but the rank is %zu",
-                          strlen(all), all, rank);
+        return ferry_fail(err, FERRY_E_INVALID, "it needs rank %zu (%s), but the rank is %zu%s",
+                          strlen(all), all, rank,
+                          rank < strlen(all) ? ": set axes to the letters of those it has" : "");
     if (given == NULL)
         return FERRY_OK;
 
+    const bool takes_any_order = (b->named->traits & TAKES_AXES_IN_ANY_ORDER) != 0;
     size_t matched = 0;
     for (const char *letter = all; *letter != '\0'; letter++)
-        matched += given[matched] == *letter;
+        matched += takes_any_order ? strchr(given, *letter) != NULL : given[matched] == *letter;
     if (given[matched] != '\0' || matched != rank)
-        return ferry_fail(err, FERRY_E_INVALID, "the axes \"%.20s\" are not %zu of %s, in order",
-                          given, rank, all);
+        return ferry_fail(err, FERRY_E_INVALID, "the axes \"%.20s\" are not %zu of %s%s", given,
+                          rank, all, takes_any_order ? "" : ", in order");
     return FERRY_OK;
 }
 
@@ -315,17 +432,27 @@ static ferry_status check_options(const builder *b, ferry_error *err)
     const ferry_layout_options *o = &b->options;
     const unsigned traits = b->named->traits;
     if (o->groups < 1 || (o->groups > 1 && (traits & TAKES_GROUPS) == 0))
-        return ferry_fail(err, FERRY_E_INVALID, "it cannot have %" PRId64 " groups", o->groups);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it cannot have %" PRId64
+                          " groups: only FRACTAL_Z and NCHW4 take 1 or more",
+                          o->groups);
     if ((o->pitch_alignment_bytes | o->pitch_alignment_pixels | o->pitch_bytes) != 0 &&
         (traits & IS_IMAGE) == 0)
-        return ferry_fail(err, FERRY_E_INVALID, "it has no pitch");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it has no pitch: only IMAGE2D and NHWCD4I take the pitch options");
     if (o->split_axis != 0 && b->named->build != build_image)
-        return ferry_fail(err, FERRY_E_INVALID, "it takes no split_axis");
+        return ferry_fail(err, FERRY_E_INVALID, "it takes no split_axis: only IMAGE2D does");
+    if ((o->input_size | o->hidden_size) != 0 && (traits & TAKES_RNN_SIZES) == 0)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it takes no input_size or hidden_size: only FRACTAL_ZN_RNN and "
+                          "ND_RNN_BIAS do");
     if (o->zero_point != 0 && !ferry_dtype_is_integer(b->like->dtype))
-        return ferry_fail(err, FERRY_E_INVALID, "%s has no zero point",
+        return ferry_fail(err, FERRY_E_INVALID, "%s has no zero point: only integers do",
                           ferry_dtype_name(b->like->dtype));
     if (o->bits < 0)
-        return ferry_fail(err, FERRY_E_INVALID, "it cannot have %d bits", o->bits);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "bits is %d, but it must be 1, 2 or 4, or 0 for the dtype's own",
+                          o->bits);
     return check_axes(b, err);
 }
 
@@ -375,5 +502,10 @@ ferry_status ferry_layout_get(const char *name, const ferry_view *like,
         ferry_error_prefix(err, "%s", b.named->name);
         return status;
     }
+    if (b.layout.gap.size != 0 && layout->struct_size == FERRY_FIRST_SIZE(ferry_layout))
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "%s needs the field gap, which the caller's ferry_layout lacks: compile "
+                          "with the headers of TensorFerry " FERRY_VERSION,
+                          b.named->name);
     return FERRY_WRITE_RESULT(ferry_layout, layout, &b.layout, err);
 }

@@ -270,6 +270,18 @@ def test_a_layout_with_options_packs_bits():
     assert packed.tolist() == [0x10, 0x32]
 
 
+def test_the_weights_of_a_recurrent_layer():
+    weights = np.arange(1, 43 * 120 + 1, dtype="f4").reshape(43, 120)
+    padded = np.zeros((48, 4, 32), "f4")
+    padded[:13, :, :30], padded[16:46, :, :30] = np.split(weights.reshape(43, 4, 30), [13])
+    tiles = padded.reshape(3, 16, 8, 16).transpose(0, 2, 3, 1)
+    rnn = ferry.Layout("FRACTAL_ZN_RNN", input_size=13, hidden_size=30)
+    for layout in (rnn, ferry.Layout("FRACTAL_ZN_LSTM", axes="CN")):
+        np.testing.assert_array_equal(ferry.to(weights, "cpu", layout=layout), tiles)
+        back = ferry.copy(np.empty_like(weights), tiles.copy(), src_layout=layout)
+        np.testing.assert_array_equal(back, weights)
+
+
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [

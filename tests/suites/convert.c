@@ -137,7 +137,7 @@ static void choose_packing(ferry_layout *layout, ferry_dtype dtype, bool may_pac
     layout->fill = dtype == FERRY_I8 ? -(int64_t)random_below(2) : (int64_t)random_below(2);
 }
 
-/* A diagonal keeps to the first two axes, and merging to the rest. */
+/* A diagonal or a gap keeps to the first two axes, and merging to the rest. */
 static ferry_layout invent_layout(const dimensions *shape)
 {
     ferry_layout layout = {.struct_size = sizeof(layout), .rank = shape->rank};
@@ -152,6 +152,9 @@ static ferry_layout invent_layout(const dimensions *shape)
     if (shape->rank > 0 && one_in(4))
         layout.diagonal =
             (ferry_diagonal){0, one_in(2) ? 1 : shape->rank, from_1_to(3), from_1_to(3)};
+    const int gapped = (int)random_below(2);
+    if (gapped < shape->rank && layout.diagonal.groups == 0 && one_in(3))
+        layout.gap = (ferry_gap){gapped, from_1_to(shape->sizes[gapped] + 1) - 1, from_1_to(7)};
     for (int i = 0; i < layout.level_count;) {
         const int axis = (int)random_below((uint64_t)shape->rank + 1);
         if (levels_left[axis] == 0)
@@ -166,10 +169,10 @@ static ferry_layout invent_layout(const dimensions *shape)
 
 static ferry_layout pick_named_layout(const dimensions *shape, ferry_dtype dtype)
 {
-    static const char *const names[] = {"NHWC",      "HWCN",          "NC1HWC0",    "FRACTAL_Z",
-                                        "FRACTAL_Z", "FRACTAL_Z_C04", "FRACTAL_NZ", "C1HWNCoC0",
-                                        "NCHW4",     "NCHW4",         "NCHW32",     "CHWN4",
-                                        "NHWCD4",    "NHWCD4I",       "HWC8"};
+    static const char *const names[] = {
+        "NHWC",       "HWCN",      "NC1HWC0", "FRACTAL_Z",      "FRACTAL_Z", "FRACTAL_Z_C04",
+        "FRACTAL_NZ", "C1HWNCoC0", "NCHW4",   "NCHW4",          "NCHW32",    "CHWN4",
+        "NHWCD4",     "NHWCD4I",   "HWC8",    "FRACTAL_ZN_LSTM"};
     const ferry_view like = {.shape = shape->sizes, .rank = shape->rank, .dtype = dtype};
     ferry_layout layout = {.struct_size = sizeof(layout)};
     ferry_layout_options options = {.struct_size = sizeof(options)};

@@ -353,6 +353,84 @@ TEST(low_bit_rows_start_on_a_byte)
     }
 }
 
+/* Numbers the places of `batch` padded matrices of weights, which have a row for each input. */
+static array pad_recurrent(int64_t batch, int64_t input, int64_t state, int64_t gates,
+                           int64_t hidden)
+{
+    const int64_t first_state_row = up(input, 16) * 16;
+    const int64_t rows = first_state_row + up(state, 16) * 16;
+    array a = array_create((dimensions){4, {batch, rows, gates, hidden}});
+    int32_t id = 0;
+    for (int64_t place = 0; place < count_elements(&a.shape); place++) {
+        const int64_t row = place / (gates * hidden) % rows;
+        if (row < input || (row >= first_state_row && row < first_state_row + state))
+            a.ids[place] = ++id;
+    }
+    pad(&a, 3, 16);
+    RESHAPE(&a, batch, rows / 16, 16, gates * up(hidden, 16), 16);
+    return a;
+}
+
+static void check_rnn_weights(job j, int64_t input, int64_t state, int64_t gates)
+{
+    const int64_t hidden = j.options.hidden_size;
+    j.name = "FRACTAL_ZN_RNN";
+    j.shape = (dimensions){3, {2, input + state, gates * hidden}};
+    array a = pad_recurrent(2, input, state, gates, hidden);
+    transpose(&a, "01342");
+    check(&j, &a);
+}
+
+static void check_lstm_weights(ferry_dtype dtype, int64_t input, int64_t hidden)
+{
+    const job jobs[] = {
+        {"FRACTAL_ZN_LSTM", dtype, {2, {input + hidden, 4 * hidden}}, .options.axes = "CN"},
+        {"FRACTAL_ZN_LSTM", dtype, {4, {2, 1, input + hidden, 4 * hidden}}, .options.axes = "HWCN"},
+        {"FRACTAL_ZN_LSTM", dtype, .shape = {4, {4 * hidden, input + hidden, 1, 1}}},
+    };
+    for (const job *j = jobs; j < jobs + FERRY_COUNT_OF(jobs); j++) {
+        array a = pad_recurrent(j == jobs + 1 ? 2 : 1, input, hidden, 4, hidden);
+        transpose(&a, "10342");
+        RESHAPE(&a, a.shape.sizes[0] * a.shape.sizes[1], 4 * up(hidden, 16), 16, 16);
+        for (int64_t i = 0; j->options.axes == NULL && i < count_elements(&a.shape); i++) {
+            const int64_t by_rows = a.ids[i] - 1; /* NCHW holds the matrix by columns */
+            if (a.ids[i] > 0)
+                a.ids[i] = (int32_t)(by_rows % (4 * hidden) * (input + hidden) +
+                                     by_rows / (4 * hidden) + 1);
+        }
+        check(j, &a);
+    }
+}
+
+static void check_rnn_bias(job j, int64_t gates)
+{
+    const int64_t hidden = j.options.hidden_size;
+    j.shape = (dimensions){2, {2, gates * hidden}};
+    array a = start(&j, "ND_RNN_BIAS");
+    RESHAPE(&a, 2, gates, hidden);
+    pad(&a, 2, c0_of(&j));
+    RESHAPE(&a, 2, gates * a.shape.sizes[2]);
+    check(&j, &a);
+}
+
+TEST(recurrent_layers)
+{
+    const int64_t sizes[][2] = {{13, 30}, {1, 1}, {16, 32}, {33, 7}, {20, 20}, {32, 17}};
+    for (size_t i = 0; i < FERRY_COUNT_OF(sizes); i++) {
+        const int64_t input = sizes[i][0];
+        const int64_t hidden = sizes[i][1];
+        job j = {.dtype = i % 2 ? FERRY_F32 : FERRY_F16,
+                 .options = {.input_size = input, .hidden_size = hidden}};
+        check_rnn_weights(j, input, hidden, 4);
+        check_rnn_weights(j, input, 0, 3);
+        check_rnn_weights(j, 0, hidden, 1);
+        check_rnn_bias(j, 4);
+        check_lstm_weights(j.dtype, input, hidden);
+        j.dtype = FERRY_I8;
+        check_rnn_bias(j, 3);
+    }
+}
+
 TEST(letters_name_the_axes_of_a_lower_rank)
 {
     const char *subsets[] = {"", "C", "W", "CH", "NW", "HW", "NCH"};
@@ -374,7 +452,7 @@ TEST(letters_name_the_axes_of_a_lower_rank)
                     FERRY_OK) {
                 assert_non_null(
                     strstr("ND DefaultFormat NCDHW NDHWC NDC1HWC0 FRACTAL_Z_3D FRACTAL_NZ "
-                           "IMAGE2D LOWBIT",
+                           "IMAGE2D LOWBIT FRACTAL_ZN_RNN FRACTAL_ZN_LSTM ND_RNN_BIAS",
                            ferry_layout_name(i)));
                 continue;
             }
@@ -448,6 +526,11 @@ TEST(the_worked_examples)
                   RESULT(1, 3, 5, 7, 0, 0, 0, 0, 2, 4, 6, 8, 0, 0, 0, 0, 1, 3, 5, 7, 0, 0, 0, 0, 2,
                          4, 6, 8, 0, 0, 0, 0));
 
+    const ferry_layout_options rnn = {.input_size = 13, .hidden_size = 30};
+    expect_size("FRACTAL_ZN_RNN", FERRY_F16, (dimensions){2, {43, 120}}, rnn, 16,
+                3 * 8 * 16 * 16 * 2);
+    expect_size("ND_RNN_BIAS", FERRY_F16, (dimensions){1, {120}}, rnn, 128, 128 * 2);
+
     const dimensions image = {3, {5, 3, 8}};
     expect_size("IMAGE2D", FERRY_F32, image, (ferry_layout_options){.pitch_alignment_bytes = 1024},
                 256, 5 * 1024);
@@ -462,6 +545,7 @@ TEST(the_worked_examples)
 TEST(requests_that_cannot_be_met)
 {
     const dimensions nchw = {4, {6, 5, 3, 3}};
+    const dimensions weights = {2, {43, 120}};
     const struct {
         const char *name;
         ferry_dtype dtype;
@@ -470,7 +554,15 @@ TEST(requests_that_cannot_be_met)
         const char *words;
     } cases[] = {
         {"NHCW", FERRY_F16, nchw, {0}, "\"NHCW\" is not a layout: use one of ND, "},
-        {"FRACTAL_ZN_RNN", FERRY_F16, nchw, {0}, "LOWBIT, HWC8"},
+        {"FRACTAL_ZN", FERRY_F16, nchw, {0}, "FRACTAL_ZN_LSTM, ND_RNN_BIAS"},
+        {"FRACTAL_ZN_RNN", FERRY_F16, weights, {0}, "hidden_size is 0: set it to"},
+        {"FRACTAL_ZN_RNN", FERRY_F16, weights, {.hidden_size = 30}, "there are 43 rows"},
+        {"FRACTAL_ZN_RNN", FERRY_F16, {1, {120}}, {.hidden_size = 30}, "a rank of 2 or more"},
+        {"ND_RNN_BIAS", FERRY_F16, weights, {.hidden_size = 7}, "a multiple of hidden_size"},
+        {"FRACTAL_ZN_LSTM", FERRY_F16, weights, {.axes = "NC"}, "N is 43 and C is 120"},
+        {"FRACTAL_ZN_LSTM", FERRY_F16, {2, {120, 29}}, {.axes = "NC"}, "N is 120 and C is 29"},
+        {"FRACTAL_ZN_LSTM", FERRY_F16, weights, {.axes = "CC"}, "are not 2 of NCHW"},
+        {"FRACTAL_NZ", FERRY_F16, weights, {.hidden_size = 30}, "takes no input_size or hidden"},
         {"NHWC", FERRY_F16, {3, {2, 2, 2}}, {0}, "NHWC: it needs rank 4 (NCHW), but the rank is 3"},
         {"NDC1HWC0", FERRY_F16, nchw, {0}, "it needs rank 5"},
         {"FRACTAL_NZ", FERRY_F16, {0}, {0}, "a rank of 1 or more"},
@@ -511,6 +603,36 @@ TEST(requests_that_cannot_be_met)
     }
 }
 
+TEST(what_has_no_defined_order_or_no_room_is_refused)
+{
+    const ferry_layout_options options = {sizeof(options), .input_size = 13, .hidden_size = 30};
+    ferry_view like = {.shape = (int64_t[]){43, 120}, .rank = 2, .dtype = FERRY_I8};
+    ferry_layout layout = {.struct_size = sizeof(layout)};
+    FAILS(ferry_layout_get("FRACTAL_ZN_RNN", &like, &options, &layout, &error), FERRY_E_UNSUPPORTED,
+          "FRACTAL_ZN_RNN: MindSpore defines no order of elements for int8");
+    like.dtype = FERRY_F16;
+    layout.struct_size = offsetof(ferry_layout, gap);
+    FAILS(ferry_layout_get("FRACTAL_ZN_RNN", &like, &options, &layout, &error), FERRY_E_UNSUPPORTED,
+          "needs the field gap");
+    assert_int_equal(layout.level_count, 0);
+}
+
+TEST(a_gap_cannot_be_in_an_axis_that_the_other_layout_merges)
+{
+    const dimensions shape = {4, {2, 3, 4, 5}};
+    const ferry_layout merging = named_layout("FRACTAL_Z_C04", FERRY_F16, &shape, NULL);
+    ferry_layout gapped = named_layout("NCHW", FERRY_F16, &shape, NULL);
+    gapped.gap = (ferry_gap){.axis = 3, .at = 2, .size = 1};
+    sample *dst = sample_with_layout(FERRY_PLACE_DEVICE, FERRY_F16, &shape, &merging);
+    sample *src = sample_with_layout(FERRY_PLACE_PAGEABLE, FERRY_F16, &shape, &gapped);
+    FAILS(ferry_copy(&dst->view, &src->view, NULL, &error), FERRY_E_UNSUPPORTED,
+          "a gap in axis 3, which the other merges");
+    sample_destroy(dst);
+    sample_destroy(src);
+}
+
 SUITE(formats, CASE(each_by_its_definition), CASE(grouped_filters),
-      CASE(low_bit_rows_start_on_a_byte), CASE(letters_name_the_axes_of_a_lower_rank),
-      CASE(the_worked_examples), CASE(requests_that_cannot_be_met))
+      CASE(low_bit_rows_start_on_a_byte), CASE(recurrent_layers),
+      CASE(letters_name_the_axes_of_a_lower_rank), CASE(the_worked_examples),
+      CASE(requests_that_cannot_be_met), CASE(what_has_no_defined_order_or_no_room_is_refused),
+      CASE(a_gap_cannot_be_in_an_axis_that_the_other_layout_merges))

@@ -135,6 +135,11 @@ TEST(layouts_that_make_no_sense)
     REFUSE(layout->merged_axes = 16, "past its rank");
     REFUSE(layout->diagonal = ((ferry_diagonal){1, 0, 1, 2}), "two axes in order");
     REFUSE(layout->diagonal = ((ferry_diagonal){0, 5, 1, 2}), "levels for axis 5");
+    REFUSE(layout->gap.at = 1, "the layout's gap has size 0");
+    REFUSE(layout->gap = ((ferry_gap){4, 0, 1}), "the layout's gap is in axis 4");
+    REFUSE(layout->gap = ((ferry_gap){-1, 0, 1}), "the layout's gap is in axis -1");
+    REFUSE(layout->gap = ((ferry_gap){0, 1000, 1}), "the layout's gap is at index 1000");
+    REFUSE(layout->gap = ((ferry_gap){0, 0, INT64_MAX}), "too large in its layout");
     REFUSE(layout->fill = -1, "the fill -1 does not fit");
     if (rig->is_gpu)
         REFUSE(layout->levels[1].step = 64, "past the end of its allocation");

@@ -174,6 +174,9 @@ int64_t model_place(const ferry_layout *layout, const dimensions *shape, int64_t
         indexes[d->across] += indexes[d->axis] / d->group_size % d->groups * sizes[d->across];
         sizes[d->across] *= d->groups;
     }
+    const ferry_gap *gap = &layout->gap;
+    indexes[gap->axis] += indexes[gap->axis] >= gap->at ? gap->size : 0;
+    sizes[gap->axis] += gap->size;
 
     int64_t place = 0;
     *places = 1;
