@@ -2,7 +2,7 @@ add_library(ferry_bench STATIC
   bench.c checkpoint.c conversions.c copies.c engine.c lanes.c llama.c many.c measure.c on_stream.c
   peer_host.c plans.c prefetch.c quantizer.c random.c report.c scalar_quantizer.c scratch.c)
 target_include_directories(ferry_bench PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(ferry_bench PUBLIC tensorferry PkgConfig::jansson PRIVATE Threads::Threads m)
+target_link_libraries(ferry_bench PUBLIC tensorferry PkgConfig::ferry_jansson PRIVATE Threads::Threads m)
 if(FERRY_WITH_CUDA)
   target_sources(ferry_bench PRIVATE peer_cuda.c)
   ferry_add_cuda_source(ferry_bench compute.cu compute.h)

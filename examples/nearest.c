@@ -42,7 +42,7 @@ static ferry_status label(const search *s, ferry_error *err)
 
 static ferry_view rows_at(const float *data, const int64_t shape[2])
 {
-    return (ferry_view){.data = (void *)data, .shape = shape, .rank = 2, .dtype = FERRY_F32};
+    return ferry_view_of(data, FERRY_F32, 2, shape);
 }
 
 /* The producer: its search is the queries that are left. */

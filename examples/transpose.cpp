@@ -12,15 +12,11 @@ using tensor_ptr = std::unique_ptr<ferry_tensor, decltype(&ferry_tensor_release)
 
 ferry_status save_transposed(const char *path, ferry_error &err)
 {
-    std::array<float, 6> values = {1, 2, 3, 4, 5, 6};
+    const std::array<float, 6> values = {1, 2, 3, 4, 5, 6};
     const std::array<int64_t, 2> shape = {3, 2};
     const std::array<int64_t, 2> strides = {sizeof(float), 3 * sizeof(float)};
-    ferry_view transposed{};
-    transposed.data = values.data();
-    transposed.shape = shape.data();
+    ferry_view transposed = ferry_view_of(values.data(), FERRY_F32, 2, shape.data());
     transposed.strides = strides.data();
-    transposed.rank = 2;
-    transposed.dtype = FERRY_F32;
 
     ferry_device *device = nullptr;
     ferry_tensor *created = nullptr;

@@ -1,4 +1,7 @@
 # The extension, and the `python` component: a package that holds the library and the command too.
+if(NOT BUILD_SHARED_LIBS)
+  message(FATAL_ERROR "The Python package holds the shared library: set BUILD_SHARED_LIBS=ON.")
+endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 add_library(ferry_native MODULE
@@ -15,6 +18,7 @@ target_compile_definitions(ferry_native PRIVATE Py_LIMITED_API=0x030B0000)
 target_compile_options(ferry_native PRIVATE -Wno-pedantic)
 set_target_properties(ferry_native PROPERTIES
   OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so INSTALL_RPATH "$ORIGIN/lib")
+set_property(TARGET tensorferry_cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../lib")
 
 set(component COMPONENT python EXCLUDE_FROM_ALL)
 install(DIRECTORY tensorferry DESTINATION . ${component} PATTERN __pycache__ EXCLUDE)

@@ -45,14 +45,14 @@ add_library(ferry_objects OBJECT
   checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c
   checkpoint/save/transposed.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
-target_include_directories(ferry_objects SYSTEM PRIVATE ${curl_INCLUDE_DIRS}) # opened at run time
-target_link_libraries(ferry_objects PUBLIC PkgConfig::expat PkgConfig::jansson PkgConfig::zip
-                                           Threads::Threads m ${CMAKE_DL_LIBS})
+target_include_directories(ferry_objects SYSTEM PRIVATE ${ferry_curl_INCLUDE_DIRS}) # opened at run time
+set(dependencies PkgConfig::ferry_libraries Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(ferry_objects PUBLIC ${dependencies})
 # The planner's inner loop calls exported functions, which nobody replaces.
 target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 # The compiler vectorises these. Fusing a multiply and an add would change the bits.
-function(add_loops isa)
+function(ferry_add_loops isa)
   set(sources kernels/loops_${isa}.c kernels/decoder/${isa}.c kernels/packing/${isa}.c
               kernels/quantizer/${isa}_32.c kernels/quantizer/${isa}_64.c)
   target_sources(ferry_objects PRIVATE ${sources})
@@ -64,11 +64,11 @@ if("address" IN_LIST FERRY_SANITIZE) # unrolled and instrumented, they take minu
   list(APPEND loop_options -O1)
 endif()
 set_property(SOURCE kernels/pack.c PROPERTY COMPILE_OPTIONS ${loop_options})
-add_loops(portable)
+ferry_add_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c)
-  add_loops(avx2 -mavx2 -mf16c)
-  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  ferry_add_loops(avx2 -mavx2 -mf16c)
+  ferry_add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()
 
 if(FERRY_WITH_CUDA)
@@ -96,30 +96,46 @@ if(FERRY_WITH_CUDA)
   endforeach()
 endif()
 
-# A shared library that exports what `map` lists. Its soname changes only if compatibility breaks.
-function(add_public_library name map)
-  add_library(${name} SHARED ${ARGN})
-  target_include_directories(${name} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                                               $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  target_link_options(${name} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${map}
-                                      LINKER:--no-undefined-version)
-  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1
-                        LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${map})
+# If it is shared, it exports what `map` lists, and its soname changes only if compatibility breaks.
+function(ferry_add_library name alias map)
+  add_library(${name} ${ARGN})
+  add_library(tensorferry::${alias} ALIAS ${name})
+  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  set_target_properties(${name} PROPERTIES EXPORT_NAME ${alias})
+  if(BUILD_SHARED_LIBS)
+    target_link_options(${name} PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${map}
+                                        LINKER:--no-undefined-version)
+    set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1
+                          LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${map})
+  endif()
 endfunction()
 
-add_public_library(tensorferry exports.map)
-target_link_libraries(tensorferry PRIVATE ferry_objects)
-# nodelete: the engine's threads must not outlive their code.
-target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+ferry_add_library(tensorferry tensorferry exports.map $<TARGET_OBJECTS:ferry_objects>)
+target_link_libraries(tensorferry PRIVATE ${dependencies})
+# nodelete: the engine's threads must not outlive their code, whichever shared object holds it.
+if(BUILD_SHARED_LIBS)
+  target_link_options(tensorferry PRIVATE LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+else()
+  target_link_options(tensorferry INTERFACE $<HOST_LINK:LINKER:-z,nodelete>)
+endif()
 
 # The tests run the all-reduce between threads too, so only its transport needs MPI.
-add_library(ferry_collective OBJECT collective/consensus.c collective/allreduce.c collective/reducer.c
-            collective/plain.c collective/residuals.c collective/stripes.c)
+add_library(ferry_collective OBJECT EXCLUDE_FROM_ALL collective/consensus.c collective/allreduce.c
+            collective/reducer.c collective/plain.c collective/residuals.c collective/stripes.c)
 target_include_directories(ferry_collective PUBLIC . ../include)
-if(MPI_C_FOUND)
-  add_public_library(tensorferry_mpi collective/exports.map collective/mpi.c base/alloc.c
-                     base/error.c base/options.c base/thread.c)
-  target_link_libraries(tensorferry_mpi PUBLIC tensorferry MPI::MPI_C
-                        PRIVATE ferry_collective Threads::Threads)
-  set_target_properties(tensorferry_mpi PROPERTIES INSTALL_RPATH "$ORIGIN" EXPORT_NAME mpi)
+if(FERRY_WITH_MPI)
+  ferry_add_library(tensorferry_mpi mpi collective/exports.map collective/mpi.c
+                    $<TARGET_OBJECTS:ferry_collective>)
+  if(BUILD_SHARED_LIBS) # the core hides these
+    target_sources(tensorferry_mpi PRIVATE base/alloc.c base/error.c base/options.c base/thread.c)
+  endif()
+  target_include_directories(tensorferry_mpi PRIVATE .)
+  # The installed package finds MPI anew, for the languages of the project that uses it.
+  target_link_libraries(tensorferry_mpi PUBLIC tensorferry $<BUILD_INTERFACE:MPI::MPI_C>
+                        PRIVATE Threads::Threads)
+  if(MPI::MPI_CXX IN_LIST ferry_mpi_targets)
+    target_link_libraries(tensorferry_mpi INTERFACE $<BUILD_INTERFACE:MPI::MPI_CXX>)
+  endif()
+  set_target_properties(tensorferry_mpi PROPERTIES INSTALL_RPATH "$ORIGIN")
 endif()

@@ -7,6 +7,15 @@
 #include <stdint.h>
 
 #define FERRY_VERSION "1.0.0"
+#define FERRY_VERSION_MAJOR 1
+#define FERRY_VERSION_MINOR 0
+#define FERRY_VERSION_PATCH 0
+
+/** For #if: whether these headers are of that version or a later one. */
+#define FERRY_VERSION_AT_LEAST(major, minor, patch)                                                \
+    (FERRY_VERSION_MAJOR != (major)   ? FERRY_VERSION_MAJOR > (major)                              \
+     : FERRY_VERSION_MINOR != (minor) ? FERRY_VERSION_MINOR > (minor)                              \
+                                      : FERRY_VERSION_PATCH >= (patch))
 
 #define FERRY_API __attribute__((visibility("default")))
 #define FERRY_NODISCARD __attribute__((warn_unused_result))

@@ -42,6 +42,11 @@ struct ferry_sync_request {
     ferry_stream stream;             /**< The only one that the call follows and waits for. */
     ferry_sync_hook hook;            /**< May be NULL. */
     void *hook_context;
+    /**
+     * For const data: in place of `host` on the way to the device, or of `device_memory` on the way
+     * back. The hook finds it in that field.
+     */
+    const void *source;
 };
 
 /**

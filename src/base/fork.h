@@ -43,8 +43,11 @@ void ferry_fork_register(ferry_fork_part part, pthread_mutex_t *lock, void (*in_
  */
 void ferry_fork_register_in_parent(ferry_fork_part part, void (*before)(void), void (*after)(void));
 
-/* Marks a function that runs when the library is loaded, which is when parts register. */
-#define FERRY_AT_LOAD __attribute__((constructor)) static void
+/*
+ * Marks a function that runs when the library is loaded, which is when parts register. In a static
+ * link, the priority puts it before the program's own constructors, which may call the library.
+ */
+#define FERRY_AT_LOAD __attribute__((constructor(101))) static void
 
 /* How many forks lie between this process and the one that loaded the library. */
 unsigned ferry_fork_count(void);

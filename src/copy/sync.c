@@ -107,18 +107,32 @@ static ferry_status convert(const ferry_sync_request *r, const char *axes, bool 
     return copy(r, &on_host, &on_device, is_to_device, err);
 }
 
+static ferry_status move_source(ferry_sync_request *r, bool is_to_device, ferry_error *err)
+{
+    void **field = is_to_device ? &r->host : &r->device_memory;
+    if (r->source == NULL)
+        return FERRY_OK;
+    if (*field != NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "both source and %s are set: set only one",
+                          is_to_device ? "host" : "device_memory");
+    *field = (void *)r->source;
+    r->source = NULL;
+    return FERRY_OK;
+}
+
 static ferry_status synchronize(const ferry_sync_request *request, bool is_to_device,
                                 ferry_error *err)
 {
     ferry_sync_request r;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_sync_request, &r, request, err));
+    FERRY_TRY(move_source(&r, is_to_device, err));
     bool is_handled = false;
     if (r.hook != NULL)
         FERRY_TRY(ask_hook(&r, is_to_device, &is_handled, err));
     if (is_handled)
         return FERRY_OK;
     if (r.device == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "device is NULL");
+        return ferry_fail(err, FERRY_E_INVALID, "device is NULL: get one from ferry_device_get()");
 
     const char *axes = NULL;
     bool is_row_major = true;

@@ -6,6 +6,13 @@
 /* More than any address space has, and little enough to count in bits. */
 #define LARGEST_REACH (UINT64_C(1) << 57)
 
+ferry_view ferry_view_of(const void *data, ferry_dtype dtype, int rank, const int64_t *shape)
+{
+    ferry_view view = ferry_view_of_shape(dtype, rank, shape);
+    view.data = (void *)data;
+    return view;
+}
+
 ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_error *err)
 {
     int64_t bits = ferry_dtype_bits(view->dtype);

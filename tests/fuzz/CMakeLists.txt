@@ -5,7 +5,7 @@ target_link_libraries(fuzz_invariants PUBLIC ferry_objects)
 
 add_executable(fuzz_format_seeds format_seeds.c ../support/format_samples.c)
 target_include_directories(fuzz_format_seeds PRIVATE .. ../../src)
-target_link_libraries(fuzz_format_seeds PRIVATE PkgConfig::zip)
+target_link_libraries(fuzz_format_seeds PRIVATE PkgConfig::ferry_libraries)
 add_custom_target(fuzzers DEPENDS fuzz_format_seeds)
 
 # Any further arguments are definitions.

@@ -73,6 +73,26 @@ TEST(plain_bytes_need_no_shape)
     buffer_destroy(&stored);
 }
 
+TEST(a_source_may_be_const)
+{
+    static const char read_only[] = "in a page that cannot be written";
+    char back[sizeof(read_only)] = "";
+    void *stored = rig->alloc(sizeof(back));
+    ferry_sync_request request = {.struct_size = sizeof(request),
+                                  .bytes = sizeof(back),
+                                  .device = device,
+                                  .device_memory = stored,
+                                  .source = read_only};
+    OK(ferry_sync_to_device(&request, &error));
+    request.host = back;
+    request.source = stored;
+    FAILS(ferry_sync_to_host(&request, &error), FERRY_E_INVALID, "both source and device_memory");
+    request.device_memory = NULL;
+    OK(ferry_sync_to_host(&request, &error));
+    assert_string_equal(back, read_only);
+    rig->free(stored);
+}
+
 TEST(bad_requests_write_nothing)
 {
     const dimensions shape = {4, {2, 3, 4, 4}};
@@ -185,5 +205,5 @@ TEST(it_waits_for_its_stream_and_no_other)
 }
 
 SUITE(sync, CASE(formats_and_casts_go_both_ways), CASE(plain_bytes_need_no_shape),
-      CASE(bad_requests_write_nothing), CASE(a_hook_can_take_over_decline_or_fail),
+      CASE(a_source_may_be_const), CASE(bad_requests_write_nothing), CASE(a_hook_can_take_over_decline_or_fail),
       CASE(it_waits_for_its_stream_and_no_other))

@@ -3,7 +3,7 @@
 
 static ferry_status measure(ferry_dtype dtype, int rank, const int64_t *shape, uint64_t *bytes)
 {
-    const ferry_view view = {.dtype = dtype, .rank = rank, .shape = rank != 0 ? shape : NULL};
+    const ferry_view view = ferry_view_of(NULL, dtype, rank, shape);
     return ferry_view_bytes(&view, bytes, &error);
 }
 
@@ -48,4 +48,16 @@ TEST(bad_shapes_are_named)
     assert_null(ferry_dtype_name((ferry_dtype)-1));
 }
 
-SUITE(view, CASE(sizes_count_whole_bytes), CASE(bad_shapes_are_named))
+TEST(a_view_of_const_data_is_a_source)
+{
+    static const int16_t read_only[] = {1, -2, 3};
+    const int64_t shape[] = {3};
+    int32_t wider[3] = {0};
+    const ferry_view src = ferry_view_of(read_only, FERRY_I16, 1, shape);
+    const ferry_view dst = ferry_view_of(wider, FERRY_I32, 1, shape);
+    OK(ferry_copy(&dst, &src, NULL, &error));
+    assert_memory_equal(wider, ((int32_t[]){1, -2, 3}), sizeof(wider));
+}
+
+SUITE(view, CASE(sizes_count_whole_bytes), CASE(bad_shapes_are_named),
+      CASE(a_view_of_const_data_is_a_source))
