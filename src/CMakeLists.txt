@@ -36,7 +36,7 @@ add_library(ferry_objects OBJECT
   formats/inflated_file.c formats/json.c formats/limits.c formats/npy_header.c formats/numpy.c
   formats/pickle.c formats/pytorch.c formats/pytorch_names.c formats/pytorch_tensor.c
   formats/reader.c formats/safetensors.c formats/swapped_file.c formats/zip.c
-  checkpoint/iterator.c checkpoint/metadata.c checkpoint/split.c
+  checkpoint/extract.c checkpoint/iterator.c checkpoint/metadata.c checkpoint/split.c
   checkpoint/checkpoint.c checkpoint/convention.c checkpoint/dequantize.c checkpoint/folder.c
   checkpoint/index.c checkpoint/listing.c checkpoint/load.c checkpoint/names.c checkpoint/open.c
   checkpoint/scale_grid.c checkpoint/scales.c checkpoint/save/cleanup.c checkpoint/save/companions.c

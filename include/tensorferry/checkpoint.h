@@ -76,6 +76,18 @@ FERRY_API FERRY_NODISCARD ferry_status
 ferry_checkpoint_open_file(ferry_file *file, const ferry_checkpoint_options *options,
                            ferry_checkpoint **checkpoint, ferry_error *err);
 
+/**
+ * Copies some tensors as they are stored into memory on `device`, with the scales of those that are
+ * quantized weights, and gives them as a checkpoint of their own. It has no metadata, and may
+ * outlive `checkpoint`. An extract on the CPU can be decoded, so it keeps quantized weights packed.
+ *
+ * Blocking: until the data has arrived. Closing an extract on a GPU waits for that GPU's kernels.
+ * Errors:   FERRY_E_IO also as for ferry_checkpoint_check_unchanged().
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_extract(
+    const ferry_checkpoint *checkpoint, ferry_device *device, const char *const *names,
+    size_t count, const ferry_copy_options *options, ferry_checkpoint **extract, ferry_error *err);
+
 /** What messages call it: its path, but without a URL's password or query. */
 FERRY_API const char *ferry_checkpoint_name(const ferry_checkpoint *checkpoint);
 

@@ -6,6 +6,7 @@ typedef struct checkpoint {
     PyObject ob_base;
     ferry_checkpoint *handle;
     Py_buffer memory;
+    bool is_on_gpu;
 } checkpoint;
 
 static bool keep_waiting(void *call)
@@ -71,10 +72,14 @@ static PyObject *checkpoint_from_bytes(PyObject *type, PyObject *data)
     return (PyObject *)c;
 }
 
+/* Freeing GPU memory waits for kernels, which may be waiting for Python. */
 static void checkpoint_dealloc(PyObject *self)
 {
     checkpoint *c = (checkpoint *)self;
+    PyThreadState *thread = c->is_on_gpu ? PyEval_SaveThread() : NULL;
     ferry_checkpoint_close(c->handle);
+    if (thread != NULL)
+        PyEval_RestoreThread(thread);
     PyBuffer_Release(&c->memory);
     object_free(c);
 }
@@ -246,10 +251,40 @@ static PyObject *checkpoint_plan_cast(PyObject *self, PyObject *arguments)
     return dtypes;
 }
 
+static bool fill_extract(checkpoint *extract, const checkpoint *c, ferry_device *device,
+                         const char *const *names, size_t count)
+{
+    extract->is_on_gpu = ferry_device_describe(device)->is_gpu;
+    blocking_call call;
+    blocking_begin(&call, FERRY_STREAM_NONE);
+    progress_follow(&call.progress, c->handle);
+    return blocking_end(&call,
+                        ferry_checkpoint_extract(c->handle, device, names, count, &call.options,
+                                                 &extract->handle, &call.err));
+}
+
+static PyObject *checkpoint_extract(PyObject *self, PyObject *arguments)
+{
+    const checkpoint *c = (checkpoint *)self;
+    PyObject *list = NULL;
+    ferry_device *device = NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O&", &PyList_Type, &list, parse_device, &device))
+        return NULL;
+    const Py_ssize_t count = PyList_Size(list);
+    const char **names = allocate(count, sizeof(*names));
+    checkpoint *extract =
+        names != NULL && read_names(c, list, names, count) ? object_create(Py_TYPE(self)) : NULL;
+    if (extract != NULL && !fill_extract(extract, c, device, names, (size_t)count))
+        Py_CLEAR(extract);
+    PyMem_Free(names);
+    return (PyObject *)extract;
+}
+
 static PyMethodDef methods[] = {
     {"block_types", checkpoint_block_types, METH_NOARGS, NULL},
     {"check_unchanged", checkpoint_check_unchanged, METH_NOARGS, NULL},
     {"decodable", checkpoint_decodable, METH_NOARGS, NULL},
+    {"extract", checkpoint_extract, METH_VARARGS, NULL},
     {"from_bytes", checkpoint_from_bytes, METH_O | METH_CLASS, NULL},
     {"left_out", checkpoint_left_out, METH_NOARGS, NULL},
     {"from_queue", checkpoint_from_queue, METH_VARARGS | METH_CLASS, NULL},

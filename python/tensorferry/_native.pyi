@@ -132,6 +132,9 @@ class Checkpoint:
     def name(self) -> str:
         """For messages: it holds no password or query."""
 
+    def extract(self, names: list[str], device: str, /) -> Checkpoint:
+        """Copies of the stored tensors, and of their scales, in the device's memory."""
+
     def check_unchanged(self) -> None: ...
     def names(self) -> list[str]: ...
     def plan_cast(self, names: list[str], float_dtype: str, /) -> list[str | None]:

@@ -18,6 +18,15 @@ enum {
     SHARDS_LISTED_TOGETHER = 8
 };
 
+ferry_checkpoint *ferry_checkpoint_create(const char *name, ferry_error *err)
+{
+    const size_t name_bytes = strlen(name) + 1;
+    ferry_checkpoint *checkpoint = ferry_calloc(1, sizeof(*checkpoint) + name_bytes, err);
+    if (checkpoint != NULL)
+        checkpoint->name = memcpy(checkpoint + 1, name, name_bytes);
+    return checkpoint;
+}
+
 static ferry_status append_shard(ferry_checkpoint *checkpoint, ferry_file *file, const char *name,
                                  ferry_error *err)
 {
@@ -206,6 +215,9 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
         ferry_file_close(checkpoint->shards[i].file);
     }
     ferry_scales_free(&checkpoint->scales);
+    for (size_t i = 0; checkpoint->tensors != NULL && i < checkpoint->entry_count; i++)
+        ferry_tensor_release(checkpoint->tensors[i]);
+    ferry_free(checkpoint->tensors);
     json_decref(checkpoint->indexes);
     json_decref(checkpoint->metadata);
     ferry_free(checkpoint->metadata_items);
@@ -231,4 +243,16 @@ const ferry_entry *ferry_checkpoint_find(const ferry_checkpoint *checkpoint, con
 {
     const json_t *index = checkpoint != NULL ? json_object_get(checkpoint->indexes, name) : NULL;
     return index != NULL ? &checkpoint->entries[json_integer_value(index)] : NULL;
+}
+
+ferry_status ferry_checkpoint_require(const ferry_checkpoint *checkpoint, const char *name,
+                                      const ferry_entry **entry, ferry_error *err)
+{
+    if (name == NULL)
+        return ferry_fail(err, FERRY_E_INVALID, "a name to load from %s is NULL", checkpoint->name);
+    *entry = ferry_checkpoint_find(checkpoint, name);
+    if (*entry != NULL)
+        return FERRY_OK;
+    FERRY_TRY(ferry_checkpoint_check_readable(checkpoint, name, err));
+    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name, name);
 }

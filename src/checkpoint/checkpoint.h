@@ -45,7 +45,15 @@ struct ferry_checkpoint {
     size_t left_out_count;
     size_t left_out_capacity;
     ferry_scales scales;
+    ferry_tensor **tensors; /* of an extract, which has no shards: each entry's memory and name */
 };
+
+/* An empty one, which the caller closes. `name` is copied. */
+ferry_checkpoint *ferry_checkpoint_create(const char *name, ferry_error *err);
+
+/* ferry_checkpoint_find() for a name that a user gave, with an error if there is no such tensor. */
+ferry_status ferry_checkpoint_require(const ferry_checkpoint *checkpoint, const char *name,
+                                      const ferry_entry **entry, ferry_error *err);
 
 /* `entry` is one of the checkpoint's own. NULL unless its bytes are quantized blocks. */
 static inline const ferry_block_type *

@@ -8,18 +8,6 @@
 #include "checkpoint/dequantize.h"
 #include "tensor/dtype.h"
 
-static ferry_status find(const ferry_checkpoint *checkpoint, const char *name,
-                         const ferry_entry **entry, ferry_error *err)
-{
-    if (name == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "a name to load from %s is NULL", checkpoint->name);
-    *entry = ferry_checkpoint_find(checkpoint, name);
-    if (*entry != NULL)
-        return FERRY_OK;
-    FERRY_TRY(ferry_checkpoint_check_readable(checkpoint, name, err));
-    return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no tensor \"%s\"", checkpoint->name, name);
-}
-
 /* `axes` has room for twice the entry's rank. */
 static ferry_status select_part(const ferry_entry *entry, const ferry_slice *slice, int64_t *axes,
                                 ferry_view *part, ferry_error *err)
@@ -38,7 +26,7 @@ static ferry_status find_at(const ferry_checkpoint *checkpoint, const char *cons
                             size_t index, const ferry_entry **entry, ferry_error *err)
 {
     if (names != NULL)
-        return find(checkpoint, names[index], entry, err);
+        return ferry_checkpoint_require(checkpoint, names[index], entry, err);
     *entry = &checkpoint->entries[index];
     return FERRY_OK;
 }
@@ -241,7 +229,8 @@ ferry_status ferry_checkpoint_copy_many(const ferry_checkpoint *checkpoint, cons
         FERRY_REQUIRE(pairs, err);
     const ferry_scales *scales = &checkpoint->scales;
     for (size_t i = 0; i < count; i++)
-        FERRY_TRY(find(checkpoint, pairs[i].name, &(const ferry_entry *){NULL}, err));
+        FERRY_TRY(
+            ferry_checkpoint_require(checkpoint, pairs[i].name, &(const ferry_entry *){NULL}, err));
     /* With no quantized weight, only a name suggests a scale, and the caller's dtype stands. */
     if (!scales->has_weights)
         return ferry_copy_many(pairs, count, options, err);
@@ -272,7 +261,7 @@ static ferry_status pair_up(const ferry_checkpoint *checkpoint, const ferry_targ
 {
     for (size_t i = 0; i < count; i++) {
         const ferry_entry *entry = NULL;
-        FERRY_TRY(find(checkpoint, targets[i].name, &entry, err));
+        FERRY_TRY(ferry_checkpoint_require(checkpoint, targets[i].name, &entry, err));
         FERRY_TRY(check_target_dtype(entry, targets[i].view.dtype, err));
         pairs[i] = (ferry_pair){.dst = targets[i].view, .name = entry->name};
         const ferry_quant_tensor *weight = ferry_scales_get(&checkpoint->scales, entry->name);

@@ -15,15 +15,6 @@ enum {
     MOST_TRIES = 16
 };
 
-static ferry_checkpoint *create(const char *name, ferry_error *err)
-{
-    const size_t name_bytes = strlen(name) + 1;
-    ferry_checkpoint *checkpoint = ferry_calloc(1, sizeof(*checkpoint) + name_bytes, err);
-    if (checkpoint != NULL)
-        checkpoint->name = memcpy(checkpoint + 1, name, name_bytes);
-    return checkpoint;
-}
-
 static ferry_status list_metadata(ferry_checkpoint *checkpoint, ferry_error *err)
 {
     ferry_metadata_item *item = checkpoint->metadata_items =
@@ -58,7 +49,7 @@ static ferry_status read_resolved(const char *path, const char *resolved, bool i
                                   ferry_error *err)
 {
     char *name = ferry_path_redact(path, err);
-    ferry_checkpoint *opened = name != NULL ? create(name, err) : NULL;
+    ferry_checkpoint *opened = name != NULL ? ferry_checkpoint_create(name, err) : NULL;
     ferry_free(name);
     if (opened == NULL)
         return FERRY_E_NOMEM;
@@ -161,7 +152,7 @@ ferry_status ferry_checkpoint_open_file(ferry_file *file, const ferry_checkpoint
     ferry_checkpoint_options chosen;
     ferry_interrupt interrupt;
     FERRY_TRY(read_options(options, &chosen, &interrupt, err));
-    ferry_checkpoint *opened = create(file->path, err);
+    ferry_checkpoint *opened = ferry_checkpoint_create(file->path, err);
     if (opened == NULL)
         return FERRY_E_NOMEM;
     opened->file_options = (ferry_file_options){.struct_size = sizeof(ferry_file_options),
@@ -207,7 +198,7 @@ ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,
     FERRY_TRY(ferry_locate(data, &place, NULL, err));
     if (place == FERRY_PLACE_DEVICE)
         return ferry_fail(err, FERRY_E_INVALID, "a checkpoint cannot be opened in GPU memory");
-    ferry_checkpoint *opened = create("the checkpoint in memory", err);
+    ferry_checkpoint *opened = ferry_checkpoint_create("the checkpoint in memory", err);
     if (opened == NULL)
         return FERRY_E_NOMEM;
     opened->in_memory = ferry_memory_file(data, bytes, opened->name);

@@ -1,4 +1,8 @@
 /* Casting a checkpoint that has a quantized weight. test_scales.py goes through the conventions. */
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "support/buffer.h"
 #include "support/failure.h"
 #include "support/files.h"
@@ -174,7 +178,85 @@ TEST(any_failure_is_reported_and_leaks_nothing)
     fail_each_call(load_and_convert);
 }
 
-SUITE(scales, CASE(a_load_applies_the_scale_and_leaves_it_out),
-      CASE(scales_are_known_and_keep_their_dtype), CASE(a_target_gets_true_values_or_nothing),
+static ferry_status load_decoded(const ferry_checkpoint *checkpoint, ferry_tensor **weight)
+{
+    const ferry_load_options options = {.struct_size = sizeof(options), .float_dtype = FERRY_F32};
+    return ferry_checkpoint_load(checkpoint, device, names, 1, &options, weight, &error);
+}
+
+TEST(an_extract_keeps_a_weight_packed_and_outlives_its_checkpoint)
+{
+    ferry_checkpoint *checkpoint = open_model();
+    ferry_checkpoint *extract = NULL;
+    const char *twice[] = {names[WEIGHT], names[WEIGHT]};
+    OK(ferry_checkpoint_extract(checkpoint, cpu, twice, 2, NULL, &extract, &error));
+    ferry_checkpoint_close(checkpoint);
+    assert_int_equal(truncate(PATH, 0), 0);
+
+    assert_int_equal(ferry_checkpoint_count(extract), 3);
+    assert_int_equal(ferry_checkpoint_find(extract, names[WEIGHT])->bytes, ROWS * COLUMNS);
+    ferry_tensor *weight = NULL;
+    OK(load_decoded(extract, &weight));
+    ferry_checkpoint_close(extract);
+    expect_bytes(ferry_tensor_view(weight)->data, true_values(0), sizeof(float) * ROWS * COLUMNS);
+    ferry_tensor_release(weight);
+}
+
+TEST(an_extract_on_a_gpu_is_not_decoded)
+{
+    ferry_checkpoint *checkpoint = open_model();
+    ferry_checkpoint *extract = NULL;
+    OK(ferry_checkpoint_extract(checkpoint, device, names, 1, NULL, &extract, &error));
+    expect_bytes(ferry_checkpoint_find(extract, names[SCALE])->view.data, scale, sizeof(scale));
+    if (ferry_device_describe(device)->is_gpu) {
+        assert_null(ferry_checkpoint_decoded(extract, names[WEIGHT]));
+        FAILS(load_decoded(extract, &(ferry_tensor *){NULL}), FERRY_E_UNSUPPORTED, "host memory");
+    }
+    ferry_checkpoint_close(extract);
+    ferry_checkpoint_close(checkpoint);
+}
+
+TEST(an_extract_of_nothing_of_an_unknown_name_or_of_a_written_file)
+{
+    ferry_checkpoint *checkpoint = open_model();
+    ferry_checkpoint *extract = NULL;
+    FAILS(ferry_checkpoint_extract(checkpoint, device, (const char *[]){"x"}, 1, NULL, &extract,
+                                   &error),
+          FERRY_E_NOT_FOUND, "no tensor \"x\"");
+    OK(ferry_checkpoint_extract(checkpoint, device, NULL, 0, NULL, &extract, &error));
+    assert_int_equal(ferry_checkpoint_count(extract), 0);
+    ferry_checkpoint_close(extract);
+    assert_int_equal(utimensat(AT_FDCWD, PATH, (struct timespec[]){{1, 0}, {1, 0}}, 0), 0);
+    FAILS(ferry_checkpoint_extract(checkpoint, device, names, 1, NULL, &extract, &error),
+          FERRY_E_IO, "has changed");
+    ferry_checkpoint_close(checkpoint);
+}
+
+static ferry_checkpoint *to_extract_from;
+
+static ferry_status extract_weight(void)
+{
+    ferry_checkpoint *extract = NULL;
+    const ferry_status status =
+        ferry_checkpoint_extract(to_extract_from, device, names, 1, NULL, &extract, &error);
+    stop_failing();
+    assert_int_equal(ferry_checkpoint_count(extract), status == FERRY_OK ? 3 : 0);
+    ferry_checkpoint_close(extract);
+    return status;
+}
+
+TEST(an_extract_leaks_nothing_under_any_failure)
+{
+    to_extract_from = open_model();
+    fail_each_call(extract_weight);
+    ferry_checkpoint_close(to_extract_from);
+}
+
+SUITE(scales, CASE(an_extract_keeps_a_weight_packed_and_outlives_its_checkpoint),
+      CASE(an_extract_on_a_gpu_is_not_decoded),
+      CASE(an_extract_of_nothing_of_an_unknown_name_or_of_a_written_file),
+      CASE(an_extract_leaks_nothing_under_any_failure),
+      CASE(a_load_applies_the_scale_and_leaves_it_out), CASE(scales_are_known_and_keep_their_dtype),
+      CASE(a_target_gets_true_values_or_nothing),
       CASE(a_save_applies_scales_that_are_on_the_device),
       CASE(any_failure_is_reported_and_leaks_nothing))
