@@ -5,6 +5,7 @@
 void ferry_locator_init(ferry_locator *locator, const ferry_topology *topology)
 {
     locator->topology = topology;
+    locator->last_on_gpu = (ferry_region){0};
     memset(locator->is_filled, 0, sizeof(locator->is_filled));
 }
 
@@ -31,6 +32,22 @@ ferry_status ferry_view_locate(const ferry_view *view, uint64_t bytes, ferry_ext
     return check_region(region, extent, err);
 }
 
+/* The driver's answer. It is not asked about a range within the last GPU allocation. */
+static ferry_status find_exactly(ferry_locator *locator, const ferry_extent *extent,
+                                 ferry_region *region, ferry_error *err)
+{
+    const ferry_region *last = &locator->last_on_gpu;
+    if (holds(last->begin, last->end, extent) &&
+        holds(last->mapped_begin, last->mapped_end, extent)) {
+        *region = *last;
+        return FERRY_OK;
+    }
+    FERRY_TRY(locator->topology->find_region(extent->begin, region, err));
+    if (region->place == FERRY_PLACE_DEVICE)
+        locator->last_on_gpu = *region;
+    return FERRY_OK;
+}
+
 ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *extent, bool use_cached,
                                 ferry_location *location, ferry_error *err)
 {
@@ -44,7 +61,7 @@ ferry_status ferry_locator_find(ferry_locator *locator, const ferry_extent *exte
                           (region->place != FERRY_PLACE_DEVICE ||
                            holds(region->mapped_begin, region->mapped_end, extent));
     if (!is_known) {
-        FERRY_TRY(locator->topology->find_region(extent->begin, region, err));
+        FERRY_TRY(find_exactly(locator, extent, region, err));
         locator->entries[at].granule = granule;
         locator->is_filled[at / 64] |= bit;
         FERRY_TRY(check_region(region, extent, err));

@@ -34,6 +34,7 @@ enum {
 
 typedef struct ferry_locator {
     const ferry_topology *topology;
+    ferry_region last_on_gpu; /* a framework cuts many tensors from one allocation */
     uint64_t is_filled[FERRY_LOCATOR_ENTRIES / 64];
     struct {
         uint64_t granule;

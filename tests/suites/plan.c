@@ -106,6 +106,14 @@ TEST(neighbours_share_one_question_to_the_driver)
     ferry_plan_free(&plan);
 }
 
+TEST(large_tensors_of_one_gpu_allocation_share_one_question)
+{
+    questions = 0;
+    ferry_plan plan = make_plan(GPU(0) + ALLOCATION - 32 * MIB, PAGEABLE, 4 * MIB, 8, 8 * MIB);
+    assert_int_equal(questions, 2 + 8); /* each GPU allocation, and each pageable source */
+    ferry_plan_free(&plan);
+}
+
 TEST(runs_join_within_an_allocation_but_not_across_two)
 {
     ferry_plan plan = make_plan(GPU(0) + ALLOCATION - 40960, PAGEABLE, 4096, 20, 4096);
@@ -377,6 +385,7 @@ SUITE(plan, CASE(where_all_stores_fill_the_link_the_cheapest_is_kept),
       CASE(an_upload_that_will_not_be_timed_is_never_a_trial),
       CASE(the_tuner_finds_the_fastest_stores_through_noise_and_change),
       CASE(each_pair_of_places_has_its_route), CASE(neighbours_share_one_question_to_the_driver),
+      CASE(large_tensors_of_one_gpu_allocation_share_one_question),
       CASE(runs_join_within_an_allocation_but_not_across_two),
       CASE(axes_merge_whenever_both_sides_agree),
       CASE(chunks_fit_their_slots_and_cover_every_byte_in_order), CASE(overlaps_are_found_exactly),
