@@ -80,12 +80,8 @@ class Offloaded:
         return {name: int(leaf) for name, leaf in leaves if isinstance(leaf, _Placeholder)}
 
     @functools.cached_property
-    def _forms(self) -> tuple[list[tuple[str, Shape]], list[int]]:
-        """The distinct dtypes and shapes, and which of them each placeholder has."""
-        numbers: dict[tuple[str, Shape], int] = {}
-        kinds = (self._kind_at[index] for index in self._indexes.values())
-        each = [numbers.setdefault((kind.dtype, kind.shape), len(numbers)) for kind in kinds]
-        return list(numbers), each
+    def _has_complex128(self) -> bool:
+        return any(kind.dtype == "complex128" for kind in self._kinds)
 
     @property
     def nbytes(self) -> int:
@@ -191,24 +187,22 @@ class Offloaded:
         _views.require_names(self._indexes, extra, "offloaded tree")
         return [given[name] for name in names]
 
-    def _check_forms(self, views: _native.Views) -> None:
+    def _check_complex128(self, views: _native.Views) -> None:
         """The library sees complex128 as pairs of float64, so it cannot make these checks."""
-        forms, form_at = self._forms
-        for alike, dtype, shape, _, _ in views.kinds():
-            for number, at in {form_at[at]: at for at in alike}.items():
-                stored_dtype, stored_shape = forms[number]
-                if shape != stored_shape:
-                    name = list(self._indexes)[at]
-                    raise InvalidError(f"{about(name)} has shape {shape}, not {stored_shape}")
-                if dtype != stored_dtype and "complex128" in (dtype, stored_dtype):
-                    name = list(self._indexes)[at]
-                    raise UnsupportedError(f"{about(name)}: cannot cast {stored_dtype} to {dtype}")
+        for at, (name, index) in enumerate(self._indexes.items()):
+            (dtype, shape), stored = views.describe(at), self._kind_at[index]
+            if dtype != stored.dtype and "complex128" in (dtype, stored.dtype):
+                raise UnsupportedError(f"{about(name)}: cannot cast {stored.dtype} to {dtype}")
+            if shape != stored.shape:
+                raise InvalidError(f"{about(name)} has shape {shape}, not {stored.shape}")
 
     def _fill(self, into: Any, is_async: bool) -> list[_native.Ticket]:
-        targets, names = self._match(Tree(into)), list(self._indexes)
-        _views.refuse_graphs(targets, names)
+        tree = Tree(into)
+        targets, names = self._match(tree), list(self._indexes)
+        _views.refuse_graphs(targets, names, tree.types if targets is tree.leaves else None)
         to = _views.Destinations(targets, names, is_async)
-        self._check_forms(to.views)
+        if self._has_complex128 or to.views.has_complex():
+            self._check_complex128(to.views)
         indexes = list(self._indexes.values())
         for at, original in to.views.aliases():
             if indexes[at] == indexes[original]:

@@ -1,5 +1,6 @@
 """Describing tensors of any mix of frameworks to the library."""
 
+import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -102,8 +103,8 @@ def tensors_among(leaves: list[Any]) -> list[int]:
     return sorted(found)
 
 
-def refuse_graphs(tensors: list[Any], names: list[str]) -> None:
-    for kind, indexes in group_by_type(tensors).items():
+def refuse_graphs(tensors: list[Any], names: list[str], types: set[type] | None = None) -> None:
+    for kind, indexes in group_by_type(tensors, types).items():
         framework = _frameworks.of_tensor_type(kind)
         for at in framework.needing_grad(pick(tensors, indexes)):
             raise UnsupportedError(
@@ -131,9 +132,31 @@ def _check(reason: str | None, name: str) -> None:
         raise UnsupportedError(f"{about(name)} is not supported here: {reason}")
 
 
-def _expose(framework: Framework, alike: list[Any], name: str, is_async: bool) -> list[Any]:
-    _check(framework.why_opaque(type(alike[0])), name)
-    return framework.expose(alike, is_async)
+def _read(
+    tensors: list[Any], names: list[str] | None, is_async: bool, by_type: Mapping[type, Indexes]
+) -> tuple[_native.Views, list[Any]]:
+    """Also gives the tensors that it read, with a copy for each negative or conjugate view."""
+    shown = names or [""] * len(tensors)
+    groups = [(_framework_of(tensors[at[0]], shown[at[0]]), at) for at in by_type.values()]
+    try:
+        plain = exposed = tensors
+        for framework, indexes in groups:
+            _check(framework.why_opaque(type(tensors[indexes[0]])), shown[indexes[0]])
+            alike = framework.unnegated(pick(tensors, indexes))
+            plain = replaced(plain, indexes, alike)
+            exposed = replaced(exposed, indexes, framework.expose(alike, is_async))
+        views = _native.Views(exposed, names)
+    except Exception:
+        for tensor, name in zip(tensors, shown, strict=True):
+            _check(_framework_of(tensor, name).why_unreadable(tensor), name)
+        raise
+    if views.has_complex():
+        resolved = [_framework_of(tensor, "").unconjugated(tensor) for tensor in plain]
+        if not all(map(operator.is_, resolved, plain)):
+            return _read(resolved, names, is_async, by_type)
+    for framework, indexes in groups:
+        framework.follow(views, pick(plain, indexes))
+    return views, plain
 
 
 def read(
@@ -142,28 +165,7 @@ def read(
     is_async: bool = False,
     types: set[type] | None = None,
 ) -> _native.Views:
-    shown = names or [""] * len(tensors)
-    groups = [
-        (_framework_of(tensors[indexes[0]], shown[indexes[0]]), indexes, pick(tensors, indexes))
-        for indexes in group_by_type(tensors, types).values()
-    ]
-    try:
-        exposed = tensors
-        for framework, indexes, alike in groups:
-            objects = _expose(framework, alike, shown[indexes[0]], is_async)
-            exposed = replaced(exposed, indexes, objects)
-        views = _native.Views(exposed, names)
-    except Exception:
-        for tensor, name in zip(tensors, shown, strict=True):
-            _check(_framework_of(tensor, name).why_unreadable(tensor), name)
-        raise
-    if views.has_complex():
-        plain = [_framework_of(tensor, "").unconjugated(tensor) for tensor in tensors]
-        if not all(map(operator.is_, plain, tensors)):
-            return read(plain, names, is_async)
-    for framework, _, alike in groups:
-        framework.follow(views, alike)
-    return views
+    return _read(tensors, names, is_async, group_by_type(tensors, types))[0]
 
 
 def note_queued(tensors: list[Any]) -> None:
@@ -186,28 +188,30 @@ class Destinations:
     """Existing tensors that are about to be written."""
 
     def __init__(self, tensors: list[Any], names: list[str], is_async: bool = False) -> None:
-        self._tensors = tensors
+        self._tensors, self._by_type = tensors, group_by_type(tensors)
         # To be called after the write. Each copies a stand-in to a tensor that cannot be written.
         self.follow_ups: list[Callable[[], object]] = []
-        written = list(tensors)
-        self._types = set(map(type, tensors))
-        for indexes in group_by_type(tensors, self._types).values():
+        written = tensors
+        for indexes in self._by_type.values():
             framework = _framework_of(tensors[indexes[0]], names[indexes[0]])
             if reason := framework.why_unwritable():
                 raise InvalidError(f"{about(names[indexes[0]])} cannot be written: {reason}")
-            for at, stand_in, follow_up in framework.stand_ins(pick(tensors, indexes)):
-                written[indexes[at]] = stand_in
-                self.follow_ups.append(follow_up)
-        self.views = read(written, names, is_async, None if self.follow_ups else self._types)
+            written = replaced(written, indexes, framework.stand_ins(pick(tensors, indexes)))
+        self.views, written = _read(written, names, is_async, self._by_type)
+        if written is not tensors:
+            self.follow_ups = [
+                functools.partial(_framework_of(tensor, "").assign, tensor, stand_in)
+                for tensor, stand_in in zip(tensors, written, strict=True)
+                if stand_in is not tensor
+            ]
 
     def note_written(self) -> None:
-        for indexes in group_by_type(self._tensors, self._types).values():
-            alike = pick(self._tensors, indexes)
-            _framework_of(alike[0], "").note_written(alike)
+        for kind, indexes in self._by_type.items():
+            _frameworks.of_tensor_type(kind).note_written(pick(self._tensors, indexes))
 
     def fill(self, transfer: _native.Transfer, non_blocking: bool = False) -> None:
         self.note_written()  # first, since a failure may come halfway
-        frameworks = map(_frameworks.of_tensor_type, self._types)
+        frameworks = map(_frameworks.of_tensor_type, self._by_type)
         if non_blocking and all(framework.has_current_stream() for framework in frameworks):
             transfer.queue(_held.hold)
         else:

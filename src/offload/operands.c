@@ -51,8 +51,10 @@ static ferry_status check_view(const ferry_view *view, const ferry_view *stored,
                                ferry_error *err)
 {
     if (!ferry_views_have_same_shape(view, stored) || (view->dtype != stored->dtype && !may_cast)) {
-        ferry_view_blame(stored, "was offloaded, and its destination differs", err);
-        return FERRY_E_INVALID;
+        ferry_view_text texts[2];
+        return ferry_fail(err, FERRY_E_INVALID, "it was offloaded as %s, but its destination is %s",
+                          ferry_view_describe(stored, &texts[0]),
+                          ferry_view_describe(view, &texts[1]));
     }
     ferry_pair_bytes bytes;
     if (view->dtype != stored->dtype)

@@ -230,7 +230,10 @@ def test_a_checkpoint_goes_straight_into_the_packed_form(device):
     [
         (lambda h, x: h.restore(into={"b": x}), "the destination lacks 'a'"),
         (lambda h, x: h.restore(into={"a": x, "b": x}), "the offloaded tree lacks 'b'"),
-        (lambda h, x: h.restore(into={"a": x[:2]}), r'"a" has shape \(2,\), not \(4,\)'),
+        (
+            lambda h, x: h.restore(into={"a": x[:2]}),
+            r'"a".* as float32 \[4\], but .* float32 \[2\]',
+        ),
         (lambda h, x: h.restore(into={"a": x.requires_grad_()}), "needs a gradient"),
         (lambda h, x: h.restore("cpu", into={"a": x}), "give neither"),
         (lambda h, x: h.restore("tpu"), "not a device"),

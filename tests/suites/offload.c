@@ -433,7 +433,8 @@ TEST(bad_requests_are_refused)
     FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID,
           "overlaps the destination of");
     views[1].dtype = FERRY_I32;
-    FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID, "destination differs");
+    FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID,
+          "offloaded as float32 [1000], but");
     views[1] = s->entry.view;
     ferry_restore_options options = {sizeof(options), .workspace = d->b.model,
                                      .workspace_bytes = 16};

@@ -127,7 +127,7 @@ TEST(a_restore_casts_only_when_asked)
     ferry_stash *stash =
         offload(&(ferry_view){values, .shape = &count, .rank = 1, .dtype = FERRY_I16});
     const ferry_view view = {to.memory, .shape = &count, .rank = 1, .dtype = FERRY_F32};
-    FAILS(ferry_restore(stash, &view, 1, NULL, &error), FERRY_E_INVALID, "destination differs");
+    FAILS(ferry_restore(stash, &view, 1, NULL, &error), FERRY_E_INVALID, "but its destination is");
     const ferry_restore_options options = {sizeof(options), .flags = FERRY_RESTORE_CAST};
     OK(ferry_restore(stash, &view, 1, &options, &error));
     memcpy(to.model, (float[]){-2, 0, 300}, to.bytes);

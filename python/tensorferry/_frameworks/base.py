@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -92,6 +92,10 @@ class Framework:
         """Objects that `Views` can read, and that hold the tensors' values."""
         return tensors
 
+    def unnegated(self, tensors: list[Any]) -> list[Any]:
+        """Resolves the negative views. With none, it gives `tensors` itself."""
+        return tensors
+
     def unconjugated(self, tensor: Any) -> Any:
         """Resolves a conjugate view. It is slow, so it is called only if any tensor is complex."""
         return tensor
@@ -121,12 +125,13 @@ class Framework:
     def why_unwritable(self) -> str | None:
         return None
 
-    def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
-        """Finds the tensors that the library cannot write directly.
+    def stand_ins(self, tensors: list[Any]) -> list[Any]:
+        """The tensors, with a copy in place of each that the library can read but not write."""
+        return tensors
 
-        Gives each one's index, a tensor to write instead, and a function that copies that back.
-        """
-        yield from ()
+    def assign(self, tensor: Any, stand_in: Any) -> None:
+        """Copies back what `stand_ins`, `unnegated` or `unconjugated` gave for `tensor`."""
+        raise NotImplementedError
 
     def note_written(self, tensors: list[Any]) -> None:
         pass

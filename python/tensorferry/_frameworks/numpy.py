@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy  # type: ignore[import-not-found, unused-ignore]
@@ -61,6 +61,14 @@ def _as_strided(vector: Any, shape: Shape, strides: Shape, offset: int) -> Any:
     return numpy.ndarray(shape, vector.dtype, _bits_of(vector), offset * size, steps)
 
 
+def _in_native_order(array: Any) -> Any:
+    if array.dtype.byteorder != ">" or not array.flags.writeable:
+        return array
+    native = numpy.empty(array.shape, array.dtype.newbyteorder("="))
+    _assign(native, array)  # some calls add to what is there
+    return native
+
+
 class NumPy(Framework):
     as_strided = staticmethod(_as_strided)
 
@@ -74,16 +82,13 @@ class NumPy(Framework):
     def why_unreadable(self, tensor: Any) -> str | None:
         return f"its dtype is {tensor.dtype}" if tensor.dtype.kind in "mMOSTUV" else None
 
-    def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
-        for index, array in enumerate(tensors):
-            if (
-                array.dtype.byteorder == ">"
-                and array.flags.writeable
-                and not self.why_opaque(type(array))
-            ):
-                native = numpy.empty(array.shape, array.dtype.newbyteorder("="))
-                _assign(native, array)  # some calls add to what is there
-                yield index, native, functools.partial(_assign, array, native)
+    def stand_ins(self, tensors: list[Any]) -> list[Any]:
+        if self.why_opaque(type(tensors[0])):
+            return tensors
+        return list(map(_in_native_order, tensors))
+
+    def assign(self, tensor: Any, stand_in: Any) -> None:
+        _assign(tensor, stand_in)
 
     def non_numeric(self, tensors: list[Any]) -> Sequence[int]:
         return [index for index, array in enumerate(tensors) if array.dtype.kind in "mMOSTU"]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -192,11 +191,14 @@ class Torch(Framework):
         _refuse_tracing()
         if not _HAS_EXCHANGE:
             return list(map(torch_legacy.export, tensors))
-        if any(map(_Tensor.is_neg, tensors)):
-            tensors = [tensor.resolve_conj().resolve_neg() for tensor in tensors]
         if is_async:  # an alias outlasts `tensor.data = ...`
             return list(map(_Tensor.detach, tensors))
         return tensors
+
+    def unnegated(self, tensors: list[Any]) -> list[Any]:
+        if not any(map(_Tensor.is_neg, tensors)):
+            return tensors
+        return list(map(_Tensor.resolve_neg, tensors))
 
     def unconjugated(self, tensor: Any) -> Any:
         return tensor.resolve_conj() if tensor.is_conj() else tensor
@@ -238,13 +240,8 @@ class Torch(Framework):
             return "it is quantized" if tensor.is_quantized else "it is nested"
         return f"its layout is {tensor.layout}" if tensor.layout != torch.strided else None
 
-    def stand_ins(self, tensors: list[Any]) -> Iterator[tuple[int, Any, Callable[[], object]]]:
-        if not (any(map(_Tensor.is_neg, tensors)) or any(map(_Tensor.is_conj, tensors))):
-            return
-        flags = map(operator.or_, map(_Tensor.is_neg, tensors), map(_Tensor.is_conj, tensors))
-        for index, tensor in itertools.compress(enumerate(tensors), flags):
-            plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            yield index, plain, functools.partial(tensor.detach().copy_, plain)
+    def assign(self, tensor: Any, stand_in: Any) -> None:
+        tensor.detach().copy_(stand_in.detach())
 
     def note_written(self, tensors: list[Any]) -> None:
         if _HAS_EXCHANGE:
