@@ -244,8 +244,8 @@ def test_a_real_lightning_checkpoint(assert_loads_everywhere):
     assert_loads_everywhere(path, {f"state_dict.{name}": t for name, t in theirs.items()})
 
 
-def test_a_real_npz_file(assert_loads_everywhere):
-    (path,) = unpack("mlx-whisper==0.4.3", ".npz")
+def test_a_real_npz_model(assert_loads_everywhere):
+    (path,) = unpack("g2p-en==2.1.0", ".npz")
     assert_loads_everywhere(path, {name: torch.tensor(a) for name, a in np.load(path).items()})
 
 
