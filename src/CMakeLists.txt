@@ -53,8 +53,11 @@ target_compile_options(ferry_objects PRIVATE -fno-semantic-interposition)
 
 # The compiler vectorises these. Fusing a multiply and an add would change the bits.
 function(ferry_add_loops isa)
-  set(sources kernels/loops_${isa}.c kernels/decoder/${isa}.c kernels/packing/${isa}.c
-              kernels/quantizer/${isa}_32.c kernels/quantizer/${isa}_64.c)
+  set(sources kernels/loops_${isa}.c kernels/packing/${isa}.c)
+  if(NOT isa STREQUAL neon) # every 64-bit Arm has NEON, so the portable build of these uses it
+    list(APPEND sources kernels/decoder/${isa}.c kernels/quantizer/${isa}_32.c
+                        kernels/quantizer/${isa}_64.c)
+  endif()
   target_sources(ferry_objects PRIVATE ${sources})
   set_property(SOURCE ${sources} PROPERTY COMPILE_OPTIONS ${loop_options} ${ARGN})
 endfunction()
@@ -69,6 +72,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c)
   ferry_add_loops(avx2 -mavx2 -mf16c)
   ferry_add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  ferry_add_loops(neon)
 endif()
 
 if(FERRY_WITH_CUDA)

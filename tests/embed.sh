@@ -17,8 +17,8 @@ grep -x 'CMAKE_BUILD_TYPE:STRING=' shared/CMakeCache.txt
 cmake --install shared --prefix nothing >/dev/null
 test ! -e nothing
 
-# The launcher puts -O0 last, since optimising would take most of the test's time.
-printf '#!/bin/sh\nexec "$@" -O0 -pipe\n' >unoptimised
+# The launcher turns off optimising and inlining, which would take most of the test's time.
+printf '#!/bin/sh\nexec "$@" -O0 -Dalways_inline=\n' >unoptimised
 chmod +x unoptimised
 cmake -S "$source/tests/consumer" -B static -G Ninja "${inside[@]}" -DMETHOD=FetchContent \
     -DLANGUAGES=CXX -DCMAKE_C_COMPILER_LAUNCHER="$folder/unoptimised" >/dev/null

@@ -27,7 +27,7 @@ static ferry_isa detect(void)
                ? FERRY_ISA_AVX512
                : FERRY_ISA_AVX2;
 #else
-    return FERRY_ISA_PORTABLE;
+    return FERRY_ISA_BASELINE;
 #endif
 }
 
@@ -60,6 +60,14 @@ bool ferry_can_demote(void)
 
 const char *ferry_isa_name(ferry_isa isa)
 {
-    static const char *const names[FERRY_ISA_COUNT] = {"portable", "AVX2", "AVX-512"};
+    static const char *const names[FERRY_ISA_COUNT] = {
+        [FERRY_ISA_PORTABLE] = "portable",
+#if defined(__x86_64__)
+        [FERRY_ISA_AVX2] = "AVX2",
+        [FERRY_ISA_AVX512] = "AVX-512",
+#elif defined(__aarch64__)
+        [FERRY_ISA_NEON] = "NEON",
+#endif
+    };
     return names[isa];
 }

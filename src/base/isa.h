@@ -4,12 +4,24 @@
 
 #include <stdbool.h>
 
+/* Those of this architecture. A CPU that has one has all before it. */
 typedef enum ferry_isa {
     FERRY_ISA_PORTABLE,
+#if defined(__x86_64__)
     FERRY_ISA_AVX2,
     FERRY_ISA_AVX512,
+#elif defined(__aarch64__)
+    FERRY_ISA_NEON,
+#endif
     FERRY_ISA_COUNT,
 } ferry_isa;
+
+/* What every CPU of this architecture has, and so what the compiler uses in portable code. */
+#ifdef __aarch64__
+#define FERRY_ISA_BASELINE FERRY_ISA_NEON
+#else
+#define FERRY_ISA_BASELINE FERRY_ISA_PORTABLE
+#endif
 
 /* The best that both the CPU and the operating system support. */
 ferry_isa ferry_isa_best(void);

@@ -50,12 +50,16 @@ typedef struct ferry_loops {
 extern const ferry_loops ferry_portable_loops;
 extern const ferry_loops ferry_avx2_loops;
 extern const ferry_loops ferry_avx512_loops;
+extern const ferry_loops ferry_neon_loops;
 
 static inline const ferry_loops *ferry_loops_for(ferry_isa isa)
 {
-#ifdef __x86_64__
+#if defined(__x86_64__)
     if (isa != FERRY_ISA_PORTABLE)
         return isa == FERRY_ISA_AVX2 ? &ferry_avx2_loops : &ferry_avx512_loops;
+#elif defined(__aarch64__)
+    if (isa == FERRY_ISA_NEON)
+        return &ferry_neon_loops;
 #endif
     (void)isa;
     return &ferry_portable_loops;

@@ -186,8 +186,10 @@ TEST(the_callers_rounding_mode_is_ignored_and_kept)
     fenv_t before;
     fegetenv(&before);
     fesetround(FE_UPWARD);
-#ifdef __x86_64__
+#if defined(__x86_64__)
     _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs x9, fpcr; orr x9, x9, 1 << 24; msr fpcr, x9" ::: "x9"); /* flush to 0 */
 #endif
     const ferry_status status = ferry_copy_many(&pair, 1, NULL, &error);
     const int mode = fegetround();

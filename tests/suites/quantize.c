@@ -101,7 +101,7 @@ TEST(all_instruction_sets_and_thread_counts_agree)
             buffer_check(&g->packed.b);
             buffer_check(&g->new_residual.b);
         }
-        for (ferry_isa isa = FERRY_ISA_PORTABLE; isa < FERRY_ISA_AVX512; isa++) {
+        for (ferry_isa isa = FERRY_ISA_PORTABLE; isa + 1 < FERRY_ISA_COUNT; isa++) {
             ferry_isa_set_limit(isa);
             gradient_unquantize(g, isa == FERRY_ISA_PORTABLE, 1);
         }

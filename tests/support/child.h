@@ -2,6 +2,7 @@
 #ifndef TESTS_CHILD_H
 #define TESTS_CHILD_H
 
+#include <limits.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -52,11 +53,14 @@ static inline bool is_alone(const char *suite, const char *test)
     }
     char name[128];
     snprintf(name, sizeof(name), "%s.%s", suite, test);
-    char *arguments[] = {"ferry_tests", (char *)rig->name, name, NULL};
+    char program[PATH_MAX];
+    assert_non_null(realpath("/proc/self/exe", program));
+    char *emulated[] = {EMULATOR, program, (char *)rig->name, name, NULL};
+    char **arguments = UNDER_EMULATOR ? emulated : emulated + 1;
     pid_t child = 0;
     fflush(NULL);
     setenv("FERRY_TEST_ALONE", "1", true);
-    const int code = posix_spawn(&child, "/proc/self/exe", NULL, NULL, arguments, environ);
+    const int code = posix_spawnp(&child, arguments[0], NULL, NULL, arguments, environ);
     unsetenv("FERRY_TEST_ALONE");
     assert_int_equal(code, 0);
     expect_success_of(child);

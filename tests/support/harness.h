@@ -24,6 +24,11 @@
 #define UNDER_SANITIZER (SANITIZERS[0] != '\0')
 #define UNDER_TSAN (strstr(SANITIZERS, "thread") != NULL)
 
+#ifndef EMULATOR /* the program that runs a build for another architecture */
+#define EMULATOR ""
+#endif
+#define UNDER_EMULATOR (EMULATOR[0] != '\0')
+
 extern const test_rig *rig;
 extern ferry_device *device; /* the rig's */
 extern ferry_device *cpu;

@@ -9,14 +9,20 @@
 void ferry_portable_code_segment(ferry_segment_step step, const ferry_segment *segment);
 void ferry_avx2_code_segment(ferry_segment_step step, const ferry_segment *segment);
 void ferry_avx512_code_segment(ferry_segment_step step, const ferry_segment *segment);
+void ferry_neon_code_segment(ferry_segment_step step, const ferry_segment *segment);
 
 static inline void ferry_code_segment(ferry_isa isa, ferry_segment_step step,
                                       const ferry_segment *segment)
 {
-#ifdef __x86_64__
+#if defined(__x86_64__)
     if (isa != FERRY_ISA_PORTABLE) {
         (isa == FERRY_ISA_AVX2 ? ferry_avx2_code_segment : ferry_avx512_code_segment)(step,
                                                                                       segment);
+        return;
+    }
+#elif defined(__aarch64__)
+    if (isa == FERRY_ISA_NEON) {
+        ferry_neon_code_segment(step, segment);
         return;
     }
 #endif
