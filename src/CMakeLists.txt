@@ -43,6 +43,7 @@ add_library(ferry_objects OBJECT
   checkpoint/save/destination.c checkpoint/save/journal.c checkpoint/save/manifest.c
   checkpoint/save/replace.c checkpoint/save/save.c checkpoint/save/save_lock.c
   checkpoint/save/serialize.c checkpoint/save/snapshot.c checkpoint/save/temp_file.c
+  checkpoint/pieces.c checkpoint/save/sharded.c plan/joined_file.c
   checkpoint/save/transposed.c)
 target_include_directories(ferry_objects PUBLIC . ../include)
 target_include_directories(ferry_objects SYSTEM PRIVATE ${ferry_curl_INCLUDE_DIRS}) # opened at run time

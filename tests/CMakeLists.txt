@@ -5,7 +5,7 @@ set(device_suites batch blocks capture cast cntk convert copy counters fairness 
                   fork formats forms hardship iterator lane_order lanes load manual offload offload_views
                   omissions on_stream order pinned placement prefetch quantize quantize_calls reduce
                   refusal reuse save save_async rows scales scratch serialize slices soak strided
-                  remote sync threads)
+                  remote sharded sync threads)
 set(format_suites crash folder header)
 
 add_executable(ferry_tests

@@ -12,7 +12,7 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
     run_offload_views(void), run_omissions(void), run_scales(void), run_blocks(void),
     run_struct_sizes(void), run_on_stream(void), run_rows(void), run_file_formats(void),
-    run_remote(void), run_iterator(void), run_cuda(void);
+    run_remote(void), run_iterator(void), run_sharded(void), run_cuda(void);
 
 static const struct {
     const char *name;
@@ -59,6 +59,7 @@ static const struct {
     {"save", run_save},
     {"save_async", run_save_async},
     {"serialize", run_serialize},
+    {"sharded", run_sharded},
     {"crash", run_crash},
     {"quantize", run_quantize},
     {"quantize_calls", run_quantize_calls},

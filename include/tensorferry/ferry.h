@@ -39,6 +39,8 @@
 #include <tensorferry/rows.h>
 #include <tensorferry/save.h>
 #include <tensorferry/scratch.h>
+#include <tensorferry/sharded.h>
+#include <tensorferry/snapshot.h>
 #include <tensorferry/stats.h>
 #include <tensorferry/status.h>
 #include <tensorferry/sync.h>

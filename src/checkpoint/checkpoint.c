@@ -121,8 +121,8 @@ ferry_status ferry_checkpoint_open_shards(ferry_checkpoint *checkpoint, const ch
     return FERRY_OK;
 }
 
-static ferry_status add_entry(ferry_checkpoint *checkpoint, ferry_file *file,
-                              const ferry_listed *listed, ferry_error *err)
+ferry_status ferry_checkpoint_add_entry(ferry_checkpoint *checkpoint, ferry_file *file,
+                                        const ferry_listed *listed, ferry_error *err)
 {
     ferry_entry entry = listed->entry;
     const json_t *twin = json_object_get(checkpoint->indexes, entry.name);
@@ -169,7 +169,7 @@ static ferry_status merge_list(ferry_checkpoint *checkpoint, const ferry_shard *
     for (size_t i = 0; i < list->count; i++) {
         const json_t *listed_in = json_object_get(weight_map, list->tensors[i].entry.name);
         if (listed_in == NULL || strcmp(json_string_value(listed_in), shard->name) == 0)
-            FERRY_TRY(add_entry(checkpoint, shard->file, &list->tensors[i], err));
+            FERRY_TRY(ferry_checkpoint_add_entry(checkpoint, shard->file, &list->tensors[i], err));
     }
     if (list->metadata != NULL && checkpoint->metadata == NULL)
         checkpoint->metadata = json_object();
@@ -214,6 +214,7 @@ void ferry_checkpoint_close(ferry_checkpoint *checkpoint)
         ferry_free(checkpoint->shards[i].name);
         ferry_file_close(checkpoint->shards[i].file);
     }
+    ferry_list_free(&checkpoint->joined);
     ferry_scales_free(&checkpoint->scales);
     for (size_t i = 0; checkpoint->tensors != NULL && i < checkpoint->entry_count; i++)
         ferry_tensor_release(checkpoint->tensors[i]);

@@ -33,6 +33,7 @@ struct ferry_checkpoint {
     ferry_shard *shards;
     size_t shard_count;
     size_t shard_capacity;
+    ferry_entry_list joined; /* holds the names and shapes of tensors that are stored in pieces */
     ferry_entry *entries;
     size_t entry_count;
     size_t entry_capacity;
@@ -61,6 +62,10 @@ ferry_checkpoint_block_type(const ferry_checkpoint *checkpoint, const ferry_entr
 {
     return checkpoint->block_types[entry - checkpoint->entries];
 }
+
+/* Appends an entry, whose view is in `file` unless it has a file of its own. */
+ferry_status ferry_checkpoint_add_entry(ferry_checkpoint *checkpoint, ferry_file *file,
+                                        const ferry_listed *listed, ferry_error *err);
 
 /* Finds the file's format and surveys its header. */
 ferry_status ferry_checkpoint_add_shard(ferry_checkpoint *checkpoint, ferry_file *file,

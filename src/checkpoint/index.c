@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include "base/alloc.h"
+#include "checkpoint/pieces.h"
 
 static int compare_names(const void *a, const void *b)
 {
@@ -128,8 +129,12 @@ ferry_status ferry_checkpoint_read_content(ferry_checkpoint *checkpoint, ferry_f
     json_t *root = NULL;
     FERRY_TRY(survey(checkpoint, &index, &deferred, err));
     FERRY_TRY(ferry_json_parse_python(&index, &root, err));
-    const ferry_status status =
+    ferry_status status =
         follow(checkpoint, file->path, json_object_get(root, FERRY_WEIGHT_MAP_KEY), &deferred, err);
+    const json_t *section = json_object_get(root, FERRY_SECTION_KEY);
+    if (status == FERRY_OK && section != NULL)
+        status =
+            ferry_blame_file(file, ferry_checkpoint_read_section(checkpoint, section, err), err);
     json_decref(root);
     return status;
 }

@@ -45,12 +45,12 @@ ferry_status ferry_checkpoint_read_value(const ferry_checkpoint *checkpoint, con
     if (text == NULL)
         return ferry_fail(err, FERRY_E_NOT_FOUND, "%s has no metadata \"%s\"", checkpoint->name,
                           ferry_shorten(key).text);
-    const ferry_shard *shard = checkpoint->shards;
-    while (json_object_get(shard->list.metadata, key) == NULL)
-        shard++;
-    return shard->format->read_value != NULL
-               ? shard->format->read_value(shard->file, &shard->list, key, value, err)
-               : copy_string(text, value, err);
+    for (size_t i = 0; i < checkpoint->shard_count; i++) {
+        const ferry_shard *shard = &checkpoint->shards[i];
+        if (shard->format->read_value != NULL && json_object_get(shard->list.metadata, key) == text)
+            return shard->format->read_value(shard->file, &shard->list, key, value, err);
+    }
+    return copy_string(text, value, err);
 }
 
 void ferry_value_free(ferry_value *value)

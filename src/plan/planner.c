@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "plan/decoded_file.h"
+#include "plan/joined_file.h"
 #include "plan/overlap.h"
 #include "plan/runs.h"
 #include "plan/strided.h"
@@ -82,6 +83,8 @@ static ferry_status find_side(ferry_planner *p, ferry_side *side, const ferry_vi
     return status;
 }
 
+static ferry_pair_visitor add_piece;
+
 __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, const ferry_view *dst,
                                                            const ferry_view *src,
                                                            const ferry_scaling *given,
@@ -96,6 +99,9 @@ __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, con
         return FERRY_OK;
     FERRY_TRY(find_side(p, &p->src, src, bytes.src, err));
     FERRY_TRY(find_side(p, &p->dst, dst, bytes.dst, err));
+    ferry_joined_part part;
+    if (given == NULL && ferry_file_is_joined(src->file) && ferry_joined_find_part(dst, src, &part))
+        return ferry_joined_split(&part, dst, add_piece, p, err);
     p->last_used_cached = false;
     if (given != NULL || !ferry_views_are_alike(dst, src) || ferry_file_is_decoded(src->file))
         return ferry_plan_strided_pair(p, dst, src, &scaling, err);
@@ -104,6 +110,12 @@ __attribute__((noinline)) static ferry_status add_anywhere(ferry_planner *p, con
     FERRY_TRY(ferry_route_bytes(p, bytes.src, err));
     p->last_used_cached = may_use_cached(p, bytes.src) && p->plan.run_count > runs_before;
     return ferry_planner_check_total(p, err);
+}
+
+static ferry_status add_piece(void *planner, const ferry_view *dst, const ferry_view *src,
+                              ferry_error *err)
+{
+    return add_anywhere(planner, dst, src, NULL, err);
 }
 
 /* The address of a dense view if the side's last location covers it too, or else 0. */

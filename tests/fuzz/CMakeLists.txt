@@ -23,6 +23,7 @@ endfunction()
 
 add_fuzzer(header header.c)
 add_fuzzer(index index.c)
+add_fuzzer(pieces pieces.c)
 add_fuzzer(gguf format.c FORMAT=ferry_gguf)
 add_fuzzer(npy format.c FORMAT=ferry_npy)
 add_fuzzer(pickle format.c FORMAT=ferry_pytorch_legacy)

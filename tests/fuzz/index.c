@@ -80,7 +80,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t bytes)
         check_accepted(checkpoint, data, bytes);
         ferry_checkpoint_close(checkpoint);
     } else {
-        HOLDS(status == FERRY_E_FORMAT || status == FERRY_E_NOT_FOUND || status == FERRY_E_IO);
+        HOLDS(status == FERRY_E_FORMAT || status == FERRY_E_NOT_FOUND || status == FERRY_E_IO ||
+              status == FERRY_E_UNSUPPORTED);
         HOLDS(checkpoint == NULL);
         check_refusal(status, &error, FOLDER);
     }

@@ -3,7 +3,7 @@
 # the shards that an index may name.
 set -euo pipefail
 export LC_ALL=C # lengths are in bytes
-mkdir -p header index remote model/sub
+mkdir -p header index pieces remote model/sub
 
 # safetensors PATH DATA_BYTES JSON
 safetensors() {
@@ -29,6 +29,11 @@ safetensors header/rank 1 "{$(tensor x U8 "$(repeat 1, 31)1" 0 1)}"
 safetensors header/nested 1 "{\"x\":{\"extra\":$(repeat [ 62)1.5e3,null$(repeat ] 62),
     \"shape\":[],\"data_offsets\":[0,1],\"dtype\":\"U8\"}}"
 
+safetensors pieces/rows 12 "{$(tensor 'w[0:1/3,0:2/2]' I16 1,2 0 4),$(tensor 'w[1:3/3,0:2/2]' I16 2,2 4 12)}"
+safetensors pieces/nested 7 "{$(tensor 'w[0:2/3,0:1/2]' U8 2,1 0 2),$(tensor 'w[0:2/3,1:2/2]' U8 2,1 2 4),
+    $(tensor 'w[2:3/3,0:2/2]' U8 1,2 4 6),$(tensor v U8 '' 6 7)}"
+safetensors pieces/packed 3 "{$(tensor 'q[0:2/6]' F4 2 0 1),$(tensor 'q[2:6/6]' F4 4 1 3)}"
+
 safetensors model/1 2 "{\"__metadata__\":{\"k\":\"1\"},$(tensor a U8 1 0 1),$(tensor b U8 1 1 2)}"
 safetensors model/2 2 "{\"__metadata__\":{\"k\":\"2\"},$(tensor b U8 '' 0 1),$(tensor c I8 1 1 2)}"
 safetensors 'model/sub/é 3' 4 "{$(tensor 層 F32 1 0 4)}"
@@ -39,6 +44,7 @@ echo '{"weight_map":{}}' >index/empty
 echo '{"metadata":{"total_size":3},"weight_map":{"a":"1","b":"2","c":"2"}}' >index/plain
 printf '\xef\xbb\xbf{\r\n"extra":[1.5,{}],\r\n"weight_map":{"層":"./sub//é 3"}}\r\n' >index/windows
 echo '{"weight_map":{"a":"sub/../../outside"}}' >index/outside
+echo '{"tensorferry":{"version":1,"metadata":{"k":"0"}},"weight_map":{"a":"1"}}' >index/ranks
 echo '{"weight_map":{"a":"short"}}' >index/short
 echo "{\"weight_map\":{\"$long_name\":\"1\"}}" >index/long
 

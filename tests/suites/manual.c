@@ -2,6 +2,8 @@
  * The C examples of the README and docs/, each with the variables that it takes for granted. Most
  * leave out the checks of each status, which show in `err` instead.
  */
+#include <unistd.h>
+
 #include "support/files.h"
 #include "support/lanes.h"
 #include "support/sample.h"
@@ -78,6 +80,14 @@ TEST(checkpoints)
     const ferry_view on_host = {.data = &(int64_t){42}, .dtype = FERRY_I64};
     {
 #include "manual/checkpoints_2.inc"
+    } {
+        const int64_t rank = 0;
+        const int64_t rows = 1;
+        const int64_t whole[] = {1, 8};
+        const size_t ranks = 1;
+        uint64_t shards[1];
+#include "manual/checkpoints_3.inc"
+        assert_int_equal(access("sharded/model.safetensors.index.json", F_OK), 0);
     }
     const int64_t rank = 1;
     const int64_t share = 4;

@@ -132,13 +132,8 @@ static ferry_path parent_of(const char *path)
     return parent;
 }
 
-static ferry_status open_file_or_index(ferry_destination *d, const char *path, size_t shard_count,
-                                       ferry_error *err)
+static ferry_status open_file_or_index(ferry_destination *d, const char *path, ferry_error *err)
 {
-    if (d->kind == FERRY_TO_FILE && shard_count > 1)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "%s is one file, but the tensors make %zu shards: give a folder", path,
-                          shard_count);
     set_names(d, last_part(path));
     return open_folder(d, parent_of(path).text, err);
 }
@@ -210,34 +205,32 @@ static ferry_status choose_naming(ferry_destination *d, const char *path,
 }
 
 static ferry_status open_configured(ferry_destination *d, const char *path, const char *name,
-                                    size_t shard_count, ferry_error *err)
+                                    bool has_shards, ferry_error *err)
 {
     d->kind = ferry_is_index_name(name) ? FERRY_TO_INDEX : FERRY_TO_FILE;
-    if (d->kind == FERRY_TO_FILE && shard_count > 1)
+    if (d->kind == FERRY_TO_FILE && has_shards)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the config for %s names one file, %s, but the tensors make %zu shards",
-                          path, name, shard_count);
+                          "the config for %s names one file, %s, but the tensors make shards", path,
+                          name);
     const ferry_path configured = ferry_path_join(path, name);
     if (configured.text[0] == '\0')
         return ferry_fail_errno(err, ENAMETOOLONG, "cannot save to %.200s", path);
     FERRY_TRY(make_folders(d, parent_of(configured.text).text, err));
-    return open_file_or_index(d, configured.text, shard_count, err);
+    return open_file_or_index(d, configured.text, err);
 }
 
 static ferry_status open_model_folder(ferry_destination *d, const char *path,
-                                      const ferry_origin *origin, size_t shard_count,
-                                      ferry_error *err)
+                                      const ferry_origin *origin, bool has_shards, ferry_error *err)
 {
     naming n = {.stem = ferry_transformers.stem};
     FERRY_TRY(choose_naming(d, path, origin, &n, err));
     if (n.facts.configured.text[0] != '\0')
-        return open_configured(d, path, n.facts.configured.text, shard_count, err);
+        return open_configured(d, path, n.facts.configured.text, has_shards, err);
     d->convention = n.facts.convention;
-    if (d->convention != NULL && !d->convention->reads_shards && shard_count > 1)
-        return ferry_fail(
-            err, FERRY_E_INVALID,
-            "%s is for %s, which reads only one file, but the tensors make %zu shards", path,
-            d->convention->library, shard_count);
+    if (d->convention != NULL && !d->convention->reads_shards && has_shards)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%s is for %s, which reads only one file, but the tensors make shards",
+                          path, d->convention->library);
     set_names(d, ferry_name_join(n.stem, FERRY_WEIGHTS_SUFFIX FERRY_INDEX_SUFFIX).text);
     FERRY_TRY(make_folders(d, path, err));
     return open_folder(d, path, err);
@@ -265,9 +258,21 @@ ferry_status ferry_destination_open(ferry_destination *destination, const char *
 {
     FERRY_TRY(begin(destination, path, (options->flags & FERRY_SAVE_NOT_DURABLE) == 0, err));
     FERRY_TRY(choose_kind(destination, path, last_part(path), origin, options, err));
-    return destination->kind == FERRY_TO_FOLDER
-               ? open_model_folder(destination, path, origin, shard_count, err)
-               : open_file_or_index(destination, path, shard_count, err);
+    if (destination->kind == FERRY_TO_FOLDER)
+        return open_model_folder(destination, path, origin, shard_count > 1, err);
+    if (destination->kind == FERRY_TO_FILE && shard_count > 1)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%s is one file, but the tensors make %zu shards: give a folder", path,
+                          shard_count);
+    return open_file_or_index(destination, path, err);
+}
+
+ferry_status ferry_destination_open_for_shards(ferry_destination *destination, const char *path,
+                                               const ferry_save_options *options, ferry_error *err)
+{
+    FERRY_TRY(begin(destination, path, (options->flags & FERRY_SAVE_NOT_DURABLE) == 0, err));
+    destination->kind = FERRY_TO_FOLDER;
+    return open_model_folder(destination, path, NULL, true, err);
 }
 
 ferry_status ferry_destination_open_folder(ferry_destination *destination, const char *path,

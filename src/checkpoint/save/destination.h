@@ -33,6 +33,10 @@ ferry_status ferry_destination_open(ferry_destination *destination, const char *
                                     const ferry_origin *origin, const ferry_save_options *options,
                                     size_t shard_count, ferry_error *err);
 
+/* The same for a path that is a model folder whatever its name, and is to get an index. */
+ferry_status ferry_destination_open_for_shards(ferry_destination *destination, const char *path,
+                                               const ferry_save_options *options, ferry_error *err);
+
 /* The same for a folder that is to get other files than a checkpoint. */
 ferry_status ferry_destination_open_folder(ferry_destination *destination, const char *path,
                                            bool is_durable, ferry_error *err);

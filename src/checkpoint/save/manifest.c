@@ -9,9 +9,13 @@
 #include "base/options.h"
 #include "checkpoint/decoded.h"
 #include "checkpoint/dequantize.h"
+#include "checkpoint/pieces.h"
 #include "checkpoint/scale_grid.h"
 #include "tensor/dtype.h"
 #include "tensor/view.h"
+
+/* Such an item may be as long as a header, and so is not repeated in every shard. */
+#define STORED_ONCE_PREFIX "tensorferry."
 
 enum {
     LENGTH_BYTES = sizeof(uint64_t),
@@ -90,11 +94,19 @@ uint64_t ferry_stored_bytes(const ferry_pair *pair)
     return ferry_view_bytes(&pair->dst, &bytes, NULL) == FERRY_OK ? bytes : 0;
 }
 
+ferry_status ferry_as_writers_fault(ferry_status status, ferry_error *err)
+{
+    if (status != FERRY_E_FORMAT)
+        return status;
+    if (err != NULL)
+        err->status = FERRY_E_INVALID;
+    return FERRY_E_INVALID;
+}
+
 /* ---- Dividing the tensors among shards ---- */
 
 typedef struct builder {
     ferry_manifest *manifest;
-    size_t shard_capacity;
     int64_t *next_shape;
 } builder;
 
@@ -105,7 +117,7 @@ static ferry_status open_shard(builder *b, ferry_error *err)
         return ferry_fail(err, FERRY_E_INVALID,
                           "the shard size makes over %d shards, which is the limit",
                           FERRY_MAX_SHARDS);
-    FERRY_TRY(FERRY_RESERVE(m->shards, b->shard_capacity, m->shard_count + 1, err));
+    FERRY_TRY(FERRY_RESERVE(m->shards, m->shard_capacity, m->shard_count + 1, err));
     m->shards[m->shard_count++] = (ferry_contents){.pairs = m->pairs + m->pair_count};
     return FERRY_OK;
 }
@@ -257,13 +269,9 @@ static ferry_status check_limits(const ferry_contents *contents, ferry_header_co
     const ferry_file file = ferry_memory_file(contents->text, contents->text_bytes, "cannot save");
     const ferry_json_range json = {&file, lead, file.size - lead,
                                    total != NULL ? "one file's header" : "the index"};
-    const ferry_status status = total != NULL ? ferry_json_count_header(total, &json, err)
-                                              : ferry_json_check_index(&json, NULL, err);
-    if (status != FERRY_E_FORMAT)
-        return status;
-    if (err != NULL)
-        err->status = FERRY_E_INVALID; /* a reader's bad file is a writer's bad argument */
-    return FERRY_E_INVALID;
+    return ferry_as_writers_fault(total != NULL ? ferry_json_count_header(total, &json, err)
+                                                : ferry_json_check_index(&json, NULL, err),
+                                  err);
 }
 
 /* `metadata` may be NULL. */
@@ -288,6 +296,16 @@ static ferry_status lay_out(ferry_contents *shard, json_t *header, json_t *metad
     return FERRY_OK;
 }
 
+static void drop_items_stored_once(json_t *metadata)
+{
+    for (void *at = json_object_iter(metadata); at != NULL;) {
+        const char *key = json_object_iter_key(at);
+        at = json_object_iter_next(metadata, at);
+        if (strncmp(key, STORED_ONCE_PREFIX, strlen(STORED_ONCE_PREFIX)) == 0)
+            json_object_del(metadata, key);
+    }
+}
+
 ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *tensors, size_t count,
                                  const ferry_save_options *options, unsigned known_flags,
                                  ferry_error *err)
@@ -305,6 +323,7 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
         json_t *header = json_object();
         status = lay_out(&manifest->shards[i], header, metadata, err);
         json_decref(header);
+        drop_items_stored_once(metadata);
         if (status == FERRY_OK)
             status = check_limits(&manifest->shards[i], &counts, err);
     }
@@ -312,10 +331,44 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
     return status;
 }
 
+/* ---- Shards that ranks have written ---- */
+
+ferry_status ferry_manifest_make_for_written(ferry_manifest *manifest, ferry_error *err)
+{
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &manifest->copy, manifest->options.copy, err));
+    json_t *metadata = NULL;
+    const ferry_status status = read_metadata(&manifest->options, &metadata, err);
+    manifest->section = json_pack("{si}", "version", FERRY_SECTION_VERSION);
+    if (status == FERRY_OK && metadata != NULL)
+        return set(manifest->section, "metadata", metadata, err);
+    json_decref(metadata);
+    return status == FERRY_OK && manifest->section == NULL ? refuse_for_memory(err) : status;
+}
+
+ferry_status ferry_manifest_add_written(ferry_manifest *manifest, const char *name,
+                                        const ferry_entry *entries, size_t count, ferry_error *err)
+{
+    const size_t number = manifest->shard_count;
+    FERRY_TRY(FERRY_RESERVE(manifest->shards, manifest->shard_capacity, number + 1, err));
+    char *written = ferry_format(err, "%s", name);
+    if (written == NULL)
+        return FERRY_E_NOMEM;
+    manifest->shards[manifest->shard_count++] = (ferry_contents){.written = written};
+    for (size_t i = 0; i < count; i++)
+        FERRY_TRY(ferry_json_put(&manifest->shard_of, entries[i].name,
+                                 json_integer((json_int_t)number), err));
+    return FERRY_OK;
+}
+
+/* ---- The index ---- */
+
 static ferry_status fill_index(const ferry_manifest *manifest, char *const *shard_names,
                                json_t *root, ferry_contents *index, ferry_error *err)
 {
-    FERRY_TRY(check_text(shard_names[0], "the name of the index", err));
+    if (root == NULL)
+        return refuse_for_memory(err);
+    if (manifest->shard_count > 0)
+        FERRY_TRY(check_text(shard_names[0], "the name of the index", err));
     json_t *weight_map = json_object_get(root, FERRY_WEIGHT_MAP_KEY);
     const char *name = NULL;
     json_t *number = NULL;
@@ -328,8 +381,12 @@ static ferry_status fill_index(const ferry_manifest *manifest, char *const *shar
 ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *shard_names,
                                   ferry_contents *index, ferry_error *err)
 {
-    json_t *root = json_pack("{s{sI} s{}}", "metadata", "total_size",
-                             (json_int_t)manifest->data_bytes, FERRY_WEIGHT_MAP_KEY);
+    /* transformers needs "metadata". Given that, it would take the pieces for unknown weights. */
+    json_t *root =
+        manifest->section != NULL
+            ? json_pack("{sO s{}}", FERRY_SECTION_KEY, manifest->section, FERRY_WEIGHT_MAP_KEY)
+            : json_pack("{s{sI} s{}}", "metadata", "total_size", (json_int_t)manifest->data_bytes,
+                        FERRY_WEIGHT_MAP_KEY);
     const ferry_status status = fill_index(manifest, shard_names, root, index, err);
     json_decref(root);
     return status;
@@ -337,8 +394,10 @@ ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *s
 
 void ferry_manifest_free(ferry_manifest *manifest)
 {
-    for (size_t i = 0; i < manifest->shard_count; i++)
+    for (size_t i = 0; i < manifest->shard_count; i++) {
         ferry_free(manifest->shards[i].text);
+        ferry_free(manifest->shards[i].written);
+    }
     for (size_t i = 0; i < manifest->pair_count; i++)
         ferry_free((void *)manifest->pairs[i].scaling);
     ferry_free(manifest->shards);
@@ -346,5 +405,6 @@ void ferry_manifest_free(ferry_manifest *manifest)
     ferry_free(manifest->shapes);
     ferry_scales_free(&manifest->scales);
     json_decref(manifest->shard_of);
+    json_decref(manifest->section);
     *manifest = (ferry_manifest){0};
 }

@@ -11,6 +11,7 @@ typedef struct ferry_contents {
     ferry_pair *pairs; /* in the file's order; each destination lacks only the file */
     size_t pair_count;
     uint64_t data_bytes;
+    char *written; /* the hidden name of a file that a rank has written; the rest is then empty */
 } ferry_contents;
 
 /* A manifest owns all that it points to, except what the source views point to. Zero is empty. */
@@ -21,10 +22,12 @@ typedef struct ferry_manifest {
     ferry_copy_options copy;    /* from `options.copy` */
     ferry_pair *pairs;
     size_t pair_count;
-    ferry_contents *shards; /* at least one */
+    ferry_contents *shards; /* at least one, unless ranks have written them */
     size_t shard_count;
+    size_t shard_capacity;
     uint64_t data_bytes;
     json_t *shard_of; /* each tensor's shard number, by name */
+    json_t *section;  /* for the index, if ranks have written the shards; see pieces.h */
     int64_t *shapes;
     ferry_scales scales; /* owns the sources of decoded weights; its entries are the caller's */
     bool dequantizes;
@@ -38,11 +41,21 @@ ferry_status ferry_manifest_make(ferry_manifest *manifest, const ferry_entry *te
                                  const ferry_save_options *options, unsigned known_flags,
                                  ferry_error *err);
 
+/* The same for shards that ranks have written, once the manifest's `options` are set. */
+ferry_status ferry_manifest_make_for_written(ferry_manifest *manifest, ferry_error *err);
+
+/* Adds one of those shards, by its hidden name and its entries. */
+ferry_status ferry_manifest_add_written(ferry_manifest *manifest, const char *name,
+                                        const ferry_entry *entries, size_t count, ferry_error *err);
+
 /* The index for shards of these names. The caller frees its text. */
 ferry_status ferry_manifest_index(const ferry_manifest *manifest, char *const *shard_names,
                                   ferry_contents *index, ferry_error *err);
 
 void ferry_manifest_free(ferry_manifest *manifest);
+
+/* Gives `status`, but what is a bad file to a reader is a bad argument to a writer. */
+ferry_status ferry_as_writers_fault(ferry_status status, ferry_error *err);
 
 /* The size of one of a manifest's tensors, as stored. */
 uint64_t ferry_stored_bytes(const ferry_pair *pair);

@@ -46,4 +46,10 @@ static inline ferry_status ferry_progress_check(ferry_progress *p, ferry_error *
                : ferry_fail(err, FERRY_E_CANCELLED, "the save was cancelled");
 }
 
+/* A superseded save has succeeded: the path is as if it had been written and then replaced. */
+static inline ferry_status ferry_unless_superseded(const ferry_progress *p, ferry_status status)
+{
+    return *p->is_superseded && !p->is_cancelled ? FERRY_OK : status;
+}
+
 #endif

@@ -121,7 +121,10 @@ static ferry_status name_temp_files(change *c, ferry_error *err)
     if (c->has_index)
         FERRY_TRY(name_shards(c, err));
     for (size_t i = 0; i < count && c->can_rename; i++) {
-        c->temp_files[i].hidden = ferry_temp_file_name(c->to, "file", i);
+        const char *written = i < c->manifest->shard_count ? c->manifest->shards[i].written : NULL;
+        c->temp_files[i].hidden =
+            written != NULL ? ferry_name_join(written, "") : ferry_temp_file_name(c->to, "file", i);
+        c->temp_files[i].state = written != NULL ? FERRY_TEMP_FILE_HIDDEN : FERRY_TEMP_FILE_ABSENT;
         FERRY_TRY(ferry_journal_add(c->journal, FERRY_RECORD_TEMP_FILE,
                                     c->temp_files[i].hidden.text, err));
     }
@@ -135,11 +138,14 @@ static ferry_status prepare(change *c, ferry_error *err)
         ferry_cleanup_remove(&c->cleanup, FERRY_RECORD_TEMP_FILE);
     if (to->kind != FERRY_TO_FILE)
         FERRY_TRY(ferry_cleanup_survey(&c->cleanup, err));
-    FERRY_TRY(probe_rename(c, err));
+    c->can_rename = c->manifest->section != NULL; /* that was tried before the ranks wrote */
+    if (!c->can_rename)
+        FERRY_TRY(probe_rename(c, err));
     /* One file must not overwrite a part of the checkpoint that readers are following. */
     const bool is_single_in_use =
         c->cleanup.is_single_a_shard && to->convention != NULL && to->convention->prefers_index;
-    c->has_index = c->manifest->shard_count > 1 || to->kind == FERRY_TO_INDEX || is_single_in_use;
+    c->has_index = c->manifest->shard_count > 1 || c->manifest->section != NULL ||
+                   to->kind == FERRY_TO_INDEX || is_single_in_use;
     return name_temp_files(c, err);
 }
 
@@ -179,7 +185,7 @@ static ferry_status write_temp_files(const change *c, ferry_progress *progress, 
 {
     ferry_contents index = {0};
     ferry_status status = c->has_index ? make_index(c, &index, err) : FERRY_OK;
-    if (status == FERRY_OK)
+    if (status == FERRY_OK && c->manifest->section == NULL)
         status = write_shards(c, progress, err);
     if (status == FERRY_OK && c->has_index)
         status =
@@ -257,9 +263,10 @@ static void clear_up(change *c, ferry_status status)
     ferry_free(c->temp_files);
 }
 
-ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferry_journal *journal,
-                                      const ferry_manifest *manifest, ferry_progress *progress,
-                                      ferry_error *err)
+/* `journal` is not open, unless this call is nested in a save that has opened it. */
+static ferry_status replace(const ferry_destination *destination, ferry_journal *journal,
+                            const ferry_manifest *manifest, ferry_progress *progress,
+                            ferry_error *err)
 {
     change c = {.to = destination,
                 .manifest = manifest,
@@ -277,4 +284,16 @@ ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferr
         status = change_over(&c, err);
     clear_up(&c, status);
     return status;
+}
+
+ferry_status ferry_checkpoint_replace(const ferry_save_lock *save_lock,
+                                      const ferry_manifest *manifest, ferry_progress *progress,
+                                      ferry_error *err)
+{
+    ferry_status status = ferry_save_lock_acquire(save_lock, progress, err);
+    if (status == FERRY_OK && !save_lock->is_superseded)
+        status = replace(save_lock->destination, save_lock->journal, manifest, progress, err);
+    if (status == FERRY_OK && ferry_save_lock_is_nested(save_lock))
+        ferry_save_lock_supersede(save_lock);
+    return ferry_unless_superseded(progress, status);
 }

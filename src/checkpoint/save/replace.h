@@ -2,15 +2,14 @@
 #ifndef FERRY_CHECKPOINT_SAVE_REPLACE_H
 #define FERRY_CHECKPOINT_SAVE_REPLACE_H
 
-#include "checkpoint/save/destination.h"
 #include "checkpoint/save/manifest.h"
-#include "checkpoint/save/progress.h"
+#include "checkpoint/save/save_lock.h"
 
 /*
- * The caller holds the save lock. This call waits for the saves of other processes. `journal` is
- * not open, unless this call is nested in the progress function of a save that has opened it.
+ * Saves to the destination of a save lock that is in the queue. This call waits for the lock, and
+ * for the saves of other processes.
  */
-ferry_status ferry_checkpoint_replace(const ferry_destination *destination, ferry_journal *journal,
+ferry_status ferry_checkpoint_replace(const ferry_save_lock *save_lock,
                                       const ferry_manifest *manifest, ferry_progress *progress,
                                       ferry_error *err);
 

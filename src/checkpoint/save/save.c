@@ -62,21 +62,9 @@ static void finish(ferry_save *save)
     ferry_save_lock_release(&save->save_lock);
 }
 
-/* A superseded save has succeeded: the path is as if it had been written and then replaced. */
-static ferry_status unless_superseded(const ferry_save *save, ferry_status status)
-{
-    return save->save_lock.is_superseded && !save->progress.is_cancelled ? FERRY_OK : status;
-}
-
 static ferry_status write_when_locked(ferry_save *save, ferry_error *err)
 {
-    ferry_status status = ferry_save_lock_acquire(&save->save_lock, &save->progress, err);
-    if (status == FERRY_OK && !save->save_lock.is_superseded)
-        status = ferry_checkpoint_replace(&save->destination, save->save_lock.journal,
-                                          &save->manifest, &save->progress, err);
-    if (status == FERRY_OK && ferry_save_lock_is_nested(&save->save_lock))
-        ferry_save_lock_supersede(&save->save_lock);
-    return unless_superseded(save, status);
+    return ferry_checkpoint_replace(&save->save_lock, &save->manifest, &save->progress, err);
 }
 
 static void report_end(const ferry_progress *progress)
@@ -222,7 +210,7 @@ static ferry_status start(ferry_save *save, ferry_error *err)
         atomic_init(&save->references, 1);
         finish(save);
     } else {
-        FERRY_TRY(unless_superseded(save, take_snapshot(save, err)));
+        FERRY_TRY(ferry_unless_superseded(&save->progress, take_snapshot(save, err)));
         FERRY_TRY(start_thread(save, err));
     }
     report_end(&callers);

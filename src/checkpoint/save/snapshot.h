@@ -2,14 +2,19 @@
 #ifndef FERRY_CHECKPOINT_SAVE_SNAPSHOT_H
 #define FERRY_CHECKPOINT_SAVE_SNAPSHOT_H
 
+#include <tensorferry/snapshot.h>
+
 #include "checkpoint/save/manifest.h"
 
 /* Zero is empty. */
-typedef struct ferry_snapshot {
+struct ferry_snapshot {
     struct ferry_snapshot_block *blocks;
     size_t block_count;
     size_t block_capacity;
-} ferry_snapshot;
+    void **copies; /* of each tensor; NULL for an empty one */
+    size_t count;
+    unsigned fork_count;
+};
 
 /*
  * Copies the manifest's tensors, and makes the copies their sources. The caller frees the snapshot,
