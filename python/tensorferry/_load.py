@@ -1,15 +1,16 @@
 """`load` and `load_into`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, overload
 
 from . import _frameworks, _native, _views
 from ._casts import Casts, Reading, check_slices, open_views
 from ._conversion import Conversion
-from ._errors import InvalidError, abridge
+from ._errors import InvalidError, UnsupportedError, abridge
 from ._frameworks.base import Framework, Memory
 from ._results import Destination, Results
 from ._source import Source, open_checkpoint
+from ._stored_tree import BYTE_TYPES, TREE_KEY, StoredTree, find_nodes
 from ._ties import Ties, conflict
 from ._values import read_device, read_float_dtype
 
@@ -85,6 +86,67 @@ def read_tensors(
     return loaded
 
 
+def read_leaves(
+    checkpoint: _native.Checkpoint,
+    kinds: Mapping[str, str],
+    device: Any = "cpu",
+    cast: str | None = None,
+    slices: Mapping[str, Any] | None = None,
+    framework: str | None = None,
+) -> dict[str, Any]:
+    """Reads a tree's tensors, each as the kind of object that was saved. Gives them by name."""
+    groups: dict[str, dict[str, Reading]] = {}
+    for name, reading in Casts(checkpoint, cast).choose(kinds, slices or {}).items():
+        kind = kinds[reading.stored]
+        groups.setdefault(kind if kind in BYTE_TYPES else framework or kind, {})[name] = reading
+    leaves = {}
+    for kind, readings in groups.items():
+        stays_on_host = kind in BYTE_TYPES or (kind == "numpy" and framework is None)
+        maker = _frameworks.named("ferry" if kind in BYTE_TYPES else kind)
+        place = "cpu" if stays_on_host else device
+        for name, tensor in read_tensors(checkpoint, readings, place, maker, slices or {}).items():
+            leaves[readings[name].stored] = (
+                BYTE_TYPES[kind](tensor) if kind in BYTE_TYPES else tensor
+            )
+    return leaves
+
+
+def _load_tree(checkpoint: _native.Checkpoint, *how: Any) -> Any:
+    if left_out := list(checkpoint.left_out()):
+        raise UnsupportedError(
+            f"{checkpoint.name()} is not safetensors, so its tree would lack {abridge(left_out)}: "
+            "load its tensors without tree=True"
+        )
+    stored = StoredTree(checkpoint)
+    return stored.build(stored.root, read_leaves(checkpoint, stored.kinds, *how))
+
+
+@overload
+def load(
+    path: Source,
+    device: Any = ...,
+    *,
+    dtype: Any = ...,
+    names: Iterable[str] | None = ...,
+    slices: Mapping[str, Any] | None = ...,
+    framework: str | None = ...,
+    tree: Literal[False] = ...,
+) -> dict[str, Any]: ...
+
+
+@overload
+def load(
+    path: Source,
+    device: Any = ...,
+    *,
+    dtype: Any = ...,
+    names: None = ...,
+    slices: Mapping[str, Any] | None = ...,
+    framework: str | None = ...,
+    tree: bool,
+) -> Any: ...
+
+
 def load(
     path: Source,
     device: Any = "cpu",
@@ -92,8 +154,9 @@ def load(
     dtype: Any = None,
     names: Iterable[str] | None = None,
     slices: Mapping[str, Any] | None = None,
-    framework: str = "torch",
-) -> dict[str, Any]:
+    framework: str | None = None,
+    tree: bool = False,
+) -> Any:
     """Loads a checkpoint's tensors: all of them, or `names`.
 
     `path` is a safetensors, PyTorch, GGUF or NumPy file, a shard index or a model folder. It may
@@ -105,8 +168,16 @@ def load(
     `dtype` applies to floats other than scales. It decodes quantized weights: GGUF's blocks,
     float8, MXFP4 and NVFP4. Their scales are then left out, and their slices count values. A weight
     that is quantized in another way loads only with no `dtype`.
+
+    The result is a flat dict of PyTorch's tensors, or those of `framework`. With `tree` it is the
+    whole tree that was saved, whose tensors are by default of the frameworks that they were of.
     """
-    maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
+    cast = read_float_dtype(dtype, "a checkpoint")
+    if tree:
+        if names is not None:
+            raise InvalidError("a tree is loaded whole: give names= or tree=True, not both")
+        return _load_tree(open_checkpoint(path), device, cast, slices, framework)
+    maker = _frameworks.named(framework or "torch")
     checkpoint = open_checkpoint(path)
     readings = Casts(checkpoint, cast).choose(names, slices or {})
     return read_tensors(checkpoint, readings, device, maker, slices or {})
@@ -211,6 +282,19 @@ class Sources:
             keeps_views=False,
         )
         return dict(zip(names, read.values(), strict=True))
+
+    def read_subtrees(self, ending: str, device: str) -> dict[str, tuple[Any, list[str]]]:
+        """Each part of the stored tree whose name has this ending, with its tensors' names."""
+        if TREE_KEY not in (self.checkpoint.metadata() or {}):
+            return {}
+        tree, subtrees = StoredTree(self.checkpoint), {}
+        with tree.checking():
+            nodes = dict(find_nodes(tree.root, ending))
+        for name, stored in _apply_rename(list(nodes), self._rename).items():
+            kinds = tree.kinds_in([nodes[stored]])
+            value = tree.build(nodes[stored], read_leaves(self.checkpoint, kinds, device))
+            subtrees[name] = value, list(_apply_rename(list(kinds), self._rename))
+        return subtrees
 
     def fill(self, targets: dict[str, Any], ties: Ties, unwraps_scalars: bool = False) -> None:
         """Writes each target that the checkpoint has. Memory that several share is written once.

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from . import _frameworks, _native, _views
+from ._errors import UnsupportedError, about
+from ._stored_tree import take_apart
 from ._ticket import Ticket, hold_up_exit
 from ._values import FilePath, loaded_class, read_float_dtype, read_size
 
@@ -18,15 +20,14 @@ def _items(metadata: Mapping[str, str] | None) -> _Items | None:
 def _contents_of(
     module: Any, metadata: Mapping[str, str] | None
 ) -> tuple[dict[str, Any], Mapping[str, str] | None]:
-    """The tensors and the metadata to store for a module."""
+    """The tree and the metadata to store for a module."""
     from ._torch.state import record_versions, redundant_names
 
     state = module.state_dict()
-    named = _views.named_tensors(state)
-    for name in redundant_names(module, named):
-        del named[name]
+    redundant = redundant_names(module, state)
     versions = record_versions(module, state)
-    return named, {**versions, **(metadata or {})} if versions else metadata
+    kept = {name: value for name, value in state.items() if name not in redundant}
+    return kept, {**versions, **(metadata or {})} if versions else metadata
 
 
 def _with_format(
@@ -39,6 +40,14 @@ def _with_format(
     return metadata
 
 
+def _refuse_distributed(named: Mapping[str, Any]) -> None:
+    if "DTensor" in {kind.__name__ for kind in set(map(type, named.values()))}:
+        name = next(name for name, tensor in named.items() if type(tensor).__name__ == "DTensor")
+        raise UnsupportedError(
+            f"{about(name)} is a DTensor, which the ranks save together: use tensorferry.torch.dcp"
+        )
+
+
 def _save(
     tensors: Any,
     path: FilePath,
@@ -49,10 +58,10 @@ def _save(
     is_async: bool,
 ) -> _native.Ticket | None:
     if _frameworks.is_module(tensors):
-        named, metadata = _contents_of(tensors, metadata)
-    else:
-        named = _views.named_tensors(tensors)
-    metadata = _with_format(named, metadata)
+        tensors, metadata = _contents_of(tensors, metadata)
+    named, structure = take_apart(tensors)
+    _refuse_distributed(named)
+    metadata = _with_format(named, {**(metadata or {}), **structure} if structure else metadata)
     return _native.save(
         _views.read_named(named),
         os.fsencode(path),
@@ -75,6 +84,9 @@ def save(
     dtype: Any = None,
 ) -> None:
     """Saves a tree or a module as safetensors. Nested keys join by dots; `dtype` applies to floats.
+
+    Besides tensors, the leaves may be None, numbers, strings and bytes. `load` with `tree=True`
+    gives them back in their containers.
 
     Whatever happens, `path` holds the old checkpoint or the new one. It is a model folder if it is
     one already, has no extension, or comes with `max_shard_size`. Without `durable` the call does

@@ -31,13 +31,18 @@ def register_container(cls: type, flatten: Flatten, unflatten: Unflatten) -> Non
     if not (callable(flatten) and callable(unflatten)):
         raise InvalidError("flatten and unflatten must be functions")
     _registered[cls] = flatten, unflatten
-    _registration.cache_clear()
+    registered_class.cache_clear()
     _is_branch.cache_clear()
 
 
 @functools.lru_cache(maxsize=256)
-def _registration(kind: type) -> tuple[Flatten, Unflatten] | None:
-    return next((_registered[base] for base in kind.__mro__ if base in _registered), None)
+def registered_class(kind: type) -> type | None:
+    """The class, or the base of it, that was registered."""
+    return next((base for base in kind.__mro__ if base in _registered), None)
+
+
+def find_unflatten(is_wanted: Callable[[type], bool]) -> Unflatten | None:
+    return next((_registered[kind][1] for kind in reversed(_registered) if is_wanted(kind)), None)
 
 
 class _Flattened(dict[Any, Any]):
@@ -61,7 +66,7 @@ def _is_branch(kind: type) -> bool:
     is_known = issubclass(kind, Mapping | _Sequence | SimpleNamespace) or dataclasses.is_dataclass(
         kind
     )
-    return is_known or _registration(kind) is not None
+    return is_known or registered_class(kind) is not None
 
 
 def _is_packed_sequence(node: Any) -> bool:
@@ -88,6 +93,20 @@ def _children(node: Any) -> Collection[Any]:
     if isinstance(node, _Sequence):
         return node
     return [getattr(node, name) for name in _fields(node)]
+
+
+def is_sequence(node: Any) -> bool:
+    return isinstance(node, _Sequence)
+
+
+def open_branch(node: Any) -> tuple[Sequence[Any], Collection[Any], Any] | None:
+    """A container's keys, its children, and its context if it is registered. None for a leaf."""
+    kind: type = type(node)
+    if not _is_branch(kind):
+        return None
+    if registered := registered_class(kind):
+        node = _flatten(node, *_registered[registered])
+    return _keys(node), _children(node), node.context if registered else None
 
 
 def _remake(node: Any, keys: Sequence[Any], children: list[Any]) -> Any:
@@ -136,8 +155,8 @@ class Tree:
             self.leaves.append(node)
             self.types.add(kind)
             return None
-        if registration := _registration(kind):
-            node = _flatten(node, *registration)
+        if registered := registered_class(kind):
+            node = _flatten(node, *_registered[registered])
         keys, children = _keys(node), _children(node)
         kept = None
         if not isinstance(node, dict | list):

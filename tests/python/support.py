@@ -1,6 +1,8 @@
 """What the test files share."""
 
+import collections
 import importlib
+import struct
 import subprocess
 import sys
 import textwrap
@@ -39,6 +41,28 @@ def assert_same_dicts(got, wanted):
     assert got.keys() == wanted.keys()
     for name in wanted:
         assert_same(got[name], wanted[name])
+
+
+def assert_same_trees(got, wanted):
+    """The same containers, keys, types and bits."""
+    assert type(got) is type(wanted)
+    if isinstance(wanted, torch.Tensor):
+        assert_same(got, wanted)
+    elif isinstance(wanted, np.ndarray | np.generic):
+        assert (got.dtype, got.shape, got.tobytes()) == (
+            wanted.dtype,
+            wanted.shape,
+            wanted.tobytes(),
+        )
+    elif isinstance(wanted, float):
+        assert struct.pack("d", got) == struct.pack("d", wanted)
+    elif isinstance(wanted, dict):
+        assert_same_trees(list(got.items()), list(wanted.items()))
+    elif isinstance(wanted, list | tuple | collections.deque):
+        for a, b in zip(got, wanted, strict=True):
+            assert_same_trees(a, b)
+    else:
+        assert got == wanted
 
 
 def make(framework, values, device):

@@ -268,8 +268,9 @@ def test_extra_state_makes_a_round_trip(save):
     assert_same_dicts(loaded.state_dict(), saved.state_dict())
 
 
-def test_extra_state_may_be_a_tree_of_tensors():
+def test_extra_state_is_rebuilt_from_a_checkpoint_that_has_only_its_tensors():
     ferry.save(Extra({"a": torch.ones(2), "b": [torch.zeros(1)]}), PATH)
+    ferry.save(ferry.load(PATH), PATH)
     loaded = Extra({"a": None, "b": [None]})
     ferry.load_into(loaded, PATH)
     assert (loaded.extra["a"].tolist(), loaded.extra["b"][0].tolist()) == ([1, 1], [0])

@@ -93,7 +93,7 @@ def test_shards_and_their_index(device):
 @pytest.mark.parametrize(
     ("tensors", "keywords", "words"),
     [
-        ({"step": 3}, {}, '"step".*int'),
+        ({"seen": {3}}, {}, '"seen".*set'),
         (torch.ones(1), {}, "need names"),
         ({"a.b": b"1", "a": {"b": b"2"}}, {}, "several leaves"),
         ({"a\0b": b"1"}, {}, "NUL"),

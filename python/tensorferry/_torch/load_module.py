@@ -56,7 +56,7 @@ def _fits(values: Any, tensor: Any) -> bool:
 
 
 def _nest_extra_state(state: dict[str, Any], key: str, part: Any) -> None:
-    """Rebuilds extra state that is a tree of tensors, which a save stores leaf by leaf."""
+    """Rebuilds extra state that is a tree of tensors, from a checkpoint that has only those."""
     leaves = {n.removeprefix(f"{key}."): t for n, t in state.items() if n.startswith(f"{key}.")}
     if not leaves:
         return
@@ -181,9 +181,16 @@ class _Load:
         state: Any = OrderedDict((name, read.get(name, filled.get(name))) for name in stored)
         state._metadata = read_versions(self._sources.checkpoint.metadata() or {}, stored)
         nested = {n.partition(f"{EXTRA_STATE}.")[0] for n in read}
-        for prefix, part in self._parts:
-            if prefix in nested and takes_extra_state(part):
-                _nest_extra_state(state, prefix + EXTRA_STATE, part)
+        takers = {prefix: part for prefix, part in self._parts if takes_extra_state(part)}
+        subtrees = self._sources.read_subtrees(EXTRA_STATE, self._device) if takers else {}
+        for prefix, part in takers.items():
+            if (key := prefix + EXTRA_STATE) in subtrees:
+                value, names = subtrees[key]
+                for name in names:
+                    state.pop(name, None)
+                state[key] = value
+            elif prefix in nested:
+                _nest_extra_state(state, key, part)
         return state  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
