@@ -208,6 +208,25 @@ def save(
     /,
 ) -> Ticket | None: ...
 def serialize(tensors: Views, metadata: tuple[tuple[str, str], ...] | None, /) -> bytes: ...
+def snapshot(tensors: Views, /) -> tuple[object, list[int]]:
+    """Copies them to the host. Gives the memory's owner, and the address of each dense copy."""
+
+def begin_shards(path: bytes, is_durable: bool, /) -> object:
+    """The save ends when the result is dropped."""
+
+def write_shard(
+    tensors: Views,
+    places: list[tuple[_Shape, _Shape] | None],
+    path: bytes,
+    is_durable: bool,
+    is_ready: bool,
+    /,
+) -> int:
+    """A piece's place is its tensor's shape and its start. Tensors that are ready need no stream."""
+
+def commit_shards(
+    save: object, shards: list[int], metadata: tuple[tuple[str, str], ...], is_durable: bool, /
+) -> None: ...
 def offload(
     tensors: Views, packs: bool, pin_for: str | None, is_async: bool, dtypes: list[str] = ..., /
 ) -> tuple[Stash, Ticket | None]: ...

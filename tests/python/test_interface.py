@@ -19,6 +19,7 @@ import tensorferry as ferry
 
 ROOT = pathlib.Path(__file__).parents[2]
 RECORD = ROOT / "tests/interface.txt"
+CONSTRUCTED = ("Layout", "CompressionState", "safe_open", "Reader", "Writer")
 HEADERS = "#include <tensorferry/ferry.h>\n#include <tensorferry/reduce.h>\n"
 STANDARD_TYPES = "bool size_t int64_t uint32_t uint64_t"
 
@@ -91,14 +92,14 @@ def describe_python(prefix, thing, names):
         elif inspect.isfunction(member):
             given = inspect.signature(member).parameters.values()
             bare = inspect.Signature([p.replace(annotation=p.empty) for p in given])
-            if name != "__init__" or prefix.endswith(("Layout", "CompressionState", "safe_open")):
+            if name != "__init__" or prefix.endswith(CONSTRUCTED):
                 yield f"python {prefix}.{name}{bare}"
         else:
             yield f"python {prefix}.{name}"
 
 
 def describe_package():
-    modules = (ferry, ferry.numpy, ferry.torch)
+    modules = (ferry, ferry.numpy, ferry.torch, ferry.torch.dcp)
     return [line for m in modules for line in describe_python(m.__name__, m, m.__all__)]
 
 

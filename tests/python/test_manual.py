@@ -2,6 +2,8 @@
 
 import pathlib
 import re
+import shutil
+from unittest import mock
 
 import numpy
 import pytest
@@ -9,7 +11,7 @@ import torch
 import transformers
 from architectures import assert_same_models, build, least_budget, save
 from servers import Hub
-from support import assert_same, assert_same_dicts
+from support import assert_same, assert_same_dicts, assert_same_trees
 
 import tensorferry as ferry
 from tensorferry.torch import from_pretrained, stream_layers
@@ -220,3 +222,37 @@ def test_iterating(run, stored, device):
     parameters = {name: torch.empty_like(x, device=device) for name, x in stored.items()}
     run("models_4", path="path/to/model", parameters=parameters)
     assert_same_dicts(parameters, stored)
+
+
+def test_resuming(run):
+    def train():
+        got = run("training_1")
+        got["ticket"].result()
+        return ferry.load("checkpoint", tree=True)
+
+    wanted = train()
+    shutil.rmtree("checkpoint")
+    save_async = ferry.save_async
+
+    def stop_after_step_20(state, path):
+        save_async(state, path).result()
+        if state["step"] == 20:
+            raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(ferry, "save_async", stop_after_step_20),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run("training_1")
+    assert_same_trees(train(), wanted)
+
+
+def test_saving_from_ranks(run, device, tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        model = torch.nn.Linear(4, 4).to(device)
+        got = run("training_2", model=model, optimizer=torch.optim.AdamW(model.parameters()))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same_dicts(got["whole"]["model"], model.state_dict())
+    assert got["whole"]["step"] == 100

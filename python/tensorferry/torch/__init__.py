@@ -46,6 +46,8 @@ _NEEDING_TORCH = {
 
 def __getattr__(name: str) -> Any:
     """The package must not import PyTorch unasked."""
+    if name == "dcp":
+        return importlib.import_module(".dcp", __package__)
     if name not in _NEEDING_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_NEEDING_TORCH[name], __package__), name)

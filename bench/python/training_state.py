@@ -1,0 +1,227 @@
+"""Times saving and loading a trainer's state: 8.4 GB of real bf16 weights, and Adam's in float32.
+
+usage: training_state.py CHECKPOINT FOLDER [pause] [peers] [sharded]
+
+The weights are the checkpoint's, repeated into 18 layers of Llama-like shapes. With Adam's two
+moments the state is 42 GB, and the GPU, the host and the folder each need room for it.
+"""
+
+import contextlib
+import functools
+import mmap
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
+import torch.distributed.checkpoint as dcp  # type: ignore[import-not-found, unused-ignore]
+from checkpoints import MIB, write_plainly
+from measure import OURS, Way, expect_equal, link, llama_state, race, report, report_amount, seconds
+from offloading import repeated
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+import tensorferry as ferry
+from tensorferry.torch.dcp import Reader, Stager, Writer
+
+LAYERS = 18
+LINK_BYTES = 1 << 30
+THREAD_COUNTS = (1, 4, 16)
+
+
+class Trainer:
+    def __init__(self, checkpoint: str) -> None:
+        stored = ferry.load(checkpoint, "cuda", dtype=torch.bfloat16).values()
+        real = torch.cat([tensor.flatten() for tensor in stored if tensor.ndim == 2])
+        self.weights = llama_state(LAYERS, "cuda")
+        for weight in self.weights.values():
+            weight.copy_(repeated(real, weight.numel()).view_as(weight))
+        self.mesh = init_device_mesh("cuda", (1,))
+
+    @functools.cached_property
+    def moments(self) -> dict[str, Any]:
+        def first(weight: Any) -> dict[str, Any]:
+            gradient = torch.randn_like(weight, dtype=torch.float32) * 1e-3
+            return {"step": torch.tensor(1.0), "exp_avg": gradient, "exp_avg_sq": gradient**2}
+
+        return {name: first(weight) for name, weight in self.weights.items()}
+
+    def state(self, wrap: Callable[[Any], Any] = lambda tensor: tensor) -> dict[str, Any]:
+        moments = {
+            name: {key: wrap(tensor) if tensor.is_cuda else tensor for key, tensor in own.items()}
+            for name, own in self.moments.items()
+        }
+        groups = [{"lr": 1e-5, "betas": (0.9, 0.95), "params": list(self.weights)}]
+        model = {name: wrap(weight) for name, weight in self.weights.items()}
+        return {"model": model, "optimizer": {"state": moments, "param_groups": groups}}
+
+    def as_shard(self, tensor: Any) -> Any:
+        return DTensor.from_local(tensor, self.mesh, [Shard(0)])
+
+    def step(self, tokens: int, updates: bool) -> None:
+        """Forward and backward through each layer's MLP, and then Adam on those weights."""
+        names = [f"layers.{at}.{part}" for at in range(LAYERS) for part in ("gate", "up", "down")]
+        used = [self.weights[name].detach().requires_grad_(updates) for name in names]
+        x = torch.randn(tokens, 4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        for gate, up, down in zip(used[::3], used[1::3], used[2::3], strict=True):
+            y = torch.nn.functional.rms_norm(x, [4096])
+            x = x + (torch.nn.functional.silu(y @ gate.T) * (y @ up.T)) @ down.T
+        x.float().square().mean().backward()
+        for name, weight in zip(names, used, strict=True) if updates else ():
+            gradient, own = weight.grad.float(), self.moments[name]
+            own["exp_avg"].lerp_(gradient, 0.1)
+            own["exp_avg_sq"].lerp_(gradient.square(), 0.05)
+            self.weights[name].addcdiv_(
+                own["exp_avg"], own["exp_avg_sq"].sqrt() + 1e-8, value=-1e-5
+            )
+
+
+def count_bytes(tree: Any) -> int:
+    if isinstance(tree, dict):
+        return sum(map(count_bytes, tree.values()))
+    return tree.nbytes if torch.is_tensor(tree) else 0
+
+
+def on_the_link(nbytes: int, is_upload: bool) -> dict[str, float]:
+    (taken,) = race({"": link(LINK_BYTES, is_upload)}).values()
+    return {"the link": taken * nbytes / LINK_BYTES}
+
+
+def clear(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    os.sync()
+
+
+def time_steps(trainer: Trainer, goes_on: Callable[[], bool]) -> dict[str, float]:
+    """Means, so that a stall counts. The short step is mostly launches, and so needs the GIL."""
+    steps = {
+        "a step of 4096 tokens": (lambda: trainer.step(4096, True), 1),
+        "a pass of 8 tokens": (lambda: trainer.step(8, False), 20),
+    }
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    while goes_on():
+        for name, (step, count) in steps.items():
+            times[name] += [seconds(step) for _ in range(count)]
+    return {name: statistics.mean(taken) for name, taken in times.items()}
+
+
+def for_seconds(duration: float) -> Callable[[], bool]:
+    end = time.monotonic() + duration
+    return lambda: time.monotonic() < end
+
+
+def cancel(ticket: Any) -> None:
+    ticket.cancel()
+    with contextlib.suppress(ferry.CancelledError):
+        ticket.result()
+
+
+def pause(trainer: Trainer, path: str) -> None:
+    state = trainer.state()
+    nbytes = count_bytes(state)
+    pauses = [seconds(lambda: ferry.save_async(state, path), cancel) for _ in range(4)]
+    times = {OURS: statistics.median(pauses[1:]), "ours, the first time": pauses[0]}
+    wanted = on_the_link(nbytes, False)
+    report("the pause of save_async, with Adam", times | wanted, nbytes)
+
+    time_steps(trainer, for_seconds(1))
+    before = time_steps(trainer, for_seconds(3))
+    ticket = ferry.save_async(state, path)
+    beside = {"save_async": time_steps(trainer, for_seconds(5))}
+    cancel(ticket)
+
+    sharded = trainer.state(trainer.as_shard)
+    sample = {f"model.{name}": trainer.weights[name].clone() for name in list(trainer.weights)[-4:]}
+    stagings = [seconds(lambda: Stager().stage(sharded)) for _ in range(2)]
+    futures = []
+    taken = seconds(lambda: futures.append(dcp.async_save(sharded, storage_writer=Writer(path))))
+    report(
+        "the pause of DCP's async_save", {OURS: taken, "staging": min(stagings)} | wanted, nbytes
+    )
+    began = time.monotonic()
+    beside["async_save"] = time_steps(trainer, lambda: not futures[0].done())
+    futures[0].result()
+    report_amount("async_save writes", nbytes / (time.monotonic() - began) / 1e9, "GB/s")
+    after = time_steps(trainer, for_seconds(3))
+    for step in before:
+        idle = {"with no save, before": before[step], "with no save, after": after[step]}
+        for save, during in beside.items():
+            report(f"{step} while {save} writes", {OURS: during[step]} | idle)
+    expect_equal(sample)(ferry.load(path, "cuda", names=sample))
+
+
+def peers(trainer: Trainer, path: str) -> None:
+    """The pauses of PyTorch's ways. They are timed apart, since each needs the host's memory."""
+    state = trainer.state(trainer.as_shard)
+    nbytes = count_bytes(trainer.state())
+
+    def report_pause(name: str, way: Way) -> None:
+        report_amount(f"the pause of {name}", seconds(way), "s")
+
+    report_amount("the link would take", on_the_link(nbytes, False)["the link"], "s")
+    stager = DefaultStager(StagingOptions(True, False, False, True))
+    for which in ("the first time", "the second time", "the third time"):
+        report_pause(f"DCP's stager, pinned and kept, {which}", lambda: stager.stage(state))
+    stager.close()
+    os.mkdir(path)
+    report_pause("torch.save", lambda: torch.save(trainer.state(), f"{path}/state.pt"))
+
+
+def sharded(trainer: Trainer, path: str) -> None:
+    state = {name: trainer.as_shard(weight) for name, weight in trainer.weights.items()}
+    targets = {name: torch.zeros_like(weight) for name, weight in trainer.weights.items()}
+    into = {name: trainer.as_shard(target) for name, target in targets.items()}
+    nbytes = count_bytes(trainer.weights)
+    block = mmap.mmap(-1, 4 * MIB)
+    block.write(os.urandom(len(block)))
+
+    def time_save(way: Way) -> float:
+        clear(path)
+        os.mkdir(path)
+        return seconds(way)
+
+    def time_load(reader: Any, count: int) -> float:
+        torch._foreach_zero_(list(targets.values()))
+        load = functools.partial(dcp.load, into, storage_reader=reader)
+        seconds(load, lambda _: expect_equal(trainer.weights)(targets))  # which fills the cache
+        return statistics.median(seconds(load) for _ in range(count))
+
+    ways: dict[str, Way] = {
+        "the disk, direct": lambda: write_plainly(f"{path}/plain", nbytes, block, True),
+        OURS: lambda: dcp.save(state, storage_writer=Writer(path)),
+    }
+    rounds = [{name: time_save(way) for name, way in ways.items()} for _ in range(2)]
+    saves = {name: statistics.mean(times[name] for times in rounds) for name in ways}
+    loads = {OURS: time_load(Reader(path), 5)} | on_the_link(nbytes, True)
+    report("a durable DCP save of the weights", saves, nbytes)
+    report("a cached DCP load", loads, nbytes)
+    for threads in THREAD_COUNTS:
+        writer = dcp.FileSystemWriter(path, thread_count=threads)
+        taken = time_save(functools.partial(dcp.save, state, storage_writer=writer))
+        report("the same save", {OURS: saves[OURS], f"DCP's own, {threads} threads": taken}, nbytes)
+    taken = time_load(dcp.FileSystemReader(path), 1)
+    report("the same load", {OURS: loads[OURS], "DCP's own": taken}, nbytes)
+
+
+def main() -> None:
+    checkpoint, parent, *names = sys.argv[1:]
+    warnings.simplefilter("ignore", FutureWarning)
+    torch.cuda.set_device(0)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    trainer = Trainer(checkpoint)
+    for name in names or ["pause", "peers", "sharded"]:
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            {"pause": pause, "peers": peers, "sharded": sharded}[name](trainer, f"{folder}/state")
+        ferry.trim()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
