@@ -122,7 +122,7 @@ lint:
 	$(LINT_ENV)/bin/python -m ruff format --check --quiet
 	$(LINT_ENV)/bin/python -m ruff check --quiet
 	$(LINT_ENV)/bin/python -m mypy python/tensorferry
-	$(call build,$(BUILD)-lint,$(WITH_PYTHON) -DFERRY_TESTS=ON -DFERRY_WERROR=ON -DFERRY_ARCHITECTURES=75 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF)
+	@cmake -S . -B $(BUILD)-lint -G Ninja $(WITH_PYTHON) -DFERRY_TESTS=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF $(CMAKE_FLAGS) --log-level=NOTICE
 	grep -oP '"file": "\K.*(?<!fatbin)\.c(?=")' $(BUILD)-lint/compile_commands.json | \
 		xargs -d '\n' -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)-lint
 

@@ -30,13 +30,17 @@ endforeach()
 
 add_subdirectory(fuzz)
 
-# ThreadSanitizer is slow. It skips what is about arithmetic or parsing, and the longest of the CPU's
-# suites, whose routes the strict device takes too.
-set(not_under_tsan "[.](cast|cntk|file_formats|folder|formats|forms|header|plan|scales|view)$|^cpu[.](blocks|convert|copy|crash|load|remote|reuse|rows|slices)$")
+# The sanitizers are slow. They skip the longest of the CPU's suites, whose routes the strict device
+# takes too. ThreadSanitizer also skips what is about arithmetic or parsing.
+set(not_sanitized "^cpu[.](blocks|copy|file_formats|remote|rows|scales)$")
+if("thread" IN_LIST FERRY_SANITIZE)
+  string(APPEND not_sanitized "|^cpu[.](convert|crash|faults|load|offload|on_stream|reuse|slices)$"
+         "|[.](cast|cntk|file_formats|folder|formats|forms|header|plan|scales|view)$")
+endif()
 
 function(add_suites rig)
   foreach(suite ${ARGN})
-    if("thread" IN_LIST FERRY_SANITIZE AND ${rig}.${suite} MATCHES "${not_under_tsan}")
+    if(FERRY_SANITIZE AND ${rig}.${suite} MATCHES "${not_sanitized}")
       continue()
     endif()
     add_test(NAME ${rig}.${suite} COMMAND ferry_tests ${rig} ${suite})
