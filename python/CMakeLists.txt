@@ -9,7 +9,7 @@ add_library(ferry_native MODULE
   native/export.c
   native/index.c native/kinds.c native/layout.c native/metadata.c native/module.c
   native/numpy_memory.c native/operand.c native/overlaps.c native/plain_tree.c native/quantize.c native/rows.c
-  native/progress.c native/read_queue.c
+  native/parking.c native/region.c native/progress.c native/read_queue.c
   native/save.c native/settings.c native/stash.c native/stream_copy.c native/streams.c native/tensor.c
   native/ticket.c native/transfer.c native/values.c native/views.c)
 target_link_libraries(ferry_native PRIVATE tensorferry Python::Module)

@@ -31,6 +31,8 @@ add_library(ferry_objects OBJECT
   prefetch/minibatch.c prefetch/prefetcher.c
   offload/offload.c offload/operands.c offload/restore.c offload/segments.c offload/stash.c
   offload/walk.c
+  park/changes.c park/host_pages.c park/mover.c park/park.c park/parking.c park/region.c
+  park/resume.c kernels/hash.c
   quantize/calls.c quantize/gpu.c quantize/host.c quantize/request.c
   formats/archive.c formats/entry_list.c formats/format.c formats/gguf.c formats/gguf_values.c
   formats/inflated_file.c formats/json.c formats/limits.c formats/npy_header.c formats/numpy.c
@@ -67,7 +69,7 @@ set(loop_options -O3 -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-l
 if("address" IN_LIST FERRY_SANITIZE) # unrolled and instrumented, they take minutes to compile
   list(APPEND loop_options -O1)
 endif()
-set_property(SOURCE kernels/pack.c PROPERTY COMPILE_OPTIONS ${loop_options})
+set_property(SOURCE kernels/hash.c kernels/pack.c PROPERTY COMPILE_OPTIONS ${loop_options})
 ferry_add_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(ferry_objects PRIVATE kernels/copy_avx2.c kernels/copy_avx512.c)
@@ -94,6 +96,8 @@ if(FERRY_WITH_CUDA)
   ferry_embed_kernels(ferry_objects backend/cuda/tiles.cu backend/cuda/tiles.h
                       backend/cuda/divisor.h)
   ferry_embed_kernels(ferry_objects backend/cuda/packing.cu backend/cuda/packing.h
+                      kernels/packing/segment.h)
+  ferry_embed_kernels(ferry_objects backend/cuda/hash.cu backend/cuda/packing.h kernels/hash.h
                       kernels/packing/segment.h)
   file(GLOB quantizer_headers backend/cuda/quantize_launch.h kernels/quantizer/*.h)
   foreach(width 32 64)

@@ -3,7 +3,7 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 set(unit_suites base plan struct_sizes view)
 set(device_suites batch blocks capture cast cntk convert copy counters fairness faults file_formats
                   fork formats forms hardship iterator lane_order lanes load manual offload offload_views
-                  omissions on_stream order pinned placement prefetch quantize quantize_calls reduce
+                  omissions on_stream order park park_regions pinned placement prefetch quantize quantize_calls reduce
                   refusal reuse save save_async rows scales scratch serialize slices soak strided
                   remote sharded sync threads)
 set(format_suites crash folder header)
@@ -13,7 +13,7 @@ add_executable(ferry_tests
   support/failure.c support/feed.c support/files.c support/format_samples.c support/gradient.c
   support/harness.c support/rig_cpu.c support/rig_strict.c support/sample.c support/schedule.c
   support/strict_backend.c support/strict_memory.c support/strict_queue.c support/weights.c
-  support/web_server.c)
+  support/parking.c support/web_server.c)
 foreach(suite ${unit_suites} ${device_suites} ${format_suites})
   target_sources(ferry_tests PRIVATE suites/${suite}.c)
 endforeach()

@@ -12,7 +12,8 @@ int run_base(void), run_view(void), run_plan(void), run_header(void), run_folder
     run_hardship(void), run_soak(void), run_manual(void), run_fairness(void),
     run_offload_views(void), run_omissions(void), run_scales(void), run_blocks(void),
     run_struct_sizes(void), run_on_stream(void), run_rows(void), run_file_formats(void),
-    run_remote(void), run_iterator(void), run_sharded(void), run_cuda(void);
+    run_remote(void), run_iterator(void), run_park(void), run_park_regions(void), run_sharded(void),
+    run_cuda(void);
 
 static const struct {
     const char *name;
@@ -67,6 +68,8 @@ static const struct {
     {"reduce", run_reduce},
     {"offload", run_offload},
     {"offload_views", run_offload_views},
+    {"park", run_park},
+    {"park_regions", run_park_regions},
     {"fairness", run_fairness},
     {"hardship", run_hardship},
     {"soak", run_soak},

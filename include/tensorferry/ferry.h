@@ -31,6 +31,7 @@
 #include <tensorferry/layout.h>
 #include <tensorferry/metadata.h>
 #include <tensorferry/offload.h>
+#include <tensorferry/park.h>
 #include <tensorferry/pinned.h>
 #include <tensorferry/placement.h>
 #include <tensorferry/plan.h>

@@ -1,4 +1,5 @@
 /* tensorferry._native: the library, on Python's stable ABI. _native.pyi describes it. */
+#include "parking.h"
 #include "read_queue.h"
 
 PyTypeObject *checkpoint_type, *read_queue_type, *stash_type, *tensor_type, *ticket_type,
@@ -55,12 +56,15 @@ static bool fill(PyObject *module)
     PyMethodDef *tables[] = {blocking_functions, checkpoint_functions, layout_functions,
                              numpy_functions,    plain_tree_functions, quantize_functions,
                              rows_functions,     save_functions,       settings_functions,
-                             stash_functions,    tensor_functions,     transfer_functions};
+                             stash_functions,    tensor_functions,     ticket_functions,
+                             transfer_functions};
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         if (PyModule_AddFunctions(module, tables[i]) != 0)
             return false;
     }
     return add_type(module, &checkpoint_spec, &checkpoint_type) &&
+           add_type(module, &parking_spec, &(PyTypeObject *){NULL}) &&
+           add_type(module, &region_spec, &(PyTypeObject *){NULL}) &&
            add_type(module, &read_queue_spec, &read_queue_type) &&
            add_type(module, &stash_spec, &stash_type) &&
            add_type(module, &tensor_spec, &tensor_type) &&

@@ -40,7 +40,7 @@ extern PyTypeObject *checkpoint_type, *stash_type, *tensor_type, *ticket_type, *
 extern PyMethodDef blocking_functions[], checkpoint_functions[], layout_functions[],
     numpy_functions[], plain_tree_functions[], quantize_functions[], rows_functions[],
     save_functions[], settings_functions[], stash_functions[], tensor_functions[],
-    transfer_functions[];
+    ticket_functions[], transfer_functions[];
 
 /* Makes a zeroed instance. */
 void *object_create(PyTypeObject *type);

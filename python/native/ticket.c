@@ -3,6 +3,8 @@
 /* How long a wait goes on before it checks for Ctrl-C. */
 #define SIGNAL_CHECK_NS UINT64_C(50000000)
 
+static ticket all_tickets = {.previous = &all_tickets, .next = &all_tickets};
+
 static ferry_status wait_for(const ticket *t, uint64_t timeout_ns, ferry_error *err)
 {
     return t->save != NULL ? ferry_save_wait(t->save, timeout_ns, err)
@@ -45,7 +47,13 @@ static PyObject *ticket_has_ended(PyObject *self, PyObject *Py_UNUSED(unused))
 bool ticket_prepare(bool is_async, ticket **started)
 {
     *started = is_async ? object_create(ticket_type) : NULL;
-    return !is_async || *started != NULL;
+    ticket *t = *started;
+    if (t != NULL) {
+        t->previous = &all_tickets;
+        t->next = all_tickets.next;
+        t->previous->next = t->next->previous = t;
+    }
+    return !is_async || t != NULL;
 }
 
 PyObject *ticket_finish(ticket *started, bool is_ok, PyObject *held)
@@ -74,6 +82,8 @@ static PyObject *ticket_cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 static void ticket_dealloc(PyObject *self)
 {
     ticket *t = (ticket *)self;
+    t->previous->next = t->next;
+    t->next->previous = t->previous;
     if (t->held != NULL) {
         PyThreadState *thread = PyEval_SaveThread();
         (void)wait_for(t, FERRY_FOREVER, NULL);
@@ -84,6 +94,24 @@ static void ticket_dealloc(PyObject *self)
     ferry_save_release(t->save);
     object_free(t);
 }
+
+/* The tickets that may still be using tensors' memory. */
+static PyObject *unfinished_copies(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
+{
+    PyObject *list = PyList_New(0);
+    for (ticket *t = all_tickets.next; list != NULL && t != &all_tickets; t = t->next) {
+        if (t->held != NULL && PyList_Append(list, (PyObject *)t) != 0) {
+            Py_DECREF(list);
+            return NULL;
+        }
+    }
+    return list;
+}
+
+PyMethodDef ticket_functions[] = {
+    {"unfinished_copies", unfinished_copies, METH_NOARGS, NULL},
+    {0},
+};
 
 static PyMethodDef methods[] = {
     {"cancel", ticket_cancel, METH_NOARGS, NULL},

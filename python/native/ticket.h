@@ -10,6 +10,9 @@ typedef struct ticket {
     ferry_ticket *copy;
     ferry_save *save;
     PyObject *held; /* the memory that a copy uses, until it ends */
+    /* All the tickets that exist are in one ring, which the GIL guards. */
+    struct ticket *previous;
+    struct ticket *next;
 } ticket;
 
 /*

@@ -13,6 +13,7 @@ from ._load import LoadReport, load, load_into
 from ._load_iter import load_iter
 from ._native import Tensor
 from ._offload import Offloaded, offload, offload_async, offload_checkpoint
+from ._park import Parked, park
 from ._prefetch import Prefetcher, prefetch
 from ._quantize import quantize, quantize_async, unquantize, unquantize_async
 from ._raw import TensorSpec, deserialize, serialize, serialize_file
@@ -33,6 +34,7 @@ __all__ = [
     "Layout",
     "LoadReport",
     "Offloaded",
+    "Parked",
     "Prefetcher",
     "SafetensorError",
     "Tensor",
@@ -48,6 +50,7 @@ __all__ = [
     "offload",
     "offload_async",
     "offload_checkpoint",
+    "park",
     "prefetch",
     "quantize",
     "quantize_async",

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from . import _frameworks, _native
+from . import _frameworks, _native, _park
 from ._errors import BusyError, InvalidError
 from ._values import read_device, read_size
 
@@ -58,8 +58,12 @@ def stats() -> dict[str, int]:
 
 
 def trim() -> None:
-    """Gives back the pool's cache, and if no transfer is in flight, the threads and staging too."""
+    """Gives back the pool's cache, and what `park` has kept after a resume.
+
+    If no transfer is in flight, the threads and staging go too.
+    """
     _trim_frameworks()
+    _park.trim()
     _native.trim_pool()
     with contextlib.suppress(BusyError):
         _native.configure(*_settings)

@@ -44,6 +44,7 @@ struct ferry_device {
     ferry_device_info info;
     atomic_bool is_open;
     bool has_pools;               /* set by `open` */
+    bool has_virtual_memory;      /* likewise */
     atomic_bool has_kernels;      /* whether `convert`, `decode` and the codecs work */
     atomic_bool can_move;         /* whether `move` and `copy_rows` work */
     atomic_bool may_load_kernels; /* the last try failed for a reason that may pass */
@@ -53,9 +54,9 @@ struct ferry_device {
 };
 
 /*
- * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin`, `stream_sync`
- * and `event_sync` may wait for the device. When `stream_sync` or `event_query` fails, the work
- * that the call asked about no longer touches memory.
+ * Every entry may be called from any thread. Only `alloc`, `free`, `pin`, `unpin`, `map`, `unmap`
+ * and those named `sync` may wait for the device. When one of the last or `event_query` fails, the
+ * work that the call asked about no longer touches memory.
  */
 struct ferry_backend {
     ferry_status (*describe)(int index, ferry_device_info *info, ferry_error *err);
@@ -81,6 +82,18 @@ struct ferry_backend {
     /* Pinned memory serves every GPU of the back end. */
     ferry_status (*pin)(ferry_device *device, void *memory, size_t bytes, ferry_error *err);
     ferry_status (*unpin)(ferry_device *device, void *memory, ferry_error *err);
+
+    /*
+     * Addresses and their pages, apart. Sizes are whole granules, and each call takes a whole
+     * reservation. New pages hold anything. No queued work may use pages that are being unmapped.
+     */
+    ferry_status (*reserve)(ferry_device *device, size_t bytes, uint64_t *address,
+                            ferry_error *err);
+    void (*unreserve)(ferry_device *device, uint64_t address, size_t bytes);
+    ferry_status (*map)(ferry_device *device, uint64_t address, size_t bytes, ferry_error *err);
+    void (*unmap)(ferry_device *device, uint64_t address, size_t bytes);
+    /* Waits for the work on all of the GPU's streams, whoever made them. */
+    ferry_status (*sync)(ferry_device *device, ferry_error *err);
 
     ferry_status (*stream_create)(ferry_device *device, ferry_stream *stream, ferry_error *err);
     void (*stream_destroy)(ferry_device *device, ferry_stream stream);
@@ -134,6 +147,9 @@ struct ferry_backend {
      */
     ferry_status (*copy)(ferry_device *device, ferry_stream stream, uint64_t dst, uint64_t src,
                          size_t bytes, ferry_error *err);
+    /* Queues a fill of this GPU's memory with zeros. It needs no kernels. */
+    ferry_status (*zero)(ferry_device *device, ferry_stream stream, uint64_t address, size_t bytes,
+                         ferry_error *err);
     /* Copies from this GPU's memory to that of a connected peer, however either was allocated. */
     ferry_status (*copy_to_peer)(ferry_device *device, ferry_stream stream, ferry_device *peer,
                                  uint64_t dst, uint64_t src, size_t bytes, ferry_error *err);
@@ -170,6 +186,13 @@ struct ferry_backend {
     ferry_status (*code_segments)(ferry_device *device, ferry_stream stream,
                                   ferry_segment_step step, const ferry_segment *segments,
                                   size_t count, ferry_error *err);
+    /*
+     * Writes each segment's digest at its `packed`; see kernels/hash.h. The key, the values and the
+     * digests are in this GPU's memory, and only the values may be unaligned.
+     */
+    ferry_status (*hash_segments)(ferry_device *device, ferry_stream stream,
+                                  const ferry_segment *segments, size_t count, uint64_t key,
+                                  ferry_error *err);
 };
 
 extern const ferry_backend ferry_cpu_backend;

@@ -19,24 +19,6 @@ typedef struct offload_task {
 
 /* ---- One batch ---- */
 
-/* Sets the segment's packed size from its directory, or makes it raw if packing does not pay. */
-static void set_packed_size(ferry_segment *segment, const ferry_block_entry *directory)
-{
-    const uint32_t last = ferry_block_count(segment) - 1;
-    const uint32_t raw = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, FERRY_RAW_BLOCK);
-    const uint32_t least = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, 0);
-    uint32_t bytes = ferry_directory_bytes(segment) +
-                     ferry_block_bytes(segment->dtype, ferry_block_length(segment, last),
-                                       directory[last].escapes);
-    /* The link idles during this loop. A raw block needs no test: FERRY_RAW_BLOCK exceeds `raw`. */
-    for (uint32_t block = 0; block < last; block++)
-        bytes += (uint32_t)ferry_min(least + ferry_pad(directory[block].escapes), raw);
-    if (bytes < segment->packed_bytes)
-        segment->packed_bytes = bytes;
-    else
-        segment->dtype = FERRY_U8;
-}
-
 /* Gives the segments one stretch of pinned memory, in order. */
 static ferry_status alloc_packed(ferry_device *pin_for, ferry_segment *segments, size_t count,
                                  void **memory, ferry_error *err)
@@ -72,7 +54,7 @@ static ferry_status measure(ferry_device *gpu, ferry_segment *segments, size_t c
         status = ferry_segments_code(gpu, FERRY_MEASURE, packable, listed, err);
     for (size_t i = 0, next = 0; status == FERRY_OK && i < count; i++) {
         if (segments[i].dtype != FERRY_U8)
-            set_packed_size(&segments[i], ferry_pointer(packable[next++].packed));
+            ferry_segment_set_size(&segments[i], ferry_pointer(packable[next++].packed));
     }
     ferry_pinned_free(directories, NULL);
     ferry_free(packable);

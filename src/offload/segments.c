@@ -8,6 +8,23 @@ enum {
     SEGMENTS_PER_TASK = 1024, /* well within what the copiers' queue holds */
 };
 
+void ferry_segment_set_size(ferry_segment *segment, const ferry_block_entry *directory)
+{
+    const uint32_t last = ferry_block_count(segment) - 1;
+    const uint32_t raw = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, FERRY_RAW_BLOCK);
+    const uint32_t least = ferry_block_bytes(segment->dtype, FERRY_BLOCK_VALUES, 0);
+    uint32_t bytes = ferry_directory_bytes(segment) +
+                     ferry_block_bytes(segment->dtype, ferry_block_length(segment, last),
+                                       directory[last].escapes);
+    /* The link idles during this loop. A raw block needs no test: FERRY_RAW_BLOCK exceeds `raw`. */
+    for (uint32_t block = 0; block < last; block++)
+        bytes += (uint32_t)ferry_min(least + ferry_pad(directory[block].escapes), raw);
+    if (bytes < segment->packed_bytes)
+        segment->packed_bytes = bytes;
+    else
+        segment->dtype = FERRY_U8;
+}
+
 /* ---- On a GPU ---- */
 
 typedef struct slot_load {

@@ -4,6 +4,12 @@
 
 #include "direct/codec_pipeline.h"
 
+/*
+ * Lowers `packed_bytes` from the raw size to what the measured directory gives, or makes the
+ * segment raw if packing does not pay.
+ */
+void ferry_segment_set_size(ferry_segment *segment, const ferry_block_entry *directory);
+
 /* The values are on `gpu`, or on the host if that is NULL. It blocks, and follows no stream. */
 ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
                                  const ferry_segment *segments, size_t count, ferry_error *err);

@@ -31,11 +31,6 @@ struct ferry_stash {
 ferry_status ferry_stash_create(const ferry_entry *tensors, const ferry_dtype *dtypes, size_t count,
                                 ferry_stash **stash, ferry_error *err);
 
-static inline bool ferry_dtype_is_packable(ferry_dtype dtype)
-{
-    return dtype == FERRY_F16 || dtype == FERRY_BF16 || dtype == FERRY_F32;
-}
-
 static inline ferry_stash *ferry_stash_retain(ferry_stash *stash)
 {
     stash->references++;

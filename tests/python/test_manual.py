@@ -256,3 +256,18 @@ def test_saving_from_ranks(run, device, tmp_path):
         torch.distributed.destroy_process_group()
     assert_same_dicts(got["whole"]["model"], model.state_dict())
     assert got["whole"]["step"] == 100
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 6), reason="parking needs PyTorch 2.6")
+def test_parking(run):
+    got = run("parking_1")
+    assert got["parked"].unpacked_nbytes >= 3 * got["model"].weight.nbytes
+    assert got["model"].weight.isfinite().all()
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 8), reason="regions need PyTorch 2.8")
+def test_a_region(run, device):
+    if device == "cpu":
+        pytest.skip("a region is GPU memory")
+    got = run("parking_2")
+    assert_same(got["y"], got["weight"])

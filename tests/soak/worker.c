@@ -275,6 +275,38 @@ static ferry_status offload(worker *w)
     return check(w, &to);
 }
 
+/* The worker's parking still has the last values, which must not be taken for these. */
+static ferry_status park(worker *w)
+{
+    const ferry_view from = matrix_in(w, (ferry_place)below(w, FERRY_PLACE_FILE));
+    const ferry_buffer parked = {.data = from.data, .bytes = w->bytes, .dtype = FERRY_F32};
+    const ferry_park_options out = {sizeof(out), w->stream, .flags = FERRY_PARK_KEEP};
+    const ferry_resume_options in = {sizeof(in), .stream = w->stream};
+    const ferry_view spoilt = matrix_at(w, w->numbers);
+    FERRY_TRY(fill(w, &from));
+    FERRY_TRY(ferry_park(w->parking, &parked, 1, &out, &w->error));
+    FERRY_TRY(ferry_copy(&from, &spoilt, &w->copy, &w->error));
+    FERRY_TRY(ferry_resume(w->parking, &parked.data, 1, &in, &w->error));
+    return check(w, &from);
+}
+
+static ferry_status park_a_region(worker *w)
+{
+    if (!rig->is_gpu)
+        return park(w);
+    ferry_gpu_region *region = NULL;
+    void *memory = NULL;
+    FERRY_TRY(ferry_gpu_region_create(device, &region, &w->error));
+    FERRY_TRY(ferry_gpu_region_alloc(region, w->bytes, FERRY_F32, &memory, &w->error));
+    const ferry_view matrix = matrix_at(w, memory);
+    FERRY_TRY(fill(w, &matrix));
+    FERRY_TRY(ferry_gpu_region_park(region, NULL, &w->error));
+    FERRY_TRY(ferry_gpu_region_resume(region, &w->error));
+    FERRY_TRY(check(w, &matrix));
+    ferry_gpu_region_destroy(region);
+    return FERRY_OK;
+}
+
 #define OPERATION(name)                                                                            \
     {                                                                                              \
 #name, name                                                                                \
@@ -294,6 +326,8 @@ static const struct {
     OPERATION(borrow_scratch),
     OPERATION(quantize),
     OPERATION(offload),
+    OPERATION(park),
+    OPERATION(park_a_region),
 };
 
 ferry_status worker_step(worker *w)
@@ -329,6 +363,7 @@ void worker_open(worker *w, int number, unsigned seed, const float *numbers)
     for (int place = 0; place < PLACES; place++)
         w->places[place] = buffer_create((ferry_place)place, SOAK_BYTES);
     OK(ferry_transferer_create(device, &w->transferer, &error));
+    OK(ferry_parking_create(&w->parking, &error));
 }
 
 static void discard(buffer *b)
@@ -343,6 +378,7 @@ static void discard(buffer *b)
 void worker_close(worker *w)
 {
     ferry_transferer_destroy(w->transferer);
+    ferry_parking_destroy(w->parking);
     if (rig->is_gpu)
         rig->stream_sync(w->stream);
     if (w->stream != NULL)

@@ -24,6 +24,7 @@ typedef struct worker {
     ferry_stream stream;
     ferry_copy_options copy;
     ferry_transferer *transferer;
+    ferry_parking *parking;
 
     /* The operation under way: */
     const float *values;

@@ -281,6 +281,34 @@ TEST(offloading)
     buffer_destroy(&from);
 }
 
-SUITE(manual, EXAMPLE(copies), EXAMPLE(copies_in_stream_order), EXAMPLE(checkpoints),
-      EXAMPLE(an_iterator), EXAMPLE(a_reader), EXAMPLE(layouts), EXAMPLE(the_synchronizer),
-      EXAMPLE(lanes_and_marks), EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))
+TEST(parking)
+{
+    buffer from = buffer_create(FERRY_PLACE_DEVICE, 9000);
+    buffer to = buffer_create(FERRY_PLACE_DEVICE, 9000);
+    const ferry_buffer buffers[] = {{.data = from.memory, .bytes = from.bytes}};
+    void *destinations[] = {to.memory};
+    const size_t count = 1;
+    ferry_parking *parking = NULL;
+#include "manual/parking_2.inc"
+    memcpy(to.model, from.model, from.bytes);
+    buffer_destroy(&to);
+    buffer_destroy(&from);
+}
+
+TEST(a_region)
+{
+    skip_unless(rig->is_gpu);
+    const size_t bytes = 9000;
+    unsigned char *on_host = random_bytes(bytes);
+    ferry_gpu_region *region = NULL;
+    void *weights = NULL;
+#include "manual/parking_1.inc"
+    expect_bytes(weights, on_host, bytes);
+    ferry_gpu_region_destroy(region);
+    free(on_host);
+}
+
+SUITE(manual, EXAMPLE(parking), EXAMPLE(a_region), EXAMPLE(copies), EXAMPLE(copies_in_stream_order),
+      EXAMPLE(checkpoints), EXAMPLE(an_iterator), EXAMPLE(a_reader), EXAMPLE(layouts),
+      EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks), EXAMPLE(paging), EXAMPLE(prefetching),
+      EXAMPLE(offloading))

@@ -92,6 +92,22 @@ static void store_with_defaults(bool are_zeros)
     ferry_stash_release(stash);
 }
 
+static void park_with_defaults(bool are_zeros)
+{
+    ferry_parking *parking = NULL;
+    const ferry_buffer whole = {.data = values, .bytes = sizeof(values)};
+    OK(ferry_parking_create(&parking, &error));
+    OK(ferry_park(parking, &whole, 1, DEFAULTS(ferry_park_options), &error));
+    OK(ferry_resume(parking, (void *[]){results}, 1, DEFAULTS(ferry_resume_options), &error));
+    OK(ferry_parking_get_stats(parking, OLD(ferry_park_stats, ), &error));
+    ferry_parking_destroy(parking);
+
+    ferry_gpu_region *region = NULL;
+    if (ferry_gpu_region_create(device, &region, NULL) == FERRY_OK)
+        OK(ferry_gpu_region_park(region, DEFAULTS(ferry_gpu_region_options), &error));
+    ferry_gpu_region_destroy(region);
+}
+
 static ferry_status produce_nothing(void *context, ferry_minibatch *minibatch, ferry_error *err)
 {
     (void)context;
@@ -139,6 +155,7 @@ static void use_defaults(bool are_zeros)
 {
     copy_with_defaults(are_zeros);
     store_with_defaults(are_zeros);
+    park_with_defaults(are_zeros);
     prefetch_with_defaults(are_zeros);
     reduce_with_defaults(are_zeros);
     OK(ferry_quantize(NULL, 0, DEFAULTS(ferry_quantize_options), &error));

@@ -6,7 +6,7 @@
  *  - They note whatever the real driver would refuse, or get wrong in silence.
  *  - Any one call can be made to fail.
  *
- * GPUs 0 and 1 are peers. GPU 2 has no peers, no kernels and no memory pools.
+ * GPUs 0 and 1 are peers. GPU 2 has no peers, no kernels, no memory pools and no virtual memory.
  */
 #ifndef TESTS_STRICT_H
 #define TESTS_STRICT_H
@@ -37,6 +37,11 @@ void strict_set_full(bool is_full);
 /* The next `move`, `copy_rows` or `convert` finds the GPUs full, and they stay so. */
 void strict_fill_at_next_launch(void);
 
+/* Allocations and mappings fail if they would take the GPUs past this in all. 0 lifts the limit. */
+void strict_set_capacity(uint64_t bytes);
+
+uint64_t strict_used_bytes(void);
+
 size_t strict_live_allocations(void);
 
 /* A stream on any of the GPUs. The rig's other calls take it. */
@@ -54,6 +59,11 @@ const char *strict_take_violation(void);
 /* strict_memory.c */
 void *strict_alloc(int gpu, size_t bytes);
 void strict_free(void *memory);
+/* A reservation is an allocation that is GPU memory only while it is mapped. 0 if there is none. */
+uint64_t strict_reserve(int gpu, size_t bytes);
+void strict_unreserve(uint64_t address, size_t bytes);
+bool strict_map(uint64_t address, size_t bytes);
+void strict_unmap(uint64_t address, size_t bytes);
 /* Pool memory has an address before its stream has reached the allocation, but no bytes. */
 void strict_set_early(uint64_t address, bool is_early);
 bool strict_is_early(uint64_t address);
@@ -78,6 +88,7 @@ typedef struct strict_op {
         STRICT_DECODE,
         STRICT_CODE,
         STRICT_SEGMENT,
+        STRICT_HASH,
         STRICT_FILL,
         STRICT_ALLOC,
         STRICT_FREE,
@@ -86,12 +97,12 @@ typedef struct strict_op {
         STRICT_STALL
     } kind;
     uint64_t dst;
-    uint64_t src;             /* a fill's value; a move's table */
+    uint64_t src;             /* a fill's value; a move's table; a hash's key */
     size_t count;             /* of bytes, or of moves */
     ferry_box *box;           /* followed by its affines; the operation owns it */
     ferry_decoding *decoding; /* the operation owns it */
     ferry_columns columns;    /* with `count` bytes of workspace at `dst` */
-    ferry_segment segment;    /* with its step in `src` */
+    ferry_segment segment;    /* to code, with its step in `src`, or to hash */
     ferry_row_copy rows;
     void *staged; /* a copy's pageable source, as it was; the operation owns it */
     strict_event *event;
@@ -123,6 +134,7 @@ void strict_push(strict_stream *stream, strict_op op);
 void strict_tick(void);
 /* Unlocks while the stream is stalled. */
 void strict_drain(strict_stream *stream);
+void strict_drain_all(int gpu);
 void strict_await(const strict_event *event);
 strict_event *strict_event_create(void);
 void strict_event_release(strict_event *event);

@@ -126,7 +126,7 @@ static ferry_status describe(int index, ferry_device_info *info, ferry_error *er
 
 static ferry_status open_gpu(ferry_device *gpu, ferry_error *err)
 {
-    gpu->has_pools = gpu->index < 2;
+    gpu->has_pools = gpu->has_virtual_memory = gpu->index < 2;
     return leave(enter(), err);
 }
 
@@ -201,6 +201,46 @@ static ferry_status unpin(ferry_device *gpu, void *memory, ferry_error *err)
     return was_pinned
                ? FERRY_OK
                : ferry_fail(err, FERRY_E_INVALID, "it is not the start of a registered range");
+}
+
+static ferry_status reserve(ferry_device *gpu, size_t bytes, uint64_t *address, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_require(gpu->has_virtual_memory && bytes % FERRY_GRANULE == 0, "a bad reservation");
+    *address = ok ? strict_reserve(gpu->index, bytes) : 0;
+    FERRY_TRY(leave(ok, err));
+    return *address != 0 ? FERRY_OK : ferry_fail(err, FERRY_E_NOMEM, "out of memory addresses");
+}
+
+static void unreserve(ferry_device *gpu, uint64_t address, size_t bytes)
+{
+    (void)gpu;
+    strict_lock();
+    strict_unreserve(address, bytes);
+    strict_unlock();
+}
+
+static ferry_status map(ferry_device *gpu, uint64_t address, size_t bytes, ferry_error *err)
+{
+    FERRY_TRY(check_room(gpu, err));
+    const bool ok = enter() && !ferry_alloc_refused() && strict_map(address, bytes);
+    FERRY_TRY(leave(!is_broken, err));
+    return ok ? FERRY_OK : ferry_fail(err, FERRY_E_NOMEM, "%s is out of memory", gpu->info.name);
+}
+
+static void unmap(ferry_device *gpu, uint64_t address, size_t bytes)
+{
+    (void)gpu;
+    strict_lock();
+    strict_unmap(address, bytes);
+    strict_unlock();
+}
+
+static ferry_status sync_device(ferry_device *gpu, ferry_error *err)
+{
+    const bool ok = enter();
+    strict_drain_all(gpu->index);
+    return leave(ok, err);
 }
 
 static ferry_status stream_create(ferry_device *gpu, ferry_stream *stream, ferry_error *err)
@@ -410,6 +450,12 @@ static bool is_on(const ferry_device *gpu, uint64_t address)
     return region.place == FERRY_PLACE_DEVICE && region.gpu == gpu->index;
 }
 
+static ferry_status zero(ferry_device *gpu, ferry_stream stream, uint64_t address, size_t bytes,
+                         ferry_error *err)
+{
+    return push(gpu, stream, (strict_op){.kind = STRICT_FILL, .dst = address, .count = bytes}, err);
+}
+
 static ferry_status copy_to_peer(ferry_device *gpu, ferry_stream stream, ferry_device *peer,
                                  uint64_t dst, uint64_t src, size_t bytes, ferry_error *err)
 {
@@ -551,6 +597,22 @@ static ferry_status code_segments(ferry_device *gpu, ferry_stream stream, ferry_
     return leave(ok, err);
 }
 
+static ferry_status hash_segments(ferry_device *gpu, ferry_stream stream,
+                                  const ferry_segment *segments, size_t count, uint64_t key,
+                                  ferry_error *err)
+{
+    const bool ok = enter();
+    strict_require(gpu->has_kernels, "a kernel was launched on a GPU that has none");
+    for (const ferry_segment *segment = segments; ok && segment < segments + count; segment++) {
+        strict_require(is_on(gpu, segment->values) && is_on(gpu, segment->packed) &&
+                           is_on(gpu, key) && (segment->packed | key) % 16 == 0,
+                       "a hash is unaligned, or reached outside its GPU");
+        strict_push(strict_stream_of(gpu->index, stream),
+                    (strict_op){.kind = STRICT_HASH, .src = key, .segment = *segment});
+    }
+    return leave(ok, err);
+}
+
 const ferry_backend strict_backend = {
     .describe = describe,
     .alloc = alloc,
@@ -563,6 +625,11 @@ const ferry_backend strict_backend = {
     .relax_capture_mode = relax_capture_mode,
     .pin = pin,
     .unpin = unpin,
+    .reserve = reserve,
+    .unreserve = unreserve,
+    .map = map,
+    .unmap = unmap,
+    .sync = sync_device,
     .stream_create = stream_create,
     .stream_destroy = stream_destroy,
     .stream_owner = stream_owner,
@@ -580,6 +647,7 @@ const ferry_backend strict_backend = {
     .pool_alloc = pool_alloc,
     .pool_free = pool_free,
     .copy = copy,
+    .zero = zero,
     .copy_to_peer = copy_to_peer,
     .move = move,
     .copy_rows = copy_rows,
@@ -588,4 +656,5 @@ const ferry_backend strict_backend = {
     .code_columns = code_columns,
     .columns_workspace = columns_workspace,
     .code_segments = code_segments,
+    .hash_segments = hash_segments,
 };

@@ -19,6 +19,7 @@ typedef struct range {
     uint64_t end;
     bool is_early;
     bool is_from_pool;
+    bool is_unmapped;
 } range;
 
 /* Addresses go round the whole arena before one is reused, so a late access to a freed one shows.
@@ -35,6 +36,8 @@ typedef struct arena {
 static arena arenas[STRICT_GPUS];
 static range pins[MOST_PINS];
 static size_t pin_count;
+static _Atomic uint64_t capacity_bytes;
+static _Atomic uint64_t used_bytes;
 
 static void *reserve(int protection)
 {
@@ -60,11 +63,21 @@ static uint64_t find_gap(const arena *a, uint64_t begin, size_t bytes, size_t *i
     return begin;
 }
 
-void *strict_alloc(int gpu, size_t bytes)
+void strict_set_capacity(uint64_t bytes)
+{
+    capacity_bytes = bytes;
+}
+
+uint64_t strict_used_bytes(void)
+{
+    return used_bytes;
+}
+
+uint64_t strict_reserve(int gpu, size_t bytes)
 {
     arena *a = &arenas[gpu];
     if (bytes > ARENA_BYTES)
-        return NULL;
+        return 0;
     if (a->base == 0)
         *a = (arena){.base = (uintptr_t)reserve(PROT_NONE),
                      .shadow = reserve(PROT_READ | PROT_WRITE)};
@@ -73,15 +86,14 @@ void *strict_alloc(int gpu, size_t bytes)
     if (begin + bytes > a->base + ARENA_BYTES)
         begin = find_gap(a, a->base, bytes, &at);
     if (begin + bytes > a->base + ARENA_BYTES)
-        return NULL;
+        return 0;
     if (a->count == a->capacity)
         a->allocations =
             reallocarray(a->allocations, a->capacity = 2 * a->count + 1, sizeof(range));
     memmove(a->allocations + at + 1, a->allocations + at, (a->count++ - at) * sizeof(range));
-    a->allocations[at] = (range){.begin = begin, .end = begin + bytes};
+    a->allocations[at] = (range){.begin = begin, .end = begin + bytes, .is_unmapped = true};
     a->next = begin + bytes;
-    memset(a->shadow + (begin - a->base), 0xcd, ferry_min(bytes, 64 * FERRY_MIB));
-    return ferry_pointer(begin);
+    return begin;
 }
 
 static arena *arena_of(uint64_t address)
@@ -106,15 +118,33 @@ static range *find_allocation(uint64_t address)
                      : NULL;
 }
 
-void strict_free(void *memory)
+static range *find_whole(uint64_t address, size_t bytes, bool is_unmapped)
 {
-    range *found = find_allocation((uintptr_t)memory);
-    if (found == NULL || found->begin != (uintptr_t)memory) {
-        strict_require(false, "a free of a bad pointer");
+    range *found = find_allocation(address);
+    const bool is_right = found != NULL && found->begin == address &&
+                          found->end == address + bytes && found->is_unmapped == is_unmapped;
+    return strict_require(is_right, "a bad range was mapped, unmapped or freed") ? found : NULL;
+}
+
+bool strict_map(uint64_t address, size_t bytes)
+{
+    range *found = find_whole(address, bytes, true);
+    if (found == NULL || (capacity_bytes != 0 && used_bytes + bytes > capacity_bytes))
+        return false;
+    const arena *a = arena_of(address);
+    memset(a->shadow + (address - a->base), 0xcd, ferry_min(bytes, 64 * FERRY_MIB));
+    found->is_unmapped = false;
+    used_bytes += bytes;
+    return true;
+}
+
+void strict_unmap(uint64_t address, size_t bytes)
+{
+    range *found = find_whole(address, bytes, false);
+    if (found == NULL)
         return;
-    }
-    arena *a = arena_of(found->begin);
-    const range *last = a->allocations + --a->count;
+    const arena *a = arena_of(address);
+    const range *last = a->allocations + a->count - 1;
     const uint64_t page = ferry_page_size();
     const uint64_t begin =
         ferry_max(ferry_align_down(found->begin, page),
@@ -124,7 +154,34 @@ void strict_free(void *memory)
                   found < last ? ferry_align_down(found[1].begin, page) : UINT64_MAX);
     if (begin < end) /* the pages that it shared with no other */
         madvise(a->shadow + (begin - a->base), end - begin, MADV_DONTNEED);
-    memmove(found, found + 1, (size_t)(last - found) * sizeof(range));
+    found->is_unmapped = true;
+    used_bytes -= bytes;
+}
+
+void strict_unreserve(uint64_t address, size_t bytes)
+{
+    range *found = find_whole(address, bytes, true);
+    if (found == NULL)
+        return;
+    arena *a = arena_of(address);
+    memmove(found, found + 1, (size_t)(a->allocations + --a->count - found) * sizeof(range));
+}
+
+void *strict_alloc(int gpu, size_t bytes)
+{
+    const uint64_t address = strict_reserve(gpu, bytes);
+    if (address == 0 || strict_map(address, bytes))
+        return ferry_pointer(address);
+    strict_unreserve(address, bytes);
+    return NULL;
+}
+
+void strict_free(void *memory)
+{
+    const range *found = find_allocation((uintptr_t)memory);
+    const size_t bytes = found != NULL ? found->end - found->begin : 0;
+    strict_unmap((uintptr_t)memory, bytes);
+    strict_unreserve((uintptr_t)memory, bytes);
 }
 
 void strict_set_early(uint64_t address, bool is_early)
@@ -188,6 +245,8 @@ size_t strict_live_pins(void)
 void strict_locate(uint64_t address, ferry_region *region)
 {
     const range *allocation = find_allocation(address);
+    if (allocation != NULL && allocation->is_unmapped)
+        allocation = NULL; /* the driver does not know such an address */
     const range *found = allocation != NULL ? allocation : find_pin(address, address + 1);
     *region = (ferry_region){.place = FERRY_PLACE_PAGEABLE};
     if (found != NULL)

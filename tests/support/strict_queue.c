@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "kernels/convert.h"
 #include "kernels/decode.h"
+#include "kernels/hash.h"
 #include "kernels/packing/host.h"
 #include "kernels/quantizer/host.h"
 
@@ -198,6 +199,13 @@ static void run_segment(ferry_segment_step what, ferry_segment *segment)
         ferry_code_segment(ferry_isa_best(), what, segment);
 }
 
+static void run_hash(uint64_t key, ferry_segment *segment)
+{
+    if (resolve(&key, FERRY_HASH_KEY_BYTES) && resolve(&segment->values, segment->bytes) &&
+        resolve(&segment->packed, sizeof(ferry_digest)))
+        ferry_hash_segment(segment, ferry_pointer(key));
+}
+
 static void run_staged_copy(strict_op *op)
 {
     if (resolve(&op->dst, (int64_t)op->count))
@@ -226,6 +234,8 @@ static void step(strict_stream *stream)
         run_coding(op);
     else if (op->kind == STRICT_SEGMENT)
         run_segment((ferry_segment_step)op->src, &op->segment);
+    else if (op->kind == STRICT_HASH)
+        run_hash(op->src, &op->segment);
     else if (op->kind == STRICT_FILL)
         run_fill(op);
     else if (op->kind == STRICT_ALLOC)
@@ -272,6 +282,22 @@ void strict_drain(strict_stream *stream)
         if (live_handles == before)
             strict_tick();
         if (live_handles == before && strict_is_stalled)
+            let_others_in();
+    }
+}
+
+/* Each turn searches afresh, since streams may come and go while a stall has the lock released. */
+void strict_drain_all(int gpu)
+{
+    for (;;) {
+        strict_stream *busy = streams;
+        while (busy != NULL && (busy->gpu != gpu || busy->first == NULL))
+            busy = busy->next;
+        if (busy == NULL ||
+            !strict_require(!busy->is_capturing, "a GPU was waited for during a capture"))
+            return;
+        strict_tick();
+        if (strict_is_stalled)
             let_others_in();
     }
 }

@@ -37,7 +37,7 @@ def has_loadable_shape(values: Any, target: Any) -> bool:
     return bool(values.shape == target.shape or (values.shape, target.shape) == ((1,), ()))
 
 
-def _span_of(name: str, tensor: Any) -> Span:
+def span_of(name: str, tensor: Any) -> Span:
     reach, is_dense = 1, True
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         is_dense &= size == 1 or stride == reach
@@ -55,7 +55,7 @@ def find_overlaps(tensors: dict[str, Any]) -> list[list[Span]]:
     groups: list[list[Span]] = []
     for names in filter(lambda names: len(names) > 1, by_storage.values()):
         end = 0
-        for span in sorted(_span_of(name, tensors[name]) for name in names):
+        for span in sorted(span_of(name, tensors[name]) for name in names):
             if span.begin >= end:
                 groups.append([])
             groups[-1].append(span)
@@ -81,7 +81,7 @@ def check_agreement(targets: dict[str, Any], values: dict[str, Any]) -> None:
         if not has_loadable_shape(values[name], target):
             shapes = f"{list(values[name].shape)}, and its target {list(target.shape)}"
             raise InvalidError(f"{about(name)} has the shape {shapes}")
-    spans = {name: _span_of(name, target) for name, target in targets.items()}
+    spans = {name: span_of(name, target) for name, target in targets.items()}
     begin = min(span.begin for span in spans.values()) // 16 * 16  # keeps every dtype aligned
     size = max(span.end for span in spans.values()) - begin
     scratch = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()

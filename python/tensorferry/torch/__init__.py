@@ -14,17 +14,20 @@ from .._values import FilePath
 
 if TYPE_CHECKING:
     from .._ddp import CompressionState, compression_hook
+    from .._torch.parking.region import Region, region
     from .._torch.pretrained import from_pretrained
     from .._torch.streaming import LayerStream, stream_layers
 
 __all__ = [
     "CompressionState",
     "LayerStream",
+    "Region",
     "compression_hook",
     "from_pretrained",
     "load",
     "load_file",
     "load_model",
+    "region",
     "safe_open",
     "save",
     "save_file",
@@ -40,6 +43,8 @@ _NEEDING_TORCH = {
     "compression_hook": ".._ddp",
     "from_pretrained": ".._torch.pretrained",
     "LayerStream": ".._torch.streaming",
+    "Region": ".._torch.parking.region",
+    "region": ".._torch.parking.region",
     "stream_layers": ".._torch.streaming",
 }
 

@@ -48,6 +48,10 @@ static ferry_status open_device(ferry_device *device, ferry_error *err)
     int has_pools = 0;
     ferry_cuda_attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, &has_pools);
     device->has_pools = has_pools != 0;
+    int has_virtual_memory = 0;
+    ferry_cuda_attribute(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+                         &has_virtual_memory);
+    device->has_virtual_memory = has_virtual_memory != 0;
     return FERRY_OK;
 }
 
@@ -178,6 +182,59 @@ static ferry_status unpin(ferry_device *device, void *memory, ferry_error *err)
     if (result == CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED || result == CUDA_ERROR_INVALID_VALUE)
         return ferry_fail(err, FERRY_E_INVALID, "it is not the start of a registered range");
     return ferry_cuda_check(device, "MemHostUnregister", result, err);
+}
+
+/* ---- Virtual memory ---- */
+
+static ferry_status reserve(ferry_device *device, size_t bytes, uint64_t *address, ferry_error *err)
+{
+    CUdeviceptr reserved = 0;
+    FERRY_TRY(FERRY_CUDA(device, err, MemAddressReserve, &reserved, bytes, FERRY_GRANULE, 0, 0));
+    *address = reserved;
+    return FERRY_OK;
+}
+
+static void unreserve(ferry_device *device, uint64_t address, size_t bytes)
+{
+    FERRY_CUDA_CALL(device, MemAddressFree, address, bytes);
+}
+
+static void unmap(ferry_device *device, uint64_t address, size_t bytes)
+{
+    FERRY_CUDA_CALL(device, MemUnmap, address, bytes);
+}
+
+static ferry_status map(ferry_device *device, uint64_t address, size_t bytes, ferry_error *err)
+{
+    /* Network cards can reach memory from cuMemAlloc, but this memory only if it asks. */
+    int has_rdma = 0;
+    ferry_cuda_attribute(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+                         &has_rdma);
+    const CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = device->index};
+    const CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                            .location = location,
+                                            .allocFlags.gpuDirectRDMACapable = has_rdma != 0};
+    CUmemGenericAllocationHandle pages = 0;
+    const CUresult created = FERRY_CUDA_CALL(device, MemCreate, &pages, bytes, &properties, 0);
+    FERRY_TRY(check_alloc(device, "MemCreate", created, bytes, err));
+    ferry_status status = FERRY_CUDA(device, err, MemMap, address, bytes, 0, pages, 0);
+    FERRY_CUDA_CALL(device, MemRelease, pages); /* the mapping keeps them, until it ends */
+    FERRY_TRY(status);
+    const CUmemAccessDesc access = {.location = location,
+                                    .flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    status = FERRY_CUDA(device, err, MemSetAccess, address, bytes, &access, 1);
+    if (status != FERRY_OK)
+        unmap(device, address, bytes);
+    return status;
+}
+
+static ferry_status sync_device(ferry_device *device, ferry_error *err)
+{
+    ferry_cuda_scope scope;
+    ferry_cuda_enter(&scope, device);
+    if (scope.is_entered)
+        scope.result = ferry_cu.CtxSynchronize();
+    return ferry_cuda_check(device, "CtxSynchronize", ferry_cuda_leave(&scope), err);
 }
 
 /* ---- The driver's stream-ordered memory pools ---- */
@@ -322,6 +379,12 @@ static ferry_status copy(ferry_device *device, ferry_stream stream, uint64_t dst
     return FERRY_CUDA(device, err, MemcpyAsync, dst, src, bytes, stream);
 }
 
+static ferry_status zero(ferry_device *device, ferry_stream stream, uint64_t address, size_t bytes,
+                         ferry_error *err)
+{
+    return FERRY_CUDA(device, err, MemsetD8Async, address, 0, bytes, stream);
+}
+
 /* cuMemcpyAsync relies on peer access, which does not cover memory from a pool or from cuMemMap. */
 static ferry_status copy_to_peer(ferry_device *device, ferry_stream stream, ferry_device *peer,
                                  uint64_t dst, uint64_t src, size_t bytes, ferry_error *err)
@@ -432,6 +495,11 @@ const ferry_backend ferry_cuda_backend = {
     .relax_capture_mode = relax_capture_mode,
     .pin = pin,
     .unpin = unpin,
+    .reserve = reserve,
+    .unreserve = unreserve,
+    .map = map,
+    .unmap = unmap,
+    .sync = sync_device,
     .stream_create = stream_create,
     .stream_destroy = stream_destroy,
     .stream_owner = stream_owner,
@@ -449,6 +517,7 @@ const ferry_backend ferry_cuda_backend = {
     .pool_alloc = pool_alloc,
     .pool_free = pool_free,
     .copy = copy,
+    .zero = zero,
     .copy_to_peer = copy_to_peer,
     .move = ferry_cuda_move,
     .copy_rows = ferry_cuda_copy_rows,
@@ -457,4 +526,5 @@ const ferry_backend ferry_cuda_backend = {
     .code_columns = ferry_cuda_code_columns,
     .columns_workspace = ferry_cuda_columns_workspace,
     .code_segments = ferry_cuda_code_segments,
+    .hash_segments = ferry_cuda_hash_segments,
 };

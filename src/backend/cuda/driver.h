@@ -15,6 +15,7 @@
     X(CtxGetStreamPriorityRange, 5050)                                                             \
     X(CtxPopCurrent, 4000)                                                                         \
     X(CtxPushCurrent, 4000)                                                                        \
+    X(CtxSynchronize, 2000)                                                                        \
     X(DeviceCanAccessPeer, 4000)                                                                   \
     X(DeviceGet, 2000)                                                                             \
     X(DeviceGetAttribute, 2000)                                                                    \
@@ -33,20 +34,28 @@
     X(GetErrorString, 6000)                                                                        \
     X(Init, 2000)                                                                                  \
     X(LaunchKernel, 4000)                                                                          \
+    X(MemAddressFree, 10020)                                                                       \
+    X(MemAddressReserve, 10020)                                                                    \
     X(MemAlloc, 3020)                                                                              \
     X(MemAllocAsync, 11020)                                                                        \
     X(MemAllocFromPoolAsync, 11020)                                                                \
+    X(MemCreate, 10020)                                                                            \
     X(MemFree, 3020)                                                                               \
     X(MemFreeAsync, 11020)                                                                         \
     X(MemGetInfo, 3020)                                                                            \
     X(MemHostRegister, 6050)                                                                       \
     X(MemHostUnregister, 4000)                                                                     \
+    X(MemMap, 10020)                                                                               \
     X(MemPoolCreate, 11020)                                                                        \
     X(MemPoolDestroy, 11020)                                                                       \
     X(MemPoolSetAttribute, 11020)                                                                  \
     X(MemPoolTrimTo, 11020)                                                                        \
+    X(MemRelease, 10020)                                                                           \
+    X(MemSetAccess, 10020)                                                                         \
+    X(MemUnmap, 10020)                                                                             \
     X(MemcpyAsync, 4000)                                                                           \
     X(MemcpyPeerAsync, 4000)                                                                       \
+    X(MemsetD8Async, 3020)                                                                         \
     X(ModuleGetFunction, 2000)                                                                     \
     X(ModuleLoadData, 2000)                                                                        \
     X(ModuleUnload, 2000)                                                                          \

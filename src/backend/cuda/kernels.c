@@ -11,6 +11,7 @@ extern const unsigned char ferry_decode_fatbin[];
 extern const unsigned char ferry_strips_fatbin[];
 extern const unsigned char ferry_tiles_fatbin[];
 extern const unsigned char ferry_packing_fatbin[];
+extern const unsigned char ferry_hash_fatbin[];
 extern const unsigned char ferry_quantize32_fatbin[];
 extern const unsigned char ferry_quantize64_fatbin[];
 
@@ -44,6 +45,7 @@ static const struct {
     {ferry_packing_fatbin, "ferry_measure_segments"},
     {ferry_packing_fatbin, "ferry_pack_segments"},
     {ferry_packing_fatbin, "ferry_unpack_segments"},
+    {ferry_hash_fatbin, "ferry_hash_segments"},
     COLUMN_SOURCES(ferry_quantize32_fatbin, "2", "4"),
     COLUMN_SOURCES(ferry_quantize32_fatbin, "2_aligned", "4"),
     COLUMN_SOURCES(ferry_quantize32_fatbin, "4", "4"),
@@ -204,19 +206,37 @@ ferry_status ferry_cuda_copy_rows(ferry_device *device, ferry_stream stream,
                              0, (void *)copy, err);
 }
 
+static ferry_status launch_on_segments(ferry_device *device, ferry_stream stream,
+                                       ferry_kernel kernel, const ferry_segment *segments,
+                                       size_t count, uint64_t key, ferry_error *err)
+{
+    const unsigned blocks_each = kernel == FERRY_KERNEL_HASH ? 1 : FERRY_MOST_BLOCKS;
+    const unsigned threads =
+        kernel == FERRY_KERNEL_HASH ? FERRY_HASH_THREADS : FERRY_PACKING_THREADS;
+    ferry_segment_launch listed;
+    listed.key = key;
+    for (size_t done = 0; done < count; done += FERRY_SEGMENTS_IN_LAUNCH) {
+        const size_t here = ferry_min(count - done, FERRY_SEGMENTS_IN_LAUNCH);
+        memcpy(listed.segments, segments + done, here * sizeof(*segments));
+        FERRY_TRY(ferry_cuda_launch(device, stream, kernel, (unsigned)here * blocks_each, threads,
+                                    0, &listed, err));
+    }
+    return FERRY_OK;
+}
+
 ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
                                       ferry_segment_step step, const ferry_segment *segments,
                                       size_t count, ferry_error *err)
 {
-    ferry_segment_launch listed;
-    for (size_t done = 0; done < count; done += FERRY_SEGMENTS_IN_LAUNCH) {
-        const size_t here = ferry_min(count - done, FERRY_SEGMENTS_IN_LAUNCH);
-        memcpy(listed.segments, segments + done, here * sizeof(*segments));
-        FERRY_TRY(ferry_cuda_launch(
-            device, stream, (ferry_kernel)(FERRY_KERNEL_SEGMENTS + (int)step),
-            (unsigned)here * FERRY_MOST_BLOCKS, FERRY_PACKING_THREADS, 0, &listed, err));
-    }
-    return FERRY_OK;
+    return launch_on_segments(device, stream, (ferry_kernel)(FERRY_KERNEL_SEGMENTS + (int)step),
+                              segments, count, 0, err);
+}
+
+ferry_status ferry_cuda_hash_segments(ferry_device *device, ferry_stream stream,
+                                      const ferry_segment *segments, size_t count, uint64_t key,
+                                      ferry_error *err)
+{
+    return launch_on_segments(device, stream, FERRY_KERNEL_HASH, segments, count, key, err);
 }
 
 ferry_status ferry_cuda_convert(ferry_device *device, ferry_stream stream, const ferry_box *box,

@@ -17,6 +17,9 @@ ferry_status ferry_cuda_decode(ferry_device *device, ferry_stream stream, const 
 ferry_status ferry_cuda_code_segments(ferry_device *device, ferry_stream stream,
                                       ferry_segment_step step, const ferry_segment *segments,
                                       size_t count, ferry_error *err);
+ferry_status ferry_cuda_hash_segments(ferry_device *device, ferry_stream stream,
+                                      const ferry_segment *segments, size_t count, uint64_t key,
+                                      ferry_error *err);
 ferry_status ferry_cuda_code_columns(ferry_device *device, ferry_stream stream,
                                      const ferry_columns *columns, uint64_t workspace,
                                      ferry_error *err);
@@ -41,10 +44,11 @@ typedef enum ferry_kernel {
     FERRY_KERNEL_TILES,                                    /* plus log2 of the element's bytes */
     FERRY_KERNEL_VECTOR_TILES = FERRY_KERNEL_TILES + 4,    /* plus log2 of the element's bytes */
     FERRY_KERNEL_SEGMENTS = FERRY_KERNEL_VECTOR_TILES + 5, /* plus the ferry_segment_step */
+    FERRY_KERNEL_HASH = FERRY_KERNEL_SEGMENTS + 3,
     /*
      * A set of ferry_column_kernel for each kind of value: 2 bytes, 2 aligned, 4, 4 aligned, and 8.
      */
-    FERRY_KERNEL_COLUMNS = FERRY_KERNEL_SEGMENTS + 3,
+    FERRY_KERNEL_COLUMNS,
     FERRY_KERNEL_COUNT = FERRY_KERNEL_COLUMNS + 5 * FERRY_COLUMN_KERNELS,
 } ferry_kernel;
 

@@ -69,6 +69,11 @@ FERRY_INLINE uint32_t ferry_pad(uint32_t bytes)
     return (bytes + 15) & ~15U;
 }
 
+FERRY_INLINE bool ferry_dtype_is_packable(ferry_dtype dtype)
+{
+    return dtype == FERRY_F16 || dtype == FERRY_BF16 || dtype == FERRY_F32;
+}
+
 FERRY_INLINE uint32_t ferry_packed_width(ferry_dtype dtype)
 {
     return dtype == FERRY_F32 ? 4 : 2;

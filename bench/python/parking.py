@@ -1,0 +1,181 @@
+"""parking.py CHECKPOINT [LAYERS]: times `park`, regions and their rivals on its weights, repeated.
+
+The default of 19 layers of Llama's shapes makes 8.8 GB.
+"""
+
+import functools
+import mmap
+import pathlib
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch  # type: ignore[import-not-found, unused-ignore]
+from measure import OURS, link, llama_state, report, report_amount, seconds
+
+import tensorferry as ferry
+
+ROUNDS = 5
+LINK = "the link"
+
+
+def real_model(path: str, layers: int) -> Any:
+    """Each tensor starts elsewhere in the weights, so that no two segments are the same."""
+    weights = torch.cat([x.flatten() for x in ferry.load(path, "cuda", dtype="bfloat16").values()])
+    model = torch.nn.ParameterList(llama_state(layers, "cuda").values()).requires_grad_(False)
+    for number, parameter in enumerate(model):
+        for part in parameter.view(-1).split(len(weights)):
+            part.copy_(weights.roll(number * 4099)[: len(part)])
+    return model
+
+
+def fingerprint(model: Any) -> list[int]:
+    def weighted_sum(words: Any) -> int:
+        return int((words * torch.arange(1, len(words) + 1, device=words.device)).sum())
+
+    return [weighted_sum(p.view(-1).view(torch.int64)) for p in model]
+
+
+def change(model: Any, turn: int) -> None:
+    """Flips low bits of every value, as a step of training would. Four turns undo it."""
+    for parameter in model:
+        parameter.view(torch.int16).bitwise_xor_(1 + turn % 2)
+
+
+def resident_bytes() -> int:
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+class Cycles:
+    """Times a way off the GPU and back, and checks the result."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.nbytes = sum(p.nbytes for p in model)
+        self.times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        self.amounts: dict[str, float] = {}
+
+    def run(self, name: str, leave: Callable[[], Callable[[], Any]]) -> None:
+        """`leave` gives the function that comes back."""
+        wanted, ways_back = fingerprint(self.model), []
+        torch.cuda.empty_cache()
+        host, free = resident_bytes(), torch.cuda.mem_get_info()[0]
+        self.times[name, "out"].append(seconds(lambda: ways_back.append(leave())))
+        self.amounts[f"{name}, GPU memory freed"] = torch.cuda.mem_get_info()[0] - free
+        self.amounts[f"{name}, host memory added while away"] = resident_bytes() - host
+        self.times[name, "back"].append(seconds(ways_back.pop()))
+        self.amounts[f"{name}, host memory added once back"] = resident_bytes() - host
+        if fingerprint(self.model) != wanted:
+            raise SystemExit("wrong result")
+
+    def median(self, name: str, *legs: str) -> float:
+        return sum(statistics.median(self.times[name, leg]) for leg in legs)
+
+    def report(self, name: str, rates: dict[str, float]) -> None:
+        for leg in ("out", "back"):
+            times = {OURS: self.median(name, leg), LINK: self.nbytes / rates[leg]}
+            report(f"{name}, {leg}", times, self.nbytes)
+            print("  each:", *(f"{taken * 1e3:.0f}" for taken in self.times[name, leg]), "ms")
+        while self.amounts:
+            what, amount = self.amounts.popitem()
+            report_amount(what, amount / self.nbytes, "of the weights")
+
+
+def link_rates() -> dict[str, float]:
+    nbytes, rates = 1 << 30, {}
+    for leg, is_upload in (("out", False), ("back", True)):
+        way = link(nbytes, is_upload)
+        rates[leg] = nbytes / statistics.median(seconds(way) for _ in range(5))
+    return rates
+
+
+def parking(cycles: Cycles, rates: dict[str, float]) -> None:
+    handles = []
+
+    def park(keep: bool) -> Callable[[], None]:
+        handles.append(ferry.park(cycles.model, keep=keep))
+        return handles[-1].resume
+
+    for _ in range(ROUNDS):
+        cycles.run("park", functools.partial(park, keep=False))
+    cycles.report("park", rates)
+    park(keep=True)()
+    for turn in range(ROUNDS):
+        change(cycles.model, turn)
+        cycles.run("keep", functools.partial(park, keep=True))
+        assert handles[-1].copied_nbytes == handles[-1].nbytes
+    cycles.report("keep", rates)
+    for _ in range(ROUNDS):
+        cycles.run("unchanged", functools.partial(park, keep=True))
+    report_amount("unchanged, copied", handles[-1].copied_nbytes, "bytes")
+    cycles.report("unchanged", rates)
+    ferry.trim()
+
+
+def rivals(cycles: Cycles) -> None:
+    """Both give the memory back to the driver, as `park` does."""
+    model = cycles.model
+
+    def by_to() -> Callable[[], Any]:
+        model.to("cpu")
+        torch.cuda.empty_cache()
+        return functools.partial(model.to, "cuda")
+
+    def from_pinned() -> None:
+        for parameter, copy in zip(model, pinned, strict=True):
+            parameter.data = copy.to("cuda", non_blocking=True)
+
+    def by_pinned() -> Callable[[], Any]:
+        for parameter, copy in zip(model, pinned, strict=True):
+            parameter.data = copy.copy_(parameter, non_blocking=True)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return from_pinned
+
+    pinned = [torch.empty_like(p, device="cpu", pin_memory=True) for p in model]
+    for _ in range(ROUNDS):
+        cycles.run("pinned", by_pinned)
+    cycles.run("to", by_to)
+    for title, ours, theirs, name in (
+        ("there and back, the first time", "park", "to", "module.to"),
+        (
+            "there and back, with keep",
+            "keep",
+            "pinned",
+            "non-blocking copies to warm pinned memory",
+        ),
+    ):
+        legs = ("out", "back")
+        report(title, {OURS: cycles.median(ours, *legs), name: cycles.median(theirs, *legs)})
+
+
+def in_a_region(model: Any, rates: dict[str, float]) -> None:
+    with ferry.torch.region() as region:
+        cycles = Cycles(torch.nn.ParameterList(p.clone() for p in model).requires_grad_(False))
+
+    def park(keep: bool) -> Callable[[], None]:
+        region.park(keep=keep)
+        return region.resume  # type: ignore[no-any-return, unused-ignore]
+
+    for _ in range(ROUNDS):
+        cycles.run("region", functools.partial(park, keep=False))
+    cycles.report("region", rates)
+    park(keep=True)()
+    for turn in range(ROUNDS):
+        change(cycles.model, turn)
+        cycles.run("region with keep", functools.partial(park, keep=True))
+    cycles.report("region with keep", rates)
+
+
+def main() -> None:
+    cycles = Cycles(real_model(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 19))
+    rates = link_rates()
+    parking(cycles, rates)
+    in_a_region(cycles.model, rates)
+    rivals(cycles)
+
+
+if __name__ == "__main__":
+    main()

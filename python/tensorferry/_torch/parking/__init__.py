@@ -1,0 +1,1 @@
+"""The parts of `park` and `region` that need PyTorch."""
