@@ -25,7 +25,7 @@ import torch.distributed.checkpoint as dcp  # type: ignore[import-not-found, unu
 from checkpoints import MIB, write_plainly
 from measure import OURS, Way, expect_equal, link, llama_state, race, report, report_amount, seconds
 from offloading import repeated
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import tensorferry as ferry
@@ -166,10 +166,10 @@ def peers(trainer: Trainer, path: str) -> None:
         report_amount(f"the pause of {name}", seconds(way), "s")
 
     report_amount("the link would take", on_the_link(nbytes, False)["the link"], "s")
-    stager = DefaultStager(StagingOptions(True, False, False, True))
+    stager = BlockingAsyncStager(cache_staged_state_dict=True)
     for which in ("the first time", "the second time", "the third time"):
         report_pause(f"DCP's stager, pinned and kept, {which}", lambda: stager.stage(state))
-    stager.close()
+    stager.state_dict_cache = None
     os.mkdir(path)
     report_pause("torch.save", lambda: torch.save(trainer.state(), f"{path}/state.pt"))
 

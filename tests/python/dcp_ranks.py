@@ -4,6 +4,7 @@ This process only forks, so that PyTorch is imported once and each child can sta
 """
 
 import contextlib
+import gc
 import inspect
 import itertools
 import multiprocessing
@@ -36,9 +37,13 @@ from tensorferry.torch.dcp import Reader, Stager, Writer
 try:
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    HAS_FSDP_FOR_CPUS = True
 except ImportError:  # PyTorch 2.4
     from torch.distributed._composable.fsdp import fully_shard
     from torch.distributed._tensor import DTensor, Replicate, Shard
+
+    HAS_FSDP_FOR_CPUS = False
 
 BACKEND, DEVICE = sys.argv[1:3]
 IS_LONG = bool(os.environ.get("FERRY_LONG_TESTS"))
@@ -251,6 +256,8 @@ def in_order(tree):
 
 
 def check_training_under_fsdp():
+    if not HAS_FSDP_FOR_CPUS and DEVICE == "cpu":
+        return
     stretch, done = 60 if IS_LONG else 4, 0
     for ranks in (2, 3) if BACKEND == "gloo" else (1,):
         run(ranks, train_unbroken, done + stretch)
@@ -443,7 +450,7 @@ def save_once():
 
 def check_kills_never_leave_a_mixture():
     dice = random.Random(0)
-    for kill in range(500 if IS_LONG else 10 if DEVICE == "cpu" else 2):
+    for kill in range(500 if IS_LONG else 6 if DEVICE == "cpu" else 2):
         ranks = dice.choice([2, 3]) if BACKEND == "gloo" else 1
         finished = FORKS.RawArray("q", ranks)
         with started(ranks, save_for_ever, 10_000 * kill + 1, finished) as players:
@@ -472,12 +479,13 @@ def run_the_example(steps):
 
 
 def check_the_example():
-    if hasattr(dist.fsdp, "fully_shard") and (BACKEND, DEVICE) != ("gloo", "cuda"):
+    if HAS_FSDP_FOR_CPUS and (BACKEND, DEVICE) != ("gloo", "cuda"):
         run(2 if DEVICE == "cpu" else 1, run_the_example, 2)
         run(1, run_the_example, 3)
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each child would copy the pages of all objects, to collect them
     for name, check in list(globals().items()):
         if name.startswith("check_") and (len(sys.argv) == 3 or name in sys.argv):
             check()

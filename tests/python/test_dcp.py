@@ -211,10 +211,20 @@ def test_the_stagers_memory_is_reused_and_given_back(device):
     del staged
     assert Stager().stage({"w": -state["w"]})["w"].data_ptr() != address
     assert_same(part, state["w"][:3])
-    cycle = [part]
-    cycle.append(cycle)
-    del part, cycle
-    staged = Stager().stage(state)
-    assert ferry.stats()["pool_used_bytes"] == before + state["w"].nbytes
-    del staged
+    del part
+    assert ferry.stats()["pool_used_bytes"] == before
+
+
+def test_a_save_right_after_another_takes_no_more_memory(device):
+    state = {"w": torch.randn(1 << 18, device=device)}
+    gc.collect()
+    before = ferry.stats()["pool_used_bytes"]
+    for _ in range(2):
+        dcp.async_save(state, storage_writer=Writer("m", durable=False)).result()
+        state_in_a_cycle = Stager().stage(state)
+        assert ferry.stats()["pool_used_bytes"] == before + state["w"].nbytes
+        save(state_in_a_cycle)
+        state_in_a_cycle["itself"] = state_in_a_cycle
+        del state_in_a_cycle
+    gc.collect()
     assert ferry.stats()["pool_used_bytes"] == before

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -19,33 +20,76 @@ from ... import _native, _views
 from ..._tree import Tree
 
 
+_PATIENCE_SECONDS = 0.05
+
+
 class _Snapshot:
-    """Host copies of plain tensors. Each copy keeps all of them alive."""
+    """Host copies of plain tensors. It is in `_snapshots` until its memory is back in the pool."""
 
     def __init__(self, tensors: list[Any], names: list[str]) -> None:
         self._owner, self.addresses = _native.snapshot(_views.read(tensors, names))
+        self.is_written = False
+
+    def share(self, originals: list[Any]) -> list[Any]:
+        """Gives the copies as tensors, each of which keeps all of them alive."""
+        keeper = _Keeper()
         _snapshots.add(self)
+        weakref.finalize(keeper, self._release).atexit = False
+        return [_copy_at(*pair, keeper) for pair in zip(originals, self.addresses, strict=True)]
 
-    def copy_of(self, tensor: Any, address: int) -> Any:
-        if tensor.numel() == 0:
-            made = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        else:
-            memory: Any = (ctypes.c_char * tensor.nbytes).from_address(address)
-            memory.snapshot = self
-            made = torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            made = made.as_subclass(type(tensor))
-        vars(made).update(vars(tensor))  # which may say what part of a larger tensor it is
-        return made
+    def _release(self) -> None:
+        self._owner = None
+        _snapshots.discard(self)
 
 
-_snapshots: weakref.WeakSet[_Snapshot] = weakref.WeakSet()
+class _Keeper:
+    pass
+
+
+_snapshots: set[_Snapshot] = set()
+
+
+def _copy_at(original: Any, address: int, keeper: _Keeper) -> Any:
+    if original.numel() == 0:
+        made = torch.empty(original.shape, dtype=original.dtype, device="cpu")
+    else:
+        memory: Any = (ctypes.c_char * original.nbytes).from_address(address)
+        memory.keeper = keeper
+        made = torch.frombuffer(memory, dtype=original.dtype).view(original.shape)
+    if type(original) not in (torch.Tensor, torch.nn.Parameter):
+        made = made.as_subclass(type(original))
+    vars(made).update(vars(original))  # which may say what part of a larger tensor it is
+    return made
+
+
+def _addresses_of(tensors: list[Any]) -> set[int]:
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.numel() > 0}
 
 
 def are_staged(tensors: list[Any]) -> bool:
     """Whether all are in snapshots, and so wait for no stream."""
-    addresses = {address for snapshot in _snapshots for address in snapshot.addresses}
-    return all(t.numel() == 0 or t.untyped_storage().data_ptr() in addresses for t in tensors)
+    return not _addresses_of(tensors).difference(*(s.addresses for s in _snapshots.copy()))
+
+
+def note_written(tensors: list[Any]) -> None:
+    addresses = _addresses_of(tensors)
+    for snapshot in _snapshots.copy():
+        snapshot.is_written |= not addresses.isdisjoint(snapshot.addresses)
+
+
+def _await_written() -> None:
+    """Lets the last save give back its memory, since pinning as much again would take seconds.
+
+    Its thread holds the state dict for a moment after its future is done, and older versions of
+    PyTorch leave that in a reference cycle.
+    """
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while written := [snapshot for snapshot in _snapshots.copy() if snapshot.is_written]:
+        time.sleep(0.001)
+        if time.monotonic() > deadline:
+            gc.collect()
+            for snapshot in written:
+                snapshot.is_written = False  # if it is still there, the program is keeping it
 
 
 def _plain_parts(tensor: Any) -> Iterator[Any]:
@@ -89,17 +133,13 @@ class Stager(AsyncStager):  # type: ignore[misc, unused-ignore]
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Gives a deep copy whose tensors are on the host. The originals may then change."""
-        if _snapshots:  # PyTorch's planner leaves the last save's state dict in a reference cycle
-            gc.collect()
+        _await_written()
         tree = Tree(state_dict)
         leaves = zip(tree.names(), tree.leaves, strict=True)
         tensors = [(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
-        parts = {id(part): (name, part) for name, leaf in tensors for part in _plain_parts(leaf)}
-        snapshot = _Snapshot([p for _, p in parts.values()], [name for name, _ in parts.values()])
-        copies = {
-            key: snapshot.copy_of(part, address)
-            for (key, (_, part)), address in zip(parts.items(), snapshot.addresses, strict=True)
-        }
+        named = {id(part): (name, part) for name, leaf in tensors for part in _plain_parts(leaf)}
+        names, parts = [name for name, _ in named.values()], [part for _, part in named.values()]
+        copies = dict(zip(named, _Snapshot(parts, names).share(parts), strict=True))
         return copy.deepcopy(state_dict, {id(t): _around_copies(t, copies) for _, t in tensors})
 
     def synchronize_staging(self) -> None:

@@ -17,7 +17,7 @@ from ..._errors import InvalidError, UnsupportedError, about
 from ..._stored_tree import Describer, Node, as_metadata, torch_node
 from ..._values import FilePath, loaded_class
 from .common import SAVE_ID_KEY, completed, in_elements, overrides, refuse_pytorchs_own
-from .stager import Stager, are_staged
+from .stager import Stager, are_staged, note_written
 
 
 def _value_of(item: Any, planner: Any) -> Any:
@@ -34,11 +34,19 @@ def _value_of(item: Any, planner: Any) -> Any:
         ) from error
 
 
-def _wait_for_no_stream(tensors: list[Any]) -> bool:
-    """A background thread would otherwise follow the default stream of GPU 0, on every rank."""
+def _write_shard(
+    names: list[str], tensors: list[Any], places: list[Any], path: str, is_durable: bool
+) -> tuple[int, int]:
+    """Gives the shard's number, and the size of its tensors."""
+    views = _views.read(tensors, names)
     on_host = (bytes, bytearray, loaded_class("numpy", "ndarray"))
     others = [tensor for tensor in tensors if not isinstance(tensor, on_host)]
-    return all(isinstance(tensor, torch.Tensor) for tensor in others) and are_staged(others)
+    # A background thread would otherwise follow the default stream of GPU 0, on every rank.
+    is_ready = all(isinstance(tensor, torch.Tensor) for tensor in others) and are_staged(others)
+    shard = _native.write_shard(views, places, os.fsencode(path), is_durable, is_ready)
+    if is_ready:
+        note_written(others)
+    return shard, sum(_native.count_bytes(*views.describe(at)) for at in range(len(names)))
 
 
 def _nest(items: Mapping[str, Node], paths: Mapping[str, Any]) -> dict[Any, Any] | None:
@@ -139,12 +147,7 @@ class Writer(Stager, dcp.StorageWriter):  # type: ignore[misc, unused-ignore]
         names += describer.tensors
         tensors += describer.tensors.values()
         places += [None] * len(describer.tensors)
-
-        views = _views.read(tensors, names)
-        path = os.fsencode(self.checkpoint_id)
-        is_ready = _wait_for_no_stream(tensors)
-        shard = _native.write_shard(views, places, path, self._is_durable, is_ready)
-        nbytes = sum(_native.count_bytes(*views.describe(at)) for at in range(len(names)))
+        shard, nbytes = _write_shard(names, tensors, places, self.checkpoint_id, self._is_durable)
         return completed([WriteResult(plan.items[0].index, nbytes, (shard, values))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
