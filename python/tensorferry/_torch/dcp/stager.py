@@ -19,7 +19,6 @@ from torch.distributed.checkpoint.staging import (  # type: ignore[import-not-fo
 from ... import _native, _views
 from ..._tree import Tree
 
-
 _PATIENCE_SECONDS = 0.05
 
 
