@@ -50,8 +50,8 @@ enum ferry_quantize_flags {
     /** Unquantizing adds to the values. */
     FERRY_QUANTIZE_ADD = 1,
     /**
-     * Run on the GPU's dedicated stream, after the work now on `stream`. Later work on `stream`
-     * runs beside it. Calls with this flag keep their order.
+     * Run on the GPU's dedicated streams, after the work now on `stream`. Later work on `stream`
+     * runs beside it. Calls with this flag keep their order. See ferry_quantizer_stream().
      */
     FERRY_QUANTIZE_DEDICATED_STREAM = 2,
     /** For debugging: wait after every step, so that a fault shows at once and nothing overlaps. */
@@ -73,6 +73,28 @@ typedef struct ferry_quantize_options {
     unsigned flags;
     int reserved; /**< Must be 0. */
 } ferry_quantize_options;
+
+/** What a dedicated stream is for. CNTK calls them the compute, assign and fetch streams. */
+typedef enum ferry_quantizer_role {
+    FERRY_QUANTIZER_KERNELS = 0,
+    FERRY_QUANTIZER_UPLOADS = 1,  /**< Of packed matrices in host memory, to unquantize them. */
+    FERRY_QUANTIZER_DOWNLOADS = 2 /**< Of packed matrices, into host memory. */
+} ferry_quantizer_role;
+
+/**
+ * Gives one of the streams that calls with FERRY_QUANTIZE_DEDICATED_STREAM use on `device`. That
+ * part of such a call follows the work that you put on the stream before, and comes before the work
+ * that you put there afterwards. For the CPU device it gives FERRY_STREAM_NONE.
+ *
+ * To quantize after a mark that was taken earlier, pass the mark and the kernels' stream to
+ * ferry_ticket_order_stream(), and then FERRY_STREAM_NONE as the call's `stream`.
+ *
+ * Lifetime: the stream is the library's, and lasts as long as the process.
+ */
+FERRY_API FERRY_NODISCARD ferry_status ferry_quantizer_stream(ferry_device *device,
+                                                              ferry_quantizer_role role,
+                                                              ferry_stream *stream,
+                                                              ferry_error *err);
 
 /** Gives the number of columns, and the bytes of each. With no values, there are no columns. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_packed_shape(const ferry_view *values, int bits,

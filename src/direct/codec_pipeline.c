@@ -5,7 +5,7 @@
 #include "base/alloc.h"
 #include "engine/gpu_streams.h"
 
-/* A call has streams of its own, since sharing them would make each call wait for the others. */
+/* A call that is not dedicated has streams of its own, so that it waits for no other call. */
 enum {
     FOR_KERNELS,
     FOR_DMAS,
@@ -50,13 +50,19 @@ static ferry_status follow(const ferry_codec_pipeline *pipeline, ferry_stream st
 
 /* ---- Slots ---- */
 
-ferry_status ferry_pipeline_step(const ferry_codec_pipeline *pipeline, ferry_status status,
-                                 ferry_error *err)
+static ferry_status end_step(const ferry_codec_pipeline *pipeline, ferry_stream stream,
+                             ferry_status status, ferry_error *err)
 {
     ferry_device *gpu = pipeline->call.gpu;
     return status == FERRY_OK && pipeline->is_synchronous
-               ? gpu->backend->stream_sync(gpu, pipeline->call.stream, err)
+               ? gpu->backend->stream_sync(gpu, stream, err)
                : status;
+}
+
+ferry_status ferry_pipeline_step(const ferry_codec_pipeline *pipeline, ferry_status status,
+                                 ferry_error *err)
+{
+    return end_step(pipeline, pipeline->call.stream, status, err);
 }
 
 ferry_status ferry_pipeline_dma(ferry_codec_pipeline *pipeline, uint64_t gpu_address,
@@ -66,8 +72,8 @@ ferry_status ferry_pipeline_dma(ferry_codec_pipeline *pipeline, uint64_t gpu_add
     const uint64_t dst = pipeline->is_up ? gpu_address : host_address;
     const uint64_t src = pipeline->is_up ? host_address : gpu_address;
     pipeline->call.bytes += bytes;
-    return ferry_pipeline_step(
-        pipeline, gpu->backend->copy(gpu, pipeline->dma_stream, dst, src, bytes, err), err);
+    return end_step(pipeline, pipeline->dma_stream,
+                    gpu->backend->copy(gpu, pipeline->dma_stream, dst, src, bytes, err), err);
 }
 
 /* Moves the DMAs to another stream now and then; see FERRY_BYTES_BETWEEN_CHANGES. */
@@ -76,11 +82,9 @@ static ferry_status let_other_copies_in(ferry_codec_pipeline *pipeline, ferry_er
     if (pipeline->dma_stream == pipeline->call.stream ||
         pipeline->call.bytes - pipeline->bytes_at_change < FERRY_BYTES_BETWEEN_CHANGES)
         return FERRY_OK;
-    const pipeline_state *state = pipeline->call.context;
-    ferry_stream other = NULL;
-    FERRY_TRY(own_stream(
-        pipeline, pipeline->dma_stream == state->own_streams[FOR_DMAS] ? FOR_MORE_DMAS : FOR_DMAS,
-        &other, err));
+    ferry_stream other = pipeline->first_dma_stream;
+    if (pipeline->dma_stream == other)
+        FERRY_TRY(own_stream(pipeline, FOR_MORE_DMAS, &other, err));
     FERRY_TRY(
         FERRY_WAIT(pipeline_dmas_for_dmas, follow(pipeline, other, pipeline->dma_stream, err)));
     pipeline->dma_stream = other;
@@ -111,20 +115,46 @@ ferry_status ferry_pipeline_use_slot(ferry_codec_pipeline *pipeline, ferry_slot_
 
 /* ---- Beginning and ending ---- */
 
+/* While the GPU is too full to create the stream, the default one stands in for it. */
+static ferry_status dedicated_stream(ferry_device *gpu, ferry_quantizer_role role,
+                                     ferry_stream *stream, ferry_error *err)
+{
+    ferry_error failure;
+    ferry_stream found = NULL;
+    const ferry_status status = ferry_dedicated_stream(gpu, role, &found, &failure);
+    if (status != FERRY_OK && status != FERRY_E_NOMEM)
+        return ferry_error_forward(err, &failure);
+    FERRY_TRY(ferry_stream_check(gpu, found, err));
+    *stream = found;
+    return FERRY_OK;
+}
+
+static ferry_status choose_dma_stream(ferry_codec_pipeline *pipeline, ferry_error *err)
+{
+    const ferry_quantizer_role role =
+        pipeline->is_up ? FERRY_QUANTIZER_UPLOADS : FERRY_QUANTIZER_DOWNLOADS;
+    pipeline->dma_stream = pipeline->call.stream;
+    if (pipeline->is_dedicated && pipeline->slot_bytes > 0)
+        FERRY_TRY(dedicated_stream(pipeline->call.gpu, role, &pipeline->dma_stream, err));
+    else if (pipeline->slots > 1 && !pipeline->is_synchronous)
+        FERRY_TRY(own_stream(pipeline, FOR_DMAS, &pipeline->dma_stream, err));
+    pipeline->first_dma_stream = pipeline->dma_stream;
+    return FERRY_OK;
+}
+
 static ferry_status choose_streams(ferry_codec_pipeline *pipeline, ferry_error *err)
 {
     const bool follows_callers = pipeline->callers_stream != FERRY_STREAM_NONE;
     if (follows_callers)
         FERRY_TRY(ferry_stream_check(pipeline->call.gpu, pipeline->callers_stream, err));
     if (pipeline->is_dedicated)
-        pipeline->call.stream = ferry_quantizer_stream(pipeline->call.gpu);
+        FERRY_TRY(dedicated_stream(pipeline->call.gpu, FERRY_QUANTIZER_KERNELS,
+                                   &pipeline->call.stream, err));
     else if (follows_callers)
         pipeline->call.stream = pipeline->callers_stream;
     else
         FERRY_TRY(own_stream(pipeline, FOR_KERNELS, &pipeline->call.stream, err));
-    pipeline->dma_stream = pipeline->call.stream;
-    if (pipeline->slots > 1 && !pipeline->is_synchronous)
-        FERRY_TRY(own_stream(pipeline, FOR_DMAS, &pipeline->dma_stream, err));
+    FERRY_TRY(choose_dma_stream(pipeline, err));
     return follows_callers ? FERRY_WAIT(pipeline_for_caller, follow(pipeline, pipeline->call.stream,
                                                                     pipeline->callers_stream, err))
                            : FERRY_OK;
@@ -136,6 +166,9 @@ ferry_status ferry_pipeline_overlap(ferry_codec_pipeline *pipeline, ferry_pipeli
     FERRY_TRY(FERRY_WAIT(pipeline_dmas_for_start,
                          follow(pipeline, pipeline->dma_stream, pipeline->call.stream, err)));
     ferry_status status = queue(pipeline, err);
+    if (status == FERRY_OK && pipeline->is_dedicated)
+        status = FERRY_WAIT(dedicated_stream_for_dmas, follow(pipeline, pipeline->first_dma_stream,
+                                                              pipeline->dma_stream, err));
     if (status == FERRY_OK)
         status = FERRY_WAIT(pipeline_end_for_dmas,
                             follow(pipeline, pipeline->call.stream, pipeline->dma_stream, err));
@@ -189,4 +222,22 @@ ferry_status ferry_pipeline_run(ferry_codec_pipeline *pipeline, ferry_ticket **t
                                 .release = release_state,
                                 .context = state};
     return ferry_direct_run(call, ticket, err);
+}
+
+ferry_status ferry_quantizer_stream(ferry_device *device, ferry_quantizer_role role,
+                                    ferry_stream *stream, ferry_error *err)
+{
+    FERRY_REQUIRE(device, err);
+    FERRY_REQUIRE(stream, err);
+    if ((unsigned)role > FERRY_QUANTIZER_DOWNLOADS)
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%d is not a role: use FERRY_QUANTIZER_KERNELS, FERRY_QUANTIZER_UPLOADS "
+                          "or FERRY_QUANTIZER_DOWNLOADS",
+                          (int)role);
+    if (!device->info.is_gpu) {
+        *stream = FERRY_STREAM_NONE;
+        return FERRY_OK;
+    }
+    FERRY_TRY(ferry_device_open(device, err));
+    return ferry_dedicated_stream(device, role, stream, err);
 }

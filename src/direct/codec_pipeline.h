@@ -25,7 +25,7 @@ struct ferry_codec_pipeline {
 
     /* The codec sets these: */
     ferry_stream callers_stream;
-    bool is_dedicated;   /* the kernels go on ferry_quantizer_stream(), after the caller's stream */
+    bool is_dedicated;   /* the work goes on the dedicated streams, after the caller's stream */
     bool is_synchronous; /* the host waits after every DMA and kernel */
     bool is_up;
     uint64_t workspace_bytes; /* for the kernels; both sizes are multiples of 16 */
@@ -37,7 +37,8 @@ struct ferry_codec_pipeline {
     void *context;
 
     /* The pipeline's own: */
-    ferry_stream dma_stream;  /* may be the kernels' */
+    ferry_stream dma_stream; /* may be the kernels' */
+    ferry_stream first_dma_stream;
     uint64_t bytes_at_change; /* `call.bytes` when the DMAs last changed streams */
     unsigned slot;
     ferry_event emptied[FERRY_RING_SLOTS];

@@ -8,9 +8,9 @@ enum {
     ACROSS = 6,
     /* Kernels may wait for busy multiprocessors, so they have two streams with no DMAs. */
     KERNEL = 7,
-    QUANTIZER = 9,
-    STREAM_COUNT = 10,
+    STREAM_COUNT = 9,
     SPARE_STREAMS = 8,
+    QUANTIZER_STREAMS = FERRY_QUANTIZER_DOWNLOADS + 1,
 };
 
 /* Which of a direction's two large streams is in use, and how much it has been given. */
@@ -35,6 +35,7 @@ static struct engine_streams {
 } engine_streams[FERRY_MAX_GPUS];
 
 static _Atomic(ferry_stream) spare_streams[FERRY_MAX_GPUS][SPARE_STREAMS];
+static _Atomic(ferry_stream) dedicated_streams[FERRY_MAX_GPUS][QUANTIZER_STREAMS];
 
 bool ferry_gpu_streams_are_open(const ferry_device *gpu)
 {
@@ -133,9 +134,27 @@ ferry_stream ferry_kernel_stream(const ferry_device *gpu, size_t index)
     return engine_streams[gpu->index].streams[KERNEL + index % 2];
 }
 
-ferry_stream ferry_quantizer_stream(const ferry_device *gpu)
+ferry_status ferry_dedicated_stream(ferry_device *gpu, ferry_quantizer_role role,
+                                    ferry_stream *stream, ferry_error *err)
 {
-    return engine_streams[gpu->index].streams[QUANTIZER];
+    _Atomic(ferry_stream) *kept = &dedicated_streams[gpu->index][role];
+    if (*kept == NULL) {
+        ferry_stream made = NULL;
+        FERRY_TRY(gpu->backend->stream_create(gpu, &made, err));
+        if (!atomic_compare_exchange_strong(kept, &(ferry_stream){NULL}, made))
+            destroy_stream(gpu, made); /* another thread was first */
+    }
+    *stream = *kept;
+    return FERRY_OK;
+}
+
+void ferry_dedicated_streams_close(void)
+{
+    for (int index = 0; index < FERRY_MAX_GPUS; index++) {
+        for (size_t role = 0; role < QUANTIZER_STREAMS; role++)
+            destroy_stream(ferry_gpu(index),
+                           atomic_exchange(&dedicated_streams[index][role], NULL));
+    }
 }
 
 ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err)

@@ -6,6 +6,8 @@
 #ifndef FERRY_ENGINE_GPU_STREAMS_H
 #define FERRY_ENGINE_GPU_STREAMS_H
 
+#include <tensorferry/quantize.h>
+
 #include "backend/device.h"
 #include "base/numbers.h"
 
@@ -59,8 +61,13 @@ ferry_status ferry_next_stream(ferry_device *gpu, ferry_direction direction, uin
 /* Even and odd indexes give two streams, so that one kernel starts while the last one ends. */
 ferry_stream ferry_kernel_stream(const ferry_device *gpu, size_t index);
 
-/* The stream of FERRY_QUANTIZE_DEDICATED_STREAM. */
-ferry_stream ferry_quantizer_stream(const ferry_device *gpu);
+/*
+ * A stream of FERRY_QUANTIZE_DEDICATED_STREAM, which its first use creates. Users hold these, so
+ * they outlast ferry_gpu_streams_close_all(), and only tests close them.
+ */
+ferry_status ferry_dedicated_stream(ferry_device *gpu, ferry_quantizer_role role,
+                                    ferry_stream *stream, ferry_error *err);
+void ferry_dedicated_streams_close(void);
 
 /* Lends an idle stream to one user. The stream must be idle again when it is given back. */
 ferry_status ferry_spare_stream_take(ferry_device *gpu, ferry_stream *stream, ferry_error *err);

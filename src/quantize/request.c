@@ -47,7 +47,10 @@ static ferry_status measure(ferry_columns *c, const ferry_view *values, int bits
                           "bits is %d; for %s it must be a power of two up to %d", bits,
                           ferry_dtype_name(c->dtype), word_bits);
     if (block_size < 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the block size is %" PRId64, block_size);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the block size is %" PRId64
+                          ", but it must be positive, or 0 for columns along the last axis",
+                          block_size);
 
     c->rows = block_size > 0 ? block_size : values->rank > 0 ? values->shape[values->rank - 1] : 1;
     c->words = ferry_divide_up(c->rows, word_bits / c->bits);
@@ -80,10 +83,11 @@ static ferry_status check_packed(const ferry_columns *c, const ferry_view *packe
     if ((uint64_t)bytes == ferry_packed_bytes(c))
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_INVALID,
-                      "it has %" PRId64 " bytes, but %" PRId64 " columns of %" PRId64
-                      " %s values at %d bits take %" PRId64 " each",
-                      bytes, ferry_column_count(c), c->rows, ferry_dtype_name(c->dtype), c->bits,
-                      ferry_column_bytes(c));
+                      "it has %" PRId64 " bytes, but needs %" PRIu64 ", of shape [%" PRId64
+                      ", %" PRId64 "], for %d-bit codes of %s values in columns of %" PRId64
+                      ": check that bits and block_size are those that it was made for",
+                      bytes, ferry_packed_bytes(c), ferry_column_count(c), ferry_column_bytes(c),
+                      c->bits, ferry_dtype_name(c->dtype), c->rows);
 }
 
 static ferry_status check_residual(const ferry_view *values, const ferry_view *residual,
@@ -93,8 +97,11 @@ static ferry_status check_residual(const ferry_view *values, const ferry_view *r
     int64_t count = 0;
     FERRY_TRY(ferry_view_count(residual, &count, err));
     if (!ferry_views_have_same_shape(residual, values)) {
-        ferry_view_blame(residual, "does not have the shape of the values", err);
-        return FERRY_E_INVALID;
+        ferry_view_text got;
+        ferry_view_text expected;
+        return ferry_fail(
+            err, FERRY_E_INVALID, "%s does not have the shape of the values, which are %s",
+            ferry_view_describe(residual, &got), ferry_view_describe(values, &expected));
     }
     if (residual->dtype == wanted)
         return FERRY_OK;
@@ -116,20 +123,26 @@ static ferry_status locate(ferry_quantize_request *request, const ferry_view *vi
     uint64_t bytes = 0;
     FERRY_TRY(ferry_view_bytes(view, &bytes, err));
     if (view->file != NULL || view->layout != NULL || !ferry_view_is_dense(view))
-        return ferry_fail(err, FERRY_E_INVALID, "it must be dense, row-major and in memory");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it must be dense, row-major and in memory, but it %s: copy it first",
+                          view->file != NULL     ? "is in a file"
+                          : view->layout != NULL ? "has a layout"
+                                                 : "has other strides");
     ferry_region region;
     FERRY_TRY(ferry_view_locate(view, bytes, extent, &region, err));
     if (extent->begin % (uint64_t)ferry_view_unit_bytes(view) != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "its address is not aligned for %s",
-                          ferry_dtype_name(view->dtype));
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "its address is not aligned for %s: it must be a multiple of %" PRId64,
+                          ferry_dtype_name(view->dtype), ferry_view_unit_bytes(view));
 
     ferry_device *gpu = region.place == FERRY_PLACE_DEVICE ? ferry_gpu(region.gpu) : NULL;
     if (request->count == 0 && r == VALUES)
         request->gpu = gpu;
     if (gpu != request->gpu && (r != PACKED || gpu != NULL))
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "it is on %s, but the call's first values are on %s", place_name(gpu),
-                          place_name(request->gpu));
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "it is on %s, but the call's first values are on %s: make one call for each device",
+            place_name(gpu), place_name(request->gpu));
     if (region.place == FERRY_PLACE_PINNED)
         request->pinning_gpus |= UINT64_C(1) << region.gpu;
 
@@ -218,9 +231,11 @@ static ferry_status check_overlaps(const view_use *uses, size_t count, ferry_key
         const ferry_keyed other = use->is_written ? furthest : furthest_written;
         if (other.key > use->extent.begin) {
             *offender = next->index / ROLES;
-            return ferry_fail(err, FERRY_E_INVALID, "%s and %s of matrix %zu overlap",
-                              role_names[next->index % ROLES], role_names[other.index % ROLES],
-                              (size_t)other.index / ROLES);
+            return ferry_fail(
+                err, FERRY_E_INVALID,
+                "%s and %s of matrix %zu overlap: what the call writes needs memory of its own",
+                role_names[next->index % ROLES], role_names[other.index % ROLES],
+                (size_t)other.index / ROLES);
         }
         if (furthest.key < use->extent.end)
             furthest = (ferry_keyed){.key = use->extent.end, .index = next->index};
@@ -252,14 +267,16 @@ static ferry_status read_options(ferry_quantize_request *request,
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_quantize_options, &request->options, options, err));
     const ferry_quantize_options *o = &request->options;
     if ((unsigned)o->range > FERRY_RANGE_RMS)
-        return ferry_fail(err, FERRY_E_INVALID, "%d is not a range rule", (int)o->range);
+        return ferry_fail(err, FERRY_E_INVALID, "%d is not a range rule: use one of FERRY_RANGE_*",
+                          (int)o->range);
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_quantize_options, o->flags, KNOWN_FLAGS, o->reserved, err));
     if (!isfinite(o->scale))
-        return ferry_fail(err, FERRY_E_INVALID, "the scale is %g", o->scale);
+        return ferry_fail(err, FERRY_E_INVALID, "the scale is %g, but it must be finite", o->scale);
     if (!request->is_decoding &&
         (o->scale != 0 || (o->flags & (FERRY_QUANTIZE_ADD | FERRY_QUANTIZE_SATURATE)) != 0))
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "scaling, adding and saturating are for unquantizing");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "scaling, adding and saturating are for unquantizing: leave them unset to quantize");
     return FERRY_OK;
 }
 

@@ -142,7 +142,7 @@ X = torch.ones(2, 8)
         (lambda r: ferry.quantize(X, r, bits=1, out=bytes(24)), "read-only"),
         (lambda r: ferry.quantize(X, r, bits=1, out=r, device="cpu"), "not both"),
         (lambda r: ferry.quantize_async(X.T, bits=1), "must be dense"),
-        (lambda r: ferry.unquantize(bytes(24), r, bits=8), "it has 24 bytes, but 2 columns"),
+        (lambda r: ferry.unquantize(bytes(24), r, bits=8), "it has 24 bytes, but needs"),
         (lambda r: ferry.unquantize(bytes(24), r, bits=1, scale=0), "scale is 0"),
     ],
 )

@@ -468,6 +468,7 @@ TEST(quantizing)
         gradient_quantize(quantized);
         for (int way = 0; way < 4; way++) {
             is_decoding = way / 2;
+            quantized->options.flags = way % 2 == i ? FERRY_QUANTIZE_DEDICATED_STREAM : 0;
             is_async = way % 2;
             if (is_decoding)
                 gradient_unquantize(quantized, false, 1);

@@ -1,6 +1,7 @@
 /* The quantizer's order with streams, and what it refuses. */
 #include <math.h>
 
+#include "engine/gpu_streams.h"
 #include "support/gradient.h"
 #include "support/schedule.h"
 #include "support/strict.h"
@@ -119,6 +120,125 @@ TEST(the_dedicated_stream_follows_the_callers)
     for_each_placing(quantize_beside_the_stream);
 }
 
+static ferry_stream dedicated(ferry_quantizer_role role)
+{
+    ferry_stream stream = NULL;
+    OK(ferry_quantizer_stream(device, role, &stream, &error));
+    return stream;
+}
+
+static ferry_ticket *start_dedicated(gradient *g, bool is_decoding)
+{
+    return start(g, is_decoding, FERRY_STREAM_NONE, FERRY_QUANTIZE_DEDICATED_STREAM);
+}
+
+/* The mark is behind the values, and the kernels' stream then reads the residual. */
+static void quantize_after_a_mark(gradient *g, ferry_stream stream)
+{
+    buffer snapshot = buffer_create(FERRY_PLACE_DEVICE, g->residual.b.bytes);
+    ferry_stream kernels = dedicated(FERRY_QUANTIZER_KERNELS);
+    ferry_ticket *mark = NULL;
+    stall_then_fill(stream, &g->values.b);
+    OK(ferry_stream_mark(device, stream, &mark, &error));
+    OK(ferry_ticket_order_stream(mark, kernels, &error));
+    ferry_ticket_release(mark);
+    ferry_ticket *ticket = start_dedicated(g, false);
+    rig->queue_copy(kernels, snapshot.memory, g->residual.b.memory, snapshot.bytes);
+    expect_pending(ticket);
+    rig->resume();
+    finish(ticket);
+    gradient_model_quantizing(g);
+    memcpy(snapshot.model, g->residual.b.model, snapshot.bytes);
+    rig->stream_sync(kernels);
+    buffer_destroy(&snapshot);
+}
+
+static void pass_the_work_behind_a_mark(gradient *g, ferry_stream stream)
+{
+    ferry_ticket *mark = NULL;
+    rig->queue_fill(stream, g->values.b.memory, 0x3c, g->values.b.bytes);
+    memset(g->values.b.model, 0x3c, g->values.b.bytes);
+    OK(ferry_stream_mark(device, stream, &mark, &error));
+    rig->stall(stream);
+    OK(ferry_ticket_order_stream(mark, dedicated(FERRY_QUANTIZER_KERNELS), &error));
+    ferry_ticket_release(mark);
+    finish(start_dedicated(g, false));
+    rig->resume();
+    gradient_model_quantizing(g);
+}
+
+TEST(the_kernels_can_follow_an_earlier_mark_and_nothing_after_it)
+{
+    for_each_placing(quantize_after_a_mark);
+    for_each_placing(pass_the_work_behind_a_mark);
+}
+
+/* The download stream takes the pinned codes away, and the upload stream brings them back. */
+static void use_the_copy_streams(int64_t count)
+{
+    gradient *g = gradient_create((gradient_kind){FERRY_F32, 32, FERRY_RANGE_RMS, 1000, count,
+                                                  .packed_in = FERRY_PLACE_PINNED});
+    buffer away = buffer_create(FERRY_PLACE_DEVICE, g->packed.b.bytes);
+    ferry_stream downloads = dedicated(FERRY_QUANTIZER_DOWNLOADS);
+    ferry_stream uploads = dedicated(FERRY_QUANTIZER_UPLOADS);
+    gradient_quantize(g); /* a first use may allocate, which waits for a stalled GPU */
+
+    rig->stall(downloads);
+    ferry_ticket *ticket = start_dedicated(g, false);
+    rig->queue_copy(downloads, away.memory, g->packed.b.memory, away.bytes);
+    expect_pending(ticket);
+    buffer_check(&g->packed.b);
+    rig->resume();
+    rig->stream_sync(downloads);
+    finish(ticket);
+    gradient_model_quantizing(g);
+    memcpy(away.model, g->packed.b.model, away.bytes);
+
+    memset(g->packed.b.memory, 0, away.bytes);
+    rig->stall(uploads);
+    rig->queue_copy(uploads, g->packed.b.memory, away.memory, away.bytes);
+    ticket = start_dedicated(g, true);
+    expect_pending(ticket);
+    rig->resume();
+    finish(ticket);
+    gradient_model_unquantizing(g, false, 1);
+    buffer_destroy(&away);
+    gradient_destroy(g);
+}
+
+TEST(the_copy_streams_order_the_packed_bytes)
+{
+    skip_unless(rig->is_gpu);
+    OK(ferry_warm_up(device, &error));
+    use_the_copy_streams(3000);
+    use_the_copy_streams(400000);
+    if (!UNDER_SANITIZER) /* enough for the DMAs to end on a second stream */
+        use_the_copy_streams(FERRY_BYTES_BETWEEN_CHANGES / 4 / 1000 * 1300);
+}
+
+TEST(the_dedicated_streams_are_three_and_last)
+{
+    ferry_stream streams[3];
+    for (ferry_quantizer_role role = 0; role < FERRY_COUNT_OF(streams); role++)
+        streams[role] = dedicated(role);
+    OK(ferry_configure(NULL, &error));
+    for (ferry_quantizer_role role = 0; role < FERRY_COUNT_OF(streams); role++) {
+        assert_ptr_equal(dedicated(role), rig->is_gpu ? streams[role] : FERRY_STREAM_NONE);
+        assert_true(!rig->is_gpu || streams[role] != streams[(role + 1) % 3]);
+        OK(ferry_stream_sync(device, streams[role], &error));
+    }
+    FAILS(ferry_quantizer_stream(device, 3, streams, &error), FERRY_E_INVALID, "3 is not a role");
+    if (!rig->is_gpu)
+        return;
+    gradient *g = create(FERRY_PLACE_PINNED, false);
+    g->options.flags = FERRY_QUANTIZE_DEDICATED_STREAM;
+    rig->capture_begin(streams[FERRY_QUANTIZER_DOWNLOADS]);
+    g->options.stream = FERRY_STREAM_NONE;
+    FAILS(ferry_quantize(&g->matrix, 1, &g->options, &error), FERRY_E_UNSUPPORTED, "capture");
+    rig->capture_end(streams[FERRY_QUANTIZER_DOWNLOADS]);
+    gradient_destroy(g);
+}
+
 static void pass_a_stalled_call(gradient *g, ferry_stream stream)
 {
     gradient *other = create(FERRY_PLACE_DEVICE, false);
@@ -143,12 +263,14 @@ TEST(calls_on_other_streams_do_not_wait)
 
 TEST(every_way_of_starting_gives_the_same)
 {
-    for (int i = 0; i < 12; i++) {
-        const unsigned flags = i / 6 ? FERRY_QUANTIZE_SYNCHRONOUS : FERRY_QUANTIZE_DEDICATED_STREAM;
+    const unsigned ways[] = {FERRY_QUANTIZE_DEDICATED_STREAM, FERRY_QUANTIZE_SYNCHRONOUS,
+                             FERRY_QUANTIZE_DEDICATED_STREAM | FERRY_QUANTIZE_SYNCHRONOUS};
+    for (size_t i = 0; i < 6 * FERRY_COUNT_OF(ways); i++) {
+        const unsigned flags = ways[i / 6];
         gradient *g = create((ferry_place)(i % 3), i % 6 < 2);
         for (int is_decoding = 0; is_decoding < 2; is_decoding++) {
             ferry_ticket *ticket = start(g, is_decoding, NULL, flags);
-            if (flags == FERRY_QUANTIZE_SYNCHRONOUS)
+            if ((flags & FERRY_QUANTIZE_SYNCHRONOUS) != 0)
                 OK(ferry_ticket_wait(ticket, FERRY_DONE, 0, &error));
             finish(ticket);
         }
@@ -203,7 +325,7 @@ TEST(bad_matrices_are_refused_before_anything_is_written)
     REFUSED(m.values.dtype = FERRY_I32, "float32 or float64, not int32");
     REFUSED(m.block_size = -1, "the block size is -1");
     REFUSED(m.block_size = INT64_MAX, "too large");
-    REFUSED(m.block_size = 500, "it has 12024 bytes, but 6 columns of 500 float32 values");
+    REFUSED(m.block_size = 500, "it has 12024 bytes, but needs 12048, of shape [6, 2008]");
     REFUSED(m.packed.dtype = FERRY_I8, "must be uint8");
     REFUSED(m.values.offset++, "not aligned for float32");
     REFUSED(m.values.data = NULL, "the values");
@@ -268,8 +390,10 @@ TEST(a_gpu_without_kernels_says_so)
 
 SUITE(quantize_calls, CASE(quantizing_is_work_on_the_stream),
       CASE(calls_back_to_back_keep_their_order_and_their_scratch),
-      CASE(the_dedicated_stream_follows_the_callers), CASE(calls_on_other_streams_do_not_wait),
-      CASE(every_way_of_starting_gives_the_same),
+      CASE(the_dedicated_stream_follows_the_callers),
+      CASE(the_kernels_can_follow_an_earlier_mark_and_nothing_after_it),
+      CASE(the_copy_streams_order_the_packed_bytes), CASE(the_dedicated_streams_are_three_and_last),
+      CASE(calls_on_other_streams_do_not_wait), CASE(every_way_of_starting_gives_the_same),
       CASE(the_host_waits_for_a_stream_that_fills_pinned_values),
       CASE(bad_matrices_are_refused_before_anything_is_written), CASE(bad_options_are_refused),
       CASE(a_gpu_without_kernels_says_so))

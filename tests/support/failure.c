@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/alloc.h"
+#include "engine/gpu_streams.h"
 #include "support/disk.h"
 #include "support/strict.h"
 
@@ -44,6 +45,7 @@ static ferry_status run_from_cold(ferry_status (*operation)(void), long good_cal
 {
     use_small_staging();
     ferry_pinned_trim(0);
+    ferry_dedicated_streams_close();
     error = (ferry_error){0};
     calls_left = good_calls;
     set_hooks(true);
@@ -55,8 +57,8 @@ static ferry_status run_from_cold(ferry_status (*operation)(void), long good_cal
 void fail_each_call(ferry_status (*operation)(void))
 {
     int failures = 0;
-    /* ThreadSanitizer makes each restart of the engine slow, so there a sample must do. */
-    for (long run = 0;; run += UNDER_TSAN ? 7 : 1) {
+    /* ThreadSanitizer or an emulator makes each restart of the engine slow, so a sample must do. */
+    for (long run = 0;; run += UNDER_TSAN || UNDER_EMULATOR ? 7 : 1) {
         keeps_failing = run % 2;
         const ferry_status status = run_from_cold(operation, run / 2);
         if (calls_left >= 0) {

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/isa.h"
+#include "engine/gpu_streams.h"
 
 const test_rig *rig;
 ferry_device *device;
@@ -66,6 +67,7 @@ int tear_down_test(void **state)
 
     OK(ferry_configure(NULL, &error));
     ferry_scratch_trim(device);
+    ferry_dedicated_streams_close();
     ferry_pinned_trim(0);
     const ferry_pinned_stats pool = pool_stats();
     assert_int_equal(pool.used_bytes + pool.cached_bytes, 0);
