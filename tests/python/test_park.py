@@ -269,6 +269,19 @@ def test_what_is_discarded_comes_back_as_zeros(device):
     assert all(tensor.all() for tensor in (tree["cached"], shared, halved))
 
 
+def test_discarding_a_cache_spares_the_model_that_it_refers_to(device):
+    class Cache:
+        def __init__(self, model):
+            self.model, self.keys = model, torch.ones(5, device=device)
+
+    model = Net().to(device)
+    wanted, cache = copies(model.state_dict()), Cache(model)
+    ferry.park(model, discard=cache).resume()
+    ferry.park({"model": model, "cache": cache}, discard="cache").resume()
+    assert not cache.keys.any()
+    assert_same_dicts(model.state_dict(), wanted)
+
+
 def test_gradients_can_be_discarded_by_name(device):
     model = Net().to(device)
     model(torch.arange(4, device=device)).sum().backward()

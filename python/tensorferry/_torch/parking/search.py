@@ -15,6 +15,7 @@ from ..._tree import Tree
 from ..storage import span_of
 
 _NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_MODELS = (torch.nn.Module, torch.optim.Optimizer)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -60,24 +61,37 @@ def _members(node: Any) -> Iterable[tuple[object, Any]]:
     return () if isinstance(node, _NOT_SEARCHED) else getattr(node, "__dict__", {}).items()
 
 
-def _leaves(node: Any, name: str, enclosing: set[int], seen: dict[int, Any]) -> Iterator[Any]:
-    """Gives (name, tensor). A module that is shared is searched under each of its names."""
-    tree = Tree(node)
-    for key, leaf in zip(tree.names(), tree.leaves, strict=True):
-        path = _joined(name, key)
-        if _frameworks.of(leaf) is not None:
-            yield path, leaf
-            if isinstance(leaf, torch.Tensor) and (grad := _grad_of(leaf)) is not None:
-                yield _joined(path, "grad"), grad
-        elif id(leaf) not in (enclosing if isinstance(leaf, torch.nn.Module) else seen):
-            seen[id(leaf)] = leaf
-            for member, child in _members(leaf):
-                yield from _leaves(child, _joined(path, member), enclosing | {id(leaf)}, seen)
+class _Search:
+    """Lists the tensors of any framework, with their names."""
 
+    def __init__(self, objects: Any, follows_to_models: bool) -> None:
+        """`follows_to_models` is whether a module or an optimizer counts as part of any other
+        object that refers to it.
+        """
+        self.named: Named = []
+        self._follows_to_models = follows_to_models
+        self._seen: dict[int, Any] = {}
+        self._visit(objects, "", ())
 
-def tensors_in(objects: Any) -> Named:
-    """The tensors of any framework."""
-    return list(_leaves(objects, "", set(), {}))
+    def _visit(self, node: Any, name: str, holders: tuple[Any, ...]) -> None:
+        tree = Tree(node)
+        for key, leaf in zip(tree.names(), tree.leaves, strict=True):
+            path = _joined(name, key)
+            if _frameworks.of(leaf) is not None:
+                self.named.append((path, leaf))
+                if isinstance(leaf, torch.Tensor) and (grad := _grad_of(leaf)) is not None:
+                    self.named.append((_joined(path, "grad"), grad))
+            elif self._enters(leaf, holders):
+                self._seen[id(leaf)] = leaf
+                for member, child in _members(leaf):
+                    self._visit(child, _joined(path, member), (*holders, leaf))
+
+    def _enters(self, leaf: Any, holders: tuple[Any, ...]) -> bool:
+        """A module that is shared is searched under each of its names."""
+        if not isinstance(leaf, _MODELS):
+            return id(leaf) not in self._seen
+        is_held = self._follows_to_models or all(isinstance(x, _MODELS) for x in holders)
+        return is_held and not any(leaf is holder for holder in holders)
 
 
 def _plain_parts(tensor: Any) -> Iterator[Any]:
@@ -109,9 +123,9 @@ def _storage_of(name: str, tensor: Any) -> Any:
     return tensor.untyped_storage()
 
 
-def _chosen_for_discarding(named: Named, discard: Any) -> Named:
-    """`discard` is any mixture of names and of what `objects` may be."""
-    chosen = tensors_in(discard)
+def _matching(named: Named, discard: Any) -> Named:
+    """The tensors that the strings in `discard` name."""
+    chosen = []
     for pattern in (leaf for leaf in Tree(discard).leaves if isinstance(leaf, str)):
         matching = [
             (name, tensor)
@@ -141,9 +155,10 @@ def storages_of(objects: Any, discard: Any) -> list[Found]:
     A storage is discarded only if all of it is, under every name that it was found by. The
     discarded ones come last.
     """
-    named = tensors_in(objects)
-    chosen = _chosen_for_discarding(named, discard)
-    given = {id(tensor) for _, tensor in tensors_in(discard)}
+    named = _Search(objects, follows_to_models=True).named
+    chosen = _Search(discard, follows_to_models=False).named  # a cache may refer to its model
+    given = {id(tensor) for _, tensor in chosen}
+    chosen += _matching(named, discard)
     chosen_names = {(name, id(tensor)) for name, tensor in chosen}
     if not all(_is_on_host(tensor) for _, tensor in named + chosen):
         named, chosen = ([x for x in some if not _is_on_host(x[1])] for some in (named, chosen))
