@@ -4,6 +4,8 @@ usage: models.py FOLDER [ROW[:MODEL]...] [--device cpu] [--layers N] [--narrow]
 
 rows:    load         the whole call in a new process, and its peak of host memory
          host         a pass with a quarter of the model on the device, and the rest in host memory
+         batch        the same for a batch whose compute takes longer than the link
+         token        the same for one token, which uses few experts; also from the cached file
          file         the same with a host budget of a tenth, the file cached and not cached
          lora         a LoRA step with a quarter of the model on the device
          first_token  from the call to the first token, under that budget
@@ -15,6 +17,7 @@ With no row, it runs them all. The weights are random, with the spread of real o
 
 import argparse
 import concurrent.futures
+import contextlib
 import functools
 import gc
 import importlib
@@ -23,9 +26,10 @@ import mmap
 import multiprocessing
 import os
 import re
+import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +39,17 @@ from measure import OURS, expect_equal, link, race, report, report_amount, secon
 import tensorferry as ferry
 from tensorferry.torch import from_pretrained
 
+LOADS = ["device_map", "to", OURS, OURS, OURS]
+PROCESSES = {"load": len(LOADS), "first_token": 2}
 LINK_BYTES = 1 << 30
 TOKENS, TRAINING_TOKENS = 128, 1024
 PASSES = 3  # for each wait, since a pass begins to bring in the next one's first blocks
 LAYERS = {"llama": 19, "moe": 14, "dit": 12}  # which make 8 GB or a little more
-EVERY_ROW = "load host file lora first_token iter load:moe host:moe load:dit host:dit"
+EVERY_ROW = "load first_token iter host batch lora file load:moe host:moe token:moe load:dit host:dit batch:dit"
+
+
+upload = functools.cache(lambda: link(LINK_BYTES, is_upload=True))
+waiting: dict[str, list[concurrent.futures.ProcessPoolExecutor]] = {}  # by the kind of model
 
 
 class Model:
@@ -48,9 +58,25 @@ class Model:
     def __init__(self, kind: str, path: str, options: argparse.Namespace) -> None:
         self.kind, self.path, self.device = kind, path, options.device
         self.width = 1 if options.narrow else 8
+        self.layers = options.layers or LAYERS[kind]
+        name = "diffusion_pytorch_model" if kind == "dit" else "model"
+        self.file = f"{path}/{name}.safetensors"
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return os.path.getsize(self.file)
+
+    @property
+    def budget(self) -> int:
+        return self.nbytes // 4
+
+    def write(self) -> None:
+        """Leaves the file on the disk, and in the page cache."""
         with torch.device("meta"):
-            model = self._build(options.layers or LAYERS[kind]).bfloat16()
-        model.save_config(path) if kind == "dit" else model.config.save_pretrained(path)
+            model = self._build(self.layers).bfloat16()
+        model.save_config(self.path) if self.kind == "dit" else model.config.save_pretrained(
+            self.path
+        )
         likes = dict(model.named_parameters())
         noise = torch.randn(1 << 22).mul(0.02).bfloat16()
         noise = noise.repeat(max(x.numel() for x in likes.values()) // len(noise) + 2)
@@ -60,11 +86,9 @@ class Model:
             else torch.ones(x.shape, dtype=x.dtype)
             for i, (name, x) in enumerate(likes.items())
         }
-        name = "diffusion_pytorch_model" if kind == "dit" else "model"
-        self.file = f"{path}/{name}.safetensors"
-        ferry.save(dict(self._as_published(state)), self.file)
-        self.nbytes = os.path.getsize(self.file)
-        self.budget = self.nbytes // 4
+        ferry.save(dict(self._as_published(state)), self.file, durable=False)
+        with open(self.file, "rb") as opened:
+            os.fsync(opened.fileno())
 
     def _build(self, layers: int) -> Any:
         width = self.width
@@ -115,18 +139,18 @@ class Model:
         return torch.arange(count, device=self.device)[None]
 
     @torch.no_grad()  # type: ignore[misc, untyped-decorator, unused-ignore]
-    def run(self, model: Any) -> Any:
+    def run(self, model: Any, batch: int = 1, tokens: int = TOKENS) -> Any:
         if self.kind != "dit":
-            return model(self.ids(TOKENS), use_cache=False).logits
+            return model(self.ids(tokens).expand(batch, -1), use_cache=False).logits
         ones = functools.partial(torch.ones, dtype=torch.bfloat16, device=self.device)
         image, text = 128 * self.width, 16 * self.width
-        inputs = ones(1, image, 64), ones(1, text, 4096), ones(1, 768), ones(1)
+        inputs = ones(batch, image, 64), ones(batch, text, 4096), ones(batch, 768), ones(batch)
         return model(*inputs, img_ids=ones(image, 3), txt_ids=ones(text, 3)).sample
 
     def link_seconds(self, nbytes: int) -> dict[str, float]:
         if self.device == "cpu":
             return {}
-        taken = race({"": link(LINK_BYTES, is_upload=True)}, rounds=1)[""]
+        taken = race({"": upload()}, rounds=1)[""]
         return {"the link": taken * nbytes / LINK_BYTES}
 
 
@@ -149,17 +173,21 @@ def do_imports(kind: str) -> None:
         importlib.import_module(module)
 
 
-def in_new_processes(work: Callable[[Model, Any], Any], model: Model, ways: list[Any]) -> list[Any]:
-    """A process for each way. They import at the same time, and then work one after another."""
+def prepare(models: list[Model], counts: dict[str, int]) -> None:
+    """Writes the checkpoints, while all the new processes that will be needed do their imports."""
     context = multiprocessing.get_context("spawn")
-    pools = [concurrent.futures.ProcessPoolExecutor(1, context) for _ in ways]
-    for imported in [pool.submit(do_imports, model.kind) for pool in pools]:
-        imported.result()
-    results = []
-    for pool, way in zip(pools, ways, strict=True):
-        with pool:
-            results.append(pool.submit(work, model, way).result())
-    return results
+    for kind, count in counts.items():
+        waiting[kind] = [concurrent.futures.ProcessPoolExecutor(1, context) for _ in range(count)]
+    imports = [pool.submit(do_imports, kind) for kind in counts for pool in waiting[kind]]
+    for model in models:
+        model.write()
+    for done in imports:
+        done.result()
+
+
+def in_new_process(work: Callable[[Model, Any], Any], model: Model, way: Any) -> Any:
+    with waiting[model.kind].pop() as pool:
+        return pool.submit(work, model, way).result()
 
 
 def time_one_load(model: Model, way: str) -> tuple[float, float, int, int]:
@@ -190,10 +218,10 @@ def time_one_load(model: Model, way: str) -> tuple[float, float, int, int]:
 
 
 def load(model: Model) -> None:
-    runs = in_new_processes(time_one_load, model, ["device_map", "to", OURS, OURS, OURS])
+    runs = [in_new_process(time_one_load, model, way) for way in LOADS]
     if len({run[3] for run in runs}) > 1:
         raise SystemExit("wrong result")
-    taken, inside, growth, _ = sorted(runs[2:])[1]
+    taken, inside, growth, _ = statistics.median_low(runs[2:])
     times = {
         OURS: taken,
         "from_pretrained(device_map=)": runs[0][0],
@@ -204,45 +232,94 @@ def load(model: Model) -> None:
     report_amount(f"{model.kind}: growth of host memory at the peak", growth / (1 << 30), "GiB")
 
 
-def time_passes(model: Model, loaded: Any, wanted: Any, passes: int = PASSES, **how: Any) -> float:
-    ways = {"": lambda: [model.run(loaded) for _ in range(passes)]}
-    return race(ways, expect_equal([wanted] * passes), rounds=1, **how)[""] / passes
+class Pass:
+    """A forward pass of one size, with the resident model's result and time."""
 
+    def __init__(self, model: Model, **size: int) -> None:
+        self._run = functools.partial(model.run, **size)
+        loaded = model.ours()
+        self._wanted = self._run(loaded)
+        assert self._wanted.isfinite().all()
+        self.resident = self.seconds(loaded)
+        del loaded
+        gc.collect()
+        torch.cuda.empty_cache()
 
-def resident_pass(model: Model) -> tuple[Any, float]:
-    loaded = model.ours()
-    wanted = model.run(loaded)
-    assert wanted.isfinite().all()
-    return wanted, time_passes(model, loaded, wanted)
+    def seconds(self, loaded: Any, passes: int = PASSES, **how: Any) -> float:
+        ways = {"": lambda: [self._run(loaded) for _ in range(passes)]}
+        return race(ways, expect_equal([self._wanted] * passes), rounds=1, **how)[""] / passes
 
 
 def crossing_bytes(model: Model, loaded: Any) -> int:
     return model.nbytes - int(loaded.layer_stream.resident_bytes)
 
 
-def with_their_offloading(model: Model) -> tuple[str, Any]:
-    if model.kind == "dit":
+def time_their_offloading(model: Model, forward: Pass) -> dict[str, float]:
+    if model.device == "cpu":
+        return {}
+    if model.kind != "dit":
+        limits = {0: model.budget, "cpu": 2 * model.nbytes}
+        loaded = model.theirs(device_map="auto", max_memory=limits)
+        return {"accelerate, in the same budget": forward.seconds(loaded, 1, burst=1)}
+    times = {}
+    for level, more in {"leaf": {}, "block": {"num_blocks_per_group": 1}}.items():
         loaded = model.theirs()
-        how = {"offload_type": "leaf_level", "use_stream": True, "record_stream": True}
-        loaded.enable_group_offload(torch.device(model.device), **how)
-        return "diffusers' group offloading, with streams", loaded
-    limits = {0: model.budget, "cpu": 2 * model.nbytes}
-    return "accelerate, in the same budget", model.theirs(device_map="auto", max_memory=limits)
+        how = {"offload_type": f"{level}_level", "use_stream": True, "record_stream": True}
+        loaded.enable_group_offload(torch.device(model.device), **how, **more)
+        times[f"group offloading with streams, by {level}"] = forward.seconds(loaded, 1, burst=2)
+        del loaded
+        gc.collect()
+    return times
 
 
 def host(model: Model) -> None:
-    wanted, resident = resident_pass(model)
-    free_memory()
+    forward = Pass(model)
     loaded = model.ours(budget=model.budget, host_budget=model.nbytes)
     nbytes = crossing_bytes(model, loaded)
-    times = {OURS: time_passes(model, loaded, wanted), "resident": resident}
+    times = {OURS: forward.seconds(loaded), "resident": forward.resident}
     del loaded
     free_memory()
-    if model.device != "cpu":
-        name, loaded = with_their_offloading(model)
-        times[name] = time_passes(model, loaded, wanted, 1, burst=2)
-    title = f"{model.kind}: a pass from host memory, over the streamed bytes"
-    report(title, times | model.link_seconds(nbytes), nbytes)
+    times |= time_their_offloading(model, forward) | model.link_seconds(nbytes)
+    report(f"{model.kind}: a pass from host memory, over the streamed bytes", times, nbytes)
+
+
+def batch(model: Model) -> None:
+    count = (2 if model.kind == "dit" else 16) * model.width
+    forward = Pass(model, batch=count)
+    loaded = model.ours(budget=model.budget, host_budget=model.nbytes)
+    times = {OURS: forward.seconds(loaded), "resident": forward.resident}
+    times |= model.link_seconds(loaded.layer_stream.streamed_bytes)
+    report(f"{model.kind}: a pass from host memory, for a batch of {count}", times)
+
+
+@contextlib.contextmanager
+def counting_memory(model: Model, host_budget: int) -> Iterator[Any]:
+    """Loads within the budgets. Afterwards it reports the memory, which includes activations."""
+    free_memory()
+    is_gpu = model.device != "cpu"
+    if is_gpu:
+        upload()  # whose memory is not the model's
+        torch.cuda.reset_peak_memory_stats()
+        held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
+    loaded = model.ours(budget=model.budget, host_budget=host_budget)
+    yield loaded
+    amounts = {"the host budget": host_budget, "held there": loaded.layer_stream.streamed_bytes}
+    amounts["the budget"] = model.budget
+    if is_gpu:
+        amounts["PyTorch's peak, with its cache"] = torch.cuda.max_memory_reserved() - held
+        amounts["the driver's count"] = free - torch.cuda.mem_get_info()[0]
+    for what, amount in amounts.items():
+        report_amount(f"{model.kind}: {what}", amount / 1e9, "GB")
+
+
+def token(model: Model) -> None:
+    forward = Pass(model, tokens=1)
+    for tier, host_budget in {"host memory": model.nbytes, "the cached file": 0}.items():
+        with counting_memory(model, host_budget) as loaded:
+            times = {OURS: forward.seconds(loaded), "resident": forward.resident}
+            times |= model.link_seconds(crossing_bytes(model, loaded))
+            report(f"{model.kind}: a token from {tier}; the link is for all the experts", times)
+        del loaded
 
 
 def evict(path: str) -> None:
@@ -267,29 +344,15 @@ def disk_seconds(path: str, nbytes: int) -> float:
 
 
 def file(model: Model) -> None:
-    wanted, resident = resident_pass(model)
-    free_memory()
-    if model.device != "cpu":
-        torch.cuda.reset_peak_memory_stats()
-        free = torch.cuda.mem_get_info()[0]
-    loaded = model.ours(budget=model.budget, host_budget=model.nbytes // 10)
-    stream, nbytes = loaded.layer_stream, crossing_bytes(model, loaded)
-    times = {OURS: time_passes(model, loaded, wanted), "resident": resident}
-    amounts = {"the budget": model.budget, "the host budget": model.nbytes // 10}
-    amounts["held on the host"] = stream.streamed_bytes
-    if model.device != "cpu":
-        amounts["PyTorch's peak"] = torch.cuda.max_memory_allocated()
-        amounts["the driver's count"] = free - torch.cuda.mem_get_info()[0]
+    forward = Pass(model)
     title = f"{model.kind}: a pass from the"
-    report(f"{title} cached file", times | model.link_seconds(nbytes), nbytes)
-    for what, amount in amounts.items():
-        report_amount(f"{model.kind}: {what}", amount / 1e9, "GB")
-    cold = time_passes(model, loaded, wanted, 1, burst=1, before=lambda: evict(model.file))
+    with counting_memory(model, model.nbytes // 10) as loaded:
+        stream, nbytes = loaded.layer_stream, crossing_bytes(model, loaded)
+        times = {OURS: forward.seconds(loaded), "resident": forward.resident}
+        report(f"{title} cached file", times | model.link_seconds(nbytes), nbytes)
+    cold = forward.seconds(loaded, 1, burst=1, before=lambda: evict(model.file))
     times = {OURS: cold, "the disk": disk_seconds(model.file, stream.checkpoint_bytes)}
     report(f"{title} disk, over the bytes in the file", times, stream.checkpoint_bytes)
-    with open(model.file, "rb") as opened:  # later rows need it cached
-        while opened.read(64 << 20):
-            pass
 
 
 def lora(model: Model) -> None:
@@ -339,7 +402,9 @@ def time_first_token(model: Model, is_ours: bool) -> tuple[float, int]:
 
 
 def first_token(model: Model) -> None:
-    (ours, got), (theirs, wanted) = in_new_processes(time_first_token, model, [True, False])
+    (ours, got), (theirs, wanted) = (
+        in_new_process(time_first_token, model, is_ours) for is_ours in (True, False)
+    )
     if got != wanted:
         raise SystemExit("wrong result")
     times = {OURS: ours, "accelerate's disk offload": theirs}
@@ -362,10 +427,12 @@ def iterate(model: Model) -> None:
 ROWS = {
     "load": load,
     "host": host,
-    "file": file,
+    "batch": batch,
+    "token": token,
     "lora": lora,
     "first_token": first_token,
     "iter": iterate,
+    "file": file,
 }
 
 
@@ -382,7 +449,7 @@ def main() -> None:
     chosen: dict[str, list[str]] = {}
     for name in options.rows:
         row, _, kind = name.partition(":")
-        is_for_text = row in ("lora", "first_token")
+        is_for_text = row in ("lora", "token", "first_token")
         if row not in ROWS or (kind or "llama") not in LAYERS or (is_for_text and kind == "dit"):
             parser.error(f"there is no row {name}")
         chosen.setdefault(kind or "llama", []).append(row)
@@ -391,10 +458,11 @@ def main() -> None:
         del chosen["dit"]
 
     os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", HF_ENABLE_PARALLEL_LOADING="yes")
-    for kind, rows in chosen.items():
-        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            model = Model(kind, f"{folder}/{kind}", options)
-            for row in rows:
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        models = [Model(kind, f"{folder}/{kind}", options) for kind in chosen]
+        prepare(models, {k: sum(PROCESSES.get(r, 0) for r in rows) for k, rows in chosen.items()})
+        for model in models:
+            for row in sorted(chosen[model.kind], key="file".__eq__):  # which empties the cache
                 ROWS[row](model)
                 free_memory()
 

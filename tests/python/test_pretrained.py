@@ -12,6 +12,8 @@ from architectures import TEXT, assert_same_models, build, least_budget, outputs
 from support import assert_same, assert_same_dicts
 
 import tensorferry as ferry
+from tensorferry._torch import recipes
+from tensorferry._torch.pretrained import load, read_ahead
 from tensorferry.torch import from_pretrained
 
 transformers = pytest.importorskip("transformers")
@@ -34,6 +36,42 @@ def expect_the_library(cls, path, device, inputs, **how):
     for got in both_ways(cls, path, device, **how):
         assert_same_models(got, wanted, inputs)
     return wanted
+
+
+@pytest.fixture
+def extracts(monkeypatch):
+    """Reads ahead on any device, in small extracts. Notes the checkpoint of each transfer."""
+    read, plan = [], recipes.Reads._plan
+    monkeypatch.setattr(read_ahead, "_EXTRACT_BYTES", 10_000)
+    monkeypatch.setattr(load, "room_on", lambda _: 150_000)
+    monkeypatch.setattr(
+        recipes.Reads, "_plan", lambda _, c, pairs: read.append(c.name()) or plan(c, pairs)
+    )
+    return read
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt2", "FluxTransformer2DModel"])
+def test_reading_ahead_gives_the_same_model(device, extracts, name):
+    cls, inputs = save(name, shard_size="100KB")
+    for how in ({}, {"torch_dtype": torch.bfloat16}):
+        wanted = cls.from_pretrained("model", **how).to(device)
+        extracts.clear()
+        assert_same_models(from_pretrained(cls, "model", device=device, **how), wanted, inputs)
+        assert len(extracts) > 5
+
+
+def test_a_failure_to_read_ahead_costs_only_time(device, extracts, monkeypatch):
+    def fail(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    cls, inputs = save("mixtral")
+    fill = read_ahead.read_into
+    calls = iter([fill, fill, fail, fill])
+    monkeypatch.setattr(read_ahead, "read_into", lambda *args: next(calls)(*args))
+    got = from_pretrained(cls, "model", device=device)
+    assert_same_models(got, cls.from_pretrained("model").to(device), inputs)
+    assert next(calls, None) is None
+    assert not [t for t in threading.enumerate() if t.name.startswith("ferry-ahead")]
 
 
 def test_modules_are_kept_in_float32(device):

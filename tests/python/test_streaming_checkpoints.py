@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 import os
 import pathlib
 
@@ -72,16 +73,23 @@ def test_the_module_decides_the_dtype(reference, device):
         expect_same_logits(net, reference.bfloat16(), device)
 
 
-def test_a_quantized_checkpoint_stays_packed(device):
+@pytest.mark.parametrize("source", ["file", "url", "file object"])
+def test_a_quantized_checkpoint_stays_packed(device, source, isolated, server):
     def build():
-        return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(8)))
+        return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(8)))
 
     state = {f"{i}.weight": torch.randn(WIDTH, WIDTH).to(torch.float8_e4m3fn) for i in range(8)}
-    ferry.save(state | {f"{name}_scale": torch.rand(WIDTH, 1) / 8 for name in state}, PATH)
+    state |= {f"{name}_scale": torch.rand(WIDTH, 1) / 8 for name in state}
+    ferry.save(state | {f"{i}.bias": torch.randn(WIDTH) for i in range(8)}, PATH)
     net, reference, x = on_meta(build), build().to(device), torch.randn(2, WIDTH, device=device)
     ferry.load_into(reference, PATH)
-    with from_file(net, device, host_budget=None) as stream, torch.no_grad():
-        assert stream.checkpoint_bytes > stream.streamed_bytes == 0
+    server.publish(pathlib.Path(PATH), at="/m")
+    sources = {"file": PATH, "url": f"{server.url}/m/{PATH}"}
+    checkpoint = sources.get(source) or io.BytesIO(pathlib.Path(PATH).read_bytes())
+    with from_file(net, device, 2 * LAYER_BYTES, checkpoint) as stream, torch.no_grad():
+        assert stream.streamed_bytes > 6 * WIDTH * WIDTH and stream.checkpoint_bytes == 0
+        os.truncate(PATH, 0)
+        server.files.clear()
         assert_same(net(x), reference(x))
 
 
@@ -99,8 +107,8 @@ def test_gguf_blocks_are_decoded_at_each_pass(device):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    with from_file(net, device, None, "net.gguf") as stream, torch.no_grad():
-        assert stream.checkpoint_bytes > stream.streamed_bytes == 0
+    with from_file(net, device, LAYER_BYTES // 2, "net.gguf") as stream, torch.no_grad():
+        assert stream.streamed_bytes == 3 * blocks.nbytes < stream.checkpoint_bytes < LAYER_BYTES
         assert_same(net(x), wanted)
 
 
@@ -194,21 +202,34 @@ def test_the_file_stays_open_only_while_weights_are_in_it(reference, device):
     assert not is_open()
 
 
-def test_compiled_blocks(reference, device):
-    net, graphs = on_meta(), []
+@pytest.mark.parametrize("how", ["before", "compile", "forward", "module"])
+def test_compiled_blocks_share_one_graph(reference, device, how):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)
 
     def backend(graph, _):
         graphs.append(graph)
-        return graph
+        return lambda *inputs: runs.append(1) or graph(*inputs)
 
-    for layer in net.layers[:4]:
-        layer.forward = torch.compile(layer.forward, backend=backend)
+    torch.compiler.reset()
+    net, graphs, runs = on_meta(), [], []
+    for layer in net.layers:
+        layer.__class__ = Layer
+        if how == "before":
+            layer.forward = torch.compile(layer.forward, backend=backend)
     with from_file(net, device):
-        for layer in net.layers[4:]:
-            layer.compile(backend=backend)
+        for index, layer in enumerate(net.layers):
+            if how == "compile":
+                layer.compile(backend=backend)
+            elif how == "forward":
+                layer.forward = torch.compile(layer.forward, backend=backend)
+            elif how == "module":
+                net.layers[index] = torch.compile(layer, backend=backend)
         for _ in range(2):
             expect_same_logits(net, reference, device)
-    assert graphs
+    assert len(runs) == 2 * len(net.layers)
+    assert len(graphs) <= 3  # for resident weights, streamed ones, and the transposed one
 
 
 def test_the_model_is_never_whole_in_memory(device):

@@ -135,3 +135,14 @@ def test_lora_on_a_pretrained_model(device, name, targets, is_checkpointed):
         found.append(gradients(model))
     assert_same_dicts(*found)
     assert_same_dicts(ferry.load("adapter0"), ferry.load("adapter1"))
+
+
+def test_blocks_that_are_compiled_later_are_trained_alike(nets, device, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.delattr(ring.Ring, "fetch")  # so the graphs must not keep the buffers
+    with stream_layers(nets[0], BUDGET, device, train=True):
+        for net in nets:
+            for layer in net:
+                layer.compile(backend="aot_eager")
+            loss_of(net, device).backward()
+        assert_same_dicts(*map(gradients, nets))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch  # type: ignore[import-not-found, unused-ignore]
 from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unused-ignore]
 
-from .recipes import Computed, Recipe, evaluate, have_same_bits
+from .recipes import Computed, Recipe, empty_like, evaluate, have_same_bits
 from .streaming.absent import forbid_memory_access, written_by
 from .streaming.parameters import exchange, tensor_like
 
@@ -97,7 +97,7 @@ class Deferred(torch.Tensor):  # type: ignore[misc, unused-ignore]
         if state.memory.values is not None:
             self._become(state.values())
             return None
-        self._become(torch.empty_like(state.recipe.like))
+        self._become(empty_like(state.recipe.like, "meta"))
         return state.recipe
 
     def read(self) -> None:

@@ -6,9 +6,10 @@ they become the pairs of one transfer. PyTorch computes anything else, on the ho
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unused-ignore]
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unus
 from .. import _native, _views
 from .._casts import Reading, open_views
 from .._errors import Error, UnsupportedError, about
-from .._values import read_dtype
+from .._values import Shape, read_dtype
 
 _aten = torch.ops.aten
 _COPIES = {_aten.clone.default, _aten._to_copy.default}
@@ -32,10 +33,10 @@ _SPLITS = {_aten.split.Tensor, _aten.split_with_sizes.default}
 _CASTABLE = {torch.float32, torch.float16, torch.bfloat16}
 
 
-@dataclasses.dataclass(eq=False, frozen=True)
+@dataclasses.dataclass(eq=False)
 class Stored:
     like: Any  # on the meta device
-    checkpoint: _native.Checkpoint
+    checkpoint: _native.Checkpoint  # for which an extract may stand in
     reading: Reading
 
 
@@ -64,16 +65,34 @@ def stored_recipes(
 ) -> dict[str, Stored]:
     names, recipes = list(readings), {}
     for indexes, stored, shape, strides, _ in open_views(checkpoint, readings, {}).kinds():
+        likes = {}
         for name in map(names.__getitem__, indexes):
             reading = readings[name]
-            dtype = getattr(torch, reading.dtype or stored, None)
-            if dtype is None:
-                raise UnsupportedError(f"{about(name)} is {stored}, which PyTorch does not have")
-            like = torch.empty(shape, dtype=dtype, device="meta")
-            if strides is not None and not reading.is_decoded:
-                like = like.as_strided(shape, strides)
-            recipes[name] = Stored(like, checkpoint, reading)
+            if (form := (reading.dtype or stored, reading.is_decoded)) not in likes:
+                likes[form] = _like(name, form[0], shape, None if reading.is_decoded else strides)
+            recipes[name] = Stored(likes[form], checkpoint, reading)
     return {name: recipes[name] for name in names}
+
+
+def _like(name: str, dtype: str, shape: Shape, strides: Shape | None) -> Any:
+    if not hasattr(torch, dtype):
+        raise UnsupportedError(f"{about(name)} is {dtype}, which PyTorch does not have")
+    like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+    return like if strides is None else like.as_strided(shape, strides)
+
+
+def empty_like(like: Any, device: Any) -> Any:
+    """For a meta tensor PyTorch's own function is written in Python, and takes 20 times as long."""
+    if like.is_contiguous():
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return torch.empty_like(like, device=device)
+
+
+def stored_sizes(checkpoint: _native.Checkpoint, names: list[str]) -> dict[str, int]:
+    sizes = dict.fromkeys(names, 0)
+    for indexes, dtype, shape, _, _ in checkpoint.views(names).kinds():
+        sizes |= dict.fromkeys(map(names.__getitem__, indexes), _native.count_bytes(dtype, shape))
+    return sizes
 
 
 def cast(recipe: Recipe, dtype: Any) -> Recipe:
@@ -86,9 +105,10 @@ def sources_of(recipe: Recipe) -> Iterator[Stored]:
     if isinstance(recipe, Stored):
         yield recipe
         return
-    for argument in pytree.tree_leaves((recipe.args, recipe.kwargs)):
-        if isinstance(argument, Stored | Computed):
-            yield from sources_of(argument)
+    for argument in (*recipe.args, *recipe.kwargs.values()):
+        for item in argument if isinstance(argument, list | tuple) else [argument]:
+            if isinstance(item, Stored | Computed):
+                yield from sources_of(item)
 
 
 def have_same_bits(a: Recipe, b: Recipe) -> bool:
@@ -106,7 +126,7 @@ def evaluate(recipe: Recipe) -> Any:
     """The values, in a new tensor on the host."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         if isinstance(recipe, Stored):
-            tensor = torch.empty_like(recipe.like, device="cpu")
+            tensor = empty_like(recipe.like, "cpu")
             Reads([(recipe, tensor)]).run()
             return tensor
         args, kwargs = pytree.tree_map_only(
@@ -164,34 +184,75 @@ def _rounds_once(recipe: Computed, target: Any) -> bool:
     )
 
 
+class Piece(NamedTuple):
+    """A view of a tensor, and what fills it: `source` after each of the `keys`."""
+
+    source: Recipe
+    keys: _Keys
+    target: Any
+
+
+def pieces_of(recipe: Recipe, target: Any, keys: _Keys = ()) -> Iterator[Piece]:
+    if target.numel() == 0:
+        return
+    if isinstance(recipe, Stored):
+        yield Piece(recipe, keys, target)
+    elif recipe.operator in _COPIES and _rounds_once(recipe, target):
+        yield from pieces_of(recipe.args[0], target, keys)
+    elif (key := _key_of(recipe)) is not None:
+        yield from pieces_of(recipe.args[0], target, (key, *keys))
+    elif not keys and (parts := _parts_of(recipe, target)) is not None:
+        for part, view in parts:
+            yield from pieces_of(part, view)
+    else:
+        yield Piece(recipe, keys, target)
+
+
+def pieces_by_row(recipe: Recipe, target: Any) -> Iterator[tuple[int | None, Piece]]:
+    """Cuts the pieces at the rows of `target`, whose first axis is outermost in its memory.
+
+    The row is None for a piece that lies in several, and cannot be cut.
+    """
+    pitch = target.stride(0)
+    for piece in pieces_of(recipe, target):
+        view = piece.target
+        row, first = divmod(view.storage_offset() - target.storage_offset(), pitch)
+        spans = [
+            (size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)
+        ]
+        axis = next((i for i, span in enumerate(spans) if span and view.stride(i) == pitch), None)
+        if first + sum(spans) < pitch:
+            yield row, piece
+        elif (
+            axis is not None
+            and first + sum(spans) - spans[axis] < pitch
+            and isinstance(piece.source, Stored)
+        ):
+            for index, part in enumerate(view.unbind(axis)):
+                keys = (*piece.keys, (*[slice(None)] * axis, index))
+                yield row + index, Piece(piece.source, keys, part)
+        else:
+            yield None, piece
+
+
 class Reads:
-    """Fills tensors by their recipes, any number of times.
+    """Fills tensors by their recipes, and any further `pieces`, any number of times.
 
     On a GPU, each time follows the work on the stream that was current when this was made.
     """
 
-    def __init__(self, pairs: Iterable[tuple[Recipe, Any]]) -> None:
+    def __init__(self, pairs: Iterable[tuple[Recipe, Any]], pieces: Iterable[Piece] = ()) -> None:
         self._stored: dict[_native.Checkpoint, list[tuple[Reading, _Keys, Any]]] = {}
         self._computed: list[tuple[Recipe, _Keys, _native.Views]] = []
         self._running: list[_native.Ticket] = []
-        for recipe, target in pairs:
-            self._add(recipe, (), target.detach())
+        wholes = (pieces_of(recipe, target.detach()) for recipe, target in pairs)
+        for source, keys, target in itertools.chain(*wholes, pieces):
+            if isinstance(source, Stored):
+                alike = self._stored.setdefault(source.checkpoint, [])
+                alike.append((source.reading, keys, target))
+            else:
+                self._computed.append((source, keys, _views.read([target], None)))
         self._transfers = [self._plan(*item) for item in self._stored.items()]
-
-    def _add(self, recipe: Recipe, keys: _Keys, target: Any) -> None:
-        if target.numel() == 0:
-            return
-        if isinstance(recipe, Stored):
-            self._stored.setdefault(recipe.checkpoint, []).append((recipe.reading, keys, target))
-        elif recipe.operator in _COPIES and _rounds_once(recipe, target):
-            self._add(recipe.args[0], keys, target)
-        elif (key := _key_of(recipe)) is not None:
-            self._add(recipe.args[0], (key, *keys), target)
-        elif not keys and (parts := _parts_of(recipe, target)) is not None:
-            for part, view in parts:
-                self._add(part, (), view)
-        else:
-            self._computed.append((recipe, keys, _views.read([target], None)))
 
     @staticmethod
     def _plan(

@@ -1,5 +1,6 @@
 """`from_pretrained`: the library builds the model, and we supply its weights."""
 
+import contextlib
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -11,9 +12,10 @@ from ..deferred import Deferred
 from ..module import torch_device
 from ..recipes import Recipe
 from ..streaming.blocks import natural_blocks
-from ..streaming.checkpoint import Origin, read_into
+from ..streaming.checkpoint import Origin
 from ..streaming.model import start_stream
 from ..streaming.tiers import read_host_budget
+from .read_ahead import ReadAhead, room_on
 from .readers import deferring_reads
 from .sources import call_for, library_of
 
@@ -96,8 +98,12 @@ def from_pretrained(
     size = None if budget is None else read_size(budget, "the budget")
     host_size = read_host_budget(host_budget)
 
-    with torch.inference_mode(False):
-        with call_for(cls, path, _checked(cls, kwargs)) as call, deferring_reads(call.replacements):
+    ahead = ReadAhead(place, room_on(place) if size is None else 0)
+    with torch.inference_mode(False), contextlib.closing(ahead):
+        with (
+            call_for(cls, path, _checked(cls, kwargs)) as call,
+            deferring_reads(call.replacements, ahead),
+        ):
             result = cls.from_pretrained(call.path, **call.kwargs)
         loaded = result[0] if isinstance(result, tuple) else result  # with output_loading_info
         if call.name is not None:
@@ -106,7 +112,7 @@ def from_pretrained(
         whole = loaded if isinstance(loaded, torch.nn.Module) else torch.nn.ModuleDict(parts)
         recipes = _take_recipes(whole)
         if size is None:
-            read_into(recipes, place)
+            ahead.read_into(recipes)
             loaded.to(place)
             return result
         denoisers = [part for name, part in parts.items() if name.startswith(_DENOISERS)]

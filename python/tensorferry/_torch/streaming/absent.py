@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unus
 from ..._errors import InvalidError, UnsupportedError, about
 from .blocks import Weight
 from .gradients import FROZEN
+from .uncompiled import uncompiled
 
 if TYPE_CHECKING:
     from .store import WeightStore
@@ -76,11 +77,13 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
         return made
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override, unused-ignore]
         if func is torch.ops.aten.detach.default:  # so that `state_dict` moves nothing
             store, weight = args[0]._source
             return store.new_alias(weight)
+        if func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:
+            return args[0]  # as when a parametrization is registered
         given = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, StreamedWeight)]
         if torch.Tag.inplace_view in func.tags:
             given[0]._refuse(f"{func.overloadpacket.__name__} cannot be used on it")

@@ -15,6 +15,7 @@ from ..._errors import InvalidError, about
 from .blocks import Weight
 from .ring import BlockWeights
 from .store import WeightStore
+from .uncompiled import uncompiled
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,7 +69,7 @@ class SavedWeights:
             return self._bring_back(view) if view else unpack_other(other)
 
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            with torch.autograd.graph.saved_tensors_hooks(uncompiled(pack), uncompiled(unpack)):
                 yield
         finally:
             for view in self._views:

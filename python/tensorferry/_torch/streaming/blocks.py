@@ -9,12 +9,15 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 
 from ... import _frameworks
 from ..._errors import InvalidError, UnsupportedError, about
-from ..recipes import Recipe
+from ..recipes import Recipe, empty_like
 from ..storage import form_of
+from . import experts
 
 ALIGNMENT = 512  # as PyTorch's allocator gives, since libraries choose kernels by it
+_RESTORE_ALIGNMENT = 16  # below which a restore needs scratch memory
 _SEGMENT_BYTES = 1 << 20  # see ferry_restore_options
 _BEST_WORKSPACE_BYTES = 64 << 20
+_COUNTS_TRIED = 64
 _LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 
@@ -39,8 +42,9 @@ class Weight:
     was_assigned_inference: bool = False  # whether their `data` is now an inference tensor
     group: Any = None  # the OffloadedGroup or CheckpointGroup with its latest values, if streamed
     recipe: Recipe | None = None  # if it is read from a checkpoint, and not from its parameters
+    experts: int = 0  # along its first axis, if they can come in one by one
 
-    @property
+    @functools.cached_property
     def room(self) -> int:
         return aligned(self.like.nbytes)
 
@@ -54,6 +58,14 @@ class Weight:
         be an inference tensor itself, because those count no writes.
         """
         return parameter.requires_grad and not (self.is_inference or self.was_assigned_inference)
+
+    def cut_into(self, experts: int) -> None:
+        """Lets its experts come in one by one, if each is one aligned stretch of its memory."""
+        like = self.like
+        if like.shape[:1] == (experts,) and len(self.places) == 1 and like.numel() > 0:
+            is_outermost = like.stride(0) * experts == like.numel()
+            if is_outermost and like.nbytes // experts % _RESTORE_ALIGNMENT == 0:
+                self.experts = experts
 
     def is_tied(self) -> bool:
         """Whether several parameter objects share it."""
@@ -91,6 +103,10 @@ class Block(NamedTuple):
     module: Any
     weights: frozenset[Weight]
     is_preferred: bool = False  # it runs more often than the others, so it gets memory first
+    is_experts: bool = False  # a pass may use only a part of it, or none, so it gets memory last
+
+    def priority(self) -> tuple[bool, bool]:
+        return self.is_preferred, not self.is_experts
 
 
 def room_of(weights: Iterable[Weight]) -> int:
@@ -123,7 +139,7 @@ def find_weights(
                 continue
             key = recipe or (p.device, p.data_ptr() or id(p), *form_of(p))
             if key not in by_memory:
-                like = torch.empty_like(p.detach(), device="meta")
+                like = empty_like(p.detach(), "meta")
                 by_memory[key] = Weight(full, like, p.device, p.is_inference(), recipe=recipe)
             found[id(p)] = by_memory[key]
             by_memory[key].places.append((module, name, p))
@@ -131,19 +147,48 @@ def find_weights(
 
 
 def natural_blocks(module: Any) -> Iterator[Any]:
-    """The members of its outermost lists of layers, and the other modules that have weights."""
-    has_layers = any(isinstance(m, _LISTS) for m in module.modules())
-    if isinstance(module, _LISTS):
+    """The members of its outermost lists of layers, and the other modules that have weights.
+
+    A layer that has experts is divided into those and its other parts.
+    """
+    return _blocks_of(module, experts.find(module))
+
+
+def _blocks_of(module: Any, sparse: set[Any], is_layer: bool = False) -> Iterator[Any]:
+    if module in sparse:
+        yield module
+    elif isinstance(module, _LISTS):
         for member in module.children():
-            is_group = isinstance(member, _LISTS)
-            yield from natural_blocks(member) if is_group else [member]
+            yield from _blocks_of(member, sparse, is_layer=True)
     elif isinstance(module, torch.nn.ParameterList | torch.nn.ParameterDict):
         return  # it has no forward pass to bring them in for
-    elif has_layers or next(module.parameters(recurse=False), None) is None:
+    elif not sparse.isdisjoint(module.modules()):
         for child in module.children():
-            yield from natural_blocks(child)
+            yield from _blocks_of(child, sparse, is_layer)
+    elif not is_layer and _is_only_a_group(module):
+        for child in module.children():
+            yield from _blocks_of(child, sparse)
     else:  # it may use its children's weights without calling them
         yield module
+
+
+def _is_only_a_group(module: Any) -> bool:
+    has_layers = any(isinstance(m, _LISTS) for m in module.modules())
+    return has_layers or next(module.parameters(recurse=False), None) is None
+
+
+def make_blocks(
+    model: Any, modules: list[Any], weights: Mapping[int, Weight], preferred: Container[Any]
+) -> list[Block]:
+    sparse, blocks = experts.find(model), []
+    for module in modules:
+        own = frozenset(weights[id(p)] for p in module.parameters() if id(p) in weights)
+        blocks.append(Block(module, own, module in preferred, module in sparse))
+        if count := experts.count_fused(module):
+            for weight in own:
+                if weight.places[0][0] is module and weight.places[0][1] in experts.MATRICES:
+                    weight.cut_into(count)
+    return blocks
 
 
 class Plan(NamedTuple):
@@ -160,14 +205,32 @@ def _largest(blocks: list[Block], resident: set[Weight]) -> int:
 def _fill(blocks: list[Block], resident: set[Weight], room: int) -> set[Weight]:
     """Makes more blocks resident in `room` bytes.
 
-    After the preferred ones, the smallest go first, being the least worth a transfer of their own.
+    Among those of one priority, the smallest go first, being the least worth a transfer of their own.
     """
     resident = set(resident)
-    for block in sorted(blocks, key=lambda block: block.is_preferred)[::-1]:
+    for block in sorted(blocks, key=Block.priority)[::-1]:
         if (more := room_of(block.weights - resident)) <= room:
             resident |= block.weights
             room -= more
     return resident
+
+
+def _with_largest_resident(
+    blocks: list[Block], fixed: set[Weight], room: int
+) -> Iterator[set[Weight]]:
+    """Keeping the first blocks resident, which are the largest, makes the buffers smaller.
+
+    Each low count of them is tried, and after that those at which the size changes.
+    """
+    resident, taken, last_size = set(fixed), room_of(fixed), 0
+    for count, block in enumerate(blocks):
+        size = room_of(block.weights - fixed)
+        if count < _COUNTS_TRIED or size != last_size:
+            yield set(resident)
+        taken, last_size = taken + room_of(block.weights - resident), size
+        resident |= block.weights
+        if taken > room:
+            return
 
 
 def divide(
@@ -193,27 +256,24 @@ def divide(
     if room_of(everything) <= max(room, minimum - other_bytes):
         return Plan(everything, 0, 0, 0)
 
-    # Keeping the largest blocks resident makes the buffers smaller, so every count is tried.
     blocks = sorted(blocks, key=lambda block: room_of(block.weights - fixed), reverse=True)
-    plans, resident = [], set(fixed)
-    for block in blocks:
+    plans = []
+    for resident in _with_largest_resident(blocks, fixed, room):
         size = _largest(blocks, resident)
         spare = room - room_of(resident) - 2 * size
         wanted = min(max(size // 4, 4 * least_workspace), _BEST_WORKSPACE_BYTES, size) * is_gpu
         if spare >= least_workspace and size > 0:
             workspace = min(wanted, spare) // ALIGNMENT * ALIGNMENT
             plans.append(Plan(_fill(blocks, resident, spare - workspace), 2, size, workspace))
-        resident = resident | block.weights
-        if room_of(resident) > room:
-            break
     spare = min(room - room_of(fixed) - largest, _BEST_WORKSPACE_BYTES, largest) * is_gpu
     workspace = max(spare // ALIGNMENT * ALIGNMENT, least_workspace)
     alone = Plan(
         _fill(blocks, fixed, room - room_of(fixed) - largest - workspace), 1, largest, workspace
     )
     preferred = {weight for block in blocks if block.is_preferred for weight in block.weights}
+    dense = {weight for block in blocks if not block.is_experts for weight in block.weights}
     return max(
         plans,
-        key=lambda plan: (room_of(plan.resident & preferred), room_of(plan.resident)),
+        key=lambda plan: [room_of(plan.resident & kind) for kind in (preferred, dense, everything)],
         default=alone,
     )

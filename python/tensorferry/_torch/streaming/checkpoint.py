@@ -12,7 +12,7 @@ from ..._errors import InvalidError, UnsupportedError, about, abridge
 from ..._source import Source, open_checkpoint
 from ..._ties import conflict
 from ..._values import read_dtype
-from ..recipes import Reads, Recipe, cast, stored_recipes
+from ..recipes import Reads, Recipe, cast, empty_like, stored_recipes
 from ..state import edits_state, takes_extra_state
 from ..storage import form_of, is_ordinary
 from .parameters import exchange, tensor_like
@@ -23,19 +23,17 @@ _DECODED_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Origin(NamedTuple):
     recipes: dict[Any, Recipe]  # by parameter or buffer; tensors are hashed by identity
     home: Any = None  # where `undo` puts the weights, if not where they are now
-    is_remote: bool = False
     is_watched: bool = True  # whether a change to the source would be noticed
 
     @staticmethod
     def of(source: Source, recipes: dict[Any, Recipe], home: Any = None) -> "Origin":
-        is_url = isinstance(source, str) and "://" in source
-        return Origin(recipes, home, is_url, isinstance(source, str | bytes | os.PathLike))
+        return Origin(recipes, home, isinstance(source, str | bytes | os.PathLike))
 
 
 def read_into(recipes: dict[Any, Recipe], device: Any) -> None:
     """Fills the tensors, in one transfer. A meta tensor becomes a real one on `device`."""
     likes = {recipe: x.detach() for x, recipe in recipes.items() if x.is_meta}
-    new = {recipe: torch.empty_like(like, device=device) for recipe, like in likes.items()}
+    new = {recipe: empty_like(like, device) for recipe, like in likes.items()}
     existing = {recipe: x for x, recipe in recipes.items() if not x.is_meta}
     Reads([*new.items(), *existing.items()]).run()
     for tensor, recipe in recipes.items():

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from ..._errors import UnsupportedError
+from .uncompiled import uncompiled
 
 FROZEN = (
     "streamed weights are frozen, so there are no gradients of them, and none through them unless "
@@ -64,7 +65,7 @@ def dropping_saved_tensors() -> Iterator[None]:
         return saved[index] if saved else _refuse(index)
 
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        with torch.autograd.graph.saved_tensors_hooks(uncompiled(pack), unpack):
             yield
     finally:
         saved.clear()

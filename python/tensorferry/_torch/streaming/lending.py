@@ -9,7 +9,6 @@ from ..._tree import Tree
 from .blocks import entry
 from .gradients import freeze, without_graph
 from .parameters import counting_writes, tensor_like
-from .ring import BlockWeights
 from .store import DeviceCopy, WeightStore
 
 
@@ -39,9 +38,9 @@ class Loan:
         self._lent: list[_Lent] = []
         self._clones: dict[DeviceCopy, Any] = {}
 
-    def lend(self, block: BlockWeights) -> None:
+    def lend(self, copies: list[DeviceCopy]) -> None:
         """Skips the places that hold something else: an outer block's loan, or a user's tensor."""
-        for copy in self._store.bring_in_block(block):
+        for copy in copies:
             weight = copy.weight
             for original in weight.parameters():
                 if places := weight.places_holding(original):

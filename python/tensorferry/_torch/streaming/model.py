@@ -3,27 +3,26 @@
 import functools
 import weakref
 from collections.abc import Callable, Container, Iterable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 from ... import _native
 from ..._copy import copy
 from ..._errors import InvalidError, UnsupportedError, abridge
-from ..._frameworks.torch import is_tracing
 from ..._source import Source
 from ..._values import read_device, read_size
 from ..module import torch_device
 from ..recipes import Reads
 from .absent import StreamedWeight, is_inside_forward
-from .backward import SavedWeights
-from .blocks import Block, Plan, Weight, divide, find_weights, natural_blocks, room_of
+from .blocks import Block, Plan, Weight, divide, find_weights, make_blocks, natural_blocks, room_of
 from .checkpoint import Origin, match, read_into
-from .gradients import dropping_saved_tensors
-from .lending import Loan
+from .experts import choice_of
+from .groups import CheckpointGroup, flat, lay_out
 from .parameters import Original, is_taken, tensor_like
-from .ring import BlockWeights, CheckpointGroup, Ring, Run, flat, is_in_backward, lay_out
-from .store import WeightStore, outside_transforms
+from .ring import BlockWeights, Ring, Run
+from .running import run_block
+from .store import WeightStore
 from .tiers import HostTier, read_host_budget
 from .unstreamed import Unstreamed
 
@@ -59,12 +58,10 @@ class LayerStream:
         """All that it holds on the device: resident weights, the module's buffers, and its own."""
         self._device, self._unstreamed = device, unstreamed
         self._store = WeightStore(device, compress)
-        self._depth = 0  # of the blocks that are running
         self._wrapped: list[tuple[Any, str, Any]] = []
         self._modules = [module for module in model.modules() if _tensors_of(module)]
 
-    def __reduce__(self) -> NoReturn:
-        raise UnsupportedError("a streamed module cannot be copied or pickled: undo the streaming")
+    __reduce__ = WeightStore.__reduce__
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +72,7 @@ class LayerStream:
     def undo(self) -> None:
         """Gives the module its own parameters back, on the devices that they came from."""
         with self._store.lock, torch.inference_mode(False):
-            if self._depth > 0:
+            if self._store.depth > 0:
                 raise InvalidError("streaming cannot be undone from inside a block")
             self._store.close()
             self._unstreamed.move_home()
@@ -109,28 +106,39 @@ class LayerStream:
         for weight in weights:
             groups.setdefault(tuple(users[weight]), []).append(weight)
         staying = groups.pop((), [])
-        by_use = sorted(groups, key=lambda indexes: not blocks[indexes[0]].is_preferred)
+        by_use = sorted(groups, key=lambda indexes: blocks[indexes[0]].priority(), reverse=True)
+        was_on_device = any(weight.home == self._device for weight in weights)
+        is_read = any(weight.recipe for group in groups.values() for weight in group)
+        # A GPU packs faster than the host, and the budget has room for a buffer until `_allocate`.
+        place = "cpu" if was_on_device else self._device
         self.streamed_bytes, self.checkpoint_bytes = tier.fill(
-            self._store, [groups[indexes] for indexes in by_use]
+            self._store,
+            [groups[indexes] for indexes in by_use],
+            torch.empty(plan.buffer_bytes * is_read, dtype=torch.uint8, device=place),
         )
-        self._allocate(staying, plan, any(weight.home == self._device for weight in weights))
+        self._allocate(staying, plan, was_on_device or is_read)
 
         needs: dict[int, list[Weight]] = {index: [] for index in range(len(blocks))}
         for indexes, group in groups.items():
             for index in indexes:
                 needs[index] += group
-        streamed = [(blocks[i].module, BlockWeights(own)) for i, own in needs.items() if own]
+        streamed = [
+            (blocks[i].module, BlockWeights(own, blocks[i].is_experts))
+            for i, own in needs.items()
+            if own
+        ]
         for (module, own), (_, after) in zip(streamed, streamed[1:] + streamed[:1], strict=True):
             own.successors[False], after.successors[True] = Run(after, False), Run(own, True)
-            run = functools.partial(self._run_block, own)
-            self._wrap(module, "forward", run)
-            if module._forward_pre_hooks or module._forward_hooks:
-                self._wrap(module, "_call_impl", run)  # weight_norm's hook reads weights
+            run = functools.partial(run_block, self._store, own)
+            choose = functools.partial(choice_of, module) if own.is_fused else None
+            self._wrap(module, "forward", functools.partial(run, choose))
+            if module._forward_pre_hooks or module._forward_hooks:  # weight_norm's reads weights
+                self._wrap(module, "_call_impl", functools.partial(run, None))
         for module in self._modules:
             _flatten_recurrent(module)
             self._wrap(module, "_apply", functools.partial(self._apply, module))
 
-    def _allocate(self, staying: list[Weight], plan: Plan, was_on_device: bool) -> None:
+    def _allocate(self, staying: list[Weight], plan: Plan, has_freed_memory: bool) -> None:
         """Makes the one allocation of the stream, and moves the resident weights into it."""
         originals = self._store.originals
         # This frees the device's memory first.
@@ -140,7 +148,7 @@ class LayerStream:
             for parameter in weight.parameters():
                 moved = tensor_like(parameter, type(parameter), tensor, parameter.requires_grad)
                 originals[id(parameter)] = Original(weight, parameter, moved)
-        if was_on_device and self._device.type == "cuda":
+        if has_freed_memory and self._device.type == "cuda":
             _native.trim_scratch(str(self._device))
             torch.cuda.empty_cache()
 
@@ -184,40 +192,6 @@ class LayerStream:
             raise UnsupportedError("a streamed module cannot be moved or cast: undo the streaming")
         return module
 
-    @torch.compiler.disable  # type: ignore[misc, untyped-decorator, unused-ignore]
-    def _run_block(
-        self, block: BlockWeights, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        store = self._store
-        with store.lock:
-            if store.ring is None:  # someone kept the wrapper
-                return forward(*args, **kwargs)
-            keeps_graph = torch.is_grad_enabled() and not any(
-                p.requires_grad for weight in block.weights for p in weight.parameters()
-            )
-            loan, saved = Loan(store, keeps_graph), SavedWeights(store, block)
-            self._depth += 1
-            try:
-                with outside_transforms():
-                    if is_tracing():  # the trace would hold the addresses of the buffers
-                        raise UnsupportedError("a streamed module cannot be traced")
-                    if self._depth == 1:
-                        store.begin_outermost_block()
-                    loan.lend(block)
-                    store.ring.look_ahead()
-                with saved.recording() if keeps_graph else dropping_saved_tensors():
-                    output = loan.detach_output(forward(*args, **kwargs))
-            finally:
-                self._depth -= 1
-                with outside_transforms():
-                    loan.take_back()
-                    store.collect()
-                    saved.note_versions()
-            if not is_in_backward():  # where the block's gradients are next, so it must stay
-                with outside_transforms():
-                    store.ring.look_ahead()
-            return output
-
 
 def _named_resident(model: Any, weights: dict[int, Weight], resident: Iterable[str]) -> set[Weight]:
     named = list(model.named_parameters(remove_duplicate=False))
@@ -250,12 +224,7 @@ def start_stream(
     modules = list(dict.fromkeys(blocks))
     if not set(model.modules()).issuperset(modules):
         raise InvalidError("blocks= has a module that is no part of the model")
-    parts = [
-        Block(
-            m, frozenset(weights[id(p)] for p in m.parameters() if id(p) in weights), m in preferred
-        )
-        for m in modules
-    ]
+    parts = make_blocks(model, modules, weights, preferred)
     unstreamed = Unstreamed(model, weights)
     fixed = set(weights.values()).difference(*(part.weights for part in parts))
     fixed |= _named_resident(model, weights, resident)

@@ -6,16 +6,19 @@ block is read from a checkpoint: then it must know that the read has succeeded.
 """
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from ... import _native, _views
+from ... import _native
 from ..._errors import Error
 from ..._ticket import Ticket
 from ..recipes import Reads
 from .blocks import Weight
+from .experts import Choice
+from .groups import Destinations, Upload, lay_out, restore
 
 
 @functools.cache
@@ -29,82 +32,12 @@ def is_in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def flat(tensor: Any) -> Any:
-    """A tensor with no gaps, in the order of its memory."""
-    return tensor.as_strided((tensor.numel(),), (1,))
-
-
-def lay_out(weights: list[Weight], memory: Any) -> dict[Weight, Any]:
-    """Each tensor has a storage of its own, so its users can be counted, and it is saved alone."""
-    tensors, storage, offset = {}, memory.untyped_storage(), memory.storage_offset()
-    for weight in weights:
-        like = weight.like
-        tensor = torch.empty(0, dtype=like.dtype, device=memory.device)
-        part = storage[offset : offset + like.nbytes] if like.nbytes else tensor.untyped_storage()
-        tensors[weight] = tensor.set_(part, 0, like.shape, like.stride())
-        offset += weight.room
-    return tensors
-
-
-class OffloadedGroup:
-    """Weights that were offloaded together. It becomes the `group` of each."""
-
-    def __init__(self, tensors: dict[Weight, Any], compress: bool, device: Any) -> None:
-        views = _views.read(list(map(flat, tensors.values())), [w.name for w in tensors])
-        is_all_on_host = device.type == "cpu" and all(x.is_cpu for x in tensors.values())
-        self.stash = _native.offload(views, compress, "cpu" if is_all_on_host else None, False)[0]
-        self.indexes = {weight: index for index, weight in enumerate(tensors)}
-        for weight in tensors:
-            weight.group = self
-
-
-class CheckpointGroup:
-    """Weights that stay in their checkpoint. It becomes the `group` of each."""
-
-    def __init__(self, weights: list[Weight]) -> None:
-        for weight in weights:
-            weight.group = self
-
-
-def _plan_reads(tensors: dict[Weight, Any]) -> Reads:
-    return Reads(
-        (weight.recipe, tensor)
-        for weight, tensor in tensors.items()
-        if weight.recipe and isinstance(weight.group, CheckpointGroup)
-    )
-
-
-class _Restore(NamedTuple):
-    stash: _native.Stash
-    destinations: tuple[tuple[_native.Views, list[int]]]
-
-
-def _plan_restores(tensors: dict[Weight, Any]) -> list[_Restore]:
-    """Gives a restore for each run of weights that are consecutive in a group."""
-    runs: list[tuple[OffloadedGroup, list[Any], list[int]]] = []
-    for weight, tensor in tensors.items():
-        if isinstance(weight.group, CheckpointGroup):
-            continue
-        index = weight.group.indexes[weight]
-        if not runs or runs[-1][0] is not weight.group or runs[-1][2][-1] != index - 1:
-            runs.append((weight.group, [], []))
-        runs[-1][1].append(flat(tensor))
-        runs[-1][2].append(index)
-    return [_Restore(group.stash, ((_views.read(run, None), at),)) for group, run, at in runs]
-
-
-def restore(tensors: dict[Weight, Any], options: tuple[int, int, int] = (0, 0, 0)) -> None:
-    """Fills each weight's tensor, and waits. `options` are a stream, a workspace and its size."""
-    for stash, destinations in _plan_restores(tensors):
-        stash.restore(destinations, False, options)
-    _plan_reads(tensors).run()
-
-
 class BlockWeights:
     """The streamed weights that one block uses."""
 
-    def __init__(self, weights: list[Weight]) -> None:
-        self.weights = weights
+    def __init__(self, weights: list[Weight], is_experts: bool = False) -> None:
+        self.weights, self.is_experts = weights, is_experts
+        self.is_fused = any(weight.experts for weight in weights)
         # The run that followed its own last time, in the forward pass and in the backward pass.
         self.successors = {False: Run(self, False), True: Run(self, True)}
 
@@ -117,12 +50,13 @@ class Run(NamedTuple):
         return self.block.successors[self.is_backward]
 
 
-class _Layout(NamedTuple):
+@dataclasses.dataclass
+class _Layout:
     """One block in one buffer."""
 
     tensors: dict[Weight, Any]
-    restores: list[_Restore]
-    reads: Reads
+    destinations: Destinations  # the same memory, so that no upload counts as a tensor's user
+    whole: Upload | None = None
 
 
 class Buffer:
@@ -145,28 +79,37 @@ class Ring:
         self._restore_options: tuple[int, int, int] = (0, 0, 0)
         self._stream: Any = None
         self._last: Run | None = None
+        self._is_sparse = False  # whether the last experts that ran could not have been foreseen
         if workspace.is_cuda:  # the allocator's last user of this memory may still be at work
             self._stream = _upload_stream(self._device)
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             workspace.record_stream(self._stream)
             self._restore_options = (self._stream.cuda_stream, workspace.data_ptr(), len(workspace))
 
-    def take(self, block: BlockWeights) -> Buffer | None:
-        """Gives the block's buffer, ready for the current stream, or None if all are in use."""
+    def take(self, block: BlockWeights, choice: Choice | None = None) -> Buffer | None:
+        """Gives the block's buffer, ready for the current stream, or None if all are in use.
+
+        With a `choice`, the buffer may lack the other experts.
+        """
+        run = Run(block, is_in_backward())
         buffer = next((b for b in self._buffers if b.block is block), None)
         if buffer is None:
-            buffer = next((b for b in self._buffers if b.users == 0), None)
-            if buffer is None:
+            free = [buffer for buffer in self._buffers if buffer.users == 0]
+            if not free:
                 return None
-            self._fill(buffer, block)
+            buffer = min(free, key=lambda buffer: buffer.block is run.successor().block)
+            self._fill(buffer, block, choice)
         self._await_reads(buffer)
         if buffer.filled is not None:
             torch.cuda.current_stream(self._device).wait_event(buffer.filled)
         else:
             self._await_uploads(buffer)
-        run = Run(block, is_in_backward())
         if self._last is not None and self._last != run:
+            if block.is_experts:
+                self._is_sparse = self._last.successor() != run
             self._last.block.successors[self._last.is_backward] = run
+        if block.is_fused:
+            self._is_sparse = choice is not None
         self._last = run
         buffer.users += 1
         return buffer
@@ -200,7 +143,8 @@ class Ring:
             run = run.successor()
             expected.append(run.block)
         for block in expected:
-            if all(buffer.block is not block for buffer in self._buffers):
+            is_in_doubt = block.is_experts and self._is_sparse
+            if not is_in_doubt and all(buffer.block is not block for buffer in self._buffers):
                 self._fill(next(b for b in free if b.block not in expected), block)
 
     def close(self) -> None:
@@ -221,15 +165,24 @@ class Ring:
             buffer.reads.abandon()
             buffer.reads = None
 
-    def _plan(self, buffer: Buffer, block: BlockWeights) -> _Layout:
-        with torch.inference_mode(False):  # twice, so that no upload counts as a tensor's user
+    def _on_upload_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+
+    def _plan(self, buffer: Buffer, block: BlockWeights, choice: Choice | None) -> Upload:
+        if block not in buffer.layouts:
             tensors, destinations = (lay_out(block.weights, buffer.memory) for _ in range(2))
-            restores = _plan_restores(destinations)
-            # Reads follow the upload stream, on which `_fill` waits for the buffer's last user.
-            is_read = any(isinstance(weight.group, CheckpointGroup) for weight in block.weights)
-            follows = is_read and self._stream is not None
-            with torch.cuda.stream(self._stream) if follows else contextlib.nullcontext():
-                return _Layout(tensors, restores, _plan_reads(destinations))
+            buffer.layouts[block] = _Layout(tensors, Destinations(destinations))
+        layout = buffer.layouts[block]
+        if choice is None and layout.whole is not None:
+            return layout.whole
+        # Reads follow the upload stream, on which `_fill` waits for the buffer's last user.
+        with self._on_upload_stream():
+            if choice is None:
+                layout.whole = layout.destinations.plan()
+                return layout.whole
+            if choice.needs_zeros:
+                layout.destinations.zero_experts()
+            return layout.destinations.plan(choice.experts)
 
     def _await_uploads(self, buffer: Buffer) -> None:
         block, buffer.block = buffer.block, None  # after a failure, it is filled anew
@@ -244,7 +197,7 @@ class Ring:
                 upload.result()
         buffer.uploads = []
 
-    def _fill(self, buffer: Buffer, block: BlockWeights) -> None:
+    def _fill(self, buffer: Buffer, block: BlockWeights, choice: Choice | None = None) -> None:
         buffer.block = None
         self._abandon_reads(buffer)
         if self._stream is None:
@@ -252,13 +205,12 @@ class Ring:
         else:
             self._stream.wait_event(buffer.passed)
             buffer.uploads = [upload for upload in buffer.uploads if not upload.done()]
-        if block not in buffer.layouts:
-            buffer.layouts[block] = self._plan(buffer, block)
-        buffer.reads = buffer.layouts[block].reads
+        with torch.inference_mode(False):
+            restores, buffer.reads = self._plan(buffer, block, choice)
         buffer.reads.start()
-        for stash, views in buffer.layouts[block].restores:
+        for stash, views in restores:
             (work,) = stash.restore(views, True, self._restore_options)
             buffer.uploads.append(Ticket(work, "streaming a block", lambda: None))
         if buffer.filled is not None:
             buffer.filled.record(self._stream)
-        buffer.block = block
+        buffer.block = block if choice is None else None

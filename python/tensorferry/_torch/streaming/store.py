@@ -10,21 +10,23 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 from torch._functorch.pyfunctorch import (  # type: ignore[import-not-found, unused-ignore]
     temporarily_clear_interpreter_stack,
 )
 
-from ..._errors import InvalidError, about
+from ..._errors import InvalidError, UnsupportedError, about
 from ..recipes import Reads
 from ..storage import form_of
 from .absent import StreamedWeight
 from .blocks import Weight
+from .experts import Choice
 from .gradients import freeze
+from .groups import CheckpointGroup, OffloadedGroup, lay_out, restore
 from .parameters import Original, exchange, hollow_out, tensor_like
-from .ring import BlockWeights, Buffer, CheckpointGroup, OffloadedGroup, Ring, restore
+from .ring import BlockWeights, Buffer, Ring
 
 _OWN_REFERENCES = 2  # to a copy's storage: its tensor, and the storage's Python object
 
@@ -66,6 +68,7 @@ class WeightStore:
         self.device = device
         self.lock = threading.RLock()
         self.ring: Ring | None = None
+        self.depth = 0  # of the blocks that are running
         self.originals: dict[int, Original] = {}  # by the id of each parameter
         self._offloaded: list[Weight] = []
         self._compress = compress
@@ -78,14 +81,19 @@ class WeightStore:
         self._addressed: dict[Weight, Any] = {}
         self._escaping: set[Weight] = set()  # the weights of which a view has outlived its block
 
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a streamed module cannot be copied or pickled: undo the streaming")
+
     # Taking the weights, and giving them back
 
-    def pack(self, weights: list[Weight]) -> int:
-        """Puts the weights' values in host memory, and gives their packed size."""
-        tensors = {
-            w: torch.empty_like(w.like, device="cpu") if w.recipe else w.values() for w in weights
-        }
-        Reads((w.recipe, tensor) for w, tensor in tensors.items() if w.recipe).run()
+    def pack(self, weights: list[Weight], buffer: Any) -> int:
+        """Puts the weights' values in host memory, and gives their packed size.
+
+        Those that have a recipe are first read into `buffer`.
+        """
+        read = lay_out([weight for weight in weights if weight.recipe], buffer)
+        Reads((weight.recipe, tensor) for weight, tensor in read.items() if weight.recipe).run()
+        tensors = {weight: read[weight] if weight.recipe else weight.values() for weight in weights}
         return OffloadedGroup(tensors, self._compress, self.device).stash.nbytes()
 
     def leave_in_checkpoint(self, weights: list[Weight]) -> None:
@@ -158,6 +166,22 @@ class WeightStore:
                     finally:
                         ring.give_back(buffer)
         return [self._current[weight] for weight in block.weights]
+
+    def bring_in_experts(self, block: BlockWeights, choice: Choice) -> list[DeviceCopy]:
+        """The copies may lack the other experts, so they never become current: no other use of the
+        weights finds them.
+        """
+        ring = self._open_ring(block.weights[0])
+        is_in = any(weight in self._current for weight in block.weights)
+        if is_in or (buffer := ring.take(block, choice)) is None:
+            return self.bring_in_block(block)
+        copies = [
+            DeviceCopy(w, tensor, buffer) for w, tensor in buffer.layouts[block].tensors.items()
+        ]
+        buffer.users += len(copies)
+        self._copies += copies
+        ring.give_back(buffer)
+        return copies
 
     def bring_in(self, weight: Weight) -> DeviceCopy:
         """Brings in a weight for use outside its block. Only a large one is worth a buffer."""

@@ -1,13 +1,16 @@
 """Choosing which streamed weights wait in host memory, and which stay in their checkpoint."""
 
+import functools
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from ... import _native
 from ..._errors import InvalidError, OutOfMemoryError
 from ..._values import read_size
-from ..recipes import sources_of
-from .blocks import Weight, room_of
+from ..recipes import Stored, sources_of, stored_sizes
+from .blocks import Weight
 from .checkpoint import Origin
 from .store import WeightStore
 
@@ -27,10 +30,17 @@ def _safe_share() -> int:
     return min(room, int(available[1]) * 1024 // 2) if available else room
 
 
-def _is_quantized(weight: Weight) -> bool:
-    return weight.recipe is not None and any(
-        stored.reading.is_decoded for stored in sources_of(weight.recipe)
-    )
+def _encoded(weight: Weight) -> list[Stored]:
+    """The stored tensors from which a quantized weight is decoded, without their scales."""
+    sources = list(sources_of(weight.recipe)) if weight.recipe else []
+    return sources if any(source.reading.is_decoded for source in sources) else []
+
+
+def _sizes_with_scales(checkpoint: _native.Checkpoint) -> dict[str, int]:
+    sizes = stored_sizes(checkpoint, checkpoint.names())
+    for scale, weight in checkpoint.scales().items():
+        sizes[weight] += sizes[scale]
+    return sizes
 
 
 class HostTier:
@@ -38,7 +48,8 @@ class HostTier:
         """Refuses a budget that is below what only host memory can hold."""
         self._origin = origin
         self._budget = _safe_share() if budget is None else budget
-        needed = room_of(filter(self._must_hold, streamed))
+        self._stored_sizes = functools.cache(_sizes_with_scales)
+        needed = self._size_of(filter(self._must_hold, streamed))
         if budget is not None and needed > budget:
             cause = (
                 "they have no checkpoint to stay in"
@@ -53,38 +64,59 @@ class HostTier:
     def _must_hold(self, weight: Weight) -> bool:
         return weight.recipe is None or not self._origin.is_watched
 
-    def _should_hold(self, weight: Weight) -> bool:
-        """The host would hold a quantized weight decoded. From its file, fewer bytes cross."""
-        return self._origin.is_remote or not _is_quantized(weight)
+    def _size_of(self, weights: Iterable[Weight]) -> int:
+        """Quantized weights count as they are stored, and others as they are before packing."""
+        return sum(
+            sum(self._stored_sizes(s.checkpoint)[s.reading.stored] for s in _encoded(weight))
+            or weight.room
+            for weight in weights
+        )
 
-    def fill(self, store: WeightStore, groups: list[list[Weight]]) -> tuple[int, int]:
+    def fill(self, store: WeightStore, groups: list[list[Weight]], buffer: Any) -> tuple[int, int]:
         """Gives the weights to the store, and returns the bytes on the host and in the checkpoint.
 
-        The first groups get the host's memory.
+        The first groups get the host's memory. Each group is read into `buffer` to be packed.
         """
         held = left = 0
         for group in groups:
             if weights := list(filter(self._must_hold, group)):
-                held += store.pack(weights)
+                held += self._hold(store, weights, buffer)
                 store.take(weights)
         for group in groups:
             weights = [weight for weight in group if not self._must_hold(weight)]
-            wanted = list(filter(self._should_hold, weights))
-            packed = self._pack_within(store, wanted, self._budget - held)
-            others = [w for w in weights if not (packed and self._should_hold(w))]
-            store.leave_in_checkpoint(others)
+            packed = self._hold_within(store, weights, buffer, self._budget - held)
+            if not packed:
+                store.leave_in_checkpoint(weights)
+                left += self._size_of(weights)
             store.take(weights)
             held += packed
-            left += sum(weight.like.nbytes for weight in others)
         return held, left
 
-    def _pack_within(self, store: WeightStore, weights: list[Weight], room: int) -> int:
-        """Gives the packed size, or 0 if the weights do not fit."""
-        if not 0 < room_of(weights) <= room:
+    def _hold(self, store: WeightStore, weights: list[Weight], buffer: Any) -> int:
+        """Gives the bytes that are held. Quantized weights wait as they are stored, in extracts."""
+        quantized = list(filter(_encoded, weights))
+        others = [weight for weight in weights if weight not in quantized]
+        held = self._size_of(quantized) + (store.pack(others, buffer) if others else 0)
+        sources = [source for weight in quantized for source in _encoded(weight)]
+        extracts = {
+            checkpoint: checkpoint.extract(
+                [s.reading.stored for s in sources if s.checkpoint is checkpoint], "cpu"
+            )
+            for checkpoint in {source.checkpoint for source in sources}
+        }
+        for source in sources:
+            source.checkpoint = extracts[source.checkpoint]
+        store.leave_in_checkpoint(quantized)
+        return held
+
+    def _hold_within(
+        self, store: WeightStore, weights: list[Weight], buffer: Any, room: int
+    ) -> int:
+        """Gives the bytes that are held, or 0 if the weights do not fit."""
+        if not 0 < self._size_of(weights) <= room:
             return 0
         try:
-            packed = store.pack(weights)
+            return self._hold(store, weights, buffer)
         except OutOfMemoryError:  # the pool is at its cap, or the system will pin no more
             self._budget = 0
             return 0
-        return packed if packed <= room else 0
