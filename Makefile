@@ -1,6 +1,7 @@
 # A short front for CMake. Each target first installs the packages that it lacks, naming them.
 #   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
-#   make test-oldest | test-models | bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
+#   make test-oldest | test-models | test-training
+#   make bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
 #   make lint | format | sanitize | mutants [RIG=cuda] | fuzz [SECONDS=600] | clean
 
 BUILD ?= build
@@ -28,7 +29,7 @@ define build
 endef
 
 .PHONY: all demo test test-c test-python test-oldest test-models test-env package bench report soak wheel
-.PHONY: lint format sanitize mutants fuzz install clean
+.PHONY: test-training lint format sanitize mutants fuzz install clean
 
 all:
 	@scripts/packages.sh build
@@ -74,6 +75,9 @@ test-models: test-env package
 	$(TEST_ENV)/bin/python -m pip install -q --upgrade --target $(OLDER_MODELS) -r tests/python/older-models-requirements.txt
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(OLDER_MODELS)):$(abspath $(BUILD)/site) \
 		$(TEST_ENV)/bin/python -m pytest -q $(MODEL_TESTS)
+
+test-training: test-env package
+	FERRY_LONG_TESTS=1 PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q tests/python/test_dcp.py
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)

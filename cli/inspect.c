@@ -18,6 +18,10 @@ static summary summarise(const ferry_checkpoint *checkpoint)
         s.bytes += entry->bytes;
         s.files += strcmp(ferry_file_path(entry->view.file), path) != 0;
         path = ferry_file_path(entry->view.file);
+        /* Tensors in pieces come last, and do not say which files they are in. */
+        if (ferry_file_is_derived(entry->view.file) &&
+            strcmp(path, ferry_checkpoint_name(checkpoint)) == 0)
+            s.files = 0;
         if (strlen(entry->name) > s.longest_name)
             s.longest_name = strlen(entry->name);
     }

@@ -41,10 +41,11 @@ class Benchmarks:
             "formats": lambda: self._script("formats", folder),
             "blocks": lambda: self._script("blocks", folder, needs_gpu=False),
             "remote": lambda: self._script("remote", needs_gpu=False),
-            "offloading": self._offloading,
+            "offloading": lambda: self._on_real_weights("offloading"),
             "models": lambda: self._script("models", folder),
             "conversions": lambda: self._script("conversions", needs_gpu=False),
             "saving": lambda: self._script("checkpoints", folder, "save"),
+            "training_state": lambda: self._on_real_weights("training_state", folder),
             "quantizer": lambda: self._script("quantizer"),
             "training": lambda: self._script("training"),
             "allreduce": self._allreduce,
@@ -68,13 +69,13 @@ class Benchmarks:
             subprocess.run(command, env=environment, check=True)
             return [json.loads(line) for line in record]
 
-    def _offloading(self) -> Any:
+    def _on_real_weights(self, name: str, *arguments: str) -> Any:
         self._require_gpu()
         if self._model is None:
             import huggingface_hub  # type: ignore[import-not-found, unused-ignore]
 
             self._model = huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
-        return self._script("offloading", self._model)
+        return self._script(name, self._model, *arguments)
 
     def _reducer(self) -> Path:
         if not (program := self._build / "bench_allreduce").exists():
@@ -97,8 +98,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these, or some of `tensorferry bench`'s")
     parser.add_argument("--build", type=Path, default=ROOT / "build")
-    parser.add_argument("--dir", default="/var/tmp", help="for a temporary checkpoint of 4 to 9 GB")
-    parser.add_argument("--model", help=f"real weights to offload; by default {MODEL}")
+    parser.add_argument("--dir", default="/var/tmp", help="for temporary checkpoints, up to 42 GB")
+    parser.add_argument("--model", help=f"real weights to move; by default {MODEL}")
     parser.add_argument("--json", type=Path, default=ROOT / "build/benchmarks.json")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs/speed.svg")
     options = parser.parse_args()

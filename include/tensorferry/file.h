@@ -80,7 +80,8 @@ FERRY_API const char *ferry_file_path(const ferry_file *file);
 
 /**
  * Whether the file's bytes are computed from those at its path, so that an offset in it says
- * nothing about those. A checkpoint's deflated and big-endian tensors are in such files.
+ * nothing about those. A checkpoint's deflated and big-endian tensors are in such files, as are
+ * those that it stores in pieces.
  */
 FERRY_API bool ferry_file_is_derived(const ferry_file *file);
 

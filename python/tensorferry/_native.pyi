@@ -96,6 +96,7 @@ class Transfer:
         """
 
 def unfinished_copies() -> list[Ticket]: ...
+
 @final
 class Parking:
     def park(

@@ -61,8 +61,6 @@ static char *format_name(const ferry_piece *piece, ferry_error *err)
 
 static ferry_status check_bounds(const ferry_piece *piece, ferry_error *err)
 {
-    if (piece->start == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "it has a whole_shape, but no start");
     for (int axis = 0; axis < piece->view.rank; axis++) {
         const int64_t start = piece->start[axis];
         const int64_t size = piece->view.shape[axis];
@@ -98,15 +96,17 @@ ferry_status ferry_piece_entry(const ferry_piece *piece, ferry_entry *entry, fer
         const ferry_view whole =
             ferry_view_of_shape(piece->view.dtype, piece->view.rank, piece->whole_shape);
         FERRY_TRY(ferry_view_count(&whole, &whole_elements, err));
+        if (piece->start == NULL)
+            return ferry_fail(err, FERRY_E_INVALID, "it has a whole_shape, but no start");
         if (elements > 0)
             FERRY_TRY(check_bounds(piece, err));
-        else if (whole_elements == 0 && (piece->start == NULL || is_at_origin(piece)))
+        else if (whole_elements == 0 && is_at_origin(piece))
             entry->view = whole;
         else
             return FERRY_OK;
     }
-    entry->name =
-        elements == whole_elements ? ferry_format(err, "%s", piece->name) : format_name(piece, err);
+    const bool is_whole = piece->whole_shape == NULL || elements == whole_elements;
+    entry->name = is_whole ? ferry_format(err, "%s", piece->name) : format_name(piece, err);
     return entry->name != NULL ? FERRY_OK : FERRY_E_NOMEM;
 }
 
