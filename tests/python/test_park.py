@@ -149,6 +149,18 @@ def test_tensors_are_found_in_other_objects_and_in_wrappers(device):
     assert cache.layers[0].keys.sum() + module.table.sum() + pair.b.sum() == 9
 
 
+def test_an_optimizer_is_its_state_even_if_it_is_wrapped(device):
+    weight = torch.nn.Parameter(torch.ones(10, device=device))
+    wrapper = torch.optim.SGD([weight])
+    wrapper.inner = torch.optim.SGD([weight], momentum=0.9)
+    weight.grad = torch.ones_like(weight)
+    wrapper.inner.step()
+    with ferry.park(wrapper) as handle:
+        assert handle.unpacked_nbytes == 40
+        assert_parked(wrapper.inner.state[weight]["momentum_buffer"])
+        assert weight.grad.sum() == 10
+
+
 USES = [
     "x + 1",
     "x[1].sum()",

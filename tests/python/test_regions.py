@@ -59,6 +59,9 @@ def test_a_graph_replays_after_a_resume(gpu, where):
         r.park()
         assert r.parked_nbytes >= 16 * MIB
         assert_parked(layers[0].weight)
+        if where == "in its pool":
+            with pytest.raises(ValueError, match="the graph is in a region that is parked"):
+                graph.replay()
         other = torch.full((2048, 2048), 2.0, device=gpu, dtype=torch.bfloat16)
         assert (other @ other)[0, 0] == 8192  # whose workspace must not have been parked
         r.resume()

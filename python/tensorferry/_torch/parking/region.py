@@ -13,9 +13,9 @@ from ... import _native
 from ..._errors import BusyError, Error, InvalidError, UnsupportedError, about
 from ..._values import read_device
 from . import gpus, search
-from .storages import Slot, buffer_of, find_swap, owner_of
+from .storages import Slot, buffer_of, find_swap, owner_of, refusal
 
-_PARKED = "the tensor is in a region that is parked: call resume() on the region first"
+_PARKED = "is in a region that is parked: call resume() on the region first"
 
 _regions: "weakref.WeakSet[Region]" = weakref.WeakSet()
 
@@ -25,6 +25,14 @@ class _Resident(NamedTuple):
 
     slot: Slot
     dtype: Any
+
+
+class _Search(NamedTuple):
+    """The state of the region when its tensors and graphs were last looked for."""
+
+    blocks: set[int]
+    nbytes: int
+    graph_counts: tuple[int, int]
 
 
 def _immortal(thing: Any) -> Any:
@@ -76,8 +84,8 @@ class Region:
         self._thread = 0
         self._is_parked = False
         self._residents: dict[int, _Resident] = {}  # by address
-        self._searched: set[int] = set()  # the blocks that were in use at the last search
-        self._searched_bytes = 0
+        self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # that were captured in the pool
+        self._last_search = _Search(set(), 0, self._count_graphs())
         _regions.add(self)
 
     def __reduce__(self) -> NoReturn:
@@ -101,7 +109,10 @@ class Region:
                 return
             self._routing.close()
             # Servers freeze the collector once they have loaded, which hides what is older.
-            if self.nbytes > self._searched_bytes and not torch.cuda.is_current_stream_capturing():
+            if (
+                self.nbytes > self._last_search.nbytes
+                and not torch.cuda.is_current_stream_capturing()
+            ):
                 self._search(self._blocks())
 
     @property
@@ -153,9 +164,11 @@ class Region:
             staying = [address for address in blocks if address not in storages]
             self._is_parked = True
             try:
-                self._native.park(kept, staying, keep)
                 for resident in self._residents.values():
-                    resident.slot.take_memory(self, _PARKED)
+                    resident.slot.take_memory(self, f"the tensor {_PARKED}")
+                for graph in self._graphs:
+                    graph.replay = refusal(f"the graph {_PARKED}")
+                self._native.park(kept, staying, keep)
             except BaseException:
                 self.resume()
                 raise
@@ -173,6 +186,8 @@ class Region:
                 self._native.resume()
             for resident in self._residents.values():
                 resident.slot.undo()
+            for graph in self._graphs:
+                vars(graph).pop("replay", None)
             self._is_parked = False
 
     def _refuse_if_parked(self) -> None:
@@ -199,17 +214,28 @@ class Region:
                 address += block["size"]
         return blocks
 
+    def _count_graphs(self) -> tuple[int, int]:
+        """PyTorch's count of the pool's users, and ours. A new graph changes one or the other."""
+        return self._pool.use_count(), len(self._graphs)
+
     def _search(self, blocks: set[int]) -> None:
-        """Finds the storage of each block. PyTorch's allocator does not know them."""
+        """Finds each block's storage, and the pool's graphs. PyTorch's allocator knows neither."""
         with torch._C.DisableTorchFunction():
-            for tensor in search.all_tensors():
-                if not (tensor.is_cuda and torch._C._has_storage(tensor)):
-                    continue
-                storage = tensor.untyped_storage()
-                address = _address_of(storage) if storage.resizable() else 0
-                if address in blocks and self._storage_at(address) is None:
-                    self._residents[address] = _Resident(Slot(storage), tensor.dtype)
-        self._searched, self._searched_bytes = blocks, self.nbytes
+            for found in search.all_instances(torch.Tensor, torch.cuda.CUDAGraph):
+                # A tracer's tensor has no storage to give, and an uncaptured graph no pool.
+                with contextlib.suppress(RuntimeError):
+                    if isinstance(found, torch.Tensor):
+                        self._note_tensor(found, blocks)
+                    elif found.pool() == self._pool.id:
+                        self._graphs.add(found)
+        self._last_search = _Search(blocks, self.nbytes, self._count_graphs())
+
+    def _note_tensor(self, tensor: Any, blocks: set[int]) -> None:
+        storage = tensor.untyped_storage() if tensor.is_cuda else None
+        if storage is not None and storage.device == self._device and storage.resizable():
+            address = _address_of(storage)
+            if address in blocks and self._storage_at(address) is None:
+                self._residents[address] = _Resident(Slot(storage), tensor.dtype)
 
     def _storage_at(self, address: int) -> Any:
         storage = self._residents[address].slot.storage() if address in self._residents else None
@@ -218,7 +244,8 @@ class Region:
     def _live_storages(self, blocks: set[int]) -> dict[int, Any]:
         """The known storages by address. This forgets those that have gone, and finds new ones."""
         gone = {address for address in self._residents if self._storage_at(address) is None}
-        if blocks - (self._searched - gone):
+        last = self._last_search
+        if blocks - (last.blocks - gone) or last.graph_counts != self._count_graphs():
             self._search(blocks)
         known = {address: self._storage_at(address) for address in self._residents}
         storages = {address: storage for address, storage in known.items() if storage is not None}

@@ -50,14 +50,19 @@ def _grad_of(tensor: Any) -> Any:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
+def _attributes(node: Any, kind: type) -> Named:
+    return [(key, value) for key, value in vars(node).items() if isinstance(value, kind)]
+
+
 def _members(node: Any) -> Iterable[tuple[object, Any]]:
     """What an object holds that no tree looks inside."""
     if isinstance(node, torch.nn.Module):
-        plain = ((key, x) for key, x in vars(node).items() if isinstance(x, torch.Tensor))
+        plain = _attributes(node, torch.Tensor)
         return [*node._parameters.items(), *node._buffers.items(), *plain, *node._modules.items()]
     if isinstance(node, torch.optim.Optimizer):
         parameters = (p for group in node.param_groups for p in group["params"])
-        return [(f"state.{at}", node.state.get(p)) for at, p in enumerate(parameters)]
+        states = ((f"state.{at}", node.state.get(p)) for at, p in enumerate(parameters))
+        return [*states, *_attributes(node, torch.optim.Optimizer)]  # it may wrap the real one
     return () if isinstance(node, _NOT_SEARCHED) else getattr(node, "__dict__", {}).items()
 
 
@@ -179,13 +184,12 @@ def storages_of(objects: Any, discard: Any) -> list[Found]:
     return sorted(found.values(), key=lambda each: each.is_discarded)
 
 
-def all_tensors() -> Iterator[Any]:
-    """Every tensor that Python's collector knows of, and its gradient. This takes a while."""
-    kinds, unsearched = set(), [torch.Tensor]
+def all_instances(*bases: type) -> list[Any]:
+    """Those that Python's collector knows of, and the gradients of tensors. This takes a while."""
+    kinds, unsearched = set(), list(bases)
     while unsearched:
         kinds.add(kind := unsearched.pop())
         unsearched += type.__subclasses__(kind)
-    for tensor in [x for x in gc.get_objects() if type(x) in kinds]:
-        yield tensor
-        if (grad := _grad_of(tensor)) is not None:
-            yield grad
+    found = [x for x in gc.get_objects() if type(x) in kinds]
+    grads = (_grad_of(x) for x in found if isinstance(x, torch.Tensor))
+    return found + [grad for grad in grads if grad is not None]

@@ -89,8 +89,13 @@ def find_swap() -> _Swap:
     )
 
 
-def _refuse(message: str, *_: Any, **__: Any) -> NoReturn:
-    raise InvalidError(message)
+def refusal(message: str) -> Callable[..., NoReturn]:
+    """A function to put in place of an object's method."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise InvalidError(message)
+
+    return refuse
 
 
 class Slot:
@@ -112,7 +117,7 @@ class Slot:
         find_swap()(storage, self.taken)
         self.is_empty = True
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
-        vars(storage).update(dict.fromkeys(_UNGUARDED, functools.partial(_refuse, message)))
+        vars(storage).update(dict.fromkeys(_UNGUARDED, refusal(message)))
         vars(storage)[_OWNER] = owner
 
     def undo(self) -> None:
