@@ -1,6 +1,6 @@
 """Times saving and loading a trainer's state: 8.4 GB of real bf16 weights, and Adam's in float32.
 
-usage: training_state.py CHECKPOINT FOLDER [pause] [peers] [sharded]
+usage: training_state.py CHECKPOINT FOLDER [pause] [steps] [peers] [sharded]
 
 The weights are the checkpoint's, repeated into 18 layers of Llama-like shapes. With Adam's two
 moments the state is 42 GB, and the GPU, the host and the folder each need room for it.
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -29,11 +30,11 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import tensorferry as ferry
-from tensorferry.torch.dcp import Reader, Stager, Writer
+from tensorferry.torch.dcp import Reader, Writer
 
 LAYERS = 18
 LINK_BYTES = 1 << 30
-THREAD_COUNTS = (1, 4, 16)
+THREAD_COUNTS = (16, 8, 4, 1)
 
 
 class Trainer:
@@ -99,17 +100,13 @@ def clear(path: str) -> None:
     os.sync()
 
 
-def time_steps(trainer: Trainer, goes_on: Callable[[], bool]) -> dict[str, float]:
-    """Means, so that a stall counts. The short step is mostly launches, and so needs the GIL."""
-    steps = {
-        "a step of 4096 tokens": (lambda: trainer.step(4096, True), 1),
-        "a pass of 8 tokens": (lambda: trainer.step(8, False), 20),
-    }
-    times: dict[str, list[float]] = {name: [] for name in steps}
+def time_steps(
+    trainer: Trainer, goes_on: Callable[[], bool], times: dict[str, list[float]]
+) -> None:
+    """The short pass is mostly launches, and so shows any wait for the GIL or the CPU."""
     while goes_on():
-        for name, (step, count) in steps.items():
-            times[name] += [seconds(step) for _ in range(count)]
-    return {name: statistics.mean(taken) for name, taken in times.items()}
+        times["a step of 4096 tokens"].append(seconds(lambda: trainer.step(4096, True)))
+        times["a pass of 8 tokens"] += [seconds(lambda: trainer.step(8, False)) for _ in range(30)]
 
 
 def for_seconds(duration: float) -> Callable[[], bool]:
@@ -131,30 +128,37 @@ def pause(trainer: Trainer, path: str) -> None:
     wanted = on_the_link(nbytes, False)
     report("the pause of save_async, with Adam", times | wanted, nbytes)
 
-    time_steps(trainer, for_seconds(1))
-    before = time_steps(trainer, for_seconds(3))
-    ticket = ferry.save_async(state, path)
-    beside = {"save_async": time_steps(trainer, for_seconds(5))}
-    cancel(ticket)
-
     sharded = trainer.state(trainer.as_shard)
-    sample = {f"model.{name}": trainer.weights[name].clone() for name in list(trainer.weights)[-4:]}
-    stagings = [seconds(lambda: Stager().stage(sharded)) for _ in range(2)]
     futures = []
     taken = seconds(lambda: futures.append(dcp.async_save(sharded, storage_writer=Writer(path))))
-    report(
-        "the pause of DCP's async_save", {OURS: taken, "staging": min(stagings)} | wanted, nbytes
-    )
-    began = time.monotonic()
-    beside["async_save"] = time_steps(trainer, lambda: not futures[0].done())
-    futures[0].result()
-    report_amount("async_save writes", nbytes / (time.monotonic() - began) / 1e9, "GB/s")
-    after = time_steps(trainer, for_seconds(3))
-    for step in before:
-        idle = {"with no save, before": before[step], "with no save, after": after[step]}
-        for save, during in beside.items():
-            report(f"{step} while {save} writes", {OURS: during[step]} | idle)
+    report("the pause of DCP's async_save, with Adam", {OURS: taken} | wanted, nbytes)
+    report("writing that", {OURS: seconds(futures[0].result)}, nbytes)
+    sample = {f"model.{name}": trainer.weights[name] for name in list(trainer.weights)[-4:]}
     expect_equal(sample)(ferry.load(path, "cuda", names=sample))
+
+
+def steps(trainer: Trainer, path: str) -> None:
+    """Stretches with and without a save take turns. The figures are means, so a stall counts."""
+    state = trainer.state()
+    weights = trainer.state(trainer.as_shard)["model"]  # DCP cannot cancel a save
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    time_steps(trainer, for_seconds(1), times["warming up"])
+    for _ in range(3):
+        time_steps(trainer, for_seconds(1.5), times["no save"])
+        ticket = ferry.save_async(state, path)
+        time_steps(trainer, for_seconds(3), times["save_async"])
+        cancel(ticket)
+        time_steps(trainer, for_seconds(1.5), times["no save"])
+        future = dcp.async_save(weights, storage_writer=Writer(path))
+        time_steps(trainer, lambda saving=future: not saving.done(), times["DCP's async_save"])
+        future.result()
+    for save in ("save_async", "DCP's async_save"):
+        for step, during in times[save].items():
+            means = {
+                OURS: statistics.mean(during),
+                "no save": statistics.mean(times["no save"][step]),
+            }
+            report(f"{step} while {save} writes", means)
 
 
 def peers(trainer: Trainer, path: str) -> None:
@@ -206,8 +210,9 @@ def sharded(trainer: Trainer, path: str) -> None:
         writer = dcp.FileSystemWriter(path, thread_count=threads)
         taken = time_save(functools.partial(dcp.save, state, storage_writer=writer))
         report("the same save", {OURS: saves[OURS], f"DCP's own, {threads} threads": taken}, nbytes)
-    taken = time_load(dcp.FileSystemReader(path), 1)
-    report("the same load", {OURS: loads[OURS], "DCP's own": taken}, nbytes)
+        if threads == THREAD_COUNTS[0]:  # its reader has no threads
+            taken = time_load(dcp.FileSystemReader(path), 2)
+            report("the same load", {OURS: loads[OURS], "DCP's own": taken}, nbytes)
 
 
 def main() -> None:
@@ -216,9 +221,10 @@ def main() -> None:
     torch.cuda.set_device(0)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     trainer = Trainer(checkpoint)
-    for name in names or ["pause", "peers", "sharded"]:
+    sections = {"pause": pause, "steps": steps, "peers": peers, "sharded": sharded}
+    for name in names or sections:
         with tempfile.TemporaryDirectory(dir=parent) as folder:
-            {"pause": pause, "peers": peers, "sharded": sharded}[name](trainer, f"{folder}/state")
+            sections[name](trainer, f"{folder}/state")
         ferry.trim()
     dist.destroy_process_group()
 

@@ -288,11 +288,11 @@ class Sources:
         if TREE_KEY not in (self.checkpoint.metadata() or {}):
             return {}
         tree, subtrees = StoredTree(self.checkpoint), {}
-        with tree.checking():
-            nodes = dict(find_nodes(tree.root, ending))
-        for name, stored in _apply_rename(list(nodes), self._rename).items():
-            kinds = tree.kinds_in([nodes[stored]])
-            value = tree.build(nodes[stored], read_leaves(self.checkpoint, kinds, device))
+        found = tree.by_name(find_nodes(tree.root, ending))
+        for name, stored in _apply_rename(list(found), self._rename).items():
+            _, node = found[stored]
+            kinds = tree.kinds_in([node])
+            value = tree.build(node, read_leaves(self.checkpoint, kinds, device))
             subtrees[name] = value, list(_apply_rename(list(kinds), self._rename))
         return subtrees
 

@@ -23,8 +23,10 @@ TREE_KEY = "tensorferry.tree"
 VERSION = 1
 MOST_LEVELS = 64
 MOST_MARKS = 4_000_000  # commas and opening brackets, which bound the number of values
+MOST_NAME_CHARACTERS = 100_000_000  # of all the names that are joined from keys
 
 Node: TypeAlias = Any
+Path: TypeAlias = tuple[str | int, ...]
 ABSENT = object()  # in place of a scale that a cast has multiplied into its weight
 
 FRAMEWORKS = ("torch", "numpy", "cupy", "jax", "ferry")
@@ -188,7 +190,7 @@ def as_metadata(root: Node) -> dict[str, str]:
 
 def take_apart(tree: Any) -> tuple[dict[str, Any], dict[str, str]]:
     """A tree's tensors by name, and the metadata that has the rest. A flat dict needs none."""
-    if isinstance(tree, dict) and _tree.registered_class(type(tree)) is None:
+    if isinstance(tree, Mapping) and _tree.registered_class(type(tree)) is None:
         kinds = set(map(type, tree.values()))
         are_tensors = all(_frameworks.of_type(k) and k is not bytearray for k in kinds)
         if are_tensors and all(isinstance(key, str) for key in tree):
@@ -288,13 +290,13 @@ def mapping_items(node: Node) -> Iterable[tuple[Any, Node]] | None:
     return _pairs(node[1 + _MAPPINGS[node[0]] :]) if is_tagged(node, *_MAPPINGS) else None
 
 
-def find_nodes(node: Node, ending: str, prefix: str = "") -> Iterator[tuple[str, Node]]:
-    """The entries of nested mappings whose names have this ending."""
+def find_nodes(node: Node, ending: str, path: Path = ()) -> Iterator[tuple[Path, Node]]:
+    """The entries of nested mappings whose keys have this ending."""
     for key, child in mapping_items(node) or ():
         if str(key).endswith(ending):
-            yield f"{prefix}{key}", child
+            yield (*path, str(key)), child
         else:
-            yield from find_nodes(child, ending, f"{prefix}{key}.")
+            yield from find_nodes(child, ending, (*path, str(key)))
 
 
 def _build(node: Node, tensors: Mapping[str, Any]) -> Any:
@@ -354,7 +356,7 @@ class StoredTree:
             self.kinds = dict.fromkeys(names, "torch")
             self.root: Node = ["dict", *(n for name in names for n in (name, torch_node(name)))]
             return
-        with self.checking():
+        with self._checking():
             self.root = self._parse(self.metadata[TREE_KEY])
             self.kinds = dict(tensors_in(self.root))
         self._match(names)
@@ -382,7 +384,7 @@ class StoredTree:
             del self.kinds[name]
 
     @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
+    def _checking(self) -> Iterator[None]:
         """Gives a fault in the nodes the checkpoint's name."""
         try:
             yield
@@ -391,11 +393,27 @@ class StoredTree:
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise InvalidError(f"{self._name}: its tree is malformed: {error}") from error
 
+    def by_name(self, entries: Iterable[tuple[Path, Node]]) -> dict[str, tuple[Path, Node]]:
+        """Joins each path by dots. A long key may be in many paths, so their total is limited."""
+        named: dict[str, tuple[Path, Node]] = {}
+        characters = 0
+        with self._checking():
+            for path, node in entries:
+                name = ".".join(map(str, path))
+                if (characters := characters + len(name)) > MOST_NAME_CHARACTERS:
+                    raise ValueError(
+                        f"its names have over {MOST_NAME_CHARACTERS} characters in all"
+                    )
+                if name in named:
+                    raise InvalidError(f"several leaves of the tree have the name {name!r}")
+                named[name] = path, node
+        return named
+
     def kinds_in(self, nodes: list[Node]) -> dict[str, str]:
         return {n: kind for node in nodes for n, kind in tensors_in(node) if n in self.kinds}
 
     def build(self, node: Node, tensors: Mapping[str, Any]) -> Any:
-        with self.checking():
+        with self._checking():
             return _build(node, tensors)
 
 

@@ -329,6 +329,7 @@ def read_as_one_model():
     wanted = {f"{name}.{at}": whole for name, whole in wholes().items() for at in range(9)}
     assert_same_dicts(ferry.load("layouts", DEVICE), wanted)
     assert_same_dicts(dict(ferry.load_iter("layouts", DEVICE)), wanted)
+    assert_same_dicts(ferry.offload_checkpoint("layouts").restore(), wanted)
     for key in (np.s_[2:9, 3:], np.s_[::3, 4], np.s_[7]):
         slices = {name: key for name in wanted if name.startswith("matrix")}
         got = ferry.load("layouts", DEVICE, names=slices, slices=slices, dtype=torch.bfloat16)
@@ -387,6 +388,29 @@ def save_with_cached_plans():
             )
 
 
+def save_quantized_weights():
+    """Blocks of scales straddle the ranks' pieces, and the scales are in pieces too."""
+    mesh, codes = init_device_mesh(DEVICE, (2,)), torch.arange(384 * 256).view(384, 256) % 119
+    scales = torch.arange(1.0, 7).view(3, 2)
+    state = {"weight": codes.byte().view(torch.float8_e4m3fn), "weight_scale_inv": scales}
+    wanted = state["weight"].float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        state["packed"] = codes.byte().view(torch.float4_e2m1fn_x2)
+    for axis in (0, 1):
+        saved = {name: distribute(whole, mesh, [Shard(axis)]) for name, whole in state.items()}
+        dcp.save(saved, storage_writer=Writer("quantized"))
+        assert_same_dicts(ferry.load("quantized"), state)
+        assert_same(ferry.load("quantized", DEVICE, dtype="float32")["weight"], wanted)
+        loaded = {
+            n: distribute(torch.empty_like(x), mesh, [Shard(1 - axis)]) for n, x in state.items()
+        }
+        dcp.load(loaded, storage_reader=Reader("quantized"))
+        for name, whole in state.items():
+            assert_same(
+                loaded[name].to_local(), distribute(whole, mesh, [Shard(1 - axis)]).to_local()
+            )
+
+
 def refuse_what_would_not_be_whole():
     rank, state = dist.get_rank(), {"w": as_rows(wholes()["matrix"])}
     dcp.save(state, storage_writer=Writer("kept"))
@@ -413,6 +437,7 @@ def refuse_what_would_not_be_whole():
 def go_through_cases():
     save_sharded_tensors()
     save_with_cached_plans()
+    save_quantized_weights()
     refuse_what_would_not_be_whole()
 
 

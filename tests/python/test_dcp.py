@@ -169,6 +169,13 @@ def test_the_cause_of_a_failed_load_is_named():
         load({"w": torch.empty(4)})
 
 
+def test_a_tree_whose_names_would_fill_the_memory_is_refused():
+    root = ["dict", "k" * 1_000_000, ["list", *[["item", 0]] * 100_000]]
+    ferry.save({}, "m", metadata={"tensorferry.tree": json.dumps({"version": 1, "root": root})})
+    with pytest.raises(ferry.Error, match="characters in all"):
+        Reader("m").read_metadata()
+
+
 def test_a_folder_of_pytorchs_own_writer_is_refused():
     dcp.save({"w": torch.ones(1)}, checkpoint_id="m")
     for call in (save, load):

@@ -17,7 +17,15 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import assert_same, assert_same_dicts, assert_same_trees
+from support import (
+    FRAMEWORKS,
+    as_numpy,
+    assert_same,
+    assert_same_dicts,
+    assert_same_trees,
+    make,
+    tensor_type,
+)
 
 import tensorferry as ferry
 
@@ -132,6 +140,14 @@ def test_a_trainers_state(device, save):
     assert got["model"]["0.weight"].is_cpu and got["model"]._metadata == state["model"]._metadata
     flat = safetensors.torch.load_file("checkpoint/model.safetensors")
     assert_same(flat["optimizer.state.0.exp_avg"], state["optimizer"]["state"][0]["exp_avg"])
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_each_tensor_comes_back_in_its_framework(framework, device):
+    x = make(framework, np.float32([1.5, 2]), device)
+    got, other = round_trip([x, torch.ones(1)], device=device)
+    assert isinstance(got, tensor_type(framework)) and torch.is_tensor(other)
+    assert as_numpy(got).tolist() == [1.5, 2]
 
 
 def test_the_values_are_those_from_before_a_late_change():

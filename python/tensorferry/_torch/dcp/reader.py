@@ -4,7 +4,7 @@ import dataclasses
 import io
 import os
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed.checkpoint as dcp  # type: ignore[import-not-found, unused-ignore]
@@ -20,12 +20,10 @@ from ..._errors import Error, InvalidError
 from ..._frameworks.base import Form
 from ..._load import read_leaves
 from ..._source import Source, open_checkpoint
-from ..._stored_tree import Node, StoredTree, is_tagged, mapping_items
+from ..._stored_tree import Node, Path, StoredTree, is_tagged, mapping_items
 from ..._ties import Ties
 from ..storage import is_ordinary
 from .common import SAVE_ID_KEY, completed, in_elements, overrides, refuse_pytorchs_own
-
-_Path: TypeAlias = tuple[str | int, ...]
 
 
 def _is_tensor(node: Node) -> bool:
@@ -39,7 +37,7 @@ def _is_flattened(node: Node) -> bool:
     return _is_tensor(node) or is_tagged(node, "item") or mapping_items(node) is not None
 
 
-def _flatten(node: Node, path: _Path) -> Iterator[tuple[_Path, Node]]:
+def _flatten(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
     """The items, by DCP's rule."""
     if (children := mapping_items(node)) is not None:
         for key, child in children:
@@ -69,15 +67,13 @@ class _Opened:
             refuse_pytorchs_own(source, "load it with FileSystemReader")
         self.checkpoint = open_checkpoint(source)
         self.tree = StoredTree(self.checkpoint)
-        self._nodes: dict[str, Node] = {}
-        self._paths: dict[str, _Path] = {}
-        with self.tree.checking():
-            for path, node in _flatten(self.tree.root, ()):
-                name = ".".join(map(str, path))
-                if self._paths.setdefault(name, path) is not path:
-                    raise InvalidError(f"several leaves of the tree have the name {name!r}")
-                if not _is_tensor(node) or node[2] in self.tree.kinds:
-                    self._nodes[name] = node
+        items = self.tree.by_name(_flatten(self.tree.root, ()))
+        self._paths = {name: path for name, (path, _) in items.items()}
+        self._nodes = {
+            name: node
+            for name, (_, node) in items.items()
+            if not _is_tensor(node) or node[2] in self.tree.kinds
+        }
 
     def metadata(self) -> Any:
         stored = {name: node[2] for name, node in self._nodes.items() if _is_tensor(node)}
