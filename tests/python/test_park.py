@@ -294,6 +294,22 @@ def test_discarding_a_cache_spares_the_model_that_it_refers_to(device):
     assert_same_dicts(model.state_dict(), wanted)
 
 
+def test_discarding_a_module_spares_what_it_shares_with_one_that_is_kept(device):
+    class Holder:
+        def __init__(self, held):
+            self.held = held
+
+    model, draft = Net().to(device), Net().to(device)
+    draft.embed.weight = model.embed.weight
+    shared = Holder(torch.ones(3, device=device))
+    holders = [Holder(shared), Holder(shared)]
+    wanted = copies(model.state_dict())
+    ferry.park([draft, model, holders], discard=[draft, holders[0]]).resume()
+    assert not draft.body[0].weight.any()
+    assert shared.held.all()
+    assert_same_dicts(model.state_dict(), wanted)
+
+
 def test_gradients_can_be_discarded_by_name(device):
     model = Net().to(device)
     model(torch.arange(4, device=device)).sum().backward()

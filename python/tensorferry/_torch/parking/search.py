@@ -5,7 +5,7 @@ import fnmatch
 import gc
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
@@ -16,6 +16,7 @@ from ..storage import span_of
 
 _NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _MODELS = (torch.nn.Module, torch.optim.Optimizer)
+_TENSOR_OR_MODEL = (torch.Tensor, *_MODELS)
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -25,7 +26,13 @@ _SPARSE_PARTS = {
 }
 _DLPACK_CPU = 1
 
-Named = list[tuple[str, Any]]
+
+class _Sighting(NamedTuple):
+    """A tensor of any framework, at one of the places where it was found."""
+
+    name: str
+    tensor: Any
+    holders: tuple[int, ...]  # the ids of the objects on the way to it, other than containers
 
 
 @dataclasses.dataclass
@@ -50,7 +57,7 @@ def _grad_of(tensor: Any) -> Any:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
-def _attributes(node: Any, kind: type) -> Named:
+def _attributes(node: Any, kind: type) -> list[tuple[str, Any]]:
     return [(key, value) for key, value in vars(node).items() if isinstance(value, kind)]
 
 
@@ -67,36 +74,43 @@ def _members(node: Any) -> Iterable[tuple[object, Any]]:
 
 
 class _Search:
-    """Lists the tensors of any framework, with their names."""
-
     def __init__(self, objects: Any, follows_to_models: bool) -> None:
         """`follows_to_models` is whether a module or an optimizer counts as part of any other
         object that refers to it.
         """
-        self.named: Named = []
+        self.sightings: list[_Sighting] = []
+        self.shared: set[int] = set()  # objects that were searched at only one of their places
         self._follows_to_models = follows_to_models
-        self._seen: dict[int, Any] = {}
+        self._searched: dict[int, Any] = {}
         self._visit(objects, "", ())
 
-    def _visit(self, node: Any, name: str, holders: tuple[Any, ...]) -> None:
-        tree = Tree(node)
-        for key, leaf in zip(tree.names(), tree.leaves, strict=True):
-            path = _joined(name, key)
-            if _frameworks.of(leaf) is not None:
-                self.named.append((path, leaf))
-                if isinstance(leaf, torch.Tensor) and (grad := _grad_of(leaf)) is not None:
-                    self.named.append((_joined(path, "grad"), grad))
-            elif self._enters(leaf, holders):
-                self._seen[id(leaf)] = leaf
-                for member, child in _members(leaf):
-                    self._visit(child, _joined(path, member), (*holders, leaf))
+    def _visit(self, node: Any, name: str, holders: tuple[int, ...]) -> None:
+        if isinstance(node, _TENSOR_OR_MODEL):
+            self._visit_leaf(node, name, holders)
+        elif node is not None:
+            tree = Tree(node)
+            for key, leaf in zip(tree.names(), tree.leaves, strict=True):
+                self._visit_leaf(leaf, _joined(name, key), holders)
 
-    def _enters(self, leaf: Any, holders: tuple[Any, ...]) -> bool:
-        """A module that is shared is searched under each of its names."""
-        if not isinstance(leaf, _MODELS):
-            return id(leaf) not in self._seen
-        is_held = self._follows_to_models or all(isinstance(x, _MODELS) for x in holders)
-        return is_held and not any(leaf is holder for holder in holders)
+    def _visit_leaf(self, leaf: Any, name: str, holders: tuple[int, ...]) -> None:
+        if _frameworks.of(leaf) is not None:
+            self.sightings.append(_Sighting(name, leaf, holders))
+            if isinstance(leaf, torch.Tensor) and (grad := _grad_of(leaf)) is not None:
+                self.sightings.append(_Sighting(_joined(name, "grad"), grad, (*holders, id(leaf))))
+        elif id(leaf) not in holders and self._enters(leaf, holders):
+            self._searched[id(leaf)] = leaf
+            for member, child in _members(leaf):
+                self._visit(child, _joined(name, member), (*holders, id(leaf)))
+
+    def _enters(self, leaf: Any, holders: tuple[int, ...]) -> bool:
+        """A model is searched under each of its names, and any other object once."""
+        if isinstance(leaf, _MODELS):
+            return self._follows_to_models or all(
+                isinstance(self._searched[holder], _MODELS) for holder in holders
+            )
+        if id(leaf) in self._searched:
+            self.shared.add(id(leaf))
+        return id(leaf) not in self._searched
 
 
 def _plain_parts(tensor: Any) -> Iterator[Any]:
@@ -118,34 +132,48 @@ def _is_on_host(tensor: Any) -> bool:
 
 
 def _storage_of(name: str, tensor: Any) -> Any:
+    """None if the tensor has no memory."""
     if not isinstance(tensor, torch.Tensor):
         kind = f"{type(tensor).__module__}.{type(tensor).__name__}"
         raise UnsupportedError(f"{about(name)} is a {kind}, and only PyTorch's can be parked")
+    if tensor.is_meta:
+        return None
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided:
         raise UnsupportedError(
             f"{about(name)} has the layout {tensor.layout} on {tensor.device}, and cannot be parked"
         )
-    return tensor.untyped_storage()
+    storage = tensor.untyped_storage()
+    return storage if storage.nbytes() > 0 else None
 
 
-def _matching(named: Named, discard: Any) -> Named:
-    """The tensors that the strings in `discard` name."""
-    chosen = []
-    for pattern in (leaf for leaf in Tree(discard).leaves if isinstance(leaf, str)):
-        matching = [
-            (name, tensor)
-            for name, tensor in named
-            if name == pattern
-            or any(fnmatch.fnmatchcase(name, form) for form in (pattern, f"{pattern}.*"))
-        ]
-        if not matching:
-            known = abridge([name for name, _ in named]) or "none"
-            raise InvalidError(f"discard names {pattern!r}, but the tensors are: {known}")
-        chosen += matching
-    return chosen
+def _names_matching(pattern: str, names: list[str]) -> list[str]:
+    below = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}.*")
+    if not below and pattern not in names:
+        known = abridge(names) or "none"
+        raise InvalidError(f"discard names {pattern!r}, but the tensors are: {known}")
+    return [pattern, *below]
 
 
-def covers(tensors: list[Any], storage: Any) -> bool:
+def _sort_out(objects: Any, discard: Any) -> tuple[list[_Sighting], list[_Sighting]]:
+    """The sightings that want their tensor kept, and those that do not."""
+    search = _Search(objects, follows_to_models=True)
+    if discard is None:
+        return search.sightings, []
+    dropped = _Search(discard, follows_to_models=False).sightings  # a cache may refer to its model
+    leaves, names = Tree(discard).leaves, [each.name for each in search.sightings]
+    given, inside_given = set(map(id, leaves)), {id(each.tensor) for each in dropped}
+    named = {name for x in leaves if isinstance(x, str) for name in _names_matching(x, names)}
+    kept: list[_Sighting] = []
+    for each in search.sightings:
+        way = {*each.holders, id(each.tensor)}
+        is_given = id(each.tensor) in inside_given and not given.isdisjoint(way)
+        has_other_names = bool(way & search.shared - given) and id(each.tensor) not in given
+        is_dropped = (is_given or each.name in named) and not has_other_names
+        (dropped if is_dropped else kept).append(each)
+    return kept, dropped
+
+
+def _covers(tensors: list[Any], storage: Any) -> bool:
     """Whether each byte of the storage is an element of one of the tensors."""
     end = 0
     for span in sorted(span_of("", t) for t in tensors if t.numel() > 0 and not t.is_nested):
@@ -160,27 +188,19 @@ def storages_of(objects: Any, discard: Any) -> list[Found]:
     A storage is discarded only if all of it is, under every name that it was found by. The
     discarded ones come last.
     """
-    named = _Search(objects, follows_to_models=True).named
-    chosen = _Search(discard, follows_to_models=False).named  # a cache may refer to its model
-    given = {id(tensor) for _, tensor in chosen}
-    chosen += _matching(named, discard)
-    chosen_names = {(name, id(tensor)) for name, tensor in chosen}
-    if not all(_is_on_host(tensor) for _, tensor in named + chosen):
-        named, chosen = ([x for x in some if not _is_on_host(x[1])] for some in (named, chosen))
+    kept, dropped = _sort_out(objects, discard)
+    if not all(_is_on_host(each.tensor) for each in kept + dropped):
+        kept, dropped = ([x for x in some if not _is_on_host(x.tensor)] for some in (kept, dropped))
     found: dict[int, Found] = {}
-    kept: set[int] = set()
-    for name, tensor in named + chosen:
+    for at, (name, tensor, _) in enumerate(kept + dropped):
         for part in _plain_parts(tensor) if isinstance(tensor, torch.Tensor) else [tensor]:
-            if (
-                getattr(part, "is_meta", False)
-                or (storage := _storage_of(name, part)).nbytes() == 0
-            ):
+            if (storage := _storage_of(name, part)) is None:
                 continue
-            found.setdefault(storage._cdata, Found(storage, name)).tensors.append(part)
-            if id(tensor) not in given and (name, id(tensor)) not in chosen_names:
-                kept.add(storage._cdata)
-    for key, each in found.items():
-        each.is_discarded = key not in kept and covers(each.tensors, each.storage)
+            if storage._cdata not in found:
+                found[storage._cdata] = Found(storage, name, is_discarded=at >= len(kept))
+            found[storage._cdata].tensors.append(part)
+    for each in found.values():
+        each.is_discarded = each.is_discarded and _covers(each.tensors, each.storage)
     return sorted(found.values(), key=lambda each: each.is_discarded)
 
 
