@@ -86,6 +86,7 @@ report: package
 	@scripts/venv.sh $(BENCH_ENV) bench/python/requirements.txt
 	PYTHONPATH=$(abspath $(BUILD)/site) $(BENCH_ENV)/bin/python bench/python/report.py \
 		--build $(BUILD) --json $(BUILD)/benchmarks.json $(if $(MODEL),--model "$(MODEL)") $(NAMES)
+	$(BENCH_ENV)/bin/python bench/python/publish.py $(BUILD)/benchmarks.json
 
 soak:
 	@scripts/packages.sh build test

@@ -79,6 +79,7 @@ void bench_run(const bench_request *request)
     for (size_t i = 0; i < BENCHMARKS; i++) {
         if (!is_requested(request, benchmarks[i].name))
             continue;
+        b.name = benchmarks[i].name;
         if (benchmarks[i].needs_link && !b.has_link)
             fprintf(stderr, "skipped %s: it needs a GPU\n", benchmarks[i].name);
         else

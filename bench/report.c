@@ -53,14 +53,15 @@ void bench_report_row(const bench *b, const bench_row *row)
     const bool is_met = is_limit ? value <= target : value >= target;
 
     if (b->request->as_json) {
-        json_array_append_new(
-            json_object_get(results, "results"),
-            json_pack("{ss sI sf ss sf so* sf ss so* so*}", "work", row->work, "bytes",
-                      (json_int_t)row->bytes, "seconds", row->seconds, "baseline", row->baseline,
-                      "baseline_seconds", row->baseline_seconds, "link_seconds",
-                      row->link_seconds > 0 ? json_real(row->link_seconds) : NULL, "value", value,
-                      "unit", units[metric], "target", target > 0 ? json_real(target) : NULL, "met",
-                      target > 0 ? json_boolean(is_met) : NULL));
+        json_array_append_new(json_object_get(results, "results"),
+                              json_pack("{ss ss sI sf ss sf so* sf ss so* so*}", "benchmark",
+                                        b->name, "work", row->work, "bytes", (json_int_t)row->bytes,
+                                        "seconds", row->seconds, "baseline", row->baseline,
+                                        "baseline_seconds", row->baseline_seconds, "link_seconds",
+                                        row->link_seconds > 0 ? json_real(row->link_seconds) : NULL,
+                                        "value", value, "unit", units[metric], "target",
+                                        target > 0 ? json_real(target) : NULL, "met",
+                                        target > 0 ? json_boolean(is_met) : NULL));
         return;
     }
     char times[3][32];
@@ -80,8 +81,9 @@ void bench_report_amount(const bench *b, const char *work, double value, const c
 {
     if (b->request->as_json) {
         json_array_append_new(json_object_get(results, "results"),
-                              json_pack("{ss sf ss so* so*}", "work", work, "value", value, "unit",
-                                        unit, "target", limit > 0 ? json_real(limit) : NULL, "met",
+                              json_pack("{ss ss sf ss so* so*}", "benchmark", b->name, "work", work,
+                                        "value", value, "unit", unit, "target",
+                                        limit > 0 ? json_real(limit) : NULL, "met",
                                         limit > 0 ? json_boolean(value <= limit) : NULL));
         return;
     }

@@ -34,6 +34,7 @@ extern const bench_peer bench_cuda_peer;
 
 typedef struct bench {
     const bench_request *request;
+    const char *name; /* of the benchmark that is running */
     const bench_peer *peer;
     ferry_device *device;
     bool has_link;

@@ -1,4 +1,7 @@
-"""Runs every benchmark, writes the results as JSON, and draws the README's chart from them."""
+"""Runs the benchmarks, and writes their results as JSON for publish.py.
+
+A result is an amount, with a `value` and a `unit`, or the `seconds` of each way to move `bytes`.
+"""
 
 import argparse
 import json
@@ -7,11 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from chart import draw, draw_sizes
+from chart import LINK, OURS
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
@@ -24,6 +28,29 @@ class UnavailableError(Exception):
 
 def output_of(*command: object) -> Any:
     return json.loads(subprocess.check_output(list(map(str, command))))
+
+
+def from_library(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of `tensorferry bench`, in the form of the scripts' results."""
+    if "seconds" not in row:
+        return {key: row[key] for key in ("benchmark", "work", "value", "unit")}
+    ways = {
+        OURS: row["seconds"],
+        row["baseline"]: row["baseline_seconds"],
+        LINK: row.get("link_seconds"),
+    }
+    seconds = {way: taken for way, taken in ways.items() if taken}
+    return {key: row[key] for key in ("benchmark", "work", "bytes")} | {"seconds": seconds}
+
+
+def from_reducer(*command: object) -> dict[str, Any]:
+    row = output_of(*command)
+    sent = f"{row['bytes_sent'] / 1e6:.2f} MB sent for {row['bytes_as_floats'] / 1e6:.0f} of floats"
+    return {
+        "work": f"64 MiB on {row['device']} over {row['ranks']} ranks, {sent}",
+        "bytes": 0,
+        "seconds": {OURS: row["seconds"], "MPI_Allreduce": row["mpi_seconds"]},
+    }
 
 
 class Benchmarks:
@@ -45,7 +72,10 @@ class Benchmarks:
             "models": lambda: self._script("models", folder),
             "conversions": lambda: self._script("conversions", needs_gpu=False),
             "saving": lambda: self._script("checkpoints", folder, "save"),
-            "training_state": lambda: self._on_real_weights("training_state", folder),
+            "async_saves": lambda: self._on_real_weights("training_state", folder, "pause"),
+            "pytorch_saves": lambda: self._on_real_weights("training_state", folder, "peers"),
+            "sharded": lambda: self._on_real_weights("training_state", folder, "sharded"),
+            "parking": lambda: self._on_real_weights("parking"),
             "quantizer": lambda: self._script("quantizer"),
             "training": lambda: self._script("training"),
             "allreduce": self._allreduce,
@@ -54,7 +84,7 @@ class Benchmarks:
 
     def library(self, *names: str) -> Any:
         command = self._build / "tensorferry", "bench", "--json", "--dir", self._folder
-        return output_of(*command, *names)["results"]
+        return list(map(from_library, output_of(*command, *names)["results"]))
 
     def _require_gpu(self) -> None:
         if not self._has_gpu:
@@ -85,13 +115,13 @@ class Benchmarks:
     def _allreduce(self) -> Any:
         devices = ["cpu", "cuda"] if self._has_gpu else ["cpu"]
         mpirun = ROOT / "scripts/mpirun.sh"
-        return [output_of(mpirun, n, self._reducer(), d) for d in devices for n in (2, 4)]
+        return [from_reducer(mpirun, n, self._reducer(), d) for d in devices for n in (2, 4)]
 
     def _slow_allreduce(self) -> Any:
         if not (shutil.which("ip") and shutil.which("tc")):
             raise UnavailableError("it needs iproute2")
         slow_link = ROOT / "bench/slow_link.sh"
-        return [output_of(slow_link, "1gbit", n, self._reducer()) for n in (2, 4)]
+        return [from_reducer(slow_link, "1gbit", n, self._reducer()) for n in (2, 4)]
 
 
 def main() -> None:
@@ -101,7 +131,6 @@ def main() -> None:
     parser.add_argument("--dir", default="/var/tmp", help="for temporary checkpoints, up to 42 GB")
     parser.add_argument("--model", help=f"real weights to move; by default {MODEL}")
     parser.add_argument("--json", type=Path, default=ROOT / "build/benchmarks.json")
-    parser.add_argument("--chart", type=Path, default=ROOT / "docs/speed.svg")
     options = parser.parse_args()
 
     benchmarks = Benchmarks(options.build.resolve(), options.dir, options.model)
@@ -111,10 +140,12 @@ def main() -> None:
         if others := [name for name in options.names if name not in chosen]:
             chosen = {"library": lambda: benchmarks.library(*others)} | chosen
     report = {"machine": benchmarks.machine, "results": {}, "skipped": {}, "failed": {}}
+    began = time.monotonic()
     for name, run in chosen.items():
-        print(f"== {name}", flush=True)
+        print(f"== {name}, at {time.monotonic() - began:.0f} s", flush=True)
         try:
-            report["results"][name] = run()
+            for result in run():
+                report["results"].setdefault(result.pop("benchmark", name), []).append(result)
         except UnavailableError as reason:
             report["skipped"][name] = str(reason)
             print(f"skipped: {reason}")
@@ -123,12 +154,6 @@ def main() -> None:
         options.json.write_text(json.dumps(report, indent=1) + "\n")  # a run may be cut short
 
     print(f"Wrote {options.json}.")
-    if draw(report, options.chart):
-        print(f"Drew {options.chart}.")
-    else:
-        print("No chart: it needs moves, loading and offloading, on a GPU.")
-    if draw_sizes(report, curve := options.chart.with_stem("sizes")):
-        print(f"Drew {curve}.")
     if report["failed"]:
         sys.exit(f"These failed: {', '.join(report['failed'])}")
 
