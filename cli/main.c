@@ -80,7 +80,7 @@ static int run_bench(const cli_arguments *arguments)
     };
     for (int i = 0; i < request.name_count; i++) {
         if (!bench_exists(request.names[i])) {
-            misuse("there is no benchmark \"%s\"", request.names[i]);
+            misuse("there is no benchmark \"%s\": choose from the list below", request.names[i]);
             bench_list(stderr);
             return CLI_MISUSED;
         }
@@ -96,13 +96,16 @@ typedef struct command {
     int (*run)(const cli_arguments *arguments);
     int fewest_operands;
     int most_operands;
-    const char *options; /* their letters in the table above */
+    const char *options;  /* their letters in the table above */
+    const char *operands; /* for messages */
 } command;
 
 static const command commands[] = {
-    {"info", cli_info, 0, 0, "j"},           {"inspect", cli_inspect, 1, 1, "j"},
-    {"load", cli_load, 1, 1, "jdvrt"},       {"convert", cli_convert, 2, 2, "jts"},
-    {"bench", run_bench, 0, INT_MAX, "jdf"},
+    {"info", cli_info, 0, 0, "j", "only options"},
+    {"inspect", cli_inspect, 1, 1, "j", "a PATH"},
+    {"load", cli_load, 1, 1, "jdvrt", "a PATH"},
+    {"convert", cli_convert, 2, 2, "jts", "a PATH and an OUT"},
+    {"bench", run_bench, 0, INT_MAX, "jdf", "names"},
 };
 
 static bool parse_read_mode(const char *text, ferry_read_mode *mode)
@@ -139,10 +142,11 @@ static int dispatch(cli_arguments *arguments, const bool given[UCHAR_MAX + 1])
                 return misuse("%s does not take --%s", name, o->name);
         }
         if (arguments->operand_count < c->fewest_operands)
-            return misuse("%s needs a PATH%s", name, c->fewest_operands > 1 ? " and an OUT" : "");
+            return misuse("%s needs %s", name, c->operands);
         if (arguments->operand_count > c->most_operands)
-            return misuse("unexpected argument \"%s\"",
-                          without_secrets(arguments->operands[c->most_operands]));
+            return misuse("unexpected argument \"%s\": %s takes %s",
+                          without_secrets(arguments->operands[c->most_operands]), name,
+                          c->operands);
         return c->run(arguments);
     }
     return misuse("there is no command \"%s\"", without_secrets(name));

@@ -16,7 +16,7 @@ int cli_fail(const ferry_error *error)
 
 int cli_fail_for_memory(void)
 {
-    return cli_fail(&(ferry_error){FERRY_E_NOMEM, "out of memory"});
+    return cli_fail(&(ferry_error){FERRY_E_NOMEM, "out of host memory"});
 }
 
 int cli_find_device(const char *name, ferry_device **device)

@@ -18,7 +18,10 @@ class Reading(NamedTuple):
 
 def check_slices(slices: Mapping[str, Any], known: Iterable[str]) -> None:
     if slices and (unknown := sorted(slices.keys() - known)):
-        raise InvalidError(f"slices= has {abridge(unknown)}, which the checkpoint lacks")
+        raise InvalidError(
+            f"slices= has {abridge(unknown)}, which the checkpoint lacks: give the names as they "
+            "are stored"
+        )
 
 
 def open_views(

@@ -15,7 +15,10 @@ def _logical_shape(sides: list[tuple[_native.Views, Layout | None]], index: int)
         shape = stored if layout is None else _native.logical_shape(layout, dtype, stored)
         if shape is not None:
             return shape
-    raise InvalidError("neither layout tells the logical shape: give it as shape=")
+    raise InvalidError(
+        "neither layout tells the logical shape, which is the shape before any layout: give it as "
+        "shape="
+    )
 
 
 def _plan(
@@ -72,7 +75,10 @@ def copy(
     """
     if src_index is not None or dst_index is not None:
         if any(given is not None for given in (src_layout, dst_layout, shape)):
-            raise UnsupportedError("an index cannot be used with a layout or a shape")
+            raise UnsupportedError(
+                "an index cannot be used with a layout or a shape: copy the rows in one call, and "
+                "change the layout in another"
+            )
         _rows.copy_rows(dst, src, dst_index, src_index)
         return dst
     layouts = (dst_layout, src_layout)

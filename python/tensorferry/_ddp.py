@@ -60,7 +60,9 @@ class CompressionState:
     ) -> None:
         read_coding(bits, block_size or 0, zero_threshold, range)
         if scaler is not None and not callable(getattr(scaler, "scale", None)):
-            raise InvalidError(f"scaler is of type {type(scaler).__name__}, not a GradScaler")
+            raise InvalidError(
+                f"scaler must be a GradScaler or None, not of type {type(scaler).__name__}"
+            )
         self.bits, self.block_size, self.error_feedback = bits, block_size, error_feedback
         self.coding: dict[str, Any] = {
             "bits": bits,
@@ -100,7 +102,10 @@ class CompressionState:
         parameters = dict(model.named_parameters())
         sizes = {name: (parameter.numel(),) for name, parameter in parameters.items()}
         if odd := [name for name, r in residuals.items() if sizes.get(name) != tuple(r.shape)]:
-            raise InvalidError(f"the model has no parameter of that size for {abridge(odd)}")
+            raise InvalidError(
+                f"the model has no parameter of the name and size of the residual {abridge(odd)}: "
+                "give the model that the residuals were saved from"
+            )
         self.reset()
         for name, residual in residuals.items():
             p = parameters[name]
@@ -137,12 +142,18 @@ class CompressionState:
         names = ("bits", "range or zero_threshold", "block_size", "error_feedback")
         for name, values in zip(names, torch.stack(everyones).T.tolist(), strict=True):
             if len(set(values)) > 1:
-                raise InvalidError(f"the ranks disagree on {name}: they have {values}")
+                raise InvalidError(
+                    f"the ranks disagree on {name}: they have {values}. Give every rank's "
+                    "CompressionState the same settings"
+                )
         self._has_joined = True
 
     def _check(self, parameters: list[Any], gradients: Any) -> None:
         if gradients.is_sparse or any(p.is_complex() for p in parameters):
-            raise UnsupportedError("sparse and complex gradients cannot be compressed")
+            raise UnsupportedError(
+                "sparse and complex gradients cannot be compressed: make them dense and real, or "
+                "do not register the hook"
+            )
         if not self._has_joined:
             self._join(gradients.device)
 

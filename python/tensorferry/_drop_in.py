@@ -14,7 +14,7 @@ from ._errors import (
     SaveError,
     SaveNotFoundError,
     UnsupportedError,
-    about,
+    expected_tensor,
 )
 from ._load import read_tensors
 from ._save import save_one_file, save_to_bytes
@@ -37,7 +37,9 @@ def _check_flat(tensors: Any) -> None:
         if not isinstance(name, str):
             raise NotStorableError(f"a tensor's name must be a string, not {name!r}")
         if _frameworks.of(tensor) is None:
-            raise NotStorableError(f"{about(name)} is not one, but of type {type(tensor).__name__}")
+            raise NotStorableError(
+                f"{expected_tensor(name, tensor)}: to save other values, use tensorferry.save"
+            )
 
 
 @contextlib.contextmanager

@@ -97,6 +97,11 @@ def about(name: str) -> str:
     return f'tensor "{name}"' if name else "the tensor"
 
 
+def expected_tensor(name: str, leaf: object) -> str:
+    where = f' for "{name}"' if name else ""
+    return f"expected a tensor{where}, but got an object of type {type(leaf).__name__}"
+
+
 def blame(error: Error, name: str) -> Error:
     """A copy of the error whose message starts with the tensor's name, if it has one."""
     return type(error)(f"{about(name)}: {error}" if name else str(error))
@@ -105,3 +110,10 @@ def blame(error: Error, name: str) -> Error:
 def abridge(names: list[str], most: int = 8) -> str:
     shown = ", ".join(map(repr, names[:most]))
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+
+
+def name_clash(names: list[str]) -> InvalidError:
+    return InvalidError(
+        f"several leaves of the tree have the name {abridge(names)}, since keys are joined by "
+        "dots: rename one"
+    )

@@ -29,7 +29,10 @@ def device_for(name: str, devices: Mapping[str, Any]) -> Any:
     while key and key not in devices:
         key = key.rpartition(".")[0]
     if key not in devices:
-        raise InvalidError(f'no device is given for {name!r}, nor a default under the key ""')
+        raise InvalidError(
+            f"no device is given for {name!r}: add that name or a prefix of it to device=, or a "
+            'default under the key ""'
+        )
     return devices[key]
 
 
@@ -185,11 +188,16 @@ def load(
 
 def _apply_rename(stored: list[str], rename: Rename | None) -> dict[str, str]:
     """From each target's name to the stored one."""
+    if not (rename is None or callable(rename) or isinstance(rename, Mapping)):
+        raise UnsupportedError(f"rename= must be a dict or a function, not {rename!r}")
     origins: dict[str, str] = {}
     for name in stored:
         new = rename(name) if callable(rename) else (rename or {}).get(name, name)
         if new is not None and origins.setdefault(new, name) != name:
-            raise InvalidError(f"rename= gives {new!r} for both {origins[new]!r} and {name!r}")
+            raise InvalidError(
+                f"rename= gives {new!r} for both {origins[new]!r} and {name!r}: give one of them "
+                "another name, or None to skip it"
+            )
     return origins
 
 

@@ -90,10 +90,14 @@ def _check_root(leaf: Any, request: Request) -> None:
     """Checks a tree that is one leaf. Passing it through, or ignoring a keyword, would mislead."""
     kind: type = type(leaf)
     if _frameworks.is_module(leaf) and (request.only or request.framework):
-        raise InvalidError("a module takes a device and a dtype only")
+        raise InvalidError(
+            "a module takes a device and a dtype only: for only= or framework=, give its "
+            "state_dict()"
+        )
     if not (_frameworks.of_type(kind) or _frameworks.has_own_to(kind) or isinstance(leaf, _VALUES)):
         raise UnsupportedError(
-            f"a {kind.__name__} is neither a tensor nor a tree: see register_container"
+            f"a {kind.__name__} is neither a tensor nor a tree: give a dict, a list or a tuple, or "
+            "register its class with register_container"
         )
 
 

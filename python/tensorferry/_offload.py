@@ -116,7 +116,9 @@ class Offloaded:
             work, leaves = self._create(device, framework, is_async)
             return JointWork(work), functools.partial(self._tree.rebuild, leaves)
         if device is not None or framework is not None:
-            raise InvalidError("into= decides the device and the framework: give neither")
+            raise InvalidError(
+                "into= decides the device and the framework: leave out device= and framework="
+            )
         return JointWork(self._fill(into, is_async)), lambda: into
 
     def _create(
@@ -192,9 +194,15 @@ class Offloaded:
         for at, (name, index) in enumerate(self._indexes.items()):
             (dtype, shape), stored = views.describe(at), self._kind_at[index]
             if dtype != stored.dtype and "complex128" in (dtype, stored.dtype):
-                raise UnsupportedError(f"{about(name)}: cannot cast {stored.dtype} to {dtype}")
+                raise UnsupportedError(
+                    f"{about(name)}: cannot cast {stored.dtype} to {dtype}: give a destination of "
+                    f"{stored.dtype}"
+                )
             if shape != stored.shape:
-                raise InvalidError(f"{about(name)} has shape {shape}, not {stored.shape}")
+                raise InvalidError(
+                    f"{about(name)} was offloaded with shape {list(stored.shape)}, but its "
+                    f"destination has shape {list(shape)}"
+                )
 
     def _fill(self, into: Any, is_async: bool) -> list[_native.Ticket]:
         tree = Tree(into)
@@ -232,7 +240,8 @@ def _offload(
 ) -> tuple[_native.Ticket | None, Offloaded, SourceGuard]:
     if _frameworks.is_module(tree):
         raise UnsupportedError(
-            "give a module's state_dict(), or use tensorferry.torch.stream_layers"
+            "offload takes tensors, not a module: give the module's state_dict(), or use "
+            "tensorferry.torch.stream_layers"
         )
     whole = Tree(tree)
     _views.refuse_hidden_tensors(whole)

@@ -112,7 +112,10 @@ class _Epoch:
         """The next item, or `self` at the end."""
         with self._pulling:
             if self._items is None:
-                raise InvalidError("a later loop has taken over the iterable's only iterator")
+                raise InvalidError(
+                    "a later loop has taken over the iterable's only iterator: finish one loop "
+                    "before the next, or give each a loader of its own"
+                )
             if not self._is_wanted():
                 return self
             if self._is_lockstep is None:  # the consumer is waiting for this first item

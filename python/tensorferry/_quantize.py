@@ -76,7 +76,7 @@ class _Call:
         _views.refuse_graphs(list(tensors.values()), list(tensors))
         made = [_views.Destinations([tensors[n]], [n], self._is_async) for n in self.tensors]
         if any(destination.follow_ups for destination in made):
-            raise UnsupportedError(f"the {role} is a negated view: resolve it first")
+            raise UnsupportedError(f"the {role} is a negated view: give its resolve_neg()")
         self._written += made
         return [destination.views for destination in made]
 

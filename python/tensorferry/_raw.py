@@ -23,7 +23,9 @@ class TensorSpec:
         self._data_ptr = data_ptr
         if data_len != self._tensor.nbytes:
             wanted = self._tensor.nbytes
-            raise InvalidError(f"data_len is {data_len}, but the dtype and shape make {wanted}")
+            raise InvalidError(
+                f"data_len is {data_len}, but the dtype and shape make {wanted} bytes"
+            )
 
     @property
     def dtype(self) -> str:

@@ -12,7 +12,9 @@ def _read_index(index: Any, name: str) -> _native.Views | None:
         return None
     if isinstance(index, list | tuple | range):
         if bool in map(type, index):  # NumPy and PyTorch would take it for a mask
-            raise InvalidError(f"{name} must hold row numbers, not booleans")
+            raise InvalidError(
+                f"{name} must hold row numbers, not booleans: for a mask, give its nonzero rows"
+            )
         try:
             index = array.array("q", index)
         except (TypeError, OverflowError) as error:
@@ -28,7 +30,8 @@ def copy_rows(dst: Any, src: Any, dst_index: Any, src_index: Any) -> None:
     _views.refuse_graphs([dst, src], ["", ""])
     if target.follow_ups and dst_index is not None:  # the stand-in would replace every row
         raise UnsupportedError(
-            "dst_index cannot be used on a big-endian, conjugated or negated view"
+            "dst_index cannot be used on a big-endian, conjugated or negated view: give a plain "
+            "tensor as dst"
         )
     indexes = _read_index(dst_index, "dst_index"), _read_index(src_index, "src_index")
     target.note_written()  # first, since a failure may come halfway

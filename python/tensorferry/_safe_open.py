@@ -38,7 +38,7 @@ class safe_open:
     @property
     def _reader(self) -> Reader:
         if self._open_reader is None:
-            raise InvalidError("the file is closed")
+            raise InvalidError("the file is closed: read it inside its `with` block")
         return self._open_reader
 
     def __enter__(self) -> Self:

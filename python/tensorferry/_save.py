@@ -57,6 +57,11 @@ def _save(
     dtype: Any,
     is_async: bool,
 ) -> _native.Ticket | None:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise UnsupportedError(
+            f"the second argument must be a path, not of type {type(path).__name__}: call "
+            "save(tensors, path), or tensorferry.torch.save(tensors) to get bytes"
+        )
     if _frameworks.is_module(tensors):
         tensors, metadata = _contents_of(tensors, metadata)
     named, structure = take_apart(tensors)

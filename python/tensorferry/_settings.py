@@ -22,7 +22,9 @@ def configure(
     pool that downloads and snapshots come from.
     """
     if threads is not None and threads < 0:
-        raise InvalidError(f"threads cannot be {threads}")
+        raise InvalidError(
+            f"threads must be a positive number, or 0 for the default, not {threads}"
+        )
     chosen = [
         threads,
         staging_bytes and read_size(staging_bytes, "staging_bytes"),

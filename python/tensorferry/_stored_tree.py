@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from . import _frameworks, _native, _tree
-from ._errors import Error, InvalidError, UnsupportedError, abridge
+from ._errors import Error, InvalidError, UnsupportedError, abridge, name_clash
 from ._values import loaded_class
 
 TREE_KEY = "tensorferry.tree"
@@ -126,7 +126,7 @@ class Describer:
         else:
             raise _refuse_leaf(leaf, name)
         if name in self.tensors:
-            raise InvalidError(f"several leaves of the tree have the name {name!r}")
+            raise name_clash([name])
         self.tensors[name] = leaf
         return ["tensor", kind, name]
 
@@ -147,7 +147,8 @@ class Describer:
             node, inner.obstacle = None, error
         if inner.tensors:
             inner.obstacle = UnsupportedError(
-                f'"{name}" holds tensors, which cannot be saved there'
+                f'"{name}" holds tensors, which cannot be saved there: make them children of the '
+                "container"
             )
         self.obstacle = inner.obstacle or self.obstacle
         return node
@@ -376,10 +377,16 @@ class StoredTree:
 
     def _match(self, names: list[str]) -> None:
         if unlisted := [name for name in names if name not in self.kinds]:
-            raise InvalidError(f"{self._name}: its tree has no place for {abridge(unlisted)}")
+            raise InvalidError(
+                f"{self._name}: its tree has no place for {abridge(unlisted)}: load its tensors "
+                "without tree=True"
+            )
         absent = self.kinds.keys() - names
         if lacking := sorted(name for name in absent if "scale" not in name.rpartition(".")[2]):
-            raise InvalidError(f"{self._name} lacks {abridge(lacking)}, which its tree has")
+            raise InvalidError(
+                f"{self._name} lacks {abridge(lacking)}, which its tree has: give the whole "
+                "checkpoint, or load without tree=True"
+            )
         for name in absent:
             del self.kinds[name]
 
@@ -405,7 +412,7 @@ class StoredTree:
                         f"its names have over {MOST_NAME_CHARACTERS} characters in all"
                     )
                 if name in named:
-                    raise InvalidError(f"several leaves of the tree have the name {name!r}")
+                    raise name_clash([name])
                 named[name] = path, node
         return named
 

@@ -29,7 +29,9 @@ def register_container(cls: type, flatten: Flatten, unflatten: Unflatten) -> Non
     if not isinstance(cls, type) or cls in (object, dict, list, tuple):
         raise InvalidError(f"{cls!r} cannot be registered as a container: give a class of your own")
     if not (callable(flatten) and callable(unflatten)):
-        raise InvalidError("flatten and unflatten must be functions")
+        raise InvalidError(
+            f"flatten and unflatten must be functions, not {flatten!r} and {unflatten!r}"
+        )
     _registered[cls] = flatten, unflatten
     registered_class.cache_clear()
     _is_branch.cache_clear()
@@ -55,7 +57,10 @@ class _Flattened(dict[Any, Any]):
 def _flatten(node: Any, flatten: Flatten, unflatten: Unflatten) -> _Flattened:
     parts = flatten(node)
     if not (isinstance(parts, tuple) and len(parts) == 2 and isinstance(parts[0], Mapping)):
-        raise InvalidError(f"flatten must give a dict and a context for a {type(node).__name__}")
+        raise InvalidError(
+            f"flatten must give a dict and a context for a {type(node).__name__}, but gave a "
+            f"{type(parts).__name__}: return ({{key: child, ...}}, context)"
+        )
     flattened = _Flattened(parts[0])
     flattened.unflatten, flattened.context = unflatten, parts[1]
     return flattened

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from . import _frameworks, _held, _native
-from ._errors import InvalidError, UnsupportedError, about, abridge
+from ._errors import InvalidError, UnsupportedError, about, abridge, expected_tensor, name_clash
 from ._frameworks.base import Framework
 from ._tree import Tree
 from ._values import read_dtype
@@ -47,7 +47,7 @@ def distinct_names(tree: Tree) -> list[str]:
     names = tree.names()
     if len(set(names)) < len(names):
         twice = [name for name, count in Counter(names).items() if count > 1]
-        raise InvalidError(f"several leaves of the tree have the name {abridge(twice)}")
+        raise name_clash(twice)
     return names
 
 
@@ -57,7 +57,9 @@ def by_name(tree: Tree) -> dict[str, Any]:
 
 def require_names(leaves: Mapping[str, Any], names: list[str], side: str) -> None:
     if lacking := [name for name in names if name not in leaves]:
-        raise InvalidError(f"the trees differ: the {side} lacks {abridge(lacking)}")
+        raise InvalidError(
+            f"the trees differ: the {side} lacks {abridge(lacking)}. Give both the same keys"
+        )
 
 
 def refuse_hidden_tensors(tree: Tree) -> None:
@@ -81,6 +83,12 @@ def match(dst: Any, src: Any, sides: tuple[str, str]) -> tuple[list[Any], list[A
         return [dst], [src], [""]
     refuse_hidden_tensors(targets)
     refuse_hidden_tensors(sources)
+    if targets.is_leaf or sources.is_leaf:
+        raise InvalidError(
+            f"the trees differ: got {type(dst).__name__} as the {sides[0]} and "
+            f"{type(src).__name__} as the {sides[1]}. Give two tensors, or two containers with "
+            "the same keys"
+        )
     to, of = by_name(targets), by_name(sources)
     names = [name for name in to | of if is_tensor(to.get(name)) or is_tensor(of.get(name))]
     for side, leaves in zip(sides, (to, of), strict=True):
@@ -123,7 +131,8 @@ def named_tensors(tensors: Any) -> dict[str, Any]:
 def _framework_of(tensor: Any, name: str) -> Framework:
     framework = _frameworks.FERRY if isinstance(tensor, bytes) else _frameworks.of(tensor)
     if framework is None:
-        raise UnsupportedError(f"{about(name)} is not one, but of type {type(tensor).__name__}")
+        remedy = ": give its state_dict()" if _frameworks.is_module(tensor) else ""
+        raise UnsupportedError(expected_tensor(name, tensor) + remedy)
     return framework
 
 

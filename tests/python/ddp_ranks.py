@@ -111,7 +111,7 @@ def check_residuals_are_restored_and_reset(device):
     assert gather(second.balance - second.owed()).sum(0).abs().max() < 1e-4
     second.state.reset()
     assert second.state.state_dict(second.model) == {}
-    with pytest.raises(ferry.Error, match=r"no parameter of that size for 'weights\.0'"):
+    with pytest.raises(ferry.Error, match=r"size of the residual 'weights\.0'"):
         second.state.load_state_dict(second.model, {"weights.0": torch.zeros(2)})
 
 
@@ -208,7 +208,7 @@ def check_residuals_follow_the_loss_scale(device):
         for wanted, got in zip(plain.model.weights, scaled.model.weights, strict=True):
             assert torch.equal(got.grad, wanted.grad)
         assert torch.equal(scaled.owed(), plain.owed() * scaler.get_scale())
-    with pytest.raises(ferry.Error, match="not a GradScaler"):
+    with pytest.raises(ferry.Error, match="must be a GradScaler"):
         CompressionState(scaler=1024.0)
 
 

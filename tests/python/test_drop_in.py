@@ -209,9 +209,9 @@ def test_load_does_not_take_a_mask_or_a_list_of_one_for_an_integer(key):
 @pytest.mark.parametrize(
     ("tensors", "words"),
     [
-        ({"a": np.ones(1), "empty": {}}, '"empty" is not one'),
-        ({"nested": {"a": np.ones(1)}}, '"nested" is not one'),
-        ({"a": 1.5}, '"a" is not one'),
+        ({"a": np.ones(1), "empty": {}}, 'expected a tensor for "empty", but.*dict'),
+        ({"nested": {"a": np.ones(1)}}, 'expected a tensor for "nested"'),
+        ({"a": 1.5}, 'expected a tensor for "a", but.*float'),
         ({"a": torch.ones(2).to_sparse()}, '"a".*sparse'),
         ({"a": np.array(["text"])}, '"a".*dtype'),
         ({1: np.ones(1)}, "must be a string"),

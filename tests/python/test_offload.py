@@ -235,7 +235,7 @@ def test_a_checkpoint_goes_straight_into_the_packed_form(device):
             r'"a".* as float32 \[4\], but .* float32 \[2\]',
         ),
         (lambda h, x: h.restore(into={"a": x.requires_grad_()}), "needs a gradient"),
-        (lambda h, x: h.restore("cpu", into={"a": x}), "give neither"),
+        (lambda h, x: h.restore("cpu", into={"a": x}), "leave out device="),
         (lambda h, x: h.restore("tpu"), "not a device"),
         (lambda h, x: ferry.offload(torch.nn.ReLU()), "state_dict"),
         (lambda h, x: ferry.offload({"s": x.to_sparse()}), '"s".*sparse'),

@@ -262,7 +262,7 @@ def test_anything_else_is_refused_by_name(tree, words):
 
 def test_the_drop_in_refuses_what_safetensors_refuses():
     for tensors in ({"step": 3}, {"a": {"b": torch.ones(1)}}, {"raw": b"1"}):
-        with pytest.raises(ValueError, match="is not one"):
+        with pytest.raises(ValueError, match="expected a tensor"):
             ferry.torch.save_file(tensors, PATH)
 
 

@@ -31,7 +31,7 @@ def _is_key(array: Any) -> bool:
 class Jax(Framework):
     def why_unreadable(self, tensor: Any) -> str | None:
         if isinstance(tensor, jax.core.Tracer):
-            return "JAX is tracing it"
+            return "JAX is tracing it: make this call outside jit, grad and vmap"
         if _is_key(tensor):
             return "it is a random key: give its jax.random.key_data"
         if tensor.is_deleted():
@@ -39,7 +39,7 @@ class Jax(Framework):
         return "it is spread over several devices" if len(tensor.devices()) > 1 else None
 
     def why_unwritable(self) -> str | None:
-        return "JAX arrays are immutable"
+        return "JAX arrays are immutable, so make a new one with to() or load()"
 
     def needing_framework(self, tensors: list[Any], cast_to: str | None) -> Sequence[int]:
         """A new array would not be weakly typed, and so would promote others differently."""

@@ -19,7 +19,10 @@ from .base import Form, Framework
 def numpy_dtype(name: str) -> Any:
     """CuPy and JAX use NumPy's dtypes too."""
     if name.startswith(("float4_", "float6_")):
-        raise UnsupportedError(f'{name} is packed, which needs framework="ferry"')
+        raise UnsupportedError(
+            f"{name} packs several values into a byte, which this framework cannot hold: give "
+            'framework="ferry"'
+        )
     if not name.startswith(("bfloat", "float8")):
         return numpy.dtype(name)
     with contextlib.suppress(ImportError, AttributeError):
@@ -80,7 +83,11 @@ class NumPy(Framework):
         return "it is a masked array: give its data and its mask" if is_masked else None
 
     def why_unreadable(self, tensor: Any) -> str | None:
-        return f"its dtype is {tensor.dtype}" if tensor.dtype.kind in "mMOSTUV" else None
+        return (
+            f"its dtype is {tensor.dtype}, not a number or a bool"
+            if tensor.dtype.kind in "mMOSTUV"
+            else None
+        )
 
     def stand_ins(self, tensors: list[Any]) -> list[Any]:
         if self.why_opaque(type(tensors[0])):

@@ -40,7 +40,7 @@ _has_cuda: Callable[[], bool] = functools.cache(torch.cuda.is_available)
 def _dtype(name: str) -> Any:
     dtype = getattr(torch, "float4_e2m1fn_x2" if name == "float4_e2m1fn" else name, None)
     if dtype is None:
-        raise UnsupportedError(f'this PyTorch has no {name}, which needs framework="ferry"')
+        raise UnsupportedError(f'this PyTorch has no {name}: upgrade it, or give framework="ferry"')
     return dtype
 
 
@@ -81,7 +81,10 @@ def _shape(form: Form) -> Shape:
     if form.dtype != "float4_e2m1fn":
         return form.shape
     if form.shape[-1] % 2 != 0:
-        raise UnsupportedError(f"PyTorch cannot hold float4 rows of length {form.shape[-1]}")
+        raise UnsupportedError(
+            f"PyTorch holds float4 in pairs, but these rows have the odd length {form.shape[-1]}: "
+            'give framework="ferry"'
+        )
     return (*form.shape[:-1], form.shape[-1] // 2)
 
 
@@ -231,14 +234,18 @@ class Torch(Framework):
         dispatch = getattr(kind, "__torch_dispatch__", None)
         if dispatch is _Tensor.__torch_dispatch__:
             return None
-        return f"it is a {kind.__name__}, whose values only PyTorch can reach"
+        return f"it is a {kind.__name__}, whose values only PyTorch can reach: give a plain tensor"
 
     def why_unreadable(self, tensor: Any) -> str | None:
         if tensor.is_meta:
-            return "it is on the meta device, and so has no values"
-        if tensor.is_quantized or tensor.is_nested:
-            return "it is quantized" if tensor.is_quantized else "it is nested"
-        return f"its layout is {tensor.layout}" if tensor.layout != torch.strided else None
+            return "it is on the meta device, and so has no values: load them first"
+        if tensor.is_quantized:
+            return "it is quantized: give its dequantize() or int_repr()"
+        if tensor.is_nested:
+            return "it is nested: give its unbind()"
+        if tensor.layout != torch.strided:
+            return f"its layout is {tensor.layout}: give its to_dense()"
+        return None
 
     def assign(self, tensor: Any, stand_in: Any) -> None:
         tensor.detach().copy_(stand_in.detach())

@@ -15,7 +15,9 @@ from .._values import read_float_dtype
 def torch_device(device: str) -> str:
     to = Destination.choose(_frameworks.named("torch"), device)
     if to.framework is _frameworks.FERRY:
-        raise UnsupportedError(f"this PyTorch cannot use {to.device}")
+        raise UnsupportedError(
+            f"this PyTorch cannot use {to.device}: install a build of it that has CUDA"
+        )
     return to.device
 
 
@@ -24,7 +26,10 @@ class ModuleGroup:
 
     def __init__(self, modules: list[tuple[str, Any]], device: str, conversion: Conversion) -> None:
         if not conversion.is_only_a_cast:
-            raise InvalidError("a module takes a device and a dtype only")
+            raise InvalidError(
+                "a module takes a device and a dtype only: for a layout, scale or bias, give its "
+                "state_dict()"
+            )
         self._dtype = read_float_dtype(conversion.dtype, "a module")
         self._modules = [module for _, module in modules]
         self.device = torch_device(device)

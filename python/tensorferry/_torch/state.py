@@ -101,7 +101,10 @@ def read_versions(metadata: dict[str, str], origins: dict[str, str]) -> dict[str
     except (ValueError, RecursionError):
         stored = None
     if not isinstance(stored, dict) or not all(isinstance(v, dict) for v in stored.values()):
-        raise InvalidError(f"the checkpoint's metadata has a malformed {_VERSIONS_KEY!r}")
+        raise InvalidError(
+            f"the checkpoint's metadata has a malformed {_VERSIONS_KEY!r}: expected a JSON object "
+            "that holds an object for each submodule"
+        )
     versions = dict(stored)
     for new, old in origins.items() if stored else ():
         while new != old and new and old:

@@ -79,7 +79,7 @@ def check_agreement(targets: dict[str, Any], values: dict[str, Any]) -> None:
     """
     for name, target in targets.items():
         if not has_loadable_shape(values[name], target):
-            shapes = f"{list(values[name].shape)}, and its target {list(target.shape)}"
+            shapes = f"{list(values[name].shape)}, but its destination has {list(target.shape)}"
             raise InvalidError(f"{about(name)} has the shape {shapes}")
     spans = {name: span_of(name, target) for name, target in targets.items()}
     begin = min(span.begin for span in spans.values()) // 16 * 16  # keeps every dtype aligned
