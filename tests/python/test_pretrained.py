@@ -118,20 +118,27 @@ def test_a_folder_with_an_adapter(device):
     expect_the_library(cls, "adapter", device, inputs)
 
 
-def test_a_float8_checkpoint(device):
+@pytest.mark.parametrize(("name", "width"), [("llama", 16), ("qwen3_moe", 16), ("llama", 48)])
+def test_a_float8_checkpoint(device, name, width, monkeypatch):
     pytest.importorskip("accelerate")
-    cls, inputs = save("llama", intermediate_size=64)
+    cls, inputs = save(name, hidden_size=96, intermediate_size=64)
+    if width == 16:  # the other is no power of two, so PyTorch applies its scales
+        monkeypatch.delattr(recipes, "evaluate")
     state = ferry.load(WEIGHTS)
-    for name in [name for name in state if name.endswith("proj.weight")]:
-        state[f"{name}_scale_inv"] = torch.rand([size // 16 for size in state[name].shape])
-        state[name] = state[name].to(torch.float8_e4m3fn)
+    for key in [key for key in state if key.endswith("proj.weight")]:
+        grid = [size // (width if size == 96 else 16) for size in state[key].shape]
+        state[f"{key}_scale_inv"] = torch.rand(grid)
+        state[key] = state[key].to(torch.float8_e4m3fn)
     ferry.save(state, WEIGHTS)
     config = json.loads(pathlib.Path("model/config.json").read_text())
     scheme = {"quant_method": "fp8", "weight_block_size": [16, 16], "dequantize": True}
     pathlib.Path("model/config.json").write_text(
         json.dumps(config | {"quantization_config": scheme})
     )
-    expect_the_library(cls, "model", device, inputs)
+    wanted = expect_the_library(cls, "model", device, inputs, dtype=torch.bfloat16)
+    how = {"device": device, "dtype": torch.bfloat16}
+    on_host = from_pretrained(cls, "model", budget=least_budget(cls, "model", **how), **how)
+    assert_same_models(on_host, wanted, inputs)
 
 
 def test_a_third_partys_quantizer_gets_real_tensors(device, monkeypatch):
@@ -326,6 +333,32 @@ def test_a_pipelines_parts_share_the_budgets(device):
     assert "streamed" in repr(list(pipeline.text_encoder.parameters()))
     with pytest.raises(ferry.Error, match="a local folder or from the hub"):
         from_pretrained(cls, "s3://bucket/pipeline", device=device)
+
+
+@pytest.mark.filterwarnings("ignore:.*upcast_vae", "ignore:__array__")
+def test_a_pipeline_that_casts_its_vae_as_it_runs(device):
+    diffusers = pytest.importorskip("diffusers")
+    more = {"addition_time_embed_dim": 4, "projection_class_embeddings_input_dim": 32}
+    unet = build("UNet2DConditionModel", addition_embed_type="text_time", **more)[1]
+    absent = dict.fromkeys(["text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"])
+    cls, scheduler = diffusers.StableDiffusionXLPipeline, diffusers.EulerDiscreteScheduler()
+    vae = build("AutoencoderKL")[1]
+    cls(vae, unet=unet, scheduler=scheduler, **absent).save_pretrained("pipeline")
+    prompt = {"prompt_embeds": torch.randn(1, 3, 32), "pooled_prompt_embeds": torch.randn(1, 8)}
+
+    def draw(pipeline):
+        how = {"num_inference_steps": 1, "guidance_scale": 1, "output_type": "pt"}
+        how |= {name: x.to(device, torch.float16) for name, x in prompt.items()}
+        return pipeline(generator=torch.manual_seed(0), **how).images
+
+    how = {"dtype": torch.float16, **absent}
+    wanted = cls.from_pretrained("pipeline", **how).to(device)
+    for got in both_ways(cls, "pipeline", device, **how):
+        for _ in range(2):
+            assert_same(draw(got), draw(wanted))
+    got.layer_stream.undo()
+    assert_same_dicts(got.vae.state_dict(), wanted.vae.state_dict())
+    assert got.vae.device.type == "cpu"
 
 
 def test_gguf_is_left_to_transformers_or_refused(device):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch  # type: ignore[import-not-found, unused-ignore]
 from torch.utils import _pytree as pytree  # type: ignore[import-not-found, unused-ignore]
 
+from .float8 import decoded_if_scaled
 from .recipes import Computed, Recipe, empty_like, evaluate, have_same_bits
 from .streaming.absent import forbid_memory_access, written_by
 from .streaming.parameters import exchange, tensor_like
@@ -178,7 +179,7 @@ def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def wrap(like: Any, index: int | None = None) -> Any:
         recipe = Computed(like, func, recipes[0], recipes[1], index)
         if not func.is_view:
-            return Deferred.of(recipe)
+            return Deferred.of(decoded_if_scaled(recipe))
         memory, views = args[0]._state
         return Deferred._with(_State(memory, (*views, recipe)))
 

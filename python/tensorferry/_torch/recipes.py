@@ -21,7 +21,7 @@ from .._values import Shape, read_dtype
 
 _aten = torch.ops.aten
 _COPIES = {_aten.clone.default, _aten._to_copy.default}
-_RESHAPES = {
+RESHAPES = {
     _aten.view.default,
     _aten._unsafe_view.default,
     _aten.squeeze.default,
@@ -162,7 +162,7 @@ def _parts_of(recipe: Computed, target: Any) -> list[tuple[Recipe, Any]] | None:
         return [(first, target.transpose(argument(1), argument(2)))]
     if operator is _aten.permute.default:
         return [(first, target.movedim(tuple(range(target.ndim)), tuple(argument(1))))]
-    if operator in _RESHAPES:
+    if operator in RESHAPES:
         with contextlib.suppress(RuntimeError):  # the target's strides may not allow it
             return [(first, target.view(first.like.shape))]
     if operator in (_aten.cat.default, _aten.stack.default):

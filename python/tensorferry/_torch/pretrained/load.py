@@ -1,6 +1,7 @@
 """`from_pretrained`: the library builds the model, and we supply its weights."""
 
 import contextlib
+import sys
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -42,7 +43,9 @@ def _checked(cls: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     if library_of(cls) == "diffusers":
         given = [kwargs.pop(name, None) for name in ("dtype", "torch_dtype")]
         if (dtype := given[0] or given[1]) is not None:
-            kwargs["torch_dtype"] = _as_dtype(dtype)  # the name that every release knows
+            release = tuple(map(int, sys.modules["diffusers"].__version__.split(".")[:2]))
+            # Older releases may ignore the one name, and newer ones warn of the other.
+            kwargs["dtype" if release >= (0, 40) else "torch_dtype"] = _as_dtype(dtype)
     return kwargs
 
 

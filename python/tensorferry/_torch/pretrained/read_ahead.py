@@ -77,7 +77,8 @@ class ReadAhead:
     def _read_from_extracts(self, left: dict[Any, Recipe]) -> None:
         """Removes the tensors that it fills from `left`. Each is filled at its last extract."""
         sources = {tensor: list(sources_of(recipe)) for tensor, recipe in left.items()}
-        turn_of = self._keep_needed({s for stored in sources.values() for s in stored})
+        plain = {s for stored in sources.values() for s in stored if not s.reading.is_decoded}
+        turn_of = self._keep_needed(plain)  # the others are decoded as they cross the link
         due: dict[int, list[Any]] = defaultdict(list)
         last_use: dict[int, int] = {}
         for tensor, stored in sources.items():

@@ -24,12 +24,13 @@ class _Source(NamedTuple):
 
 
 def is_inside_forward() -> bool:
-    """Whether the caller is a module's forward pass. This reads the stack, so it is slow."""
+    """Whether the caller is a module's forward pass or a pipeline. Reading the stack is slow."""
     frame = inspect.currentframe()
     while frame is not None:
-        is_call = frame.f_code.co_name in ("forward", "_call_impl")
-        if is_call and isinstance(frame.f_locals.get("self"), torch.nn.Module):
-            return True
+        if frame.f_code.co_name in ("forward", "_call_impl", "__call__"):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, torch.nn.Module) or hasattr(type(owner), "components"):
+                return True
         frame = frame.f_back
     return False
 

@@ -181,7 +181,7 @@ class LayerStream:
     def _apply(self, module: Any, apply: Any, change: Any, recurse: bool = True) -> Any:
         """Replaces `Module._apply`, through which `to` and its like would exceed the budget.
 
-        A model may still cast a part of itself as it runs, as some mixtures of experts do.
+        A model or a pipeline may still cast a part of itself as it runs, as SDXL does its VAE.
         """
         for dtype, device, rank in {(x.dtype, x.device, x.ndim) for x in _tensors_of(module)}:
             sample = torch.empty((2,) * rank, dtype=dtype, device=device)
