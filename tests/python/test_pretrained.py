@@ -127,7 +127,7 @@ def test_a_float8_checkpoint(device, name, width, monkeypatch):
     state = ferry.load(WEIGHTS)
     for key in [key for key in state if key.endswith("proj.weight")]:
         grid = [size // (width if size == 96 else 16) for size in state[key].shape]
-        state[f"{key}_scale_inv"] = torch.rand(grid)
+        state[f"{key}_scale_inv"] = torch.rand(grid).bfloat16()
         state[key] = state[key].to(torch.float8_e4m3fn)
     ferry.save(state, WEIGHTS)
     config = json.loads(pathlib.Path("model/config.json").read_text())

@@ -15,17 +15,17 @@ _aten = torch.ops.aten
 
 
 def _stored_matrix(recipe: object) -> Stored | None:
-    """The row-major matrix whose elements the recipe has in order, as float32, if there is one."""
-    while isinstance(recipe, Computed):
-        is_widening = (
-            recipe.operator is _aten._to_copy.default and recipe.like.dtype == torch.float32
-        )
-        if not is_widening and recipe.operator not in RESHAPES:
-            return None
+    """The row-major matrix whose values the recipe has, in order and not rounded, if any."""
+    dtypes = set()
+    while isinstance(recipe, Computed) and recipe.operator in (*RESHAPES, _aten._to_copy.default):
+        dtypes.add(recipe.like.dtype)
         recipe = recipe.args[0]
-    if isinstance(recipe, Stored) and recipe.like.ndim == 2 and recipe.like.is_contiguous():
-        return None if recipe.reading.is_decoded else recipe
-    return None
+    if not isinstance(recipe, Stored) or recipe.reading.is_decoded:
+        return None
+    like = recipe.like
+    wider = {torch.float16, torch.bfloat16} if like.dtype == torch.float8_e4m3fn else set()
+    is_exact = dtypes <= {like.dtype, torch.float32, *wider}
+    return recipe if is_exact and like.ndim == 2 and like.is_contiguous() else None
 
 
 def _is_by_blocks(product: Computed, codes: Stored, scale: Stored) -> bool:
