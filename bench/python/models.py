@@ -254,6 +254,26 @@ def crossing_bytes(model: Model, loaded: Any) -> int:
     return model.nbytes - int(loaded.layer_stream.resident_bytes)
 
 
+@contextlib.contextmanager
+def counting_memory(model: Model, host_budget: int) -> Iterator[Any]:
+    """Loads within the budgets. Afterwards it reports the memory, which includes activations."""
+    free_memory()
+    is_gpu = model.device != "cpu"
+    if is_gpu:
+        upload()  # whose memory is not the model's
+        torch.cuda.reset_peak_memory_stats()
+        held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
+    loaded = model.ours(budget=model.budget, host_budget=host_budget)
+    yield loaded
+    amounts = {"the host budget": host_budget, "held there": loaded.layer_stream.streamed_bytes}
+    amounts["the budget"] = model.budget
+    if is_gpu:
+        amounts["PyTorch's peak, with its cache"] = torch.cuda.max_memory_reserved() - held
+        amounts["the driver's count"] = free - torch.cuda.mem_get_info()[0]
+    for what, amount in amounts.items():
+        report_amount(f"{model.kind}: {what}", amount / 1e9, "GB")
+
+
 def time_their_offloading(model: Model, forward: Pass) -> dict[str, float]:
     if model.device == "cpu":
         return {}
@@ -274,9 +294,9 @@ def time_their_offloading(model: Model, forward: Pass) -> dict[str, float]:
 
 def host(model: Model) -> None:
     forward = Pass(model)
-    loaded = model.ours(budget=model.budget, host_budget=model.nbytes)
-    nbytes = crossing_bytes(model, loaded)
-    times = {OURS: forward.seconds(loaded), "resident": forward.resident}
+    with counting_memory(model, model.nbytes) as loaded:
+        nbytes = crossing_bytes(model, loaded)
+        times = {OURS: forward.seconds(loaded), "resident": forward.resident}
     del loaded
     free_memory()
     times |= time_their_offloading(model, forward) | model.link_seconds(nbytes)
@@ -290,26 +310,6 @@ def batch(model: Model) -> None:
     times = {OURS: forward.seconds(loaded), "resident": forward.resident}
     times |= model.link_seconds(loaded.layer_stream.streamed_bytes)
     report(f"{model.kind}: a pass from host memory, for a batch of {count}", times)
-
-
-@contextlib.contextmanager
-def counting_memory(model: Model, host_budget: int) -> Iterator[Any]:
-    """Loads within the budgets. Afterwards it reports the memory, which includes activations."""
-    free_memory()
-    is_gpu = model.device != "cpu"
-    if is_gpu:
-        upload()  # whose memory is not the model's
-        torch.cuda.reset_peak_memory_stats()
-        held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
-    loaded = model.ours(budget=model.budget, host_budget=host_budget)
-    yield loaded
-    amounts = {"the host budget": host_budget, "held there": loaded.layer_stream.streamed_bytes}
-    amounts["the budget"] = model.budget
-    if is_gpu:
-        amounts["PyTorch's peak, with its cache"] = torch.cuda.max_memory_reserved() - held
-        amounts["the driver's count"] = free - torch.cuda.mem_get_info()[0]
-    for what, amount in amounts.items():
-        report_amount(f"{model.kind}: {what}", amount / 1e9, "GB")
 
 
 def token(model: Model) -> None:
