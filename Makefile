@@ -69,7 +69,7 @@ test-oldest: package
 		$(NOT_ON_OLDEST:%=--ignore tests/python/test_%.py)
 
 # The older libraries go in front of the test environment's, whose pytest plug-ins they may lack.
-MODEL_TESTS = tests/python/test_pretrained*.py tests/python/test_streaming_training.py
+MODEL_TESTS = tests/python/test_pretrained*.py tests/python/test_streaming_training.py tests/python/test_streaming_experts.py
 test-models: test-env package
 	FERRY_LONG_TESTS=1 PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q $(MODEL_TESTS)
 	$(TEST_ENV)/bin/python -m pip install -q --upgrade --target $(OLDER_MODELS) -r tests/python/older-models-requirements.txt

@@ -160,7 +160,7 @@ def _blocks_of(module: Any, sparse: set[Any], is_layer: bool = False) -> Iterato
     elif isinstance(module, _LISTS):
         for member in module.children():
             yield from _blocks_of(member, sparse, is_layer=True)
-    elif isinstance(module, torch.nn.ParameterList | torch.nn.ParameterDict):
+    elif not is_layer and isinstance(module, torch.nn.ParameterList | torch.nn.ParameterDict):
         return  # it has no forward pass to bring them in for
     elif not sparse.isdisjoint(module.modules()):
         for child in module.children():
