@@ -140,7 +140,10 @@ static PyObject *serialize(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 static void destroy_snapshot(PyObject *capsule)
 {
-    ferry_snapshot_destroy(PyCapsule_GetPointer(capsule, "ferry_snapshot"));
+    ferry_snapshot *taken = PyCapsule_GetPointer(capsule, "ferry_snapshot");
+    PyThreadState *thread = PyEval_SaveThread(); /* what the pool had no room for is unmapped */
+    ferry_snapshot_destroy(taken);
+    PyEval_RestoreThread(thread);
 }
 
 static PyObject *list_copies(const ferry_snapshot *snapshot, Py_ssize_t count)
@@ -184,7 +187,10 @@ DEFINE_RETRYING(snapshot)
 
 static void release_sharded_save(PyObject *capsule)
 {
-    ferry_sharded_save_release(PyCapsule_GetPointer(capsule, "ferry_sharded_save"));
+    ferry_sharded_save *begun = PyCapsule_GetPointer(capsule, "ferry_sharded_save");
+    PyThreadState *thread = PyEval_SaveThread(); /* a failed save's shards are removed */
+    ferry_sharded_save_release(begun);
+    PyEval_RestoreThread(thread);
 }
 
 static PyObject *begin_shards(PyObject *Py_UNUSED(module), PyObject *arguments)

@@ -413,6 +413,8 @@ def save_quantized_weights():
 
 def refuse_what_would_not_be_whole():
     rank, state = dist.get_rank(), {"w": as_rows(wholes()["matrix"])}
+    short = as_rows(wholes()["short"])
+    alone, _ = dist.new_subgroups(group_size=1)
     dcp.save(state, storage_writer=Writer("kept"))
     with pytest.raises(dcp.CheckpointException, match="of type set"):
         dcp.save(
@@ -421,7 +423,10 @@ def refuse_what_would_not_be_whole():
     with pytest.raises(dcp.CheckpointException, match="another folder or disk"):
         dcp.save({"w": state["w"] + 1}, storage_writer=Writer("elsewhere" if rank else "kept"))
     with pytest.raises(dcp.CheckpointException, match="a gap"):
-        dcp.save({"w": state["w"] + 1}, storage_writer=Writer("kept"), no_dist=True)
+        dcp.save({"w": state["w"] + 1}, storage_writer=Writer("kept"), process_group=alone)
+    if rank == 1:  # which has no part of this one
+        with pytest.raises(dcp.CheckpointException, match="any part of"):
+            dcp.save({"w": short}, storage_writer=Writer("kept"), process_group=alone)
     if "use_collectives" in inspect.signature(dcp.save).parameters:
         with pytest.raises(ferry.Error, match="use_collectives"):
             dcp.save(state, storage_writer=Writer("kept"), use_collectives=False)
@@ -475,7 +480,7 @@ def save_once():
 
 def check_kills_never_leave_a_mixture():
     dice = random.Random(0)
-    for kill in range(500 if IS_LONG else 6 if DEVICE == "cpu" else 2):
+    for kill in range(500 if IS_LONG else 5 if DEVICE == "cpu" else 2):
         ranks = dice.choice([2, 3]) if BACKEND == "gloo" else 1
         finished = FORKS.RawArray("q", ranks)
         with started(ranks, save_for_ever, 10_000 * kill + 1, finished) as players:

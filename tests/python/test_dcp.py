@@ -92,6 +92,17 @@ def test_a_state_with_no_tensors():
         assert os.listdir("m") == ["model.safetensors.index.json"]
 
 
+def test_names_that_no_tree_could_hold_stay_flat():
+    class Renaming(dcp.DefaultSavePlanner):
+        def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+            """As when one rank has a value where another has a dict."""
+            super().set_up_planner(state_dict, storage_meta, is_coordinator)
+            self.mappings["a.b"] = ("a", "b")
+
+    save({"a": 1, "a.b": 2}, planner=Renaming())
+    assert ferry.load("m", tree=True) == load({"a": 0, "a.b": 0}) == {"a": 1, "a.b": 2}
+
+
 def test_the_reader_takes_any_checkpoint(device):
     state = {"model": {"w": torch.randn(3, 2)}, "groups": [{"lr": 0.5, "ids": [1, 2]}]}
     ferry.save(state, "tree.safetensors")

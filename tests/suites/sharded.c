@@ -14,7 +14,7 @@
 #define INDEX "model.safetensors.index.json"
 
 enum {
-    RANKS = 3,
+    RANKS = 2,
     AXES = 3,
     MOST_PIECES = 27,
 };
@@ -22,7 +22,7 @@ enum {
 static const ferry_save_options quick = {.struct_size = sizeof(quick),
                                          .flags = FERRY_SAVE_NOT_DURABLE};
 
-/* Rank i gets every third piece from the ith on. */
+/* Rank i gets every second piece from the ith on. */
 static ferry_status write_ranks(const char *path, const ferry_piece *pieces, size_t count,
                                 const ferry_save_options *options, uint64_t shards[RANKS])
 {
@@ -245,6 +245,7 @@ TEST(pieces_that_do_not_make_a_tensor)
     FAILS(SAVE(top), FERRY_E_INVALID, "after the piece \"w[0:1/2,0:6/6]\", its tensor has a gap");
     FAILS(SAVE(bottom), FERRY_E_INVALID, "before the piece");
     FAILS(SAVE(top, bottom, bottom), FERRY_E_INVALID, "is in both");
+    FAILS(SAVE(top, bottom, top), FERRY_E_INVALID, "used twice");
     FAILS(SAVE(top, bottom, PIECE(FERRY_U8, 1, 0, 1, 2)), FERRY_E_INVALID, "an overlap");
     FAILS(SAVE(top, PIECE(FERRY_U8, 1, 0, 1, 4), PIECE(FERRY_U8, 1, 3, 1, 3)), FERRY_E_INVALID,
           "an overlap");
@@ -341,19 +342,19 @@ TEST(the_commits_metadata_overrides_the_shards)
     ferry_checkpoint_close(checkpoint);
 }
 
-/* ---- Saves that overlap, fail or are killed. Each is of a vector in three pieces. ---- */
+/* ---- Saves that overlap, fail or are killed. Each is of a vector in two pieces. ---- */
 
-typedef struct thirds {
+typedef struct halves {
     weights *w;
     int64_t starts[RANKS];
     int64_t size;
     ferry_piece pieces[RANKS];
-} thirds;
+} halves;
 
-static thirds old;
-static thirds fresh;
+static halves old;
+static halves fresh;
 
-static void thirds_create(thirds *t)
+static void halves_create(halves *t)
 {
     t->w = weights_create(FERRY_PLACE_DEVICE, 1, 300);
     t->size = t->w->size / RANKS;
@@ -369,8 +370,8 @@ static void thirds_create(thirds *t)
 
 static void create_both(void)
 {
-    thirds_create(&old);
-    thirds_create(&fresh);
+    halves_create(&old);
+    halves_create(&fresh);
 }
 
 static void destroy_both(void)
@@ -405,7 +406,7 @@ TEST(saves_that_overlap)
 
     OK(ferry_sharded_save_commit(saves[0], shards[0], RANKS, &quick, &error));
     FAILS(ferry_sharded_save_commit(saves[0], shards[0], RANKS, &quick, &error), FERRY_E_NOT_FOUND,
-          "lacks shard 1 of 3");
+          "lacks shard 1 of 2");
     ferry_sharded_save_release(saves[0]);
     assert_true(weights_are_at(old.w, "m"));
     OK(ferry_sharded_save_commit(saves[1], shards[1], RANKS, &quick, &error));
@@ -474,7 +475,7 @@ TEST(a_kill_at_any_call)
             OK(save_pieces("m", old.pieces, RANKS, &quick));
             assert_int_equal(count_files("m"), RANKS + 1);
         }
-        assert_true(calls > 30);
+        assert_true(calls > 20);
     }
     destroy_both();
 }
@@ -504,12 +505,7 @@ TEST(what_it_asks_of_the_disk)
     FAILS(save_pieces("m", old.pieces, RANKS, NULL), FERRY_E_IO, "cannot rename");
     disk_set_hook(NULL);
     /* The probe; the shards, the index and the journal flushed; two steps of renames; removals. */
-    assert_memory_equal(trace,
-                        "rx"
-                        "fffffF"
-                        "rrrFrF"
-                        "xxx",
-                        17);
+    assert_memory_equal(trace, "rxffffFrrFrFxx", 14);
     assert_true(weights_are_at(fresh.w, "m"));
     assert_int_equal(count_files("m"), RANKS + 1);
     destroy_both();

@@ -49,6 +49,13 @@ def _write_shard(
     return shard, sum(_native.count_bytes(*views.describe(at)) for at in range(len(names)))
 
 
+def _has_stored_piece(stored: Any) -> bool:
+    """The commit finds a gap between pieces, but cannot miss a tensor that has none."""
+    if math.prod(stored.size) == 0:
+        return any(not any(chunk.offsets) for chunk in stored.chunks)
+    return any(math.prod(chunk.sizes) > 0 for chunk in stored.chunks)
+
+
 def _nest(items: Mapping[str, Node], paths: Mapping[str, Any]) -> dict[Any, Any] | None:
     """Dicts around the items, as their paths say. None if the ranks' state dicts disagree."""
     root: dict[Any, Any] = {}
@@ -158,7 +165,7 @@ class Writer(Stager, dcp.StorageWriter):  # type: ignore[misc, unused-ignore]
         items = {name: node for _, values in written for name, node in values.items()}
         for name, stored in metadata.state_dict_metadata.items():
             if isinstance(stored, dcp.TensorStorageMetadata):
-                if math.prod(stored.size) and not any(math.prod(c.sizes) for c in stored.chunks):
+                if not _has_stored_piece(stored):
                     raise InvalidError(f"no rank of the save has any part of {about(name)}")
                 items[name] = torch_node(name)
         texts = as_metadata(_tree_of(items, metadata.planner_data))
