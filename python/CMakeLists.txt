@@ -13,11 +13,16 @@ add_library(ferry_native MODULE
   native/save.c native/settings.c native/stash.c native/stream_copy.c native/streams.c native/tensor.c
   native/ticket.c native/transfer.c native/values.c native/views.c)
 target_link_libraries(ferry_native PRIVATE tensorferry Python::Module)
-target_compile_definitions(ferry_native PRIVATE Py_LIMITED_API=0x030B0000)
+if(Python_SOABI MATCHES "^cpython-[0-9]+t") # free-threaded, which has no stable ABI
+  set(abi ${Python_SOABI})
+else()
+  set(abi abi3)
+  target_compile_definitions(ferry_native PRIVATE Py_LIMITED_API=0x030B0000)
+endif()
 # The stable ABI's type slots hold functions as `void *`, which POSIX allows and ISO C does not.
 target_compile_options(ferry_native PRIVATE -Wno-pedantic)
 set_target_properties(ferry_native PROPERTIES
-  OUTPUT_NAME _native PREFIX "" SUFFIX .abi3.so INSTALL_RPATH "$ORIGIN/lib")
+  OUTPUT_NAME _native PREFIX "" SUFFIX .${abi}.so INSTALL_RPATH "$ORIGIN/lib")
 set_property(TARGET tensorferry_cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../lib")
 
 set(component COMPONENT python EXCLUDE_FROM_ALL)

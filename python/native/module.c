@@ -84,5 +84,9 @@ PyMODINIT_FUNC PyInit__native(void)
     PyObject *module = PyModule_Create(&definition);
     if (module != NULL && !fill(module))
         Py_CLEAR(module);
+#ifdef RUNS_WITHOUT_GIL
+    if (module != NULL && PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED) != 0)
+        Py_CLEAR(module);
+#endif
     return module;
 }

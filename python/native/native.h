@@ -27,6 +27,20 @@
 #define Py_RETURN_FALSE return Py_NewRef(Py_False)
 #define Py_RETURN_NOTIMPLEMENTED return Py_NewRef(Py_NotImplemented)
 
+/*
+ * Free-threaded Python runs the extension without the GIL from 3.14 on; 3.13 turns the GIL on for
+ * it. Between these two macros, no other thread runs a section for the same object. As with the
+ * GIL, others may run while the section waits.
+ */
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX >= 0x030E0000
+#define RUNS_WITHOUT_GIL
+#define BEGIN_EXCLUSIVE(object) Py_BEGIN_CRITICAL_SECTION(object)
+#define END_EXCLUSIVE() Py_END_CRITICAL_SECTION()
+#else
+#define BEGIN_EXCLUSIVE(object) {
+#define END_EXCLUSIVE() }
+#endif
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* Instances of our types come from C only, unless the type has a tp_new. */

@@ -152,10 +152,9 @@ static bool read_capsule(operand *o, PyObject *capsule)
     return read_tensor(o, &legacy->tensor, false);
 }
 
-static const dl_exchange *borrowable_api;
+static const dl_exchange *_Atomic borrowable_api;
 
-/* NULL, with no exception, if the type has no exchange API of our major version. */
-static const dl_exchange *exchange_of(PyTypeObject *type)
+static const dl_exchange *look_up_exchange(PyTypeObject *type)
 {
     static PyObject *last_type;
     static const dl_exchange *last_api;
@@ -172,6 +171,16 @@ static const dl_exchange *exchange_of(PyTypeObject *type)
     last_type = Py_NewRef((PyObject *)type);
     last_api = api;
     Py_XDECREF(forgotten);
+    return api;
+}
+
+/* NULL, with no exception, if the type has no exchange API of our major version. */
+static const dl_exchange *exchange_of(PyTypeObject *type)
+{
+    const dl_exchange *api = NULL;
+    BEGIN_EXCLUSIVE(views_type);
+    api = look_up_exchange(type);
+    END_EXCLUSIVE();
     return api;
 }
 

@@ -11,6 +11,16 @@ static ferry_status wait_for(const ticket *t, uint64_t timeout_ns, ferry_error *
                            : ferry_ticket_wait(t->copy, FERRY_DONE, timeout_ns, err);
 }
 
+static void release_memory(ticket *t)
+{
+    PyObject *held = NULL;
+    BEGIN_EXCLUSIVE(ticket_type);
+    held = t->held;
+    t->held = NULL;
+    END_EXCLUSIVE();
+    Py_XDECREF(held);
+}
+
 static PyObject *ticket_wait(PyObject *self, PyObject *arguments)
 {
     ticket *t = (ticket *)self;
@@ -30,7 +40,7 @@ static PyObject *ticket_wait(PyObject *self, PyObject *arguments)
     const bool has_ended = status != FERRY_E_TIMEOUT;
     const bool is_ok = blocking_end(&call, has_ended ? status : FERRY_OK);
     if (has_ended)
-        Py_CLEAR(t->held);
+        release_memory(t);
     return is_ok ? PyBool_FromLong(has_ended) : NULL;
 }
 
@@ -40,7 +50,7 @@ static PyObject *ticket_has_ended(PyObject *self, PyObject *Py_UNUSED(unused))
     ticket *t = (ticket *)self;
     const bool has_ended = wait_for(t, 0, NULL) != FERRY_E_TIMEOUT;
     if (has_ended)
-        Py_CLEAR(t->held);
+        release_memory(t);
     return PyBool_FromLong(has_ended);
 }
 
@@ -48,12 +58,17 @@ bool ticket_prepare(bool is_async, ticket **started)
 {
     *started = is_async ? object_create(ticket_type) : NULL;
     ticket *t = *started;
-    if (t != NULL) {
-        t->previous = &all_tickets;
-        t->next = all_tickets.next;
-        t->previous->next = t->next->previous = t;
-    }
-    return !is_async || t != NULL;
+    if (t == NULL)
+        return !is_async;
+#ifdef RUNS_WITHOUT_GIL
+    PyUnstable_EnableTryIncRef((PyObject *)t);
+#endif
+    BEGIN_EXCLUSIVE(ticket_type);
+    t->previous = &all_tickets;
+    t->next = all_tickets.next;
+    t->previous->next = t->next->previous = t;
+    END_EXCLUSIVE();
+    return true;
 }
 
 PyObject *ticket_finish(ticket *started, bool is_ok, PyObject *held)
@@ -64,7 +79,9 @@ PyObject *ticket_finish(ticket *started, bool is_ok, PyObject *held)
     }
     if (started == NULL)
         Py_RETURN_NONE;
+    BEGIN_EXCLUSIVE(ticket_type);
     started->held = Py_XNewRef(held);
+    END_EXCLUSIVE();
     return (PyObject *)started;
 }
 
@@ -82,8 +99,10 @@ static PyObject *ticket_cancel(PyObject *self, PyObject *Py_UNUSED(unused))
 static void ticket_dealloc(PyObject *self)
 {
     ticket *t = (ticket *)self;
+    BEGIN_EXCLUSIVE(ticket_type);
     t->previous->next = t->next;
     t->next->previous = t->previous;
+    END_EXCLUSIVE();
     if (t->held != NULL) {
         PyThreadState *thread = PyEval_SaveThread();
         (void)wait_for(t, FERRY_FOREVER, NULL);
@@ -95,16 +114,30 @@ static void ticket_dealloc(PyObject *self)
     object_free(t);
 }
 
+/* NULL if another thread has dropped the last reference, and is about to free the ticket. */
+static PyObject *new_reference(ticket *t)
+{
+#ifdef RUNS_WITHOUT_GIL
+    return PyUnstable_TryIncRef((PyObject *)t) ? (PyObject *)t : NULL;
+#else
+    return Py_NewRef((PyObject *)t);
+#endif
+}
+
 /* The tickets that may still be using tensors' memory. */
 static PyObject *unfinished_copies(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused))
 {
     PyObject *list = PyList_New(0);
-    for (ticket *t = all_tickets.next; list != NULL && t != &all_tickets; t = t->next) {
-        if (t->held != NULL && PyList_Append(list, (PyObject *)t) != 0) {
-            Py_DECREF(list);
-            return NULL;
-        }
+    bool is_ok = list != NULL;
+    BEGIN_EXCLUSIVE(ticket_type);
+    for (ticket *t = all_tickets.next; is_ok && t != &all_tickets;) {
+        PyObject *reference = t->held != NULL ? new_reference(t) : NULL;
+        t = t->next;
+        is_ok = reference == NULL || list_append(list, reference);
     }
+    END_EXCLUSIVE();
+    if (!is_ok)
+        Py_CLEAR(list);
     return list;
 }
 

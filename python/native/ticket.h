@@ -10,7 +10,8 @@ typedef struct ticket {
     ferry_ticket *copy;
     ferry_save *save;
     PyObject *held; /* the memory that a copy uses, until it ends */
-    /* All the tickets that exist are in one ring, which the GIL guards. */
+    /* All the tickets that exist are in one ring, which a section for their type guards. It
+     * guards `held` too. */
     struct ticket *previous;
     struct ticket *next;
 } ticket;

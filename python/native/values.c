@@ -35,7 +35,7 @@ int parse_device(PyObject *name, void *device)
 
 ferry_device *device_at(int gpu)
 {
-    static ferry_device *known[1 + 64];
+    static ferry_device *_Atomic known[1 + 64];
     const size_t at = gpu < 0 ? 0 : (size_t)gpu + 1;
     if (at < COUNT_OF(known) && known[at] != NULL)
         return known[at];

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import contextvars
+import functools
 import math
 import os
 import queue
@@ -116,8 +118,10 @@ def _await_failure(work: Work) -> Error | None:
 
 
 def _start_thread(run: Callable[[], object], daemon: bool) -> bool:
+    # Free-threaded Python would give the thread this caller's context, with its warning filters.
+    in_new_context = functools.partial(contextvars.Context().run, run)
     try:
-        threading.Thread(target=run, name="tensorferry-reaper", daemon=daemon).start()
+        threading.Thread(target=in_new_context, name="tensorferry-reaper", daemon=daemon).start()
     except RuntimeError:  # at exit there are no new threads, and none is needed
         return False
     return True

@@ -5,12 +5,14 @@ import importlib
 import struct
 import subprocess
 import sys
+import sysconfig
 import textwrap
 
 import numpy as np
 import pytest
 import torch
 
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 FRAMEWORKS = ["torch", "numpy", "cupy", "jax"]
 DTYPES = [
     getattr(torch, name)

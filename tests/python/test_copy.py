@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import FRAMEWORKS, as_numpy, assert_same, make, run_python
+from support import FRAMEWORKS, IS_FREE_THREADED, as_numpy, assert_same, make, run_python
 
 import tensorferry as ferry
 
@@ -114,6 +114,7 @@ def test_no_call_leaks_a_reference():
     assert count()[0] == references and count()[1] - blocks < 150
 
 
+@pytest.mark.skipif(IS_FREE_THREADED, reason="with no GIL, no storage is reused")
 def test_downloads_reuse_memory_that_nobody_holds(device):
     x = torch.randn(1 << 20, device=device)
     gc.collect()

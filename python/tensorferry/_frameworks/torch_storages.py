@@ -8,6 +8,7 @@ own, and this module keeps a reference to each, which tells it when all the othe
 import operator
 import os
 import sys
+import sysconfig
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -15,7 +16,8 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .. import _native
 from .._values import Shape
 
-_MOST_KEPT = 512  # bounds the time of a search
+# This bounds the time of a search. With no GIL, reference counts cannot show that a storage is idle.
+_MOST_KEPT = 0 if sysconfig.get_config_var("Py_GIL_DISABLED") else 512
 _IDLE_ALLOWANCE = 1 << 30  # the same as the pool's
 _use_count = torch._C._storage_Use_Count
 _COUNTERS = (sys.getrefcount, _use_count)
