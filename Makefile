@@ -2,6 +2,7 @@
 #   make [all] | demo [MODEL=path] | test | test-c | test-python | install [PREFIX=dir] | wheel
 #   make test-oldest | test-models | test-training
 #   make bench [NAMES=...] | report [NAMES=...] | soak [SECONDS=600]
+#   make test-arm | test-cuda12 | test-free-threaded
 #   make lint | format | sanitize | mutants [RIG=cuda] | fuzz [SECONDS=600] | clean
 
 BUILD ?= build
@@ -29,6 +30,7 @@ define build
 endef
 
 .PHONY: all demo test test-c test-python test-oldest test-models test-env package bench report soak wheel
+.PHONY: test-arm test-cuda12 test-free-threaded
 .PHONY: test-training lint format sanitize mutants fuzz install clean
 
 all:
@@ -78,6 +80,37 @@ test-models: test-env package
 
 test-training: test-env package
 	FERRY_LONG_TESTS=1 PYTHONPATH=$(abspath $(BUILD)/site) $(TEST_ENV)/bin/python -m pytest -q tests/python/test_dcp.py
+
+# -O1 builds sooner, and the vector loops keep their own flags. Unless FERRY_LONG_TESTS=1, it runs
+# the suites of those loops, and the others that are quick under qemu.
+ARM_SYSROOT = $(abspath $(BUILD)-venv/arm)
+FOR_ARM = -DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake -DCMAKE_SYSROOT=$(ARM_SYSROOT) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+ARM_SUITES = blocks|cast|convert|formats|offload|quantize|base|batch|hardship|lanes|manual|order|plan|prefetch|strided|sync|threads|view
+test-arm:
+	@scripts/packages.sh build arm
+	@scripts/sysroot.sh $(ARM_SYSROOT)
+	$(call build,$(BUILD)-arm,$(FOR_ARM) $(ON_CPU_ALONE) -DFERRY_TESTS=ON -DFERRY_WERROR=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF,--target ferry_tests)
+	cd $(BUILD)-arm && QEMU_LD_PREFIX=$(ARM_SYSROOT) QEMU_CPU=neoverse-n1 ctest -j $(JOBS) --output-on-failure \
+		-R '^cpu[.]$(if $(FERRY_LONG_TESTS),,($(ARM_SUITES))$$)'
+
+CUDA12 = $(abspath $(BUILD)-venv/cuda12)
+test-cuda12:
+	@scripts/packages.sh build test
+	@scripts/conda.sh $(CUDA12) cuda-version=12.1 cuda-nvcc-impl cuda-cudart-static cuda-driver-dev
+	$(call build,$(BUILD)-cuda12,-DFERRY_TESTS=ON -DFERRY_WERROR=ON -DFERRY_MPI=OFF -DCUDAToolkit_ROOT=$(CUDA12))
+	cd $(BUILD)-cuda12 && ctest --output-on-failure -R '^(cuda[.]|double_buffer)'
+
+# PyTorch takes another 5 GB. The -X option lets pytest.warns see the warnings of other threads.
+FREE_THREADED = $(abspath $(BUILD)-venv/free-threaded)
+THREAD_TESTS = threads copy file_objects interrupts late_writes offload plain_trees prefetch results streams
+test-free-threaded:
+	@scripts/packages.sh build
+	@scripts/conda.sh $(FREE_THREADED)-python python-freethreading=3.14
+	@PYTHON=$(FREE_THREADED)-python/bin/python scripts/venv.sh $(FREE_THREADED) tests/python/free-threaded-requirements.txt
+	$(call build,$(BUILD)-free-threaded,-DFERRY_PYTHON=ON -DPython_EXECUTABLE=$(FREE_THREADED)/bin/python -DFERRY_WERROR=ON -DFERRY_MPI=OFF,--target ferry_native tensorferry_cli)
+	@cd $(BUILD)-free-threaded && rm -rf site && cmake --install . --component python --prefix site >/dev/null
+	PYTHONPATH=$(abspath $(BUILD)-free-threaded/site) $(FREE_THREADED)/bin/python -X context_aware_warnings=0 \
+		-m pytest -q $(THREAD_TESTS:%=tests/python/test_%.py)
 
 bench: all
 	$(BUILD)/tensorferry bench $(NAMES)
@@ -143,3 +176,4 @@ install: all
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-asan $(BUILD)-tsan $(BUILD)-fuzz $(BUILD)-lint $(BUILD)-mutants $(BUILD)-venv
+	rm -rf $(BUILD)-arm $(BUILD)-cuda12 $(BUILD)-free-threaded

@@ -1,6 +1,6 @@
 #!/bin/sh
-# packages.sh GROUP...: installs what is missing for `build`, `wheel`, `test`, `python`, `lint` or
-# `fuzz`, and names it.
+# packages.sh GROUP...: installs what is missing for `build`, `wheel`, `test`, `python`, `lint`,
+# `fuzz` or `arm`, and names it.
 set -eu
 missing=
 may_sudo=true
@@ -46,6 +46,10 @@ for group; do
     fuzz)
         need clang command -v clang
         need libclang-rt-dev sh -c 'ls "$(clang -print-runtime-dir)"/libclang_rt.fuzzer*'
+        ;;
+    arm)
+        need 'gcc-aarch64-linux-gnu libc6-dev-arm64-cross' aarch64-linux-gnu-gcc -E -include stdio.h -xc /dev/null
+        need qemu-user command -v qemu-aarch64
         ;;
     lint)
         need clang-format command -v clang-format

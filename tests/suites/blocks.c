@@ -318,6 +318,7 @@ TEST(any_slice_goes_to_any_strides_in_any_place)
 
 TEST(a_weight_of_many_chunks_is_whole_from_the_cache_or_the_disk)
 {
+    skip_unless(!UNDER_EMULATOR); /* where the model of so many values is slow */
     use_small_staging();
     const size_t q6_k = 9;
     const size_t float4 = FERRY_COUNT_OF(ggml_types);

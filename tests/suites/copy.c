@@ -235,7 +235,7 @@ TEST(a_file_grows_to_take_a_copy)
 
 TEST(a_tensor_past_two_gibibytes)
 {
-    skip_unless(!UNDER_TSAN); /* its shadow memory would be five times that */
+    skip_unless(!UNDER_TSAN && !UNDER_EMULATOR); /* TSan's shadow memory would be five times that */
     const size_t bytes = ((size_t)1 << 31) + 1;
     const size_t marks[] = {0, 12345, (size_t)1 << 30, bytes - 2, bytes - 1};
     unsigned char *host =

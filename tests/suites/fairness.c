@@ -103,6 +103,7 @@ TEST(slow_writes_leave_slots_for_memory)
 
 TEST(asking_the_page_cache_blocks_no_other_transfer)
 {
+    skip_unless(!UNDER_EMULATOR); /* where mincore() fails for the library's mapping */
     buffer file = buffer_create(FERRY_PLACE_FILE, BYTES);
     buffer loaded = buffer_create(FERRY_PLACE_DEVICE, BYTES);
     disk_set_cache_hook(stick);

@@ -98,6 +98,7 @@ static void pretend_free_memory(size_t bytes)
 
 TEST(a_cold_file_is_cached_if_it_fits_and_read_directly_if_not)
 {
+    skip_unless(!UNDER_EMULATOR); /* where the library cannot ask the page cache */
     size_t sizes[500];
     size_t total = 0;
     for (size_t i = 0; i < FERRY_COUNT_OF(sizes); i++)
@@ -127,6 +128,7 @@ TEST(a_cold_file_is_cached_if_it_fits_and_read_directly_if_not)
 
 TEST(all_the_shards_must_fit_to_be_cached)
 {
+    skip_unless(!UNDER_EMULATOR);
     static const char *const shards[] = {"m-1-of-2.safetensors", "m-2-of-2.safetensors"};
     write_safetensors(shards[0],
                       "{'a':{'dtype':'U8','shape':[9000000],'data_offsets':[0,9000000]}}", NULL,

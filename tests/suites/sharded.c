@@ -456,7 +456,8 @@ static bool is_killed_after(long calls)
 
 TEST(a_kill_at_any_call)
 {
-    skip_unless(!rig->is_gpu && !UNDER_TSAN); /* the child starts threads, and has no GPU */
+    /* The child starts threads, and has no GPU. */
+    skip_unless(!rig->is_gpu && !UNDER_TSAN && !UNDER_EMULATOR);
     create_both();
     for (int was = 0; was < 3; was++) {
         has_nameless_files = was % 2 == 0;

@@ -21,13 +21,13 @@
 #ifndef SANITIZERS /* the build lists them */
 #define SANITIZERS ""
 #endif
-#define UNDER_SANITIZER (SANITIZERS[0] != '\0')
-#define UNDER_TSAN (strstr(SANITIZERS, "thread") != NULL)
-
 #ifndef EMULATOR /* the program that runs a build for another architecture */
 #define EMULATOR ""
 #endif
 #define UNDER_EMULATOR (EMULATOR[0] != '\0')
+/* An emulator counts as a sanitizer: it is as slow, and as unable to fork beside threads. */
+#define UNDER_SANITIZER (SANITIZERS[0] != '\0' || UNDER_EMULATOR)
+#define UNDER_TSAN (strstr(SANITIZERS, "thread") != NULL)
 
 extern const test_rig *rig;
 extern ferry_device *device; /* the rig's */
