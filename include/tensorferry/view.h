@@ -73,8 +73,11 @@ typedef struct ferry_slice {
  * A dense view of memory, which points to `shape` and does not copy it. `data` may point to const
  * if the view is only used as a source, which the library never writes.
  */
-FERRY_API ferry_view ferry_view_of(const void *data, ferry_dtype dtype, int rank,
-                                   const int64_t *shape);
+#if defined(__GNUC__) && __GNUC__ >= 11
+__attribute__((access(none, 1))) /* or GCC would warn about a destination that is uninitialised */
+#endif
+FERRY_API ferry_view
+ferry_view_of(const void *data, ferry_dtype dtype, int rank, const int64_t *shape);
 
 /** A static name such as "bfloat16", or NULL if `dtype` is not one. */
 FERRY_API const char *ferry_dtype_name(ferry_dtype dtype);

@@ -44,7 +44,7 @@ static bool the_manuals_example_works(ferry_device *device)
     ferry_tensor_create(device, FERRY_F32, 1, (int64_t[]){4}, &tensor, &err);
     const ferry_view *gradients = ferry_tensor_view(tensor);
     ferry_copy_bytes(gradients->data, values, sizeof(values), NULL, &err);
-#include "manual/compression_1.inc"
+#include "manual/compression_2.inc"
     ferry_copy_bytes(mean, gradients->data, sizeof(mean), NULL, &err);
     ferry_reducer_destroy(reducer);
     ferry_tensor_release(tensor);

@@ -1,12 +1,15 @@
 /*
  * The C examples of the README and docs/, each with the variables that it takes for granted. Most
- * leave out the checks of each status, which show in `err` instead.
+ * leave out the checks of each status, which show in `err` instead. ../manual.sh runs the whole
+ * programs, and compiles these as C++ with the variables of ../manual_names.h.
  */
 #include <unistd.h>
 
 #include "support/files.h"
+#include "support/gradient.h"
 #include "support/lanes.h"
 #include "support/sample.h"
+#include "support/schedule.h"
 
 #pragma GCC diagnostic ignored "-Wunused-result"
 #pragma GCC diagnostic ignored "-Wshadow"
@@ -201,6 +204,24 @@ TEST(lanes_and_marks)
     free(input);
 }
 
+TEST(quantizing_after_a_mark)
+{
+    gradient *g = gradient_create(
+        (gradient_kind){FERRY_F32, 1, FERRY_RANGE_RMS, 100, 300, .packed_in = FERRY_PLACE_PINNED});
+    const ferry_matrix matrix = g->matrix;
+    void *on_gpu = rig->alloc(100);
+    ferry_stream compute = NULL;
+    ferry_stream kernels = NULL;
+    ferry_ticket *mark = NULL;
+    ferry_ticket *ticket = NULL;
+#include "manual/compression_1.inc"
+    finish(ticket);
+    await_default_stream();
+    gradient_model_quantizing(g);
+    gradient_destroy(g);
+    rig->free(on_gpu);
+}
+
 TEST(paging)
 {
     const uint64_t page_bytes = 1000;
@@ -310,5 +331,5 @@ TEST(a_region)
 
 SUITE(manual, EXAMPLE(parking), EXAMPLE(a_region), EXAMPLE(copies), EXAMPLE(copies_in_stream_order),
       EXAMPLE(checkpoints), EXAMPLE(an_iterator), EXAMPLE(a_reader), EXAMPLE(layouts),
-      EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks), EXAMPLE(paging), EXAMPLE(prefetching),
-      EXAMPLE(offloading))
+      EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks), EXAMPLE(quantizing_after_a_mark),
+      EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))
