@@ -73,7 +73,8 @@ bool ferry_device_is_lost(const ferry_device *device)
 static ferry_status refuse_after_fork(ferry_error *err)
 {
     return ferry_fail(err, FERRY_E_UNAVAILABLE,
-                      "CUDA cannot be used in a process that was forked after CUDA started");
+                      "CUDA cannot be used in a process that was forked after CUDA started: start "
+                      "workers with spawn or exec, or fork before using a GPU");
 }
 
 static ferry_status list_gpus_locked(ferry_error *err)
@@ -101,9 +102,9 @@ static ferry_status list_gpus(ferry_error *err)
     if (gpu_count > 0)
         return FERRY_OK;
     if (gpu_backend == NULL)
-        return ferry_fail(
-            err, FERRY_E_UNAVAILABLE,
-            "this build of TensorFerry is CPU-only: it was built without CUDA's nvcc");
+        return ferry_fail(err, FERRY_E_UNAVAILABLE,
+                          "this build of TensorFerry is CPU-only: it was built without CUDA's "
+                          "nvcc. To use a GPU, build it again with nvcc 12 or later on the PATH");
     pthread_mutex_lock(&lock);
     const ferry_status status = gpu_count > 0 ? FERRY_OK : list_gpus_locked(err);
     pthread_mutex_unlock(&lock);
@@ -301,8 +302,10 @@ ferry_status ferry_stream_check(ferry_device *gpu, ferry_stream stream, ferry_er
     ferry_device *owner = NULL;
     FERRY_TRY(ferry_stream_device(stream, &owner, err));
     if (owner != NULL && owner != gpu)
-        return ferry_fail(err, FERRY_E_INVALID, "the stream belongs to %s, not to %s",
-                          owner->info.name, gpu->info.name);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the stream belongs to %s, not to %s: give a stream of the GPU that has the memory",
+            owner->info.name, gpu->info.name);
     return gpu->backend->stream_check(gpu, stream, err);
 }
 
@@ -336,7 +339,7 @@ ferry_status ferry_stream_recognise(ferry_device *gpu, ferry_stream stream, uint
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_INVALID,
                       "it was taken for another thread's per-thread stream, or for a stream that "
-                      "has been destroyed");
+                      "has been destroyed: free it on that thread, while the stream exists");
 }
 
 ferry_status ferry_stream_follow(ferry_device *gpu, ferry_stream stream, ferry_stream other,

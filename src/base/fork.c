@@ -67,5 +67,7 @@ ferry_status ferry_fork_check(unsigned made_at, const char *what, ferry_error *e
     if (made_at == fork_count)
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_UNAVAILABLE,
-                      "the %s belongs to the process that this one was forked from", what);
+                      "the %s belongs to the process that this one was forked from: use it there, "
+                      "or make a new one here",
+                      what);
 }

@@ -45,7 +45,9 @@ ferry_status ferry_options_read(void *ours, size_t our_size, size_t first_size, 
     FERRY_TRY(check_size(size, type, err));
     if (!is_zero(theirs, our_size, size))
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                          "%s sets a field that TensorFerry " FERRY_VERSION " does not have", type);
+                          "%s sets a field that TensorFerry " FERRY_VERSION
+                          " does not have: link a newer library, or leave that field zero",
+                          type);
     memcpy(ours, theirs, ferry_min(size, our_size));
     return FERRY_OK;
 }
@@ -65,7 +67,9 @@ ferry_status ferry_flags_check(unsigned flags, unsigned known, int reserved, con
                                ferry_error *err)
 {
     if ((flags & ~known) != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "%s: %#x is an unknown flag", type, flags & ~known);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%s: %#x is an unknown flag: use only the flags of its header", type,
+                          flags & ~known);
     if (reserved != 0)
         return ferry_fail(err, FERRY_E_INVALID, "%s: reserved must be 0", type);
     return FERRY_OK;

@@ -19,7 +19,9 @@ ferry_status ferry_thread_start(pthread_t *thread, const char *name, void *(*run
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
 
     if (!has_started)
-        return ferry_fail(err, FERRY_E_NOMEM, "cannot start a thread: out of memory or threads");
+        return ferry_fail(err, FERRY_E_NOMEM,
+                          "cannot start a thread: out of memory or threads; raise the limit on "
+                          "processes, or lower TENSORFERRY_THREADS");
     pthread_setname_np(*thread, name);
     return FERRY_OK;
 }

@@ -22,9 +22,12 @@ static ferry_status check_form(const ferry_member *m, const ferry_view *tensor, 
     FERRY_TRY(ferry_view_bytes(tensor, &bytes, err));
     if (tensor->dtype != m->like.dtype || !ferry_views_have_same_shape(tensor, &m->like))
         return ferry_fail(err, FERRY_E_INVALID,
-                          "its dtype or shape is not the one that the reducer was made for");
+                          "its dtype or shape is not the one that the reducer was made for: pass "
+                          "the same tensors in the same order, or make another reducer");
     if (m->count > 0 && (tensor->file != NULL || !ferry_view_is_dense(tensor)))
-        return ferry_fail(err, FERRY_E_INVALID, "it must be dense, row-major and in memory");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "it must be dense, row-major and in memory: copy it to such a tensor first");
     return FERRY_OK;
 }
 
@@ -39,11 +42,14 @@ static ferry_status take_tensor(ferry_reducer *r, size_t index, const ferry_view
     if (m->count == 0)
         return FERRY_OK;
     if (tensor->data == NULL || begin % value_bytes != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "its address is NULL, or not aligned");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "its address is NULL, or not aligned: it must be a multiple of the size "
+                          "of one element");
     ferry_device *device = NULL;
     FERRY_TRY(ferry_locate(ferry_pointer(begin), NULL, &device, err));
     if (device != r->device)
-        return ferry_fail(err, FERRY_E_INVALID, "it is on %s, and the reducer on %s",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it is on %s, and the reducer on %s: make a reducer for each device",
                           ferry_device_describe(device)->name,
                           ferry_device_describe(r->device)->name);
     r->spans[index] = (ferry_span){
@@ -71,8 +77,9 @@ static ferry_status prepare(ferry_reducer *r, const ferry_view *tensors, size_t 
     qsort(r->spans, count, sizeof(*r->spans), compare_spans);
     for (const ferry_span *s = r->spans + 1; s < r->spans + count; s++) {
         if (s->begin < s[-1].end)
-            return ferry_fail(err, FERRY_E_INVALID, "tensors %zu and %zu overlap", s[-1].member,
-                              s->member);
+            return ferry_fail(err, FERRY_E_INVALID,
+                              "tensors %zu and %zu overlap: list memory that they share only once",
+                              s[-1].member, s->member);
     }
     return ferry_stream_mark(r->device, stream, &r->mark, err);
 }

@@ -32,7 +32,8 @@ static ferry_status check_running(ferry_error *err)
     MPI_Finalized(&is_finalised);
     if (is_initialised && !is_finalised)
         return FERRY_OK;
-    return ferry_fail(err, FERRY_E_UNAVAILABLE, "MPI has %s",
+    return ferry_fail(err, FERRY_E_UNAVAILABLE,
+                      "MPI has %s: use a reducer only between MPI_Init() and MPI_Finalize()",
                       is_finalised ? "been finalised" : "not been initialised");
 }
 
@@ -122,7 +123,9 @@ ferry_status ferry_reducer_create(const void *communicator, ferry_device *device
         FERRY_TRY(
             check(MPI_Comm_test_inter(given, &is_between_groups), "MPI_Comm_test_inter", err));
     if (given == MPI_COMM_NULL || is_between_groups)
-        return ferry_fail(err, FERRY_E_INVALID, "the communicator is null, or between two groups");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the communicator is null, or between two groups: give an "
+                          "intra-communicator, or NULL for MPI_COMM_WORLD");
 
     MPI_Comm own = MPI_COMM_NULL;
     FERRY_TRY(check(MPI_Comm_dup(given, &own), "MPI_Comm_dup", err));

@@ -134,8 +134,11 @@ static inline ferry_quantize_options ferry_coding(int bits, ferry_range_rule ran
 
 static inline ferry_status ferry_reducer_check_idle(const ferry_reducer *r, ferry_error *err)
 {
-    return r->is_busy ? ferry_fail(err, FERRY_E_BUSY, "an all-reduce has yet to be waited for")
-                      : FERRY_OK;
+    return r->is_busy
+               ? ferry_fail(
+                     err, FERRY_E_BUSY,
+                     "an all-reduce has yet to be waited for: call ferry_allreduce_wait() first")
+               : FERRY_OK;
 }
 
 /* Returns `status`. If that is a failure, names tensor `index` in the message. */

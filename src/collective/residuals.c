@@ -97,10 +97,14 @@ static ferry_status read_owner(const ferry_reducer *r, const ferry_checkpoint *f
                      : owner_of(r, r->options.flags ^ FERRY_REDUCE_LAST_AXIS);
         return strcmp(value, found->text) == 0
                    ? FERRY_OK
-                   : ferry_fail(err, FERRY_E_INVALID, "its residuals are for %s, not for %s", value,
-                                self.text);
+                   : ferry_fail(err, FERRY_E_INVALID,
+                                "its residuals are for %s, not for %s: load the file that this "
+                                "rank saved, or start from zero",
+                                value, self.text);
     }
-    return ferry_fail(err, FERRY_E_INVALID, "it does not hold a reducer's residuals");
+    return ferry_fail(
+        err, FERRY_E_INVALID,
+        "it does not hold a reducer's residuals: give a file from ferry_reducer_save()");
 }
 
 /* Finds which values of tensor `index` the file's stripe residual belongs to. */
@@ -192,8 +196,10 @@ static ferry_status load(const ferry_reducer *r, const ferry_checkpoint *file, f
     FERRY_TRY(read_owner(r, file, &saver, err));
     ferry_reducer_residuals(r, &count);
     if (ferry_checkpoint_count(file) != count)
-        return ferry_fail(err, FERRY_E_INVALID, "it has %zu residuals, and the reducer %zu",
-                          ferry_checkpoint_count(file), count);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "it has %zu residuals, and the reducer %zu: it was saved for another list of tensors",
+            ferry_checkpoint_count(file), count);
     if (count == 0)
         return FERRY_OK;
     ferry_target *targets = ferry_calloc(count, sizeof(*targets), err);

@@ -215,7 +215,8 @@ ferry_status ferry_batch_set_form(ferry_batch *batch, ferry_tensor *placeholder,
     batch_item *item = find_item(&batch->queued, placeholder);
     if (item == NULL)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the tensor is not a placeholder of this batch, or has been applied");
+                          "the tensor is not a placeholder of this batch, or has been applied: set "
+                          "its form after ferry_batch_add() and before the apply");
     const ferry_status status = set_form(&batch->queued, item, form, err);
     if (status != FERRY_OK && placeholder->name != NULL)
         ferry_error_blame_tensor(err, placeholder->name, 0);

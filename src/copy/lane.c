@@ -90,7 +90,9 @@ static ferry_status check_direction(const ferry_lane *lane, const ferry_plan *pl
         if (ferry_space_is_same(end, &own_space) || plan->groups[i].is_fill)
             continue;
         const char *place = end->gpu != NULL ? end->gpu->info.name : "host memory";
-        return ferry_fail(err, FERRY_E_INVALID, "the %s lane of %s cannot copy %s %s",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the %s lane of %s cannot copy %s %s: an upload must end on the lane's "
+                          "device, and a download start there",
                           lane->is_upload ? "upload" : "download", lane->device->info.name,
                           lane->is_upload ? "to" : "from",
                           end->file != NULL ? end->file->path : place);

@@ -140,7 +140,9 @@ static ferry_status synchronize(const ferry_sync_request *request, bool is_to_de
     if (is_named)
         FERRY_TRY(ferry_named_layout_describe(r.layout_name, &axes, &is_row_major, err));
     else if (r.layout_options != NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "layout_options is given but layout_name is not");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "layout_options is given but layout_name is not: name the layout, or "
+                          "leave its options NULL");
     if (!is_named || (is_row_major && r.layout_options == NULL))
         r.layout_name = NULL;
     if (r.bytes == 0 && r.shape == NULL)

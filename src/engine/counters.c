@@ -55,7 +55,8 @@ ferry_status ferry_route_get_stats(ferry_route route, ferry_route_stats *stats, 
 {
     FERRY_REQUIRE(stats, err);
     if (ferry_route_name(route) == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "%d is not a route", (int)route);
+        return ferry_fail(err, FERRY_E_INVALID, "%d is not a route: use one of FERRY_ROUTE_*",
+                          (int)route);
     const ferry_route_stats now = {
         .bytes = totals[route].bytes,
         .chunks = totals[route].chunks,

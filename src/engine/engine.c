@@ -212,7 +212,8 @@ static ferry_status restart(const ferry_config *config, ferry_error *err)
     ferry_scheduler_catch_up(); /* a mark that has passed is not in flight */
     /* In this order, because a call counts its job before it leaves. */
     if (active_calls > 0 || ferry_unfinished_jobs() > 0)
-        return ferry_fail(err, FERRY_E_BUSY, "cannot configure while transfers are in flight");
+        return ferry_fail(err, FERRY_E_BUSY,
+                          "cannot configure while transfers are in flight: wait for them first");
     ferry_threads_reset((unsigned)config->threads);
     ferry_network_stop_idle();
     ferry_scheduler_detach_staging();

@@ -28,7 +28,9 @@ ferry_status ferry_ticket_wait(ferry_ticket *ticket, ferry_moment moment, uint64
 {
     FERRY_REQUIRE(ticket, err);
     if ((unsigned)moment > FERRY_QUEUED)
-        return ferry_fail(err, FERRY_E_INVALID, "%d is not a moment", (int)moment);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%d is not a moment: use FERRY_DONE, FERRY_SOURCE_FREE or FERRY_QUEUED",
+                          (int)moment);
     const unsigned awaited = 1U << moment | FERRY_IS_DONE;
     FERRY_TRY(ferry_job_has(ticket, awaited) ? FERRY_OK : ferry_engine_check_job(ticket, err));
     if (!ferry_scheduler_await(ticket, awaited, timeout_ns))

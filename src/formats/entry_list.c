@@ -48,7 +48,9 @@ static ferry_status check_reach(const ferry_entry *entry, uint64_t end, ferry_er
     FERRY_TRY(ferry_view_extent(&placed, entry->bytes, &extent, err));
     if (extent.end > end)
         return ferry_fail(err, FERRY_E_FORMAT,
-                          "its data is cut short: %" PRIu64 " bytes are missing", extent.end - end);
+                          "its data is cut short: %" PRIu64
+                          " bytes are missing; download or copy the file again",
+                          extent.end - end);
     return FERRY_OK;
 }
 

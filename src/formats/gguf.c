@@ -215,7 +215,9 @@ static ferry_status place_tensors(const header *h, ferry_file *file, ferry_entry
     }
     const uint64_t end = previous != NULL ? previous->view.offset + previous->bytes : 0;
     if (end > file->size)
-        return ferry_fail(err, FERRY_E_FORMAT, "it is cut short: %" PRIu64 " bytes are missing",
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "it is cut short: %" PRIu64
+                          " bytes are missing; download or copy the file again",
                           end - file->size);
     return FERRY_OK;
 }

@@ -40,7 +40,8 @@ static bool sniff(const char *head)
 static ferry_status read_start(array *a, uint64_t bytes, const char **start, ferry_error *err)
 {
     if (bytes > a->span.bytes)
-        return ferry_fail(err, FERRY_E_FORMAT, "it is cut short, in its npy header");
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "it is cut short, in its npy header; download or copy the file again");
     if (bytes <= a->head_bytes) {
         *start = a->head;
         return FERRY_OK;
@@ -110,7 +111,8 @@ static ferry_status find_dtype(const char *descr, ferry_dtype *dtype, ferry_erro
             return FERRY_OK;
         }
     }
-    return ferry_fail(err, FERRY_E_UNSUPPORTED, "the NumPy dtype \"%s\" cannot be read",
+    return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                      "the NumPy dtype \"%s\" cannot be read: save the array as numbers or bools",
                       ferry_shorten(descr).text);
 }
 

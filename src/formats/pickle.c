@@ -109,7 +109,8 @@ static ferry_status refuse(const machine *m, const char *fault)
 static ferry_status check_room(const machine *m, uint64_t bytes)
 {
     if (bytes > m->end - m->reader->at)
-        return ferry_fail(m->err, FERRY_E_FORMAT, "the pickle is cut short");
+        return ferry_fail(m->err, FERRY_E_FORMAT,
+                          "the pickle is cut short; download or copy the file again");
     if (m->reader->at - m->start + bytes > FERRY_MAX_HEADER_BYTES)
         return ferry_refuse_past_limit("the pickle", FERRY_MAX_HEADER_BYTES, "bytes", m->err);
     return FERRY_OK;

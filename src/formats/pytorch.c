@@ -174,7 +174,8 @@ static ferry_status place_storages(legacy_file *f, uint64_t offset, ferry_error 
         offset += (uint64_t)json_integer_value(bytes);
         if (offset > size)
             return ferry_fail(err, FERRY_E_FORMAT,
-                              "it is cut short: at least %" PRIu64 " bytes are missing",
+                              "it is cut short: at least %" PRIu64
+                              " bytes are missing; download or copy the file again",
                               offset - size);
     }
     if (offset < size)

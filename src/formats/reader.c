@@ -17,7 +17,7 @@ static ferry_status check_room(const ferry_reader *reader, uint64_t bytes, ferry
     if (reader->at > size || bytes > size - reader->at)
         return ferry_fail(err, FERRY_E_FORMAT,
                           "it is cut short: %" PRIu64 " bytes are needed at byte %" PRIu64
-                          ", but it has %" PRIu64 " in all",
+                          ", but it has %" PRIu64 " in all; download or copy the file again",
                           bytes, reader->at, size);
     return FERRY_OK;
 }

@@ -47,7 +47,8 @@ static ferry_status find_header(const ferry_file *file, ferry_json_range *header
                           NO_FORMAT "its safetensors header does not start with '{'", file->path);
     if (length > size - LENGTH_BYTES)
         return ferry_fail(err, FERRY_E_FORMAT,
-                          "%s is cut short: %" PRIu64 " bytes of its header are missing",
+                          "%s is cut short: %" PRIu64
+                          " bytes of its header are missing; download or copy the file again",
                           file->path, length - (size - LENGTH_BYTES));
     *header = (ferry_json_range){
         .file = file, .offset = LENGTH_BYTES, .bytes = length, .what = "the header"};
@@ -157,7 +158,9 @@ static ferry_status check_coverage(const ferry_entry_list *list, uint64_t data_b
         end += entry->bytes;
     }
     if (end > data_bytes)
-        return ferry_fail(err, FERRY_E_FORMAT, "it is cut short: %" PRIu64 " bytes are missing",
+        return ferry_fail(err, FERRY_E_FORMAT,
+                          "it is cut short: %" PRIu64
+                          " bytes are missing; download or copy the file again",
                           end - data_bytes);
     if (end < data_bytes)
         return ferry_fail(err, FERRY_E_FORMAT, "%" PRIu64 " bytes at its end belong to no tensor",

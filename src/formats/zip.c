@@ -105,7 +105,8 @@ static ferry_status check_member(const zip_stat_t *info, uint64_t file_bytes, fe
     if (strlen(info->name) > FERRY_MAX_NAME_BYTES)
         return ferry_refuse_past_limit("its name", FERRY_MAX_NAME_BYTES, "bytes", err);
     if (info->encryption_method != ZIP_EM_NONE)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "it is encrypted");
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "it is encrypted: unpack it, and store it again without a password");
     if (!is_deflated && info->comp_method != ZIP_CM_STORE)
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
                           "its compression method is %d, and only deflate can be read",

@@ -32,13 +32,16 @@ ferry_status ferry_file_open(const char *path, const ferry_file_options *options
     ferry_file_options chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_file_options, &chosen, options, err));
     if ((unsigned)chosen.read_mode > FERRY_READ_DIRECT)
-        return ferry_fail(err, FERRY_E_INVALID, "%s: %d is not a read mode", path,
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%s: %d is not a read mode: use one of FERRY_READ_*", path,
                           (int)chosen.read_mode);
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_file_options, chosen.flags, FERRY_FILE_WRITABLE, 0, err));
     const ferry_source *source = ferry_source_of(path);
     if ((chosen.flags & FERRY_FILE_WRITABLE) != 0 && source->write == NULL)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "a file cannot be written over %s",
-                          source->prefix);
+        return ferry_fail(
+            err, FERRY_E_UNSUPPORTED,
+            "a file cannot be written over %s: write to a local path, and upload that",
+            source->prefix);
     return source->open(path, &chosen, file, err);
 }
 

@@ -227,7 +227,8 @@ static ferry_status check_unchanged(const ferry_file *file, ferry_error *err)
         return ferry_fail_errno(err, errno, "cannot examine %s", file->path);
     if (facts.st_size != f->opened_size || facts.st_mtim.tv_sec != f->opened_mtime.tv_sec ||
         facts.st_mtim.tv_nsec != f->opened_mtime.tv_nsec)
-        return ferry_fail(err, FERRY_E_IO, "%s has changed since it was opened", file->path);
+        return ferry_fail(err, FERRY_E_IO, "%s has changed since it was opened: open it again",
+                          file->path);
     return FERRY_OK;
 }
 

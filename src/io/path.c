@@ -51,8 +51,10 @@ ferry_status ferry_folder_list(const char *path, ferry_folder *folder, ferry_err
     const ferry_source *source = ferry_source_of(path);
     *folder = (ferry_folder){0};
     if (source->list == NULL)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "a folder cannot be listed over %s",
-                          source->prefix);
+        return ferry_fail(
+            err, FERRY_E_UNSUPPORTED,
+            "a folder cannot be listed over %s: give the path of a file or of a shard index",
+            source->prefix);
     return source->list(path, folder, err);
 }
 

@@ -122,7 +122,7 @@ ferry_status ferry_file_open_reader(const ferry_file_reader *reader, ferry_file 
     ferry_file_reader chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_file_reader, &chosen, reader, err));
     if (chosen.read == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "the reader has no read function");
+        return ferry_fail(err, FERRY_E_INVALID, "the reader has no read function: set read");
     if (chosen.size > INT64_MAX)
         return ferry_fail(err, FERRY_E_INVALID, "the reader's size, %" PRIu64 ", is too large",
                           chosen.size);

@@ -19,7 +19,9 @@ ferry_status ferry_device_set_allocator(ferry_device *device, const ferry_alloca
     ferry_allocator chosen;
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_allocator, &chosen, allocator, err));
     if ((chosen.alloc == NULL) != (chosen.free == NULL))
-        return ferry_fail(err, FERRY_E_INVALID, "an allocator needs both alloc and free");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "an allocator needs both alloc and free: set both, or neither for the default");
     pthread_mutex_lock(&lock);
     allocators[ferry_device_number(device)] = chosen;
     any_was_set = true;

@@ -178,7 +178,8 @@ static ferry_status reserve(size_t bytes, ferry_error *err)
     if (!has_room_for(bytes))
         return ferry_fail(err, FERRY_E_NOMEM,
                           "the pinned pool cannot give %zu bytes: %" PRIu64
-                          " are in use, and its cap is %" PRIu64,
+                          " are in use, and its cap is %" PRIu64
+                          ": free some, or raise pinned_cap_bytes",
                           bytes, totals.used_bytes, cap());
     totals.used_bytes += bytes;
     most_used = ferry_max(most_used, totals.used_bytes);

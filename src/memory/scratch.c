@@ -95,7 +95,9 @@ static ferry_status require_stream(const ferry_device *device, ferry_stream stre
                                    ferry_error *err)
 {
     if (device->info.is_gpu && stream == FERRY_STREAM_NONE)
-        return ferry_fail(err, FERRY_E_INVALID, "scratch memory on a GPU needs a stream");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "scratch memory on a GPU needs a stream, and FERRY_STREAM_NONE is none: "
+                          "give NULL for the default stream");
     return FERRY_OK;
 }
 

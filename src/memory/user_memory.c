@@ -22,13 +22,17 @@ ferry_status ferry_pinned_register(ferry_device *device, void *memory, size_t by
     FERRY_REQUIRE(device, err);
     FERRY_REQUIRE(memory, err);
     if (bytes == 0 || bytes > UINTPTR_MAX - (uintptr_t)memory)
-        return ferry_fail(err, FERRY_E_INVALID, "cannot pin %zu bytes at %p", bytes, memory);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "cannot pin %zu bytes at %p: give a range of host memory that is not empty", bytes,
+            memory);
     if (!device->info.is_gpu)
         return FERRY_OK;
 
     /* The pool could unmap its memory while that is registered. */
     if (ferry_pool_overlaps(memory, bytes))
-        return ferry_fail(err, FERRY_E_INVALID, "cannot pin %p: it belongs to the pinned pool",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "cannot pin %p: it belongs to the pinned pool, and so needs no pinning",
                           memory);
 
     ferry_region region;
@@ -47,7 +51,9 @@ ferry_status ferry_pinned_unregister(ferry_device *device, void *memory, ferry_e
     if (memory == NULL || !device->info.is_gpu || ferry_device_is_lost(device))
         return FERRY_OK;
     if (ferry_pool_overlaps(memory, 1))
-        return ferry_fail(err, FERRY_E_INVALID, "cannot unpin %p: it belongs to the pinned pool",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "cannot unpin %p: it belongs to the pinned pool, so give it back with "
+                          "ferry_pinned_free()",
                           memory);
     FERRY_TRY(ferry_device_open(device, err));
     const ferry_status status = device->backend->unpin(device, memory, err);

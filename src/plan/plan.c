@@ -9,7 +9,8 @@ ferry_status ferry_plan_add_aux(ferry_plan *plan, const void *data, size_t bytes
 {
     const size_t words = bytes / sizeof(*plan->aux);
     if (words > UINT32_MAX - plan->aux_words)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer has too many conversions");
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "the transfer has too many conversions: split it into several calls");
     FERRY_TRY(FERRY_RESERVE(plan->aux, plan->aux_capacity, plan->aux_words + words, err));
     if (data != NULL && bytes > 0)
         memcpy(plan->aux + plan->aux_words, data, bytes);

@@ -35,7 +35,10 @@ static ferry_status find_in_file(ferry_side *side, ferry_file *file, bool is_wri
     if (!is_written)
         return ferry_file_check_size(file, side->extent.end, err);
     if (!file->writable)
-        return ferry_fail(err, FERRY_E_INVALID, "%s was not opened for writing", file->path);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "%s was not opened for writing, so it cannot be a destination: see ferry_file_options",
+            file->path);
     return FERRY_OK;
 }
 
@@ -62,9 +65,13 @@ static ferry_status extend(ferry_extent *extent, const ferry_view *view, uint64_
                            ferry_error *err)
 {
     if (most_shift > 0 && view->file != NULL)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "a plan cannot add an offset to a file");
+        return ferry_fail(
+            err, FERRY_E_UNSUPPORTED,
+            "a plan cannot add an offset to a file: leave that side's largest offset 0");
     if (__builtin_add_overflow(extent->end, most_shift, &extent->end))
-        return ferry_fail(err, FERRY_E_INVALID, "the largest offset runs past the end of memory");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the largest offset runs past the end of memory: check max_dst_offset "
+                          "and max_src_offset");
     return FERRY_OK;
 }
 
@@ -223,7 +230,8 @@ ferry_status ferry_planner_add_all(ferry_planner *planner, const ferry_pair *pai
                                    ferry_error *err)
 {
     if (planner->pair_count > INT32_MAX)
-        return ferry_fail(err, FERRY_E_INVALID, "%zu tensors are too many for one transfer",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%zu tensors are too many for one transfer: split the list",
                           planner->pair_count);
     if (planner->pair_count > 0)
         FERRY_REQUIRE(pairs, err);

@@ -32,12 +32,17 @@ static ferry_status measure_rows(ferry_row_table *table, ferry_error *err)
     int64_t elements = 0;
     FERRY_TRY(ferry_view_count(view, &elements, err));
     if (view->layout != NULL)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "a view that has a layout cannot be indexed");
+        return ferry_fail(
+            err, FERRY_E_UNSUPPORTED,
+            "a view that has a layout cannot be indexed: copy it to a dense tensor first");
     if (view->rank == 0)
-        return ferry_fail(err, FERRY_E_INVALID, "a scalar has no rows");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "a scalar has no rows: an index needs a rank of 1 or more");
     if (view->rank == 1 && ferry_dtype_bits(view->dtype) < 8)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "one element of %s is less than a byte",
-                          ferry_dtype_name(view->dtype));
+        return ferry_fail(
+            err, FERRY_E_UNSUPPORTED,
+            "one element of %s is less than a byte: index a tensor whose rows are whole bytes",
+            ferry_dtype_name(view->dtype));
     if (elements == 0)
         return FERRY_OK;
     ferry_row_range first;
@@ -56,7 +61,8 @@ static ferry_status check_index(const ferry_view *index, ferry_error *err)
         return ferry_fail(err, FERRY_E_INVALID, "it must be a vector of int32 or int64, not %s",
                           ferry_view_describe(index, &text));
     if (index->layout != NULL)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "it cannot have a layout");
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "it cannot have a layout: give the index as a plain vector");
     return FERRY_OK;
 }
 
@@ -99,7 +105,8 @@ ferry_status ferry_rows_describe(ferry_rows *rows, const ferry_view *dst,
         return status;
     }
     if (read.shape[0] > INT32_MAX)
-        return ferry_fail(err, FERRY_E_INVALID, "%" PRId64 " rows are too many for one transfer",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%" PRId64 " rows are too many for one transfer: split the index",
                           read.shape[0]);
     rows->count = (size_t)read.shape[0];
     return FERRY_OK;
@@ -185,7 +192,9 @@ static ferry_status add_rows(ferry_planner *p, const ferry_rows *rows, ferry_err
                                        : add_converted_rows(p, rows, err));
     const ferry_status status = ferry_rows_may_overlap(rows) ? ferry_planner_end(p, err) : FERRY_OK;
     if (status == FERRY_E_INVALID)
-        return ferry_fail(err, status, "a row that is written overlaps a row that is read");
+        return ferry_fail(err, status,
+                          "a row that is written overlaps a row that is read: gather the rows into "
+                          "another tensor first");
     return status;
 }
 

@@ -50,7 +50,8 @@ ferry_status ferry_open_group(ferry_planner *p, ferry_route_group *group, uint64
         }
     }
     if (plan->group_count > UINT16_MAX)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "the transfer involves too many files");
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "the transfer involves too many files: split it into several calls");
     FERRY_TRY(FERRY_RESERVE(plan->groups, plan->group_capacity, plan->group_count + 1, err));
     ferry_file_retain(group->dst.file);
     ferry_file_retain(group->src.file);

@@ -7,8 +7,9 @@ static ferry_status check_offset(const char *side, uint64_t offset, uint64_t mos
     if (offset <= most)
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_INVALID,
-                      "%s_offset is %" PRIu64 "; the plan was checked for at most %" PRIu64, side,
-                      offset, most);
+                      "%s_offset is %" PRIu64 "; the plan was checked for at most %" PRIu64
+                      ": make it with a larger maximum",
+                      side, offset, most);
 }
 
 ferry_status ferry_work_from_plan(ferry_work *work, ferry_copy_plan *plan, uint64_t dst_offset,

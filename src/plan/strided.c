@@ -16,10 +16,13 @@ static ferry_status add_access(ferry_planner *p, const ferry_view *const views[2
 {
     const ferry_overlap overlap = ferry_view_overlaps_itself(views[FERRY_DST]);
     if (overlap == FERRY_OVERLAPS)
-        return ferry_fail(err, FERRY_E_INVALID, "the destination overlaps itself");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the destination overlaps itself: its strides must give each element bytes of its own");
     if (overlap == FERRY_UNDECIDED)
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                          "the destination's strides are too intricate to rule out an overlap");
+                          "the destination's strides are too intricate to rule out an overlap: "
+                          "copy into a dense tensor, or split the copy");
 
     ferry_plan *plan = &p->plan;
     FERRY_TRY(FERRY_RESERVE(plan->accesses, plan->access_capacity, plan->access_count + 1, err));

@@ -99,7 +99,8 @@ static ferry_status check_room(const ferry_minibatch *minibatch, uint64_t padded
     if (padded <= limit - minibatch->padded_bytes)
         return FERRY_OK;
     return ferry_fail(err, FERRY_E_INVALID,
-                      "it would bring the minibatch to %" PRIu64 " bytes, and the most is %" PRIu64,
+                      "it would bring the minibatch to %" PRIu64 " bytes, and the most is %" PRIu64
+                      ": raise max_minibatch_bytes",
                       minibatch->padded_bytes + padded, limit);
 }
 

@@ -249,7 +249,8 @@ static ferry_status give_back(ferry_prefetcher *p, const ferry_minibatch *miniba
         entry++;
     if (entry == p->ring + p->ring_size || entry->state != ENTRY_TAKEN)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the minibatch is not this prefetcher's, or was given back before");
+                          "the minibatch is not this prefetcher's, or was given back before: give "
+                          "each back once, to its own prefetcher");
     if (entry->stream != FERRY_STREAM_NONE) {
         FERRY_TRY(ferry_stream_recognise(p->device, entry->stream, entry->stream_id, err));
         FERRY_TRY(p->device->backend->event_record(p->device, entry->stream,

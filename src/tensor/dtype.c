@@ -92,6 +92,8 @@ ferry_status ferry_float_dtype_check(ferry_dtype float_dtype, ferry_error *err)
     if (float_dtype == 0 || ferry_dtype_is_float(float_dtype))
         return FERRY_OK;
     const char *name = ferry_dtype_name(float_dtype);
-    return ferry_fail(err, FERRY_E_INVALID, "float_dtype is %s, which floats cannot be cast to",
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "float_dtype is %s, which floats cannot be cast to: use a float such as "
+                      "FERRY_BF16, or 0 for no cast",
                       name != NULL ? name : "no dtype");
 }

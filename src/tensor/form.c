@@ -19,16 +19,20 @@ static ferry_status check_blocks(const ferry_scaling *scaling, const ferry_view 
     if (scaling->block_shape == NULL)
         return scaling->block_offsets == NULL
                    ? FERRY_OK
-                   : ferry_fail(err, FERRY_E_INVALID, "block_offsets needs a block_shape");
+                   : ferry_fail(
+                         err, FERRY_E_INVALID,
+                         "block_offsets needs a block_shape: set that too, or leave both NULL");
     if (scaling->channel_axis != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "it has both a channel_axis and a block_shape");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "it has both a channel_axis and a block_shape: set only one");
     for (int axis = 0; axis < view->rank; axis++) {
         const int64_t offset = scaling->block_offsets != NULL ? scaling->block_offsets[axis] : 0;
         if (offset < 0 || offset >= scaling->block_shape[axis] ||
             offset > INT64_MAX - view->shape[axis])
             return ferry_fail(err, FERRY_E_INVALID,
                               "along axis %d, the blocks have size %" PRId64
-                              ", and the offset %" PRId64 " is not inside one",
+                              ", and the offset %" PRId64
+                              " is not inside one: it must be 0 or more, and less than the size",
                               axis, scaling->block_shape[axis], offset);
     }
     return FERRY_OK;
@@ -42,7 +46,9 @@ static ferry_status check_block_count(const char *what, size_t count, const ferr
         blocks *= ferry_scaling_blocks(scaling, view, axis);
     if (count == (uint64_t)blocks)
         return FERRY_OK;
-    return ferry_fail(err, FERRY_E_INVALID, "%s has %zu values, but there are %" PRId64 " blocks",
+    return ferry_fail(err, FERRY_E_INVALID,
+                      "%s has %zu values, but there are %" PRId64
+                      " blocks: give one value for each, or one for all",
                       what, count, blocks);
 }
 
@@ -52,21 +58,27 @@ static ferry_status check_values(const char *what, const double *values, size_t 
 {
     const int64_t axis = scaling->channel_axis;
     if (count > 0 && values == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "%s_count is %zu but %s is NULL", what, count,
-                          what);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%s_count is %zu but %s is NULL: give the values, or a count of 0", what,
+                          count, what);
     if (count == 0 && values != NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "%s is given but %s_count is 0", what, what);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%s is given but %s_count is 0: set the count, or leave the pointer NULL",
+                          what, what);
     if (count <= 1)
         return FERRY_OK;
     if (scaling->block_shape != NULL)
         return check_block_count(what, count, scaling, view, err);
     if (axis < 0 || axis >= view->rank)
-        return ferry_fail(err, FERRY_E_INVALID, "channel_axis is %" PRId64 " but the rank is %d",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "channel_axis is %" PRId64
+                          " but the rank is %d: it must be 0 or more, and less than the rank",
                           axis, view->rank);
     if (count != (uint64_t)view->shape[axis])
         return ferry_fail(err, FERRY_E_INVALID,
-                          "%s has %zu values, but axis %" PRId64 " has %" PRId64 " channels", what,
-                          count, axis, view->shape[axis]);
+                          "%s has %zu values, but axis %" PRId64 " has %" PRId64
+                          " channels: give one value for each, or one for all",
+                          what, count, axis, view->shape[axis]);
     return FERRY_OK;
 }
 
@@ -78,7 +90,8 @@ ferry_status ferry_scaling_read(ferry_scaling *scaling, const ferry_scaling *giv
     FERRY_TRY(check_values("scale", scaling->scale, scaling->scale_count, scaling, src, err));
     FERRY_TRY(check_values("bias", scaling->bias, scaling->bias_count, scaling, src, err));
     if (ferry_scaling_count(scaling) > 0 && !ferry_dtype_can_cast(dst->dtype))
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "cannot scale %s, which only moves unchanged",
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "cannot scale %s, which only moves unchanged: leave out the scaling",
                           ferry_dtype_name(dst->dtype));
     return FERRY_OK;
 }

@@ -29,23 +29,30 @@ static ferry_status check_levels(ferry_layout *layout, ferry_error *err)
         return ferry_fail(err, FERRY_E_INVALID, "the layout has %d levels; the most is %d",
                           layout->level_count, FERRY_MAX_LEVELS);
     if (layout->level_count == 0 && layout->rank > 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the layout's level_count is 0");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the layout's level_count is 0: set it to the number of levels");
     if ((layout->merged_axes & 1) != 0 || (uint64_t)layout->merged_axes >> layout->rank != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the layout merges axis 0, or one past its rank");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the layout merges axis 0, or one past its rank: merged_axes may have "
+                          "only the bits from 1 to below the rank");
 
     int64_t last_steps[FERRY_LAYOUT_AXES] = {0};
     for (int i = 0; i < layout->level_count; i++) {
         ferry_level *level = &layout->levels[i];
         if (!is_axis(layout, level->axis))
             return ferry_fail(err, FERRY_E_INVALID,
-                              "level %d of the layout is for axis %d, which is merged or absent", i,
-                              level->axis);
+                              "level %d of the layout is for axis %d, which is merged or absent: "
+                              "use an axis of the shape that is not merged into another",
+                              i, level->axis);
         if (level->step < 0 || level->multiple < 0)
-            return ferry_fail(err, FERRY_E_INVALID,
-                              "level %d of the layout has a negative step or multiple", i);
+            return ferry_fail(
+                err, FERRY_E_INVALID,
+                "level %d of the layout has a negative step or multiple: both must be 0 or more",
+                i);
         if (level->joins && (i == 0 || level->multiple != 0))
             return ferry_fail(err, FERRY_E_INVALID,
-                              "level %d of the layout joins, but is the first or has a multiple",
+                              "level %d of the layout joins, but is the first or has a multiple: "
+                              "clear joins, or move the multiple to the level that it joins",
                               i);
         level->step += level->step == 0;
         last_steps[level->axis] = level->step;
@@ -55,7 +62,9 @@ static ferry_status check_levels(ferry_layout *layout, ferry_error *err)
                                (layout->diagonal.groups != 0 && axis == layout->diagonal.across);
         if (last_steps[axis] > 1 || (last_steps[axis] == 0 && is_needed))
             return ferry_fail(err, FERRY_E_INVALID,
-                              "the layout's levels for axis %d do not end in a step of 1", axis);
+                              "the layout's levels for axis %d do not end in a step of 1: add a "
+                              "level for that axis with a step of 1",
+                              axis);
     }
     return FERRY_OK;
 }
@@ -112,7 +121,8 @@ static ferry_status check_element(const ferry_layout *layout, ferry_dtype dtype,
                           "cannot store %s in %d bits: uint8, int8 and bool take 1, 2 or 4",
                           ferry_dtype_name(dtype), *bits);
     if ((*bits & (*bits - 1)) != 0)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "%s cannot have a layout",
+        return ferry_fail(err, FERRY_E_UNSUPPORTED,
+                          "%s cannot have a layout: its bits must be a power of two",
                           ferry_dtype_name(dtype));
     if (*bits == 64)
         return FERRY_OK;
@@ -176,11 +186,13 @@ ferry_status ferry_geometry_of(const ferry_view *view, ferry_geometry *geometry,
 {
     ferry_layout *layout = &geometry->layout;
     if (view->strides != NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "it has both strides and a layout");
+        return ferry_fail(err, FERRY_E_INVALID, "it has both strides and a layout: set only one");
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_layout, layout, view->layout, err));
     if (layout->rank != view->rank)
-        return ferry_fail(err, FERRY_E_INVALID, "the layout is for rank %d, but the rank is %d",
-                          layout->rank, view->rank);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the layout is for rank %d, but the rank is %d: get a layout for this view's shape",
+            layout->rank, view->rank);
     FERRY_TRY(check_diagonal(layout, err));
     FERRY_TRY(check_levels(layout, err));
     FERRY_TRY(check_gap(view, layout, err));

@@ -132,7 +132,8 @@ static ferry_status divide_into_groups(const builder *b, int letter, int64_t *gr
     const int64_t size = size_of(b, letter);
     if (size % b->options.groups != 0)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "%c is %" PRId64 ", which does not divide into %" PRId64 " groups",
+                          "%c is %" PRId64 ", which does not divide into %" PRId64
+                          " groups: it must be a multiple of groups",
                           letter, size, b->options.groups);
     *group_size = size > 0 ? size / b->options.groups : 1;
     return FERRY_OK;
@@ -235,7 +236,9 @@ static ferry_status build_image(builder *b, ferry_error *err)
                           "axis on each side",
                           rank, split);
     if (b->like->shape[rank - 1] % PIXEL != 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the last axis is %" PRId64 ", not a multiple of 4",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the last axis is %" PRId64
+                          ", not a multiple of 4: pad it, since a pixel has 4 elements",
                           b->like->shape[rank - 1]);
     int64_t row = 1;
     for (int axis = 0; axis < rank; axis++) {

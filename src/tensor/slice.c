@@ -4,17 +4,21 @@
 static ferry_status check(const ferry_view *view, const ferry_slice *slice, ferry_error *err)
 {
     if (view->layout != NULL)
-        return ferry_fail(err, FERRY_E_UNSUPPORTED, "a view that has a layout cannot be sliced");
+        return ferry_fail(
+            err, FERRY_E_UNSUPPORTED,
+            "a view that has a layout cannot be sliced: copy it to a dense tensor first");
     uint64_t bytes = 0;
     FERRY_TRY(ferry_view_bytes(view, &bytes, err));
     if (slice->axis < 0 || slice->axis >= view->rank)
-        return ferry_fail(err, FERRY_E_INVALID, "cannot slice axis %d: the rank is %d", slice->axis,
-                          view->rank);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "cannot slice axis %d: the rank is %d, and the axis must be 0 or more "
+                          "and less than that",
+                          slice->axis, view->rank);
     const int64_t size = view->shape[slice->axis];
     if (slice->start < 0 || slice->start > slice->stop || slice->stop > size)
         return ferry_fail(err, FERRY_E_INVALID,
                           "cannot slice axis %d from %" PRId64 " to %" PRId64
-                          ": its size is %" PRId64,
+                          ": its size is %" PRId64 ", and 0 <= start <= stop <= size must hold",
                           slice->axis, slice->start, slice->stop, size);
     return FERRY_OK;
 }
@@ -47,12 +51,15 @@ ferry_status ferry_view_slice(const ferry_view *view, const ferry_slice *slice, 
     ferry_view made = *view;
     int64_t skipped = slice->start * bits / 8;
     if (!is_in_packed_row && __builtin_mul_overflow(slice->start, steps[slice->axis], &skipped))
-        return ferry_fail(err, FERRY_E_INVALID, "the slice starts outside the address space");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the slice starts outside the address space: check the view's strides");
     /* Negative strides may lead below `data`, which the unsigned offset cannot express. */
     if (skipped < 0 && made.data != NULL)
         made.data = (char *)made.data + skipped;
     else if (__builtin_add_overflow(made.offset, skipped, &made.offset))
-        return ferry_fail(err, FERRY_E_INVALID, "the slice starts outside its file or memory");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the slice starts outside its file or memory: check the view's offset and strides");
 
     for (int axis = 0; axis <= last; axis++) {
         shape[axis] = axis == slice->axis ? slice->stop - slice->start : view->shape[axis];

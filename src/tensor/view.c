@@ -17,12 +17,17 @@ ferry_status ferry_view_count(const ferry_view *view, int64_t *elements, ferry_e
 {
     int64_t bits = ferry_dtype_bits(view->dtype);
     if (bits == 0)
-        return ferry_fail(err, FERRY_E_INVALID, "%d is not a dtype", (int)view->dtype);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%d is not a dtype: use one of ferry_dtype, such as FERRY_F32",
+                          (int)view->dtype);
     if (view->rank < 0 || view->rank > FERRY_MAX_RANK)
         return ferry_fail(err, FERRY_E_INVALID, "the rank is %d; it must be from 0 to %d",
                           view->rank, FERRY_MAX_RANK);
     if (view->rank > 0 && view->shape == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "the rank is %d but the shape is NULL", view->rank);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the rank is %d but the shape is NULL: give a size for each axis, or "
+                          "rank 0 for a scalar",
+                          view->rank);
     if (view->rank == 0 && view->shape != NULL)
         return ferry_fail(err, FERRY_E_INVALID,
                           "it has a shape but its rank is 0: set the rank, or for a scalar leave "
@@ -107,7 +112,7 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
         return ferry_fail(err, FERRY_E_INVALID,
                           "its data is NULL (is it a placeholder whose batch was not applied?)");
     if (view->data != NULL && view->file != NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "it has both data and a file");
+        return ferry_fail(err, FERRY_E_INVALID, "it has both data and a file: set only one");
 
     int64_t below = 0;
     int64_t above = (int64_t)bytes;
@@ -117,7 +122,8 @@ ferry_status ferry_view_extent(const ferry_view *view, uint64_t bytes, ferry_ext
         __builtin_add_overflow(extent->first, above, &extent->end) ||
         (view->strides != NULL && extent->end - extent->begin > LARGEST_REACH) ||
         (view->file != NULL && extent->end > INT64_MAX))
-        return ferry_fail(err, FERRY_E_INVALID, "its offset and strides reach outside %s",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "its offset and strides reach outside %s: both are counted in bytes",
                           view->file != NULL ? "the file" : "the address space");
     return FERRY_OK;
 }
@@ -144,13 +150,17 @@ ferry_status ferry_views_match(const ferry_view *dst, const ferry_view *src,
     if (!same_shape) {
         ferry_view_text to;
         ferry_view_text from;
-        return ferry_fail(err, FERRY_E_INVALID, "the destination is %s but the source is %s",
-                          ferry_view_describe(dst, &to), ferry_view_describe(src, &from));
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the destination is %s but the source is %s: their shapes must be the same",
+            ferry_view_describe(dst, &to), ferry_view_describe(src, &from));
     }
     if (dst->dtype == src->dtype ||
         (ferry_dtype_can_cast(dst->dtype) && ferry_dtype_can_cast(src->dtype)))
         return FERRY_OK;
-    return ferry_fail(err, FERRY_E_UNSUPPORTED, "cannot cast %s to %s: %s only moves unchanged",
-                      ferry_dtype_name(src->dtype), ferry_dtype_name(dst->dtype),
-                      ferry_dtype_name(ferry_dtype_can_cast(src->dtype) ? dst->dtype : src->dtype));
+    return ferry_fail(
+        err, FERRY_E_UNSUPPORTED,
+        "cannot cast %s to %s: %s only moves unchanged, so give both views that dtype",
+        ferry_dtype_name(src->dtype), ferry_dtype_name(dst->dtype),
+        ferry_dtype_name(ferry_dtype_can_cast(src->dtype) ? dst->dtype : src->dtype));
 }

@@ -145,10 +145,14 @@ static ferry_status check(const ferry_aws *aws, const profile *p, ferry_error *e
             "eval \"$(aws configure export-credentials --format env)\"",
             p->name, p->helper);
     if (s->access_key != NULL && s->secret_key == NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "there is an AWS access key, but no secret key");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "there is an AWS access key, but no secret key: set "
+                          "AWS_SECRET_ACCESS_KEY too, or the profile's aws_secret_access_key");
     if (strlen(s->region) > 63 ||
         s->region[strspn(s->region, HOST_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZ_")] != '\0')
-        return ferry_fail(err, FERRY_E_INVALID, "\"%s\" is not an AWS region", s->region);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "\"%s\" is not an AWS region: set AWS_REGION to a name such as us-east-1",
+                          s->region);
     FERRY_TRY(ferry_secret_check(s->access_key, "the AWS access key", err));
     FERRY_TRY(ferry_secret_check(s->session_token, "the AWS session token", err));
     return aws->endpoint != NULL
@@ -166,9 +170,10 @@ ferry_status ferry_aws_read(ferry_aws *aws, ferry_error *err)
     FERRY_TRY(apply_file(aws, &p, "AWS_CONFIG_FILE", "~/.aws/config", err));
     FERRY_TRY(apply_file(aws, &p, "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials", err));
     if (!p.is_found && strcmp(p.name, "default") != 0)
-        return ferry_fail(
-            err, FERRY_E_INVALID,
-            "the AWS profile \"%s\" is in neither the config nor the credentials file", p.name);
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the AWS profile \"%s\" is in neither the config nor the credentials "
+                          "file: add it there, or change AWS_PROFILE",
+                          p.name);
     FERRY_TRY(apply_variables(aws, &p, err));
     aws->http.refusal_hint = aws->http.access_key != NULL
                                  ? NULL

@@ -58,7 +58,9 @@ static ferry_status find(void *library, const char *name, void *member, ferry_er
 {
     void *function = dlsym(library, name);
     if (function == NULL)
-        return ferry_fail(err, FERRY_E_UNAVAILABLE, "libcurl is too old: it has no %s", name);
+        return ferry_fail(err, FERRY_E_UNAVAILABLE,
+                          "libcurl is too old: it has no %s, so install version 7.66 or later",
+                          name);
     memcpy(member, &function, sizeof(function));
     return FERRY_OK;
 }

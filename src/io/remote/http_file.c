@@ -58,7 +58,8 @@ static ferry_status check_body(const char *name, const ferry_http_response *resp
 {
     if (response->is_encoded)
         return ferry_fail(err, FERRY_E_UNSUPPORTED,
-                          "cannot read %s: the server sends it compressed (Content-Encoding)",
+                          "cannot read %s: the server sends it compressed (Content-Encoding), "
+                          "which has no ranges; download it first",
                           name);
     if (response->status == 200) {
         const bool is_large = response->file_size != FERRY_HTTP_UNKNOWN &&
@@ -181,7 +182,8 @@ static ferry_status begin_ranges(ferry_http_sink *sink, const ferry_http_respons
     const http_file *file = r->file;
     if (response->status == 416 || strcmp(version_of(response).text, file->version.text) != 0 ||
         (response->file_size != FERRY_HTTP_UNKNOWN && response->file_size != file->base.size))
-        return ferry_fail(err, FERRY_E_IO, "%s changed on the server while it was in use",
+        return ferry_fail(err, FERRY_E_IO,
+                          "%s changed on the server while it was in use: open it again",
                           file->name);
     if (response->status == 200 && file->base.size > LARGEST_FILE_WITHOUT_RANGES)
         return refuse_rangeless(file->name, err);

@@ -102,9 +102,10 @@ static ferry_status pin_from_cache(hub *h, ferry_error *err)
 
 static ferry_status refuse_offline(const hub *h, ferry_error *err)
 {
-    return ferry_fail(err, FERRY_E_NOT_FOUND,
-                      "%s is not in the hub's cache at %s, and HF_HUB_OFFLINE is set", h->name,
-                      h->settings.cache);
+    return ferry_fail(
+        err, FERRY_E_NOT_FOUND,
+        "%s is not in the hub's cache at %s, and HF_HUB_OFFLINE is set: unset it to download",
+        h->name, h->settings.cache);
 }
 
 /* ---- The hub's list of a commit's files ---- */

@@ -48,7 +48,9 @@ ferry_status ferry_secret_check(const char *secret, const char *what, ferry_erro
     for (; secret != NULL && *secret != '\0'; secret++) {
         if ((unsigned char)*secret < ' ' || (unsigned char)*secret > '~')
             return ferry_fail(err, FERRY_E_INVALID,
-                              "%s has a character that is not printable ASCII", what);
+                              "%s has a character that is not printable ASCII: check it for a line "
+                              "end or a pasted quote",
+                              what);
     }
     return FERRY_OK;
 }
