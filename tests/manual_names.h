@@ -51,7 +51,6 @@ extern ferry_checkpoint *checkpoint;
 extern ferry_copy_plan *swap_in;
 extern ferry_gpu_region *region;
 extern ferry_lane *up, *down;
-extern ferry_minibatch *minibatch;
 extern ferry_parking *parking;
 extern ferry_prefetcher *prefetcher;
 extern ferry_reducer *reducer;
@@ -61,11 +60,8 @@ extern ferry_transferer *transferer;
 
 void consume(const char *name, const ferry_tensor *tensor);
 void launch_kernel(ferry_stream stream, void *on_gpu);
-void launch_step(ferry_stream stream, const ferry_view *tokens);
 ferry_status produce(void *loader, ferry_minibatch *minibatch, ferry_error *err);
 ferry_status read_range(void *store, uint64_t offset, void *memory, size_t bytes, ferry_error *err);
-void read_rows(void *loader, void *tokens);
-int64_t rows_left(void *loader);
 
 #ifdef __cplusplus /* what a name means on one page alone */
 namespace page_checkpoints

@@ -1,8 +1,14 @@
-"""The Python examples of the README and docs/, each given the names that it takes for granted."""
+"""The Python examples and shell sessions of the README and docs/.
+
+An example that is followed by what it prints runs on its own. Any other has a test here, which
+gives it the names that it takes for granted.
+"""
 
 import pathlib
 import re
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import numpy
@@ -18,19 +24,21 @@ from tensorferry.torch import from_pretrained, stream_layers
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {
-    f"{page.stem}_{number}": code
+EXAMPLE = re.compile(r"```python\n(.*?)```(?:\s*It prints:\s*```text\n(.*?)```)?", re.DOTALL)
+FOUND = {
+    f"{page.stem}_{number}": example
     for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), 1
-    )
+    for number, example in enumerate(EXAMPLE.findall(page.read_text()), 1)
 }
+EXAMPLES = {name: code for name, (code, _) in FOUND.items()}
+OUTPUTS = {name: output for name, (_, output) in FOUND.items() if output}
 
 
 @pytest.fixture
 def run(device):
     def run_example(name, **given):
-        names = {"ferry": ferry, "numpy": numpy, "torch": torch, **given}
+        has_imports = "import tensorferry as ferry" in EXAMPLES[name]
+        names = given if has_imports else {"ferry": ferry, "numpy": numpy, "torch": torch, **given}
         exec(EXAMPLES[name].replace('"cuda"', f'"{device}"'), names)  # noqa: S102
         return names
 
@@ -50,7 +58,38 @@ def tiny_gpt2():
 
 
 def test_each_example_is_run():
-    assert set(re.findall(r'run\(\s*"(\w+)"', pathlib.Path(__file__).read_text())) == set(EXAMPLES)
+    named = re.findall(r'run\(\s*"(\w+)"', pathlib.Path(__file__).read_text())
+    assert {*named, *OUTPUTS} == set(EXAMPLES)
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_what_a_program_prints(run, name, capsys):
+    run(name)
+    assert capsys.readouterr().out == OUTPUTS[name]
+
+
+def test_the_session_with_the_command():
+    """Three dots in its output stand for the rest of a time or a device."""
+    weights = {"embed.weight": torch.ones(1000, 64), "head.weight": torch.ones(10, 64)}
+    torch.save({**weights, "step": 7}, "model.pt")
+    [session] = re.findall(
+        r"```console\n(.*?)```", (ROOT / "docs/command.md").read_text(), re.DOTALL
+    )
+    for step in session.split("$ ")[1:]:
+        command, output = step.split("\n", 1)
+        printed = subprocess.check_output([sys.executable, "-m", *command.split()], text=True)
+        assert re.fullmatch(".+".join(map(re.escape, output.split("..."))), printed), printed
+
+
+def test_the_training_loop(run):
+    def plain(loader, device):
+        return ([tensor.to(device) for tensor in batch] for batch in loader)
+
+    with mock.patch.object(ferry, "prefetch", plain):
+        wanted = run("loops_1")["model"].state_dict()
+    torch.manual_seed(0)
+    assert_same_dicts(run("loops_1")["model"].state_dict(), wanted)
+    assert_same_dicts(ferry.load("checkpoint", tree=True)["model"], wanted)
 
 
 def test_the_readme(run, stored, device):
@@ -59,10 +98,6 @@ def test_the_readme(run, stored, device):
     assert moved["x"].device.type == device
     assert_same_dicts(moved, batch)
     assert_same_dicts(ferry.load("checkpoint"), stored)
-
-
-def test_quantized_weights(run):
-    assert run("quantized_1")["loaded"]["weight"].dtype == torch.bfloat16
 
 
 def test_sources(run, stored, isolated, server, monkeypatch):
@@ -77,70 +112,6 @@ def test_sources(run, stored, isolated, server, monkeypatch):
         got = run("sources_1")
     assert_same_dicts(got["state"], {name: tensor.bfloat16() for name, tensor in stored.items()})
     assert_same_dicts(got["part"], {"wq": stored["wq"][:2]})
-
-
-def test_conversions(run):
-    images = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
-    mean, std = numpy.array([0.5, 0.4, 0.3]), numpy.array([0.2, 0.25, 0.3])
-    batch = {"pixels": torch.rand(3), "weights": torch.rand(3)}
-    got = run("python_1", images=images, mean=mean, std=std, batch=batch)
-    wanted = (images.numpy() / 255 - mean[:, None, None]) / std[:, None, None]
-    numpy.testing.assert_allclose(got["x"].cpu().numpy(), wanted, atol=2e-3)
-    assert [x.dtype for x in got["batch"].values()] == [torch.bfloat16, torch.float32]
-    assert got["blocked"].shape == (2, 1, 4, 4, 16)
-
-
-@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork")
-def test_prefetching(run):
-    labels_seen = []
-    run(
-        "python_2",
-        DataLoader=torch.utils.data.DataLoader,
-        dataset=torch.utils.data.TensorDataset(torch.rand(600, 3), torch.arange(600)),
-        step=lambda _, labels: labels_seen.extend(labels.tolist()),
-    )
-    assert labels_seen == list(range(600))
-
-
-def test_loading_parts(run, stored):
-    got = run("python_3", path="path/to/model")
-    assert_same_dicts(got["state"], {name: x.bfloat16() for name, x in stored.items()})
-    assert_same_dicts(got["part"], {"wq": stored["wq"][:, 1024:2048]})
-
-
-def test_loading_into_a_module(run):
-    original = transformers.GPT2Model(tiny_gpt2())
-    ferry.save({**original.state_dict(), "h.0.attn.bias": torch.ones(2)}, "gpt2")
-    got = run("python_4", GPT2LMHeadModel=transformers.GPT2LMHeadModel, config=tiny_gpt2())
-    got["ticket"].result()
-    assert got["missing"] == got["unexpected"] == []
-    assert_same(got["model"].lm_head.weight, original.wte.weight)
-    stored = ferry.load("checkpoint")  # which has the tied weights once
-    assert_same_dicts(stored, original.state_dict(prefix="transformer."))
-
-
-def test_registering_a_container(run, device):
-    graph = run("python_5")["graph"]
-    nodes = torch.from_dlpack(graph.nodes)
-    assert (graph.label, nodes.dtype, nodes.device.type) == ("path", torch.float16, device)
-
-
-def test_the_page_on_modules(run):
-    got = run("modules_1")
-    assert got["missing"] == got["unexpected"] == []
-    assert_same_dicts(got["model"].state_dict(), ferry.load("model.safetensors"))
-
-
-def test_the_page_on_safetensors(run):
-    got = run("safetensors_1")
-    assert_same(got["rows"], got["tensors"]["embedding"][[3, 99]])
-    assert_same_dicts(got["copies"], got["tensors"])
-
-
-def test_the_page_on_rows(run):
-    got = run("rows_1")
-    assert_same(got["rows"], got["table"][[7, 999, 7]].bfloat16())
-    assert_same(got["table"][:2], got["rows"][:2].float())
 
 
 def test_quantizing(run):

@@ -249,43 +249,6 @@ TEST(paging)
     buffer_destroy(&here);
 }
 
-static int64_t rows_to_read;
-static int64_t rows_seen;
-
-static int64_t rows_left(const int64_t *loader)
-{
-    return *loader;
-}
-
-static void read_rows(int64_t *loader, void *tokens)
-{
-    memset(tokens, 1, (size_t)(*loader)-- * 512 * sizeof(int32_t));
-}
-
-static void launch_step(ferry_stream stream, const ferry_view *tokens)
-{
-    (void)stream;
-    await_default_stream();
-    expect_bytes(tokens->data, "\1\1\1\1", 4);
-    rows_seen += tokens->shape[0];
-}
-
-#include "manual/overlap_3.inc"
-
-TEST(prefetching)
-{
-    void *loader = &rows_to_read;
-    ferry_stream stream = NULL;
-    ferry_prefetcher *prefetcher = NULL;
-    ferry_minibatch *minibatch = NULL;
-    ferry_status status = FERRY_OK;
-    rows_to_read = 4;
-#include "manual/overlap_4.inc"
-    assert_int_equal(status, FERRY_END);
-    assert_int_equal(rows_seen, 4 + 3 + 2 + 1);
-    err = (ferry_error){0};
-}
-
 TEST(offloading)
 {
     const int64_t values = 5000;
@@ -332,4 +295,4 @@ TEST(a_region)
 SUITE(manual, EXAMPLE(parking), EXAMPLE(a_region), EXAMPLE(copies), EXAMPLE(copies_in_stream_order),
       EXAMPLE(checkpoints), EXAMPLE(an_iterator), EXAMPLE(a_reader), EXAMPLE(layouts),
       EXAMPLE(the_synchronizer), EXAMPLE(lanes_and_marks), EXAMPLE(quantizing_after_a_mark),
-      EXAMPLE(paging), EXAMPLE(prefetching), EXAMPLE(offloading))
+      EXAMPLE(paging), EXAMPLE(offloading))
