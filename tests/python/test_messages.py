@@ -16,6 +16,12 @@ def load_renamed(rename):
     ferry.load_into({"a": X.clone()}, "two.safetensors", rename=rename)
 
 
+def save_streamed():
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+    with ferry.torch.stream_layers(model, "60kB", "cpu"):
+        ferry.save(model, "model")
+
+
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
@@ -28,6 +34,7 @@ def load_renamed(rename):
         (lambda: ferry.to(MODULE, "cpu", scale=2), "scale or bias, give its state_dict"),
         (lambda: ferry.save("file", {"a": X}), r"be a path, not of type dict: call save\(tensors"),
         (lambda: ferry.save({"a": X}, io.BytesIO()), "not of type BytesIO.* to get bytes"),
+        (save_streamed, "StreamedWeight.*: undo the streaming first"),
         (lambda: load_renamed("a"), "rename= must be a dict or a function, not 'a'"),
         (lambda: load_renamed({"b": "a"}), "both 'a' and 'b': give one of them another name"),
         (lambda: ferry.configure(threads=-1), "or 0 for the default, not -1"),

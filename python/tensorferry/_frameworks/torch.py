@@ -234,7 +234,9 @@ class Torch(Framework):
         dispatch = getattr(kind, "__torch_dispatch__", None)
         if dispatch is _Tensor.__torch_dispatch__:
             return None
-        return f"it is a {kind.__name__}, whose values only PyTorch can reach: give a plain tensor"
+        is_streamed = kind.__name__ == "StreamedWeight"
+        remedy = "undo the streaming first" if is_streamed else "give a plain tensor"
+        return f"it is a {kind.__name__}, whose values only PyTorch can reach: {remedy}"
 
     def why_unreadable(self, tensor: Any) -> str | None:
         if tensor.is_meta:
