@@ -35,7 +35,7 @@ add_subdirectory(fuzz)
 set(not_sanitized "^cpu[.](blocks|copy|file_formats|remote|rows|scales)$")
 if("thread" IN_LIST FERRY_SANITIZE)
   string(APPEND not_sanitized "|^cpu[.](convert|crash|faults|load|offload|on_stream|reuse|slices)$"
-         "|[.](cast|cntk|file_formats|folder|formats|forms|header|plan|scales|view)$")
+         "|[.](cast|cntk|file_formats|folder|formats|forms|header|park|plan|scales|view)$")
 endif()
 
 function(add_suites rig)
