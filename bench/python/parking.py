@@ -21,9 +21,8 @@ ROUNDS = 5
 LINK = "the link"
 
 
-def real_model(path: str, layers: int) -> Any:
+def real_model(weights: Any, layers: int) -> Any:
     """Each tensor starts elsewhere in the weights, so that no two segments are the same."""
-    weights = torch.cat([x.flatten() for x in ferry.load(path, "cuda", dtype="bfloat16").values()])
     model = torch.nn.ParameterList(llama_state(layers, "cuda").values()).requires_grad_(False)
     for number, parameter in enumerate(model):
         for part in parameter.view(-1).split(len(weights)):
@@ -32,10 +31,9 @@ def real_model(path: str, layers: int) -> Any:
 
 
 def fingerprint(model: Any) -> list[int]:
-    def weighted_sum(words: Any) -> int:
-        return int((words * torch.arange(1, len(words) + 1, device=words.device)).sum())
-
-    return [weighted_sum(p.view(-1).view(torch.int64)) for p in model]
+    words = [p.view(-1).view(torch.int64) for p in model]
+    places = torch.arange(1, max(map(len, words)) + 1, device="cuda")
+    return list(torch.stack([(x * places[: len(x)]).sum() for x in words]).tolist())
 
 
 def change(model: Any, turn: int) -> None:
@@ -114,6 +112,14 @@ def parking(cycles: Cycles, rates: dict[str, float]) -> None:
     ferry.trim()
 
 
+def in_small_tensors(state: list[Any], nbytes: int, rates: dict[str, float]) -> None:
+    cycles = Cycles([x.clone() for x in state * (nbytes // sum(x.nbytes for x in state))])
+    name = f"as {len(cycles.model)} tensors"
+    for _ in range(ROUNDS):
+        cycles.run(name, lambda: ferry.park(cycles.model).resume)
+    cycles.report(name, rates)
+
+
 def rivals(cycles: Cycles) -> None:
     """Both give the memory back to the driver, as `park` does."""
     model = cycles.model
@@ -170,11 +176,14 @@ def in_a_region(model: Any, rates: dict[str, float]) -> None:
 
 
 def main() -> None:
-    cycles = Cycles(real_model(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 19))
+    state = list(ferry.load(sys.argv[1], "cuda", dtype="bfloat16").values())
+    layers = int(sys.argv[2]) if len(sys.argv) > 2 else 19
+    cycles = Cycles(real_model(torch.cat([x.flatten() for x in state]), layers))
     rates = link_rates()
     parking(cycles, rates)
     in_a_region(cycles.model, rates)
     rivals(cycles)
+    in_small_tensors(state, cycles.nbytes, rates)
 
 
 if __name__ == "__main__":

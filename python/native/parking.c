@@ -60,8 +60,7 @@ static PyObject *parking_park(PyObject *self, PyObject *arguments)
     PyObject *list = NULL;
     int keeps = false;
     ferry_park_options options = {.struct_size = sizeof(options)};
-    if (!PyArg_ParseTuple(arguments, "O!pkk", &PyList_Type, &list, &keeps, &options.stream,
-                          &options.workspace_bytes))
+    if (!PyArg_ParseTuple(arguments, "O!pk", &PyList_Type, &list, &keeps, &options.stream))
         return NULL;
     const size_t count = (size_t)PyList_Size(list);
     ferry_buffer *buffers = buffers_of(list);
@@ -117,8 +116,7 @@ static PyObject *parking_resume(PyObject *self, PyObject *arguments)
     size_t count = 0;
     ferry_resume_options options = {
         .struct_size = sizeof(options), .provide = provide, .provide_context = &p};
-    if (!PyArg_ParseTuple(arguments, "kOkk", &count, &p.function, &options.stream,
-                          &options.workspace_bytes))
+    if (!PyArg_ParseTuple(arguments, "kOk", &count, &p.function, &options.stream))
         return NULL;
     blocking_begin(&p.call, NULL);
     options.progress = p.call.options.progress;

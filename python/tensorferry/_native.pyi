@@ -99,16 +99,9 @@ def unfinished_copies() -> list[Ticket]: ...
 
 @final
 class Parking:
-    def park(
-        self, buffers: list[tuple[int, int, str]], keep: bool, stream: int, workspace_bytes: int, /
-    ) -> None: ...
+    def park(self, buffers: list[tuple[int, int, str]], keep: bool, stream: int, /) -> None: ...
     def resume(
-        self,
-        count: int,
-        provide: Callable[[int, int], list[int]],
-        stream: int,
-        workspace_bytes: int,
-        /,
+        self, count: int, provide: Callable[[int, int], list[int]], stream: int, /
     ) -> None: ...
     def stats(self) -> dict[str, int]: ...
 

@@ -96,21 +96,34 @@ static void populate_one(void *list, size_t index)
     *(volatile char *)((page_list *)list)->pages[index] = 0;
 }
 
+/* Adds the `count` pages that follow the last of `pages` in their mapping. */
+static uint64_t extend(uint64_t pages, uint64_t count)
+{
+    const uint64_t first = ferry_log2(pages) + 1;
+    for (uint64_t page = first; page < ferry_min(first + count, PAGES_IN_MAPPING); page++)
+        pages |= UINT64_C(1) << page;
+    return pages;
+}
+
 /* A page is one thread's work. Left to the copy, several threads would each clear a page for it. */
-ferry_status ferry_host_pages_populate(ferry_host_pages *pages, ferry_error *err)
+ferry_status ferry_host_pages_populate(ferry_host_pages *pages, uint64_t bytes_to_come,
+                                       ferry_error *err)
 {
     for (size_t i = 0; i < pages->count; i++) {
         ferry_host_mapping *mapping = &pages->mappings[i];
+        const uint64_t lacking = mapping->wanted & ~mapping->resident;
+        if (lacking == 0)
+            continue;
+        const uint64_t fresh =
+            extend(lacking, bytes_to_come / FERRY_HUGE_PAGE) & ~mapping->resident;
         page_list list;
         list.count = 0;
-        for (uint64_t fresh = mapping->wanted & ~mapping->resident; fresh != 0; fresh &= fresh - 1)
+        for (uint64_t left = fresh; left != 0; left &= left - 1)
             list.pages[list.count++] =
-                mapping->memory + (size_t)__builtin_ctzll(fresh) * FERRY_HUGE_PAGE;
-        if (list.count == 0)
-            continue;
+                mapping->memory + (size_t)__builtin_ctzll(left) * FERRY_HUGE_PAGE;
         FERRY_TRY(ferry_check_host_room(list.count * FERRY_HUGE_PAGE, err));
         FERRY_TRY(ferry_engine_for_each(list.count, populate_one, &list, err));
-        mapping->resident |= mapping->wanted;
+        mapping->resident |= fresh;
     }
     return FERRY_OK;
 }

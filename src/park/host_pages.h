@@ -44,8 +44,13 @@ ferry_status ferry_host_pages_take(ferry_host_pages *pages, size_t bytes, int no
 
 uint64_t ferry_host_pages_address(const ferry_host_pages *pages, uint64_t place);
 
-/* Faults in the pages of all the places that have been taken, if the host has room for them. */
-ferry_status ferry_host_pages_populate(ferry_host_pages *pages, ferry_error *err);
+/*
+ * Faults in the pages of all the places that have been taken, if the host has room for them. So
+ * that a small batch keeps all threads busy, it also does some of those for the bytes that are to
+ * come.
+ */
+ferry_status ferry_host_pages_populate(ferry_host_pages *pages, uint64_t bytes_to_come,
+                                       ferry_error *err);
 
 /* Refuses `bytes` more than the host has free. Linux would map them, and later kill a process. */
 ferry_status ferry_check_host_room(uint64_t bytes, ferry_error *err);

@@ -67,6 +67,12 @@ static ferry_status make_list(ferry_parked_list *list, const ferry_buffer *buffe
 
 /* ---- Copying ---- */
 
+/* The least that the bytes after the next `skipped` can pack to: bfloat16 with no escapes. */
+static uint64_t least_to_come(const park_call *p, uint64_t skipped)
+{
+    return (p->progress.total - p->progress.done - skipped) / 16 * (8 + FERRY_CODE_PLANES);
+}
+
 static bool needs_copying(const park_call *p, const ferry_parked_segment *s,
                           const ferry_device *gpu)
 {
@@ -89,7 +95,7 @@ static ferry_status send_batch(park_call *p, ferry_mover *mover, ferry_error *er
         p->parking->copied_bytes += segment->packed_bytes;
         bytes += segment->bytes;
     }
-    FERRY_TRY(ferry_host_pages_populate(pages, err));
+    FERRY_TRY(ferry_host_pages_populate(pages, least_to_come(p, bytes), err));
     FERRY_TRY(ferry_mover_send(mover, err));
     return ferry_park_progress_add(&p->progress, bytes, err);
 }
@@ -138,8 +144,7 @@ static ferry_status copy_device(park_call *p, ferry_device *gpu, ferry_stream st
 static ferry_status check_least_room(const park_call *p, ferry_error *err)
 {
     const uint64_t held = ferry_host_pages_bytes(&p->parking->pages);
-    const uint64_t to_copy = p->progress.total - p->progress.done;
-    const uint64_t least = to_copy / 16 * (8 + FERRY_CODE_PLANES); /* bfloat16 with no escapes */
+    const uint64_t least = least_to_come(p, 0);
     return ferry_check_host_room(least - ferry_min(least, held), err);
 }
 

@@ -35,7 +35,7 @@ class _Sighting(NamedTuple):
     holders: tuple[int, ...]  # the ids of the objects on the way to it, other than containers
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Found:
     """A storage, and the tensors that were found on it."""
 

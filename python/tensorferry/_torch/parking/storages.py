@@ -11,9 +11,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from torch.multiprocessing.reductions import (  # type: ignore[import-not-found, unused-ignore]
-    StorageWeakRef,
-)
 
 from ..._errors import InvalidError, UnsupportedError
 
@@ -25,6 +22,7 @@ _UNGUARDED = ("is_shared", "new")
 # and the allocator.
 _FIELDS = struct.Struct("7Q")
 _FIELDS_OFFSET = 16
+_RawFields = ctypes.c_char * _FIELDS.size
 _PACKED_AS = {
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
@@ -41,15 +39,14 @@ def _without_memory(like: Any) -> Any:
     return _C._construct_storage_from_data_pointer(0, like.device, like.nbytes())
 
 
-def _fields(storage: Any) -> memoryview:
-    memory = (ctypes.c_char * _FIELDS.size).from_address(storage._cdata + _FIELDS_OFFSET)
-    return memoryview(memory).cast("B")
+def _fields(storage: Any) -> Any:
+    return _RawFields.from_address(storage._cdata + _FIELDS_OFFSET)
 
 
 def _swap_fields(a: Any, b: Any) -> None:
     """What `_swap_data_ptr_` does, for the releases of PyTorch that lack it."""
     ours, theirs = _fields(a), _fields(b)
-    ours[:], theirs[:] = bytes(theirs), bytes(ours)  # no thread or signal comes between the two
+    ours.raw, theirs.raw = theirs.raw, ours.raw  # no thread or signal comes between the two
 
 
 def _has_known_fields() -> bool:
@@ -98,17 +95,28 @@ def refusal(message: str) -> Callable[..., NoReturn]:
     return refuse
 
 
+_REFUSALS = dict.fromkeys(_UNGUARDED, refusal("the storage is parked: resume it first"))
+
+
 class Slot:
     """A storage that is being parked. It is held weakly, so its tensors can still be dropped."""
 
+    __slots__ = ("_reference", "device", "is_empty", "nbytes", "taken")
+    _lock = staticmethod(torch.UntypedStorage._new_with_weak_ptr)
+    _free = staticmethod(torch.UntypedStorage._free_weak_ref)
+
     def __init__(self, storage: Any) -> None:
-        self._reference = StorageWeakRef(storage)
+        self._reference = storage._weak_ref()
+        self.device, self.nbytes = storage.device, storage.nbytes()
         self.is_empty = False
         self.taken: Any = None  # a storage that has the memory which was taken out
 
+    def __del__(self) -> None:
+        self._free(self._reference)
+
     def storage(self) -> Any:
         """None once its tensors have gone."""
-        return torch.UntypedStorage._new_with_weak_ptr(self._reference.cdata)
+        return self._lock(self._reference)
 
     def take_memory(self, owner: object, message: str) -> None:
         """Any use of the storage then raises `message`. The storage keeps `owner` alive."""
@@ -117,8 +125,7 @@ class Slot:
         find_swap()(storage, self.taken)
         self.is_empty = True
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
-        vars(storage).update(dict.fromkeys(_UNGUARDED, refusal(message)))
-        vars(storage)[_OWNER] = owner
+        vars(storage).update(_REFUSALS, **{_OWNER: owner})
 
     def undo(self) -> None:
         """Puts back what was taken. `take_memory` may have been interrupted, or never called."""
@@ -128,8 +135,9 @@ class Slot:
 
     def put_memory(self, donor: Any) -> None:
         if (storage := self.storage()) is not None:
+            attributes = vars(storage)
             for name in (*_UNGUARDED, _OWNER):
-                vars(storage).pop(name, None)
+                attributes.pop(name, None)
             find_swap()(storage, donor)
         self.is_empty = False
 

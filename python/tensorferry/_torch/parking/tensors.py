@@ -1,7 +1,7 @@
 """Parking tensors in PyTorch's ordinary memory, which come back at other addresses."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
@@ -11,39 +11,30 @@ from . import gpus, kept, region
 from .search import Found
 from .storages import Buffer, Slot, buffer_of, find_swap, owner_of
 
-WORKSPACE_BYTES = 0  # the library's default
+_CPU = torch.device("cpu")
 
 
-class _Entry(NamedTuple):
-    slot: Slot
-    device: Any
-    nbytes: int
-
-
-def _buffer_to_park(found: Found, in_regions: set[int]) -> Buffer:
-    storage, who = found.storage, about(found.name)
+def _buffer_to_park(found: Found, slot: Slot, in_regions: set[int]) -> Buffer:
+    storage = found.storage
     if owner_of(storage) is not None:
-        raise InvalidError(f"{who} is parked already")
+        raise InvalidError(f"{about(found.name)} is parked already")
     try:
         buffer = buffer_of(storage, found.dtype)
     except RuntimeError as error:
-        raise UnsupportedError(f"{who} has no memory of its own to park: {error}") from None
-    is_on_host = storage.device.type == "cpu"
+        raise UnsupportedError(f"{about(found.name)} has no memory to park: {error}") from None
+    is_on_host = slot.device == _CPU
     if not storage.resizable() or (is_on_host and storage.is_shared()):
-        raise UnsupportedError(
-            f"{who} shares its memory with another library, a file or a process, so PyTorch "
-            "cannot free it: clone it first"
+        reason = (
+            "shares its memory with another library, a file or a process, so PyTorch cannot free "
+            "it: clone it first"
         )
-    if is_on_host and torch.cuda.is_initialized() and found.tensors[0].is_pinned():
-        raise UnsupportedError(f"{who} is pinned, and would come back pageable")
-    if storage.data_ptr() in in_regions:
-        raise UnsupportedError(f"{who} lives in a region: park the region")
-    return buffer
-
-
-def _release_freed_memory(entries: list[_Entry]) -> None:
-    if any(entry.device.type == "cuda" for entry in entries):
-        torch.cuda.empty_cache()
+    elif is_on_host and torch.cuda.is_initialized() and found.tensors[0].is_pinned():
+        reason = "is pinned, and would come back pageable"
+    elif buffer[0] in in_regions:
+        reason = "lives in a region: park the region"
+    else:
+        return buffer
+    raise UnsupportedError(f"{about(found.name)} {reason}")
 
 
 class ParkedTensors:
@@ -51,9 +42,8 @@ class ParkedTensors:
 
     def __init__(self, found: list[Found]) -> None:
         find_swap()
-        self._entries = [
-            _Entry(Slot(x.storage), x.storage.device, x.storage.nbytes()) for x in found
-        ]
+        self._slots = [Slot(each.storage) for each in found]
+        self._devices = {slot.device for slot in self._slots}
         self._count = sum(not each.is_discarded for each in found)  # those come first
         self._keeps = False
         self._parking: _native.Parking | None = None
@@ -62,22 +52,24 @@ class ParkedTensors:
     def park(self, found: list[Found], keeps: bool, owner: object) -> None:
         """Each storage then refers to `owner`, so that the bytes last as long as any of them."""
         in_regions = region.blocks_in_use()
-        buffers = [_buffer_to_park(each, in_regions) for each in found]
-        stream = gpus.settle(entry.device for entry in self._entries)
+        buffers = [
+            _buffer_to_park(*pair, in_regions) for pair in zip(found, self._slots, strict=True)
+        ]
+        stream = gpus.settle(self._devices)
         self._keeps, self._parking = keeps, kept.take([each.storage for each in found])
-        self._parking.park(buffers[: self._count], keeps, stream, WORKSPACE_BYTES)
+        self._parking.park(buffers[: self._count], keeps, stream)
         self.stats = self._parking.stats()
         try:
-            for entry, each in zip(self._entries, found, strict=True):
+            for slot, each in zip(self._slots, found, strict=True):
                 message = f"{about(each.name)} is parked: call resume() on its handle first"
-                entry.slot.take_memory(owner, message)
+                slot.take_memory(owner, message)
         except BaseException:
-            for entry in self._entries:
-                entry.slot.undo()
+            for slot in self._slots:
+                slot.undo()
             raise
-        for entry in self._entries:
-            entry.slot.taken = None
-        _release_freed_memory(self._entries)
+        for slot in self._slots:
+            slot.taken = None
+        self._release_freed_memory()
 
     @property
     def is_parked(self) -> bool:
@@ -86,34 +78,38 @@ class ParkedTensors:
     def resume(self) -> None:
         if self._parking is None:
             return
-        stream = gpus.settle(entry.device for entry in self._entries)
+        stream = gpus.settle(self._devices)
         fresh: dict[int, Any] = {}
         try:
             provide = functools.partial(self._allocate, fresh)
-            self._parking.resume(self._count, provide, stream, WORKSPACE_BYTES)
-            self._allocate(fresh, self._count, len(self._entries))
+            self._parking.resume(self._count, provide, stream)
+            self._allocate(fresh, self._count, len(self._slots))
             self._zero([storage for at, storage in fresh.items() if at >= self._count])
         except BaseException:
             fresh.clear()
-            _release_freed_memory(self._entries)
+            self._release_freed_memory()
             raise
         for at, storage in fresh.items():
-            self._entries[at].slot.put_memory(storage)
+            self._slots[at].put_memory(storage)
         if self._keeps:
-            storages = (entry.slot.storage() for entry in self._entries)
+            storages = (slot.storage() for slot in self._slots)
             kept.keep(self._parking, [storage for storage in storages if storage is not None])
-        self._parking, self._entries = None, []
+        self._parking, self._slots = None, []
+
+    def _release_freed_memory(self) -> None:
+        if self._devices - {_CPU}:
+            torch.cuda.empty_cache()
 
     def _allocate(self, fresh: dict[int, Any], first: int, end: int) -> list[int]:
-        """Gives the address of new memory for each of these entries, or 0 if it needs none."""
+        """Gives the address of new memory for each of these slots, or 0 if it needs none."""
         for at in range(first, end):
-            slot, device, nbytes = self._entries[at]
+            slot = self._slots[at]
             if at in fresh or not slot.is_empty or slot.storage() is None:
                 continue
             try:
-                fresh[at] = torch.UntypedStorage(nbytes, device=device)
+                fresh[at] = torch.UntypedStorage(slot.nbytes, device=slot.device)
             except RuntimeError as error:
-                if device.type == "cuda" and not isinstance(error, torch.OutOfMemoryError):
+                if slot.device != _CPU and not isinstance(error, torch.OutOfMemoryError):
                     raise
                 raise OutOfMemoryError(f"the tensors are still parked: {error}") from None
         return [fresh[at].data_ptr() if at in fresh else 0 for at in range(first, end)]
