@@ -66,7 +66,7 @@ def _address_of(storage: Any) -> int:
 
 
 class Region:
-    """GPU memory that keeps its addresses while it is parked. `with` makes new tensors live in it."""
+    """GPU memory that keeps its addresses while parked. `with` makes new tensors live in it."""
 
     __module__ = "tensorferry.torch"
 
