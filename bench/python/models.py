@@ -8,7 +8,8 @@ rows:    load         the whole call in a new process, and its peak of host memo
          token        the same for one token, which uses few experts; also from the cached file
          file         the same with a host budget of a tenth, the file cached and not cached
          lora         a LoRA step with a quarter of the model on the device
-         first_token  from the call to the first token, under that budget
+         first_token  from the call to the first token, under that budget; also with PyTorch's
+                      kernels loaded beforehand, which otherwise is much of the time
          iter         load_iter into an existing model
 models:  llama (the default), moe, and dit, which needs diffusers
 
@@ -40,7 +41,7 @@ import tensorferry as ferry
 from tensorferry.torch import from_pretrained
 
 LOADS = ["device_map", "to", OURS, OURS, OURS]
-PROCESSES = {"load": len(LOADS), "first_token": 2}
+PROCESSES = {"load": len(LOADS), "first_token": 4}
 LINK_BYTES = 1 << 30
 TOKENS, TRAINING_TOKENS = 128, 1024
 PASSES = 3  # for each wait, since a pass begins to bring in the next one's first blocks
@@ -73,7 +74,7 @@ class Model:
     def write(self) -> None:
         """Leaves the file on the disk, and in the page cache."""
         with torch.device("meta"):
-            model = self._build(self.layers).bfloat16()
+            model = self.build(self.layers).bfloat16()
         model.save_config(self.path) if self.kind == "dit" else model.config.save_pretrained(
             self.path
         )
@@ -90,7 +91,7 @@ class Model:
         with open(self.file, "rb") as opened:
             os.fsync(opened.fileno())
 
-    def _build(self, layers: int) -> Any:
+    def build(self, layers: int) -> Any:
         width = self.width
         if self.kind == "dit":
             return self.cls(num_layers=layers, num_single_layers=0, num_attention_heads=3 * width)
@@ -185,9 +186,9 @@ def prepare(models: list[Model], counts: dict[str, int]) -> None:
         done.result()
 
 
-def in_new_process(work: Callable[[Model, Any], Any], model: Model, way: Any) -> Any:
+def in_new_process(work: Callable[..., Any], model: Model, *way: Any) -> Any:
     with waiting[model.kind].pop() as pool:
-        return pool.submit(work, model, way).result()
+        return pool.submit(work, model, *way).result()
 
 
 def time_one_load(model: Model, way: str) -> tuple[float, float, int, int]:
@@ -381,8 +382,14 @@ def lora(model: Model) -> None:
     report(title, {OURS: ours, "resident": resident} | transfers)
 
 
-def time_first_token(model: Model, is_ours: bool) -> tuple[float, int]:
+def time_first_token(model: Model, is_ours: bool, is_warm: bool) -> tuple[float, int]:
     ids, tokens = model.ids(TOKENS), []
+    if is_warm:
+        with torch.device(model.device):
+            small = model.build(layers=1).bfloat16().eval()
+        small.generate(ids, max_new_tokens=1, do_sample=False)
+        del small
+        free_memory()
     with tempfile.TemporaryDirectory(dir=Path(model.path).parent) as folder:
 
         def way() -> None:
@@ -402,13 +409,14 @@ def time_first_token(model: Model, is_ours: bool) -> tuple[float, int]:
 
 
 def first_token(model: Model) -> None:
-    (ours, got), (theirs, wanted) = (
-        in_new_process(time_first_token, model, is_ours) for is_ours in (True, False)
-    )
-    if got != wanted:
-        raise SystemExit("wrong result")
-    times = {OURS: ours, "accelerate's disk offload": theirs}
-    report(f"{model.kind}: from the call to the first token", times)
+    for is_warm, kernels in {True: "loaded", False: "not loaded"}.items():
+        (theirs, wanted), (ours, got) = (
+            in_new_process(time_first_token, model, is_ours, is_warm) for is_ours in (False, True)
+        )
+        if got != wanted:
+            raise SystemExit("wrong result")
+        times = {OURS: ours, "accelerate's disk offload": theirs}
+        report(f"{model.kind}: from the call to the first token, kernels {kernels}", times)
 
 
 def iterate(model: Model) -> None:

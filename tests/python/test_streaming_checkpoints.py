@@ -86,7 +86,7 @@ def test_a_quantized_checkpoint_stays_packed(device, source, isolated, server):
     server.publish(pathlib.Path(PATH), at="/m")
     sources = {"file": PATH, "url": f"{server.url}/m/{PATH}"}
     checkpoint = sources.get(source) or io.BytesIO(pathlib.Path(PATH).read_bytes())
-    with from_file(net, device, 2 * LAYER_BYTES, checkpoint) as stream, torch.no_grad():
+    with from_file(net, device, 3 * LAYER_BYTES, checkpoint) as stream, torch.no_grad():
         assert stream.streamed_bytes > 6 * WIDTH * WIDTH and stream.checkpoint_bytes == 0
         os.truncate(PATH, 0)
         server.files.clear()
