@@ -97,7 +97,7 @@ class HostTier:
         quantized = list(filter(_encoded, weights))
         others = [weight for weight in weights if weight not in quantized]
         held = self._size_of(quantized) + (store.pack(others, buffer) if others else 0)
-        sources = [source for weight in quantized for source in _encoded(weight)]
+        sources = {source for weight in quantized for source in _encoded(weight)}
         extracts = {
             checkpoint: checkpoint.extract(
                 [s.reading.stored for s in sources if s.checkpoint is checkpoint], "cpu"
