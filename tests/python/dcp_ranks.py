@@ -268,6 +268,25 @@ def check_training_under_fsdp():
         run(0, expect_the_references_bits, done)
 
 
+def train_and_park():
+    results = []
+    for parks in (False, True):
+        trainer = Trainer()
+        for _ in range(3):
+            trainer.step()
+            if parks:
+                parked = ferry.park([trainer.model, trainer.optimizer], keep=True)
+                with parked, pytest.raises(RuntimeError, match="is parked"):
+                    trainer.model[0].weight.to_local().clone()
+        results.append({name: x.to_local() for name, x in trainer.model.state_dict().items()})
+    assert_same_dicts(*results)
+
+
+def check_parking_under_fsdp():
+    if HAS_FSDP_FOR_CPUS:
+        run(2 if BACKEND == "gloo" else 1, train_and_park)
+
+
 # ---- Placements ----
 
 
@@ -414,7 +433,6 @@ def save_quantized_weights():
 def refuse_what_would_not_be_whole():
     rank, state = dist.get_rank(), {"w": as_rows(wholes()["matrix"])}
     short = as_rows(wholes()["short"])
-    alone, _ = dist.new_subgroups(group_size=1)
     dcp.save(state, storage_writer=Writer("kept"))
     with pytest.raises(dcp.CheckpointException, match="of type set"):
         dcp.save(
@@ -422,12 +440,12 @@ def refuse_what_would_not_be_whole():
         )
     with pytest.raises(dcp.CheckpointException, match="another folder or disk"):
         dcp.save({"w": state["w"] + 1}, storage_writer=Writer("elsewhere" if rank else "kept"))
-    with pytest.raises(dcp.CheckpointException, match="a gap"):
-        dcp.save({"w": state["w"] + 1}, storage_writer=Writer("kept"), process_group=alone)
-    if rank == 1:  # which has no part of this one
-        with pytest.raises(dcp.CheckpointException, match="any part of"):
-            dcp.save({"w": short}, storage_writer=Writer("kept"), process_group=alone)
     if "use_collectives" in inspect.signature(dcp.save).parameters:
+        with pytest.raises(dcp.CheckpointException, match="a gap"):
+            dcp.save({"w": state["w"] + 1}, storage_writer=Writer("kept"), no_dist=True)
+        if rank == 1:  # which has no part of this one
+            with pytest.raises(dcp.CheckpointException, match="any part of"):
+                dcp.save({"w": short}, storage_writer=Writer("kept"), no_dist=True)
         with pytest.raises(ferry.Error, match="use_collectives"):
             dcp.save(state, storage_writer=Writer("kept"), use_collectives=False)
     with pytest.raises(ferry.Error, match=r"DTensor.*tensorferry\.torch\.dcp"):
