@@ -30,10 +30,11 @@ from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import tensorferry as ferry
-from tensorferry.torch.dcp import Reader, Writer
+from tensorferry.torch.dcp import Reader, Stager, Writer
 
 LAYERS = 18
 LINK_BYTES = 1 << 30
+SAVES = 2
 THREAD_COUNTS = (16, 8, 4, 1)
 
 
@@ -162,20 +163,18 @@ def steps(trainer: Trainer, path: str) -> None:
 
 
 def peers(trainer: Trainer, path: str) -> None:
-    """The pauses of PyTorch's ways. They are timed apart, since each needs the host's memory."""
-    state = trainer.state(trainer.as_shard)
-    nbytes = count_bytes(trainer.state())
-
-    def report_pause(name: str, way: Way) -> None:
-        report_amount(f"the pause of {name}", seconds(way), "s")
-
-    report_amount("the link would take", on_the_link(nbytes, False)["the link"], "s")
-    stager = BlockingAsyncStager(cache_staged_state_dict=True)
-    for which in ("the first time", "the second time", "the third time"):
-        report_pause(f"DCP's stager, pinned and kept, {which}", lambda: stager.stage(state))
-    stager.state_dict_cache = None
+    """The pauses of PyTorch's ways. With Adam's state they would take minutes."""
+    state = {name: trainer.as_shard(weight) for name, weight in trainer.weights.items()}
+    nbytes = count_bytes(trainer.weights)
+    ours = race({OURS: lambda: Stager().stage(state)}, rounds=1)
+    report("staging the weights", ours | on_the_link(nbytes, False), nbytes)
     os.mkdir(path)
-    report_pause("torch.save", lambda: torch.save(trainer.state(), f"{path}/state.pt"))
+    taken = seconds(lambda: torch.save(trainer.weights, f"{path}/weights.pt"))
+    report("the same pause", ours | {"torch.save, not durable": taken}, nbytes)
+    for name, is_kept in (("pinned and kept", True), ("by default", False)):
+        stage = functools.partial(BlockingAsyncStager(is_kept).stage, state)
+        taken = min(seconds(stage), seconds(stage))
+        report("the same pause", ours | {f"DCP's stager, {name}": taken}, nbytes)
 
 
 def sharded(trainer: Trainer, path: str) -> None:
@@ -201,7 +200,7 @@ def sharded(trainer: Trainer, path: str) -> None:
         "the disk, direct": lambda: write_plainly(f"{path}/plain", nbytes, block, True),
         OURS: lambda: dcp.save(state, storage_writer=Writer(path)),
     }
-    rounds = [{name: time_save(way) for name, way in ways.items()} for _ in range(2)]
+    rounds = [{name: time_save(way) for name, way in ways.items()} for _ in range(SAVES)]
     saves = {name: statistics.mean(times[name] for times in rounds) for name in ways}
     loads = {OURS: time_load(Reader(path), 5)} | on_the_link(nbytes, True)
     report("a durable DCP save of the weights", saves, nbytes)
