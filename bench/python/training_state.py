@@ -24,7 +24,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed.checkpoint as dcp  # type: ignore[import-not-found, unused-ignore]
 from checkpoints import MIB, write_plainly
-from measure import OURS, Way, expect_equal, link, llama_state, race, report, report_amount, seconds
+from measure import OURS, Way, expect_equal, link, llama_state, race, report, seconds
 from offloading import repeated
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
