@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds the library inside another project, and then installs that static build and uses it.
+# With FERRY_LONG_TESTS=1, that includes the MPI library.
 . "$(dirname "$0")/consumer/common.sh"
 inside=(-DSOURCE="$source" -DFERRY_CUDA=OFF)
 
@@ -25,7 +26,7 @@ cmake -S "$source/tests/consumer" -B static -G Ninja "${inside[@]}" -DMETHOD=Fet
 [ "$(planned_files static)" = 'from_cpp libplugin.so libtensorferry.a plugin_host' ]
 if grep BUILD_SHARED_LIBS static/CMakeCache.txt; then exit 1; fi
 
-build_consumer static -DFERRY_MPI=ON -DFERRY_INSTALL=ON
+build_consumer static -DFERRY_MPI="${FERRY_LONG_TESTS:-OFF}" -DFERRY_INSTALL=ON
 use_plugin static
 if [ -e static/with_mpi ]; then static/with_mpi; fi
 cmake --install static --prefix prefix >/dev/null
