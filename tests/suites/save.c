@@ -264,6 +264,7 @@ TEST(a_folder_gets_the_name_that_its_library_reads)
 
 TEST(more_shards_than_descriptors)
 {
+    skip_unless(!UNDER_EMULATOR); /* where no mapping keeps a removed shard's inode from reuse */
     weights *old = weights_create(FERRY_PLACE_DEVICE, MOST_WEIGHTS, 5000);
     weights *w = weights_create(FERRY_PLACE_DEVICE, MOST_WEIGHTS, 5000);
     OK(weights_save(old, "m", 1));
