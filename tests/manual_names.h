@@ -64,7 +64,7 @@ ferry_status produce(void *loader, ferry_minibatch *minibatch, ferry_error *err)
 ferry_status read_range(void *store, uint64_t offset, void *memory, size_t bytes, ferry_error *err);
 
 #ifdef __cplusplus /* what a name means on one page alone */
-namespace page_checkpoints
+namespace page_saving
 {
 extern ferry_view on_gpu, on_host;
 }

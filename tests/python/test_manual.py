@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy
 import pytest
+import tokenizers
 import torch
 import transformers
 from architectures import assert_same_models, build, least_budget, save
@@ -20,7 +21,7 @@ from servers import Hub
 from support import assert_same, assert_same_dicts, assert_same_trees
 
 import tensorferry as ferry
-from tensorferry.torch import from_pretrained, stream_layers
+from tensorferry.torch import from_pretrained
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,10 +52,6 @@ def stored():
     pathlib.Path("path/to").mkdir(parents=True)
     ferry.save(state, "path/to/model")
     return state
-
-
-def tiny_gpt2():
-    return transformers.GPT2Config(n_layer=8, n_embd=32, n_head=2, vocab_size=50, n_positions=16)
 
 
 def test_each_example_is_run():
@@ -131,40 +128,29 @@ def test_the_hook(run, device, tmp_path):
         torch.distributed.destroy_process_group()
 
 
-def test_offloading(run, stored, device):
-    state = {"w": torch.randn(9000, device=device).bfloat16()}
-    got = run("offloading_1", state=state)
-    assert_same_dicts(got["handle"].restore(), state)
-    assert_same_dicts(got["state"], stored)
-
-
 def test_streaming(run, device):
-    model = transformers.GPT2LMHeadModel(tiny_gpt2()).eval().to(device)
-    tokens = torch.arange(8, device=device)[None]
-    with torch.no_grad():
-        wanted = model(tokens).logits
-    got = run("offloading_2", model=model, tokens=tokens, budget="250kB")
-    assert_same(got["logits"], wanted)
+    got = run("streaming_1")
+    assert_same(got["output"], got["model"].to(device)(torch.ones(512, device=device)).detach())
 
 
-def test_streaming_from_a_checkpoint(run, device):
-    def layers():
-        return torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
-
-    wanted, x = layers().to(device), torch.ones(64, device=device)
-    pathlib.Path("path/to").mkdir(parents=True)
-    ferry.save(wanted, "path/to/model")
-    given = {"stream_layers": stream_layers, "budget": "60kB", "host_budget": "40kB"}
-    got = run("offloading_3", build=layers, **given)
-    assert got["stream"].checkpoint_bytes > 0
-    assert_same(got["model"](x), wanted(x))
+def test_generating_within_a_budget(run, device):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"  # as a local folder, which needs no network
+    cls, _ = save("llama", name)
+    words = tokenizers.models.WordLevel({"?": 0, "France": 1}, unk_token="?")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_input_names=["input_ids"]
+    ).save_pretrained(name)
+    got = run("models_1")
+    wanted = cls.from_pretrained(name, dtype=torch.bfloat16).to(device)
+    assert_same(got["tokens"], wanted.generate(**got["prompt"], max_new_tokens=4))
 
 
 def test_from_pretrained(run, device):
     diffusers = pytest.importorskip("diffusers")
     cls, inputs = save("llama", "org/name")
     wanted = cls.from_pretrained("org/name", dtype=torch.bfloat16).to(device)
-    assert run("models_1", prompt=inputs["input_ids"].to(device))["tokens"].shape == (2, 12)
 
     vae, transformer = (build(name)[1] for name in ("AutoencoderKL", "DiTTransformer2DModel"))
     diffusers.DiTPipeline(transformer, vae, diffusers.DDIMScheduler()).save_pretrained("pipeline")

@@ -82,14 +82,14 @@ TEST(checkpoints)
     const ferry_view on_gpu = weight->view;
     const ferry_view on_host = {.data = &(int64_t){42}, .dtype = FERRY_I64};
     {
-#include "manual/checkpoints_2.inc"
+#include "manual/saving_1.inc"
     } {
         const int64_t rank = 0;
         const int64_t rows = 1;
         const int64_t whole[] = {1, 8};
         const size_t ranks = 1;
         uint64_t shards[1];
-#include "manual/checkpoints_3.inc"
+#include "manual/saving_2.inc"
         assert_int_equal(access("sharded/model.safetensors.index.json", F_OK), 0);
     }
     const int64_t rank = 1;
