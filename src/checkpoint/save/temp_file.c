@@ -142,6 +142,8 @@ ferry_status ferry_temp_file_write(ferry_temp_file *temp_file, const ferry_desti
     ferry_file *file = NULL;
     FERRY_TRY(ferry_file_adopt(fd, path, &(ferry_file_options){.flags = FERRY_FILE_WRITABLE}, &file,
                                err));
+    /* A new file overlaps no source, even a removed one whose inode number it has been given. */
+    file->identity[0] = UINT64_MAX;
     inherit_permissions(destination, fd);
     ferry_status status = reserve(file, contents->text_bytes + contents->data_bytes, err);
     if (status == FERRY_OK)
