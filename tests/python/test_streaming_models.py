@@ -1,7 +1,7 @@
 """Tiny models of other libraries, streamed in the least budget."""
 
-import contextlib
 import copy
+import pathlib
 import re
 
 import pytest
@@ -127,8 +127,11 @@ def test_save_pretrained_keeps_a_good_checkpoint(device, shard_size):
     model = llama()
     model.save_pretrained("saved", max_shard_size=shard_size)
     wanted, earlier = ferry.load("saved"), dict(model.named_parameters())
+    config = pathlib.Path("saved/config.json").read_text()
+    model.config.vocab_size += 1
     with streamed_in_the_least(model, device):
         for state in (None, earlier):
-            with contextlib.suppress(ferry.Error):
+            with pytest.raises(ferry.Error, match="undo the streaming"):
                 model.save_pretrained("saved", state_dict=state, max_shard_size=shard_size)
             assert_same_dicts(ferry.load("saved"), wanted)
+            assert pathlib.Path("saved/config.json").read_text() == config

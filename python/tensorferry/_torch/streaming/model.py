@@ -42,6 +42,16 @@ def _flatten_recurrent(module: Any) -> None:
                 module._init_flat_weights()
 
 
+def _save_pretrained(module: Any, save: Any, *args: Any, **kwargs: Any) -> Any:
+    """The library would replace a folder's config before it failed to write a streamed weight."""
+    is_adapter = type(module).__module__.startswith("peft.")
+    if not (is_adapter or getattr(module, "_hf_peft_config_loaded", False)):
+        state = kwargs.get("state_dict") or module.state_dict()
+        if any(isinstance(tensor, StreamedWeight) for tensor in state.values()):
+            raise UnsupportedError("a streamed model cannot be saved: undo the streaming first")
+    return save(*args, **kwargs)
+
+
 class LayerStream:
     """A module whose weights are streamed. It stays so until `undo`, or the end of a `with`."""
 
@@ -137,6 +147,8 @@ class LayerStream:
         for module in self._modules:
             _flatten_recurrent(module)
             self._wrap(module, "_apply", functools.partial(self._apply, module))
+            if hasattr(type(module), "save_pretrained"):
+                self._wrap(module, "save_pretrained", functools.partial(_save_pretrained, module))
 
     def _allocate(self, staying: list[Weight], plan: Plan, has_freed_memory: bool) -> None:
         """Makes the one allocation of the stream, and moves the resident weights into it."""
