@@ -121,6 +121,7 @@ def _load_tree(checkpoint: _native.Checkpoint, *how: Any) -> Any:
             "load its tensors without tree=True"
         )
     stored = StoredTree(checkpoint)
+    stored.refuse_lost_keys()
     return stored.build(stored.root, read_leaves(checkpoint, stored.kinds, *how))
 
 

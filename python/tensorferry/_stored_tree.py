@@ -20,6 +20,8 @@ from ._errors import Error, InvalidError, UnsupportedError, abridge, name_clash
 from ._values import loaded_class
 
 TREE_KEY = "tensorferry.tree"
+# A Writer stores a new one at each save, so that ranks can tell whether they have opened the same.
+SAVE_ID_KEY = "tensorferry.save_id"
 VERSION = 1
 MOST_LEVELS = 64
 MOST_MARKS = 4_000_000  # commas and opening brackets, which bound the number of values
@@ -300,6 +302,15 @@ def find_nodes(node: Node, ending: str, path: Path = ()) -> Iterator[tuple[Path,
             yield from find_nodes(child, ending, (*path, str(key)))
 
 
+def _numbered_keys(node: Node, prefix: str = "") -> Iterator[str]:
+    """The names whose last key is an integer in a string, in the dicts and lists around items."""
+    items = enumerate(node[1:]) if is_tagged(node, "list") else mapping_items(node)
+    for key, child in items or ():
+        if isinstance(key, str) and key.removeprefix("-").isdecimal():
+            yield f"{prefix}{key}"
+        yield from _numbered_keys(child, f"{prefix}{key}.")
+
+
 def _build(node: Node, tensors: Mapping[str, Any]) -> Any:
     def each(nodes: list[Node]) -> list[Any]:
         built = [_build(child, tensors) for child in nodes]
@@ -415,6 +426,16 @@ class StoredTree:
                     raise name_clash([name])
                 named[name] = path, node
         return named
+
+    def refuse_lost_keys(self) -> None:
+        """PyTorch's planner makes a string of every key, and an optimizer would ignore those."""
+        with self._checking():
+            name = next(_numbered_keys(self.root), None) if SAVE_ID_KEY in self.metadata else None
+        if name is not None:
+            raise UnsupportedError(
+                f"{self._name}: torch.distributed.checkpoint did not record whether the last key "
+                f'of "{name}" was a number or a string: load it with a Reader, or without tree=True'
+            )
 
     def kinds_in(self, nodes: list[Node]) -> dict[str, str]:
         return {n: kind for node in nodes for n, kind in tensors_in(node) if n in self.kinds}

@@ -92,6 +92,17 @@ def test_a_state_with_no_tensors():
         assert os.listdir("m") == ["model.safetensors.index.json"]
 
 
+def test_a_tree_whose_integer_keys_became_strings_is_refused():
+    def state(value):
+        return {"optimizers": [{"state": {0: {"step": torch.tensor(value)}}}]}
+
+    save(state(3))
+    with pytest.raises(ferry.Error, match=r'"optimizers\.0\.state\.0" was a number or a string'):
+        ferry.load("m", tree=True)
+    assert_same_trees(load(state(0)), state(3))
+    assert list(ferry.load("m")) == ["optimizers.0.state.0.step"]
+
+
 def test_names_that_no_tree_could_hold_stay_flat():
     class Renaming(dcp.DefaultSavePlanner):
         def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):

@@ -9,9 +9,6 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from ..._errors import InvalidError
 from ..._values import FilePath, Shape
 
-# Differs from save to save, so that ranks can tell whether they have opened the same one.
-SAVE_ID_KEY = "tensorferry.save_id"
-
 
 def completed(result: Any) -> Any:
     future: Any = torch.futures.Future()

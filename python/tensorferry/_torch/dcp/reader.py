@@ -20,10 +20,10 @@ from ..._errors import Error, InvalidError
 from ..._frameworks.base import Form
 from ..._load import read_leaves
 from ..._source import Source, open_checkpoint
-from ..._stored_tree import Node, Path, StoredTree, is_tagged, mapping_items
+from ..._stored_tree import SAVE_ID_KEY, Node, Path, StoredTree, is_tagged, mapping_items
 from ..._ties import Ties
 from ..storage import is_ordinary
-from .common import SAVE_ID_KEY, completed, in_elements, overrides, refuse_pytorchs_own
+from .common import completed, in_elements, overrides, refuse_pytorchs_own
 
 
 def _is_tensor(node: Node) -> bool:

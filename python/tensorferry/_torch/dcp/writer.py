@@ -14,9 +14,9 @@ from torch.distributed.checkpoint.storage import (  # type: ignore[import-not-fo
 
 from ... import _native, _views
 from ..._errors import InvalidError, UnsupportedError, about
-from ..._stored_tree import Describer, Node, as_metadata, torch_node
+from ..._stored_tree import SAVE_ID_KEY, Describer, Node, as_metadata, torch_node
 from ..._values import FilePath, loaded_class
-from .common import SAVE_ID_KEY, completed, in_elements, overrides, refuse_pytorchs_own
+from .common import completed, in_elements, overrides, refuse_pytorchs_own
 from .stager import Stager, are_staged, note_written
 
 
