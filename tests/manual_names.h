@@ -18,13 +18,13 @@ extern ferry_stream stream, compute, kernels;
 extern ferry_ticket *ticket, *mark, *filled, *computed;
 
 extern void *on_gpu, *on_host, *memory, *output, *filter, *loader, *store, *user_data, *weights;
-extern void *destinations[];
+extern void *buffer, *destinations[];
 extern const void *input, *pointer;
 extern const char *name, *path, *names[];
 extern size_t bytes, count, layers, ranks, size, weight_bytes, filter_bytes;
 extern uint64_t page_bytes, gpu_page, gpu_pages, host_page, host_pages, shards[];
 extern int bits, rank;
-extern int64_t rows, share, shape[FERRY_MAX_LEVELS], strides[FERRY_MAX_RANK], whole[];
+extern int64_t rows, row_count, shape[FERRY_MAX_LEVELS], strides[FERRY_MAX_RANK], whole[];
 
 extern ferry_dtype dtype;
 extern ferry_view view, dst, src, residual, new_residual, *views, *gradients;

@@ -58,6 +58,7 @@ def use_endpoint(url: str, access_key: str = "none", secret_key: str = "none") -
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",
+        RUNAI_STREAMER_S3_REQUEST_TIMEOUT_MS="60000",  # by default a busy server fails the load
         RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0",
         no_proxy="127.0.0.1",
     )

@@ -176,7 +176,8 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_checkpoint_load(
  * applied.
  *
  * Blocking: until the data has arrived.
- * Errors:   FERRY_E_INVALID also for a cast to FERRY_U8 from any dtype but bool, since a view whose
+ * Errors:   FERRY_E_NOT_FOUND for a name that the checkpoint lacks, and no target is written.
+ *           FERRY_E_INVALID also for a cast to FERRY_U8 from any dtype but bool, since a view whose
  *           dtype was forgotten asks for that. To mean it, pass the entry's view to ferry_copy().
  */
 FERRY_API FERRY_NODISCARD ferry_status

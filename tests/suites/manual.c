@@ -93,12 +93,21 @@ TEST(checkpoints)
         assert_int_equal(access("sharded/model.safetensors.index.json", F_OK), 0);
     }
     const int64_t rank = 1;
-    const int64_t share = 4;
     const char *names[] = {"weight", "step"};
     ferry_checkpoint *checkpoint = NULL;
     ferry_tensor *tensors[2] = {NULL};
     OK(ferry_checkpoint_open("checkpoint", NULL, &checkpoint, &error));
 #include "manual/checkpoints_1.inc"
+    assert_int_equal(status, FERRY_OK);
+    {
+        const int64_t row_count = 1;
+        uint32_t buffer[4];
+#include "manual/checkpoints_2.inc"
+        assert_int_equal(status, FERRY_OK);
+        for (size_t i = 0; i < 4; i++)
+            assert_memory_equal((char *)&buffer[i] + 2, weight->b.model + on_gpu.offset + 8 + 2 * i,
+                                2);
+    }
     expect_bytes(ferry_tensor_view(tensors[0])->data, weight->b.model + on_gpu.offset + 8, 8);
     expect_bytes(ferry_tensor_view(tensors[1])->data, on_host.data, 8);
     ferry_tensor_release(tensors[0]);
