@@ -24,11 +24,11 @@ extern const char *name, *path, *names[];
 extern size_t bytes, count, layers, ranks, size, weight_bytes, filter_bytes;
 extern uint64_t page_bytes, gpu_page, gpu_pages, host_page, host_pages, shards[];
 extern int bits, rank;
-extern int64_t rows, row_count, shape[FERRY_MAX_LEVELS], strides[FERRY_MAX_RANK], whole[];
+extern int64_t rows, row_count, share, shape[FERRY_MAX_LEVELS], strides[FERRY_MAX_RANK], whole[];
 
 extern ferry_dtype dtype;
 extern ferry_view view, dst, src, residual, new_residual, *views, *gradients;
-extern ferry_slice slice;
+extern ferry_slice slice, columns;
 extern ferry_pair *pairs;
 extern ferry_entry *entries;
 extern ferry_layout layout;
