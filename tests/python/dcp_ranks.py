@@ -193,19 +193,19 @@ class Trainer:
     def state_dict(self):
         model, optimizer = get_state_dict(self.model, self.optimizer)
         state = {"model": model, "optimizer": optimizer, "scheduler": self.scheduler.state_dict()}
-        return state | {"random": {self.rank: random_state()}}
+        return state | {"random": {f"rank{self.rank}": random_state()}}
 
     def load_state_dict(self, state):
         parts = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
         set_state_dict(self.model, self.optimizer, **parts)
         self.scheduler.load_state_dict(state["scheduler"])
         if "random" in state:
-            set_random_state(state["random"][self.rank])
+            set_random_state(state["random"][f"rank{self.rank}"])
 
     def resume(self, reader):
         """A rank that is new keeps its seed."""
         state = self.state_dict()
-        if f"run.random.{self.rank}" not in reader.read_metadata().state_dict_metadata:
+        if f"run.random.rank{self.rank}" not in reader.read_metadata().state_dict_metadata:
             del state["random"]
         dcp.load({"run": state}, storage_reader=reader)
         self.load_state_dict(state)
