@@ -479,7 +479,7 @@ def save_for_ever(first, finished):
         for step in itertools.count(first):
             for tensor in tensors:
                 tensor.to_local().fill_(step)
-            state = {"tensors": tensors, "steps": {str(dist.get_rank()): step}}
+            state = {"tensors": tensors, "steps": {f"rank{dist.get_rank()}": step}}
             dcp.save(state, storage_writer=Writer("killed", durable=step % 2 == 0))
             finished[dist.get_rank()] = step
     os._exit(0)
