@@ -1,5 +1,6 @@
 """Parking tensors in PyTorch's ordinary memory, which come back at other addresses."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -99,6 +100,8 @@ class ParkedTensors:
     def _release_freed_memory(self) -> None:
         if self._devices - {_CPU}:
             torch.cuda.empty_cache()
+        else:
+            ctypes.CDLL(None).malloc_trim(0)  # malloc would keep what it had cut from its heap
 
     def _allocate(self, fresh: dict[int, Any], first: int, end: int) -> list[int]:
         """Gives the address of new memory for each of these slots, or 0 if it needs none."""
