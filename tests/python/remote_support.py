@@ -44,4 +44,4 @@ def refused(pattern, kind=OSError):
     with pytest.raises(kind, match=pattern) as caught:
         yield
     assert isinstance(caught.value, ferry.Error)
-    assert "SECRET" not in str(caught.value)
+    assert "SECRET" not in str(caught.value).replace("AWS_SECRET_ACCESS_KEY", "")

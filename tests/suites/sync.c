@@ -205,5 +205,5 @@ TEST(it_waits_for_its_stream_and_no_other)
 }
 
 SUITE(sync, CASE(formats_and_casts_go_both_ways), CASE(plain_bytes_need_no_shape),
-      CASE(a_source_may_be_const), CASE(bad_requests_write_nothing), CASE(a_hook_can_take_over_decline_or_fail),
-      CASE(it_waits_for_its_stream_and_no_other))
+      CASE(a_source_may_be_const), CASE(bad_requests_write_nothing),
+      CASE(a_hook_can_take_over_decline_or_fail), CASE(it_waits_for_its_stream_and_no_other))
