@@ -242,12 +242,28 @@ void ferry_job_end_task(ferry_job *job, const ferry_error *outcome)
         ferry_threads_wake_one();
 }
 
+typedef struct loop_part {
+    void (*run)(void *context, size_t piece);
+    void *context;
+    size_t first;
+} loop_part;
+
+static void run_in_part(void *context, size_t piece)
+{
+    const loop_part *part = context;
+    part->run(part->context, part->first + piece);
+}
+
 ferry_status ferry_engine_for_each(size_t pieces, void (*run)(void *context, size_t piece),
                                    void *context, ferry_error *err)
 {
-    FERRY_TRY(ferry_engine_enter(&(ferry_needs){0}, err));
-    ferry_threads_for_each(pieces, run, context);
-    ferry_engine_leave();
+    const size_t most = 1024; /* well within what the copiers' queue holds */
+    for (loop_part part = {.run = run, .context = context}; part.first < pieces;
+         part.first += most) {
+        FERRY_TRY(ferry_engine_enter(&(ferry_needs){0}, err));
+        ferry_threads_for_each(ferry_min(pieces - part.first, most), run_in_part, &part);
+        ferry_engine_leave();
+    }
     return FERRY_OK;
 }
 

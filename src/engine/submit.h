@@ -71,7 +71,7 @@ struct ferry_thread_task {
 ferry_status ferry_thread_task_run(ferry_thread_task *task, ferry_stream stream, uint64_t gpus,
                                    ferry_ticket **ticket, ferry_error *err);
 
-/* ferry_threads_for_each(), during which ferry_configure() cannot stop the threads. */
+/* ferry_threads_for_each() for any number of pieces, which ferry_configure() cannot disturb. */
 ferry_status ferry_engine_for_each(size_t pieces, void (*run)(void *context, size_t piece),
                                    void *context, ferry_error *err);
 

@@ -5,7 +5,6 @@
 enum {
     MOST_SEGMENTS_IN_SLOT = 240,
     MOST_SLOT_BYTES = 16 << 20,
-    SEGMENTS_PER_TASK = 1024, /* well within what the copiers' queue holds */
 };
 
 void ferry_segment_set_size(ferry_segment *segment, const ferry_block_entry *directory)
@@ -169,9 +168,6 @@ ferry_status ferry_segments_code(ferry_device *gpu, ferry_segment_step step,
         FERRY_TRY(ferry_segments_size_slots(&p, 0, err));
         return ferry_pipeline_run(&p.pipeline, NULL, err);
     }
-    for (size_t done = 0; done < count; done += SEGMENTS_PER_TASK)
-        FERRY_TRY(ferry_engine_for_each(ferry_min(count - done, SEGMENTS_PER_TASK), code_one,
-                                        &(host_batch){.step = step, .segments = segments + done},
-                                        err));
-    return FERRY_OK;
+    return ferry_engine_for_each(count, code_one, &(host_batch){.step = step, .segments = segments},
+                                 err);
 }

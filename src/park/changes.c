@@ -6,10 +6,6 @@
 #include "base/alloc.h"
 #include "memory/allocator.h"
 
-enum {
-    SEGMENTS_PER_TASK = 1024 /* well within what the copiers' queue holds */
-};
-
 /* ---- Hashing ---- */
 
 /* The hash's bound holds only for a key that is random throughout. */
@@ -44,17 +40,6 @@ static void hash_one(void *context, size_t index)
     const hashing *h = context;
     h->segments[index].packed = (uintptr_t)&h->digests[index];
     ferry_hash_segment(&h->segments[index], h->key);
-}
-
-static ferry_status hash_on_host(const hashing *h, ferry_error *err)
-{
-    for (size_t done = 0; done < h->count; done += SEGMENTS_PER_TASK) {
-        hashing part = {
-            .key = h->key, .segments = h->segments + done, .digests = h->digests + done};
-        FERRY_TRY(ferry_engine_for_each(ferry_min(h->count - done, SEGMENTS_PER_TASK), hash_one,
-                                        &part, err));
-    }
-    return FERRY_OK;
 }
 
 /* `memory` has room for the key, and then for the digests. */
@@ -100,7 +85,8 @@ static ferry_status hash_device(ferry_parked_list *list, hashing h, ferry_device
                 (ferry_segment){.values = buffer->address + s->offset, .bytes = s->bytes};
     }
     if (h.count > 0)
-        FERRY_TRY(gpu != NULL ? hash_on_gpu(&h, gpu, stream, err) : hash_on_host(&h, err));
+        FERRY_TRY(gpu != NULL ? hash_on_gpu(&h, gpu, stream, err)
+                              : ferry_engine_for_each(h.count, hash_one, &h, err));
     size_t next = 0;
     for (ferry_parked_segment *s = list->segments; next < h.count; s++) {
         if (list->buffers[s->buffer].gpu == gpu) {
