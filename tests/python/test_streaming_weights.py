@@ -340,3 +340,56 @@ def test_what_cannot_be_kept_is_refused(device):
         with pytest.raises(ValueError, match="read-only"):
             weight.numpy(force=True)[0] = 1
     assert_values(model.state_dict(), wanted)
+
+
+# Writes that raise no version
+
+
+def write_by_address(weight):
+    view = weight[5]
+    if view.is_cuda:
+        return view.data.fill_(2)
+    return ctypes.memset(view.data_ptr(), 1, 1)
+
+
+UNCOUNTED_WRITES = {
+    "the data of a row": lambda weight: weight[1].data.add_(1),
+    "the last element": lambda weight: weight.view(-1)[-1].data.add_(1),
+    "two columns change places": lambda weight: weight[:, :4].data.copy_(weight[:, [2, 3, 0, 1]]),
+    "two rows change places": lambda weight: weight.data[:2].data.copy_(weight[[1, 0]]),
+    "an address": write_by_address,
+}
+
+
+@pytest.mark.parametrize("budget", [ONE_BUFFER, TWO_BUFFERS])
+@pytest.mark.parametrize("write", UNCOUNTED_WRITES)
+def test_an_uncounted_write_outside_a_block_is_kept(device, budget, write):
+    @torch.no_grad()
+    def use(model, x):
+        model(x)
+        UNCOUNTED_WRITES[write](model[2].weight)
+        return model(x)
+
+    expect_as_resident(layers(), budget, device, use)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", UNCOUNTED_WRITES)
+def test_an_uncounted_write_by_a_block_is_kept(device, mode, write):
+    class Writing(nn.Linear):
+        def forward(self, x):
+            UNCOUNTED_WRITES[write](self.weight)
+            return super().forward(x)
+
+    expect_as_resident(layers(Writing), TWO_BUFFERS, device, mode()(lambda model, x: model(x)))
+
+
+def test_a_weight_that_is_only_read_stays_in_its_checkpoint(device):
+    ferry.save(layers(), "model.safetensors")
+    with torch.device("meta"):
+        model = layers()
+    with stream_layers(model, TWO_BUFFERS, device, checkpoint="model.safetensors", host_budget=0):
+        streamed = sum("streamed" in repr(layer.weight) for layer in model)
+        for layer in model:
+            model(layer.weight.T.data)
+    assert sum(layer.weight.is_meta for layer in model) == streamed > 0

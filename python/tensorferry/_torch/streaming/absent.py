@@ -100,8 +100,7 @@ class StreamedWeight(torch.Tensor):  # type: ignore[misc, unused-ignore]
     @property
     def data(self) -> Any:  # type: ignore[override, unused-ignore]
         store, weight = self._source
-        with store.in_use():
-            return store.bring_in(weight).tensor.detach()
+        return store.memory_of(weight)
 
     @data.setter
     def data(self, tensor: Any) -> None:
@@ -191,6 +190,8 @@ def _run_with_values(func: Any, args: Any, kwargs: dict[str, Any], given: list[A
         copy = store.bring_in(weight)
         copy.watch(streamed)  # views of it count their writes on its version
         copy.is_dirty |= id(streamed) in written
+        if func.is_view:
+            copy.watch_memory()
         values[id(streamed)] = copy.tensor.detach().requires_grad_(
             weight.lent_requires_grad(streamed)
         )

@@ -47,7 +47,9 @@ def _lending(
                 if store.depth == 1:
                     store.begin_outermost_block()
                 loan.lend(
-                    store.bring_in_experts(block, choice) if choice else store.bring_in_block(block)
+                    store.bring_in_experts(block, choice)
+                    if choice
+                    else store.bring_in_to_run(block)
                 )
                 store.ring.look_ahead()
             with saved.recording() if keeps_graph else dropping_saved_tensors():

@@ -23,6 +23,7 @@ from ..storage import form_of
 from .absent import StreamedWeight
 from .blocks import Weight
 from .experts import Choice
+from .fingerprint import fingerprint
 from .gradients import freeze
 from .groups import CheckpointGroup, OffloadedGroup, lay_out, restore
 from .parameters import Original, exchange, hollow_out, tensor_like
@@ -43,14 +44,25 @@ class DeviceCopy:
     def __init__(self, weight: Weight, tensor: Any, buffer: Buffer | None = None) -> None:
         self.weight, self.tensor = weight, tensor
         self.buffer = buffer  # which is not refilled while the copy is in it
-        self.is_dirty = False
+        self.is_dirty = self.has_run = False
         self._storage = tensor.untyped_storage()
         self._versions = {id(tensor): (tensor, tensor._version)}
+        self._fingerprint: Any = None
 
     def watch(self, tensor: Any) -> None:
         self._versions.setdefault(id(tensor), (tensor, tensor._version))
 
+    def watch_memory(self) -> None:
+        """Makes `was_written` look at the values too, for which it waits for the device."""
+        if self._fingerprint is None and not self._is_known_written():
+            self._fingerprint = fingerprint(self.tensor)
+
     def was_written(self) -> bool:
+        if not self._is_known_written() and self._fingerprint is not None:
+            self.is_dirty = not torch.equal(self._fingerprint, fingerprint(self.tensor))
+        return self._is_known_written()
+
+    def _is_known_written(self) -> bool:
         return self.is_dirty or any(x._version != was for x, was in self._versions.values())
 
     def is_shared(self) -> bool:
@@ -80,6 +92,8 @@ class WeightStore:
         self._alone: dict[Weight, BlockWeights] = {}
         self._addressed: dict[Weight, Any] = {}
         self._escaping: set[Weight] = set()  # the weights of which a view has outlived its block
+        self._has_run: set[Weight] = set()
+        self._written_in_runs: set[Weight] = set()
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a streamed module cannot be copied or pickled: undo the streaming")
@@ -167,6 +181,16 @@ class WeightStore:
                         ring.give_back(buffer)
         return [self._current[weight] for weight in block.weights]
 
+    def bring_in_to_run(self, block: BlockWeights) -> list[DeviceCopy]:
+        """Watching memory would stall every pass, so it ends once a run has left a weight alone."""
+        copies = self.bring_in_block(block)
+        for copy in copies:
+            weight, copy.has_run = copy.weight, True
+            if weight not in self._has_run or weight in self._written_in_runs:
+                self._has_run.add(weight)
+                copy.watch_memory()
+        return copies
+
     def bring_in_experts(self, block: BlockWeights, choice: Choice) -> list[DeviceCopy]:
         """The copies may lack the other experts, so they never become current: no other use of the
         weights finds them.
@@ -174,7 +198,7 @@ class WeightStore:
         ring = self._open_ring(block.weights[0])
         is_in = any(weight in self._current for weight in block.weights)
         if is_in or (buffer := ring.take(block, choice)) is None:
-            return self.bring_in_block(block)
+            return self.bring_in_to_run(block)
         copies = [
             DeviceCopy(w, tensor, buffer) for w, tensor in buffer.layouts[block].tensors.items()
         ]
@@ -224,7 +248,9 @@ class WeightStore:
     def move_out(self, copy: DeviceCopy, tensor: Any) -> None:
         """Makes `tensor`, a clone, the weight's copy, unless the old one is still in use."""
         if self._current.get(copy.weight) is copy and not copy.is_shared():
-            self._add(DeviceCopy(copy.weight, tensor)).is_dirty = copy.was_written()
+            moved = self._add(DeviceCopy(copy.weight, tensor))
+            moved.is_dirty, moved.has_run = copy.was_written(), copy.has_run
+            moved.watch_memory()
 
     def _open_ring(self, weight: Weight) -> Ring:
         if self.ring is None:
@@ -240,7 +266,7 @@ class WeightStore:
         tensors = buffer.layouts[block].tensors
         for weight in weights:
             if weight in self._escaping:
-                self._add(DeviceCopy(weight, tensors[weight].clone()))
+                self._add(DeviceCopy(weight, tensors[weight].clone())).watch_memory()
             else:
                 buffer.users += 1
                 self._add(DeviceCopy(weight, tensors[weight], buffer))
@@ -253,6 +279,8 @@ class WeightStore:
 
     def _write_back(self, copy: DeviceCopy) -> None:
         if copy.was_written():
+            if copy.has_run:
+                self._written_in_runs.add(copy.weight)
             copy.weight.keep_values()
             OffloadedGroup({copy.weight: copy.tensor}, self._compress, self.device)
             self._open_ring(copy.weight).forget(copy.weight)
@@ -271,10 +299,17 @@ class WeightStore:
             restore({weight: tensor})
             return tensor
 
+    def memory_of(self, weight: Weight) -> Any:
+        """A plain tensor on the device, which may be written by any means."""
+        with self.in_use():
+            copy = self.bring_in(weight)
+            copy.watch_memory()
+            return copy.tensor.detach()
+
     def address_of(self, weight: Weight) -> int:
         """The address of a copy on the device, which lasts until the next block begins."""
         with self.in_use():
-            self._addressed[weight] = self.bring_in(weight).tensor.detach()
+            self._addressed[weight] = self.memory_of(weight)
             return int(self._addressed[weight].data_ptr())
 
     def new_alias(self, weight: Weight, parameter: Any = None) -> Any:
