@@ -1,6 +1,7 @@
 """Where PyTorch's tensors lie in their storage, and what writing overlapping ones would give."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -9,6 +10,13 @@ from .._errors import InvalidError, about
 from .._ties import Span, conflict
 
 _COPY_OVERRIDES = {"__torch_dispatch__", "__torch_function__", "copy_", "module_load"}
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
+}
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,6 +34,25 @@ def is_ordinary(tensor: Any) -> bool:
         and (tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
         and not (tensor.is_quantized or tensor.is_nested)
     )
+
+
+def wrapped_tensors(tensor: Any) -> Iterator[Any]:
+    """The innermost tensors of a wrapper, such as a DTensor or a quantized weight; or itself."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield tensor
+        return
+    for attribute in tensor.__tensor_flatten__()[0]:
+        if isinstance(inner := getattr(tensor, attribute), torch.Tensor):
+            yield from wrapped_tensors(inner)
+
+
+def strided_parts(tensor: Any) -> Iterator[Any]:
+    """The tensors that hold this one's values: itself, unless it is sparse or wraps others."""
+    for inner in wrapped_tensors(tensor):
+        if names := _SPARSE_PARTS.get(inner.layout):
+            yield from (getattr(inner.detach(), name)() for name in names)
+        else:
+            yield inner
 
 
 def form_of(tensor: Any) -> tuple[Any, ...]:

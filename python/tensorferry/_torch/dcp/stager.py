@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.staging import (  # type: ignore[import-not-fo
 
 from ... import _native, _views
 from ..._tree import Tree
+from ..storage import wrapped_tensors
 
 _PATIENCE_SECONDS = 0.05
 
@@ -95,11 +96,8 @@ def _plain_parts(tensor: Any) -> Iterator[Any]:
     """The tensors that hold this rank's values of a DTensor or the like; or the tensor itself."""
     if isinstance(tensor, ShardedTensor):
         yield from (shard.tensor for shard in tensor.local_shards())
-    elif hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _plain_parts(getattr(tensor, name))
-    elif isinstance(tensor, torch.Tensor):
-        yield tensor
+    else:
+        yield from wrapped_tensors(tensor)
 
 
 def _around_copies(tensor: Any, copies: dict[int, Any]) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import gc
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch  # type: ignore[import-not-found, unused-ignore]
@@ -12,18 +12,11 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from ... import _frameworks
 from ..._errors import InvalidError, UnsupportedError, about, abridge
 from ..._tree import Tree
-from ..storage import span_of
+from ..storage import span_of, strided_parts
 
 _NOT_SEARCHED = (type, types.ModuleType, types.FunctionType, types.MethodType)
 _MODELS = (torch.nn.Module, torch.optim.Optimizer)
 _TENSOR_OR_MODEL = (torch.Tensor, *_MODELS)
-_SPARSE_PARTS = {
-    torch.sparse_coo: ("_indices", "_values"),
-    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
-    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
-    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
-}
 _DLPACK_CPU = 1
 
 
@@ -113,18 +106,6 @@ class _Search:
         return id(leaf) not in self._searched
 
 
-def _plain_parts(tensor: Any) -> Iterator[Any]:
-    """The tensors that hold this one's values: itself, unless it is sparse or wraps others."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for attribute in tensor.__tensor_flatten__()[0]:
-            if isinstance(inner := getattr(tensor, attribute), torch.Tensor):
-                yield from _plain_parts(inner)
-    elif tensor.layout in _SPARSE_PARTS:
-        yield from (getattr(tensor.detach(), part)() for part in _SPARSE_PARTS[tensor.layout])
-    else:
-        yield tensor
-
-
 def _is_on_host(tensor: Any) -> bool:
     if isinstance(tensor, torch.Tensor):
         return bool(tensor.is_cpu or tensor.is_meta)
@@ -193,7 +174,7 @@ def storages_of(objects: Any, discard: Any) -> list[Found]:
         kept, dropped = ([x for x in some if not _is_on_host(x.tensor)] for some in (kept, dropped))
     found: dict[int, Found] = {}
     for at, (name, tensor, _) in enumerate(kept + dropped):
-        for part in _plain_parts(tensor) if isinstance(tensor, torch.Tensor) else [tensor]:
+        for part in strided_parts(tensor) if isinstance(tensor, torch.Tensor) else [tensor]:
             if (storage := _storage_of(name, part)) is None:
                 continue
             if storage._cdata not in found:

@@ -5,22 +5,12 @@ from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 
-from ..storage import is_ordinary
+from ..storage import is_ordinary, strided_parts
 from .blocks import aligned, entry
 
 
 def _nbytes(tensor: Any) -> int:
-    if hasattr(tensor, "__tensor_flatten__"):  # as quantized weights have
-        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    elif tensor.layout == torch.sparse_coo:
-        parts = [tensor._indices(), tensor._values()]
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    else:
-        return aligned(tensor.numel() * tensor.element_size())
-    return sum(map(_nbytes, parts))
+    return sum(aligned(part.numel() * part.element_size()) for part in strided_parts(tensor))
 
 
 def _moved(tensor: Any, device: Any) -> Any:
