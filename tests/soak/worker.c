@@ -6,7 +6,8 @@
 #include "base/error.h"
 
 enum {
-    PARTS = 16
+    PARTS = 16,
+    MOST_ROWS = 4 * PARTS
 };
 
 static size_t below(worker *w, size_t bound)
@@ -212,6 +213,110 @@ static ferry_status save_and_load(worker *w)
     return check_and_release(w, tensors[1]);
 }
 
+static ferry_status copy_on_the_stream(worker *w)
+{
+    const ferry_pair pair = {.dst = matrix_at(w, w->spare.memory), .src = matrix_anywhere(w)};
+    FERRY_TRY(fill(w, &pair.src));
+    FERRY_TRY(ferry_copy_many_on_stream(&pair, 1, w->stream, &w->error));
+    return check(w, &pair.dst);
+}
+
+/* A gather turns the rows round, and a scatter by the same index turns them back. */
+static ferry_status gather_and_scatter(worker *w)
+{
+    int32_t rows[MOST_ROWS];
+    const int64_t shift = (int64_t)below(w, MOST_ROWS);
+    for (int64_t i = 0; i < w->shape[0]; i++)
+        rows[i] = (int32_t)((i + shift) % w->shape[0]);
+    const ferry_view index = ferry_view_of(rows, FERRY_I32, 1, w->shape);
+    const ferry_view from = matrix_anywhere(w);
+    const ferry_view between = matrix_at(w, w->spare.memory);
+    const ferry_view to = matrix_at(w, w->back);
+    FERRY_TRY(fill(w, &from));
+    FERRY_TRY(ferry_copy_rows(&between, NULL, &from, &index, &w->copy, &w->error));
+    FERRY_TRY(ferry_copy_rows(&to, &index, &between, NULL, &w->copy, &w->error));
+    return compare(w, w->back);
+}
+
+static ferry_status read_memory(void *context, uint64_t offset, void *memory, size_t bytes,
+                                ferry_error *err)
+{
+    (void)err;
+    memcpy(memory, (const char *)context + offset, bytes);
+    return FERRY_OK;
+}
+
+static ferry_status iterate_and_close(worker *w, ferry_checkpoint *checkpoint)
+{
+    const ferry_load_options options = {.struct_size = sizeof(options), .copy = &w->copy};
+    const size_t count = ferry_checkpoint_count(checkpoint);
+    ferry_load_iterator *iterator = NULL;
+    FERRY_TRY(ferry_load_iterator_create(checkpoint, device, NULL, count, &options,
+                                         below(w, 3) * w->bytes, &iterator, &w->error));
+    for (size_t left = 1 + below(w, count); left > 0; left--) {
+        const char *name = NULL;
+        ferry_tensor *tensor = NULL;
+        FERRY_TRY(ferry_load_iterator_next(iterator, &name, &tensor, &w->error));
+        FERRY_TRY(check_and_release(w, tensor));
+    }
+    ferry_load_iterator_destroy(iterator);
+    ferry_checkpoint_close(checkpoint);
+    return FERRY_OK;
+}
+
+static ferry_status serialize_and_read(worker *w)
+{
+    const ferry_entry entries[] = {{"a", matrix_anywhere(w), 0}, {"b", matrix_at(w, w->values), 0}};
+    const ferry_save_options options = {.struct_size = sizeof(options), .copy = &w->copy};
+    size_t bytes = 0;
+    FERRY_TRY(fill(w, &entries[0].view));
+    FERRY_TRY(ferry_checkpoint_save_memory(NULL, 0, entries, 2, &options, &bytes, &w->error));
+    const ferry_file_reader reader = {.struct_size = sizeof(reader),
+                                      .size = bytes,
+                                      .read = read_memory,
+                                      .close = free,
+                                      .context = malloc(bytes),
+                                      .concurrency = below(w, 4)};
+    ferry_file *file = NULL;
+    ferry_checkpoint *checkpoint = NULL;
+    FERRY_TRY(ferry_file_open_reader(&reader, &file, &w->error));
+    FERRY_TRY(ferry_checkpoint_save_memory(reader.context, bytes, entries, 2, &options, &bytes,
+                                           &w->error));
+    FERRY_TRY(ferry_checkpoint_open_file(file, NULL, &checkpoint, &w->error));
+    ferry_file_close(file);
+    return iterate_and_close(w, checkpoint);
+}
+
+/* Two ranks each write half of the rows of a snapshot. */
+static ferry_status save_in_pieces(worker *w)
+{
+    char path[32];
+    snprintf(path, sizeof(path), "pieces-%d", w->number);
+    const ferry_entry whole = {.name = "a", .view = matrix_anywhere(w)};
+    const ferry_save_options options = {sizeof(options), &w->copy, .flags = FERRY_SAVE_NOT_DURABLE};
+    const int64_t half[] = {w->shape[0] / 2, w->shape[1]};
+    ferry_snapshot *snapshot = NULL;
+    ferry_sharded_save *save = NULL;
+    ferry_checkpoint *checkpoint = NULL;
+    uint64_t shards[2];
+    FERRY_TRY(fill(w, &whole.view));
+    FERRY_TRY(ferry_snapshot_create(&whole, 1, &w->copy, &snapshot, &w->error));
+    FERRY_TRY(ferry_sharded_save_begin(path, &options, &save, &w->error));
+    for (int64_t rank = 0; rank < 2; rank++) {
+        const float *data = (float *)ferry_snapshot_data(snapshot, 0) + rank * w->count / 2;
+        const ferry_piece piece = {.name = whole.name,
+                                   .view = ferry_view_of(data, FERRY_F32, 2, half),
+                                   .whole_shape = w->shape,
+                                   .start = (int64_t[]){rank * half[0], 0}};
+        FERRY_TRY(ferry_sharded_save_write(path, &piece, 1, &options, &shards[rank], &w->error));
+    }
+    ferry_snapshot_destroy(snapshot);
+    FERRY_TRY(ferry_sharded_save_commit(save, shards, 2, &options, &w->error));
+    ferry_sharded_save_release(save);
+    FERRY_TRY(ferry_checkpoint_open(path, NULL, &checkpoint, &w->error));
+    return iterate_and_close(w, checkpoint);
+}
+
 static ferry_status borrow_scratch(worker *w)
 {
     const ferry_placement_options options = {sizeof(options), w->stream, FERRY_PLACEMENT_TEMPORARY,
@@ -323,6 +428,10 @@ static const struct {
     OPERATION(use_lanes_and_a_plan),
     OPERATION(prefetch),
     OPERATION(save_and_load),
+    OPERATION(copy_on_the_stream),
+    OPERATION(gather_and_scatter),
+    OPERATION(serialize_and_read),
+    OPERATION(save_in_pieces),
     OPERATION(borrow_scratch),
     OPERATION(quantize),
     OPERATION(offload),
@@ -334,7 +443,7 @@ ferry_status worker_step(worker *w)
 {
     /* Each order of magnitude is as likely as the next, since each takes its own route. */
     const size_t most = (size_t)SOAK_VALUES >> below(w, 10);
-    w->shape[0] = PARTS * (1 + (int64_t)below(w, 4));
+    w->shape[0] = PARTS * (1 + (int64_t)below(w, MOST_ROWS / PARTS));
     w->shape[1] = 8 + (int64_t)below(w, most / (size_t)w->shape[0] - 8);
     w->count = w->shape[0] * w->shape[1];
     w->bytes = (size_t)w->count * sizeof(float);

@@ -232,6 +232,48 @@ TEST(loading_from_memory_into_place)
     free(stored);
 }
 
+static ferry_status read_memory(void *context, uint64_t offset, void *memory, size_t bytes,
+                                ferry_error *err)
+{
+    (void)err;
+    memcpy(memory, (const char *)context + offset, bytes);
+    return FERRY_OK;
+}
+
+static ferry_status serialize_and_read(void)
+{
+    static char serialized[2 * PART];
+    const int64_t count = PART;
+    ferry_pair pair = buffer_pair(&target, 0, &source, random_below(100), &count);
+    const ferry_entry entry = {.name = pair.name = "t", .view = pair.src};
+    size_t bytes = 0;
+    FERRY_TRY(ferry_checkpoint_save_memory(serialized, sizeof(serialized), &entry, 1, NULL, &bytes,
+                                           &error));
+    const ferry_file_reader reader = {
+        .struct_size = sizeof(reader), .size = bytes, .read = read_memory, .context = serialized};
+    ferry_file *file = NULL;
+    ferry_checkpoint *checkpoint = NULL;
+    FERRY_TRY(ferry_file_open_reader(&reader, &file, &error));
+    ferry_status status = ferry_checkpoint_open_file(file, NULL, &checkpoint, &error);
+    ferry_file_close(file);
+    FERRY_TRY(status);
+    pair.src = ferry_checkpoint_entry(checkpoint, 0)->view;
+    status = ferry_checkpoint_copy_many(checkpoint, &pair, 1, NULL, &error);
+    ferry_checkpoint_close(checkpoint);
+    if (status == FERRY_OK)
+        buffer_check(&target);
+    return status;
+}
+
+TEST(serializing_and_loading_through_a_reader)
+{
+    source = buffer_create(FERRY_PLACE_DEVICE, PART + 100);
+    target = buffer_create(FERRY_PLACE_DEVICE, PART);
+    fail_each_call(serialize_and_read);
+    buffer_destroy(&target);
+    buffer_destroy(&source);
+}
+
 static ferry_status synchronize(void)
 {
     unsigned char back[5 * 7];
@@ -411,7 +453,9 @@ static ferry_status place(void)
     void *scratch = NULL;
     FERRY_TRY(ferry_ensure_on_device(device, &src, NULL, &tensor, &error));
     expect_bytes(ferry_tensor_view(tensor)->data, source.model, source.bytes);
-    const ferry_status copied = ferry_copy_out(&src, tensor, NULL, &error);
+    ferry_status copied = ferry_copy_out(&src, tensor, NULL, &error);
+    if (copied == FERRY_OK)
+        copied = ferry_copy_out_on_stream(&src, tensor, NULL, &error);
     ferry_tensor_release(tensor);
     FERRY_TRY(copied);
 
@@ -587,7 +631,8 @@ TEST(a_file_that_cannot_grow)
 }
 
 SUITE(faults, CASE(copies), CASE(copies_on_a_stream), CASE(scattering), CASE(converting),
-      CASE(opening_and_loading), CASE(loading_from_memory_into_place), CASE(synchronizing),
-      CASE(saving), CASE(allocating), CASE(lanes_and_plans), CASE(prefetching),
-      CASE(placing_and_scratch), CASE(quantizing), CASE(offloading),
-      CASE(offloading_through_windows), CASE(a_file_that_cannot_grow))
+      CASE(opening_and_loading), CASE(loading_from_memory_into_place),
+      CASE(serializing_and_loading_through_a_reader), CASE(synchronizing), CASE(saving),
+      CASE(allocating), CASE(lanes_and_plans), CASE(prefetching), CASE(placing_and_scratch),
+      CASE(quantizing), CASE(offloading), CASE(offloading_through_windows),
+      CASE(a_file_that_cannot_grow))
