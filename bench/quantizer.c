@@ -231,8 +231,6 @@ static void across_link(trial t, const char *note, double target)
                                      is_link_slower ? "the packed copy" : "the kernel",
                                      entrants[1 + is_link_slower].seconds, entrants[3].seconds,
                                      BENCH_TIME, target});
-    bench_report_amount(b, "  its gain over a raw pinned copy",
-                        entrants[3].seconds / entrants[0].seconds, "x", 0);
     bench_link_close(&entrants[2]);
     bench_link_close(&entrants[3]);
 }

@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 import gguf  # type: ignore[import-not-found, unused-ignore]
 import numpy as np
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, link, race, report
+from measure import OURS, Way, link_seconds, race, report
 
 import tensorferry as ferry
 
 FILE_BYTES = 4 * 10**9
-LINK_BYTES = 1 << 30
 WIDE, INNER, NARROW = 4096, 14336, 1024
 LAYER = {"q": (WIDE, WIDE), "k": (NARROW, WIDE), "v": (NARROW, WIDE), "o": (WIDE, WIDE)}
 LAYER |= {"gate": (INNER, WIDE), "up": (INNER, WIDE), "down": (WIDE, INNER)}
@@ -125,12 +124,10 @@ def to_gpu(path: str, scheme: str) -> None:
     nbytes = 2 * count_values(count)
     ways: dict[str, Way] = {
         OURS: lambda: ferry.load(path, "cuda", dtype=torch.bfloat16),
-        "ours, as stored": lambda: ferry.load(path, "cuda"),
-        "the link": link(LINK_BYTES, True),
+        "our load as stored": lambda: ferry.load(path, "cuda"),
     }
     checker(layer, torch.bfloat16, "cuda")(ways[OURS]())
-    times = race(ways, rounds=4)
-    times["the link"] *= nbytes / LINK_BYTES
+    times = race(ways, rounds=4) | link_seconds(nbytes, is_upload=True)
     report(f"cached {scheme} to bfloat16 on the GPU", times, nbytes)
     torch.cuda.empty_cache()
 
@@ -151,7 +148,7 @@ def to_cpu(path: str) -> None:
 
     ways: dict[str, Way] = {
         OURS: lambda: ferry.load(path, dtype=torch.float32, names=names),
-        "ours, into existing tensors": fill,
+        "our load_into": fill,
     }
     times = race(ways, check, 2, 2)
     theirs = {"": lambda: [gguf.dequantize(t.data, t.tensor_type) for t in stored]}
@@ -160,7 +157,7 @@ def to_cpu(path: str) -> None:
 
 
 def main() -> None:
-    on_gpu = ["Q4_K", "Q8_0", "fp8"] if torch.cuda.is_available() else []
+    on_gpu = ["Q4_K", "Q8_0", *SAFETENSORS] if torch.cuda.is_available() else []
     for scheme in sys.argv[2:] or [*on_gpu, "cpu"]:
         with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
             if scheme == "cpu":

@@ -13,7 +13,7 @@ PANELS = {
     "1 GiB of bf16, restored": "1 GiB of offloaded bf16 weights back to the GPU",
 }
 LABELS = {
-    "into new tensors": None,  # ours too
+    "our restore into new tensors": None,  # ours too
     "non_blocking, warm pinned cache": "non_blocking, warm",
 }
 

@@ -123,7 +123,7 @@ def saving(state: dict[str, Any], nbytes: int, path: str) -> None:
         OURS: lambda: ferry.save(state, path, durable=False),
         "safetensors": lambda: safetensors.torch.save_file(state, path),
     }
-    report("the same, not durable", race(ways, check, 3, 1, before=remove), nbytes)
+    report("a save from the GPU, not durable", race(ways, check, 3, 1, before=remove), nbytes)
 
     pauses = []
     for _ in range(6):
@@ -132,8 +132,9 @@ def saving(state: dict[str, Any], nbytes: int, path: str) -> None:
             seconds(lambda: ferry.save_async(state, path, durable=False), ferry.Ticket.result)
         )
     check(None)
-    times = {OURS: statistics.median(pauses[1:]), "ours, the first time": pauses[0]}
-    report("the pause of save_async", times | race({"the link": link(nbytes, False)}), nbytes)
+    wanted = race({"the link": link(nbytes, False)})
+    report("the pause of save_async", {OURS: statistics.median(pauses[1:])} | wanted, nbytes)
+    report("the pause of save_async, the first time", {OURS: pauses[0]} | wanted, nbytes)
 
 
 def main() -> None:

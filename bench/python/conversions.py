@@ -1,4 +1,4 @@
-"""Times conversions beside PyTorch's, on the same tensors and with the same threads."""
+"""Times conversions beside PyTorch's, on the same tensors."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +8,6 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from measure import OURS, Way, race, report
 
 import tensorferry as ferry
-from tensorferry import _native
 
 
 @dataclass
@@ -41,11 +40,11 @@ def list_work() -> Iterator[Work]:
 
 
 def our_way(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> Way:
-    """Times the C call alone, which can also scale into an existing tensor."""
-    scaling = (SCALE.tolist(), BIAS.tolist(), 1) if normalises else None
-    transfer = _native.Transfer()
-    transfer.add(_native.Views([dst]), _native.Views([src]), None, scaling)
-    return transfer.run
+    """Only `to` scales, so that way also allocates its result."""
+    if not normalises:
+        return lambda: ferry.copy(dst, src)
+    scale, bias = SCALE.tolist(), BIAS.tolist()
+    return lambda: ferry.to(src, dst.device, dtype=dst.dtype, scale=scale, bias=bias)
 
 
 def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> dict[str, Way]:
@@ -74,7 +73,6 @@ def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> dict[s
 
 
 def main() -> None:
-    ferry.configure(threads=torch.get_num_threads())
     routes = [("cpu", "cpu")]
     if torch.cuda.is_available():
         routes += [("cpu", "cuda"), ("cuda", "cpu"), ("cuda", "cuda")]
@@ -87,9 +85,10 @@ def main() -> None:
             ways = {OURS: our_way(ours, src, work.normalises)}
             ways |= their_ways(theirs, src, work.normalises)
             times = race(ways, rounds=2, burst=9 if start == end == "cuda" else 2)
-            if not torch.equal(ours, theirs):
+            if not torch.equal(ways[OURS](), theirs):
                 sys.exit(f"wrong result: {work.name}, {start} to {end}")
-            report(f"{work.name}, {start} to {end}", times, src.nbytes)
+            best = {OURS: times.pop(OURS), "PyTorch at its best": min(times.values())}
+            report(f"{work.name}, {start} to {end}", best, src.nbytes)
 
 
 if __name__ == "__main__":

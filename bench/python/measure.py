@@ -10,7 +10,8 @@ from typing import Any
 import torch  # type: ignore[import-not-found, unused-ignore]
 
 Way = Callable[[], Any]
-OURS = "TensorFerry"
+OURS, LINK = "TensorFerry", "the link"
+_LINK_SAMPLE_BYTES = 1 << 30
 
 
 def seconds(way: Way, check: Callable[[Any], object] | None = None) -> float:
@@ -53,6 +54,12 @@ def link(nbytes: int, is_upload: bool) -> Way:
     there = torch.empty(nbytes, dtype=torch.uint8, device="cuda")
     dst, src = (there, host) if is_upload else (host, there)
     return lambda: dst.copy_(src, non_blocking=True) is None
+
+
+def link_seconds(nbytes: int, is_upload: bool) -> dict[str, float]:
+    """The time that L gives for `nbytes`, which may be more than is worth pinning."""
+    (taken,) = race({LINK: link(_LINK_SAMPLE_BYTES, is_upload)}).values()
+    return {LINK: taken * nbytes / _LINK_SAMPLE_BYTES}
 
 
 def llama_state(layers: int, device: str) -> dict[str, Any]:

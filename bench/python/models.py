@@ -35,21 +35,18 @@ from pathlib import Path
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, expect_equal, link, race, report, report_amount, seconds
+from measure import OURS, expect_equal, link_seconds, race, report, report_amount, seconds
 
 import tensorferry as ferry
 from tensorferry.torch import from_pretrained
 
 LOADS = ["device_map", "to", OURS, OURS, OURS]
 PROCESSES = {"load": len(LOADS), "first_token": 4}
-LINK_BYTES = 1 << 30
 TOKENS, TRAINING_TOKENS = 128, 1024
 PASSES = 3  # for each wait, since a pass begins to bring in the next one's first blocks
 LAYERS = {"llama": 19, "moe": 14, "dit": 12}  # which make 8 GB or a little more
 EVERY_ROW = "load first_token iter host batch lora file load:moe host:moe token:moe load:dit host:dit batch:dit"
 
-
-upload = functools.cache(lambda: link(LINK_BYTES, is_upload=True))
 waiting: dict[str, list[concurrent.futures.ProcessPoolExecutor]] = {}  # by the kind of model
 
 
@@ -149,10 +146,7 @@ class Model:
         return model(*inputs, img_ids=ones(image, 3), txt_ids=ones(text, 3)).sample
 
     def link_seconds(self, nbytes: int) -> dict[str, float]:
-        if self.device == "cpu":
-            return {}
-        taken = race({"": upload()}, rounds=1)[""]
-        return {"the link": taken * nbytes / LINK_BYTES}
+        return {} if self.device == "cpu" else link_seconds(nbytes, is_upload=True)
 
 
 def free_memory() -> None:
@@ -228,9 +222,13 @@ def load(model: Model) -> None:
         "from_pretrained(device_map=)": runs[0][0],
         "from_pretrained().to": runs[1][0],
     }
-    report(f"{model.kind}: the whole call", times | model.link_seconds(model.nbytes), model.nbytes)
-    report_amount(f"{model.kind}: spent inside the library's call", inside / taken, "of the call")
-    report_amount(f"{model.kind}: growth of host memory at the peak", growth / (1 << 30), "GiB")
+    report(
+        f"{model.kind}: from_pretrained, cached",
+        times | model.link_seconds(model.nbytes),
+        model.nbytes,
+    )
+    report_amount(f"{model.kind}: the share of that inside the library's call", inside / taken, "")
+    report_amount(f"{model.kind}: host memory that it adds at the peak", growth / (1 << 20), "MiB")
 
 
 class Pass:
@@ -256,23 +254,26 @@ def crossing_bytes(model: Model, loaded: Any) -> int:
 
 
 @contextlib.contextmanager
-def counting_memory(model: Model, host_budget: int) -> Iterator[Any]:
-    """Loads within the budgets. Afterwards it reports the memory, which includes activations."""
+def counting_memory(model: Model, tier: str, host_budget: int) -> Iterator[Any]:
+    """Loads within the budgets. Afterwards it reports the memory, which includes activations.
+
+    GPU memory is the larger of PyTorch's peak, with its cache, and the driver's count.
+    """
     free_memory()
     is_gpu = model.device != "cpu"
     if is_gpu:
-        upload()  # whose memory is not the model's
         torch.cuda.reset_peak_memory_stats()
         held, free = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0]
     loaded = model.ours(budget=model.budget, host_budget=host_budget)
     yield loaded
-    amounts = {"the host budget": host_budget, "held there": loaded.layer_stream.streamed_bytes}
-    amounts["the budget"] = model.budget
+    title = f"{model.kind}, streamed from {tier}"
+    if 0 < host_budget < model.nbytes:
+        amount = loaded.layer_stream.streamed_bytes / 1e9
+        report_amount(f"{title}: host memory, in a budget of {host_budget / 1e9:.2f}", amount, "GB")
     if is_gpu:
-        amounts["PyTorch's peak, with its cache"] = torch.cuda.max_memory_reserved() - held
-        amounts["the driver's count"] = free - torch.cuda.mem_get_info()[0]
-    for what, amount in amounts.items():
-        report_amount(f"{model.kind}: {what}", amount / 1e9, "GB")
+        peak, taken = torch.cuda.max_memory_reserved() - held, free - torch.cuda.mem_get_info()[0]
+        amount = max(peak, taken) / 1e9
+        report_amount(f"{title}: GPU memory, in a budget of {model.budget / 1e9:.2f}", amount, "GB")
 
 
 def time_their_offloading(model: Model, forward: Pass) -> dict[str, float]:
@@ -295,13 +296,13 @@ def time_their_offloading(model: Model, forward: Pass) -> dict[str, float]:
 
 def host(model: Model) -> None:
     forward = Pass(model)
-    with counting_memory(model, model.nbytes) as loaded:
+    with counting_memory(model, "host memory", model.nbytes) as loaded:
         nbytes = crossing_bytes(model, loaded)
         times = {OURS: forward.seconds(loaded), "resident": forward.resident}
     del loaded
     free_memory()
     times |= time_their_offloading(model, forward) | model.link_seconds(nbytes)
-    report(f"{model.kind}: a pass from host memory, over the streamed bytes", times, nbytes)
+    report(f"{model.kind}: a pass from host memory", times, nbytes)
 
 
 def batch(model: Model) -> None:
@@ -309,18 +310,17 @@ def batch(model: Model) -> None:
     forward = Pass(model, batch=count)
     loaded = model.ours(budget=model.budget, host_budget=model.nbytes)
     times = {OURS: forward.seconds(loaded), "resident": forward.resident}
-    times |= model.link_seconds(loaded.layer_stream.streamed_bytes)
     report(f"{model.kind}: a pass from host memory, for a batch of {count}", times)
 
 
 def token(model: Model) -> None:
     forward = Pass(model, tokens=1)
     for tier, host_budget in {"host memory": model.nbytes, "the cached file": 0}.items():
-        with counting_memory(model, host_budget) as loaded:
-            times = {OURS: forward.seconds(loaded), "resident": forward.resident}
-            times |= model.link_seconds(crossing_bytes(model, loaded))
-            report(f"{model.kind}: a token from {tier}; the link is for all the experts", times)
+        loaded = model.ours(budget=model.budget, host_budget=host_budget)
+        times = {OURS: forward.seconds(loaded), "resident": forward.resident}
+        report(f"{model.kind}: one token from {tier}", times)
         del loaded
+        free_memory()
 
 
 def evict(path: str) -> None:
@@ -347,13 +347,13 @@ def disk_seconds(path: str, nbytes: int) -> float:
 def file(model: Model) -> None:
     forward = Pass(model)
     title = f"{model.kind}: a pass from the"
-    with counting_memory(model, model.nbytes // 10) as loaded:
+    with counting_memory(model, "the file", model.nbytes // 10) as loaded:
         stream, nbytes = loaded.layer_stream, crossing_bytes(model, loaded)
         times = {OURS: forward.seconds(loaded), "resident": forward.resident}
-        report(f"{title} cached file", times | model.link_seconds(nbytes), nbytes)
+    report(f"{title} cached file", times | model.link_seconds(nbytes), nbytes)
     cold = forward.seconds(loaded, 1, burst=1, before=lambda: evict(model.file))
     times = {OURS: cold, "the disk": disk_seconds(model.file, stream.checkpoint_bytes)}
-    report(f"{title} disk, over the bytes in the file", times, stream.checkpoint_bytes)
+    report(f"{title} disk", times, stream.checkpoint_bytes)
 
 
 def lora(model: Model) -> None:
@@ -416,7 +416,9 @@ def first_token(model: Model) -> None:
         if got != wanted:
             raise SystemExit("wrong result")
         times = {OURS: ours, "accelerate's disk offload": theirs}
-        report(f"{model.kind}: from the call to the first token, kernels {kernels}", times)
+        report(
+            f"{model.kind}: from the call to the first token, PyTorch's kernels {kernels}", times
+        )
 
 
 def iterate(model: Model) -> None:

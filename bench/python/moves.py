@@ -15,7 +15,9 @@ def large() -> None:
     first = {OURS: seconds(lambda: ferry.to(there, "cpu"), check), ".cpu()": seconds(there.cpu)}
     report("1 GiB to a new host tensor, the first call of the process", first, GIB)
     ways = {OURS: lambda: ferry.to(there, "cpu"), ".cpu()": there.cpu}
-    report("the same after trim()", race(ways, check, 2, 2, before=ferry.trim), GIB)
+    report(
+        "1 GiB to a new host tensor, after trim()", race(ways, check, 2, 2, before=ferry.trim), GIB
+    )
 
     ways = {
         OURS: lambda: ferry.to(there, "cpu"),
@@ -37,13 +39,18 @@ def large() -> None:
 def half_of_the_columns() -> None:
     half = torch.rand(16384, 16384)[:, :8192]
     ways = {OURS: lambda: ferry.to(half, "cuda"), "the link": link(half.nbytes, is_upload=True)}
-    report("the left half of a matrix, up", race(ways, expect_equal(half), burst=6), half.nbytes)
+    report(
+        "the left half of a 16384 x 16384 matrix, up",
+        race(ways, expect_equal(half), burst=6),
+        half.nbytes,
+    )
 
 
 def many() -> None:
     tensors = [torch.rand(1024) for _ in range(10_000)]
     ways = {
         OURS: lambda: ferry.to(tensors, "cuda"),
+        "ours with slabs=True": lambda: ferry.to(tensors, "cuda", slabs=True),
         "loop": lambda: [tensor.cuda() for tensor in tensors],
         "loop, non_blocking": lambda: [tensor.cuda(non_blocking=True) for tensor in tensors],
         "cat and split": lambda: torch.cat(tensors).cuda().split(1024),

@@ -40,7 +40,7 @@ def there_and_back(title: str, tree: list[Any]) -> None:
     report(f"{title}, offloaded", race(ways, check), nbytes)
     ways = {
         OURS: lambda: handle.restore(into=into),
-        "into new tensors": handle.restore,
+        "our restore into new tensors": handle.restore,
         "the link": link(nbytes, is_upload=True),
     }
     report(f"{title}, restored", race(ways, check), nbytes)
@@ -67,19 +67,24 @@ def giving_way(weights: Any) -> None:
     handle, into = ferry.offload(weights), torch.empty_like(weights)
     restore = functools.partial(handle.restore_async, into=into)
     offload = functools.partial(ferry.offload_async, weights)
-    small_copy_beside("64 KiB up, beside a restore", restore, weights.nbytes, is_upload=True)
-    small_copy_beside("64 KiB down, beside an offload", offload, weights.nbytes, is_upload=False)
+    small_copy_beside(
+        "PyTorch's 64 KiB up, beside a restore", restore, weights.nbytes, is_upload=True
+    )
+    small_copy_beside(
+        "PyTorch's 64 KiB down, beside an offload", offload, weights.nbytes, is_upload=False
+    )
     expect_equal(weights)(into)
 
 
 def on_the_host(weights: Any) -> None:
     handle, into = ferry.offload(weights), torch.empty_like(weights)
-    ways = {
-        OURS: lambda: handle.restore(into=into),
-        "offload": lambda: ferry.offload(weights),
-        "Tensor.copy_": lambda: into.copy_(weights),
+    ours = {
+        "offloaded": lambda: ferry.offload(weights),
+        "restored": lambda: handle.restore(into=into),
     }
-    report("restore on the CPU", race(ways), weights.nbytes)
+    for what, way in ours.items():
+        times = race({OURS: way, "Tensor.copy_": lambda: into.copy_(weights)})
+        report(f"1 GiB of bf16 on the CPU, {what}", times, weights.nbytes)
     expect_equal(weights)(handle.restore())
 
 
@@ -115,24 +120,18 @@ def streaming(weights: Any) -> None:
         ways = {name: lambda: [model(ids).logits for _ in range(passes)]}
         times[name] = race(ways, expect_equal([logits] * passes), 1)[name] / passes
 
-    for name, compress in ((OURS, True), ("with compression off", False)):
+    for name, compress in ((OURS, True), ("ours with compress=False", False)):
         gc.collect()
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        allocated, free = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[0]
-        with stream_layers(model, BUDGET, compress=compress) as stream:
+        with stream_layers(model, BUDGET, compress=compress):
             time_passes(name, PASSES)
-            amounts = {
-                "resident": stream.resident_bytes,
-                "streamed": stream.streamed_bytes,
-                "PyTorch's peak": torch.cuda.max_memory_allocated() - allocated,
-                "the driver's count": free - torch.cuda.mem_get_info()[0],
-            }
-            for what, amount in amounts.items():
-                report_amount(f"{name}, {what}", amount / 1e9, "GB")
     accelerate.cpu_offload(model, "cuda")
     time_passes("accelerate.cpu_offload", 1)
-    report(f"a forward pass of 128 tokens, {nbytes / 1e9:.2f} GB in a budget of 2", times, nbytes)
+    report(
+        f"stream_layers: a pass of 128 tokens, {nbytes / 1e9:.2f} GB in a budget of 2",
+        times,
+        nbytes,
+    )
 
 
 def main() -> None:
@@ -141,12 +140,15 @@ def main() -> None:
     there_and_back("1 GiB of bf16", [repeated(weights, GIB // 2)])
     copies = -(-GIB // weights.nbytes)
     there_and_back(
-        f"the same as {copies * len(state)} tensors", [x.clone() for x in state * copies]
+        f"the same as {copies * len(state):,} tensors", [x.clone() for x in state * copies]
     )
     noise = torch.randint(256, (GIB,), dtype=torch.uint8, device="cuda")
-    there_and_back("random bits", [noise.view(torch.bfloat16)])
+    there_and_back("1 GiB of random bits", [noise.view(torch.bfloat16)])
     for dtype in (torch.float16, torch.float32):
-        there_and_back(f"as {dtype}", [repeated(weights.to(dtype), GIB // dtype.itemsize)])
+        there_and_back(
+            f"1 GiB of {str(dtype).removeprefix('torch.')}",
+            [repeated(weights.to(dtype), GIB // dtype.itemsize)],
+        )
     giving_way(repeated(weights, GIB // 2))
     on_the_host(repeated(weights, GIB // 2).cpu())
     streaming(weights)

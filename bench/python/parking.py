@@ -13,12 +13,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, link, llama_state, report, report_amount, seconds
+from measure import OURS, link_seconds, llama_state, report, report_amount, seconds
 
 import tensorferry as ferry
 
 ROUNDS = 5
-LINK = "the link"
+PLAIN, KEPT, UNCHANGED = "a model", "keep=True and all changed", "keep=True and none changed"
 
 
 def real_model(weights: Any, layers: int) -> Any:
@@ -53,43 +53,35 @@ class Cycles:
         self.model = model
         self.nbytes = sum(p.nbytes for p in model)
         self.times: dict[tuple[str, str], list[float]] = defaultdict(list)
-        self.amounts: dict[str, float] = {}
+        self.amounts: dict[str, float] = {}  # of the last cycle
 
     def run(self, name: str, leave: Callable[[], Callable[[], Any]]) -> None:
         """`leave` gives the function that comes back."""
         wanted, ways_back = fingerprint(self.model), []
         torch.cuda.empty_cache()
         host, free = resident_bytes(), torch.cuda.mem_get_info()[0]
-        self.times[name, "out"].append(seconds(lambda: ways_back.append(leave())))
-        self.amounts[f"{name}, GPU memory freed"] = torch.cuda.mem_get_info()[0] - free
-        self.amounts[f"{name}, host memory added while away"] = resident_bytes() - host
-        self.times[name, "back"].append(seconds(ways_back.pop()))
-        self.amounts[f"{name}, host memory added once back"] = resident_bytes() - host
+        self.times[name, "park"].append(seconds(lambda: ways_back.append(leave())))
+        self.amounts["GPU memory freed"] = torch.cuda.mem_get_info()[0] - free
+        self.amounts["host memory added while parked"] = resident_bytes() - host
+        self.times[name, "resume"].append(seconds(ways_back.pop()))
+        self.amounts["host memory added after the resume"] = resident_bytes() - host
         if fingerprint(self.model) != wanted:
             raise SystemExit("wrong result")
 
     def median(self, name: str, *legs: str) -> float:
         return sum(statistics.median(self.times[name, leg]) for leg in legs)
 
-    def report(self, name: str, rates: dict[str, float]) -> None:
-        for leg in ("out", "back"):
-            times = {OURS: self.median(name, leg), LINK: self.nbytes / rates[leg]}
-            report(f"{name}, {leg}", times, self.nbytes)
-            print("  each:", *(f"{taken * 1e3:.0f}" for taken in self.times[name, leg]), "ms")
-        while self.amounts:
-            what, amount = self.amounts.popitem()
-            report_amount(what, amount / self.nbytes, "of the weights")
+    def report(self, name: str) -> None:
+        for leg in ("park", "resume"):
+            times = {OURS: self.median(name, leg)} | link_seconds(self.nbytes, leg == "resume")
+            report(f"{leg}, {name}", times, self.nbytes)
+
+    def report_memory(self, name: str) -> None:
+        for what, amount in self.amounts.items():
+            report_amount(f"{what}, {name}", amount / self.nbytes, "of the weights")
 
 
-def link_rates() -> dict[str, float]:
-    nbytes, rates = 1 << 30, {}
-    for leg, is_upload in (("out", False), ("back", True)):
-        way = link(nbytes, is_upload)
-        rates[leg] = nbytes / statistics.median(seconds(way) for _ in range(5))
-    return rates
-
-
-def parking(cycles: Cycles, rates: dict[str, float]) -> None:
+def parking(cycles: Cycles) -> None:
     handles = []
 
     def park(keep: bool) -> Callable[[], None]:
@@ -97,27 +89,28 @@ def parking(cycles: Cycles, rates: dict[str, float]) -> None:
         return handles[-1].resume
 
     for _ in range(ROUNDS):
-        cycles.run("park", functools.partial(park, keep=False))
-    cycles.report("park", rates)
+        cycles.run(PLAIN, functools.partial(park, keep=False))
+    cycles.report(PLAIN)
+    cycles.report_memory(PLAIN)
     park(keep=True)()
     for turn in range(ROUNDS):
         change(cycles.model, turn)
-        cycles.run("keep", functools.partial(park, keep=True))
+        cycles.run(KEPT, functools.partial(park, keep=True))
         assert handles[-1].copied_nbytes == handles[-1].nbytes
-    cycles.report("keep", rates)
+    cycles.report(KEPT)
     for _ in range(ROUNDS):
-        cycles.run("unchanged", functools.partial(park, keep=True))
-    report_amount("unchanged, copied", handles[-1].copied_nbytes, "bytes")
-    cycles.report("unchanged", rates)
+        cycles.run(UNCHANGED, functools.partial(park, keep=True))
+    report_amount(f"copied by a park, {UNCHANGED}", handles[-1].copied_nbytes, "bytes")
+    cycles.report(UNCHANGED)
     ferry.trim()
 
 
-def in_small_tensors(state: list[Any], nbytes: int, rates: dict[str, float]) -> None:
+def in_small_tensors(state: list[Any], nbytes: int) -> None:
     cycles = Cycles([x.clone() for x in state * (nbytes // sum(x.nbytes for x in state))])
-    name = f"as {len(cycles.model)} tensors"
+    name = f"as {len(cycles.model):,} tensors"
     for _ in range(ROUNDS):
         cycles.run(name, lambda: ferry.park(cycles.model).resume)
-    cycles.report(name, rates)
+    cycles.report(name)
 
 
 def rivals(cycles: Cycles) -> None:
@@ -145,19 +138,19 @@ def rivals(cycles: Cycles) -> None:
         cycles.run("pinned", by_pinned)
     cycles.run("to", by_to)
     for title, ours, theirs, name in (
-        ("there and back, the first time", "park", "to", "module.to"),
+        ("park and resume, a model", PLAIN, "to", "module.to"),
         (
-            "there and back, with keep",
-            "keep",
+            f"park and resume, {KEPT}",
+            KEPT,
             "pinned",
             "non-blocking copies to warm pinned memory",
         ),
     ):
-        legs = ("out", "back")
+        legs = ("park", "resume")
         report(title, {OURS: cycles.median(ours, *legs), name: cycles.median(theirs, *legs)})
 
 
-def in_a_region(model: Any, rates: dict[str, float]) -> None:
+def in_a_region(model: Any) -> None:
     with ferry.torch.region() as region:
         cycles = Cycles(torch.nn.ParameterList(p.clone() for p in model).requires_grad_(False))
 
@@ -166,24 +159,24 @@ def in_a_region(model: Any, rates: dict[str, float]) -> None:
         return region.resume  # type: ignore[no-any-return, unused-ignore]
 
     for _ in range(ROUNDS):
-        cycles.run("region", functools.partial(park, keep=False))
-    cycles.report("region", rates)
+        cycles.run("a region", functools.partial(park, keep=False))
+    cycles.report("a region")
+    cycles.report_memory("a region")
     park(keep=True)()
     for turn in range(ROUNDS):
         change(cycles.model, turn)
-        cycles.run("region with keep", functools.partial(park, keep=True))
-    cycles.report("region with keep", rates)
+        cycles.run(f"a region, {KEPT}", functools.partial(park, keep=True))
+    cycles.report(f"a region, {KEPT}")
 
 
 def main() -> None:
     state = list(ferry.load(sys.argv[1], "cuda", dtype="bfloat16").values())
     layers = int(sys.argv[2]) if len(sys.argv) > 2 else 19
     cycles = Cycles(real_model(torch.cat([x.flatten() for x in state]), layers))
-    rates = link_rates()
-    parking(cycles, rates)
-    in_a_region(cycles.model, rates)
+    parking(cycles)
+    in_a_region(cycles.model)
     rivals(cycles)
-    in_small_tensors(state, cycles.nbytes, rates)
+    in_small_tensors(state, cycles.nbytes)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,17 @@ HEADER = [
     "| benchmark | work | TensorFerry | in L | others, and their time over ours |",
     "| --- | --- | --- | --- | --- |",
 ]
+TOPICS = {
+    "Copies from Python": "moves small_trees rows conversions steadiness training",
+    "Checkpoints from Python": "loading formats blocks remote saving",
+    "Models": "models offloading parking",
+    "Training state": "async_saves steps pytorch_saves sharded",
+    "Gradients": "quantizer allreduce slow_allreduce fetch quantize hostquant",
+    "Copies from C": "large medium pinned cores many stream casts strides layouts",
+    "Overlap from C": "prefetch lanes latency plans",
+    "Checkpoints from C and the command": "cached parts cold headers",
+}
+OTHER_TOPIC = "Other costs"
 
 
 def three_digits(value: float) -> str:
@@ -31,7 +42,7 @@ def duration(seconds: float) -> str:
 
 def cells_of(result: dict[str, Any]) -> list[str]:
     if "value" in result:
-        return [result["work"], f"{three_digits(result['value'])} {result['unit']}", "", ""]
+        return [result["work"], f"{three_digits(result['value'])} {result['unit']}".strip(), "", ""]
     others = dict(result["seconds"])
     ours, link = others.pop(chart.OURS), others.pop(chart.LINK, None)
     rate = f", {three_digits(result['bytes'] / ours / 1e9)} GB/s" if result["bytes"] else ""
@@ -48,15 +59,25 @@ def rows_of(name: str, results: list[dict[str, Any]]) -> list[str]:
     ]
 
 
+def by_topic(rows: dict[str, list[str]]) -> list[str]:
+    """All the benchmarks' rows, with a row that names each topic before its own."""
+    rest, table = dict(rows), []
+    for topic, names in [*TOPICS.items(), (OTHER_TOPIC, " ".join(rows))]:
+        if own := [row for name in names.split() for row in rest.pop(name, ())]:
+            table += [f"| | **{topic}** | | | |", *own]
+    return table
+
+
 def with_results(page: str, report: dict[str, Any]) -> str:
     """A machine that has no table yet gets one after the others."""
     heading = f"### {chart.machine_of(report)}\n\n"
     found = re.search(rf"^{re.escape(heading)}((?:\|.*\n)+)\n", page, re.MULTILINE)
     rows: dict[str, list[str]] = {}
     for row in found[1].splitlines()[len(HEADER) :] if found else ():
-        rows.setdefault(row.split("`")[1], []).append(row)
+        if row.startswith("| `"):
+            rows.setdefault(row.split("`")[1], []).append(row)
     rows |= {name: rows_of(name, results) for name, results in report["results"].items()}
-    table = "\n".join([*HEADER, *(row for alike in rows.values() for row in alike)])
+    table = "\n".join([*HEADER, *by_topic(rows)])
     begin, end = found.span() if found else (page.index(END),) * 2
     return f"{page[:begin]}{heading}{table}\n\n{page[end:]}"
 

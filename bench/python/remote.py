@@ -134,9 +134,9 @@ def compare(
     into = Destination(url)
     ways: dict[str, Way] = {OURS: lambda: ferry.load_into(into.tensors, path)}
     ways |= best("plain requests", functools.partial(by_plain_requests, url, into), plain)
-    ways["ours, into new memory"] = lambda: ferry.load(path)
+    ways["our load into new memory"] = lambda: ferry.load(path)
     if torch.cuda.is_available():
-        ways["ours, to the GPU"] = lambda: ferry.load(path, "cuda")
+        ways["our load to the GPU"] = lambda: ferry.load(path, "cuda")
     if importlib.util.find_spec("runai_model_streamer_s3") is not None:
         ways |= best("Run:ai", functools.partial(by_runai, bucket_path, into), [(8,), (32,)])
     into.memory[::4096] = 0
@@ -160,7 +160,8 @@ def memory(server: str) -> None:
     for (device, dtype), gigabytes in itertools.product([*cases, ("cpu", "float16")], (1, 10)):
         url = f"{server}/near/{gigabytes}"
         extra = subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, url, device, dtype])
-        title = f"host memory beyond the results, {gigabytes} GB to {device} {dtype}".strip()
+        title = f"host memory beyond the results, {gigabytes} GB to {device}"
+        title += f" as {dtype}" if dtype else ""
         report_amount(title, int(extra) / MIB, "MiB")
 
 

@@ -43,8 +43,7 @@ def from_library(row: dict[str, Any]) -> dict[str, Any]:
     return {key: row[key] for key in ("benchmark", "work", "bytes")} | {"seconds": seconds}
 
 
-def from_reducer(*command: object) -> dict[str, Any]:
-    row = output_of(*command)
+def from_reducer(row: dict[str, Any]) -> dict[str, Any]:
     sent = f"{row['bytes_sent'] / 1e6:.2f} MB sent for {row['bytes_as_floats'] / 1e6:.0f} of floats"
     return {
         "work": f"64 MiB on {row['device']} over {row['ranks']} ranks, {sent}",
@@ -53,10 +52,18 @@ def from_reducer(*command: object) -> dict[str, Any]:
     }
 
 
+def break_even(row: dict[str, Any]) -> dict[str, Any]:
+    """The speed of a rank's link at which the bytes saved take as long as our whole step."""
+    saved = row["bytes_as_floats"] - row["bytes_sent"]
+    work = f"the break-even speed on {row['device']} over {row['ranks']} ranks"
+    return {"work": work, "value": 8 * saved / row["seconds"] / 1e9, "unit": "Gbit/s"}
+
+
 class Benchmarks:
     def __init__(self, build: Path, folder: str, model: str | None) -> None:
         self._build, self._folder, self._model = build, folder, model
-        self.machine = output_of(build / "tensorferry", "info", "--json")
+        self._tool = tool = str(build / "tensorferry")
+        self.machine = output_of(tool, "info", "--json")
         self._has_gpu = any(d["name"].startswith("cuda") for d in self.machine["devices"])
         self.by_name: dict[str, Callable[[], Any]] = {
             "library": self.library,
@@ -65,6 +72,7 @@ class Benchmarks:
             "small_trees": lambda: self._script("small_trees"),
             "steadiness": lambda: self._script("steadiness", folder),
             "loading": lambda: self._script("checkpoints", folder, "load"),
+            "headers": lambda: self._script("headers", folder, tool, needs_gpu=False),
             "formats": lambda: self._script("formats", folder),
             "blocks": lambda: self._script("blocks", folder, needs_gpu=False),
             "remote": lambda: self._script("remote", needs_gpu=False),
@@ -73,6 +81,7 @@ class Benchmarks:
             "conversions": lambda: self._script("conversions", needs_gpu=False),
             "saving": lambda: self._script("checkpoints", folder, "save"),
             "async_saves": lambda: self._on_real_weights("training_state", folder, "pause"),
+            "steps": lambda: self._on_real_weights("training_state", folder, "steps"),
             "pytorch_saves": lambda: self._on_real_weights("training_state", folder, "peers"),
             "sharded": lambda: self._on_real_weights("training_state", folder, "sharded"),
             "parking": lambda: self._on_real_weights("parking"),
@@ -83,7 +92,7 @@ class Benchmarks:
         }
 
     def library(self, *names: str) -> Any:
-        command = self._build / "tensorferry", "bench", "--json", "--dir", self._folder
+        command = self._tool, "bench", "--json", "--dir", self._folder
         return list(map(from_library, output_of(*command, *names)["results"]))
 
     def _require_gpu(self) -> None:
@@ -115,13 +124,14 @@ class Benchmarks:
     def _allreduce(self) -> Any:
         devices = ["cpu", "cuda"] if self._has_gpu else ["cpu"]
         mpirun = ROOT / "scripts/mpirun.sh"
-        return [from_reducer(mpirun, n, self._reducer(), d) for d in devices for n in (2, 4)]
+        rows = [output_of(mpirun, n, self._reducer(), d) for d in devices for n in (2, 4)]
+        return [*map(from_reducer, rows), *map(break_even, rows)]
 
     def _slow_allreduce(self) -> Any:
         if not (shutil.which("ip") and shutil.which("tc")):
             raise UnavailableError("it needs iproute2")
         slow_link = ROOT / "bench/slow_link.sh"
-        return [from_reducer(slow_link, "1gbit", n, self._reducer()) for n in (2, 4)]
+        return [from_reducer(output_of(slow_link, "1gbit", n, self._reducer())) for n in (2, 4)]
 
 
 def main() -> None:

@@ -20,15 +20,13 @@ GIB = 1 << 30
 
 def slowest(title: str, way: Way, wanted: Any, is_upload: bool) -> None:
     """Of 20 calls after the first. The pause before each lets all threads fall asleep."""
-    moves = ferry.stats()["thread_moves"]
     seconds(way, expect_equal(wanted))
     taken = []
     for _ in range(20):
         time.sleep(0.02)
         taken.append(seconds(way))
-    times = {OURS: max(taken), "the median": statistics.median(taken)}
+    times = {OURS: max(taken), "our median": statistics.median(taken)}
     report(f"the slowest of 20, {title}", times | race({"the link": link(GIB, is_upload)}), GIB)
-    report_amount("threads that moved", ferry.stats()["thread_moves"] - moves, "times")
 
 
 def trials(upload: Way, cores: int) -> None:
@@ -40,7 +38,7 @@ def trials(upload: Way, cores: int) -> None:
     os.sched_setaffinity(0, allowed)
     ferry.trim()
     worst = max(b / max(a, c) for a, b, c in zip(taken, taken[1:], taken[2:], strict=False))
-    report_amount(f"{cores} cores, the upload that stands out most", worst, "of its neighbours")
+    report_amount(f"the tuner's slowest trial, cores: {cores}", worst, "of its neighbours' time")
 
 
 def cost(upload: Way, threads: int) -> tuple[float, float]:
@@ -61,7 +59,10 @@ def cpu_time(upload: Way) -> None:
         fixed_taken, fixed_used = cost(upload, threads)
         if taken / fixed_taken >= 0.95:
             break
-    report("CPU time for 1 GiB up", {OURS: used, f"{threads} threads, 0.95 as fast": fixed_used})
+    report(
+        "CPU time for 1 GiB up",
+        {OURS: used, f"ours on {threads} threads, 0.95 as fast": fixed_used},
+    )
     ferry.configure(threads=0)
 
 

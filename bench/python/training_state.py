@@ -24,7 +24,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed as dist  # type: ignore[import-not-found, unused-ignore]
 import torch.distributed.checkpoint as dcp  # type: ignore[import-not-found, unused-ignore]
 from checkpoints import MIB, write_plainly
-from measure import OURS, Way, expect_equal, link, llama_state, race, report, seconds
+from measure import OURS, Way, expect_equal, link_seconds, llama_state, race, report, seconds
 from offloading import repeated
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
@@ -33,9 +33,8 @@ import tensorferry as ferry
 from tensorferry.torch.dcp import Reader, Stager, Writer
 
 LAYERS = 18
-LINK_BYTES = 1 << 30
 SAVES = 2
-THREAD_COUNTS = (16, 8, 4, 1)
+THREAD_COUNTS = (16, 4, 1)
 
 
 class Trainer:
@@ -91,11 +90,6 @@ def count_bytes(tree: Any) -> int:
     return tree.nbytes if torch.is_tensor(tree) else 0
 
 
-def on_the_link(nbytes: int, is_upload: bool) -> dict[str, float]:
-    (taken,) = race({"": link(LINK_BYTES, is_upload)}).values()
-    return {"the link": taken * nbytes / LINK_BYTES}
-
-
 def clear(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
     os.sync()
@@ -125,15 +119,16 @@ def pause(trainer: Trainer, path: str) -> None:
     state = trainer.state()
     nbytes = count_bytes(state)
     pauses = [seconds(lambda: ferry.save_async(state, path), cancel) for _ in range(4)]
-    times = {OURS: statistics.median(pauses[1:]), "ours, the first time": pauses[0]}
-    wanted = on_the_link(nbytes, False)
-    report("the pause of save_async, with Adam", times | wanted, nbytes)
+    wanted = link_seconds(nbytes, is_upload=False)
+    title = f"the pause of save_async, {nbytes / 1e9:.0f} GB with Adam"
+    report(title, {OURS: statistics.median(pauses[1:])} | wanted, nbytes)
+    report(f"{title}, the first time", {OURS: pauses[0]} | wanted, nbytes)
 
     sharded = trainer.state(trainer.as_shard)
     futures = []
     taken = seconds(lambda: futures.append(dcp.async_save(sharded, storage_writer=Writer(path))))
-    report("the pause of DCP's async_save, with Adam", {OURS: taken} | wanted, nbytes)
-    report("writing that", {OURS: seconds(futures[0].result)}, nbytes)
+    report("the pause of DCP's async_save for the same", {OURS: taken} | wanted, nbytes)
+    report("writing that state durably", {OURS: seconds(futures[0].result)}, nbytes)
     sample = {f"model.{name}": trainer.weights[name] for name in list(trainer.weights)[-4:]}
     expect_equal(sample)(ferry.load(path, "cuda", names=sample))
 
@@ -166,15 +161,14 @@ def peers(trainer: Trainer, path: str) -> None:
     """The pauses of PyTorch's ways. With Adam's state they would take minutes."""
     state = {name: trainer.as_shard(weight) for name, weight in trainer.weights.items()}
     nbytes = count_bytes(trainer.weights)
-    ours = race({OURS: lambda: Stager().stage(state)}, rounds=1)
-    report("staging the weights", ours | on_the_link(nbytes, False), nbytes)
+    times = race({OURS: lambda: Stager().stage(state)}, rounds=1)
+    times |= link_seconds(nbytes, is_upload=False)
     os.mkdir(path)
-    taken = seconds(lambda: torch.save(trainer.weights, f"{path}/weights.pt"))
-    report("the same pause", ours | {"torch.save, not durable": taken}, nbytes)
+    times["torch.save"] = seconds(lambda: torch.save(trainer.weights, f"{path}/weights.pt"))
     for name, is_kept in (("pinned and kept", True), ("by default", False)):
         stage = functools.partial(BlockingAsyncStager(is_kept).stage, state)
-        taken = min(seconds(stage), seconds(stage))
-        report("the same pause", ours | {f"DCP's stager, {name}": taken}, nbytes)
+        times[f"DCP's stager, {name}"] = min(seconds(stage), seconds(stage))
+    report(f"the pause to save {nbytes / 1e9:.1f} GB of weights", times, nbytes)
 
 
 def sharded(trainer: Trainer, path: str) -> None:
@@ -202,16 +196,16 @@ def sharded(trainer: Trainer, path: str) -> None:
     }
     rounds = [{name: time_save(way) for name, way in ways.items()} for _ in range(SAVES)]
     saves = {name: statistics.mean(times[name] for times in rounds) for name in ways}
-    loads = {OURS: time_load(Reader(path), 5)} | on_the_link(nbytes, True)
-    report("a durable DCP save of the weights", saves, nbytes)
-    report("a cached DCP load", loads, nbytes)
+    loads = {OURS: time_load(Reader(path), 5)} | link_seconds(nbytes, is_upload=True)
+    theirs = []
     for threads in THREAD_COUNTS:
         writer = dcp.FileSystemWriter(path, thread_count=threads)
-        taken = time_save(functools.partial(dcp.save, state, storage_writer=writer))
-        report("the same save", {OURS: saves[OURS], f"DCP's own, {threads} threads": taken}, nbytes)
+        theirs.append(time_save(functools.partial(dcp.save, state, storage_writer=writer)))
         if threads == THREAD_COUNTS[0]:  # its reader has no threads
-            taken = time_load(dcp.FileSystemReader(path), 2)
-            report("the same load", {OURS: loads[OURS], "DCP's own": taken}, nbytes)
+            loads["FileSystemReader"] = time_load(dcp.FileSystemReader(path), 1)
+    saves["FileSystemWriter at its best"] = min(theirs)
+    report(f"a durable DCP save of {nbytes / 1e9:.1f} GB", saves, nbytes)
+    report("a cached DCP load of the same", loads, nbytes)
 
 
 def main() -> None:

@@ -51,9 +51,12 @@ def test_a_run_replaces_only_its_own_rows_of_its_own_machine(monkeypatch):
     assert [line for line in page.splitlines() if line and line not in publish["HEADER"]] == [
         "Before.",
         "### NVIDIA X, 8 cores",
-        "| `idle` | held | 0.250 MiB |  |  |",
+        "| | **Copies from C** | | | |",
         r"| `large` | up | 20.0 ms, 50.0 GB/s | 0.90 | a \| b: 500 ms, 25.00x |",
+        "| | **Other costs** | | | |",
+        "| `idle` | held | 0.250 MiB |  |  |",
         "### NVIDIA X, 2 cores",
+        "| | **Other costs** | | | |",
         "| `idle` | held | 2 MiB |  |  |",
         publish["END"],
     ]
