@@ -6,9 +6,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define FERRY_VERSION "1.0.0"
+#define FERRY_VERSION "1.1.0"
 #define FERRY_VERSION_MAJOR 1
-#define FERRY_VERSION_MINOR 0
+#define FERRY_VERSION_MINOR 1
 #define FERRY_VERSION_PATCH 0
 
 /** For #if: whether these headers are of that version or a later one. */
