@@ -130,7 +130,7 @@ FERRY_API FERRY_NODISCARD ferry_status ferry_parking_get_stats(ferry_parking *pa
 /** Calls on one region wait for each other. */
 typedef struct ferry_gpu_region ferry_gpu_region;
 
-typedef struct ferry_gpu_region_options {
+typedef struct ferry_gpu_region_park_options {
     size_t struct_size;
     unsigned flags; /**< Of ferry_park_flags. */
     int reserved;   /**< Must be 0. */
@@ -141,7 +141,7 @@ typedef struct ferry_gpu_region_options {
     /** The allocations that hold these addresses are not parked, and may be used meanwhile. */
     void *const *staying;
     size_t staying_count;
-} ferry_gpu_region_options;
+} ferry_gpu_region_park_options;
 
 /** Errors: FERRY_E_UNSUPPORTED for the CPU, and for a GPU with no virtual memory management. */
 FERRY_API FERRY_NODISCARD ferry_status ferry_gpu_region_create(ferry_device *gpu,
@@ -181,7 +181,7 @@ FERRY_API ferry_status ferry_gpu_region_free(ferry_gpu_region *region, void *mem
  * Errors:   the region is left as it was.
  */
 FERRY_API FERRY_NODISCARD ferry_status ferry_gpu_region_park(
-    ferry_gpu_region *region, const ferry_gpu_region_options *options, ferry_error *err);
+    ferry_gpu_region *region, const ferry_gpu_region_park_options *options, ferry_error *err);
 
 /**
  * Puts new pages at the same addresses, and fills them. What was not kept is zero. The host memory

@@ -131,13 +131,13 @@ static PyObject *region_park(PyObject *self, PyObject *arguments)
         return NULL;
     ferry_buffer *buffers = buffers_of(kept);
     void **addresses = buffers != NULL ? allocate(PyList_Size(staying), sizeof(void *)) : NULL;
-    const ferry_gpu_region_options options = {.struct_size = sizeof(options),
-                                              .flags = FERRY_PARK_DISCARD |
-                                                       (keeps ? FERRY_PARK_KEEP : 0),
-                                              .kept = buffers,
-                                              .kept_count = (size_t)PyList_Size(kept),
-                                              .staying = addresses,
-                                              .staying_count = (size_t)PyList_Size(staying)};
+    const ferry_gpu_region_park_options options = {.struct_size = sizeof(options),
+                                                   .flags = FERRY_PARK_DISCARD |
+                                                            (keeps ? FERRY_PARK_KEEP : 0),
+                                                   .kept = buffers,
+                                                   .kept_count = (size_t)PyList_Size(kept),
+                                                   .staying = addresses,
+                                                   .staying_count = (size_t)PyList_Size(staying)};
     bool is_ok = addresses != NULL && read_addresses(staying, addresses, options.staying_count);
     if (is_ok) {
         blocking_call call;

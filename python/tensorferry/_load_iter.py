@@ -86,7 +86,7 @@ def load_iter(
     dtype: Any = None,
     names: Iterable[str] | None = None,
     slices: Mapping[str, Any] | None = None,
-    framework: str = "torch",
+    framework: str | None = None,
 ) -> Generator[tuple[str, Any], None, None]:
     """Yields the names and tensors that `load` gives, in order, with the next ones on their way.
 
@@ -94,7 +94,7 @@ def load_iter(
     last. A larger tensor is read when its turn comes. Each tensor is row-major, in memory of its
     own, so it may be kept. The arguments are checked by this call, before any tensor is read.
     """
-    maker, cast = _frameworks.named(framework), read_float_dtype(dtype, "a checkpoint")
+    maker, cast = _frameworks.named(framework or "torch"), read_float_dtype(dtype, "a checkpoint")
     size = _DEFAULT_BUDGET if budget is None else read_size(budget, "the budget")
     checkpoint, slices = open_checkpoint(path), dict(slices or {})
     readings = Casts(checkpoint, cast).choose(names, slices)

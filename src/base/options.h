@@ -20,7 +20,7 @@ enum {
     FERRY_FIRST_SIZE(ferry_file_options) = 16,
     FERRY_FIRST_SIZE(ferry_file_reader) = 56,
     FERRY_FIRST_SIZE(ferry_form) = 32,
-    FERRY_FIRST_SIZE(ferry_gpu_region_options) = 48,
+    FERRY_FIRST_SIZE(ferry_gpu_region_park_options) = 48,
     FERRY_FIRST_SIZE(ferry_layout) = 824,
     FERRY_FIRST_SIZE(ferry_layout_options) = 56,
     FERRY_FIRST_SIZE(ferry_load_options) = 40,

@@ -87,7 +87,8 @@ static ferry_status plan(ferry_load_iterator *iterator, const char *const *names
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_copy_options, &copy, chosen.copy, err));
     if (chosen.batch != NULL)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "an iterator allocates each tensor alone, so it takes no batch options");
+                          "an iterator allocates each tensor alone, so it takes no batch options: "
+                          "set batch to NULL");
     iterator->copy = (ferry_copy_options){.struct_size = sizeof(copy), .stream = copy.stream};
 
     if ((iterator->items = ferry_calloc(count, sizeof(item), err)) == NULL)

@@ -197,7 +197,8 @@ ferry_status ferry_checkpoint_open_memory(const void *data, size_t bytes,
     ferry_place place = FERRY_PLACE_PAGEABLE;
     FERRY_TRY(ferry_locate(data, &place, NULL, err));
     if (place == FERRY_PLACE_DEVICE)
-        return ferry_fail(err, FERRY_E_INVALID, "a checkpoint cannot be opened in GPU memory");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "a checkpoint cannot be opened in GPU memory: copy it to the host first");
     ferry_checkpoint *opened = ferry_checkpoint_create("the checkpoint in memory", err);
     if (opened == NULL)
         return FERRY_E_NOMEM;

@@ -66,9 +66,9 @@ static ferry_status check_bounds(const ferry_piece *piece, ferry_error *err)
         const int64_t size = piece->view.shape[axis];
         if (start < 0 || start > piece->whole_shape[axis] - size)
             return ferry_fail(err, FERRY_E_INVALID,
-                              "on axis %d, %" PRId64 " indexes from %" PRId64
-                              " on do not fit in %" PRId64,
-                              axis, size, start, piece->whole_shape[axis]);
+                              "on axis %d it starts at %" PRId64 " and has size %" PRId64
+                              ", which does not fit in the whole tensor's size of %" PRId64,
+                              axis, start, size, piece->whole_shape[axis]);
     }
     return FERRY_OK;
 }
@@ -87,7 +87,8 @@ ferry_status ferry_piece_entry(const ferry_piece *piece, ferry_entry *entry, fer
     if (piece->name == NULL)
         return ferry_fail(err, FERRY_E_INVALID, "its name is NULL");
     if (parse_name(piece->name, &(place){0}))
-        return ferry_fail(err, FERRY_E_INVALID, "the format keeps such names for pieces");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "the format keeps such names for pieces: rename the tensor");
     int64_t elements = 0;
     FERRY_TRY(ferry_view_count(&piece->view, &elements, err));
     int64_t whole_elements = elements;

@@ -172,8 +172,9 @@ static ferry_status prepare(offload_task *o, const ferry_entry *tensors, size_t 
     uint64_t gpus = o->sources.gpus;
     ferry_device *pin_for = o->options.pin_for;
     if (pin_for != NULL && !pin_for->info.is_gpu && gpus != 0)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "a GPU's tensors need memory that is pinned for one");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "pin_for is the CPU, but some tensors are on a GPU: set it to a GPU, or to NULL");
     s->pin_for = pin_for != NULL ? pin_for : gpus != 0 ? ferry_take_gpu(&gpus) : NULL;
     if (s->pin_for != NULL)
         return FERRY_OK;

@@ -60,7 +60,9 @@ static ferry_status check_view(const ferry_view *view, const ferry_view *stored,
     if (view->dtype != stored->dtype)
         FERRY_TRY(ferry_views_match(view, stored, &bytes, err));
     if (view->layout != NULL)
-        return ferry_fail(err, FERRY_E_INVALID, "it has a layout, and only strides are supported");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "it has a layout, and only strides are supported: convert it with a copy");
     return FERRY_OK;
 }
 

@@ -33,14 +33,18 @@ static ferry_status read_request(const ferry_stash *s, size_t count,
     FERRY_TRY(FERRY_CHECK_FLAGS(ferry_restore_options, options->flags, FERRY_RESTORE_CAST,
                                 options->reserved, err));
     if ((options->workspace == NULL) != (options->workspace_bytes == 0))
-        return ferry_fail(err, FERRY_E_INVALID, "workspace and workspace_bytes need each other");
+        return ferry_fail(err, FERRY_E_INVALID, "%s is set but %s is not: set both, or neither",
+                          options->workspace != NULL ? "workspace" : "workspace_bytes",
+                          options->workspace != NULL ? "workspace_bytes" : "workspace");
     if (!s->has_ended)
-        return ferry_fail(err, FERRY_E_BUSY, "the stash is still being filled");
+        return ferry_fail(err, FERRY_E_BUSY,
+                          "the stash is still being filled: wait for its offload's ticket first");
     FERRY_TRY(ferry_error_forward(err, &s->outcome));
     if (options->first > s->count || count > s->count - options->first)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "the stash has %zu tensors, so not %zu from number %zu on", s->count,
-                          count, options->first);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "cannot restore %zu tensors from index %zu on, since the stash has only %zu", count,
+            options->first, s->count);
     return FERRY_OK;
 }
 
@@ -55,7 +59,8 @@ static ferry_status add_workspace(const restore_task *r, ferry_planner *planner,
     if (only_gpu(r) == NULL || planner->dst.space.gpu != only_gpu(r) ||
         (uintptr_t)view.data % 16 != 0)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the workspace must be aligned, and on the GPU of all the destinations");
+                          "the workspace must be aligned to 16 bytes, and on the GPU that has all "
+                          "the destinations");
     return FERRY_OK;
 }
 
@@ -68,7 +73,9 @@ static ferry_status prepare(restore_task *r, ferry_stash *stash, const ferry_vie
     for (size_t i = 0; i < count; i++)
         FERRY_TRY(ferry_operands_add(&r->destinations, planner, &destinations[i], err));
     if (r->destinations.gpus != 0 && !stash->pin_for->info.is_gpu)
-        return ferry_fail(err, FERRY_E_INVALID, "the stash is not pinned, so no GPU can read it");
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the stash is not pinned, so no GPU can read it: offload with pin_for set to a GPU");
     FERRY_TRY(add_workspace(r, planner, err));
     return ferry_planner_end(planner, err);
 }

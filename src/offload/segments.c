@@ -129,7 +129,9 @@ ferry_status ferry_segments_size_slots(ferry_segment_pipeline *p, uint64_t memor
     const uint64_t room = pipeline->memory != NULL ? memory_bytes : UINT64_MAX;
     if (room < largest)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the workspace has %" PRIu64 " bytes, and needs %" PRIu64, room, largest);
+                          "the workspace has %" PRIu64 " bytes, but these tensors need %" PRIu64
+                          ": give a larger one, or none",
+                          room, largest);
     const uint64_t wanted = ferry_min(
         ferry_clamp(total / FERRY_WANTED_SLOT_USES, FERRY_SEGMENT_BYTES, MOST_SLOT_BYTES), total);
     /* Measuring sends few bytes, but a slot holds only so many segments. */

@@ -37,8 +37,9 @@ ferry_status ferry_mover_await_streams(ferry_streams *streams, ferry_stream stre
         return ferry_fail(err, FERRY_E_INVALID, "parking needs a stream, not FERRY_STREAM_NONE");
     if (workspace_bytes != 0 && workspace_bytes < FERRY_LEAST_WORKSPACE)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "workspace_bytes is %" PRIu64 ", and needs to be %d", workspace_bytes,
-                          FERRY_LEAST_WORKSPACE);
+                          "workspace_bytes is %" PRIu64
+                          ", but must be at least %d, or 0 for the default",
+                          workspace_bytes, FERRY_LEAST_WORKSPACE);
     FERRY_TRY(ferry_streams_find(streams, stream, gpus, err));
     for (size_t i = 0; i < streams->count && FERRY_WAITS(park_for_stream); i++) {
         ferry_device *gpu = streams->items[i].gpu;

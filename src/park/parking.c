@@ -44,7 +44,8 @@ ferry_status ferry_parking_enter(ferry_parking *parking, ferry_error *err)
 {
     FERRY_TRY(ferry_fork_check(parking->fork_count, "parked memory", err));
     if (atomic_exchange(&parking->is_busy, true))
-        return ferry_fail(err, FERRY_E_BUSY, "another call is using the parked memory");
+        return ferry_fail(err, FERRY_E_BUSY,
+                          "another call is using the parked memory: wait until it returns");
     return FERRY_OK;
 }
 

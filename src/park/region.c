@@ -71,6 +71,14 @@ static void unmap(const ferry_gpu_region *r, allocation *a)
     a->is_mapped = false;
 }
 
+static void unmap_all_that_leave(const ferry_gpu_region *r)
+{
+    for (allocation *a = r->allocations; a < r->allocations + r->count; a++) {
+        if (!a->stays)
+            unmap(r, a);
+    }
+}
+
 static void give_back(const ferry_gpu_region *r, allocation *a)
 {
     unmap(r, a);
@@ -135,7 +143,7 @@ ferry_status ferry_gpu_region_free(ferry_gpu_region *region, void *memory, ferry
 
 /* ---- Parking ---- */
 
-static ferry_status mark_staying(ferry_gpu_region *r, const ferry_gpu_region_options *options,
+static ferry_status mark_staying(ferry_gpu_region *r, const ferry_gpu_region_park_options *options,
                                  ferry_error *err)
 {
     for (allocation *a = r->allocations; a < r->allocations + r->count; a++) {
@@ -153,7 +161,7 @@ static ferry_status mark_staying(ferry_gpu_region *r, const ferry_gpu_region_opt
 }
 
 /* Lists the parts that the caller keeps, by address. `order` has room for twice their number. */
-static ferry_status list_parts(ferry_gpu_region *r, const ferry_gpu_region_options *options,
+static ferry_status list_parts(ferry_gpu_region *r, const ferry_gpu_region_park_options *options,
                                ferry_keyed *order, ferry_buffer *buffers, size_t *count,
                                ferry_error *err)
 {
@@ -194,7 +202,7 @@ static size_t list_allocations(ferry_gpu_region *r, ferry_buffer *buffers)
     return count;
 }
 
-static ferry_status copy_out(ferry_gpu_region *r, const ferry_gpu_region_options *options,
+static ferry_status copy_out(ferry_gpu_region *r, const ferry_gpu_region_park_options *options,
                              ferry_error *err)
 {
     const bool discards = (options->flags & FERRY_PARK_DISCARD) != 0;
@@ -218,29 +226,26 @@ static ferry_status copy_out(ferry_gpu_region *r, const ferry_gpu_region_options
     return status;
 }
 
-static ferry_status park(ferry_gpu_region *r, const ferry_gpu_region_options *options,
+static ferry_status park(ferry_gpu_region *r, const ferry_gpu_region_park_options *options,
                          ferry_error *err)
 {
     if (r->is_parked)
         return FERRY_OK;
     FERRY_TRY(mark_staying(r, options, err));
     FERRY_TRY(copy_out(r, options, err));
-    for (allocation *a = r->allocations; a < r->allocations + r->count; a++) {
-        if (!a->stays)
-            unmap(r, a);
-    }
+    unmap_all_that_leave(r);
     r->is_parked = true;
     r->keeps = (options->flags & FERRY_PARK_KEEP) != 0;
     return FERRY_OK;
 }
 
 ferry_status ferry_gpu_region_park(ferry_gpu_region *region,
-                                   const ferry_gpu_region_options *options, ferry_error *err)
+                                   const ferry_gpu_region_park_options *options, ferry_error *err)
 {
     FERRY_REQUIRE(region, err);
-    ferry_gpu_region_options chosen;
-    FERRY_TRY(FERRY_READ_OPTIONS(ferry_gpu_region_options, &chosen, options, err));
-    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_gpu_region_options, chosen.flags,
+    ferry_gpu_region_park_options chosen;
+    FERRY_TRY(FERRY_READ_OPTIONS(ferry_gpu_region_park_options, &chosen, options, err));
+    FERRY_TRY(FERRY_CHECK_FLAGS(ferry_gpu_region_park_options, chosen.flags,
                                 FERRY_PARK_KEEP | FERRY_PARK_DISCARD, chosen.reserved, err));
     if (chosen.kept_count > 0 && (chosen.flags & FERRY_PARK_DISCARD) == 0)
         return ferry_fail(err, FERRY_E_INVALID, "a list of kept parts needs FERRY_PARK_DISCARD");
@@ -302,10 +307,7 @@ static ferry_status resume(ferry_gpu_region *r, ferry_error *err)
         return FERRY_OK;
     }
     (void)r->gpu->backend->stream_sync(r->gpu, NULL, NULL);
-    for (allocation *a = r->allocations; a < r->allocations + r->count; a++) {
-        if (!a->stays)
-            unmap(r, a);
-    }
+    unmap_all_that_leave(r);
     return status;
 }
 

@@ -33,8 +33,10 @@ static ferry_status check_destination(resume_call *r, size_t index, ferry_error 
                           (gpu != NULL ? gpu : ferry_cpu())->info.name);
     if (buffer->dtype != FERRY_U8 &&
         (uintptr_t)destination % ferry_packed_width(buffer->dtype) != 0)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "the destination of buffer %zu is not aligned for its dtype", index);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the destination of buffer %zu must be aligned to %d bytes, as the buffer was", index,
+            (int)ferry_packed_width(buffer->dtype));
     return FERRY_OK;
 }
 
@@ -160,10 +162,14 @@ static ferry_status resume(resume_call *r, void *const *destinations, size_t cou
 {
     const ferry_parked_list *list = &r->parking->list;
     if (count != list->buffer_count)
-        return ferry_fail(err, FERRY_E_INVALID, "%zu buffers are parked, not %zu",
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "%zu buffers are parked, but the count given is %zu: give a destination, "
+                          "or NULL, for each",
                           list->buffer_count, count);
     if (count > 0 && (destinations == NULL) == (r->options.provide == NULL))
-        return ferry_fail(err, FERRY_E_INVALID, "give either destinations or a provider of them");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "give either destinations or a provider of them, but %s given",
+                          destinations == NULL ? "neither was" : "both were");
     if ((r->destinations = ferry_calloc(count + 1, sizeof(void *), err)) == NULL)
         return FERRY_E_NOMEM;
     for (size_t i = 0; destinations != NULL && i < count; i++)

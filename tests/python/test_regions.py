@@ -57,7 +57,7 @@ def test_a_graph_replays_after_a_resume(gpu, where):
     addresses = [p.data_ptr() for p in model.parameters()]
     for _ in range(2):
         r.park()
-        assert r.parked_nbytes >= 16 * MIB
+        assert r.parked_bytes >= 16 * MIB
         assert_parked(layers[0].weight)
         if where == "in its pool":
             with pytest.raises(ValueError, match="the graph is in a region that is parked"):
@@ -109,7 +109,8 @@ def test_it_packs_keeps_and_discards(gpu):
     wanted = frozen.cpu()
     r.park(keep=True, discard=[cache])
     r.park(discard=True)  # which does nothing now
-    assert r.parked_nbytes == r.nbytes == 48 * MIB
+    assert r.parked_bytes == r.device_bytes == 48 * MIB
+    assert r.copied_nbytes == r.nbytes <= r.unpacked_nbytes <= r.device_bytes
     assert 20 * MIB < r.copied_nbytes < 23 * MIB
     r.resume()
     assert not cache.any()
@@ -134,7 +135,7 @@ def test_tensors_may_come_and_go_between_parks(gpu):
         with r, r:
             tensors.append(torch.full((1000,), float(value), device=gpu))
     r.park()
-    assert r.parked_nbytes == r.nbytes
+    assert r.parked_bytes == r.device_bytes
     assert_parked(tensors[-1])
     r.resume()
     assert [int(tensor.sum()) for tensor in tensors] == [2000, 3000, 4000]
@@ -148,7 +149,7 @@ def test_tensors_are_known_after_the_collector_is_frozen(gpu):
         r.park()
     finally:
         gc.unfreeze()
-    assert r.parked_nbytes == r.nbytes
+    assert r.parked_bytes == r.device_bytes
     assert_parked(tensor)
 
 
@@ -214,7 +215,7 @@ def test_a_process_may_end_with_regions_in_any_state(gpu, expandable):
             doubled = tensors[1] * 2
         for r in regions:
             r.park()
-            assert r.parked_nbytes >= 4 << 20
+            assert r.parked_bytes >= 4 << 20
         regions[1].resume()
         graph.replay()
         assert doubled.sum() == 2 << 20

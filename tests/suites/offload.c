@@ -429,7 +429,7 @@ TEST(bad_requests_are_refused)
     ferry_view views[] = {d->entry.view, d->entry.view};
     const ferry_restore_options from_last = {sizeof(from_last), .first = 1};
     FAILS(ferry_restore(stash, views, 2, &from_last, &error), FERRY_E_INVALID,
-          "has 2 tensors, so not 2 from number 1");
+          "2 tensors from index 1 on, since the stash has only 2");
     FAILS(ferry_restore(stash, views, 2, NULL, &error), FERRY_E_INVALID,
           "overlaps the destination of");
     views[1].dtype = FERRY_I32;
@@ -438,7 +438,8 @@ TEST(bad_requests_are_refused)
     views[1] = s->entry.view;
     ferry_restore_options options = {sizeof(options), .workspace = d->b.model,
                                      .workspace_bytes = 16};
-    FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "on the GPU of all");
+    FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID,
+          "on the GPU that has all");
     if (rig->is_gpu) {
         options.workspace = d->b.memory;
         FAILS(ferry_restore(stash, views, 2, &options, &error), FERRY_E_INVALID, "the workspace");
@@ -448,7 +449,8 @@ TEST(bad_requests_are_refused)
 
         const ferry_offload_options unpinned = {sizeof(unpinned), .pin_for = cpu};
         odd = s->entry;
-        FAILS(ferry_offload(&odd, 1, &unpinned, &stash, &error), FERRY_E_INVALID, "pinned");
+        FAILS(ferry_offload(&odd, 1, &unpinned, &stash, &error), FERRY_E_INVALID,
+              "pin_for is the CPU");
         odd.view.data = s->b.model;
         OK(ferry_offload(&odd, 1, &unpinned, &stash, &error));
         FAILS(ferry_restore(stash, views, 1, NULL, &error), FERRY_E_INVALID, "not pinned");

@@ -110,7 +110,7 @@ TEST(half_of_a_workspace)
     };
     for (size_t i = 0; i < FERRY_COUNT_OF(halves); i++)
         FAILS(ferry_restore(stash, &entry.view, 1, &halves[i], &error), FERRY_E_INVALID,
-              "workspace and workspace_bytes need each other");
+              "is not: set both, or neither");
     ferry_stash_release(stash);
 }
 

@@ -451,12 +451,12 @@ TEST(bad_arguments_change_nothing)
 
     unsigned char *first = l->memory[0].memory;
     FAILS(ferry_resume(l->parking, l->destinations, 1, NULL, &error), FERRY_E_INVALID,
-          "2 buffers are parked, not 1");
+          "2 buffers are parked, but the count given is 1");
     FAILS(ferry_resume(l->parking, NULL, 2, NULL, &error), FERRY_E_INVALID, "either");
     FAILS(ferry_resume(l->parking, (void *[]){first, first + 2}, 2, NULL, &error), FERRY_E_INVALID,
           "overlaps");
     FAILS(ferry_resume(l->parking, (void *[]){NULL, first + 1}, 2, NULL, &error), FERRY_E_INVALID,
-          "buffer 1 is not aligned");
+          "buffer 1 must be aligned to 2 bytes");
     if (rig->is_gpu) {
         FAILS(ferry_resume(l->parking, (void *[]){l->memory[0].model, NULL}, 2, NULL, &error),
               FERRY_E_INVALID, "cannot go to cpu");

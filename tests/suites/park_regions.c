@@ -39,10 +39,10 @@ static ferry_park_stats region_stats(void)
 }
 
 #define PARK(...)                                                                                  \
-    ferry_gpu_region_park(                                                                         \
-        region,                                                                                    \
-        &(ferry_gpu_region_options){sizeof(ferry_gpu_region_options), .flags = __VA_ARGS__},       \
-        &error)
+    ferry_gpu_region_park(region,                                                                  \
+                          &(ferry_gpu_region_park_options){sizeof(ferry_gpu_region_park_options),  \
+                                                           .flags = __VA_ARGS__},                  \
+                          &error)
 #define RESUME() ferry_gpu_region_resume(region, &error)
 
 TEST(memory_comes_back_at_the_same_addresses)

@@ -254,8 +254,9 @@ TEST(pieces_that_do_not_make_a_tensor)
         FERRY_E_INVALID, "one axis after another");
     FAILS(SAVE(top, PIECE(FERRY_I8, 1, 0, 1, 6)), FERRY_E_INVALID, "dtype or shape");
     FAILS(SAVE(top, bottom, PIECE(FERRY_U8, 0, 0, 2, 6)), FERRY_E_INVALID, "whole and in pieces");
-    FAILS(SAVE(PIECE(FERRY_U8, 2, 0, 1, 6)), FERRY_E_INVALID, "do not fit in 2");
-    FAILS(SAVE(PIECE(FERRY_U8, 0, -1, 1, 6)), FERRY_E_INVALID, "from -1 on");
+    FAILS(SAVE(PIECE(FERRY_U8, 2, 0, 1, 6)), FERRY_E_INVALID,
+          "does not fit in the whole tensor's size of 2");
+    FAILS(SAVE(PIECE(FERRY_U8, 0, -1, 1, 6)), FERRY_E_INVALID, "starts at -1");
     other.whole_shape = (const int64_t[]){3, 6};
     FAILS(SAVE(top, other), FERRY_E_INVALID, "dtype or shape");
     other.start = NULL;

@@ -104,7 +104,7 @@ static void park_with_defaults(bool are_zeros)
 
     ferry_gpu_region *region = NULL;
     if (ferry_gpu_region_create(device, &region, NULL) == FERRY_OK)
-        OK(ferry_gpu_region_park(region, DEFAULTS(ferry_gpu_region_options), &error));
+        OK(ferry_gpu_region_park(region, DEFAULTS(ferry_gpu_region_park_options), &error));
     ferry_gpu_region_destroy(region);
 }
 

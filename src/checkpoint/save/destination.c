@@ -210,8 +210,9 @@ static ferry_status open_configured(ferry_destination *d, const char *path, cons
     d->kind = ferry_is_index_name(name) ? FERRY_TO_INDEX : FERRY_TO_FILE;
     if (d->kind == FERRY_TO_FILE && has_shards)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "the config for %s names one file, %s, but the tensors make shards", path,
-                          name);
+                          "the config for %s names one file, %s, but the tensors make shards: "
+                          "leave out the shard size",
+                          path, name);
     const ferry_path configured = ferry_path_join(path, name);
     if (configured.text[0] == '\0')
         return ferry_fail_errno(err, ENAMETOOLONG, "cannot save to %.200s", path);
@@ -229,7 +230,8 @@ static ferry_status open_model_folder(ferry_destination *d, const char *path,
     d->convention = n.facts.convention;
     if (d->convention != NULL && !d->convention->reads_shards && has_shards)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "%s is for %s, which reads only one file, but the tensors make shards",
+                          "%s is for %s, which reads only one file, but the tensors make shards: "
+                          "leave out the shard size",
                           path, d->convention->library);
     set_names(d, ferry_name_join(n.stem, FERRY_WEIGHTS_SUFFIX FERRY_INDEX_SUFFIX).text);
     FERRY_TRY(make_folders(d, path, err));

@@ -71,7 +71,8 @@ static ferry_status read_metadata(const ferry_save_options *options, json_t **me
 {
     const size_t count = options->metadata_count;
     if (options->metadata == NULL && count > 0)
-        return ferry_fail(err, FERRY_E_INVALID, "the metadata has a count, but is NULL");
+        return ferry_fail(err, FERRY_E_INVALID, "metadata is NULL but metadata_count is %zu",
+                          count);
     if (options->metadata != NULL && count == 0)
         return ferry_fail(err, FERRY_E_INVALID, "metadata is given but metadata_count is 0");
     const bool is_stored = count > 0 || (options->flags & FERRY_SAVE_EMPTY_METADATA) != 0;
@@ -114,9 +115,10 @@ static ferry_status open_shard(builder *b, ferry_error *err)
 {
     ferry_manifest *m = b->manifest;
     if (m->shard_count == FERRY_MAX_SHARDS)
-        return ferry_fail(err, FERRY_E_INVALID,
-                          "the shard size makes over %d shards, which is the limit",
-                          FERRY_MAX_SHARDS);
+        return ferry_fail(
+            err, FERRY_E_INVALID,
+            "the shard size makes over %d shards, which is the limit: give a larger one",
+            FERRY_MAX_SHARDS);
     FERRY_TRY(FERRY_RESERVE(m->shards, m->shard_capacity, m->shard_count + 1, err));
     m->shards[m->shard_count++] = (ferry_contents){.pairs = m->pairs + m->pair_count};
     return FERRY_OK;

@@ -11,7 +11,8 @@ static ferry_status write_contents(const ferry_contents *contents, void *data,
     ferry_place place = FERRY_PLACE_PAGEABLE;
     FERRY_TRY(ferry_locate(data, &place, NULL, err));
     if (place == FERRY_PLACE_DEVICE)
-        return ferry_fail(err, FERRY_E_INVALID, "a checkpoint cannot be saved in GPU memory");
+        return ferry_fail(err, FERRY_E_INVALID,
+                          "a checkpoint cannot be saved in GPU memory: give host memory");
     for (size_t i = 0; i < contents->pair_count; i++)
         contents->pairs[i].dst.data = data;
     FERRY_TRY(ferry_copy_many(contents->pairs, contents->pair_count, options, err));
@@ -24,7 +25,8 @@ static ferry_status serialize(const ferry_manifest *manifest, void *data, size_t
 {
     if (manifest->shard_count > 1)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "a checkpoint in memory is one file, but the shard size makes %zu",
+                          "a checkpoint in memory is one file, but the shard size makes %zu: leave "
+                          "max_shard_bytes at 0",
                           manifest->shard_count);
     const size_t needed = manifest->shards[0].text_bytes + manifest->data_bytes;
     if (data != NULL && capacity < needed)

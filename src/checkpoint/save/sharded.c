@@ -33,7 +33,7 @@ static ferry_status read_options(const ferry_save_options *options, ferry_save_o
     FERRY_TRY(FERRY_READ_OPTIONS(ferry_save_options, chosen, options, err));
     if (chosen->max_shard_bytes != 0 || chosen->float_dtype != 0)
         return ferry_fail(err, FERRY_E_INVALID,
-                          "a sharded save takes no max_shard_bytes or float_dtype");
+                          "a sharded save takes no max_shard_bytes or float_dtype: set both to 0");
     return FERRY_CHECK_FLAGS(ferry_save_options, chosen->flags, FERRY_SAVE_NOT_DURABLE, 0, err);
 }
 

@@ -126,18 +126,27 @@ class Region:
         return self._is_parked
 
     @property
-    def nbytes(self) -> int:
+    def device_bytes(self) -> int:
         """The GPU memory that the region takes when it is not parked."""
         return self._native.stats()["region"]
 
     @property
-    def parked_nbytes(self) -> int:
-        """The part of `nbytes` that the driver has back now."""
+    def parked_bytes(self) -> int:
+        """The part of `device_bytes` that the driver has back now."""
         return self._native.stats()["parked"]
 
     @property
+    def nbytes(self) -> int:
+        """The packed size of what the host holds."""
+        return self._native.stats()["packed"]
+
+    @property
+    def unpacked_nbytes(self) -> int:
+        return self._native.stats()["unpacked"]
+
+    @property
     def copied_nbytes(self) -> int:
-        """The packed bytes that the last park copied, while the host still has them."""
+        """The part of `nbytes` that the last park had to copy."""
         return self._native.stats()["copied"]
 
     def park(self, *, keep: bool = False, discard: Any = None) -> None:
