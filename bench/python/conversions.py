@@ -44,7 +44,7 @@ def our_way(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> Way:
     if not normalises:
         return lambda: ferry.copy(dst, src)
     scale, bias = SCALE.tolist(), BIAS.tolist()
-    return lambda: ferry.to(src, dst.device, dtype=dst.dtype, scale=scale, bias=bias)
+    return lambda: ferry.to(src, dst.device, dtype=dst.dtype, layout="NCHW", scale=scale, bias=bias)
 
 
 def their_ways(dst: torch.Tensor, src: torch.Tensor, normalises: bool) -> dict[str, Way]:
@@ -85,7 +85,8 @@ def main() -> None:
             ways = {OURS: our_way(ours, src, work.normalises)}
             ways |= their_ways(theirs, src, work.normalises)
             times = race(ways, rounds=2, burst=9 if start == end == "cuda" else 2)
-            if not torch.equal(ways[OURS](), theirs):
+            result = ways[OURS]()
+            if not (result.is_contiguous() and torch.equal(result, theirs)):
                 sys.exit(f"wrong result: {work.name}, {start} to {end}")
             best = {OURS: times.pop(OURS), "PyTorch at its best": min(times.values())}
             report(f"{work.name}, {start} to {end}", best, src.nbytes)
