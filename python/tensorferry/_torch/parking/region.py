@@ -31,7 +31,7 @@ class _Search(NamedTuple):
     """The state of the region when its tensors and graphs were last looked for."""
 
     blocks: set[int]
-    nbytes: int
+    device_bytes: int
     graph_counts: tuple[int, int]
 
 
@@ -110,7 +110,7 @@ class Region:
             self._routing.close()
             # Servers freeze the collector once they have loaded, which hides what is older.
             if (
-                self.nbytes > self._last_search.nbytes
+                self.device_bytes > self._last_search.device_bytes
                 and not torch.cuda.is_current_stream_capturing()
             ):
                 self._search(self._blocks())
@@ -237,7 +237,7 @@ class Region:
                         self._note_tensor(found, blocks)
                     elif found.pool() == self._pool.id:
                         self._graphs.add(found)
-        self._last_search = _Search(blocks, self.nbytes, self._count_graphs())
+        self._last_search = _Search(blocks, self.device_bytes, self._count_graphs())
 
     def _note_tensor(self, tensor: Any, blocks: set[int]) -> None:
         storage = tensor.untyped_storage() if tensor.is_cuda else None
