@@ -125,6 +125,8 @@ def pause(trainer: Trainer, path: str) -> None:
     report(f"{title}, the first time", {OURS: pauses[0]} | wanted, nbytes)
 
     sharded = trainer.state(trainer.as_shard)
+    Stager().stage(sharded)  # with the next line, does what an earlier save would have
+    dcp.async_save({"step": torch.ones(1)}, storage_writer=Writer(path)).result()
     futures = []
     taken = seconds(lambda: futures.append(dcp.async_save(sharded, storage_writer=Writer(path))))
     report("the pause of DCP's async_save for the same", {OURS: taken} | wanted, nbytes)
