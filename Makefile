@@ -152,7 +152,9 @@ fuzz:
 	$(call build,$(BUILD)-fuzz,-DFERRY_TESTS=ON $(ON_CPU_ALONE) $(FOR_LIBFUZZER),--target fuzzers)
 	tests/fuzz/run.sh $(BUILD)-fuzz $(SECONDS)
 
-# Given several files at once, clang-tidy 14 can mistake any function for va_start.
+# Given several files at once, clang-tidy 14 can mistake any function for va_start. Its analyser
+# takes most of the time, and by default here follows a third as many paths as it could.
+ANALYSER_OPTIONS = -Xclang -analyzer-config -Xclang max-nodes=$(if $(FERRY_LONG_TESTS),225000,75000)
 lint:
 	@scripts/packages.sh build test lint python
 	@scripts/venv.sh $(LINT_ENV) scripts/lint-requirements.txt
@@ -162,7 +164,7 @@ lint:
 	$(LINT_ENV)/bin/python -m mypy python/tensorferry
 	@cmake -S . -B $(BUILD)-lint -G Ninja $(WITH_PYTHON) -DFERRY_TESTS=ON -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF $(CMAKE_FLAGS) --log-level=NOTICE
 	grep -oP '"file": "\K.*(?<!fatbin)\.c(?=")' $(BUILD)-lint/compile_commands.json | \
-		xargs -d '\n' -P $(JOBS) -n 1 clang-tidy --quiet -p $(BUILD)-lint
+		xargs -d '\n' -P $(JOBS) -n 1 clang-tidy --quiet $(ANALYSER_OPTIONS:%=--extra-arg=%) -p $(BUILD)-lint
 
 format:
 	@scripts/packages.sh lint python
