@@ -1,13 +1,15 @@
 """Training an adapter on a streamed model."""
 
 import copy
+import functools
+import inspect
 
 import pytest
 import torch
 from architectures import least_budget, save
 from support import assert_same, assert_same_dicts
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import tensorferry as ferry
 from tensorferry._torch.streaming import ring
@@ -45,6 +47,20 @@ def loss_of(net, device, is_reentrant=None):
     for layer in net:
         x = layer(x) if is_reentrant is None else checkpoint(layer, x, use_reentrant=is_reentrant)
     return x.square().sum()
+
+
+def test_selective_checkpointing_gives_the_same_gradients(nets, device):
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    how = {"use_reentrant": False, "context_fn": saving}
+    if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
+        how["respect_saved_tensors_hooks"] = False
+    with stream_layers(nets[0], BUDGET, device, train=True):
+        for net in nets:
+            x = torch.linspace(-1, 1, 3 * WIDTH, device=device).view(3, WIDTH)
+            for layer in net:
+                x = checkpoint(layer, x, **how)
+            x.square().sum().backward()
+        assert_same_dicts(*map(gradients, nets))
 
 
 @pytest.mark.parametrize("is_reentrant", [None, False, True])

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import tensorferry as ferry
+from tensorferry._torch.streaming import store
 from tensorferry.torch import save_file, stream_layers
 
 WIDTH = 128
@@ -357,20 +358,79 @@ UNCOUNTED_WRITES = {
     "the last element": lambda weight: weight.view(-1)[-1].data.add_(1),
     "two columns change places": lambda weight: weight[:, :4].data.copy_(weight[:, [2, 3, 0, 1]]),
     "two rows change places": lambda weight: weight.data[:2].data.copy_(weight[[1, 0]]),
+    "a view that no schema declares": lambda weight: torch.einsum("ii->i", weight).data.add_(1),
     "an address": write_by_address,
 }
 
 
-@pytest.mark.parametrize("budget", [ONE_BUFFER, TWO_BUFFERS])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("write", UNCOUNTED_WRITES)
-def test_an_uncounted_write_outside_a_block_is_kept(device, budget, write):
-    @torch.no_grad()
+def test_an_uncounted_write_outside_a_block_is_kept(device, mode, write):
+    @mode()
     def use(model, x):
         model(x)
         UNCOUNTED_WRITES[write](model[2].weight)
         return model(x)
 
-    expect_as_resident(layers(), budget, device, use)
+    expect_as_resident(layers(), TWO_BUFFERS, device, use)
+
+
+@pytest.mark.parametrize("count", [1, 3, 64, 1000, 1 << 20])
+def test_a_checksum_sees_signs_and_each_end(device, count):
+    weight = torch.randn(count + 1, dtype=torch.float64, device=device).view(torch.float32)[1:]
+    for part in (weight[::2], weight[:1], weight[-1:]):  # the first is each word's top bit
+        before = store.fingerprint(weight)
+        assert torch.equal(store.fingerprint(weight), before)
+        part.view(torch.int32).bitwise_xor_(-(1 << 31))
+        assert not torch.equal(store.fingerprint(weight), before)
+    aligned = torch.randn(count, dtype=torch.float64, device=device)
+    assert not torch.equal(store.fingerprint(aligned), store.fingerprint(-aligned))
+
+
+@torch.library.custom_op("tests::write_undeclared", mutates_args=())
+def write_undeclared(weight: torch.Tensor) -> torch.Tensor:
+    weight[0].data.add_(1)
+    return weight.sum()
+
+
+def test_a_custom_operator_writes_without_declaring_it(device):
+    use = torch.no_grad()(lambda model, x: model(x) * write_undeclared(model[2].weight))
+    expect_as_resident(layers(), TWO_BUFFERS, device, use)
+
+
+def test_a_view_that_a_later_run_keeps_is_written(device):
+    class Keeping(nn.Linear):
+        def forward(self, x, views):
+            views.append(self.weight[0])
+            return super().forward(x)
+
+    @torch.no_grad()
+    def use(model, x):
+        views = []
+        for layer in model:
+            layer(x, types.SimpleNamespace(append=id))
+            layer(x, views)
+            views.pop().data.add_(1)
+        return model[2](x, views)
+
+    expect_as_resident(layers(Keeping), TWO_BUFFERS, device, use)
+
+
+def test_checksums_end_once_runs_only_read(device, monkeypatch):
+    class Initialising(nn.Linear):
+        def forward(self, x):
+            if passes == 0:
+                self.weight.mul_(2)
+            return super().forward(x)
+
+    model, x = layers(Initialising), torch.randn(2, WIDTH, device=device)
+    with stream_layers(model, TWO_BUFFERS, device), torch.no_grad():
+        for passes in range(4):
+            view = model[3].weight[0] if passes == 1 else None
+            if passes == 3:
+                monkeypatch.setattr(store, "fingerprint", lambda _: pytest.fail("a checksum"))
+            model(x)
+            del view
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -185,12 +185,13 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _run_with_values(func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
     written = set(map(id, written_by(func, args, kwargs)))
     values: dict[int, Any] = {}
+    copies = []
     for streamed in given:
         store, weight = streamed._source
-        copy = store.bring_in(weight)
+        copies.append(copy := store.bring_in(weight))
         copy.watch(streamed)  # views of it count their writes on its version
         copy.is_dirty |= id(streamed) in written
-        if func.is_view:
+        if func.namespace != "aten":  # a custom operator may not declare its writes
             copy.watch_memory()
         values[id(streamed)] = copy.tensor.detach().requires_grad_(
             weight.lent_requires_grad(streamed)
@@ -198,4 +199,9 @@ def _run_with_values(func: Any, args: Any, kwargs: dict[str, Any], given: list[A
     args, kwargs = pytree.tree_map(lambda x: values.get(id(x), x), (args, kwargs))
     result = func(*args, **kwargs)
     originals = {id(values[id(streamed)]): streamed for streamed in given}
-    return pytree.tree_map(lambda x: originals.get(id(x), x), result)
+    result = pytree.tree_map(lambda x: originals.get(id(x), x), result)
+    for tensor in filter(torch.is_tensor, pytree.tree_leaves(result)):
+        for streamed, copy in zip(given, copies, strict=True):
+            if streamed._source.store.copy_under(tensor) is copy:
+                copy.watch_memory()
+    return result

@@ -11,7 +11,7 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from .groups import flat
 
 _WORD_BYTES = 8
-_LONGEST_SIDE = 128  # to sum longer columns, PyTorch would take much GPU memory
+_LONGEST_SIDE = 127  # to sum longer columns, PyTorch would take much GPU memory
 _LEAST_TILES = 16  # since what fills no tile is kept whole
 
 
@@ -26,6 +26,7 @@ def fingerprint(tensor: Any) -> Any:
     side = min(math.isqrt(words // _LEAST_TILES), _LONGEST_SIDE)
     if side == 0:
         return data.clone()
+    side |= 1  # an even number of changes to a word's top bit, which is a sign, would cancel
     end = begin + (words - words % side**2) * _WORD_BYTES
     tiles = data[begin:end].view(torch.int64).view(-1, side, side)
     sums = [tiles.sum(axis).view(-1).view(torch.uint8) for axis in (1, 2)]

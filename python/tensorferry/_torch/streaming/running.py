@@ -58,7 +58,7 @@ def _lending(
             store.depth -= 1
             with outside_transforms():
                 loan.take_back()
-                store.collect()
+                store.end_run(block)
                 saved.note_versions()
         if not is_in_backward():  # where the block's gradients are next, so it must stay
             with outside_transforms():

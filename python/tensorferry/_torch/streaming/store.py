@@ -16,8 +16,12 @@ import torch  # type: ignore[import-not-found, unused-ignore]
 from torch._functorch.pyfunctorch import (  # type: ignore[import-not-found, unused-ignore]
     temporarily_clear_interpreter_stack,
 )
+from torch.utils._python_dispatch import (  # type: ignore[import-not-found, unused-ignore]
+    _disable_current_modes,
+)
 
 from ..._errors import InvalidError, UnsupportedError, about
+from ..._frameworks.torch import is_tracing
 from ..recipes import Reads
 from ..storage import form_of
 from .absent import StreamedWeight
@@ -32,19 +36,25 @@ from .ring import BlockWeights, Buffer, Ring
 _OWN_REFERENCES = 2  # to a copy's storage: its tensor, and the storage's Python object
 
 
-def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    """Weights are constants to `vmap` and its like, which must not see how they come and go."""
-    if not torch._C._are_functorch_transforms_active():
-        return contextlib.nullcontext()
-    cleared: contextlib.AbstractContextManager[Any] = temporarily_clear_interpreter_stack()
-    return cleared
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Hides how weights come and go from `vmap` and its like, to which they are constants.
+
+    It also hides that from dispatch modes: selective checkpointing needs the same operators twice.
+    """
+    with contextlib.ExitStack() as stack:
+        if torch._C._are_functorch_transforms_active():
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        if torch._C._len_torch_dispatch_stack() > 0 and not is_tracing():
+            stack.enter_context(_disable_current_modes())
+        yield
 
 
 class DeviceCopy:
     def __init__(self, weight: Weight, tensor: Any, buffer: Buffer | None = None) -> None:
         self.weight, self.tensor = weight, tensor
         self.buffer = buffer  # which is not refilled while the copy is in it
-        self.is_dirty = self.has_run = False
+        self.is_dirty = self.has_run = self.has_uncounted_write = False
         self._storage = tensor.untyped_storage()
         self._versions = {id(tensor): (tensor, tensor._version)}
         self._fingerprint: Any = None
@@ -59,11 +69,12 @@ class DeviceCopy:
 
     def was_written(self) -> bool:
         if not self._is_known_written() and self._fingerprint is not None:
-            self.is_dirty = not torch.equal(self._fingerprint, fingerprint(self.tensor))
+            self.has_uncounted_write = not torch.equal(self._fingerprint, fingerprint(self.tensor))
         return self._is_known_written()
 
     def _is_known_written(self) -> bool:
-        return self.is_dirty or any(x._version != was for x, was in self._versions.values())
+        is_counted = any(x._version != was for x, was in self._versions.values())
+        return is_counted or self.is_dirty or self.has_uncounted_write
 
     def is_shared(self) -> bool:
         return bool(torch._C._storage_Use_Count(self._storage._cdata) > _OWN_REFERENCES)
@@ -92,8 +103,8 @@ class WeightStore:
         self._alone: dict[Weight, BlockWeights] = {}
         self._addressed: dict[Weight, Any] = {}
         self._escaping: set[Weight] = set()  # the weights of which a view has outlived its block
-        self._has_run: set[Weight] = set()
-        self._written_in_runs: set[Weight] = set()
+        self._left_alone: set[Weight] = set()  # by some run of their block
+        self._always_watched: set[Weight] = set()  # since a run wrote them and raised no version
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError("a streamed module cannot be copied or pickled: undo the streaming")
@@ -185,11 +196,17 @@ class WeightStore:
         """Watching memory would stall every pass, so it ends once a run has left a weight alone."""
         copies = self.bring_in_block(block)
         for copy in copies:
-            weight, copy.has_run = copy.weight, True
-            if weight not in self._has_run or weight in self._written_in_runs:
-                self._has_run.add(weight)
+            copy.has_run = True
+            if copy.weight not in self._left_alone or copy.weight in self._always_watched:
                 copy.watch_memory()
         return copies
+
+    def end_run(self, block: BlockWeights) -> None:
+        """Drops the block's copies. One that stays has a view, through which it may be written."""
+        self.collect()
+        for weight in block.weights:
+            if weight in self._current:
+                self._current[weight].watch_memory()
 
     def bring_in_experts(self, block: BlockWeights, choice: Choice) -> list[DeviceCopy]:
         """The copies may lack the other experts, so they never become current: no other use of the
@@ -250,7 +267,6 @@ class WeightStore:
         if self._current.get(copy.weight) is copy and not copy.is_shared():
             moved = self._add(DeviceCopy(copy.weight, tensor))
             moved.is_dirty, moved.has_run = copy.was_written(), copy.has_run
-            moved.watch_memory()
 
     def _open_ring(self, weight: Weight) -> Ring:
         if self.ring is None:
@@ -266,7 +282,7 @@ class WeightStore:
         tensors = buffer.layouts[block].tensors
         for weight in weights:
             if weight in self._escaping:
-                self._add(DeviceCopy(weight, tensors[weight].clone())).watch_memory()
+                self._add(DeviceCopy(weight, tensors[weight].clone()))
             else:
                 buffer.users += 1
                 self._add(DeviceCopy(weight, tensors[weight], buffer))
@@ -278,9 +294,12 @@ class WeightStore:
             self._add(DeviceCopy(weight, tensor))
 
     def _write_back(self, copy: DeviceCopy) -> None:
-        if copy.was_written():
-            if copy.has_run:
-                self._written_in_runs.add(copy.weight)
+        was_written = copy.was_written()
+        if copy.has_run and not was_written:
+            self._left_alone.add(copy.weight)
+        elif copy.has_run and copy.has_uncounted_write:
+            self._always_watched.add(copy.weight)
+        if was_written:
             copy.weight.keep_values()
             OffloadedGroup({copy.weight: copy.tensor}, self._compress, self.device)
             self._open_ring(copy.weight).forget(copy.weight)
