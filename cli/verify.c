@@ -116,7 +116,7 @@ static int verify_by_loading(const ferry_checkpoint *checkpoint, const ferry_ent
 
 int cli_verify(const ferry_checkpoint *checkpoint, ferry_tensor *const *tensors)
 {
-    verifier v = {.loaded = malloc(STEP), .stored = malloc(STEP), .cast = malloc(STEP)};
+    verifier v = {.loaded = malloc(STEP), .stored = malloc(STEP), .cast = calloc(STEP, 1)};
     int status = CLI_OK;
     if (v.loaded == NULL || v.stored == NULL || v.cast == NULL) {
         cli_fail_for_memory();

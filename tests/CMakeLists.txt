@@ -30,12 +30,12 @@ endforeach()
 
 add_subdirectory(fuzz)
 
-# The sanitizers are slow. They skip the longest of the CPU's suites, whose routes the strict device
-# takes too. ThreadSanitizer also skips what is about arithmetic or parsing.
-set(not_sanitized "^cpu[.](blocks|copy|faults|file_formats|remote|rows|scales)$")
+# The sanitizers are slow. They skip the longest of the CPU's suites, whose routes other suites take
+# on the strict device. ThreadSanitizer also skips what is about arithmetic or parsing.
+set(not_sanitized "^cpu[.](blocks|copy|crash|faults|file_formats|remote|rows|scales)$")
 if("thread" IN_LIST FERRY_SANITIZE)
-  string(APPEND not_sanitized "|^cpu[.](convert|crash|load|offload|on_stream|reuse|slices)$"
-         "|[.](cast|cntk|file_formats|folder|formats|forms|header|park|plan|scales|view)$")
+  string(APPEND not_sanitized "|^cpu[.](convert|load|offload|on_stream|reuse|slices)$"
+         "|[.](blocks|cast|cntk|file_formats|folder|formats|forms|header|park|plan|scales|view)$")
 endif()
 
 function(add_suites rig)

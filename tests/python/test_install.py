@@ -10,6 +10,9 @@ import pytest
 import tensorferry
 
 ROOT = pathlib.Path(__file__).parents[2]
+QUICK_BUILD = (  # the kernels and optimising are most of the build's time
+    "-DFERRY_CUDA=OFF -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF -DCMAKE_C_FLAGS_RELEASE=-Og"
+)
 USE = """
 import tensorferry as ferry
 ferry.save({"x": ferry.to(bytearray(b"ab"), "cpu", dtype="float16")}, "m")
@@ -23,7 +26,7 @@ except ferry.Error as error:
 
 def run(*command):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    environment["CMAKE_ARGS"] = "-DFERRY_CUDA=OFF"  # the kernels are most of the build's time
+    environment["CMAKE_ARGS"] = QUICK_BUILD
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

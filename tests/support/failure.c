@@ -54,11 +54,22 @@ static ferry_status run_from_cold(ferry_status (*operation)(void), long good_cal
     return status;
 }
 
+/*
+ * Each run restarts the engine, which is slow under ThreadSanitizer or an emulator. The strict
+ * device has many calls to fail, and AddressSanitizer is the build that sees the most in them.
+ */
+static bool takes_a_sample(void)
+{
+    if (UNDER_TSAN || UNDER_EMULATOR)
+        return true;
+    return rig == &strict_rig && !UNDER_SANITIZER && getenv("FERRY_LONG_TESTS") == NULL;
+}
+
 void fail_each_call(ferry_status (*operation)(void))
 {
+    const long step = takes_a_sample() ? 7 : 1;
     int failures = 0;
-    /* ThreadSanitizer or an emulator makes each restart of the engine slow, so a sample must do. */
-    for (long run = 0;; run += UNDER_TSAN || UNDER_EMULATOR ? 7 : 1) {
+    for (long run = 0;; run += step) {
         keeps_failing = run % 2;
         const ferry_status status = run_from_cold(operation, run / 2);
         if (calls_left >= 0) {
