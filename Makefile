@@ -131,14 +131,15 @@ wheel:
 	@scripts/venv.sh $(WHEEL_ENV) scripts/wheel-requirements.txt
 	scripts/wheel.sh $(abspath $(WHEEL_ENV))/bin/python dist
 
-# Neither the CUDA driver nor MPI runs cleanly under the sanitizers.
+# Neither the CUDA driver nor MPI runs cleanly under the sanitizers. The strict device's suites
+# often sleep, so two run on each core.
 ON_CPU_ALONE = -DFERRY_CUDA=OFF -DFERRY_MPI=OFF
 sanitize:
 	@scripts/packages.sh build test
 	$(call build,$(BUILD)-asan,-DFERRY_TESTS=ON $(ON_CPU_ALONE) -DFERRY_SANITIZE='address;undefined')
-	cd $(BUILD)-asan && setarch -R ctest -j $(JOBS) --output-on-failure
+	cd $(BUILD)-asan && setarch -R ctest -j $$((2 * $(JOBS))) --output-on-failure
 	$(call build,$(BUILD)-tsan,-DFERRY_TESTS=ON $(ON_CPU_ALONE) -DFERRY_SANITIZE=thread)
-	cd $(BUILD)-tsan && TSAN_OPTIONS=atexit_sleep_ms=50 setarch -R ctest -j $(JOBS) --output-on-failure
+	cd $(BUILD)-tsan && TSAN_OPTIONS=atexit_sleep_ms=50 setarch -R ctest -j $$((2 * $(JOBS))) --output-on-failure
 
 mutants:
 	@scripts/packages.sh build test
