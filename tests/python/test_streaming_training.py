@@ -9,7 +9,7 @@ import torch
 from architectures import least_budget, save
 from support import assert_same, assert_same_dicts
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 import tensorferry as ferry
 from tensorferry._torch.streaming import ring
@@ -50,7 +50,10 @@ def loss_of(net, device, is_reentrant=None):
 
 
 def test_selective_checkpointing_gives_the_same_gradients(nets, device):
-    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    contexts = getattr(torch.utils.checkpoint, "create_selective_checkpoint_contexts", None)
+    if contexts is None:
+        pytest.skip("this PyTorch has no selective checkpointing")
+    saving = functools.partial(contexts, [torch.ops.aten.addmm.default])
     how = {"use_reentrant": False, "context_fn": saving}
     if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
         how["respect_saved_tensors_hooks"] = False
