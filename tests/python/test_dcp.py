@@ -241,6 +241,8 @@ def test_the_stagers_memory_is_reused_and_given_back(device):
     assert Stager().stage({"w": -state["w"]})["w"].data_ptr() != address
     assert_same(part, state["w"][:3])
     del part
+    if torch.__version__ < (2, 11):  # whose save may leave the state in a reference cycle
+        gc.collect()
     assert ferry.stats()["pool_used_bytes"] == before
 
 

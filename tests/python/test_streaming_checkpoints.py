@@ -228,6 +228,8 @@ def test_compiled_blocks_share_one_graph(reference, device, how):
                 net.layers[index] = torch.compile(layer, backend=backend)
         for _ in range(2):
             expect_same_logits(net, reference, device)
+    if torch.__version__ < (2, 5):
+        pytest.skip("this PyTorch does not compile a streamed block")
     assert len(runs) == 2 * len(net.layers)
     assert len(graphs) <= 3  # for resident weights, streamed ones, and the transposed one
 

@@ -36,9 +36,14 @@ def token(number=5):
     return {"input_ids": torch.tensor([[number]])}
 
 
+def load_aligned(cls, device, **how):
+    """Weights that are mapped from a file are unaligned, and some kernels then round otherwise."""
+    return copy.deepcopy(cls.from_pretrained("model", **how)).to(device)
+
+
 def load_both(device, name="mixtral", host_budget=None, **how):
     cls, _ = save(name, **MANY)
-    wanted = cls.from_pretrained("model", **how).to(device)
+    wanted = load_aligned(cls, device, **how)
     budget = least_budget(cls, "model", device, **how) * 5 // 2
     how |= {"budget": budget, "host_budget": host_budget}
     return from_pretrained(cls, "model", device=device, **how), wanted
@@ -69,7 +74,7 @@ def test_only_the_chosen_bytes_are_read_from_a_server(device, isolated, server, 
     url, how = f"{server.url}/m/model.safetensors", {"config": "model", "host_budget": 0}
     budget = least_budget(cls, url, device, **how) * 5 // 2
     model = from_pretrained(cls, url, device=device, budget=budget, **how)
-    wanted = outputs(cls.from_pretrained("model").to(device), token())
+    wanted = outputs(load_aligned(cls, device), token())
     for _ in range(2):
         server.sent.clear()
         assert_same_dicts(outputs(model, token()), wanted)

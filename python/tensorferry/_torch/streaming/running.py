@@ -92,7 +92,8 @@ class _Lending:
         return self._context.__exit__(kind, error, traceback)
 
 
-@torch.compiler.disable(recursive=False)  # type: ignore[misc, untyped-decorator, unused-ignore]
+# Before 2.5, the compiler copies the modules that it meets, which streamed ones refuse.
+@torch.compiler.disable(recursive=torch.__version__ < (2, 5))  # type: ignore[misc, untyped-decorator, unused-ignore]
 def run_block(
     store: WeightStore,
     block: BlockWeights,
