@@ -55,6 +55,7 @@ def rezip(path, change=lambda name, data: data, compression=zipfile.ZIP_STORED):
     return path
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 5), reason="this torch.save cannot store them all")
 def test_every_dtype(save, device):
     saved = {str(dtype): random_bits(dtype, 3, 4) for dtype in DTYPES}
     saved |= {"scalar": torch.tensor(1.5), "empty": torch.empty(0, 3)}

@@ -105,8 +105,9 @@ def test_float8_conventions(weight_name, scale_name, shape, scale_shape, blocks,
         assert_same_dicts(ferry.load(PATH, device, dtype=dtype), wanted)
 
 
-@pytest.mark.parametrize("scale_dtype", [BF16, torch.float16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize("scale_dtype", ["bfloat16", "float16", "float8_e8m0fnu"])
 def test_scales_of_other_dtypes(scale_dtype):
+    scale_dtype = getattr(torch, scale_dtype, None) or pytest.skip("PyTorch is too old")
     weight, scale = codes(130, 256, dtype=torch.float8_e5m2), scales(2, 2).to(scale_dtype)
     write({"weight": weight, "weight_scale_inv": scale})
     wanted = dequantize(weight, scale, (128, 128))
