@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "base/error.h"
+#include "support/files.h"
 
 enum {
     PARTS = 16,
@@ -236,14 +237,6 @@ static ferry_status gather_and_scatter(worker *w)
     FERRY_TRY(ferry_copy_rows(&between, NULL, &from, &index, &w->copy, &w->error));
     FERRY_TRY(ferry_copy_rows(&to, &index, &between, NULL, &w->copy, &w->error));
     return compare(w, w->back);
-}
-
-static ferry_status read_memory(void *context, uint64_t offset, void *memory, size_t bytes,
-                                ferry_error *err)
-{
-    (void)err;
-    memcpy(memory, (const char *)context + offset, bytes);
-    return FERRY_OK;
 }
 
 static ferry_status iterate_and_close(worker *w, ferry_checkpoint *checkpoint)

@@ -232,14 +232,6 @@ TEST(loading_from_memory_into_place)
     free(stored);
 }
 
-static ferry_status read_memory(void *context, uint64_t offset, void *memory, size_t bytes,
-                                ferry_error *err)
-{
-    (void)err;
-    memcpy(memory, (const char *)context + offset, bytes);
-    return FERRY_OK;
-}
-
 static ferry_status serialize_and_read(void)
 {
     static char serialized[2 * PART];

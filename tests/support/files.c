@@ -94,3 +94,11 @@ void write_under(const char *path, const char *text)
     }
     write_file(path, text, strlen(text));
 }
+
+ferry_status read_memory(void *context, uint64_t offset, void *memory, size_t bytes,
+                         ferry_error *err)
+{
+    (void)err;
+    memcpy(memory, (const char *)context + offset, bytes);
+    return FERRY_OK;
+}

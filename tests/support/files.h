@@ -27,4 +27,8 @@ bool make_cold(const char *path);
     FAILS(ferry_checkpoint_open((path), NULL, &(ferry_checkpoint *){NULL}, &error), (status),      \
           (words))
 
+/* A ferry_file_reader's `read`, whose context is the bytes. */
+ferry_status read_memory(void *context, uint64_t offset, void *memory, size_t bytes,
+                         ferry_error *err);
+
 #endif
