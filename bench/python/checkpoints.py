@@ -18,7 +18,7 @@ from typing import Any
 
 import safetensors.torch  # type: ignore[import-not-found, unused-ignore]
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, expect_equal, link, llama_state, race, report, seconds
+from measure import LINK, OURS, Way, expect_equal, link, llama_state, race, report, seconds
 
 import tensorferry as ferry
 
@@ -70,7 +70,7 @@ def best_of(name: str, load: Any, path: str, settings: list[tuple[Any, ...]]) ->
 def loading(state: dict[str, Any], nbytes: int, path: str) -> None:
     ferry.save(state, path, durable=False)
     os.sync()
-    ways: dict[str, Way] = {OURS: lambda: ferry.load(path, "cuda"), "the link": link(nbytes, True)}
+    ways: dict[str, Way] = {OURS: lambda: ferry.load(path, "cuda"), LINK: link(nbytes, True)}
     load_file = functools.partial(safetensors.torch.load_file, path, "cuda")
     slow = {f"safetensors {b}": functools.partial(load_file, backend=b) for b in ("mmap", "pread")}
     os.environ["FASTSAFETENSORS_ODIRECT"] = "0"  # or it would pass by the page cache
@@ -132,7 +132,7 @@ def saving(state: dict[str, Any], nbytes: int, path: str) -> None:
             seconds(lambda: ferry.save_async(state, path, durable=False), ferry.Ticket.result)
         )
     check(None)
-    wanted = race({"the link": link(nbytes, False)})
+    wanted = race({LINK: link(nbytes, False)})
     report("the pause of save_async", {OURS: statistics.median(pauses[1:])} | wanted, nbytes)
     report("the pause of save_async, the first time", {OURS: pauses[0]} | wanted, nbytes)
 

@@ -13,7 +13,7 @@ import tempfile
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, expect_equal, link, llama_state, race, report, seconds
+from measure import LINK, OURS, Way, expect_equal, link, llama_state, race, report, seconds
 
 import tensorferry as ferry
 
@@ -66,7 +66,7 @@ def main() -> None:
     state = llama_state(int(sys.argv[2]) if len(sys.argv) > 2 else 8, DEVICE)
     nbytes = sum(tensor.nbytes for tensor in state.values())
     check = expect_equal(state)
-    baseline = {"the link": link(nbytes, True)} if DEVICE != "cpu" else {}
+    baseline = {LINK: link(nbytes, True)} if DEVICE != "cpu" else {}
     for name, write in {".bin": torch.save, "GGUF": write_gguf}.items():
         with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
             path = f"{folder}/model"

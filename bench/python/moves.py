@@ -2,7 +2,7 @@
 
 import torch  # type: ignore[import-not-found, unused-ignore]
 import torchvision  # type: ignore[import-not-found, import-untyped, unused-ignore]
-from measure import OURS, expect_equal, link, race, report, seconds
+from measure import LINK, OURS, expect_equal, link, race, report, seconds
 
 import tensorferry as ferry
 
@@ -21,7 +21,7 @@ def large() -> None:
 
     ways = {
         OURS: lambda: ferry.to(there, "cpu"),
-        "the link": link(GIB, is_upload=False),
+        LINK: link(GIB, is_upload=False),
         "non_blocking, warm pinned cache": lambda: there.to("cpu", non_blocking=True),
     }
     report("1 GiB to a new host tensor, warm", race(ways, check), GIB)
@@ -29,7 +29,7 @@ def large() -> None:
     here = there.cpu()
     ways = {
         OURS: lambda: ferry.to(here, "cuda"),
-        "the link": link(GIB, is_upload=True),
+        LINK: link(GIB, is_upload=True),
         ".cuda()": here.cuda,
         "pin, then copy": lambda: here.pin_memory().cuda(non_blocking=True),
     }
@@ -38,7 +38,7 @@ def large() -> None:
 
 def half_of_the_columns() -> None:
     half = torch.rand(16384, 16384)[:, :8192]
-    ways = {OURS: lambda: ferry.to(half, "cuda"), "the link": link(half.nbytes, is_upload=True)}
+    ways = {OURS: lambda: ferry.to(half, "cuda"), LINK: link(half.nbytes, is_upload=True)}
     report(
         "the left half of a 16384 x 16384 matrix, up",
         race(ways, expect_equal(half), burst=6),

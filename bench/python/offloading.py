@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, expect_equal, link, race, report, report_amount, seconds
+from measure import LINK, OURS, expect_equal, link, race, report, report_amount, seconds
 
 import tensorferry as ferry
 from tensorferry.torch import stream_layers
@@ -36,12 +36,12 @@ def there_and_back(title: str, tree: list[Any]) -> None:
         if got is not False:
             equal(bits(got.restore() if isinstance(got, ferry.Offloaded) else got))
 
-    ways = {OURS: lambda: ferry.offload(tree), "the link": link(nbytes, is_upload=False)}
+    ways = {OURS: lambda: ferry.offload(tree), LINK: link(nbytes, is_upload=False)}
     report(f"{title}, offloaded", race(ways, check), nbytes)
     ways = {
         OURS: lambda: handle.restore(into=into),
         "our restore into new tensors": handle.restore,
-        "the link": link(nbytes, is_upload=True),
+        LINK: link(nbytes, is_upload=True),
     }
     report(f"{title}, restored", race(ways, check), nbytes)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, expect_equal, link, race, report
+from measure import LINK, OURS, Way, expect_equal, link, race, report
 
 import tensorferry as ferry
 
@@ -29,7 +29,7 @@ def to_the_host(x: Any) -> None:
     check = expect_equal(ferry.quantize(x, torch.zeros_like(x), bits=1))
     ways = {
         OURS: lambda: ferry.quantize(x, residual, bits=1, device="cpu"),
-        "the link": link(x.nbytes, is_upload=False),
+        LINK: link(x.nbytes, is_upload=False),
     }
     report("1 GiB at 1 bit, into a new host tensor", race(ways, check, burst=9), x.nbytes)
 

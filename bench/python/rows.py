@@ -1,7 +1,7 @@
 """Times gathers and scatters of 64 MiB between a host table and a GPU, beside PyTorch's."""
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, link, race, report
+from measure import LINK, OURS, link, race, report
 
 import tensorferry as ferry
 
@@ -31,7 +31,7 @@ def compare(table: torch.Tensor, is_gather: bool, index_device: str) -> None:
             return rows.copy_(torch.index_select(table, 0, given.cpu(), out=bounce))
         return table.index_copy_(0, given.cpu(), bounce.copy_(rows))
 
-    ways = {OURS: ours, "the link": link(NBYTES, is_gather), "PyTorch, by a pinned buffer": theirs}
+    ways = {OURS: ours, LINK: link(NBYTES, is_gather), "PyTorch, by a pinned buffer": theirs}
     title = (
         f"{'gather' if is_gather else 'scatter'} {len(index):,} rows of {row_bytes >> 10} KiB, "
         f"{'pinned' if table.is_pinned() else 'pageable'}, index on {index_device}"

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 import torch  # type: ignore[import-not-found, unused-ignore]
-from measure import OURS, Way, expect_equal, link, race, report, report_amount, seconds
+from measure import LINK, OURS, Way, expect_equal, link, race, report, report_amount, seconds
 
 import tensorferry as ferry
 
@@ -26,7 +26,7 @@ def slowest(title: str, way: Way, wanted: Any, is_upload: bool) -> None:
         time.sleep(0.02)
         taken.append(seconds(way))
     times = {OURS: max(taken), "our median": statistics.median(taken)}
-    report(f"the slowest of 20, {title}", times | race({"the link": link(GIB, is_upload)}), GIB)
+    report(f"the slowest of 20, {title}", times | race({LINK: link(GIB, is_upload)}), GIB)
 
 
 def trials(upload: Way, cores: int) -> None:
