@@ -200,8 +200,8 @@ def _run_with_values(func: Any, args: Any, kwargs: dict[str, Any], given: list[A
     result = func(*args, **kwargs)
     originals = {id(values[id(streamed)]): streamed for streamed in given}
     result = pytree.tree_map(lambda x: originals.get(id(x), x), result)
-    for tensor in filter(torch.is_tensor, pytree.tree_leaves(result)):
-        for streamed, copy in zip(given, copies, strict=True):
-            if streamed._source.store.copy_under(tensor) is copy:
-                copy.watch_memory()
+    for store in {streamed._source.store for streamed in given}:
+        for tensor in filter(torch.is_tensor, pytree.tree_leaves(result)):
+            if (viewed := store.copy_under(tensor)) in copies:
+                viewed.watch_memory()
     return result
